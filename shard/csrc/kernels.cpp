@@ -1,0 +1,23 @@
+// Compiled once for each instruction set. Everything it includes has internal linkage, and it uses
+// no standard templates: the linker could pick an AVX-512 copy of one for every other caller too.
+#include "kernels.h"
+
+#include "attention.h"
+#include "linear.h"
+#include "norm.h"
+#include "sample.h"
+
+namespace plimsoll {
+
+template <class F>
+static Kernels kernels_for() {
+  return {sizeof(typename F::Activation) == 2, linear<F>, lookup<F>, rms_norm<F>, attention<F>,
+          sample};
+}
+
+Kernels PLIMSOLL_ENTRY(Format format) {
+  if (format == Format::bfloat16) return kernels_for<BFloat16>();
+  return format == Format::float16 ? kernels_for<Float16>() : kernels_for<Float32>();
+}
+
+}  // namespace plimsoll

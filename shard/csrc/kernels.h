@@ -1,0 +1,116 @@
+// What the kernels offer, whatever the instruction set. Plain data only: see kernels.cpp.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace plimsoll {
+
+// A weight matrix is stored as panels of kPanel outputs: [panel][depth / pack][kPanel][pack].
+// `pack` is 2 for bfloat16, whose dot-product instruction takes inputs in pairs, and otherwise 1.
+constexpr int kPanel = 64;
+
+// A KV block holds one head of kBlockTokens tokens, laid out as the right-hand side of each
+// attention product: keys [head / pack][token][pack], then values [token / pack][head][pack].
+// The head size is padded to a multiple of kHeadAlignment.
+constexpr int kBlockTokens = 32;
+constexpr int kHeadAlignment = 16;
+
+enum class Format { bfloat16, float16, float32 };
+
+// What happens to a tile of products as it is stored.
+enum class Epilogue {
+  store,  // float32
+  add,    // added to the float32 values already there
+  gate,   // each panel is half gate, half up: stores silu(gate) * up, as activations
+};
+
+struct LinearArgs {
+  const void* input;  // activations; a row of odd length ends in one zero
+  int64_t input_stride;
+  int rows;
+  int depth;
+  const void* panels;
+  const float* bias;  // in panel order, or null
+  int outputs;
+  void* output;
+  int64_t output_stride;
+  Epilogue epilogue;
+};
+
+struct LookupArgs {
+  const int32_t* ids;  // an id outside [0, outputs) gives zeros
+  int rows;
+  const void* panels;
+  int depth;
+  int outputs;
+  float* output;
+  int64_t output_stride;
+};
+
+struct NormArgs {
+  const float* input;
+  int64_t input_stride;
+  int rows;
+  int width;
+  const float* weight;
+  float epsilon;
+  void* output;  // activations
+  int64_t output_stride;
+};
+
+// A run of consecutive tokens of one sequence. Spans follow each other in the step's rows.
+struct Span {
+  int32_t slot;
+  int32_t start;
+  int32_t length;
+};
+
+struct AttentionArgs {
+  const float* qkv;  // each row: query heads, key heads, value heads
+  int64_t qkv_stride;
+  const float* rotation;  // each row: head_size / 2 cosines, then as many sines
+  const Span* spans;
+  int span_count;
+  const int32_t* block_tables;  // a row for each slot
+  int64_t table_stride;
+  void* cache;  // [kv head][block]
+  int64_t block_count;
+  int query_heads;
+  int kv_heads;
+  int head_size;
+  float scale;
+  void* output;  // activations
+  int64_t output_stride;
+};
+
+// A temperature of 0 is greedy. The filters are off at top_k 0, top_p 1, typical_p 1 and min_p 0.
+struct Knobs {
+  float temperature, top_k, top_p, typical_p, min_p;
+  float uniform;  // the random number that picks the token, in [0, 1)
+};
+
+struct SampleArgs {
+  float* logits;  // a sampled row is left scaled, with -inf for the tokens filtered out
+  int64_t stride;
+  int rows;
+  int vocabulary;
+  const Knobs* knobs;
+  int32_t* tokens;  // -1 where the logits are not finite
+};
+
+struct Kernels {
+  bool bfloat16_activations;  // otherwise they are float32
+  void (*linear)(const LinearArgs&);
+  void (*lookup)(const LookupArgs&);
+  void (*rms_norm)(const NormArgs&);
+  void (*attention)(const AttentionArgs&);
+  void (*sample)(const SampleArgs&);
+};
+
+Kernels kernels_portable(Format);
+Kernels kernels_avx2(Format);
+Kernels kernels_avx512(Format);
+Kernels kernels_avx512_bf16(Format);
+
+}  // namespace plimsoll

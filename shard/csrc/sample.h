@@ -1,0 +1,158 @@
+// Choosing a token from a row of logits. Filters find their cut-off by bisection, so nothing sorts.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+#include "thread_pool.h"
+
+namespace plimsoll {
+namespace {
+
+// The index of the first largest logit, or -1 if any is NaN or the largest is infinite.
+inline int first_largest(const float* logits, int count) {
+  Floats best = splat(-kInfinity);
+  Ints where{}, is_nan{};
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats value = load_some(logits + i, count - i, -kInfinity);
+    is_nan |= value != value;
+    where = value > best ? lane_numbers() + i : where;
+    best = max(value, best);
+  }
+  const float peak = max_lanes(best);
+  int index = count;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (is_nan[lane]) return -1;
+    if (best[lane] == peak) index = min<int>(index, where[lane]);
+  }
+  return __builtin_isfinite(peak) ? index : -1;
+}
+
+// One row's tokens, as unnormalised probabilities. A token that is filtered out has weight 0.
+class Distribution {
+ public:
+  Distribution(float* logits, int count, float peak, float temperature)
+      : logits_(logits), count_(count), padded_(round_up(count, kLanes)) {
+    weights_ = static_cast<float*>(thread_scratch(2 * sizeof(float) * padded_));
+    keys_ = weights_ + padded_;
+    for (int i = 0; i < padded_; i += kLanes) {
+      const Floats scaled = (logit(i) - peak) / temperature;
+      store_some(logits_ + i, scaled, count_ - i);
+      store(weights_ + i, exp(scaled));
+    }
+  }
+
+  void keep_top_k(float k) {
+    keep(weights_, cut_off(weights_, k, [](int) INLINE_LAMBDA { return splat(1); }));
+  }
+
+  void keep_top_p(float p) { keep_mass(weights_, p); }
+
+  void keep_typical(float p) {
+    // A token's surprise differs from the entropy by as much as its logit does from the mean logit.
+    const float mean = sum([&](int i) INLINE_LAMBDA {
+                         return weight(i) > 0 ? weight(i) * logit(i) : Floats{};
+                       }) / total();
+    for (int i = 0; i < padded_; i += kLanes) {
+      const Floats distance = max(logit(i) - mean, mean - logit(i));
+      store(keys_ + i, weight(i) > 0 ? 1 / (distance + 1e-6f) : Floats{});
+    }
+    keep_mass(keys_, p);
+  }
+
+  void keep_min_p(float p) {
+    Floats highest{};
+    for (int i = 0; i < padded_; i += kLanes) highest = max(weight(i), highest);
+    keep(weights_, p * max_lanes(highest));
+  }
+
+  // The token at which the running sum of weights, in order of id, passes `uniform` of the whole.
+  int draw(float uniform) const {
+    double whole = 0;
+    for (int i = 0; i < padded_; i += kLanes) whole += sum_lanes(weight(i));
+    double left = whole * uniform;
+    int start = 0;
+    for (int i = 0; i < padded_; i += kLanes) {
+      const float mass = sum_lanes(weight(i));
+      if (mass > 0) start = i;
+      if (left < mass) break;
+      left -= mass;
+    }
+    int token = start;
+    for (int i = start; i < start + kLanes && left >= 0; ++i) {
+      if (weights_[i] > 0) token = i;
+      left -= weights_[i];
+    }
+    return token;
+  }
+
+ private:
+  INLINE Floats logit(int i) const { return load_some(logits_ + i, count_ - i, -kInfinity); }
+  INLINE Floats weight(int i) const { return load(weights_ + i); }
+
+  template <class Term>
+  INLINE float sum(const Term& term) const {
+    Floats sums[4] = {};
+    int i = 0;
+    for (; i + 4 * kLanes <= padded_; i += 4 * kLanes) {
+      UNROLL for (int j = 0; j < 4; ++j) sums[j] += term(i + j * kLanes);
+    }
+    for (; i < padded_; i += kLanes) sums[0] += term(i);
+    return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
+  }
+
+  float total() const {
+    return sum([&](int i) INLINE_LAMBDA { return weight(i); });
+  }
+
+  // The highest key such that the tokens at or above it add up to `target`. Keys are not negative,
+  // so they are ordered as their bits are, and the answer can be settled a bit at a time.
+  template <class Amount>
+  float cut_off(const float* keys, float target, const Amount& amount) const {
+    uint32_t settled = 0;
+    for (uint32_t bit = 1u << 30; bit != 0; bit >>= 1) {
+      const uint32_t bits = settled | bit;
+      const float trial = load<float>(&bits);
+      const float reached =
+          sum([&](int i) INLINE_LAMBDA { return load(keys + i) >= trial ? amount(i) : Floats{}; });
+      if (reached >= target && reached > 0) settled = bits;
+    }
+    return load<float>(&settled);
+  }
+
+  void keep_mass(const float* keys, float share) {
+    keep(keys, cut_off(keys, share * total(), [&](int i) INLINE_LAMBDA { return weight(i); }));
+  }
+
+  void keep(const float* keys, float lowest) {
+    for (int i = 0; i < padded_; i += kLanes) {
+      const Ints kept = load(keys + i) >= lowest;
+      store(weights_ + i, kept ? weight(i) : Floats{});
+      store_some(logits_ + i, kept ? logit(i) : splat(-kInfinity), count_ - i);
+    }
+  }
+
+  float* logits_;
+  int count_, padded_;
+  float* weights_;
+  float* keys_;
+};
+
+inline int sample_row(float* logits, int count, const Knobs& knobs) {
+  const int largest = first_largest(logits, count);
+  if (largest < 0 || knobs.temperature == 0) return largest;
+  Distribution distribution(logits, count, logits[largest], knobs.temperature);
+  if (knobs.top_k > 0 && knobs.top_k < count) distribution.keep_top_k(knobs.top_k);
+  if (knobs.top_p < 1) distribution.keep_top_p(knobs.top_p);
+  if (knobs.min_p > 0) distribution.keep_min_p(knobs.min_p);
+  if (knobs.typical_p < 1) distribution.keep_typical(knobs.typical_p);
+  return distribution.draw(knobs.uniform);
+}
+
+inline void sample(const SampleArgs& args) {
+  parallel_for(args.rows, [&](int row) {
+    args.tokens[row] = sample_row(args.logits + row * args.stride, args.vocabulary, args.knobs[row]);
+  });
+}
+
+}  // namespace
+}  // namespace plimsoll

@@ -1,0 +1,117 @@
+// Vectors as wide as the instruction set being compiled for, on the compiler's vector extensions.
+#pragma once
+
+#include <cstdint>
+#if defined(__AVX2__)
+#include <immintrin.h>
+#endif
+
+#define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace plimsoll {
+namespace {
+
+// kAccumulators is how many vector registers a tile of products may fill.
+#if defined(__AVX512F__)
+constexpr int kLanes = 16, kAccumulators = 24;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kAccumulators = 12;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kAccumulators = 24;
+#else
+constexpr int kLanes = 4, kAccumulators = 12;
+#endif
+
+typedef float Floats __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class T>
+constexpr T min(T a, T b) {
+  return a < b ? a : b;
+}
+template <class T>
+constexpr T max(T a, T b) {
+  return a > b ? a : b;
+}
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+template <class T = Floats>
+INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Subtracting zero, unlike adding it, changes no float, so this compiles to a bare broadcast.
+INLINE Floats splat(float value) { return value - Floats{}; }
+
+// The first `count` floats, and `fill` in any lanes beyond them.
+INLINE Floats load_some(const float* from, int count, float fill = 0) {
+  if (count >= kLanes) return load(from);
+  Floats value = splat(fill);
+  for (int i = 0; i < count; ++i) value[i] = from[i];
+  return value;
+}
+
+template <class T, class Vector>
+INLINE void store_some(T* to, Vector value, int count) {
+  if (count >= kLanes) return store(to, value);
+  for (int i = 0; i < count; ++i) to[i] = value[i];
+}
+
+INLINE Ints lane_numbers() {
+  static constexpr int32_t kNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load<Ints>(kNumbers);
+}
+
+typedef float Quad __attribute__((vector_size(16)));
+
+template <class Combine>
+INLINE float reduce(Floats value, const Combine& combine) {
+  Quad quads[kLanes / 4];
+  store(quads, value);
+  UNROLL for (int count = kLanes / 8; count > 0; count /= 2) {
+    UNROLL for (int i = 0; i < count; ++i) quads[i] = combine(quads[i], quads[i + count]);
+  }
+  return combine(combine(quads[0][0], quads[0][2]), combine(quads[0][1], quads[0][3]));
+}
+
+INLINE float sum_lanes(Floats value) {
+  return reduce(value, [](auto a, auto b) INLINE_LAMBDA { return a + b; });
+}
+
+INLINE float max_lanes(Floats value) {
+  return reduce(value, [](auto a, auto b) INLINE_LAMBDA { return max(a, b); });
+}
+
+// e^x for x <= 88, to about two units in the last place. Exactly 0 below -87; NaN stays NaN.
+INLINE Floats exp(Floats x) {
+  constexpr float kRounder = 12582912.f + 127;  // leaves the biased exponent in the low bits
+  const Floats shifted = x * 1.44269504f + kRounder;
+  const Floats whole = shifted - kRounder;
+  const Floats r = x - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2, in two parts
+  Floats series = r * (1.f / 720) + 1.f / 120;
+  series = series * r + 1.f / 24;
+  series = series * r + 1.f / 6;
+  series = series * r + 0.5f;
+  series = series * r + 1.f;
+  series = series * r + 1.f;
+  return x < -87.f ? Floats{} : series * (Floats)((Words)shifted << 23);
+}
+
+INLINE Floats silu(Floats x) { return x / (1.f + exp(min(splat(87), -x))); }
+
+}  // namespace
+}  // namespace plimsoll
