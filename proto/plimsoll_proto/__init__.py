@@ -1,0 +1,7 @@
+"""The router-to-shard protocol, and the little else that all of Plimsoll's processes share."""
+
+# Every message is bounded by the step budget, but a large budget passes gRPC's default of 4 MiB.
+GRPC_OPTIONS = (("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1))
+
+# In a plan, the token last sampled in the slot. In a result, a row whose logits were not finite.
+NO_TOKEN = -1

@@ -1,0 +1,1 @@
+"""One tensor-parallel shard: weights, KV pool, forward pass and sampling. It decides nothing."""

@@ -1,0 +1,40 @@
+"""What the launcher tells a shard. Importing this does not load torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from plimsoll_proto.host import MemoryLimit
+from plimsoll_shard.models.architecture import Architecture
+
+BLOCK_TOKENS = 32
+# Logits are computed for this many rows at a time, however many a step needs.
+LOGIT_ROWS = 64
+DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The limits that memory has to be found for."""
+
+    step_tokens: int
+    batch_size: int
+    # The context to offer if it fits, and the least that is worth starting with.
+    longest_context: int
+    shortest_context: int
+    max_pool_tokens: int | None = None
+    swap_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class ShardConfig:
+    rank: int
+    shard_count: int
+    socket: Path
+    rendezvous: Path
+    folder: Path
+    architecture: Architecture
+    dtype: str
+    kernels: str
+    threads: int
+    demand: Demand
+    host_limit: MemoryLimit

@@ -1,0 +1,118 @@
+"""What differs between kinds of device: memory, the choice of kernels, and graphs."""
+
+import contextlib
+import ctypes
+import logging
+import platform
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+import torch
+from torch import Tensor
+
+from plimsoll_proto.errors import StartError
+from plimsoll_proto.host import Host, MemoryLimit, process_memory
+from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.memory.meter import DeviceMemory
+from plimsoll_shard.memory.pages import map_pages
+from plimsoll_shard.ops.backend import Backend
+from plimsoll_shard.ops.reference import ReferenceBackend
+
+if TYPE_CHECKING:
+    from plimsoll_shard.runner import Runner
+
+log = logging.getLogger(__name__)
+
+
+class Device(Protocol):
+    name: str
+    memory: DeviceMemory
+
+    def create_backend(self) -> Backend: ...
+
+    def allocate(self, size: int) -> Tensor:
+        """Bytes for the pool, which go back to the device when the tensor is dropped."""
+
+    def capture_graphs(self, runner: "Runner") -> None:
+        """Graphs hold the pool's address, so this is called again for each pool that is tried."""
+
+    def release_graphs(self) -> None: ...
+
+
+class HostMemory:
+    is_host = True
+
+    def __init__(self, limit: MemoryLimit, shard_count: int) -> None:
+        self.limit = limit
+        self._shard_count = shard_count
+
+    def used(self) -> int:
+        with contextlib.suppress(AttributeError):  # only glibc has it
+            ctypes.CDLL(None).malloc_trim(0)
+        return self._own("VmRSS")
+
+    def peak(self) -> int:
+        return self._own("VmHWM")
+
+    def reset_peak(self) -> None:
+        # Where a sandbox forbids this, the peak stays that of the whole run, which errs safely.
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+
+    def available(self) -> int:
+        return Host().available_memory()
+
+    def _own(self, figure: str) -> int:
+        # The shards map the same libraries. PSS would say so too, but it also drops whenever an
+        # unrelated program happens to have them open.
+        status = process_memory()
+        libraries = status.get("RssFile", 0)
+        return status.get(figure, status["VmRSS"]) - libraries + libraries // self._shard_count
+
+
+class CpuDevice:
+    def __init__(self, config: ShardConfig) -> None:
+        self.name = f"this {platform.machine()} processor"
+        self.memory: DeviceMemory = HostMemory(config.host_limit, config.shard_count)
+        self._config = config
+
+    def create_backend(self) -> Backend:
+        config = self._config
+        dtype: torch.dtype = getattr(torch, config.dtype)
+        if config.kernels != "reference":
+            try:
+                return self._tuned_backend(dtype)
+            except ImportError as error:
+                if config.kernels != "auto":
+                    raise StartError(f"The compiled kernels do not load: {error}") from None
+                log.warning(f"The compiled kernels do not load ({error}): expect a slow server.")
+        torch.set_num_threads(config.threads)
+        return ReferenceBackend(dtype, torch.device("cpu"))
+
+    def allocate(self, size: int) -> Tensor:
+        return map_pages(size)
+
+    def capture_graphs(self, runner: "Runner") -> None:
+        """Calls to a processor's kernels are cheap enough without."""
+
+    def release_graphs(self) -> None:
+        """There are none."""
+
+    def _tuned_backend(self, dtype: torch.dtype) -> Backend:
+        from plimsoll_shard.ops.cpu import _kernels
+        from plimsoll_shard.ops.cpu.backend import CpuBackend
+
+        config, supported = self._config, _kernels.instruction_sets()
+        chosen = supported[0] if config.kernels == "auto" else config.kernels
+        if chosen not in supported:
+            raise StartError(
+                f"--kernels is {chosen}, but {self.name} runs only {', '.join(supported)}."
+            )
+        # torch's own threads would spin on the cores that the kernels need.
+        torch.set_num_threads(1)
+        _kernels.set_thread_count(config.threads)
+        return CpuBackend(dtype, chosen, config.demand.step_tokens)
+
+
+def open_device(config: ShardConfig) -> Device:
+    return CpuDevice(config)

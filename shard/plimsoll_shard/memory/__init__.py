@@ -1,0 +1,1 @@
+"""The KV pool, and the measuring that decides its size."""

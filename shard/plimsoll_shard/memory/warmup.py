@@ -1,0 +1,187 @@
+"""Warmup: measure the worst steps, give the pool the rest, and prove that it all fits together.
+
+One algorithm for every device. All ranks run it in step, and take each decision from figures that
+they have exchanged, so that they take the same one.
+"""
+
+import logging
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.errors import StartError
+from plimsoll_proto.sizes import MIB, ceil_div, format_size
+from plimsoll_shard.config import BLOCK_TOKENS, Demand
+from plimsoll_shard.device import Device
+from plimsoll_shard.group import Group
+from plimsoll_shard.memory.budget import Budget, safety_margin
+from plimsoll_shard.memory.meter import Meter
+from plimsoll_shard.memory.pages import map_pages
+from plimsoll_shard.memory.pool import Pool
+from plimsoll_shard.memory.worst_steps import WorstSteps
+from plimsoll_shard.runner import Runner
+
+log = logging.getLogger(__name__)
+
+_OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
+_SLICE_BYTES = 32 * MIB
+
+
+class GroupRestartError(Exception):
+    """This rank ran out of memory where the others may be waiting for it in a collective."""
+
+    def __init__(self, max_blocks: int) -> None:
+        self.max_blocks = max_blocks
+
+
+class Warmup:
+    def __init__(
+        self,
+        runner: Runner,
+        device: Device,
+        group: Group,
+        meter: Meter,
+        demand: Demand,
+        request: pb.WarmupRequest,
+    ) -> None:
+        self._runner = runner
+        self._device = device
+        self._memory = device.memory
+        self._group = group
+        self._meter = meter
+        self._demand = demand
+        self._request = request
+        self._steps = WorstSteps(demand, request, runner.vocab_size)
+        self._block_bytes = runner.block_shape.bytes
+        all_ranks_block = sum(group.exchange(self._block_bytes))
+        self._swap_blocks = demand.swap_bytes // all_ranks_block
+        self._beside_shards = {
+            "router": request.router_bytes,
+            "requests": request.request_bytes,
+            "swap": self._swap_blocks * all_ranks_block,
+        }
+
+    def run(self) -> pb.Capacity:
+        self._measure_on_a_small_pool()
+        budget = self._budget()
+        blocks = min(self._group.exchange(budget.pool_blocks(self._demand)))
+        if self._request.HasField("max_blocks"):
+            blocks = min(blocks, self._request.max_blocks)
+        while True:
+            budget.require(self._demand.shortest_context, blocks)
+            context = min(self._demand.longest_context, blocks * BLOCK_TOKENS)
+            excess = self._try_pool(blocks, context, budget)
+            if excess == 0:
+                break
+            self._release()
+            if self._group.rank == 0:
+                log.warning(
+                    f"A pool of {blocks * BLOCK_TOKENS:,} tokens did not fit with everything in "
+                    f"place. Trying {max(0, blocks - excess) * BLOCK_TOKENS:,}."
+                )
+            blocks = max(0, blocks - excess)
+        return pb.Capacity(
+            block_tokens=BLOCK_TOKENS,
+            blocks=blocks,
+            swap_blocks=self._swap_blocks,
+            max_total_tokens=context,
+            memory_limit=budget.limit.bytes,
+            memory_limit_source=budget.limit.source,
+            memory=[pb.MemoryTerm(name=n, bytes=b) for n, b in budget.with_pool(blocks).items()],
+        )
+
+    def _measure_on_a_small_pool(self) -> None:
+        memory, demand = self._memory, self._demand
+        # No time is spent on a context that could not fit even if steps were free.
+        budget = self._budget()
+        most = min(self._group.exchange(budget.pool_blocks(demand))) * BLOCK_TOKENS
+        context = min(demand.longest_context, max(most, demand.shortest_context))
+        blocks = min(self._steps.blocks_needed(), ceil_div(context, BLOCK_TOKENS))
+        try:
+            self._runner.pool = self._claim(blocks, self._device.allocate)
+            before = memory.used()
+            # What a first run needs only once, such as a compiler's memory, is not counted.
+            self._run_worst_steps(context=2)
+            memory.reset_peak()
+            self._run_worst_steps(context)
+            self._meter.terms["scratch"] += max(0, memory.peak() - before)
+            with self._meter.count("graphs"):
+                self._device.capture_graphs(self._runner)
+        except _OUT_OF_MEMORY as error:
+            raise StartError(
+                f"Not enough memory for one step of {demand.step_tokens:,} tokens: "
+                f"{format_size(sum(budget.terms.values()))} is taken before it begins, and "
+                f"{budget.limit.source} allows {format_size(budget.limit.bytes)} ({error}). "
+                "Lower --max-batch-prefill-tokens, or use more shards."
+            ) from error
+        self._release()
+
+    def _try_pool(self, blocks: int, context: int, budget: Budget) -> int:
+        """Put everything in place and run the worst steps. Return how many blocks are too many."""
+        # A failed allocation does not say by how much it missed.
+        a_guess = ceil_div(blocks, 16)
+        try:
+            self._runner.pool = self._claim(blocks, self._device.allocate)
+            self._runner.swap = self._claim(self._swap_blocks, map_pages)
+            excess = 0
+        except _OUT_OF_MEMORY:
+            excess = a_guess
+        if excess := max(self._group.exchange(excess)):
+            return excess
+
+        try:
+            self._memory.reset_peak()
+            self._device.capture_graphs(self._runner)
+            self._run_worst_steps(context)
+        except _OUT_OF_MEMORY as error:
+            if self._group.size > 1:
+                raise GroupRestartError(blocks - a_guess) from error
+            return a_guess
+
+        peak = self._across_ranks(self._memory.peak())
+        if self._memory.is_host:
+            request = self._request
+            peak += request.router_bytes + request.request_bytes
+            peak += request.router_bytes_per_block * blocks
+        # Half of the margin is for this: no two readings are quite the same.
+        over = peak + safety_margin(budget.limit.bytes) // 2 - budget.limit.bytes
+        if over > 0:
+            excess = ceil_div(over + safety_margin(budget.limit.bytes) // 2, budget.block_bytes)
+        return max(self._group.exchange(excess))
+
+    def _claim(self, blocks: int, allocate: Callable[[int], Tensor]) -> Pool:
+        """Write to all of a pool, so that it is really held.
+
+        On a host, taking too much is answered with SIGKILL, so look before each slice.
+        """
+        memory = allocate(blocks * self._block_bytes)
+        for piece in memory.split(_SLICE_BYTES):
+            if self._memory.is_host:
+                needed = len(piece) * self._group.size + self._request.request_bytes
+                if self._memory.available() < needed:
+                    raise MemoryError("other programs have taken memory since the start")
+            piece.zero_()
+        return Pool(self._runner.block_shape, memory)
+
+    def _run_worst_steps(self, context: int) -> None:
+        runner = self._runner
+        for plan in self._steps.plans(context, runner.pool.blocks, runner.swap.blocks):
+            runner.run(pb.StepPlan.FromString(plan.SerializeToString())).SerializeToString()
+
+    def _release(self) -> None:
+        self._device.release_graphs()
+        self._runner.release_pools()
+
+    def _budget(self) -> Budget:
+        terms = {name: self._across_ranks(size) for name, size in self._meter.terms.items()}
+        block_bytes = self._across_ranks(self._block_bytes)
+        if self._memory.is_host:
+            terms |= self._beside_shards
+            block_bytes += self._request.router_bytes_per_block
+        return Budget(self._memory.limit, terms, block_bytes)
+
+    def _across_ranks(self, size: int) -> int:
+        """What counts against this rank's limit, when each rank uses its own `size`."""
+        return sum(self._group.exchange(size)) if self._memory.is_host else size

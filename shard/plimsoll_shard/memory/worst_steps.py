@@ -1,0 +1,72 @@
+"""The costliest steps that a router can legally send, as the plans it would send them in."""
+
+from collections.abc import Iterator
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.sizes import ceil_div
+from plimsoll_shard.config import BLOCK_TOKENS, Demand
+
+
+class WorstSteps:
+    def __init__(self, demand: Demand, request: pb.WarmupRequest, vocab_size: int) -> None:
+        self._demand = demand
+        self._vocab_size = vocab_size
+        self._top_tokens = min(request.max_top_tokens, vocab_size)
+        biased = range(min(request.max_biased_tokens, vocab_size - 1))
+        self._every_option = pb.Sampling(
+            repetition_penalty=1.1,
+            share_penalty=0.1,
+            frequency_penalty=0.1,
+            presence_penalty=0.1,
+            logit_bias=dict.fromkeys(biased, 0.1),
+            min_tokens=2**31,
+            end_tokens=biased,
+            temperature=1.5,
+            top_k=vocab_size - 1,
+            top_p=0.999,
+            min_p=1e-9,
+            typical_p=0.999,
+            logprobs=pb.LOGPROBS_RAW,
+            top_tokens=self._top_tokens,
+        )
+
+    def blocks_needed(self) -> int:
+        """Enough for every row of a step to be written to a place of its own."""
+        return ceil_div(self._demand.step_tokens, BLOCK_TOKENS) + 1
+
+    def plans(self, context: int, blocks: int, swap_blocks: int) -> Iterator[pb.StepPlan]:
+        """A pool smaller than the context will do: the block tables wrap around in it."""
+        step_tokens, batch_size = self._demand.step_tokens, self._demand.batch_size
+        fullest_chunk = min(step_tokens, context)
+        yield self._plan([(context, fullest_chunk)], blocks)
+
+        # The widest batch, with the budget that is left spent on prompts. Rows are sampled one
+        # by one, so one long past is as costly in memory as many, and far quicker.
+        spans, left = [(context, 1)], step_tokens - batch_size
+        for _ in range(batch_size - 1):
+            length = 1 + min(left, context - 1)
+            spans.append((length, length))
+            left -= length - 1
+        plan = self._plan(spans, blocks)
+        if swap_blocks:
+            copy = pb.BlockCopy(device_block=blocks - 1, host_block=swap_blocks - 1)
+            plan.swap_out.append(copy)
+            plan.swap_in.append(copy)
+        yield plan
+
+    def _plan(self, spans: list[tuple[int, int]], blocks: int) -> pb.StepPlan:
+        """Each span is given by its end and its length."""
+        plan = pb.StepPlan(sampling_spans=range(len(spans)))
+        for slot, (end, length) in enumerate(spans):
+            plan.slot_starts.add(slot=slot, prompt_length=1, seed=slot, sampling=self._every_option)
+            for index in range(ceil_div(end, BLOCK_TOKENS)):
+                plan.table_writes.extend((slot, index, (slot + index) % blocks))
+            row = len(plan.token_ids)
+            token_ids = [(row + i) % self._vocab_size for i in range(length)]
+            plan.spans.extend((slot, end - length, length))
+            plan.token_ids.extend(token_ids)
+            if length > 1:
+                plan.prompt_scorings.add(
+                    first_row=row, token_ids=token_ids[1:], top_tokens=self._top_tokens
+                )
+        return plan

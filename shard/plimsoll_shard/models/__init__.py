@@ -1,0 +1,1 @@
+"""Model architectures: their configuration, their split among ranks, their forward pass."""

@@ -1,0 +1,1 @@
+"""The tuned back end for processors, on the C++ kernels in `csrc`."""

@@ -1,0 +1,29 @@
+from enum import Enum
+
+PANEL: int
+BLOCK_TOKENS: int
+HEAD_ALIGNMENT: int
+
+class Format(Enum):
+    bfloat16 = 0
+    float16 = 1
+    float32 = 2
+
+class Epilogue(Enum):
+    store = 0
+    add = 1
+    gate = 2
+
+# Tensors are passed as addresses. The arguments are those of the structures in csrc/kernels.h.
+class Kernels:
+    @property
+    def bfloat16_activations(self) -> bool: ...
+    def linear(self, *arguments: int | Epilogue) -> None: ...
+    def lookup(self, *arguments: int) -> None: ...
+    def rms_norm(self, *arguments: float) -> None: ...
+    def attention(self, *arguments: float) -> None: ...
+    def sample(self, *arguments: int) -> None: ...
+
+def instruction_sets() -> list[str]: ...
+def select(instruction_set: str, stored: Format, /) -> Kernels: ...
+def set_thread_count(count: int, /) -> None: ...

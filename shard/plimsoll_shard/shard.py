@@ -1,0 +1,60 @@
+"""A loaded shard: everything from the first check of the device to the last step."""
+
+import logging
+import time
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.errors import StartError, describe
+from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.device import Device
+from plimsoll_shard.group import Group
+from plimsoll_shard.memory.meter import Meter
+from plimsoll_shard.memory.warmup import GroupRestartError, Warmup
+from plimsoll_shard.models.llama import Llama
+from plimsoll_shard.models.parallel import Layers
+from plimsoll_shard.ops.probe import probe_kernels
+from plimsoll_shard.runner import Runner
+from plimsoll_shard.weights.checkpoint import Checkpoint
+
+log = logging.getLogger(__name__)
+
+
+class Shard:
+    def __init__(self, config: ShardConfig, device: Device) -> None:
+        began = time.perf_counter()
+        self._config = config
+        self._device = device
+        self._meter = meter = Meter(device.memory)
+        with meter.count("runtime"):
+            probe_kernels(device.create_backend(), config.architecture.head_size, device.name)
+        backend = device.create_backend()
+        self._group = group = Group(backend.device)
+        with meter.count("collectives"):
+            group.join(config.rank, config.shard_count, config.rendezvous)
+            group.exercise()
+        with meter.count("weights"):
+            checkpoint = Checkpoint(config.folder)
+            model = Llama(Layers(config.architecture, checkpoint, backend, group))
+            checkpoint.check_all_used()
+        with meter.count("scratch"):
+            self.runner = Runner(model, config.architecture, backend, group, config.demand)
+        threads = f"{config.threads} thread{'s' * (config.threads > 1)}"
+        log.info(
+            f"Loaded in {time.perf_counter() - began:.1f} s: {config.dtype}, "
+            f"{backend.name} back end, {threads}"
+        )
+
+    def warm_up(self, request: pb.WarmupRequest) -> pb.WarmupReply:
+        try:
+            warmup = Warmup(
+                self.runner, self._device, self._group, self._meter, self._config.demand, request
+            )
+            return pb.WarmupReply(capacity=warmup.run())
+        except GroupRestartError as restart:
+            return pb.WarmupReply(restart=pb.Restart(max_blocks=restart.max_blocks))
+        except StartError as error:
+            return pb.WarmupReply(failure=str(error))
+        except Exception as error:
+            log.exception("Warmup failed")
+            failure = f"Warmup failed on shard {self._config.rank}: {describe(error)}"
+            return pb.WarmupReply(failure=failure)
