@@ -39,6 +39,8 @@ class Listening:
 class Ready:
     """From the router: warmup is over."""
 
+    pool_tokens: int
+
 
 @dataclass(frozen=True)
 class RestartShards:

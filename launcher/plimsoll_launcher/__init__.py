@@ -1,0 +1,1 @@
+"""The `plimsoll` command: settings, model download, and supervision of the other processes."""

@@ -1,0 +1,133 @@
+"""The `plimsoll` command."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import asdict
+from importlib.metadata import version
+from inspect import Parameter, signature
+from typing import Annotated, Any, Literal, TypeVar
+
+import typer
+
+from plimsoll_launcher import serve as serving
+from plimsoll_launcher.settings import Settings, flag, read_settings, variables
+from plimsoll_proto.errors import StartError
+from plimsoll_proto.logs import configure_logging
+
+F = TypeVar("F", bound=Callable[..., None])
+
+app = typer.Typer(
+    help="A server for large language models that, once ready, does not run out of memory.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+_SHORT_FLAGS = {"port": ["-p"], "graceful_termination_timeout": ["-g"]}
+_PLAN_SETTINGS = (
+    "model_id",
+    "revision",
+    "num_shard",
+    "dtype",
+    "memory_limit",
+    "swap_space",
+    "max_total_tokens",
+    "max_input_tokens",
+    "max_batch_total_tokens",
+    "max_batch_prefill_tokens",
+    "max_batch_size",
+    "max_concurrent_requests",
+    "payload_limit",
+)
+
+
+def _option(name: str) -> Parameter:
+    """Flags are taken as text, so that they and the variables are read by the same rules."""
+    field = Settings.model_fields[name]
+    is_switch = field.annotation is bool
+    default = "" if field.default in (None, False) else f" Default: {field.default}."
+    option = typer.Option(
+        f"{flag(name)}/--no-{flag(name)[2:]}" if is_switch and field.default else flag(name),
+        *_SHORT_FLAGS.get(name, []),
+        help=f"{field.description}{default} (${variables(name)[0]})",
+        metavar=None if is_switch else "VALUE",
+        show_default=False,
+    )
+    annotation = Annotated[(bool if is_switch else str) | None, option]  # type: ignore[valid-type]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+
+def _takes_settings(names: Iterable[str]) -> Callable[[F], F]:
+    """Give a command a flag for each of these settings, in place of its `**flags`."""
+
+    def decorate(command: F) -> F:
+        own = signature(command)
+        parameters = [*list(own.parameters.values())[:-1], *map(_option, names)]
+        command.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+        return command
+
+    return decorate
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"plimsoll {version('plimsoll')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _top_level(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+@_takes_settings(Settings.model_fields)
+def serve(**flags: Any) -> None:
+    """Serve a model."""
+    settings = read_settings(flags, os.environ)
+    configure_logging("launcher", settings.logs)
+    raise typer.Exit(serving.serve(settings))
+
+
+@app.command()
+@_takes_settings(_PLAN_SETTINGS)
+def plan(
+    device: Annotated[
+        Literal["cpu", "cuda"], typer.Option(help="With cuda, the limit is that of each GPU.")
+    ] = "cpu",
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+    **flags: Any,
+) -> None:
+    """Say whether a model will fit, and how many tokens. Needs no weights and no GPU.
+
+    The exit status is 1 if it does not fit.
+    """
+    # Imported here, so that a running launcher does not carry what only this command needs.
+    from rich.console import Console
+
+    from plimsoll_launcher.plan import make_plan, show_plan
+
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    logging.disable(logging.WARNING)
+    result = make_plan(read_settings(flags, os.environ), on_gpu=device == "cuda")
+    if as_json:
+        print(json.dumps(asdict(result), indent=2))
+    else:
+        show_plan(result, Console(highlight=False))
+    raise typer.Exit(0 if result.fits else 1)
+
+
+def main() -> None:
+    try:
+        app()
+    except StartError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,80 @@
+"""A short-lived process that downloads a model and has transformers resolve its tokenizer.
+
+The memory that those libraries take is given back before any weights are loaded.
+"""
+
+import logging
+import os
+import sys
+import time
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from plimsoll_launcher import hub
+from plimsoll_launcher.fetched import Described, FetchConfig, Fetched
+from plimsoll_proto.control import run_child
+from plimsoll_proto.errors import StartError, describe
+from plimsoll_router.config import TextConfig
+from plimsoll_shard.models.architecture import read_json
+
+log = logging.getLogger("plimsoll_launcher.fetch")
+
+_SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+def fetch(config: FetchConfig, launcher: Connection) -> None:
+    if not config.shows_progress:
+        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    folder = hub.locate(config.model_id, config.revision, hub.SMALL_FILES)
+    sha = None if Path(config.model_id).expanduser().is_dir() else folder.name
+    launcher.send(Described(folder, sha))
+    launcher.recv()  # the launcher has found that the model can be served
+
+    text = resolve_text(folder, config.private_folder)
+    missing = [name for name in hub.weight_files(folder) if not (folder / name).exists()]
+    if missing and sha:
+        log.info(f"Downloading the weights of {config.model_id}")
+        began = time.monotonic()
+        hub.locate(config.model_id, sha, missing)
+        log.info(f"Downloaded in {time.monotonic() - began:.0f} s")
+    launcher.send(Fetched(text))
+
+
+def resolve_text(folder: Path, private_folder: Path) -> TextConfig:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        backend = tokenizer.backend_tokenizer
+    except Exception as error:
+        reason = " ".join(describe(error).split())
+        raise StartError(f"The tokenizer in {folder} cannot be loaded: {reason}") from None
+    if backend.get_vocab_size(with_added_tokens=True) <= len(tokenizer.all_special_tokens):
+        raise StartError(f"{folder} has no tokenizer files, such as tokenizer.json.")
+    file = private_folder / "tokenizer.json"
+    backend.save(str(file), pretty=False)
+
+    source = folder / "generation_config.json"
+    generation = read_json(source if source.exists() else folder / "config.json")
+    end_tokens = generation.get("eos_token_id")
+    end_tokens = end_tokens if isinstance(end_tokens, list) else [end_tokens]
+    templates = tokenizer.chat_template or {}
+    return TextConfig(
+        tokenizer_file=file,
+        chat_templates={"default": templates} if isinstance(templates, str) else templates,
+        special_tokens=dict(tokenizer.special_tokens_map),
+        end_tokens=frozenset([*end_tokens, tokenizer.eos_token_id]) - {None},
+        sampling_defaults={
+            name: generation[name]
+            for name in _SAMPLING_DEFAULTS
+            if generation.get(name) is not None
+        },
+    )
+
+
+if __name__ == "__main__":
+    # Tokenizers need no torch, and this takes a third of the time and memory without it.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
+    run_child(fetch)

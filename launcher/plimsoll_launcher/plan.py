@@ -1,0 +1,111 @@
+"""`plimsoll plan`: will it fit, and how many tokens, from `config.json` alone."""
+
+from dataclasses import dataclass
+from itertools import cycle
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from plimsoll_launcher import hub, sizing
+from plimsoll_launcher.settings import Settings
+from plimsoll_proto.errors import StartError
+from plimsoll_proto.host import Host, MemoryLimit
+from plimsoll_proto.sizes import ceil_div, format_size
+from plimsoll_shard.config import BLOCK_TOKENS
+from plimsoll_shard.models.architecture import read_architecture
+from plimsoll_shard.models.partition import max_shards
+
+_BAR_WIDTH = 40
+_COLOURS = ("blue", "magenta", "yellow", "cyan", "red", "green")
+_GPU_NOTE = (
+    "This is an estimate: the CUDA context, graphs and NCCL are typical figures, "
+    "which only warmup on the GPU can measure."
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    model_id: str
+    device: str
+    dtype: str
+    num_shard: int
+    memory_limit: int
+    memory_limit_source: str
+    fits: bool
+    # Where it does not fit, the pool is the least that would do.
+    memory: dict[str, int]
+    max_batch_total_tokens: int
+    max_total_tokens: int
+    model_max_tokens: int
+    fewest_shards: int | None
+    note: str | None
+
+
+def make_plan(settings: Settings, on_gpu: bool) -> Plan:
+    """With --memory-limit, the plan is for any machine with that much. Without, for this one."""
+    if settings.memory_limit is not None:
+        limit = MemoryLimit(settings.memory_limit, "--memory-limit")
+    elif on_gpu:
+        raise StartError("Give each GPU's memory, as in --memory-limit 24GiB.")
+    else:
+        limit = Host().memory_limit(None, ours=0)
+    model = read_architecture(hub.locate(settings.model_id, settings.revision, hub.CONFIG_FILES))
+    demand = sizing.resolve_demand(settings, model)
+    least_blocks = ceil_div(demand.shortest_context, BLOCK_TOKENS)
+
+    def fits_on(shard_count: int) -> bool:
+        budget = sizing.estimate(settings, model, shard_count, limit, on_gpu)
+        return budget.pool_blocks(demand) >= least_blocks
+
+    budget = sizing.estimate(settings, model, settings.num_shard, limit, on_gpu)
+    fits = fits_on(settings.num_shard)
+    blocks = budget.pool_blocks(demand) if fits else 0
+    return Plan(
+        model_id=settings.model_id,
+        device="cuda" if on_gpu else "cpu",
+        dtype=sizing.resolve_dtype(settings, model),
+        num_shard=settings.num_shard,
+        memory_limit=limit.bytes,
+        memory_limit_source=limit.source,
+        fits=fits,
+        memory=budget.with_pool(max(blocks, least_blocks)),
+        max_batch_total_tokens=blocks * BLOCK_TOKENS,
+        max_total_tokens=min(demand.longest_context, blocks * BLOCK_TOKENS),
+        model_max_tokens=model.max_positions,
+        fewest_shards=next(filter(fits_on, range(1, max_shards(model) + 1)), None),
+        note=_GPU_NOTE if on_gpu else None,
+    )
+
+
+def show_plan(plan: Plan, console: Console) -> None:
+    needed = sum(plan.memory.values())
+    shards = f"{plan.num_shard} shard{'s' * (plan.num_shard > 1)}"
+    scope = "on each GPU" if plan.device == "cuda" else "on the CPU, for all processes"
+    console.print(Text(f"{plan.model_id}, {plan.dtype}, {shards}", "bold"))
+    console.print(f"{format_size(plan.memory_limit)} {scope} ({plan.memory_limit_source})\n")
+
+    table = Table.grid("term", "size", "bar", padding=(0, 2))
+    table.columns[1].justify = "right"
+    scale, start = _BAR_WIDTH / max(needed, plan.memory_limit), 0
+    terms = [(name, size) for name, size in plan.memory.items() if size]
+    for (name, size), colour in zip(terms, cycle(_COLOURS)):
+        left = min(round(start * scale), _BAR_WIDTH - 1)
+        start += size
+        bar = "█" * (round(start * scale) - left) or "▏"
+        table.add_row(name, format_size(size), Text(" " * left + bar, colour))
+    table.add_row("limit", format_size(plan.memory_limit), "─" * round(plan.memory_limit * scale))
+    console.print(table)
+
+    if plan.fits:
+        console.print(
+            f"\n[bold green]It fits.[/] The pool holds {plan.max_batch_total_tokens:,} tokens."
+        )
+        console.print(
+            f"Longest context: {plan.max_total_tokens:,} of the model's {plan.model_max_tokens:,}."
+        )
+    else:
+        console.print(f"\n[bold red]It does not fit.[/] It needs {format_size(needed)}.")
+    console.print(f"Fewest shards that fit: {plan.fewest_shards or 'none'}.")
+    if plan.note:
+        console.print(plan.note)

@@ -1,0 +1,168 @@
+"""`plimsoll serve`: the order in which everything starts and stops."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import NoReturn
+
+from plimsoll_launcher import sizing
+from plimsoll_launcher.fetched import Described, FetchConfig, Fetched
+from plimsoll_launcher.settings import Settings
+from plimsoll_launcher.supervisor import Child, StopRequestedError, Supervisor
+from plimsoll_proto.control import Listening, Ready
+from plimsoll_proto.errors import StartError
+from plimsoll_proto.host import Host, MemoryLimit, process_memory
+from plimsoll_router.config import ModelConfig, RouterConfig
+from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.models.architecture import read_architecture
+from plimsoll_shard.models.partition import share
+
+log = logging.getLogger(__name__)
+
+_STOP_SECONDS = 3
+# A Unix socket's path must be shorter than 108 bytes.
+_LONGEST_TEMPORARY_FOLDER = 64
+
+
+def serve(settings: Settings) -> int:
+    """Run until told to stop or until something fails. Return the exit status."""
+    supervisor = Supervisor(settings.logs)
+    parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="plimsoll-", dir=parent) as private_folder:
+        launch = _Launch(settings, supervisor, Path(private_folder))
+        try:
+            launch.run()
+        except StopRequestedError as stop:
+            log.info(f"Stopping on {stop.signal.name}")
+            if stop.signal == signal.SIGTERM:
+                seconds = settings.graceful_termination_timeout + _STOP_SECONDS
+                supervisor.stop(launch.router, signal.SIGTERM, seconds)
+            return 0
+        except StartError as error:
+            failure = error
+        finally:
+            supervisor.stop(launch.router, signal.SIGINT, _STOP_SECONDS)
+    log.error(failure)  # once all the others have fallen silent, so that it is the last line
+    return 1
+
+
+class _Launch:
+    def __init__(self, settings: Settings, supervisor: Supervisor, private_folder: Path) -> None:
+        self._began = time.monotonic()
+        self._settings = settings
+        self._supervisor = supervisor
+        self._private_folder = private_folder
+        assert settings.hostname is not None
+        config = RouterConfig(
+            host=settings.hostname,
+            port=settings.port,
+            caps=settings.caps,
+            client_timeout=settings.client_timeout,
+            drain_seconds=settings.graceful_termination_timeout,
+        )
+        self.router = supervisor.spawn("router", "plimsoll_router", config)
+
+    def run(self) -> NoReturn:
+        supervisor = self._supervisor
+        url = supervisor.receive(self.router, Listening).address
+        log.info(f"Listening on {url}. /health is 503 until the model is ready.")
+        shard_config, model_config = self._fetch()
+        for attempt in count():
+            shards = self._start_shards(shard_config, attempt)
+            addresses = [supervisor.receive(shard, Listening).address for shard in shards]
+            self.router.send(replace(model_config, shard_addresses=addresses))
+            message: object = supervisor.receive(self.router)
+            if isinstance(message, Ready):
+                break
+            supervisor.dismiss(shards)
+        self._announce(url, message)
+        raise AssertionError(supervisor.receive(self.router))
+
+    def _fetch(self) -> tuple[ShardConfig, ModelConfig]:
+        settings, supervisor = self._settings, self._supervisor
+        config = FetchConfig(
+            settings.model_id, settings.revision, self._private_folder, not settings.json_output
+        )
+        fetcher = supervisor.spawn("download", "plimsoll_launcher.fetch", config)
+        fetcher.may_exit = True
+        described = supervisor.receive(fetcher, Described)
+        model = read_architecture(described.folder)
+        demand = sizing.resolve_demand(settings, model)
+        dtype = sizing.resolve_dtype(settings, model)
+        budget = sizing.estimate(settings, model, settings.num_shard, self._limit(), on_gpu=False)
+        sizing.refuse_if_hopeless(budget, demand)
+        fetcher.send(None)
+        text = supervisor.receive(fetcher, Fetched).text
+        supervisor.dismiss([fetcher])
+        shard = ShardConfig(
+            rank=0,
+            shard_count=settings.num_shard,
+            socket=Path(),
+            rendezvous=Path(),
+            folder=described.folder,
+            architecture=model,
+            dtype=dtype,
+            kernels=settings.kernels,
+            threads=1,
+            demand=demand,
+            host_limit=self._limit(),
+        )
+        return shard, ModelConfig(
+            name=settings.served_model_name or settings.model_id,
+            sha=described.sha,
+            dtype=dtype,
+            device="cpu",
+            vocab_size=model.vocab_size,
+            text=text,
+            longest_context=demand.longest_context,
+            max_input_tokens=settings.max_input_tokens,
+            step_tokens=demand.step_tokens,
+            batch_size=demand.batch_size,
+            caches_prefixes=settings.prefix_caching,
+            shard_addresses=[],
+        )
+
+    def _limit(self) -> MemoryLimit:
+        pids = os.getpid(), self.router.process.pid
+        ours = sum(process_memory(pid).get("RssAnon", 0) for pid in pids)
+        return Host().memory_limit(self._settings.memory_limit, ours)
+
+    def _start_shards(self, config: ShardConfig, attempt: int) -> list[Child]:
+        cores = range(Host().cpu_count())
+        return [
+            self._supervisor.spawn(
+                f"shard {rank}",
+                "plimsoll_shard",
+                replace(
+                    config,
+                    rank=rank,
+                    socket=self._private_folder / f"shard-{attempt}-{rank}",
+                    rendezvous=self._private_folder / f"rendezvous-{attempt}",
+                    threads=max(1, len(share(cores, config.shard_count, rank))),
+                ),
+            )
+            for rank in range(config.shard_count)
+        ]
+
+    def _announce(self, url: str, ready: Ready) -> None:
+        cap = self._settings.max_batch_total_tokens
+        if cap is not None and cap > ready.pool_tokens:
+            log.warning(
+                f"--max-batch-total-tokens is {cap}, but there is room for {ready.pool_tokens}."
+            )
+        log.info(f"Ready after {time.monotonic() - self._began:.1f} s on {url}")
+        if not self._settings.json_output:
+            url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+            body = {"inputs": "A Plimsoll line is", "parameters": {"max_new_tokens": 20}}
+            print(
+                f"\nTry it:\n\n  curl -N {url}/generate_stream "
+                f"-H 'Content-Type: application/json' -d '{json.dumps(body)}'\n"
+            )
+            sys.stdout.flush()

@@ -1,0 +1,112 @@
+"""From settings and `config.json` to the limits to ask for, and an estimate of their memory.
+
+The estimate stops a hopeless start before the weights are downloaded, and answers `plimsoll plan`.
+What a server promises comes from warmup's measurements alone.
+"""
+
+from plimsoll_launcher.settings import Settings, flag
+from plimsoll_proto.errors import StartError
+from plimsoll_proto.host import MemoryLimit
+from plimsoll_proto.sizes import GIB, MIB, ceil_div, round_up
+from plimsoll_router import byte_budget
+from plimsoll_shard.config import BLOCK_TOKENS, DTYPE_BYTES, LOGIT_ROWS, Demand
+from plimsoll_shard.memory.budget import Budget
+from plimsoll_shard.models.architecture import Architecture
+from plimsoll_shard.models.partition import Partition, partition
+
+# A context that has to shrink below this is of no use to anyone.
+_SHORTEST_CONTEXT = 256
+
+# Measured with the CPU build of torch: each shard's own memory, and the libraries they share.
+_SHARD_BYTES = 160 * MIB
+_LIBRARY_BYTES = 85 * MIB
+_STEP_BYTES = 12 * MIB
+# The launcher and the router, and the tokenizer in it.
+_ROUTER_BYTES = 115 * MIB
+_TOKENIZER_BYTES_PER_TOKEN = 600
+# Typical figures for a GPU, not measured ones.
+_CUDA_CONTEXT_BYTES = 600 * MIB
+_CUDA_GRAPH_BYTES = GIB // 2
+_NCCL_BYTES = GIB // 2
+
+
+def resolve_dtype(settings: Settings, model: Architecture) -> str:
+    if settings.dtype != "auto":
+        return settings.dtype
+    return model.dtype if model.dtype in DTYPE_BYTES else "float32"
+
+
+def resolve_demand(settings: Settings, model: Architecture) -> Demand:
+    """What the user set has to hold. What the user left unset may shrink to fit."""
+    for name, room in (("max_total_tokens", 0), ("max_input_tokens", 1)):
+        if (value := getattr(settings, name) or 0) + room > model.max_positions:
+            raise StartError(
+                f"{flag(name)} is {value}, but the model has {model.max_positions} positions. "
+                f"Use {flag(name)} {model.max_positions - room} or less."
+            )
+    pool = settings.max_batch_total_tokens
+    longest = settings.max_total_tokens or min(model.max_positions, pool or model.max_positions)
+    shortest = min(longest, _SHORTEST_CONTEXT)
+    if settings.max_input_tokens:
+        shortest = settings.max_input_tokens + 1
+    return Demand(
+        step_tokens=settings.max_batch_prefill_tokens,
+        batch_size=min(settings.max_batch_size, settings.max_batch_prefill_tokens),
+        longest_context=longest,
+        shortest_context=settings.max_total_tokens or shortest,
+        max_pool_tokens=pool,
+        swap_bytes=settings.swap_space,
+    )
+
+
+def estimate(
+    settings: Settings, model: Architecture, shard_count: int, limit: MemoryLimit, on_gpu: bool
+) -> Budget:
+    """On CPUs, of all processes together. On GPUs, of the fullest one."""
+    demand, item = resolve_demand(settings, model), DTYPE_BYTES[resolve_dtype(settings, model)]
+    ranks = [partition(model, shard_count, rank) for rank in range(shard_count)]
+    combine = max if on_gpu else sum
+    head = model.head_size if on_gpu else round_up(model.head_size, 16)
+    block = combine(
+        BLOCK_TOKENS * (2 * model.layers * len(own.kv_heads) * head * item + 4) for own in ranks
+    )
+    logits = 4 * LOGIT_ROWS * model.vocab_size * (2 if shard_count == 1 else 4)
+    terms = {
+        "weights": combine(_parameters(model, own) * item for own in ranks),
+        "scratch": logits + combine(_step_bytes(model, own, demand, item) for own in ranks),
+    }
+    if on_gpu:
+        terms["graphs"] = _CUDA_GRAPH_BYTES
+        terms["collectives"] = _NCCL_BYTES if shard_count > 1 else 0
+        terms["runtime"] = _CUDA_CONTEXT_BYTES
+        return Budget(limit, terms, block)
+    terms["runtime"] = _LIBRARY_BYTES + shard_count * _SHARD_BYTES
+    terms["router"] = _ROUTER_BYTES + model.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
+    terms["requests"] = byte_budget.request_bytes(settings.caps, demand.longest_context)
+    terms["swap"] = demand.swap_bytes
+    return Budget(limit, terms, block + byte_budget.LEDGER_BYTES_PER_BLOCK)
+
+
+def _parameters(model: Architecture, own: Partition) -> int:
+    attention = 2 * (len(own.query_heads) + len(own.kv_heads)) * model.head_size
+    layer = attention + 3 * len(own.intermediate)
+    vocabulary = len(own.vocabulary) * (1 if model.tied_embeddings else 2)
+    return (model.layers * layer + vocabulary) * model.hidden_size
+
+
+def _step_bytes(model: Architecture, own: Partition, demand: Demand, item: int) -> int:
+    queries, keys = (len(heads) * model.head_size for heads in (own.query_heads, own.kv_heads))
+    in_float32 = model.hidden_size + queries + 2 * keys
+    activations = model.hidden_size + queries + len(own.intermediate)
+    tables = 4 * demand.batch_size * ceil_div(demand.longest_context, BLOCK_TOKENS)
+    return _STEP_BYTES + tables + demand.step_tokens * (4 * in_float32 + item * activations)
+
+
+def refuse_if_hopeless(budget: Budget, demand: Demand) -> None:
+    """Leave close calls to warmup, which measures.
+
+    That is safe: until a server is ready, what it sets aside for requests is not in use.
+    """
+    doubt = budget.terms["requests"] // 2
+    if sum(budget.with_pool(0).values()) - doubt > budget.limit.bytes:
+        budget.require(demand.shortest_context, 0)

@@ -1,0 +1,1 @@
+"""Every decision and all text: the APIs, tokenizing, admission, the block ledger, step plans."""

@@ -1,0 +1,206 @@
+"""uvicorn's HTTP protocol, with a bound on every byte and every wait that a client controls.
+
+Bytes are counted here, as they come off the socket: by the time an application sees them, a
+thousand connections may have buffered a quarter of a megabyte each.
+"""
+
+import asyncio
+from http import HTTPStatus
+from typing import Any, cast
+
+import httptools
+import orjson
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from plimsoll_proto.sizes import KIB
+from plimsoll_router.byte_budget import CONNECTION_BYTES, WRITE_BYTES, Charge
+from plimsoll_router.errors import BodyTooLargeError, CallError, OverloadedError
+from plimsoll_router.service import Service
+
+MAX_HEAD_BYTES = 32 * KIB
+_HEADER_OVERHEAD = 160
+UPLOAD = "plimsoll.upload"
+
+
+class Upload:
+    """One request's body, as far as it has been allowed in."""
+
+    def __init__(self, service: Service) -> None:
+        self.body = bytearray()
+        self.refusal: CallError | None = None
+        self.is_claimed = False  # by an endpoint, which then has to release it
+        self._charge = Charge(service.budget)
+        self._limit = service.config.caps.payload_limit
+
+    def expect(self, size: int) -> None:
+        if size > self._limit:
+            self._refuse(BodyTooLargeError(self._limit))
+
+    def add(self, data: bytes) -> None:
+        self.expect(len(self.body) + len(data))
+        if self.refusal is None:
+            try:
+                self._charge.add(len(data) * 9 // 8)  # a bytearray grows in steps
+                self.body += data
+            except OverloadedError as error:
+                self._refuse(error.with_traceback(None))
+
+    def release(self) -> None:
+        self.body = bytearray()
+        self._charge.release()
+
+    def _refuse(self, error: CallError) -> None:
+        self.refusal = self.refusal or error
+        self.release()
+
+
+class _HeadTooLargeError(Exception):
+    pass
+
+
+class BoundedHttpProtocol(HttpToolsProtocol):
+    def __init__(self, service: Service, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        self._service = service
+        self._connection_charge = Charge(service.budget, may_use_reserve=True)
+        self._head_charge = Charge(service.budget, may_use_reserve=True)
+        self._upload = Upload(service)
+        self._timers: dict[str, asyncio.TimerHandle] = {}
+        self._is_in_head = False
+        self._head_bytes = self._unparsed_head_bytes = 0
+        self._is_deaf = False
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(high=WRITE_BYTES)
+        self._start_timer("request")
+        try:
+            self._connection_charge.add(CONNECTION_BYTES)
+        except OverloadedError as error:
+            self._refuse(error)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        for name in list(self._timers):
+            self._stop_timer(name)
+        self._connection_charge.release()
+        self._forget_request()
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_deaf:
+            return
+        self._unset_keepalive_if_required()
+        try:
+            self._parse(data)
+            if self._is_in_head:  # the parser keeps an unfinished header to itself
+                self._unparsed_head_bytes += len(data)
+                self._count_head(len(data), self._unparsed_head_bytes)
+        except httptools.HttpParserError as error:
+            if not self._is_deaf:
+                self._refuse(error.__context__ or error)
+        except (OverloadedError, _HeadTooLargeError) as error:
+            self._refuse(error)
+
+    def on_message_begin(self) -> None:
+        if self.cycle is not None and not self.cycle.response_complete:
+            # Pipelining is a queue with no bound. The client resends on a new connection.
+            self._is_deaf, self.cycle.keep_alive = True, False
+            raise httptools.HttpParserError
+        super().on_message_begin()
+        self._forget_request()
+        self._upload = Upload(self._service)
+        self._is_in_head, self._unparsed_head_bytes, self._head_bytes = True, 0, 0
+        cast(dict[str, Any], self.scope)[UPLOAD] = self._upload
+
+    def on_url(self, url: bytes) -> None:
+        self._add_to_head(len(url))
+        super().on_url(url)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._add_to_head(len(name) + len(value) + _HEADER_OVERHEAD)
+        super().on_header(name, value)
+        if name.lower() == b"content-length" and value.strip().isdigit():
+            self._upload.expect(int(value))
+
+    def on_headers_complete(self) -> None:
+        self._is_in_head = False
+        if not self.parser.should_upgrade():
+            super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        if not self.cycle.response_complete:
+            self._upload.add(body)
+            if self._upload.refusal is not None:
+                self.cycle.message_event.set()
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            if not self.cycle.response_complete:
+                self._stop_timer("request")
+            super().on_message_complete()
+
+    def on_response_complete(self) -> None:
+        super().on_response_complete()
+        self._forget_request()
+        self._start_timer("request")
+
+    def pause_writing(self) -> None:
+        super().pause_writing()
+        self._start_timer("reader")
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._stop_timer("reader")
+
+    def _parse(self, data: bytes) -> None:
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            # Java's client offers HTTP/2 with every request, and the parser then skips the body.
+            headers = [b"%s: %s\r\n" % pair for pair in self.headers if pair[0] != b"upgrade"]
+            if len(headers) == len(self.headers):
+                raise httptools.HttpParserError from None
+            start = b"%s %s HTTP/1.1\r\n" % (self.parser.get_method(), self.url)
+            self.parser = httptools.HttpRequestParser(self)
+            self._parse(b"".join([start, *headers, b"\r\n", data[upgrade.args[0] :]]))
+
+    def _add_to_head(self, size: int) -> None:
+        self._head_bytes += size
+        self._count_head(size, self._head_bytes)
+
+    def _count_head(self, size: int, total: int) -> None:
+        if total > MAX_HEAD_BYTES:
+            raise _HeadTooLargeError
+        self._head_charge.add(size)
+
+    def _forget_request(self) -> None:
+        self._head_charge.release()
+        if not self._upload.is_claimed:
+            self._upload.release()
+
+    def _refuse(self, cause: BaseException) -> None:
+        """Answer for the application, when there is no request to give it."""
+        status, kind, message = HTTPStatus.BAD_REQUEST, "validation", "This is not valid HTTP/1.1"
+        if isinstance(cause, OverloadedError):
+            status, kind, message = HTTPStatus.TOO_MANY_REQUESTS, cause.kind, str(cause)
+        elif isinstance(cause, _HeadTooLargeError):
+            status = HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
+            message = f"The URL and headers are over the limit of {MAX_HEAD_BYTES} bytes"
+        body = orjson.dumps({"error": message, "error_type": kind})
+        self.transport.write(
+            f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\n"
+            f"content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode()
+            + body
+        )
+        self._is_deaf = True
+        self.transport.close()
+
+    def _start_timer(self, name: str) -> None:
+        self._stop_timer(name)
+        if self.parser is not None:  # still connected
+            seconds = self._service.config.client_timeout
+            self._timers[name] = self.loop.call_later(seconds, self.transport.abort)
+
+    def _stop_timer(self, name: str) -> None:
+        if timer := self._timers.pop(name, None):
+            timer.cancel()

@@ -1,0 +1,54 @@
+"""JSON written a piece at a time, so that a reply of any size is never whole in memory."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+import orjson
+
+# Valid in JSON, but some clients split an event stream into lines at these.
+_LINE_BREAKS = [(c.encode(), b"\\u%04x" % ord(c)) for c in "\u0085\u2028\u2029"]
+
+
+class LazyText:
+    """Is written as one string. Likewise, an iterator is written as an array."""
+
+    def __init__(self, *parts: Iterable[str]) -> None:
+        self.parts = chain(*parts)
+
+
+def dumps(value: Any) -> bytes:
+    data = orjson.dumps(value)
+    if not data.isascii():
+        for raw, escaped in _LINE_BREAKS:
+            data = data.replace(raw, escaped)
+    return data
+
+
+def pieces(value: Any) -> Iterator[bytes]:
+    try:
+        whole = dumps(value)
+    except TypeError:  # there is something lazy in it
+        yield from _lazy_pieces(value)
+    else:
+        yield whole
+
+
+def _lazy_pieces(value: Any) -> Iterator[bytes]:
+    if isinstance(value, LazyText):
+        yield b'"'
+        for part in value.parts:
+            yield dumps(part)[1:-1]
+        yield b'"'
+    elif isinstance(value, dict):
+        for index, (key, item) in enumerate(value.items()):
+            yield (b"," if index else b"{") + dumps(key) + b":"
+            yield from pieces(item)
+        yield b"}"
+    else:
+        yield b"["
+        for index, item in enumerate(value):
+            if index:
+                yield b","
+            yield from pieces(item)
+        yield b"]"

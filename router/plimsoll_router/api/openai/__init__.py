@@ -1,0 +1,1 @@
+"""The completions and chat APIs of OpenAI."""

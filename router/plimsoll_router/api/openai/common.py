@@ -1,0 +1,178 @@
+"""What completions and chat share: sampling options, usage, errors and the envelope of a reply."""
+
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import field_validator
+
+from plimsoll_router import errors
+from plimsoll_router.api.body import Body, Items, refuse_unbuilt
+from plimsoll_router.api.exchange import Dialect, Reply
+from plimsoll_router.events import Reader
+from plimsoll_router.model import Model
+from plimsoll_router.request import GenerationRequest
+from plimsoll_router.scheduling.sequence import Finish, Sequence
+from plimsoll_router.validation import MAX_LISTED_TOKENS
+
+FIELD_NAMES = {
+    "choices": "n",
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "truncate": "truncate_prompt_tokens",
+}
+FINISH_REASONS: dict[Finish | None, str] = {
+    Finish.LENGTH: "length",
+    Finish.END_TOKEN: "stop",
+    Finish.STOP_STRING: "stop",
+}
+_ERRORS = {
+    errors.BodyTooLargeError: (413, "invalid_request_error"),
+    errors.InvalidRequestError: (400, "invalid_request_error"),
+    errors.OverloadedError: (429, "rate_limit_error"),
+    errors.NotReadyError: (503, "server_error"),
+    errors.CallError: (424, "server_error"),
+}
+
+
+def describe_error(error: errors.CallError, names: Mapping[str, str]) -> tuple[int, Any]:
+    status, kind = next(found for class_, found in _ERRORS.items() if isinstance(error, class_))
+    field = error.field_name(names) if isinstance(error, errors.InvalidRequestError) else None
+    fields = {"message": error.message(names), "type": kind, "param": field, "code": status}
+    return status, {"error": fields}
+
+
+DIALECT = Dialect(describe_error, end_of_stream=b"data: [DONE]\n\n")
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class SamplingBody(Body):
+    model: str | None = None
+    n: int = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    logit_bias: dict[int, float] = {}
+    stop: Items[str] = []
+    stop_token_ids: Items[int] = []
+    include_stop_str_in_output: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: Any = None
+    guided_json: Any = None
+    guided_regex: Any = None
+    guided_choice: Any = None
+    guided_grammar: Any = None
+    use_beam_search: bool = False
+    bad_words: Any = None
+    allowed_token_ids: Any = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return ([value] if value else []) if isinstance(value, str) else value
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _bounded(cls, value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > MAX_LISTED_TOKENS:
+            raise ValueError(f"takes at most {MAX_LISTED_TOKENS} entries. Given: {len(value)}")
+        return {} if value == [] else value
+
+    def to_request(self, model: Model, **specifics: Any) -> GenerationRequest:
+        refuse_unbuilt(self, "use_beam_search", "bad_words", "allowed_token_ids")
+        refuse_unbuilt(self, "structured_outputs", "guided_json", "guided_regex")
+        refuse_unbuilt(self, "guided_choice", "guided_grammar")
+        if self.response_format != {"type": "text"}:
+            refuse_unbuilt(self, "response_format")
+
+        def setting(name: str, fallback: float | None = None) -> Any:
+            given = getattr(self, name)
+            return (
+                model.config.text.sampling_defaults.get(name, fallback) if given is None else given
+            )
+
+        top_k = setting("top_k")
+        return GenerationRequest(
+            choices=self.n,
+            truncate=self.truncate_prompt_tokens,
+            min_new_tokens=self.min_tokens,
+            temperature=setting("temperature", 1),
+            top_k=None if top_k in (None, 0, -1) else int(top_k),
+            top_p=setting("top_p"),
+            typical_p=self.typical_p,
+            min_p=setting("min_p", 0),
+            seed=self.seed,
+            repetition_penalty=setting("repetition_penalty"),
+            frequency_penalty=self.frequency_penalty,
+            presence_penalty=self.presence_penalty,
+            logit_bias=self.logit_bias,
+            stop=self.stop,
+            include_stop=self.include_stop_str_in_output,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            skip_special_tokens=self.skip_special_tokens,
+            **specifics,
+        )
+
+
+class OpenAiReply(Reply):
+    id_prefix: str
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(self, model: Model, body: SamplingBody, request: GenerationRequest) -> None:
+        super().__init__(model, request, body.stream)
+        self._stream_options = body.stream_options
+        self._envelope = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_kind if body.stream else self.whole_kind,
+            "created": int(time.time()),
+            "model": model.config.name,
+            "system_fingerprint": "plimsoll",
+        }
+
+    def wrap(self, choices: Iterator[Any], sequences: list[Sequence]) -> dict[str, Any]:
+        return {**self._envelope, "choices": choices, "usage": self._total_usage(sequences)}
+
+    def chunk(self, choice: dict[str, Any], reader: Reader) -> dict[str, Any]:
+        chunk = {**self._envelope, "choices": [choice]}
+        if self._stream_options.continuous_usage_stats:
+            sequence = reader.sequence
+            chunk["usage"] = _usage(len(sequence.prompt), sequence.cached_tokens, reader.count)
+        return chunk
+
+    def last_chunks(self, sequences: list[Sequence]) -> Iterator[Any]:
+        if self._stream_options.include_usage:
+            yield {**self._envelope, "choices": [], "usage": self._total_usage(sequences)}
+
+    def _total_usage(self, sequences: list[Sequence]) -> dict[str, Any]:
+        # A prompt counts once, however many choices it has.
+        cached = sum(first.cached_tokens for first in sequences[:: self.request.work.choices])
+        generated = sum(len(sequence.output) for sequence in sequences)
+        return _usage(self.request.prompt_tokens, cached, generated)
+
+
+def _usage(prompt: int, cached: int, generated: int) -> dict[str, Any]:
+    return {
+        "prompt_tokens": prompt,
+        "completion_tokens": generated,
+        "total_tokens": prompt + generated,
+        "prompt_tokens_details": {"cached_tokens": cached},
+    }

@@ -1,0 +1,147 @@
+"""`/generate` and `/generate_stream`."""
+
+from collections.abc import Iterator, Mapping
+from statistics import fmean
+from typing import Any
+
+from plimsoll_router import errors
+from plimsoll_router.api.body import parse_as
+from plimsoll_router.api.exchange import Dialect, Endpoint, Reply
+from plimsoll_router.api.lazy_json import LazyText
+from plimsoll_router.api.tgi.schema import FIELD_NAMES, GenerateBody
+from plimsoll_router.engine import Generation
+from plimsoll_router.events import Event, Reader
+from plimsoll_router.model import Model
+from plimsoll_router.scheduling.sequence import Finish, Sequence
+
+_STATUSES = {
+    errors.MalformedBodyError: 400,
+    errors.BodyTooLargeError: 413,
+    errors.InvalidRequestError: 422,
+    errors.OverloadedError: 429,
+    errors.NotReadyError: 503,
+    errors.CallError: 424,
+}
+_FINISH_REASONS: dict[Finish | None, str] = {
+    Finish.LENGTH: "length",
+    Finish.END_TOKEN: "eos_token",
+    Finish.STOP_STRING: "stop_sequence",
+}
+
+
+def describe_error(error: errors.CallError, names: Mapping[str, str]) -> tuple[int, Any]:
+    status = next(status for kind, status in _STATUSES.items() if isinstance(error, kind))
+    prefix = "Input validation error: " if error.kind == "validation" else ""
+    return status, {"error": prefix + error.message(names), "error_type": error.kind}
+
+
+class GenerateReply(Reply):
+    def __init__(self, model: Model, body: GenerateBody, is_streamed: bool) -> None:
+        given = body.parameters
+        self._echoes = bool(given.return_full_text)
+        self._has_details = given.details or given.decoder_input_details
+        super().__init__(model, body.to_request(is_streamed, self._echoes), is_streamed)
+
+    def headers(self, generation: Generation, received_at: float) -> dict[str, str]:
+        config = self.model.config
+        headers: dict[str, object] = {
+            "x-compute-type": f"{len(config.shard_addresses)}-{config.device}",
+            "x-compute-characters": self.request.characters,
+        }
+        if not self.is_streamed:
+            total = generation.finished_at - received_at
+            inference = generation.finished_at - generation.started_at
+            tokens = len(_best_first(generation.call.sequences)[0].output)
+            headers |= {
+                "x-compute-time": total,
+                "x-total-time": int(1000 * total),
+                "x-validation-time": int(1000 * (generation.submitted_at - received_at)),
+                "x-queue-time": int(1000 * (generation.started_at - generation.submitted_at)),
+                "x-inference-time": int(1000 * inference),
+                "x-time-per-token": int(1000 * inference / tokens),
+                "x-prompt-tokens": self.request.prompt_tokens,
+                "x-generated-tokens": tokens,
+            }
+        return {name: str(value) for name, value in headers.items()}
+
+    def whole(self, sequences: list[Sequence]) -> Any:
+        best, *others = _best_first(sequences)
+        reply: dict[str, Any] = {"generated_text": self._text(best)}
+        if self._has_details:
+            reply["details"] = self._details(best)
+            if others:
+                reply["details"]["best_of_sequences"] = (
+                    {"generated_text": self._text(other), **self._details(other)}
+                    for other in others
+                )
+        return reply
+
+    def chunks(self, reader: Reader) -> Iterator[Any]:
+        sequence = reader.sequence
+        for event in reader.read():
+            if event.token is None:
+                return  # it failed, and an error event follows
+            chunk: dict[str, Any] = {"index": reader.count, "token": self._token(event)}
+            if self.request.work.sampling.top_tokens:
+                chunk["top_tokens"] = self._top_tokens(event)
+            chunk |= {"generated_text": None, "details": None}
+            if event.finish in _FINISH_REASONS:
+                chunk["generated_text"] = self._text(sequence)
+                if self._has_details:
+                    length = {"input_length": len(sequence.prompt)}
+                    chunk["details"] = self._summary(sequence) | length
+            yield chunk
+
+    def _text(self, sequence: Sequence) -> LazyText:
+        echo = self.transcript.prompt_text(sequence) if self._echoes else ()
+        return LazyText(echo, self.transcript.text(sequence))
+
+    def _summary(self, sequence: Sequence) -> dict[str, Any]:
+        return {
+            "finish_reason": _FINISH_REASONS[sequence.finish],
+            "generated_tokens": len(sequence.output),
+            "seed": sequence.seed if self.request.work.sampling.temperature else None,
+        }
+
+    def _details(self, sequence: Sequence) -> dict[str, Any]:
+        transcript, work = self.transcript, self.request.work
+        details = self._summary(sequence)
+        details["prefill"] = (
+            {"id": event.token, "text": event.text, "logprob": event.score and event.score.logprob}
+            for event in (transcript.prompt_tokens(sequence) if work.scores_prompt else ())
+        )
+        details["tokens"] = map(self._token, transcript.tokens(sequence))
+        if work.sampling.top_tokens:
+            details["top_tokens"] = map(self._top_tokens, transcript.tokens(sequence))
+        return details
+
+    def _token(self, event: Event) -> dict[str, Any]:
+        assert event.token is not None
+        assert event.score is not None
+        return self._describe(event.token, event.score.logprob, event.text)
+
+    def _top_tokens(self, event: Event) -> list[dict[str, Any]]:
+        assert event.score is not None
+        return [self._describe(token, logprob) for token, logprob in event.score.top]
+
+    def _describe(self, token: int, logprob: float, text: str | None = None) -> dict[str, Any]:
+        tokenizer = self.model.tokenizer
+        is_special = token in tokenizer.special_ids
+        if text is None or is_special:
+            text = tokenizer.token_text(token)
+        return {"id": token, "text": text, "logprob": logprob, "special": is_special}
+
+
+def _best_first(sequences: list[Sequence]) -> list[Sequence]:
+    return sorted(sequences, key=lambda s: -fmean(s.scores.logprobs) if s.scores else 0)
+
+
+def _endpoint(is_streamed: bool) -> Endpoint:
+    def translate(model: Model, data: dict[str, Any]) -> Reply:
+        return GenerateReply(model, parse_as(GenerateBody, data), is_streamed)
+
+    return Endpoint(Dialect(describe_error), FIELD_NAMES, translate)
+
+
+GENERATE = _endpoint(is_streamed=False)
+GENERATE_STREAM = _endpoint(is_streamed=True)

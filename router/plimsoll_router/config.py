@@ -1,0 +1,57 @@
+"""What the launcher tells the router. Importing this loads none of the router's libraries."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Caps:
+    """Limits on a call that are known before any model is."""
+
+    max_concurrent_requests: int
+    max_client_batch_size: int
+    max_best_of: int
+    max_stop_sequences: int
+    max_top_n_tokens: int
+    payload_limit: int
+
+
+@dataclass(frozen=True)
+class RouterConfig:
+    """Enough to listen, which the router does while the model is still being fetched."""
+
+    host: str
+    port: int
+    caps: Caps
+    client_timeout: float
+    drain_seconds: float
+
+
+@dataclass(frozen=True)
+class TextConfig:
+    """A model's text handling, as transformers resolved it."""
+
+    tokenizer_file: Path
+    chat_templates: dict[str, str] = field(default_factory=dict)
+    special_tokens: dict[str, str] = field(default_factory=dict)
+    end_tokens: frozenset[int] = frozenset()
+    # From generation_config.json: temperature, top_k, top_p, min_p and repetition_penalty.
+    sampling_defaults: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """Sent once the shards have loaded, and again if they were restarted."""
+
+    name: str
+    sha: str | None
+    dtype: str
+    device: str
+    vocab_size: int
+    text: TextConfig
+    longest_context: int
+    max_input_tokens: int | None
+    step_tokens: int
+    batch_size: int
+    caches_prefixes: bool
+    shard_addresses: list[str]

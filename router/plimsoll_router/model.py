@@ -1,0 +1,111 @@
+"""A model that is ready to serve, and the start-up that gets it there."""
+
+import asyncio
+import logging
+import os
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.control import RestartShards
+from plimsoll_proto.errors import StartError
+from plimsoll_proto.host import process_memory
+from plimsoll_proto.sizes import format_size
+from plimsoll_router import byte_budget
+from plimsoll_router.byte_budget import ByteBudget
+from plimsoll_router.config import Caps, ModelConfig
+from plimsoll_router.engine import Engine
+from plimsoll_router.scheduling.scheduler import Scheduler
+from plimsoll_router.shards import Shards
+from plimsoll_router.text.chat import ChatTemplate
+from plimsoll_router.text.tokenizer import Tokenizer
+from plimsoll_router.validation import MAX_LISTED_TOKENS, Limits, Validator
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Model:
+    config: ModelConfig
+    capacity: pb.Capacity
+    limits: Limits
+    tokenizer: Tokenizer
+    validator: Validator
+    engine: Engine
+
+    @property
+    def pool_tokens(self) -> int:
+        return self.capacity.blocks * self.capacity.block_tokens
+
+
+async def start_model(caps: Caps, budget: ByteBudget, launcher: Connection) -> Model:
+    config = await _receive(launcher)
+    tokenizer = await asyncio.to_thread(Tokenizer, config.text.tokenizer_file)
+    chat = ChatTemplate(config.text, max_characters=caps.payload_limit)
+    request = pb.WarmupRequest(
+        router_bytes=sum(process_memory(pid)["VmRSS"] for pid in (os.getpid(), os.getppid())),
+        request_bytes=byte_budget.request_bytes(caps, config.longest_context),
+        router_bytes_per_block=byte_budget.LEDGER_BYTES_PER_BLOCK,
+        max_top_tokens=caps.max_top_n_tokens,
+        max_biased_tokens=MAX_LISTED_TOKENS,
+    )
+    while True:
+        log.info("Warming up")
+        shards = Shards(config.shard_addresses)
+        reply = await shards.warm_up(request)
+        if not reply.HasField("restart"):
+            break
+        log.warning("A shard ran out of memory in a collective. Restarting with a smaller pool.")
+        request.max_blocks = reply.restart.max_blocks
+        launcher.send(RestartShards())
+        await shards.close()
+        config = await _receive(launcher)
+    if reply.HasField("failure"):
+        raise StartError(reply.failure)
+
+    capacity = reply.capacity
+    budget.size = byte_budget.holding_bytes(caps, config.longest_context)
+    limits = Limits(
+        caps=caps,
+        vocab_size=config.vocab_size,
+        max_input_tokens=config.max_input_tokens or capacity.max_total_tokens - 1,
+        max_total_tokens=capacity.max_total_tokens,
+        max_call_bytes=budget.largest_call,
+    )
+    scheduler = Scheduler(capacity, config.step_tokens, config.batch_size, config.caches_prefixes)
+    engine = Engine(scheduler, shards, budget, caps.max_concurrent_requests)
+    validator = Validator(limits, tokenizer, chat, config.text.end_tokens)
+    model = Model(config, capacity, limits, tokenizer, validator, engine)
+    _log_capacity(model)
+    return model
+
+
+async def _receive(launcher: Connection) -> ModelConfig:
+    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(launcher.fileno(), is_readable.set)
+    try:
+        await is_readable.wait()
+    finally:
+        loop.remove_reader(launcher.fileno())
+    os.set_blocking(launcher.fileno(), True)  # the loop turned that off
+    config: ModelConfig = launcher.recv()
+    return config
+
+
+def _log_capacity(model: Model) -> None:
+    capacity = model.capacity
+    rows = [(term.name, term.bytes) for term in capacity.memory if term.bytes]
+    rows.append(("total", sum(size for _, size in rows)))
+    table = "".join(f"\n  {name:12}{format_size(size):>11}" for name, size in rows)
+    limit = f"{format_size(capacity.memory_limit)} ({capacity.memory_limit_source})"
+    log.info(f"Memory, out of {limit}:{table}")
+    log.info(
+        f"max_batch_total_tokens={model.pool_tokens} "
+        f"max_total_tokens={model.limits.max_total_tokens} "
+        f"max_input_tokens={model.limits.max_input_tokens}"
+    )
+    if capacity.max_total_tokens < model.config.longest_context:
+        log.warning(
+            f"The context is {capacity.max_total_tokens:,} tokens, not the model's "
+            f"{model.config.longest_context:,}: no more fit in memory."
+        )

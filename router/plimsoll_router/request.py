@@ -1,0 +1,64 @@
+"""The one request type that every API translates into, and what it becomes once accepted."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_router.scheduling.sequence import Work
+from plimsoll_router.text.chat import Chat
+from plimsoll_router.text.decoder import TextOptions
+
+PromptSource = str | list[int] | Chat
+
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    """As the client asked: nothing has been checked but the types. None is off, or no limit."""
+
+    prompts: Sequence[PromptSource]
+    choices: int = 1
+    add_special_tokens: bool = True
+    truncate: int | None = None
+    max_new_tokens: int | None = None
+    min_new_tokens: int = 0
+
+    temperature: float = 0  # greedy
+    top_k: int | None = None
+    top_p: float | None = None
+    typical_p: float | None = None
+    min_p: float = 0
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    share_penalty: float = 0
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+    stop: Sequence[str] = ()
+    include_stop: bool = False
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+    logprobs: pb.Logprobs.ValueType = pb.LOGPROBS_NONE
+    top_tokens: int = 0
+    scores_prompt: bool = False
+    # Whether the reply repeats each prompt's text.
+    echoes: bool = False
+
+
+@dataclass(frozen=True)
+class AcceptedRequest:
+    """Holds nothing of the body but what is counted in `bytes`."""
+
+    work: Work
+    text: TextOptions
+    # UTF-8, if asked for; None for a prompt that came as token ids.
+    echoes: list[bytes | None]
+    characters: int
+    # The most that the router will ever hold for it, the whole reply included.
+    bytes: int
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(prompt.tokens) for prompt in self.work.prompts)

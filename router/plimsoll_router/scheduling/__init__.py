@@ -1,0 +1,1 @@
+"""Plain Python with no I/O and no clock: events go in, and step plans come out."""

@@ -1,0 +1,102 @@
+"""Admission by projected peak: run the batch forward on paper, and see if it ever overflows."""
+
+from bisect import bisect_right, insort
+from collections import deque
+
+import numpy as np
+
+from plimsoll_proto.sizes import ceil_div
+from plimsoll_router.scheduling.blocks import Blocks
+from plimsoll_router.scheduling.sequence import Sequence
+
+STEPS_IN_FLIGHT = 2
+
+_HISTORY = 256
+_LEAST_HISTORY = 8
+
+
+class RecentLengths:
+    """Guesses how long a reply will be, where limits have lately said little about that."""
+
+    def __init__(self) -> None:
+        self._recent: deque[tuple[int, bool]] = deque()
+        self._sorted: list[int] = []
+        self._well_short = 0
+
+    def record(self, sequence: Sequence) -> None:
+        if not _may_end_early(sequence):
+            return
+        length = len(sequence.output)
+        self._recent.append((length, length < 0.75 * sequence.max_new_tokens))
+        self._well_short += self._recent[-1][1]
+        insort(self._sorted, length)
+        if len(self._recent) > _HISTORY:
+            length, was_short = self._recent.popleft()
+            self._well_short -= was_short
+            self._sorted.remove(length)
+
+    def expected(self, sequence: Sequence) -> int:
+        limit, count = sequence.samples_allowed, len(self._sorted)
+        if count < _LEAST_HISTORY or 2 * self._well_short <= count or not _may_end_early(sequence):
+            return limit
+        longer = bisect_right(self._sorted, sequence.produced)
+        return limit if longer == count else min(limit, self._sorted[(longer + count) // 2])
+
+
+def _may_end_early(sequence: Sequence) -> bool:
+    return bool(sequence.call.work.end_tokens or sequence.call.work.make_stop_check)
+
+
+class Admission:
+    def __init__(self, blocks: Blocks, step_tokens: int) -> None:
+        self.lengths = RecentLengths()
+        self._blocks = blocks
+        self._step_tokens = step_tokens
+        self._worst_case = 0  # blocks, if all that run reached their limits together
+
+    def count_in(self, sequence: Sequence) -> None:
+        self._worst_case += self._most_blocks(sequence)
+
+    def count_out(self, sequence: Sequence) -> None:
+        self._worst_case -= self._most_blocks(sequence)
+
+    def fits(
+        self, candidate: Sequence, matched: list[int], running: list[Sequence], budget: int
+    ) -> bool:
+        """Asked with `budget` left in the step, once all that run have closed their gaps in it."""
+        size = self._blocks.ledger.size
+        if self._worst_case + self._most_blocks(candidate) <= size:
+            return True
+        return self._projected_peak(candidate, matched, running, budget) <= size
+
+    def _projected_peak(
+        self, candidate: Sequence, matched: list[int], running: list[Sequence], budget: int
+    ) -> int:
+        ledger, block_tokens = self._blocks.ledger, self._blocks.block_tokens
+        # Shared blocks are counted once, as if they were never given back.
+        borrowed = {block for block in matched if ledger.holders(block)}
+        shared = ledger.shared + sum(ledger.holders(block) == 1 for block in borrowed)
+
+        # For each sequence: tokens now, tokens still to come, its last step, blocks shared.
+        rows = []
+        for sequence in running:
+            left = max(0, self.lengths.expected(sequence) - sequence.produced)
+            in_common = shared and sum(
+                ledger.holders(block) > 1 or block in borrowed for block in sequence.blocks
+            )
+            rows.append((sequence.computed, left, left, in_common))
+        left = self.lengths.expected(candidate) - candidate.produced - 1
+        beyond_this_step = max(0, candidate.confirmed - len(matched) * block_tokens - budget)
+        prefill_steps = ceil_div(beyond_this_step, self._step_tokens - len(running))
+        rows.append((candidate.confirmed, left, prefill_steps + left, len(borrowed)))
+
+        tokens, growth, last_step, shared_by_each = np.array(rows).T
+        # Its blocks come back only with its last result. Use peaks just before each such moment.
+        held_until = last_step + STEPS_IN_FLIGHT - 1
+        moments = held_until[:, None]
+        own = -(-(tokens + np.minimum(moments, growth)) // block_tokens) - shared_by_each
+        return shared + int((own * (held_until >= moments)).sum(axis=1).max())
+
+    def _most_blocks(self, sequence: Sequence) -> int:
+        # The last token is sampled but never computed.
+        return self._blocks.needed_for(len(sequence.prompt) + sequence.samples_allowed - 1)

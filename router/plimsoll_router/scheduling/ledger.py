@@ -1,0 +1,75 @@
+"""The account of the pool's blocks. Each is free, cached or held, and they always add up."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+
+
+class Ledger:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.shared = 0  # blocks with more than one holder
+        self._holders = [0] * size
+        self._free = list(reversed(range(size)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._by_digest: dict[bytes, int] = {}
+        self._digests: dict[int, bytes] = {}
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def available(self) -> int:
+        return len(self._free) + len(self._cached)
+
+    @property
+    def held(self) -> int:
+        return self.size - self.available
+
+    def holders(self, block: int) -> int:
+        return self._holders[block]
+
+    def find(self, digest: bytes) -> int | None:
+        return self._by_digest.get(digest)
+
+    def take(self) -> int:
+        if self._free:
+            block = self._free.pop()
+        else:
+            block, _ = self._cached.popitem(last=False)
+            del self._by_digest[self._digests.pop(block)]
+        self._holders[block] = 1
+        return block
+
+    def share(self, block: int) -> None:
+        """Hold a block that `find` gave."""
+        self._holders[block] += 1
+        if self._holders[block] == 1:
+            del self._cached[block]
+        self.shared += self._holders[block] == 2
+
+    def publish(self, block: int, digest: bytes) -> None:
+        """Let others find a held block. Where two hold the same tokens, the first stays."""
+        if self._by_digest.setdefault(digest, block) == block:
+            self._digests[block] = digest
+
+    def release(self, blocks: list[int]) -> None:
+        # The last goes first, and so is evicted first: it is no use without those before it.
+        for block in reversed(blocks):
+            self._holders[block] -= 1
+            self.shared -= self._holders[block] == 1
+            if self._holders[block] > 0:
+                continue
+            if block in self._digests:
+                self._cached[block] = None
+            else:
+                self._free.append(block)
+
+    def audit(self, tables: Iterable[list[int]]) -> None:
+        """Check the books against the block tables of all who hold blocks."""
+        holders = Counter(block for table in tables for block in table)
+        assert sorted([*self._free, *self._cached, *holders]) == list(range(self.size))
+        assert self._holders == [holders[block] for block in range(self.size)]
+        assert self.shared == sum(count > 1 for count in holders.values())
+        assert self._by_digest == {digest: block for block, digest in self._digests.items()}
+        assert self._cached.keys() == self._digests.keys() - holders.keys()

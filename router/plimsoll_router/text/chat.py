@@ -1,0 +1,87 @@
+"""The model's chat template, run in a sandbox, with the helpers that transformers gives it."""
+
+import json
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from plimsoll_proto.errors import StartError
+from plimsoll_router.config import TextConfig
+from plimsoll_router.errors import ChatTemplateError
+
+# Marks where an unfinished last message ends. Private-use characters survive `trim` and `tojson`.
+_END_MARK = "\ue000\ue001\ue000"
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[dict[str, Any]]
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: dict[str, Any] = field(default_factory=dict)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's words for training, and changes no text."""
+
+    tags = {"generation"}
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(self, config: TextConfig, max_characters: int) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals["raise_exception"] = _raise_exception
+        environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
+        try:
+            self._templates = {
+                name: environment.from_string(source)
+                for name, source in config.chat_templates.items()
+            }
+        except jinja2.TemplateSyntaxError as error:
+            raise StartError(f"The model's chat template does not compile: {error}") from None
+        self._special_tokens = config.special_tokens
+        self._max_characters = max_characters
+
+    def render(self, chat: Chat) -> str:
+        if "default" not in self._templates:
+            raise ChatTemplateError("messages", "cannot be used: the model has no chat template")
+        messages = chat.messages
+        if chat.continue_final_message:
+            last = messages[-1]
+            messages = [*messages[:-1], last | {"content": last["content"] + _END_MARK}]
+        variables = {"tools": None, "documents": None, **self._special_tokens, **chat.variables}
+        variables |= {"messages": messages, "add_generation_prompt": chat.add_generation_prompt}
+        parts, length = [], 0
+        try:
+            for part in self._templates["default"].generate(variables):
+                parts.append(part)
+                length += len(part)
+                if length > self._max_characters:
+                    raise ValueError(f"the prompt passes {self._max_characters} characters")
+            text = "".join(parts)
+            return text[: text.rindex(_END_MARK)] if chat.continue_final_message else text
+        except Exception as error:  # a template is a program, and may fail in any way
+            problem = f"were refused by the model's chat template: {str(error)[:500]}"
+            raise ChatTemplateError("messages", problem) from None

@@ -1,0 +1,115 @@
+"""Tokens to text as they come. Joined, the pieces equal one decode of the whole sequence."""
+
+from dataclasses import dataclass
+
+from plimsoll_router.text.tokenizer import Tokenizer
+
+_REPLACEMENT = "\ufffd"
+# Enough tokens to hold the start of any unfinished character.
+_CONTEXT = 4
+# Looking into a run of byte tokens costs its length each time, so only short ones are searched.
+_SEARCHED_RUN = 64
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    stop: tuple[str, ...] = ()
+    include_stop: bool = False
+    # Stop strings are not looked for in this many first tokens.
+    min_tokens: int = 0
+    skip_special_tokens: bool = True
+    # Whether the text carries on from a prompt, and so keeps a leading space.
+    is_continuation: bool = True
+
+
+class _Decoder:
+    """Decodes a short window of recent tokens, and gives out the text that can no longer change."""
+
+    def __init__(self, tokenizer: Tokenizer, options: TextOptions) -> None:
+        self.run_length = 0
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.special_ids if options.skip_special_tokens else frozenset()
+        self._window = list(tokenizer.anchor) if options.is_continuation else []
+        self._given = len(tokenizer.decode(self._window))
+
+    def push(self, token: int) -> str:
+        tokenizer = self._tokenizer
+        if token in self._skipped or not tokenizer.knows(token):
+            return ""
+        self._window.append(token)
+        if token in tokenizer.byte_ids:
+            # One bad byte turns its whole run into replacement characters, so the run has to end.
+            self.run_length += 1
+            return ""
+        self.run_length = 0
+        text = tokenizer.decode(self._window)
+        unsettled = text.endswith(_REPLACEMENT)
+        settled = text[self._given : len(text) - unsettled]
+        if len(self._window) > 2 * _CONTEXT:
+            del self._window[:-_CONTEXT]
+            text = tokenizer.decode(self._window)
+        self._given = len(text) - unsettled
+        return settled
+
+    def rest(self) -> str:
+        """What is still held back, as it reads if nothing follows."""
+        return self._tokenizer.decode(self._window)[self._given :]
+
+
+class TextStream:
+    """One sequence's text, cut at the first stop string to be completed."""
+
+    def __init__(self, tokenizer: Tokenizer, options: TextOptions) -> None:
+        self.stop_found: str | None = None
+        self._options = options
+        self._decoder = _Decoder(tokenizer, options)
+        self._tokens = 0
+        self._tail = ""  # the end of the text, as far as it could be the start of a stop string
+
+    def push(self, token: int) -> str:
+        """The text that this token makes final."""
+        decoder = self._decoder
+        text = decoder.push(token)
+        self._tokens += 1
+        if not self._options.stop:
+            return text
+        # A sentencepiece newline is a byte token, and should stop a reply without delay.
+        if 0 < decoder.run_length <= _SEARCHED_RUN and self._find(self._tail + decoder.rest()):
+            text = decoder.rest()
+        return self._filter(text)
+
+    def hits_stop(self, token: int) -> bool:
+        self.push(token)
+        return self.stop_found is not None
+
+    def finish(self) -> str:
+        """The text that was being held back."""
+        if self.stop_found is not None:
+            return ""
+        text = self._filter(self._decoder.rest())
+        return text if self._options.include_stop else text + self._tail
+
+    def _filter(self, fresh: str) -> str:
+        text = self._tail + fresh
+        if found := self._find(text):
+            end, start, self.stop_found = found
+            kept = text[len(self._tail) : end] if self._options.include_stop else text[:start]
+            self._tail = ""
+            return kept
+        start = min((_start_of_part(text, stop) for stop in self._options.stop), default=len(text))
+        self._tail = text[start:]
+        return fresh if self._options.include_stop else text[:start]
+
+    def _find(self, text: str) -> tuple[int, int, str] | None:
+        if self._tokens <= self._options.min_tokens:
+            return None
+        places = ((text.find(stop), stop) for stop in self._options.stop)
+        return min(((at + len(stop), at, stop) for at, stop in places if at >= 0), default=None)
+
+
+def _start_of_part(text: str, stop: str) -> int:
+    """Where the longest end of `text` begins that is an unfinished `stop`."""
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at

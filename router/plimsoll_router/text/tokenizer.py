@@ -1,0 +1,102 @@
+"""The model's tokenizer, run so that no text can make it take much time or memory."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+
+import tokenizers
+
+# The tokenizer takes hundreds of bytes for each token, so long text is measured in pieces first.
+_PIECE_CHARACTERS = 4096
+# A cut can add tokens that the whole text would not have. This is far more than it does.
+_TOKENS_PER_CUT = 16
+_WORD_START = re.compile(r"(?<=\S) ")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level vocabularies write printable bytes as themselves, and the rest as U+0100 onwards.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + i): byte for i, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
+}
+
+
+class Tokenizer:
+    def __init__(self, file: Path) -> None:
+        self._inner = inner = tokenizers.Tokenizer.from_file(str(file))
+        inner.no_truncation()
+        inner.no_padding()
+        if hasattr(inner.model, "_resize_cache"):  # by default it can reach tens of MiB
+            inner.model._resize_cache(512)
+        added = inner.get_added_tokens_decoder()
+        self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
+        steps = [step.get("type") for step in decoder.get("decoders", [decoder])]
+        byte_ids = (inner.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
+        self.byte_ids = frozenset(byte_ids if "ByteFallback" in steps else ()) - {None}
+        # Some decoders drop the space before the first word. After the anchor, they keep it.
+        self.anchor = self._encode("a", add_special_tokens=False)[-1:]
+        self._anchor_length = len(self.decode(self.anchor))
+
+    def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
+        """The ids that one call gives, or None once it is clear that they are over `limit`."""
+        if len(text) > _PIECE_CHARACTERS:
+            at_least = 0
+            for start, stop in _pieces(text):
+                at_least += self._count(text[start:stop])
+                if at_least > limit:
+                    return None
+        ids = self._encode(text, add_special_tokens)
+        return ids if len(ids) <= limit else None
+
+    def encode_end(self, text: str, add_special_tokens: bool, count: int) -> list[int]:
+        """The last `count` ids. Text well before them is not looked at."""
+        begin = at_least = 0
+        for start, stop in reversed(list(_pieces(text))[1:]):
+            at_least += self._count(text[start:stop])
+            if at_least > count + _TOKENS_PER_CUT:
+                begin = start
+                break
+        return self._encode(text[begin:], add_special_tokens)[-count:]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text: str = self._inner.decode(ids, skip_special_tokens=False)
+        return text
+
+    def knows(self, token: int) -> bool:
+        """A model's vocabulary may be padded beyond its tokenizer's."""
+        return self._inner.id_to_token(token) is not None
+
+    def token_text(self, token: int) -> str:
+        return self.decode([*self.anchor, token])[self._anchor_length :]
+
+    def token_bytes(self, token: int) -> bytes:
+        """Exact even for a token that is only part of a character."""
+        text = self.token_text(token)
+        if "\ufffd" in text:
+            piece = self._inner.id_to_token(token)
+            if match := _BYTE_TOKEN.fullmatch(piece):
+                return bytes.fromhex(match[1])
+            if all(character in _BYTE_OF for character in piece):
+                return bytes(_BYTE_OF[character] for character in piece)
+        return text.encode()
+
+    def _count(self, piece: str) -> int:
+        return max(0, len(self._encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, this lets other threads run, and keeps no offsets.
+        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+
+def _pieces(text: str) -> Iterator[tuple[int, int]]:
+    """Cut before a word where there is one near, as tokenizers themselves do."""
+    start = 0
+    for near in chain(range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS), [len(text)]):
+        word = _WORD_START.search(text, near, near + _PIECE_CHARACTERS // 2)
+        stop = word.start() if word else near
+        yield start, stop
+        start = stop

@@ -1,0 +1,217 @@
+"""The one validator. What it accepts fits the pool and the byte budget, and is safe for a shard."""
+
+import math
+import secrets
+from array import array
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.sizes import format_size
+from plimsoll_router.byte_budget import CALL_BYTES, SEQUENCE_BYTES
+from plimsoll_router.config import Caps
+from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.request import AcceptedRequest, GenerationRequest, PromptSource
+from plimsoll_router.scheduling.sequence import Prompt, StopCheck, Work
+from plimsoll_router.text.chat import Chat, ChatTemplate
+from plimsoll_router.text.decoder import TextOptions, TextStream
+from plimsoll_router.text.tokenizer import Tokenizer
+
+MAX_STOP_CHARACTERS = 256
+# For logit_bias and for stop_token_ids.
+MAX_LISTED_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Limits:
+    caps: Caps
+    vocab_size: int
+    max_input_tokens: int
+    max_total_tokens: int
+    max_call_bytes: int
+
+
+class Validator:
+    def __init__(
+        self, limits: Limits, tokenizer: Tokenizer, chat: ChatTemplate, end_tokens: frozenset[int]
+    ) -> None:
+        self._limits = limits
+        self._tokenizer = tokenizer
+        self._chat = chat
+        self._end_tokens = frozenset(token for token in end_tokens if token < limits.vocab_size)
+
+    def accept(self, request: GenerationRequest) -> AcceptedRequest:
+        self._check_options(request)
+        prompts = [self._prompt(source, request) for source in request.prompts]
+        end_tokens = frozenset(request.stop_token_ids)
+        if not request.ignore_eos:
+            end_tokens |= self._end_tokens
+        text = TextOptions(
+            stop=tuple(request.stop),
+            include_stop=request.include_stop,
+            min_tokens=request.min_new_tokens,
+            skip_special_tokens=request.skip_special_tokens,
+            is_continuation=not any(
+                isinstance(source, Chat) and not source.continue_final_message
+                for source in request.prompts
+            ),
+        )
+
+        def make_stop_check() -> StopCheck:
+            return TextStream(self._tokenizer, text).hits_stop
+
+        work = Work(
+            prompts=prompts,
+            choices=request.choices,
+            sampling=_sampling(request, end_tokens),
+            seed=secrets.randbits(64) if request.seed is None else request.seed % 2**64,
+            end_tokens=end_tokens,
+            make_stop_check=make_stop_check if request.stop else None,
+            scores_prompt=request.scores_prompt,
+        )
+        echoes = [
+            source.encode() if request.echoes and isinstance(source, str) else None
+            for source in request.prompts
+        ]
+        size = _bytes_held(work, text, echoes)
+        if size > self._limits.max_call_bytes:
+            raise InvalidRequestError(
+                "max_new_tokens",
+                f"is too high for {work.sequence_count} sequences with these logprobs: the reply "
+                f"could take {format_size(size)}, and the limit for one call is "
+                f"{format_size(self._limits.max_call_bytes)}",
+            )
+        characters = sum(len(source) for source in request.prompts if isinstance(source, str))
+        return AcceptedRequest(work, text, echoes, characters, size)
+
+    def _check_options(self, request: GenerationRequest) -> None:
+        limits, caps = self._limits, self._limits.caps
+        _at_most("prompts", request.prompts, caps.max_client_batch_size)
+        if not request.prompts:
+            raise InvalidRequestError("prompts", "cannot be empty")
+        _within("choices", request.choices, 1, caps.max_best_of)
+        _within("truncate", request.truncate, 1, limits.max_input_tokens)
+        _within("max_new_tokens", request.max_new_tokens, 0 if request.echoes else 1)
+        _within("min_new_tokens", request.min_new_tokens, 0)
+        _within("temperature", request.temperature, 0)
+        _within("top_k", request.top_k, 1)
+        _within("top_p", request.top_p, 0, 1, above=True)
+        _within("typical_p", request.typical_p, 0, 1, above=True)
+        _within("min_p", request.min_p, 0, 1)
+        _within("seed", request.seed, -(2**63), 2**64 - 1)
+        _within("repetition_penalty", request.repetition_penalty, 0, above=True)
+        _within("share_penalty", request.share_penalty, -2, 2)
+        _within("frequency_penalty", request.frequency_penalty, -2, 2)
+        _within("presence_penalty", request.presence_penalty, -2, 2)
+        _within("top_tokens", request.top_tokens, 0, min(caps.max_top_n_tokens, limits.vocab_size))
+        for name, ids in (
+            ("logit_bias", request.logit_bias),
+            ("stop_token_ids", request.stop_token_ids),
+        ):
+            _at_most(name, ids, MAX_LISTED_TOKENS)
+            self._check_ids(name, ids)
+        for bias in request.logit_bias.values():
+            _within("logit_bias", bias, -100, 100)
+        _at_most("stop", request.stop, caps.max_stop_sequences)
+        for stop in request.stop:
+            if not 0 < len(stop) <= MAX_STOP_CHARACTERS:
+                problem = f"takes strings of 1 to {MAX_STOP_CHARACTERS} characters"
+                raise InvalidRequestError("stop", f"{problem}. Given: {len(stop)}")
+
+    def _prompt(self, source: PromptSource, request: GenerationRequest) -> Prompt:
+        tokens = self._tokenize(source, request)
+        if not tokens:
+            raise InvalidRequestError("prompts", "cannot be empty")
+        self._check_ids("prompts", tokens)
+        total = self._limits.max_total_tokens
+        room = total - len(tokens)
+        max_new_tokens = room if request.max_new_tokens is None else request.max_new_tokens
+        if max_new_tokens > room:
+            raise InvalidRequestError(
+                "max_new_tokens",
+                f"plus the prompt's tokens must be at most {total} (max_total_tokens). "
+                f"Given: {max_new_tokens} and {len(tokens)}",
+            )
+        _within("min_new_tokens", request.min_new_tokens, 0, max_new_tokens)
+        return Prompt(array("i", tokens), max_new_tokens)
+
+    def _tokenize(self, source: PromptSource, request: GenerationRequest) -> list[int]:
+        limit, add_special_tokens = self._limits.max_input_tokens, request.add_special_tokens
+        problem = f"must have at most {limit} tokens (max_input_tokens)"
+        if isinstance(source, list):
+            tokens = source[-request.truncate :] if request.truncate else source
+            if len(tokens) > limit:
+                raise InvalidRequestError("prompts", f"{problem}. Given: {len(tokens)}")
+            return tokens
+        text = self._chat.render(source) if isinstance(source, Chat) else source
+        if not text:
+            return []
+        if request.truncate:
+            return self._tokenizer.encode_end(text, add_special_tokens, request.truncate)
+        encoded = self._tokenizer.encode(text, add_special_tokens, limit)
+        if encoded is None:
+            raise InvalidRequestError("prompts", f"{problem}. Given: more")
+        return encoded
+
+    def _check_ids(self, name: str, ids: Collection[int]) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self._limits.vocab_size:
+                problem = f"takes token ids from 0 to {self._limits.vocab_size - 1}"
+                raise InvalidRequestError(name, f"{problem}. Given: {token}")
+
+
+def _within(
+    name: str, value: float | None, low: int, high: float = math.inf, above: bool = False
+) -> None:
+    if value is None or (
+        low <= value <= high and value != math.inf and (value != low or not above)
+    ):
+        return
+    bounds = f"greater than {low}" if above else f"at least {low}"
+    if high != math.inf:
+        bounds += f" and at most {high}"
+    raise InvalidRequestError(name, f"must be {bounds}. Given: {value}")
+
+
+def _at_most(name: str, items: Collection[object], limit: int) -> None:
+    if len(items) > limit:
+        raise InvalidRequestError(name, f"takes at most {limit} entries. Given: {len(items)}")
+
+
+def _sampling(request: GenerationRequest, end_tokens: frozenset[int]) -> pb.Sampling:
+    return pb.Sampling(
+        repetition_penalty=request.repetition_penalty,
+        share_penalty=request.share_penalty,
+        frequency_penalty=request.frequency_penalty,
+        presence_penalty=request.presence_penalty,
+        logit_bias=request.logit_bias,
+        min_tokens=request.min_new_tokens,
+        end_tokens=sorted(end_tokens) if request.min_new_tokens else (),
+        temperature=request.temperature,
+        top_k=min(request.top_k or 0, 2**31),
+        top_p=request.top_p,
+        min_p=request.min_p,
+        typical_p=request.typical_p,
+        logprobs=request.logprobs,
+        top_tokens=request.top_tokens,
+    )
+
+
+def _bytes_held(work: Work, text: TextOptions, echoes: list[bytes | None]) -> int:
+    """Replies are kept as arrays of 4-byte numbers, and become text only as they are sent."""
+    score = 8 + 8 * work.sampling.top_tokens
+    per_output = 4 + (score if work.sampling.logprobs else 0)
+    per_prompt = 4 + (score * work.choices if work.scores_prompt else 0)
+    arrays = sum(
+        len(tokens) * per_prompt + work.choices * max_new_tokens * per_output
+        for tokens, max_new_tokens in work.prompts
+    )
+    longest_stop = 4 * max(map(len, text.stop), default=0)
+    return (
+        CALL_BYTES
+        + arrays * 9 // 8  # they grow in steps
+        + work.sequence_count * (SEQUENCE_BYTES + 2 * longest_stop)
+        + len(text.stop) * longest_stop
+        + 128 * (len(work.sampling.logit_bias) + len(work.end_tokens))
+        + sum(len(echo) for echo in echoes if echo)
+    )
