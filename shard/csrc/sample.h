@@ -33,7 +33,7 @@ class Distribution {
   Distribution(float* logits, int count, float peak, float temperature)
       : logits_(logits), count_(count), padded_(round_up(count, kLanes)) {
     weights_ = static_cast<float*>(thread_scratch(2 * sizeof(float) * padded_));
-    keys_ = weights_ + padded_;
+    distances_ = weights_ + padded_;
     for (int i = 0; i < padded_; i += kLanes) {
       const Floats scaled = (logit(i) - peak) / temperature;
       store_some(logits_ + i, scaled, count_ - i);
@@ -42,27 +42,24 @@ class Distribution {
   }
 
   void keep_top_k(float k) {
-    keep(weights_, cut_off(weights_, k, [](int) INLINE_LAMBDA { return splat(1); }));
+    measure_from(0);
+    keep_within(reach(k, [](int) INLINE_LAMBDA { return splat(1); }));
   }
 
-  void keep_top_p(float p) { keep_mass(weights_, p); }
+  void keep_top_p(float p) { keep_mass_around(0, p); }
+
+  // This comes before typical_p, so the largest logit is still there, and is 0.
+  void keep_min_p(float p) {
+    measure_from(0);
+    keep_within(-__builtin_logf(p));
+  }
 
   void keep_typical(float p) {
     // A token's surprise differs from the entropy by as much as its logit does from the mean logit.
-    const float mean = sum([&](int i) INLINE_LAMBDA {
-                         return weight(i) > 0 ? weight(i) * logit(i) : Floats{};
-                       }) / total();
-    for (int i = 0; i < padded_; i += kLanes) {
-      const Floats distance = max(logit(i) - mean, mean - logit(i));
-      store(keys_ + i, weight(i) > 0 ? 1 / (distance + 1e-6f) : Floats{});
-    }
-    keep_mass(keys_, p);
-  }
-
-  void keep_min_p(float p) {
-    Floats highest{};
-    for (int i = 0; i < padded_; i += kLanes) highest = max(weight(i), highest);
-    keep(weights_, p * max_lanes(highest));
+    const auto weighted = [&](int i) INLINE_LAMBDA {
+      return weight(i) > 0 ? weight(i) * logit(i) : Floats{};
+    };
+    keep_mass_around(sum(weighted) / total(), p);
   }
 
   // The token at which the running sum of weights, in order of id, passes `uniform` of the whole.
@@ -104,28 +101,37 @@ class Distribution {
     return sum([&](int i) INLINE_LAMBDA { return weight(i); });
   }
 
-  // The highest key such that the tokens at or above it add up to `target`. Keys are not negative,
-  // so they are ordered as their bits are, and the answer can be settled a bit at a time.
+  // Every filter keeps the tokens whose logits lie within some distance of a centre.
+  void measure_from(float centre) {
+    for (int i = 0; i < padded_; i += kLanes) {
+      store(distances_ + i, max(centre - logit(i), logit(i) - centre));
+    }
+  }
+
+  // The least distance within which the tokens add up to `target`. Distances are not negative, so
+  // they are ordered as their bits are, and the answer can be settled a bit at a time.
   template <class Amount>
-  float cut_off(const float* keys, float target, const Amount& amount) const {
+  float reach(float target, const Amount& amount) const {
+    constexpr uint32_t kInfinityBits = 0x7f800000;
     uint32_t settled = 0;
-    for (uint32_t bit = 1u << 30; bit != 0; bit >>= 1) {
+    for (uint32_t bit = 1u << 30; bit != 0 && settled < kInfinityBits; bit >>= 1) {
       const uint32_t bits = settled | bit;
       const float trial = load<float>(&bits);
-      const float reached =
-          sum([&](int i) INLINE_LAMBDA { return load(keys + i) >= trial ? amount(i) : Floats{}; });
-      if (reached >= target && reached > 0) settled = bits;
+      const float nearer = sum(
+          [&](int i) INLINE_LAMBDA { return load(distances_ + i) < trial ? amount(i) : Floats{}; });
+      if (nearer < target || nearer == 0) settled = bits;
     }
     return load<float>(&settled);
   }
 
-  void keep_mass(const float* keys, float share) {
-    keep(keys, cut_off(keys, share * total(), [&](int i) INLINE_LAMBDA { return weight(i); }));
+  void keep_mass_around(float centre, float share) {
+    measure_from(centre);
+    keep_within(reach(share * total(), [&](int i) INLINE_LAMBDA { return weight(i); }));
   }
 
-  void keep(const float* keys, float lowest) {
+  void keep_within(float distance) {
     for (int i = 0; i < padded_; i += kLanes) {
-      const Ints kept = load(keys + i) >= lowest;
+      const Ints kept = load(distances_ + i) <= distance;
       store(weights_ + i, kept ? weight(i) : Floats{});
       store_some(logits_ + i, kept ? logit(i) : splat(-kInfinity), count_ - i);
     }
@@ -134,7 +140,7 @@ class Distribution {
   float* logits_;
   int count_, padded_;
   float* weights_;
-  float* keys_;
+  float* distances_;
 };
 
 inline int sample_row(float* logits, int count, const Knobs& knobs) {

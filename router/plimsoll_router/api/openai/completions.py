@@ -40,6 +40,7 @@ class CompletionBody(SamplingBody):
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
+    return_tokens_as_token_ids: bool = False
     best_of: int | None = None
     suffix: str | None = None
     prompt_logprobs: int | None = None
@@ -55,6 +56,10 @@ class CompletionReply(OpenAiReply):
         if body.best_of not in (None, 1, body.n):
             raise InvalidRequestError("best_of", "is supported only where it equals `n`")
         self._echoes, self._has_logprobs = body.echo, body.logprobs is not None
+        as_ids = body.return_tokens_as_token_ids
+        self._name: Callable[[int], str] = (
+            "token_id:{}".format if as_ids else model.tokenizer.token_text
+        )
         # Left out, it is 16. An explicit null asks for no limit.
         max_tokens = body.max_tokens if "max_tokens" in data else 16
         request = body.to_request(
@@ -112,9 +117,8 @@ class CompletionReply(OpenAiReply):
                 yield offset
                 offset += len(event.text)
 
-        token_text = self.model.tokenizer.token_text
         return {
-            "tokens": (token_text(event.token) for event in events() if event.token is not None),
+            "tokens": (self._name(event.token) for event in events() if event.token is not None),
             "token_logprobs": (event.score and event.score.logprob for event in events()),
             "top_logprobs": map(self._top_logprobs, events()),
             "text_offset": offsets(),
@@ -126,7 +130,7 @@ class CompletionReply(OpenAiReply):
         top: dict[str, float] = {}
         for token, logprob in [*event.score.top, (event.token, event.score.logprob)]:
             # Parts of characters all read the same. The likeliest keeps the name.
-            top.setdefault(self.model.tokenizer.token_text(token), logprob)
+            top.setdefault(self._name(token), logprob)
         return top
 
 

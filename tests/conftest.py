@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import pytest
+import transformers
+from huggingface_hub import snapshot_download
+from hypothesis import settings
+
+from tests.support.checkpoints import REAL_MODEL, save_tiny_llama
+from tests.support.oracle import Oracle
+from tests.support.server import Server
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_tiny_llama(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_oracle(tiny_model):
+    return Oracle(tiny_model)
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    return Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_model):
+    with Server(tiny_model, served_model_name="tiny", max_batch_total_tokens=16_384) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def real_server():
+    with Server(REAL_MODEL, max_total_tokens=2048, max_batch_total_tokens=8192) as server:
+        yield server

@@ -1,0 +1,38 @@
+"""A wheel, installed away from the checkout, serves with its own compiled kernels."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.support.server import ROOT, Server, greedy
+
+PIP = [sys.executable, "-m", "pip", "--quiet"]
+
+
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.soak)])
+def test_an_installed_copy_serves(tiny_model, tmp_path, source):
+    venv.create(tmp_path / "venv")
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    # It borrows the dependencies. A folder named this way has its own .pth files ignored, so the
+    # checkout stays out of sight.
+    (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    requirement = f"git+file://{ROOT}"
+    if source == "wheel":
+        path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+        build = [*PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT]
+        subprocess.run(build, check=True, env=os.environ | {"PATH": path})
+        (requirement,) = tmp_path.glob("*.whl")
+    install = ["--python", tmp_path / "venv/bin/python", "install", "--no-deps", "-I", requirement]
+    subprocess.run([*PIP, *install], check=True)
+
+    command = tmp_path / "venv/bin/plimsoll", "serve"
+    with Server(tiny_model, command=command, max_batch_total_tokens=64) as server:
+        assert server.post("/v1/completions", **greedy([5], 3))["usage"]["completion_tokens"] == 3
+        (shard,) = server.children("plimsoll_shard")
+        (kernels,) = [Path(m.path) for m in shard.memory_maps() if "/_kernels." in m.path]
+        assert kernels.is_relative_to(packages)

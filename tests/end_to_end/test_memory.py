@@ -1,0 +1,162 @@
+"""The promise, on real servers: the limit holds, and a start that cannot fit says what would."""
+
+import json
+import re
+import subprocess
+
+import pytest
+
+from plimsoll_proto.sizes import GIB, MIB
+from tests.support.checkpoints import REAL_MODEL, VOCAB_SIZE, save_tiny_llama
+from tests.support.oracle import random_prompt
+from tests.support.server import COMMAND, Server, clean_environment, greedy
+from tests.support.traffic import MemoryWatch, send_the_worst, send_with_hang_ups
+
+
+def planned_tokens(model, *flags):
+    command = [COMMAND, "plan", "--json", "--model-id", model, *map(str, flags)]
+    plan = json.loads(subprocess.check_output(command, env=clean_environment()))
+    return plan["max_batch_total_tokens"]
+
+
+@pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.soak)])
+def test_the_worst_traffic_comes_close_to_the_limit_and_stays_under_it(real_model, shards):
+    server = Server(REAL_MODEL, memory_limit="1.5GiB", num_shard=shards)
+    watch = MemoryWatch(server.process)
+    with server:
+        info = server.info
+        assert info["max_total_tokens"] == info["max_input_tokens"] + 1 == 8192
+        assert sum(info["memory"].values()) <= info["memory_limit"] == 1.5 * GIB
+        for term in "weights", "scratch", "runtime", "router", "requests", "pool":
+            assert re.search(rf"\n  {term} +{round(info['memory'][term] / MIB)} MiB", server.log)
+
+        statuses = send_the_worst(server, vocab_size=49152)
+        server.wait_until_idle()
+        assert server.http.get("/health").status_code == 200
+    peak = watch.stop()
+    planned = planned_tokens(REAL_MODEL, "--memory-limit", "1.5GiB", "--num-shard", shards)
+    print(f"{peak / MIB:.0f} MiB, {statuses}, {planned=}, {info['max_batch_total_tokens']=}")
+    assert {200, 400, 422, 429} <= statuses.keys() <= {200, 400, 422, 429, "cut off"}
+    assert 0.8 * 1.5 * GIB <= peak < 1.5 * GIB
+    assert planned == pytest.approx(info["max_batch_total_tokens"], rel=0.1)
+
+
+@pytest.mark.parametrize("count", [1_000, pytest.param(10_000, marks=pytest.mark.soak)])
+def test_memory_is_flat_after_many_requests_with_hang_ups(tiny_model, count):
+    with Server(tiny_model, max_batch_total_tokens=2048) as server:
+
+        def private_memory_after(requests, seed):
+            statuses = send_with_hang_ups(server, requests, VOCAB_SIZE, seed)
+            assert statuses.keys() == {200, 400, None}
+            server.wait_until_idle()
+            return sum(c.memory_info().rss - c.memory_info().shared for c in server.children())
+
+        before = private_memory_after(1000, seed=0)
+        growth = private_memory_after(count, seed=1) - before
+        print(f"{growth / MIB:.1f} MiB more after {count} requests")
+        assert growth < 2 * MIB
+
+
+@pytest.fixture(scope="module")
+def hungry_model(tmp_path_factory):
+    """Small weights, but 64 KiB of KV for each token, so 512 MiB for one context."""
+    shape = {"num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": 256}
+    folder = tmp_path_factory.mktemp("hungry")
+    return save_tiny_llama(folder, hidden_size=16, max_position_embeddings=8192, **shape)
+
+
+QUICK = {"max_batch_prefill_tokens": 64, "max_concurrent_requests": 8}
+
+
+def remedies(failure):
+    """The flags that a failure suggests, as keywords for Server."""
+    return [
+        {name.replace("-", "_"): value for name, value in re.findall(r"--([\w-]+) (\w+)", remedy)}
+        for remedy in failure.partition("It would start with ")[2].split(", or with ")
+    ]
+
+
+def test_limits_that_cannot_hold_fail_with_values_that_work(hungry_model):
+    flags = {"memory_limit": "800MiB", "max_total_tokens": 8192, "max_input_tokens": 8000, **QUICK}
+    failure = Server(hungry_model, **flags).failure()
+    needed = re.search(r"needs ([\d,]+) bytes .* --memory-limit allows 838,860,800 bytes", failure)
+    assert int(needed[1].replace(",", "")) > 800 * MIB
+    more_memory, less_context = remedies(failure)
+    assert (list(more_memory), list(less_context)) == (
+        ["memory_limit"],
+        ["max_total_tokens", "max_input_tokens"],
+    )
+    for remedy in more_memory, less_context:
+        with Server(hungry_model, **flags | remedy) as server:
+            assert server.info["max_total_tokens"] == int((flags | remedy)["max_total_tokens"])
+
+
+def test_a_hopeless_limit_fails_before_any_shard_starts_and_is_never_passed(hungry_model):
+    server = Server(hungry_model, memory_limit="300MiB", **QUICK)
+    watch = MemoryWatch(server.process)
+    (remedy,) = remedies(server.failure())
+    assert watch.stop() < 300 * MIB
+    assert "shard 0" not in server.log
+
+    # Limits that were left unset shrink to fit, and then hold to the last token.
+    with Server(hungry_model, **remedy, **QUICK) as server:
+        info = server.info
+        assert 256 <= info["max_total_tokens"] == info["max_batch_total_tokens"] < 8192
+        assert "no more fit in memory" in server.log
+        server.post("/v1/completions", **greedy(random_prompt(info["max_input_tokens"], 400), 1))
+
+
+def test_with_no_limit_the_pool_is_modest(hungry_model):
+    with Server(hungry_model, max_total_tokens=512, **QUICK) as server:
+        if "(free memory)" not in server.log:
+            pytest.skip("this machine sets a cgroup limit")
+        assert server.info["memory"]["pool"] <= 2 * GIB
+
+
+def on_fake_gpu(model, shards=1, **behaviour):
+    environment = {"FAKE_GPU": json.dumps(behaviour)}
+    return Server(model, inject="fake_gpu", env=environment, num_shard=shards)
+
+
+def check_serves_a_prompt_at_the_limit(server):
+    prompt = random_prompt(server.info["max_input_tokens"], VOCAB_SIZE)
+    assert server.post("/v1/completions", **greedy(prompt, 1))["usage"]["total_tokens"] == 2048
+
+
+def test_graphs_and_collectives_are_measured_first_and_a_compiler_is_not(tiny_model):
+    costs = {"graphs": 20 * MIB, "collectives": 10 * MIB, "compiler": 25 * MIB}
+    with on_fake_gpu(tiny_model, shards=2, **costs) as server:
+        memory = server.info["memory"]
+        assert (memory["graphs"], memory["collectives"]) == (20 * MIB, 10 * MIB)
+        assert memory["scratch"] == 0
+        assert 63.9 * MIB < sum(memory.values()) <= 64 * MIB
+        assert "Trying" not in server.log
+        check_serves_a_prompt_at_the_limit(server)
+
+
+@pytest.mark.parametrize(
+    ("shards", "behaviour", "remedy"),
+    [
+        (1, {"late_graphs": 30 * MIB}, "Trying"),  # runs out
+        (2, {"late_graphs": 12 * MIB}, "Trying"),  # eats the margin, on one rank only
+        (2, {"late_collectives": 17 * MIB}, "Restarting with a smaller pool"),
+    ],
+)
+def test_a_cost_that_appears_late_shrinks_the_pool(tiny_model, shards, behaviour, remedy):
+    with on_fake_gpu(tiny_model, shards, **behaviour) as server:
+        assert remedy in server.log
+        assert len(server.children("plimsoll_shard")) == shards
+        assert 16 * MIB < server.info["memory"]["pool"] < 47 * MIB
+        check_serves_a_prompt_at_the_limit(server)
+
+
+def test_a_missing_kernel_is_not_called_a_lack_of_memory(tiny_model):
+    failure = on_fake_gpu(tiny_model, shards=2, missing_kernel=True).failure()
+    assert re.search("attention kernel .* on Imaginary T4 .* no kernel image", failure)
+    assert "memory" not in failure
+
+
+def test_any_other_warmup_error_keeps_its_name_and_cause(tiny_model):
+    failure = on_fake_gpu(tiny_model, broken_graphs=True).failure()
+    assert "RuntimeError: stream capture was invalidated (caused by KeyError: 'cublas" in failure
+    assert "memory" not in failure

@@ -1,0 +1,106 @@
+"""Starting, stopping and failing: nothing is left behind, and the last line says why."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+
+import httpx
+import pytest
+
+from tests.support.checkpoints import edit_json, save_tiny_llama
+from tests.support.server import Server, greedy, wait_until
+
+SMALL = {"max_batch_total_tokens": 2048}
+ENDLESS = greedy([5], 2000, stream=True, n=16)
+
+
+def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing_behind(tiny_model, tmp_path):
+    with Server(tiny_model, num_shard=2, env={"TMPDIR": tmp_path}, **SMALL) as server:
+        assert len(server.children()) == 3
+        (router,) = server.children("plimsoll_router")
+        assert not any("torch" in mapped.path for mapped in router.memory_maps())
+        with server.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
+            os.killpg(server.process.pid, signal.SIGINT)
+            *_, error, done = filter(None, response.iter_lines())
+        assert ("The server stopped" in error, done) == (True, "data: [DONE]")
+        assert server.process.wait() == 0
+        assert server.survivors() == []
+        assert "Traceback" not in server.log
+        assert not list(tmp_path.glob("plimsoll-*"))
+
+
+def test_it_listens_before_the_model_is_ready_and_can_be_stopped_then(tiny_model):
+    server = Server(tiny_model, **SMALL)
+    url = server.wait_for_log(r"Listening on (\S+)\. ")[1]
+    (shard,) = wait_until(lambda: server.children("plimsoll_shard"))
+    shard.suspend()
+    assert httpx.get(f"{url}/health").status_code == 503
+    assert httpx.post(f"{url}/v1/completions", json=ENDLESS).status_code == 503
+    server.close()
+    assert (server.process.returncode, server.survivors()) == (0, [])
+
+
+def test_sigterm_lets_a_running_stream_finish(tiny_model):
+    with Server(tiny_model, **SMALL) as server:
+        with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"n": 1}) as response:
+            server.process.terminate()
+            assert len(list(filter(None, response.iter_lines()))) == 2001
+        assert (server.process.wait(), server.survivors()) == (0, [])
+
+
+def test_no_child_outlives_a_killed_launcher(tiny_model, tmp_path):
+    with Server(tiny_model, num_shard=2, env={"TMPDIR": tmp_path}, **SMALL) as server:
+        server.children("plimsoll_shard")[0].suspend()
+        server.process.kill()
+        wait_until(lambda: not server.survivors(), "the children to die")
+
+
+def test_a_dead_shard_fails_the_streams_and_the_server_and_is_named_last(tiny_model):
+    with Server(tiny_model, num_shard=2, **SMALL) as server:
+        with server.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
+            server.children("plimsoll_shard")[1].kill()
+            *_, error, _ = filter(None, response.iter_lines())
+        assert '"type":"server_error"' in error
+        assert (server.process.wait(), server.survivors()) == (1, [])
+        assert "shard 1 process was killed by SIGKILL" in server.log.splitlines()[-1]
+
+
+def test_variables_configure_it_and_the_printed_command_works(tiny_model):
+    variables = {"MODEL_ID": tiny_model, "PORT": 0, "MAX_BATCH_TOTAL_TOKENS": 640, "REVISION": ""}
+    with Server(env=variables | {"HOSTNAME": "laptop", "MAX_INPUT_TOKENS": 100}) as server:
+        assert (server.info["max_input_tokens"], server.info["max_total_tokens"]) == (100, 640)
+        assert "Listening on http://127.0.0.1:" in server.log
+        command = server.wait_for_log(r"curl .*")[0]
+        assert re.match(
+            r'data: \{"index":1,', subprocess.check_output(command, shell=True, text=True)
+        )
+
+
+def test_a_port_that_is_taken(tiny_model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        failure = Server(tiny_model, port=port).failure()
+    assert f"Cannot listen on port {port} of 127.0.0.1: it is in use" in failure
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ({"model_id": "/no/such/folder"}, "there is no such folder"),
+        ({"model_id": "no/such-model", "env": {"HF_HUB_OFFLINE": 1}}, "could not be downloaded"),
+        ({"num_shard": 10}, "runs on at most 9 shards"),
+        ({"max_total_tokens": 4096}, "the model has 2048 positions"),
+        ({"memory_limit": "lots"}, "--memory-limit is 'lots'"),
+    ],
+)
+def test_a_start_that_cannot_work_says_why_in_one_line(tiny_model, flags, complaint):
+    server = Server(tiny_model, **flags)
+    assert complaint in server.failure()
+    assert "Traceback" not in server.log
+
+
+def test_a_shard_that_cannot_load_says_why(tmp_path):
+    edit_json(save_tiny_llama(tmp_path) / "config.json", num_hidden_layers=3)
+    assert "has no tensor model.layers.2." in Server(tmp_path, num_shard=2).failure()

@@ -1,0 +1,113 @@
+"""Tiny random checkpoints, saved by transformers, with tokenizers trained on the spot."""
+
+import json
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB_SIZE = 500
+END_TOKEN = 2
+SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}"
+    "{% if message.role == 'narrator' %}{{ raise_exception('no narrators') }}{% endif %}"
+    "{{ message.role }}: {{ message.content | trim }}{{ eos_token }}\n{% endfor %}"
+    "{% if tools %}{{ tools | tojson }}\n{% endif %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+CORPUS = [
+    "The line on a ship's hull marks the heaviest load that it may safely carry.",
+    "Fresh water, tropical water, summer and winter each have a mark of their own.",
+    "A harbour master reads the draught, checks the papers, and lets the vessel sail.",
+    "Grain, timber, coal and iron ore were weighed before they went into the hold.",
+    "Größe, déjà vu, 船の線, линия, 🚢 and 1234567890 are here too.\n\n    Indented text follows.",
+] * 3
+
+
+def byte_level_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCAB_SIZE - 8,  # models often have more rows than tokens
+        special_tokens=SPECIAL_TOKENS,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(CORPUS, trainer)
+    return _with_bos(tokenizer)
+
+
+def sentencepiece_tokenizer():
+    """As Llama 2's: spaces as ▁, a space before the first word, and bytes for all that is rare."""
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    trainer = trainers.BpeTrainer(vocab_size=220, show_progress=False)
+    trained.train_from_iterator(CORPUS[:4], trainer)
+    model = json.loads(trained.to_str())["model"]
+    pieces = [*SPECIAL_TOKENS, *(f"<0x{byte:02X}>" for byte in range(256)), *model["vocab"]]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    merges = [tuple(pair) for pair in model["merges"]]
+    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1, 0),
+        ]
+    )
+    return _with_bos(tokenizer)
+
+
+def _with_bos(tokenizer):
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", 1)]
+    )
+    return tokenizer
+
+
+def save_tokenizer(folder, tokenizer):
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        unk_token="<unk>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template=CHAT_TEMPLATE,
+    ).save_pretrained(folder)
+
+
+def save_tiny_llama(folder, max_shard_size="1GB", **changes):
+    """The default's heads are those of SmolLM2-135M, and its other sizes divide by nothing."""
+    settings = {
+        "vocab_size": VOCAB_SIZE,
+        "hidden_size": 72,
+        "intermediate_size": 101,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+        "max_position_embeddings": 2048,
+        "bos_token_id": 1,
+        "eos_token_id": END_TOKEN,
+        # At transformers' default, a model is so close to linear that mistakes do not show.
+        "initializer_range": 0.2,
+    }
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(LlamaConfig(**settings | changes))
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if parameter.dim() == 1:
+                parameter.normal_(1 if "norm" in name else 0, 0.2)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    save_tokenizer(folder, byte_level_tokenizer())
+    return folder
+
+
+def edit_json(path, **changes):
+    """A value of ... removes the key."""
+    edited = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in edited.items() if value is not ...}))

@@ -1,0 +1,114 @@
+"""A device with memory of its own, and costs that no allocator shows. The kernels are the CPU's.
+
+FAKE_GPU holds JSON with the fields of `Behaviour`.
+"""
+
+import json
+import os
+import weakref
+from dataclasses import dataclass
+
+MIB = 2**20
+NAME = "Imaginary T4"
+
+
+@dataclass
+class Behaviour:
+    capacity: int = 64 * MIB
+    graphs: int = 0
+    collectives: int = 0
+    # Costs that appear only once the real pool is in place, on the last rank.
+    late_graphs: int = 0
+    late_collectives: int = 0
+    # Memory that a first run takes and gives back.
+    compiler: int = 0
+    missing_kernel: bool = False
+    broken_graphs: bool = False
+
+
+def patch_shard():
+    import torch
+
+    from plimsoll_proto.host import MemoryLimit
+    from plimsoll_shard import device, runner
+    from plimsoll_shard.group import Group
+
+    behaviour = Behaviour(**json.loads(os.environ["FAKE_GPU"]))
+
+    class Memory:
+        is_host = False
+        limit = MemoryLimit(behaviour.capacity, NAME)
+
+        def __init__(self):
+            self.held, self.highest = {}, 0
+
+        def hold(self, what, size):
+            if self.used() - self.held.get(what, 0) + size > behaviour.capacity:
+                raise torch.OutOfMemoryError(f"no room for {what}")
+            self.held[what] = size
+            self.highest = max(self.highest, self.used())
+
+        def used(self):
+            return sum(self.held.values())
+
+        def peak(self):
+            return self.highest
+
+        def reset_peak(self):
+            self.highest = self.used()
+
+        def available(self):
+            return behaviour.capacity - self.used()
+
+    memory = Memory()
+
+    class FakeGpu(device.CpuDevice):
+        def __init__(self, config):
+            super().__init__(config)
+            self.name, self.memory, self.pools = NAME, memory, 0
+            self.is_last_rank = config.rank == config.shard_count - 1
+            opened.append(self)
+
+        @property
+        def has_late_costs(self):
+            return self.pools > 1 and self.is_last_rank
+
+        def create_backend(self):
+            backend = super().create_backend()
+            if behaviour.missing_kernel:
+                backend.attention = lambda *_: no_kernel_image
+            return backend
+
+        def allocate(self, size):
+            self.pools += 1
+            memory.hold(f"pool {self.pools}", size)
+            pages = bytearray(size)
+            tensor = torch.frombuffer(pages, dtype=torch.uint8)
+            weakref.finalize(tensor.untyped_storage(), memory.held.pop, f"pool {self.pools}")
+            return tensor
+
+        def capture_graphs(self, runner):
+            if behaviour.broken_graphs:
+                raise RuntimeError("stream capture was invalidated") from KeyError("cublas handle")
+            memory.hold("graphs", behaviour.graphs + behaviour.late_graphs * self.has_late_costs)
+
+        def release_graphs(self):
+            memory.hold("graphs", 0)
+
+    def no_kernel_image(*_):
+        raise RuntimeError("no kernel image is available for execution on the device")
+
+    def costly_sum(group, tensor, plain_sum=Group.sum):
+        late = behaviour.late_collectives * opened[0].has_late_costs
+        if tensor.is_floating_point():
+            memory.hold("collectives", behaviour.collectives + late)
+        plain_sum(group, tensor)
+
+    def compiling_run(self, plan, plain_run=runner.Runner.run):
+        memory.hold("compiler", behaviour.compiler)
+        behaviour.compiler = 0
+        memory.hold("compiler", 0)
+        return plain_run(self, plan)
+
+    opened = []
+    device.open_device, Group.sum, runner.Runner.run = FakeGpu, costly_sum, compiling_run

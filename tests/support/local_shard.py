@@ -1,0 +1,64 @@
+"""A shard and a scheduler in the test's own process, for matrices too wide to start servers for."""
+
+from array import array
+from pathlib import Path
+
+import torch
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.host import MemoryLimit
+from plimsoll_router.scheduling.scheduler import Scheduler
+from plimsoll_router.scheduling.sequence import Prompt, Work
+from plimsoll_shard.config import Demand, ShardConfig
+from plimsoll_shard.device import open_device
+from plimsoll_shard.models.architecture import read_architecture
+from plimsoll_shard.shard import Shard
+from tests.support.oracle import Oracle
+
+
+def shard_config(folder, dtype="float32", kernels="auto", step_tokens=48, context=512):
+    return ShardConfig(
+        rank=0,
+        shard_count=1,
+        socket=Path(),
+        rendezvous=Path(),
+        folder=Path(folder),
+        architecture=read_architecture(Path(folder)),
+        dtype=dtype,
+        kernels=kernels,
+        threads=2,
+        demand=Demand(step_tokens, min(step_tokens, 80), context, context, 4 * context),
+        host_limit=MemoryLimit(2**40, "the test"),
+    )
+
+
+class LocalShard:
+    def __init__(self, folder, **options):
+        config = shard_config(folder, **options)
+        self._shard = Shard(config, open_device(config))
+        reply = self._shard.warm_up(pb.WarmupRequest())
+        assert reply.HasField("capacity"), reply
+        demand = config.demand
+        self._scheduler = Scheduler(reply.capacity, demand.step_tokens, demand.batch_size)
+
+    def run(self, works):
+        calls = [self._scheduler.add(work) for work in works]
+        while step := self._scheduler.plan():
+            self._scheduler.complete(self._shard.runner.run(step.plan))
+        return [sequence for call in calls for sequence in call.sequences]
+
+
+def work(prompt, count, choices=1, seed=0, scores_prompt=False, **sampling):
+    options = pb.Sampling(**{"logprobs": pb.LOGPROBS_RAW} | sampling)
+    prompts = [Prompt(array("i", prompt), count)]
+    return Work(prompts, choices, options, seed, scores_prompt=scores_prompt)
+
+
+def logprob_error(model, tokens, dtype, kernels):
+    """Plimsoll's and transformers' mean error in `dtype`, against transformers in float32."""
+    exact = torch.tensor(Oracle(model).logprobs_of(tokens))
+    theirs = torch.tensor(Oracle(model, getattr(torch, dtype)).logprobs_of(tokens))
+    shard = LocalShard(model, dtype=dtype, kernels=kernels)
+    (sequence,) = shard.run([work(tokens, 1, scores_prompt=True)])
+    ours = torch.tensor(sequence.prompt_scores.logprobs)
+    return float((ours - exact).abs().mean()), float((theirs - exact).abs().mean())

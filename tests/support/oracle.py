@@ -1,0 +1,60 @@
+"""What transformers makes of the same checkpoint."""
+
+import random
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+TOLERANCE = 1e-3
+
+
+def random_prompt(length, vocab_size, seed=0):
+    generator = random.Random(f"{seed} {length}")
+    return [generator.randrange(3, vocab_size) for _ in range(length)]
+
+
+class Oracle:
+    def __init__(self, model, dtype=torch.float32):
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+        self.model.generation_config.eos_token_id = None
+        self.tokenizer = AutoTokenizer.from_pretrained(model)
+        self._generate = cache(self._generate)
+
+    @torch.inference_mode()
+    def logprobs(self, tokens):
+        """Row i is the distribution of token i + 1."""
+        return self.model(torch.tensor([tokens])).logits[0].float().log_softmax(-1)
+
+    def logprobs_of(self, tokens):
+        return self.logprobs(tokens)[range(len(tokens) - 1), tokens[1:]].tolist()
+
+    def generate(self, prompt, count, **options):
+        """Greedy tokens, and the logprobs that each was chosen from."""
+        return self._generate(tuple(prompt), count, **options)
+
+    def check_greedy(self, prompt, tokens, logprobs):
+        expected, distributions = self.generate(prompt, len(tokens))
+        for token, logprob, wanted, row in zip(
+            tokens, logprobs, expected, distributions, strict=True
+        ):
+            assert logprob == pytest.approx(float(row[token]), abs=TOLERANCE)
+            if token != wanted:
+                assert row[wanted] - row[token] < TOLERANCE, "not a tie, so the wrong token"
+                return
+
+    @torch.inference_mode()
+    def _generate(self, prompt, count, **options):
+        output = self.model.generate(
+            torch.tensor([prompt]),
+            attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
+            max_new_tokens=count,
+            do_sample=False,
+            pad_token_id=0,
+            output_scores=True,
+            return_dict_in_generate=True,
+            **options,
+        )
+        distributions = torch.cat(output.scores).log_softmax(-1)
+        return output.sequences[0, len(prompt) :].tolist(), distributions

@@ -1,0 +1,207 @@
+"""A real `plimsoll serve`, with its real processes, on a free port of the loopback address."""
+
+import asyncio
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from plimsoll_launcher.settings import Settings, variables
+
+ROOT = Path(__file__).parents[2]
+COMMAND = Path(sys.executable).with_name("plimsoll")
+# Only there to end a hung test: nothing is expected to come near it.
+PATIENCE = 600
+
+
+def wait_until(condition, what="the condition"):
+    deadline = time.monotonic() + PATIENCE
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def clean_environment():
+    settings = {key for name in Settings.model_fields for key in variables(name)}
+    return {key: value for key, value in os.environ.items() if key not in settings}
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Server:
+    """Flags are keywords. `inject` names a module of tests/support/injected for the children."""
+
+    def __init__(self, model=None, *, env=None, inject=None, command=(COMMAND, "serve"), **flags):
+        arguments = [*command] if model is None else [*command, "--model-id", model, "--port", "0"]
+        for name, value in flags.items():
+            arguments += ["--" + name.replace("_", "-"), *([] if value is True else [value])]
+        environment = clean_environment() | {k: str(v) for k, v in (env or {}).items()}
+        if inject:
+            environment["PYTHONPATH"] = f"{ROOT / 'tests/support/injected'}:{ROOT}"
+            environment["INJECTED_MODULE"] = inject
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        with self._log.open("w") as log:
+            self.process = psutil.Popen(
+                [str(argument) for argument in arguments],
+                env=environment,
+                cwd=self._folder.name,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        self._seen = set()
+        self.url = self.http = None
+
+    def __enter__(self):
+        try:
+            self.url = self.wait_for_log(r"Ready after .* on (http://[^\s\"]+)")[1]
+        except BaseException:
+            self.close()
+            raise
+        self.url = self.url.replace("0.0.0.0", "127.0.0.1")
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+        self.children()
+        return self
+
+    def __exit__(self, error_type, *_):
+        log = self.log
+        if error_type:
+            print(log)
+        self.close()
+        assert error_type or "Exception in ASGI" not in log, log
+
+    @property
+    def log(self):
+        return self._log.read_text(errors="replace")
+
+    def wait_for_log(self, pattern):
+        def found():
+            has_exited = self.process.poll() is not None
+            match = re.search(pattern, self.log)
+            assert match or not has_exited, f"exited without logging {pattern!r}:\n{self.log}"
+            return match
+
+        return wait_until(found, pattern)
+
+    def children(self, module=""):
+        """In the order they were started."""
+        children = sorted(self.process.children(recursive=True), key=lambda child: child.pid)
+        self._seen.update(children)
+        return [child for child in children if module in " ".join(child.cmdline())]
+
+    def survivors(self):
+        return [child for child in self._seen if is_alive(child)]
+
+    def failure(self):
+        """Wait for a start that is expected to fail, and return its last words."""
+        try:
+            wait_until(lambda: self.process.poll() is not None or "Ready after" in self.log)
+            assert self.process.poll() not in (0, None), self.log
+            assert "Ready after" not in self.log
+            return self.log.strip().splitlines()[-1]
+        finally:
+            self.close()
+
+    def close(self):
+        if self.http:
+            self.http.close()
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGINT)
+            self.process.wait(PATIENCE)
+
+    def post(self, path, **body):
+        response = self.http.post(path, json=body)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def post_all(self, path, bodies):
+        """Send them all at once, each on its own connection."""
+
+        async def send(body):
+            reader, writer = await asyncio.open_connection(*self.address)
+            writer.write(http_request(path, body, version="1.0"))
+            head, _, content = (await reader.read()).partition(b"\r\n\r\n")
+            writer.close()
+            return int(head.split()[1]), json.loads(_without_chunks(head, content))
+
+        async def send_all():
+            async with asyncio.timeout(PATIENCE):
+                return await asyncio.gather(*map(send, bodies))
+
+        return asyncio.run(send_all())
+
+    def stream(self, path, **body):
+        with self.http.stream("POST", path, json=body) as response:
+            assert response.status_code == 200, response.read()
+            assert response.headers["content-type"] == "text/event-stream"
+            lines = [line.removeprefix("data: ") for line in response.iter_lines() if line]
+        return [line if line == "[DONE]" else json.loads(line) for line in lines]
+
+    @property
+    def address(self):
+        return "127.0.0.1", httpx.URL(self.url).port
+
+    @property
+    def info(self):
+        return self.http.get("/info").json()
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = [sample for family in families for sample in family.samples]
+        (value,) = [s.value for s in samples if s.name == name and s.labels == labels]
+        return value
+
+    def wait_until_idle(self):
+        """Nothing runs, waits or is held, but for the connection that asks."""
+        gauges = "vllm:kv_cache_usage_perc", "tgi_queue_size", "plimsoll_swapped_blocks"
+        wait_until(lambda: not any(map(self.metric, gauges)), "an idle scheduler")
+        used = "plimsoll_request_memory_bytes"
+        wait_until(lambda: self.metric(used, state="used") < 16 * 1024, "an empty byte budget")
+
+
+def http_request(path, body, version="1.1"):
+    content = body if isinstance(body, bytes) else json.dumps(body).encode()
+    head = f"POST {path} HTTP/{version}\r\nhost: test\r\ncontent-length: {len(content)}\r\n\r\n"
+    return head.encode() + content
+
+
+def _without_chunks(head, content):
+    if b"transfer-encoding: chunked" not in head:
+        return content
+    parts, at = [], 0
+    while size := int(content[at : (end := content.index(b"\r\n", at))], 16):
+        parts.append(content[end + 2 : end + 2 + size])
+        at = end + 4 + size
+    return b"".join(parts)
+
+
+def scored(prompt, count, **options):
+    return greedy(prompt, count, logprobs=0, return_tokens_as_token_ids=True) | options
+
+
+def tokens_and_logprobs(reply, choice=0):
+    """Of the reply to a `scored` body."""
+    columns = reply["choices"][choice]["logprobs"]
+    ids = [int(token.removeprefix("token_id:")) for token in columns["tokens"]]
+    return ids, columns["token_logprobs"]
+
+
+def greedy(prompt, count, **options):
+    """A /v1/completions body."""
+    return {"prompt": prompt, "max_tokens": count, "temperature": 0, "ignore_eos": True} | options

@@ -1,0 +1,302 @@
+"""Runs the real scheduler against a fake shard, with every choice made from one seed.
+
+The fake model is a running hash. Where a real shard would store a token's key and value, this one
+stores the hash of all tokens up to it, so a block with any other past in it cannot go unnoticed.
+"""
+
+import random
+from array import array
+from collections import Counter, deque
+from itertools import accumulate
+
+from plimsoll_proto import NO_TOKEN
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_router.scheduling.scheduler import Scheduler
+from plimsoll_router.scheduling.sequence import Call, Finish, Prompt, Work
+
+VOCABULARY = 5
+END_TOKEN, STOP_PAIR = 0, (1, 1)
+MAX_STEPS = 20_000
+
+
+def triples(values):
+    return list(zip(values[::3], values[1::3], values[2::3], strict=True))
+
+
+def extend_hash(past, token):
+    return hash((past, token))
+
+
+def next_token(past, seed):
+    """Half of all seeds sample, and the rest are greedy, so that outputs are shared too."""
+    draw = hash((past, seed if seed % 2 else 0)) // 7
+    return NO_TOKEN if draw % 499 == 0 else draw % 23 and 1 + draw % (VOCABULARY - 1)
+
+
+def logprob(past, token):
+    return -float(hash((past, token)) % 1000)
+
+
+class Truth:
+    """What a sequence gives when it has a shard to itself."""
+
+    def __init__(self, work, index):
+        prompt, limit = work.prompts[index // work.choices]
+        seed = work.seed + index % work.choices
+        self.hashes = list(accumulate(prompt, extend_hash, initial=0))[1:]
+        self.prompt_logprobs = list(map(logprob, self.hashes, prompt[1:]))
+        self.output, self.logprobs, self.finish = [], [], None
+        # It runs on past its end, as a step in flight may.
+        for _ in range(limit or 1):
+            token = next_token(self.hashes[-1], seed)
+            if self.finish is None:
+                self._take(token, work, limit)
+            self.hashes.append(extend_hash(self.hashes[-1], max(token, 0)))
+
+    def _take(self, token, work, limit):
+        if token == NO_TOKEN:
+            self.finish = Finish.ERROR
+            return
+        if limit:
+            self.output.append(token)
+            self.logprobs.append(logprob(self.hashes[-1], token))
+        if limit and token in work.end_tokens:
+            self.finish = Finish.END_TOKEN
+        elif work.make_stop_check and tuple(self.output[-2:]) == STOP_PAIR:
+            self.finish = Finish.STOP_STRING
+        elif len(self.output) == limit:
+            self.finish = Finish.LENGTH
+
+
+def make_stop_check():
+    recent = deque(maxlen=2)
+    return lambda token: recent.append(token) or tuple(recent) == STOP_PAIR
+
+
+class FakeShard:
+    def __init__(self, capacity, batch_size):
+        self._size = capacity.block_tokens
+        self._pool = [[None] * self._size for _ in range(capacity.blocks)]
+        self._swap = [None] * capacity.swap_blocks
+        self._tables = [{} for _ in range(batch_size)]
+        self._starts, self._truths, self._last_tokens = {}, {}, {}
+        self._number = 0
+
+    def run(self, plan, truths_of_starts):
+        assert plan.number == self._number
+        self._number += 1
+        for copy in plan.swap_out:
+            self._swap[copy.host_block] = self._pool[copy.device_block].copy()
+        for copy in plan.swap_in:
+            self._pool[copy.device_block] = self._swap[copy.host_block].copy()
+        for start, truth in zip(plan.slot_starts, truths_of_starts, strict=True):
+            self._starts[start.slot], self._truths[start.slot] = start, truth
+            self._tables[start.slot].clear()
+            self._last_tokens.pop(start.slot, None)
+        writes = triples(plan.table_writes)
+        assert len({write[:2] for write in writes}) == len(writes), "their order would matter"
+        for slot, index, block in writes:
+            self._tables[slot][index] = block
+
+        spans, tokens, rows, written = triples(plan.spans), iter(plan.token_ids), [], set()
+        assert len({slot for slot, _, _ in spans}) == len(spans)
+        for slot, start, length in spans:
+            for position in range(start, start + length):
+                token = next(tokens)
+                token = self._last_tokens[slot] if token == NO_TOKEN else token
+                block, offset = self._place(slot, position)
+                assert (block, offset) not in written
+                written.add((block, offset))
+                rows.append(extend_hash(self._read(slot, position - 1) if position else 0, token))
+                self._pool[block][offset] = rows[-1]
+        assert next(tokens, None) is None
+        for slot, start, length in spans:
+            context = [self._read(slot, position) for position in range(start + length)]
+            assert context == self._truths[slot].hashes[: start + length]
+        return self._result(plan, spans, rows)
+
+    def _result(self, plan, spans, rows):
+        result = pb.StepResult(number=plan.number)
+        for scoring in plan.prompt_scorings:
+            scores = result.prompt_scores.add()
+            for past, token in zip(rows[scoring.first_row :], scoring.token_ids, strict=False):
+                _add_score(scores, past, token, scoring.top_tokens)
+        for slot, start, length in (spans[index] for index in plan.sampling_spans):
+            past, options = self._read(slot, start + length - 1), self._starts[slot]
+            token = next_token(past, options.seed)
+            result.token_ids.append(token)
+            self._last_tokens[slot] = max(token, 0)
+            if options.sampling.logprobs:
+                _add_score(result.scores, past, token, options.sampling.top_tokens)
+        return result
+
+    def _place(self, slot, position):
+        return self._tables[slot][position // self._size], position % self._size
+
+    def _read(self, slot, position):
+        block, offset = self._place(slot, position)
+        return self._pool[block][offset]
+
+
+def _add_score(scores, past, token, top_tokens):
+    scores.logprobs.append(logprob(past, token))
+    scores.ranks.append(1)
+    scores.top_ids.extend(range(top_tokens))
+    scores.top_logprobs.extend([logprob(past, token)] * top_tokens)
+
+
+class Simulation:
+    def __init__(self, seed):
+        self.random = pick = random.Random(seed)
+        block_tokens, blocks = pick.choice([1, 2, 4, 8]), pick.randint(2, 14)
+        pool_tokens = blocks * block_tokens
+        self.capacity = pb.Capacity(
+            block_tokens=block_tokens,
+            blocks=blocks,
+            swap_blocks=pick.choice([0, 0, 1, blocks // 2, 4 * blocks]),
+            max_total_tokens=pick.choice([pool_tokens, pick.randint(2, pool_tokens)]),
+        )
+        self.step_tokens = pick.randint(1, 24)
+        self.batch_size = pick.randint(1, min(8, self.step_tokens))
+        caches_prefixes = pick.random() < 0.85
+        self.scheduler = Scheduler(
+            self.capacity, self.step_tokens, self.batch_size, caches_prefixes
+        )
+        self.shard = FakeShard(self.capacity, self.batch_size)
+        # A calm run has exact limits and well-behaved clients, so nothing may ever be parked.
+        self.is_calm = pick.random() < 0.2
+        if not self.is_calm and pick.random() < 0.6:
+            self._mislead_admission()
+        self.stems = [self._tokens(pool_tokens) for _ in range(2)]
+        self.calls, self.truths, self.in_flight = [], {}, deque()
+        self.endings, self.cancelled, self.seen = Counter(), set(), Counter()
+
+    def run(self):
+        pick, scheduler = self.random, self.scheduler
+        to_come, burstiness = pick.randint(1, 20), pick.random()
+        for _ in range(MAX_STEPS):
+            live = [call for call in self.calls if call.unfinished]
+            if not (to_come or live or self.in_flight):
+                break
+            if to_come and pick.random() < burstiness + 0.05:
+                self.calls.append(scheduler.add(self._work()))
+                to_come -= 1
+            if live and not self.is_calm:
+                self._misbehave(pick.choice(live))
+            while pick.random() < 0.9 and (step := scheduler.plan()):
+                self._send(step)
+            while self.in_flight and pick.random() < 0.6:  # else the reply is late
+                self._note_endings(scheduler.complete(self.in_flight.popleft()))
+                scheduler.audit()
+        else:
+            raise AssertionError("it never ends")
+        self._check_outcome()
+        return self.seen + Counter(vars(scheduler.totals))
+
+    def _mislead_admission(self):
+        """Give it a past of very short replies, so that it admits too many and has to park."""
+        work = Work([Prompt(array("i", [1]), 99)], end_tokens=frozenset([END_TOKEN]))
+        for _ in range(40):
+            sequence = Call(work, arrival=0).next_sequence()
+            sequence.output.extend([1] * self.random.randint(1, 3))
+            self.scheduler.admission.lengths.record(sequence)
+
+    def _tokens(self, count):
+        return [self.random.randrange(VOCABULARY) for _ in range(count)]
+
+    def _work(self):
+        pick, total, prompts = self.random, self.capacity.max_total_tokens, []
+        for _ in range(pick.choice([1, 1, 1, 3])):
+            length = pick.randint(1, max(1, (total - 1) // pick.choice([1, 2, 4])))
+            shared = pick.choice(self.stems)[: pick.randint(0, length)]
+            tokens = array("i", shared + self._tokens(length - len(shared)))
+            prompts.append(
+                Prompt(tokens, pick.choice([total - length, pick.randint(0, total - length)]))
+            )
+        is_scored, may_stop = pick.random() < 0.3, not self.is_calm
+        return Work(
+            prompts=prompts,
+            choices=pick.choice([1, 1, 1, 2]),
+            sampling=pb.Sampling(
+                logprobs=pb.LOGPROBS_RAW * is_scored, top_tokens=pick.randint(0, 2) * is_scored
+            ),
+            seed=pick.getrandbits(32),
+            end_tokens=frozenset([END_TOKEN] if may_stop and pick.random() < 0.8 else []),
+            make_stop_check=make_stop_check if may_stop and pick.random() < 0.5 else None,
+            scores_prompt=is_scored and pick.random() < 0.6,
+        )
+
+    def _misbehave(self, call):
+        chance = self.random.random()
+        if call.is_paused and chance < 0.3:
+            self.scheduler.resume(call)
+        elif chance > 0.99:
+            ended = {sequence for sequence in call.sequences if sequence.finish}
+            self.scheduler.end(call, Finish.CANCELLED)
+            self._note_endings(set(call.sequences) - ended)
+            self.cancelled.add(call)
+            self.seen["hang_ups"] += 1
+        elif chance > 0.94:
+            self.seen["parked_by_stalls"] += sum(s.slot is not None for s in call.sequences)
+            self.scheduler.pause(call)
+
+    def _send(self, step):
+        plan, scheduler = step.plan, self.scheduler
+        assert 0 < len(plan.token_ids) <= self.step_tokens
+        for _, start, length in triples(plan.spans):
+            assert start + length <= self.capacity.max_total_tokens
+        for sequence in step.admitted:
+            assert not sequence.call.is_paused
+            assert all(sequence.seniority < other.seniority for other in scheduler.waiting)
+        self.in_flight.append(self.shard.run(plan, map(self._truth, step.admitted)))
+        assert len(self.in_flight) <= 2
+        self.seen["swap_ins"] += len(plan.swap_in)
+        scheduler.audit()
+
+    def _truth(self, sequence):
+        if sequence not in self.truths:
+            self.truths[sequence] = Truth(sequence.call.work, sequence.index)
+        return self.truths[sequence]
+
+    def _note_endings(self, sequences):
+        self.endings.update(sequence for sequence in sequences if sequence.finish)
+
+    def _check_outcome(self):
+        scheduler = self.scheduler
+        assert scheduler.plan() is None
+        assert scheduler.blocks.ledger.held == scheduler.blocks.swapped == 0
+        assert scheduler.queued == scheduler.parked == 0
+        if self.is_calm:
+            assert scheduler.totals.parked == scheduler.totals.recomputed_tokens == 0
+        self.seen["parked_for_room"] = scheduler.totals.parked - self.seen["parked_by_stalls"]
+        for call in self.calls:
+            assert len(call.sequences) == call.work.sequence_count
+            for sequence in call.sequences:
+                assert self.endings[sequence] == 1
+                self._check_sequence(sequence, self._truth(sequence))
+
+    def _check_sequence(self, sequence, truth):
+        count, width = len(sequence.output), sequence.call.work.sampling.top_tokens
+        assert list(sequence.output) == truth.output[:count]
+        if sequence.scores is not None:
+            assert list(sequence.scores.logprobs) == truth.logprobs[:count]
+            tops = [value for value in truth.logprobs[:count] for _ in range(width)]
+            assert list(sequence.scores.top_logprobs) == tops
+        if sequence.finish is Finish.CANCELLED:
+            assert sequence.call in self.cancelled
+            return
+        assert (sequence.finish, count) == (truth.finish, len(truth.output))
+        if sequence.prompt_scores is not None:
+            assert list(sequence.prompt_scores.logprobs) == truth.prompt_logprobs
+
+
+def simulate(seeds):
+    """Return counts of what happened, to show that the hard cases did."""
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen += Simulation(seed).run()
+        except Exception as error:
+            error.add_note(f"To replay: Simulation({seed}).run()")
+            raise
+    return seen
