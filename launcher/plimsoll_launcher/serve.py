@@ -80,9 +80,10 @@ class _Launch:
             self.router.send(replace(model_config, shard_addresses=addresses))
             message: object = supervisor.receive(self.router)
             if isinstance(message, Ready):
+                self._announce(url, message)
                 break
             supervisor.dismiss(shards)
-        self._announce(url, message)
+        # Nothing more is sent, so only a failure or a signal ends this wait.
         raise AssertionError(supervisor.receive(self.router))
 
     def _fetch(self) -> tuple[ShardConfig, ModelConfig]:

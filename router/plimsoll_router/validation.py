@@ -20,6 +20,7 @@ from plimsoll_router.text.tokenizer import Tokenizer
 MAX_STOP_CHARACTERS = 256
 # For logit_bias and for stop_token_ids.
 MAX_LISTED_TOKENS = 1024
+_STARTS_IN_FLIGHT = 512
 
 
 @dataclass(frozen=True)
@@ -184,7 +185,8 @@ def _sampling(request: GenerationRequest, end_tokens: frozenset[int]) -> pb.Samp
         share_penalty=request.share_penalty,
         frequency_penalty=request.frequency_penalty,
         presence_penalty=request.presence_penalty,
-        logit_bias=request.logit_bias,
+        biased_tokens=request.logit_bias.keys(),
+        biases=request.logit_bias.values(),
         min_tokens=request.min_new_tokens,
         end_tokens=sorted(end_tokens) if request.min_new_tokens else (),
         temperature=request.temperature,
@@ -212,6 +214,8 @@ def _bytes_held(work: Work, text: TextOptions, echoes: list[bytes | None]) -> in
         + arrays * 9 // 8  # they grow in steps
         + work.sequence_count * (SEQUENCE_BYTES + 2 * longest_stop)
         + len(text.stop) * longest_stop
-        + 128 * (len(work.sampling.logit_bias) + len(work.end_tokens))
+        + 128 * len(work.end_tokens)
+        # Each sequence's options are copied into a plan, and that into gRPC's buffers.
+        + 4 * work.sampling.ByteSize() * min(work.sequence_count, _STARTS_IN_FLIGHT)
         + sum(len(echo) for echo in echoes if echo)
     )

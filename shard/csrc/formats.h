@@ -11,7 +11,15 @@ struct FloatActivations {
   using Activation = float;
   using Factor = Floats;
   static INLINE Factor broadcast(const float* from) { return splat(*from); }
-  static INLINE Floats multiply_add(Floats sum, Factor a, Factor b) { return sum + a * b; }
+  static INLINE Floats multiply_add(Floats sum, Factor a, Factor b) {
+#if defined(__AVX2__)
+    // Left to choose the instruction and the order, GCC spills one of the sums to memory.
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b) : "memory");
+    return sum;
+#else
+    return sum + a * b;
+#endif
+  }
   static INLINE Floats to_activations(Floats value) { return value; }
 };
 

@@ -23,7 +23,7 @@ class Group:
         if size > 1:
             dist.init_process_group(
                 "nccl" if self._device.type == "cuda" else "gloo",
-                store=dist.FileStore(str(rendezvous), size),
+                init_method=f"file://{rendezvous}",
                 rank=rank,
                 world_size=size,
                 timeout=_TIMEOUT,

@@ -50,8 +50,8 @@ class Options:
         self._end_tokens = self._bias = None
         if options.min_tokens and options.end_tokens:
             self._end_tokens = torch.tensor(options.end_tokens[:], device=device)
-        if options.logit_bias:
-            ids, amounts = zip(*options.logit_bias.items(), strict=True)
+        if options.biases:
+            ids, amounts = options.biased_tokens[:], options.biases[:]
             self._bias = torch.tensor(ids, device=device), torch.tensor(amounts, device=device)
         self._knobs = _GREEDY
         if options.temperature > 0:

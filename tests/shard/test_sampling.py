@@ -44,7 +44,7 @@ CASES = {
     "share": ({"share_penalty": 2}, lambda ids, x: x - 2 * counts(ids[0]) / ids.shape[1]),
     "frequency": ({"frequency_penalty": -2}, lambda ids, x: x + 2 * counts(ids[0, 40:])),
     "presence": ({"presence_penalty": -2}, lambda ids, x: x + 2 * (counts(ids[0, 40:]) > 0)),
-    "bias": ({"logit_bias": {7: 5, 499: -9}}, bias),
+    "bias": ({"biased_tokens": [7, 499], "biases": [5, -9]}, bias),
     "min_tokens": ({"min_tokens": 5, "end_tokens": range(400)}, ban_at_first),
     "repetition": ({"repetition_penalty": 1.7}, transformers.RepetitionPenaltyLogitsProcessor(1.7)),
 }

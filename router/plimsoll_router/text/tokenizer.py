@@ -75,7 +75,7 @@ class Tokenizer:
         """Exact even for a token that is only part of a character."""
         text = self.token_text(token)
         if "\ufffd" in text:
-            piece = self._inner.id_to_token(token)
+            piece = self._inner.id_to_token(token) or ""
             if match := _BYTE_TOKEN.fullmatch(piece):
                 return bytes.fromhex(match[1])
             if all(character in _BYTE_OF for character in piece):

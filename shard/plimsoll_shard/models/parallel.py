@@ -72,7 +72,8 @@ class Layers:
             present = [name for name in names if f"{name}.weight" in self._checkpoint]
             shape = self.model.vocab_size, self.model.hidden_size
             # Like transformers, keep both where they differ, whatever the configuration says.
-            if len(present) < 2 or self._checkpoint.same(*(f"{n}.weight" for n in names), shape):
+            tensors = f"{embedding}.weight", f"{head}.weight"
+            if len(present) < 2 or self._checkpoint.same(*tensors, shape):
                 shared = self._vocabulary((present or names)[0])
                 return shared, shared
         return self._vocabulary(embedding), self._vocabulary(head)

@@ -17,7 +17,7 @@ class Behaviour:
     capacity: int = 64 * MIB
     graphs: int = 0
     collectives: int = 0
-    # Costs that appear only once the real pool is in place, on the last rank.
+    # Costs that appear only once the real pool is in place, and on rank 0 alone.
     late_graphs: int = 0
     late_collectives: int = 0
     # Memory that a first run takes and gives back.
@@ -66,12 +66,12 @@ def patch_shard():
         def __init__(self, config):
             super().__init__(config)
             self.name, self.memory, self.pools = NAME, memory, 0
-            self.is_last_rank = config.rank == config.shard_count - 1
+            self.rank = config.rank
             opened.append(self)
 
         @property
         def has_late_costs(self):
-            return self.pools > 1 and self.is_last_rank
+            return self.pools > 1 and self.rank == 0
 
         def create_backend(self):
             backend = super().create_backend()

@@ -1,6 +1,7 @@
 """Has every rank get some plans after their successors, and no two ranks get the same ones late."""
 
 import asyncio
+import contextlib
 import random
 import sys
 
@@ -14,12 +15,12 @@ def patch_router():
         generator = random.Random(next(seeds))
         while True:
             plan = await outbox.get()
-            await asyncio.sleep(0)
-            if not outbox.empty() and generator.random() < 0.5:
-                print(f"plan {plan.number} is overtaken", file=sys.stderr, flush=True)
-                yield outbox.get_nowait()
-            elif generator.random() < 0.3:
-                await asyncio.sleep(0.003)  # lets the other stream get ahead
+            if generator.random() < 0.3:
+                # Its successor may go out on the other stream, or not be planned until it is done.
+                with contextlib.suppress(TimeoutError):
+                    successor = await asyncio.wait_for(outbox.get(), 0.3)
+                    print(f"plan {plan.number} is overtaken", file=sys.stderr, flush=True)
+                    yield successor
             yield plan
 
     shards._drain = drain

@@ -82,17 +82,18 @@ class CompletionReply(OpenAiReply):
         sequence, transcript = reader.sequence, self.transcript
         if self._echoes and sequence.index not in self._offsets:
             text = LazyText(transcript.prompt_text(sequence))
-            logprobs = self._logprobs(lambda: transcript.prompt_tokens(sequence))
+            start = self._first_offset(sequence)
+            logprobs = self._logprobs(lambda: transcript.prompt_tokens(sequence), start)
             yield self.chunk(_choice(sequence, text, logprobs, None), reader)
             self._offsets[sequence.index] = sum(map(len, transcript.prompt_text(sequence)))
         for event in reader.read():
-            offset, logprobs = self._offsets.get(sequence.index, 0), None
+            offset, listed = self._offsets.get(sequence.index, 0), None
             self._offsets[sequence.index] = offset + len(event.text)
             if self._has_logprobs:
                 columns = self._logprobs(([] if event.token is None else [event]).copy, offset)
-                logprobs = {name: list(column) for name, column in (columns or {}).items()}
+                listed = {name: list(column) for name, column in (columns or {}).items()}
             finish_reason = FINISH_REASONS.get(event.finish)
-            yield self.chunk(_choice(sequence, event.text, logprobs, finish_reason), reader)
+            yield self.chunk(_choice(sequence, event.text, listed, finish_reason), reader)
 
     def _whole_choice(self, sequence: Sequence) -> dict[str, Any]:
         transcript = self.transcript
@@ -103,10 +104,18 @@ class CompletionReply(OpenAiReply):
 
         echo = transcript.prompt_text(sequence) if self._echoes else ()
         text = LazyText(echo, transcript.text(sequence))
-        return _choice(sequence, text, self._logprobs(events), FINISH_REASONS[sequence.finish])
+        logprobs = self._logprobs(events, self._first_offset(sequence))
+        return _choice(sequence, text, logprobs, FINISH_REASONS[sequence.finish])
+
+    def _first_offset(self, sequence: Sequence) -> int:
+        """A prompt's tokens end where its text does, but may begin with a BOS or be truncated."""
+        if not self.request.work.scores_prompt:
+            return 0
+        in_tokens = sum(len(event.text) for event in self.transcript.prompt_tokens(sequence))
+        return sum(map(len, self.transcript.prompt_text(sequence))) - in_tokens
 
     def _logprobs(
-        self, events: Callable[[], Iterable[Event]], start: int = 0
+        self, events: Callable[[], Iterable[Event]], start: int
     ) -> dict[str, Iterator[Any]] | None:
         """Each column reads the events afresh, so that they are never all in memory."""
         if not self._has_logprobs:
@@ -114,7 +123,7 @@ class CompletionReply(OpenAiReply):
 
         def offsets(offset: int = start) -> Iterator[int]:
             for event in events():
-                yield offset
+                yield max(0, offset)
                 offset += len(event.text)
 
         return {

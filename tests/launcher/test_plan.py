@@ -1,0 +1,62 @@
+import json
+import subprocess
+
+import pytest
+
+from plimsoll_proto.sizes import GIB
+from tests.support.server import COMMAND, clean_environment
+
+LLAMA_3_70B = {
+    "model_type": "llama",
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 131072,
+    "torch_dtype": "bfloat16",
+}
+PARAMETERS = 70_553_706_496
+
+
+@pytest.fixture
+def plan(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_70B))
+
+    def run(flags):
+        command = [COMMAND, "plan", "--model-id", tmp_path, *flags.split()]
+        return subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
+
+    return run
+
+
+def test_a_model_that_fits_on_gpus_with_a_shorter_context(plan):
+    result = plan("--device cuda --num-shard 2 --memory-limit 80GiB --json")
+    answer = json.loads(result.stdout)
+    assert (result.returncode, answer["fits"], answer["fewest_shards"]) == (0, True, 2)
+    assert answer["memory"]["weights"] == pytest.approx(PARAMETERS, rel=1e-3)  # half, of 2 bytes
+    per_token = 80 * 4 * 128 * 2 * 2
+    tokens = answer["max_batch_total_tokens"]
+    assert tokens == pytest.approx(answer["memory"]["pool"] / per_token, rel=1e-3)
+    assert tokens == answer["max_total_tokens"] < 131072
+    assert sum(answer["memory"].values()) == pytest.approx(80 * GIB, rel=1e-3)
+    assert "estimate" in answer["note"]
+
+
+def test_a_model_that_does_not_fit_is_drawn_with_the_shards_it_needs(plan):
+    result = plan("--device cuda --num-shard 4 --memory-limit 24GiB")
+    assert result.returncode == 1
+    for phrase in "weights", "█", "It does not fit", "Fewest shards that fit: 7", "estimate":
+        assert phrase in result.stdout
+
+
+def test_more_shards_do_not_help_on_a_cpu(plan):
+    answer = json.loads(plan("--memory-limit 64GiB --json").stdout)
+    assert (answer["fits"], answer["fewest_shards"], answer["note"]) == (False, None, None)
+
+
+def test_a_gpu_needs_its_memory_given(plan):
+    result = plan("--device cuda")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "--memory-limit 24GiB" in result.stderr

@@ -1,0 +1,110 @@
+import pytest
+
+from tests.support.checkpoints import END_TOKEN
+from tests.support.oracle import TOLERANCE
+
+PROMPT = "The line on a ship 🚢"
+
+
+def generate(server, inputs=PROMPT, **parameters):
+    return server.post("/generate", inputs=inputs, parameters={"max_new_tokens": 12} | parameters)
+
+
+def test_details_hold_transformers_tokens_and_logprobs(tiny_server, tiny_oracle):
+    reply = generate(tiny_server, decoder_input_details=True, top_n_tokens=3)
+    details, prompt = reply["details"], tiny_oracle.tokenizer.encode(PROMPT)
+    ids, logprobs = ([token[key] for token in details["tokens"]] for key in ("id", "logprob"))
+    tiny_oracle.check_greedy(prompt, ids, logprobs)
+    assert reply["generated_text"] == tiny_oracle.tokenizer.decode(ids, skip_special_tokens=True)
+    summary = details["finish_reason"], details["generated_tokens"], details["seed"]
+    assert summary == ("length", 12, None)
+    assert [top[0]["id"] for top in details["top_tokens"]] == ids
+    assert {len(top) for top in details["top_tokens"]} == {3}
+
+    assert [token["id"] for token in details["prefill"]] == prompt
+    assert "".join(token["text"] for token in details["prefill"]) == "<s>" + PROMPT
+    first, *rest = [token["logprob"] for token in details["prefill"]]
+    assert (first, rest) == (None, pytest.approx(tiny_oracle.logprobs_of(prompt), abs=TOLERANCE))
+
+
+def test_a_stream_joins_into_the_unary_reply(tiny_server):
+    parameters = {"max_new_tokens": 40, "details": True, "seed": 2**64 - 1, "temperature": 0.9}
+    unary = generate(tiny_server, **parameters)
+    *early, last = events = tiny_server.stream(
+        "/generate_stream", inputs=PROMPT, parameters=parameters
+    )
+    assert [event["token"] for event in events] == unary["details"]["tokens"]
+    assert [event["index"] for event in events] == list(range(1, len(events) + 1))
+    assert {(event["generated_text"], event["details"]) for event in early} == {(None, None)}
+    assert last["generated_text"] == unary["generated_text"]
+    assert last["details"]["seed"] == 2**64 - 1
+    assert last["details"]["generated_tokens"] == len(events)
+
+
+def test_a_reported_seed_repeats_the_reply_and_another_does_not(tiny_server):
+    first = generate(tiny_server, do_sample=True, details=True)
+    seed = first["details"]["seed"]
+    assert generate(tiny_server, do_sample=True, details=True, seed=seed) == first
+    assert len({generate(tiny_server, top_k=50, seed=s)["generated_text"] for s in range(4)}) == 4
+
+
+def test_a_stop_sequence_stays_in_the_text(tiny_server):
+    text = generate(tiny_server, max_new_tokens=30)["generated_text"]
+    stop = text[10:13]
+    reply = generate(tiny_server, max_new_tokens=30, stop=["never", stop], details=True)
+    assert reply["generated_text"] == text[: text.index(stop) + 3]
+    assert reply["details"]["finish_reason"] == "stop_sequence"
+
+
+def test_the_end_token_is_counted_but_not_shown(tiny_server):
+    replies = (
+        generate(tiny_server, max_new_tokens=1000, temperature=100, seed=seed, details=True)
+        for seed in range(20)
+    )
+    reply = next(reply for reply in replies if reply["details"]["finish_reason"] == "eos_token")
+    last = reply["details"]["tokens"][-1]
+    assert (last["id"], last["text"], last["special"]) == (END_TOKEN, "</s>", True)
+    assert "</s>" not in reply["generated_text"]
+
+
+def test_best_of_puts_the_likeliest_first(tiny_server):
+    details = generate(tiny_server, do_sample=True, best_of=4, details=True)["details"]
+    means = [
+        sum(token["logprob"] for token in each["tokens"]) / each["generated_tokens"]
+        for each in [details, *details["best_of_sequences"]]
+    ]
+    assert len(set(means)) == 4
+    assert means[0] == max(means)
+
+
+def test_truncate_keeps_the_end_and_the_full_text_keeps_it_all(tiny_server, tiny_oracle):
+    inputs = "water é " * 3000 + PROMPT
+    reply = generate(
+        tiny_server, inputs, truncate=5, decoder_input_details=True, return_full_text=True
+    )
+    kept = [token["id"] for token in reply["details"]["prefill"]]
+    assert kept == tiny_oracle.tokenizer.encode(inputs)[-5:]
+    assert reply["generated_text"].startswith(inputs)
+
+
+def test_headers(tiny_server, tiny_oracle):
+    body = {"inputs": PROMPT, "parameters": {"max_new_tokens": 3}}
+    headers = tiny_server.http.post("/generate", json=body).headers
+    assert int(headers["x-prompt-tokens"]) == len(tiny_oracle.tokenizer.encode(PROMPT))
+    assert (headers["x-generated-tokens"], headers["x-compute-characters"]) == ("3", "20")
+    parts = [int(headers[f"x-{part}-time"]) for part in ("validation", "queue", "inference")]
+    assert 0 <= int(headers["x-total-time"]) - sum(parts) <= 2  # each is rounded down
+
+
+def test_info_models_and_metrics(tiny_server):
+    info = tiny_server.info
+    assert (info["model_id"], info["model_dtype"]) == ("tiny", "torch.float32")
+    assert (info["max_input_tokens"], info["max_total_tokens"]) == (2047, 2048)
+    assert info["max_batch_total_tokens"] == 16_384
+    assert tiny_server.http.get("/v1/models").json()["data"][0]["id"] == "tiny"
+
+    names = "tgi_request_count", "tgi_request_success", "plimsoll_generated_tokens_total"
+    before = [tiny_server.metric(name) for name in names]
+    generate(tiny_server)
+    tiny_server.http.post("/generate", json={})
+    assert [tiny_server.metric(n) - b for n, b in zip(names, before, strict=True)] == [2, 1, 12]

@@ -1,0 +1,83 @@
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from plimsoll_router.text.decoder import TextOptions, TextStream
+from tests.support.checkpoints import CORPUS, VOCAB_SIZE
+
+PHRASES = st.sampled_from([*CORPUS[4].split(" "), " the", " water", "\n", "  ", "\ufffd", "</s>"])
+PARTS = st.lists(st.integers(0, VOCAB_SIZE - 1) | PHRASES | st.text(max_size=3), max_size=30)
+
+
+def tokens_of(plain, parts):
+    """Whole characters, mixed with any ids at all."""
+    encoded = [
+        [p] if isinstance(p, int) else plain.encode(p, add_special_tokens=False).ids for p in parts
+    ]
+    return [token for ids in encoded for token in ids]
+
+
+def stream(tokenizer, tokens, **options):
+    text, pieces = TextStream(tokenizer, TextOptions(**options)), []
+    for token in tokens:
+        pieces.append(text.push(token))
+        if text.stop_found:
+            break
+    return [*pieces, text.finish()]
+
+
+def cut_at_first_stop(text, stops, include_stop):
+    for end in range(len(text) + 1):
+        if found := [stop for stop in stops if text[:end].endswith(stop)]:
+            return text[: end if include_stop else end - max(map(len, found))]
+    return text
+
+
+@settings(max_examples=600)
+@given(parts=PARTS, skip=st.booleans(), include=st.booleans(), data=st.data())
+def test_the_joined_stream_is_one_decode_cut_at_the_first_stop(pair, parts, skip, include, data):
+    tokenizer, plain = pair
+    tokens = tokens_of(plain, parts)
+    whole = plain.decode(tokens, skip_special_tokens=skip)
+    # Some occur in the text, and some only begin to.
+    places = st.tuples(
+        st.integers(0, len(whole)), st.integers(1, 6), st.sampled_from(["", "", "~"])
+    )
+    stops = [
+        whole[at : at + n] + end or "?" for at, n, end in data.draw(st.lists(places, max_size=3))
+    ]
+    options = {"stop": stops, "include_stop": include, "skip_special_tokens": skip}
+    pieces = stream(tokenizer, tokens, is_continuation=False, **options)
+    # A stop may end the sequence in the middle of a run of bytes, which then reads as it stands.
+    generated = plain.decode(tokens[: len(pieces) - 1], skip_special_tokens=skip)
+    assert "".join(pieces) == cut_at_first_stop(generated, stops, include)
+    assert len(pieces) - 1 == len(tokens) or any(stop in generated for stop in stops)
+
+
+@given(parts=PARTS)
+def test_a_continuation_reads_as_it_would_after_its_prompt(pair, parts):
+    tokenizer, plain = pair
+    prompt, tokens = plain.encode("The line").ids, tokens_of(plain, parts)
+    assert "The line" + "".join(stream(tokenizer, tokens)) == plain.decode(prompt + tokens)
+
+
+def test_an_emoji_is_never_shown_in_parts(pair):
+    tokenizer, plain = pair
+    tokens = plain.encode("a 🦑🦑 mark").ids
+    pieces = stream(tokenizer, tokens, is_continuation=False)
+    assert len(tokens) > 8
+    assert ("".join(pieces), pieces[-1]) == ("a 🦑🦑 mark", "")
+
+
+def test_a_stop_ends_the_sequence_on_the_token_that_completes_it(pair):
+    tokenizer, plain = pair
+    tokens = plain.encode("water\nmark", add_special_tokens=False).ids
+    pieces = stream(tokenizer, tokens, stop=("\n",), is_continuation=False)
+    assert ("".join(pieces), plain.decode(tokens[: len(pieces) - 1])) == ("water", "water\n")
+
+
+def test_stops_are_not_looked_for_before_min_tokens(pair):
+    tokenizer, plain = pair
+    first = plain.encode("a mark,", add_special_tokens=False).ids
+    tokens = plain.encode("a mark, a line, a ship", add_special_tokens=False).ids
+    pieces = stream(tokenizer, tokens, stop=(",",), min_tokens=len(first), is_continuation=False)
+    assert "".join(pieces) == "a mark, a line"

@@ -1,0 +1,19 @@
+import pytest
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_shard.device import open_device
+from plimsoll_shard.service import PlanGapError, Service
+from plimsoll_shard.shard import Shard
+from tests.support.local_shard import shard_config
+
+
+@pytest.mark.parametrize("numbers", [[0, 1, 1], [2, 2], range(1, 20)], ids=str)
+def test_a_lost_or_repeated_plan_is_fatal(tiny_model, monkeypatch, numbers):
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    config = shard_config(tiny_model)
+    service = Service(Shard(config, open_device(config)), sends_results=False)
+    service._warmup_requests.put(pb.WarmupRequest())
+    for number in numbers:
+        service._plans.put((pb.StepPlan(number=number, spans=[0, 0, 1], token_ids=[5]), None))
+    with pytest.raises(PlanGapError):
+        service.work()
