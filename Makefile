@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTOS := $(wildcard proto/plimsoll_proto/*.proto)
 KERNELS := CMakeLists.txt $(wildcard shard/csrc/*)
 
-.PHONY: setup serve test soak lint format stubs check-stubs
+.PHONY: setup serve test soak lint format stubs check-stubs docs
 
 setup: .venv/installed
 
@@ -35,6 +35,9 @@ lint: setup check-stubs
 format: setup
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
+
+docs: setup
+	$(BIN)/python -m plimsoll_launcher.manual > docs/configuration.md
 
 # $(call generate,FOLDER)
 generate = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(1) \

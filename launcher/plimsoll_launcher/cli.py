@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from importlib.metadata import version
 from inspect import Parameter, signature
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 
 from plimsoll_launcher import serve as serving
-from plimsoll_launcher.settings import Settings, flag, read_settings, variables
+from plimsoll_launcher.reading import read_settings
+from plimsoll_launcher.settings import Settings, Topic, flag, is_switch, spelling, variables
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.logs import configure_logging
 
@@ -26,10 +27,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_SHORT_FLAGS = {"port": ["-p"], "graceful_termination_timeout": ["-g"]}
 _PLAN_SETTINGS = (
     "model_id",
     "revision",
+    "device",
     "num_shard",
     "dtype",
     "memory_limit",
@@ -41,22 +42,25 @@ _PLAN_SETTINGS = (
     "max_batch_size",
     "max_concurrent_requests",
     "payload_limit",
+    "disable_grammar_support",
 )
 
 
 def _option(name: str) -> Parameter:
     """Flags are taken as text, so that they and the variables are read by the same rules."""
-    field = Settings.model_fields[name]
-    is_switch = field.annotation is bool
-    default = "" if field.default in (None, False) else f" Default: {field.default}."
+    field, how = Settings.model_fields[name], spelling(name)
+    kind: Any = bool if is_switch(name) else list[str] if field.default == [] else str
+    default = f" Default: {field.default}." if field.default else ""
     option = typer.Option(
-        f"{flag(name)}/--no-{flag(name)[2:]}" if is_switch and field.default else flag(name),
-        *_SHORT_FLAGS.get(name, []),
-        help=f"{field.description}{default} (${variables(name)[0]})",
-        metavar=None if is_switch else "VALUE",
+        f"{flag(name)}/--no-{flag(name)[2:]}" if field.default is True else flag(name),
+        *filter(None, [how.short_flag]),
+        help=" ".join([f"{field.description}{default}", *(f"(${v})" for v in variables(name)[:1])]),
+        metavar=None if kind is bool else "VALUE",
         show_default=False,
+        hidden=how.topic in (Topic.IGNORED, Topic.REFUSED),
+        rich_help_panel=how.topic.value,
     )
-    annotation = Annotated[(bool if is_switch else str) | None, option]  # type: ignore[valid-type]
+    annotation = Annotated[kind | None, option]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
@@ -89,26 +93,27 @@ def _top_level(
 
 
 @app.command()
-@_takes_settings(Settings.model_fields)
+@_takes_settings(name for name in Settings.model_fields if spelling(name).has_flag)
 def serve(**flags: Any) -> None:
     """Serve a model."""
-    settings = read_settings(flags, os.environ)
+    settings, warnings = read_settings(flags, os.environ)
+    if settings.device == "cuda":
+        raise StartError("--device is cuda, but Plimsoll serves only on CPUs so far.")
     configure_logging("launcher", settings.logs)
+    for warning in warnings:
+        logging.warning(warning)
     raise typer.Exit(serving.serve(settings))
 
 
 @app.command()
 @_takes_settings(_PLAN_SETTINGS)
 def plan(
-    device: Annotated[
-        Literal["cpu", "cuda"], typer.Option(help="With cuda, the limit is that of each GPU.")
-    ] = "cpu",
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
     **flags: Any,
 ) -> None:
     """Say whether a model will fit, and how many tokens. Needs no weights and no GPU.
 
-    The exit status is 1 if it does not fit.
+    With --device cuda, --memory-limit is that of each GPU. The exit status is 1 if it does not fit.
     """
     # Imported here, so that a running launcher does not carry what only this command needs.
     from rich.console import Console
@@ -117,7 +122,7 @@ def plan(
 
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.disable(logging.WARNING)
-    result = make_plan(read_settings(flags, os.environ), on_gpu=device == "cuda")
+    result = make_plan(read_settings(flags, os.environ).settings)
     if as_json:
         print(json.dumps(asdict(result), indent=2))
     else:
@@ -125,9 +130,14 @@ def plan(
     raise typer.Exit(0 if result.fits else 1)
 
 
-def main() -> None:
+def serve_main() -> None:
+    """The command under TGI's name."""
+    main(["serve", *sys.argv[1:]])
+
+
+def main(arguments: list[str] | None = None) -> None:
     try:
-        app()
+        app(arguments)
     except StartError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

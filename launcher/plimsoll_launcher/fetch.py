@@ -7,6 +7,7 @@ import logging
 import os
 import sys
 import time
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -26,44 +27,58 @@ _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_pena
 def fetch(config: FetchConfig, launcher: Connection) -> None:
     if not config.shows_progress:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
-    folder = hub.locate(config.model_id, config.revision, hub.SMALL_FILES)
-    sha = None if Path(config.model_id).expanduser().is_dir() else folder.name
+    source = config.source
+    folder = source.locate(hub.SMALL_FILES + ["*.py"] * config.trusts_remote_code)
+    sha = None if source.is_local else folder.name
     launcher.send(Described(folder, sha))
     launcher.recv()  # the launcher has found that the model can be served
 
-    text = resolve_text(folder, config.private_folder)
+    text = resolve_text(folder, config)
     missing = [name for name in hub.weight_files(folder) if not (folder / name).exists()]
-    if missing and sha:
-        log.info(f"Downloading the weights of {config.model_id}")
+    if missing and sha and config.needs_weights:
+        log.info(f"Downloading the weights of {source.model_id}")
         began = time.monotonic()
-        hub.locate(config.model_id, sha, missing)
+        replace(source, revision=sha).locate(missing)
         log.info(f"Downloaded in {time.monotonic() - began:.0f} s")
     launcher.send(Fetched(text))
 
 
-def resolve_text(folder: Path, private_folder: Path) -> TextConfig:
+def resolve_text(folder: Path, config: FetchConfig) -> TextConfig:
+    if not config.trusts_remote_code:
+        # transformers' own tokenizers need no torch, and load three times as fast without.
+        sys.modules["torch"] = None  # type: ignore[assignment]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     from transformers import AutoTokenizer
 
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=config.trusts_remote_code
+        )
         backend = tokenizer.backend_tokenizer
     except Exception as error:
         reason = " ".join(describe(error).split())
         raise StartError(f"The tokenizer in {folder} cannot be loaded: {reason}") from None
     if backend.get_vocab_size(with_added_tokens=True) <= len(tokenizer.all_special_tokens):
         raise StartError(f"{folder} has no tokenizer files, such as tokenizer.json.")
-    file = private_folder / "tokenizer.json"
+    file = config.private_folder / "tokenizer.json"
     backend.save(str(file), pretty=False)
 
     source = folder / "generation_config.json"
     generation = read_json(source if source.exists() else folder / "config.json")
     end_tokens = generation.get("eos_token_id")
     end_tokens = end_tokens if isinstance(end_tokens, list) else [end_tokens]
-    templates = tokenizer.chat_template or {}
+    other = read_json(config.tokenizer_config) if config.tokenizer_config else {}
+    templates = other.get("chat_template") or tokenizer.chat_template or {}
+    if isinstance(templates, list):
+        templates = {entry["name"]: entry["template"] for entry in templates}
+    special_tokens = dict(tokenizer.special_tokens_map)
+    for name in tokenizer.SPECIAL_TOKENS_ATTRIBUTES:
+        if token := other.get(name):
+            special_tokens[name] = token["content"] if isinstance(token, dict) else token
     return TextConfig(
         tokenizer_file=file,
         chat_templates={"default": templates} if isinstance(templates, str) else templates,
-        special_tokens=dict(tokenizer.special_tokens_map),
+        special_tokens=special_tokens,
         end_tokens=frozenset([*end_tokens, tokenizer.eos_token_id]) - {None},
         sampling_defaults={
             name: generation[name]
@@ -74,7 +89,4 @@ def resolve_text(folder: Path, private_folder: Path) -> TextConfig:
 
 
 if __name__ == "__main__":
-    # Tokenizers need no torch, and this takes a third of the time and memory without it.
-    sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     run_child(fetch)

@@ -3,13 +3,16 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from plimsoll_launcher.hub import Source
 from plimsoll_router.config import TextConfig
 
 
 @dataclass(frozen=True)
 class FetchConfig:
-    model_id: str
-    revision: str | None
+    source: Source
+    needs_weights: bool
+    trusts_remote_code: bool
+    tokenizer_config: Path | None
     private_folder: Path
     shows_progress: bool
 

@@ -42,15 +42,16 @@ class Plan:
     note: str | None
 
 
-def make_plan(settings: Settings, on_gpu: bool) -> Plan:
+def make_plan(settings: Settings) -> Plan:
     """With --memory-limit, the plan is for any machine with that much. Without, for this one."""
+    on_gpu = settings.device == "cuda"
     if settings.memory_limit is not None:
         limit = MemoryLimit(settings.memory_limit, "--memory-limit")
     elif on_gpu:
         raise StartError("Give each GPU's memory, as in --memory-limit 24GiB.")
     else:
         limit = Host().memory_limit(None, ours=0)
-    model = read_architecture(hub.locate(settings.model_id, settings.revision, hub.CONFIG_FILES))
+    model = read_architecture(hub.Source.of(settings).locate(hub.CONFIG_FILES))
     demand = sizing.resolve_demand(settings, model)
     least_blocks = ceil_div(demand.shortest_context, BLOCK_TOKENS)
 

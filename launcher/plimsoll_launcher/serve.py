@@ -14,12 +14,14 @@ from typing import NoReturn
 
 from plimsoll_launcher import sizing
 from plimsoll_launcher.fetched import Described, FetchConfig, Fetched
+from plimsoll_launcher.hub import Source
 from plimsoll_launcher.settings import Settings
 from plimsoll_launcher.supervisor import Child, StopRequestedError, Supervisor
 from plimsoll_proto.control import Listening, Ready
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit, process_memory
-from plimsoll_router.config import ModelConfig, RouterConfig
+from plimsoll_router.config import GrpcConfig, ModelConfig, RouterConfig
+from plimsoll_router.listening import host_and_port
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.models.architecture import read_architecture
 from plimsoll_shard.models.partition import share
@@ -66,6 +68,18 @@ class _Launch:
             caps=settings.caps,
             client_timeout=settings.client_timeout,
             drain_seconds=settings.graceful_termination_timeout,
+            grpc=GrpcConfig(
+                port=settings.grpc_port,
+                max_new_tokens=settings.max_new_tokens,
+                includes_stop_sequences=settings.default_include_stop_seqs,
+                tls_certificate=settings.tls_cert_path,
+                tls_key=settings.tls_key_path,
+                tls_client_authority=settings.tls_client_ca_cert_path,
+            ),
+            logs=settings.logs,
+            allowed_origins=settings.cors_allow_origin,
+            compute_type=settings.compute_type or f"{settings.num_shard}-cpu",
+            api_key=settings.api_key,
         )
         self.router = supervisor.spawn("router", "plimsoll_router", config)
 
@@ -89,7 +103,12 @@ class _Launch:
     def _fetch(self) -> tuple[ShardConfig, ModelConfig]:
         settings, supervisor = self._settings, self._supervisor
         config = FetchConfig(
-            settings.model_id, settings.revision, self._private_folder, not settings.json_output
+            source=Source.of(settings),
+            needs_weights=settings.weights_cache_override is None,
+            trusts_remote_code=settings.trust_remote_code,
+            tokenizer_config=settings.tokenizer_config_path,
+            private_folder=self._private_folder,
+            shows_progress=not settings.json_output,
         )
         fetcher = supervisor.spawn("download", "plimsoll_launcher.fetch", config)
         fetcher.may_exit = True
@@ -106,8 +125,8 @@ class _Launch:
             rank=0,
             shard_count=settings.num_shard,
             socket=Path(),
-            rendezvous=Path(),
-            folder=described.folder,
+            rendezvous="",
+            folder=settings.weights_cache_override or described.folder,
             architecture=model,
             dtype=dtype,
             kernels=settings.kernels,
@@ -123,7 +142,7 @@ class _Launch:
             vocab_size=model.vocab_size,
             text=text,
             longest_context=demand.longest_context,
-            max_input_tokens=settings.max_input_tokens,
+            max_input_tokens=settings.longest_input,
             step_tokens=demand.step_tokens,
             batch_size=demand.batch_size,
             caches_prefixes=settings.prefix_caching,
@@ -136,7 +155,12 @@ class _Launch:
         return Host().memory_limit(self._settings.memory_limit, ours)
 
     def _start_shards(self, config: ShardConfig, attempt: int) -> list[Child]:
-        cores = range(Host().cpu_count())
+        settings, cores = self._settings, range(Host().cpu_count())
+        sockets = settings.shard_uds_path or self._private_folder / f"shard-{attempt}"
+        rendezvous = f"file://{self._private_folder}/rendezvous-{attempt}"
+        if settings.master_addr or settings.master_port:
+            host, port = settings.master_addr or "localhost", settings.master_port or 29500
+            rendezvous = f"tcp://{host_and_port(host, port)}"
         return [
             self._supervisor.spawn(
                 f"shard {rank}",
@@ -144,8 +168,8 @@ class _Launch:
                 replace(
                     config,
                     rank=rank,
-                    socket=self._private_folder / f"shard-{attempt}-{rank}",
-                    rendezvous=self._private_folder / f"rendezvous-{attempt}",
+                    socket=Path(f"{sockets}-{rank}"),
+                    rendezvous=rendezvous,
                     threads=max(1, len(share(cores, config.shard_count, rank))),
                 ),
             )
@@ -162,8 +186,9 @@ class _Launch:
         if not self._settings.json_output:
             url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
             body = {"inputs": "A Plimsoll line is", "parameters": {"max_new_tokens": 20}}
+            key = ' -H "Authorization: Bearer $API_KEY"' if self._settings.api_key else ""
             print(
-                f"\nTry it:\n\n  curl -N {url}/generate_stream "
+                f"\nTry it:\n\n  curl -N {url}/generate_stream{key} "
                 f"-H 'Content-Type: application/json' -d '{json.dumps(body)}'\n"
             )
             sys.stdout.flush()

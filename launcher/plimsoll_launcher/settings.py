@@ -1,17 +1,17 @@
-"""Every setting, once: its flag, variable, default and help all come from here.
+"""Every setting, once: its flag, variables, default, help and line in the manual come from here.
 
-A flag's environment variable is its name in upper snake case, as in TGI. The flag wins.
+A flag's environment variable is its name in upper snake case, as in TGI.
 """
 
-import ipaddress
 import logging
 import re
-from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FilePath, model_validator
 
-from plimsoll_proto.errors import StartError
 from plimsoll_proto.logs import LogConfig
 from plimsoll_proto.sizes import parse_size
 from plimsoll_router.config import Caps
@@ -24,8 +24,30 @@ _LEVELS = {
     "warning": logging.WARNING,
     "error": logging.ERROR,
 }
-# What Kubernetes puts in NAME_PORT for each Service called NAME.
-_SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+
+
+class Topic(Enum):
+    MODEL = "Model"
+    NETWORK = "Network"
+    MEMORY = "Memory and batching"
+    REQUESTS = "Limits on requests"
+    PROCESSES = "Processes and logs"
+    IGNORED = "Accepted with a warning, and without effect"
+    REFUSED = "Refused, because they are not built"
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """Where a setting is read from. Unless given, its flag and variable follow from its name."""
+
+    topic: Topic
+    variables: tuple[str, ...] | None = None
+    has_flag: bool = True
+    short_flag: str | None = None
+    # A switch takes no value on the command line. In TGI, one boolean does.
+    takes_value: bool = False
+    # For a refused setting, the values that ask for nothing, and so are let through.
+    harmless: tuple[str, ...] = ()
 
 
 def _size(value: Any) -> Any:
@@ -43,86 +65,245 @@ def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
 
 
+def _comma_separated(value: str | list[str]) -> list[str]:
+    items = (value if isinstance(value, str) else ",".join(value)).split(",")
+    return [item.strip().rstrip("/") for item in items if item.strip()]
+
+
 Bytes = Annotated[int, BeforeValidator(_size)]
 Memory = Annotated[int, BeforeValidator(_memory)]
 Lower = BeforeValidator(_lower)
+Port = Annotated[int, Field(ge=0, le=65535)]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Cap = Annotated[int, Field(ge=0, lt=2**31)]
+Context = Annotated[int, Field(ge=2)]
 Kernels = Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"]
 
 
-def _setting(default: Any, help_: str, variables: tuple[str, ...] = (), **limits: Any) -> Any:
-    extra: dict[str, Any] = {"variables": list(variables)} if variables else {}
-    return Field(default, description=help_, json_schema_extra=extra, **limits)
+def _setting(topic: Topic, default: Any, help_: str, **spelling: Any) -> Any:
+    field: Any = Field(default, description=help_)
+    field.metadata.append(Spelling(topic, **spelling))
+    return field
+
+
+def _ignored(why: str, **spelling: Any) -> Any:
+    return _setting(Topic.IGNORED, None, why, **spelling)
+
+
+def _refused(what: str, **spelling: Any) -> Any:
+    return _setting(Topic.REFUSED, None, what, **spelling)
+
+
+_MODEL, _NETWORK, _MEMORY = Topic.MODEL, Topic.NETWORK, Topic.MEMORY
+_REQUESTS, _PROCESSES = Topic.REQUESTS, Topic.PROCESSES
+_CHUNKED = "Prompts are always computed in chunks, beside running decodes."
+_NO_WATERMARK = "Requests for a watermark are refused."
+_OWN_KERNELS = "Plimsoll has its own kernels."
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, protected_namespaces=(), allow_inf_nan=False)
 
     model_id: str = _setting(
-        "HuggingFaceTB/SmolLM2-135M-Instruct", "A model on the Hugging Face Hub, or a folder."
+        _MODEL,
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "A model on the Hugging Face Hub, or a folder.",
     )
-    revision: str | None = _setting(None, "The model's branch, tag or commit on the Hub.")
-    served_model_name: str | None = _setting(None, "The model's name in replies. Default: its id.")
-    num_shard: int = _setting(1, "How many tensor-parallel shards to run.", ge=1)
+    revision: str | None = _setting(_MODEL, None, "The model's branch, tag or commit on the Hub.")
+    served_model_name: str | None = _setting(
+        _MODEL, None, "The model's name in replies. Default: its id."
+    )
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Lower] = _setting(
-        "auto", "Of weights and KV cache: bfloat16, float16, float32, or auto for the checkpoint's."
+        _MODEL,
+        "auto",
+        "Of weights and cache: bfloat16, float16, float32, or auto for the checkpoint's.",
+    )
+    device: Annotated[Literal["auto", "cpu", "cuda"], Lower] = _setting(
+        _MODEL, "auto", "Only the CPU serves so far. `plimsoll plan` also takes cuda."
+    )
+    num_shard: Count = _setting(_MODEL, 1, "How many tensor-parallel shards to run.")
+    sharded: bool | None = _setting(
+        _MODEL, None, "true insists on at least two shards.", takes_value=True
     )
     kernels: Annotated[Kernels, Lower] = _setting(
+        _MODEL,
         "auto",
         "Force avx512_bf16, avx512, avx2 or portable kernels, or plain torch with reference.",
         variables=("PLIMSOLL_KERNELS",),
     )
+    trust_remote_code: bool = _setting(_MODEL, False, "Let the model's own tokenizer code run.")
+    tokenizer_config_path: FilePath | None = _setting(
+        _MODEL, None, "Another tokenizer_config.json, for its chat template and special tokens."
+    )
+    huggingface_hub_cache: Path | None = _setting(
+        _MODEL, None, "The download cache. Default: under HF_HOME."
+    )
+    weights_cache_override: Path | None = _setting(
+        _MODEL, None, "A folder with the safetensors files, which are then not downloaded."
+    )
+    hub_token: str | None = _setting(
+        _MODEL,
+        None,
+        "For gated and private models.",
+        variables=("HF_API_TOKEN", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"),
+        has_flag=False,
+    )
 
     hostname: str | None = _setting(
-        None, "The IP address to listen on. Default: 127.0.0.1, or 0.0.0.0 under Kubernetes."
+        _NETWORK,
+        None,
+        "The IP address to listen on. Default: 127.0.0.1, or 0.0.0.0 under Kubernetes.",
     )
-    port: int = _setting(3000, "The HTTP port; 0 takes a free one.", ge=0, le=65535)
+    port: Port = _setting(_NETWORK, 3000, "The HTTP port; 0 takes a free one.", short_flag="-p")
+    grpc_port: Port | None = _setting(
+        _NETWORK, None, "The gRPC port. Default: 8033, or a free one if that is taken."
+    )
+    tls_cert_path: FilePath | None = _setting(
+        _NETWORK, None, "A PEM certificate chain, for TLS on the gRPC port."
+    )
+    tls_key_path: FilePath | None = _setting(_NETWORK, None, "Its private key.")
+    tls_client_ca_cert_path: FilePath | None = _setting(
+        _NETWORK, None, "Require gRPC clients to have a certificate from this authority."
+    )
+    api_key: str | None = _setting(
+        _NETWORK, None, "Require this bearer token, but for health, metrics and API descriptions."
+    )
+    cors_allow_origin: Annotated[list[str], BeforeValidator(_comma_separated)] = _setting(
+        _NETWORK, [], "An origin whose web pages may call, or *. Repeat it, or use commas."
+    )
+    compute_type: str | None = _setting(
+        _NETWORK, None, "The value of the x-compute-type header.", has_flag=False
+    )
 
-    memory_limit: Memory | None = _setting(
-        None, "The most that all processes together may use, such as 1.5GiB.", gt=0
+    memory_limit: Annotated[Memory, Field(gt=0)] | None = _setting(
+        _MEMORY, None, "The most that all processes together may use, such as 1.5GiB."
     )
-    swap_space: Memory = _setting(0, "Host memory for the KV blocks of parked requests.", ge=0)
-    max_total_tokens: int | None = _setting(
-        None, "The limit on prompt plus output. Default: the model's, or what fits.", ge=2
+    swap_space: Memory = _setting(_MEMORY, 0, "Host memory for the KV blocks of parked requests.")
+    max_total_tokens: Context | None = _setting(
+        _MEMORY, None, "The limit on prompt plus output. Default: the model's, or what fits."
     )
-    max_input_tokens: int | None = _setting(
-        None, "The limit on a prompt. Default: one less than the total.", ge=1
+    max_input_tokens: Count | None = _setting(
+        _MEMORY, None, "The limit on a prompt. Default: one less than the total."
     )
-    max_batch_total_tokens: int | None = _setting(
-        None, "A cap on the KV pool. Default: what warmup finds room for.", ge=2
+    max_input_length: Count | None = _setting(_MEMORY, None, "The old name of --max-input-tokens.")
+    max_batch_total_tokens: Context | None = _setting(
+        _MEMORY, None, "A cap on the KV pool. Default: what warmup finds room for."
     )
-    max_batch_prefill_tokens: int = _setting(
-        512, "The tokens in one step. Longer prompts are computed in chunks.", ge=1
+    max_batch_prefill_tokens: Count = _setting(
+        _MEMORY, 512, "The tokens in one step. Longer prompts are computed in chunks."
     )
-    max_batch_size: int = _setting(256, "The most sequences that run at once.", ge=1)
+    max_batch_size: Count = _setting(_MEMORY, 256, "The most sequences that run at once.")
     prefix_caching: bool = _setting(
+        _MEMORY,
         True,
         "Reuse the KV blocks of prompts that begin alike.",
         variables=("PREFIX_CACHING", "USE_PREFIX_CACHING"),
     )
 
-    max_concurrent_requests: int = _setting(
-        1024, "Calls queued or running. Any more get status 429.", ge=1
+    max_concurrent_requests: Count = _setting(
+        _REQUESTS, 1024, "Calls queued or running. Any more get status 429."
     )
-    max_client_batch_size: int = _setting(512, "The most prompts in one call.", ge=1)
-    max_best_of: int = _setting(16, "The limit on best_of and n.", ge=1)
-    max_stop_sequences: int = _setting(16, "The most stop strings in one call.", ge=0)
-    max_top_n_tokens: int = _setting(20, "The most alternatives reported for a token.", ge=0)
-    payload_limit: Bytes = _setting(2_000_000, "The largest request body, in bytes.", gt=0)
-    client_timeout: float = _setting(
-        60, "Seconds that a client may take to send a request, or leave a reply unread.", gt=0
+    max_client_batch_size: Count = _setting(_REQUESTS, 512, "The most prompts in one call.")
+    max_best_of: Count = _setting(_REQUESTS, 16, "The limit on best_of and n.")
+    max_stop_sequences: Cap = _setting(_REQUESTS, 16, "The most stop strings in one call.")
+    max_top_n_tokens: Cap = _setting(_REQUESTS, 20, "The most alternatives reported for a token.")
+    payload_limit: Annotated[Bytes, Field(gt=0, lt=2**31)] = _setting(
+        _REQUESTS, 2_000_000, "The largest HTTP body or gRPC message, in bytes."
     )
-    graceful_termination_timeout: float = _setting(
-        90, "Seconds that running requests get to finish after SIGTERM.", ge=0
+    client_timeout: Annotated[float, Field(gt=0)] = _setting(
+        _REQUESTS, 60, "Seconds that a client may take to send a request, or leave a reply unread."
+    )
+    disable_grammar_support: bool = _setting(
+        _REQUESTS, False, "Refuse structured output and tools, and save their memory."
+    )
+    max_new_tokens: Count = _setting(
+        _REQUESTS, 1024, "Over gRPC, the limit on max_new_tokens, and its default."
+    )
+    default_include_stop_seqs: bool = _setting(
+        _REQUESTS, True, "Over gRPC, whether a stop sequence stays in the text by default."
     )
 
-    json_output: bool = _setting(False, "Write the log as JSON lines.")
-    log_level: str = _setting("info", "debug, info, warn or error.")
+    graceful_termination_timeout: Annotated[float, Field(ge=0)] = _setting(
+        _PROCESSES,
+        90,
+        "Seconds that running requests get to finish after SIGTERM.",
+        short_flag="-g",
+    )
+    shard_uds_path: Path | None = _setting(
+        _PROCESSES, None, "The shards' sockets are this plus -RANK. Default: in a private folder."
+    )
+    master_addr: str | None = _setting(
+        _PROCESSES,
+        None,
+        "Where the shards meet. Default: a private file, or localhost with a port.",
+    )
+    master_port: Annotated[Port, Field(gt=0)] | None = _setting(
+        _PROCESSES, None, "The port for that. Default, with an address: 29500."
+    )
+    json_output: bool = _setting(_PROCESSES, False, "Write the log as JSON lines.")
+    log_level: str = _setting(_PROCESSES, "info", "debug, info, warn or error.")
+
+    waiting_served_ratio: str | None = _ignored(_CHUNKED)
+    max_waiting_tokens: str | None = _ignored(_CHUNKED)
+    prefill_chunking: str | None = _ignored(_CHUNKED, has_flag=False)
+    prometheus_port: str | None = _ignored("Metrics are on the HTTP port, as in TGI.")
+    enable_prefill_logprobs: bool | None = _ignored("Prompt logprobs are always available.")
+    validation_workers: str | None = _ignored("There are two, so that their memory is bounded.")
+    watermark_gamma: str | None = _ignored(_NO_WATERMARK)
+    watermark_delta: str | None = _ignored(_NO_WATERMARK)
+    disable_custom_kernels: bool | None = _ignored("--kernels reference does that.")
+    attention: str | None = _ignored(
+        _OWN_KERNELS, variables=("ATTENTION", "USE_FLASH_ATTENTION"), has_flag=False
+    )
+    env: bool | None = _ignored(
+        "The log and /info describe the server.", variables=(), short_flag="-e"
+    )
+    usage_stats: str | None = _ignored("Plimsoll reports nothing to anyone.")
+    otlp_service_name: str | None = _ignored("There are no traces.")
+    messages_api_enabled: str | None = _ignored("The chat API is always on.", has_flag=False)
+    max_image_fetch_size: str | None = _ignored("Images are refused.", has_flag=False)
+    hf_hub_enable_hf_transfer: str | None = _ignored(
+        "huggingface_hub chooses how to download.", has_flag=False
+    )
+    sagemaker: str | None = _ignored(
+        "Use MODEL_ID, REVISION, NUM_SHARD, QUANTIZE and TRUST_REMOTE_CODE.",
+        variables=(
+            "HF_MODEL_ID",
+            "HF_MODEL_REVISION",
+            "SM_NUM_GPUS",
+            "HF_MODEL_QUANTIZE",
+            "HF_MODEL_TRUST_REMOTE_CODE",
+        ),
+        has_flag=False,
+    )
+
+    quantize: str | None = _refused("Quantized weights.")
+    kv_cache_dtype: str | None = _refused("An 8-bit KV cache.")
+    lora_adapters: str | None = _refused("LoRA adapters.")
+    rope_scaling: str | None = _refused("Rotary scaling other than that in config.json.")
+    rope_factor: str | None = _refused("Rotary scaling other than that in config.json.")
+    speculate: str | None = _refused("Speculative decoding.", harmless=("0",))
+    cuda_graphs: str | None = _refused("CUDA graphs.", harmless=("0",))
+    cuda_memory_fraction: str | None = _refused("A cap on GPU memory.", harmless=("1", "1.0"))
+    tgi_wiggle_room: str | None = _refused(
+        "A cap on GPU memory.", harmless=("1", "1.0"), has_flag=False
+    )
+    otlp_endpoint: str | None = _refused("Traces.")
+    ngrok: bool | None = _refused("Tunnels.")
+    ngrok_authtoken: str | None = _refused("Tunnels.")
+    ngrok_edge: str | None = _refused("Tunnels.")
 
     @model_validator(mode="after")
-    def _check_limits_agree(self) -> Self:
+    def _check_settings_agree(self) -> Self:
+        if self.max_input_tokens and self.max_input_length:
+            raise ValueError(
+                "--max-input-length is the old name of --max-input-tokens: give only one"
+            )
         for smaller, larger, gap in (
             ("max_input_tokens", "max_total_tokens", 1),
+            ("max_input_length", "max_total_tokens", 1),
             ("max_input_tokens", "max_batch_total_tokens", 1),
+            ("max_input_length", "max_batch_total_tokens", 1),
             ("max_total_tokens", "max_batch_total_tokens", 0),
         ):
             low, high = getattr(self, smaller), getattr(self, larger)
@@ -131,7 +312,16 @@ class Settings(BaseModel):
                 raise ValueError(
                     f"{flag(smaller)} ({low}) must be {relation} {flag(larger)} ({high})"
                 )
+        if self.sharded and self.num_shard < 2:
+            raise ValueError("--sharded is true, so --num-shard must be at least 2")
+        has_tls = self.tls_cert_path, self.tls_key_path
+        if any([*has_tls, self.tls_client_ca_cert_path]) and not all(has_tls):
+            raise ValueError("TLS needs both --tls-cert-path and --tls-key-path")
         return self
+
+    @property
+    def longest_input(self) -> int | None:
+        return self.max_input_tokens or self.max_input_length
 
     @property
     def caps(self) -> Caps:
@@ -145,44 +335,20 @@ class Settings(BaseModel):
         return LogConfig(level, self.json_output)
 
 
+def spelling(name: str) -> Spelling:
+    return next(item for item in Settings.model_fields[name].metadata if isinstance(item, Spelling))
+
+
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def variables(name: str) -> list[str]:
-    extra: Any = Settings.model_fields[name].json_schema_extra
-    return list(extra.get("variables", [name.upper()]))
+def variables(name: str) -> tuple[str, ...]:
+    """In order of precedence."""
+    given = spelling(name).variables
+    return (name.upper(),) if given is None else given
 
 
-def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Settings:
-    """Flags that were not given are None. An empty variable is as good as unset."""
-    values, sources = {}, {}
-    for name in Settings.model_fields:
-        given = [(flag(name), flags.get(name))]
-        given += [(key, environment.get(key, "").strip() or None) for key in variables(name)]
-        for source, value in given:
-            if value is not None and not (source.endswith("PORT") and _SERVICE_LINK.match(value)):
-                values[name], sources[name] = value, source
-                break
-    values["hostname"] = _bind_address(values.get("hostname"), sources.get("hostname"), environment)
-    try:
-        return Settings(**values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        problem = first["msg"].removeprefix("Value error, ").replace("Input should", "it must")
-        if not first["loc"]:
-            raise StartError(f"{problem}.") from None
-        name = str(first["loc"][0])
-        raise StartError(f"{sources[name]} is {values[name]!r}: {problem}.") from None
-
-
-def _bind_address(given: str | None, source: str | None, environment: Mapping[str, str]) -> str:
-    """Shells and containers set HOSTNAME to the machine's name, which is not meant for us."""
-    if given == "localhost" and source != "HOSTNAME":
-        return "127.0.0.1"
-    try:
-        return str(ipaddress.ip_address((given or "").strip("[]")))
-    except ValueError:
-        if given is not None and source != "HOSTNAME":
-            raise StartError(f"{source} is {given!r}: it must be an IP address.") from None
-    return "0.0.0.0" if environment.get("KUBERNETES_SERVICE_HOST") else "127.0.0.1"
+def is_switch(name: str) -> bool:
+    is_boolean = Settings.model_fields[name].annotation in (bool, bool | None)
+    return is_boolean and not spelling(name).takes_value

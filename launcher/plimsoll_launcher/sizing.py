@@ -24,6 +24,8 @@ _STEP_BYTES = 12 * MIB
 # The launcher and the router, and the tokenizer in it.
 _ROUTER_BYTES = 115 * MIB
 _TOKENIZER_BYTES_PER_TOKEN = 600
+_GRAMMAR_PROCESS_BYTES = 30 * MIB
+_GRAMMAR_BYTES_PER_TOKEN = 500
 # Typical figures for a GPU, not measured ones.
 _CUDA_CONTEXT_BYTES = 600 * MIB
 _CUDA_GRAPH_BYTES = GIB // 2
@@ -38,7 +40,7 @@ def resolve_dtype(settings: Settings, model: Architecture) -> str:
 
 def resolve_demand(settings: Settings, model: Architecture) -> Demand:
     """What the user set has to hold. What the user left unset may shrink to fit."""
-    for name, room in (("max_total_tokens", 0), ("max_input_tokens", 1)):
+    for name, room in ("max_total_tokens", 0), ("max_input_tokens", 1), ("max_input_length", 1):
         if (value := getattr(settings, name) or 0) + room > model.max_positions:
             raise StartError(
                 f"{flag(name)} is {value}, but the model has {model.max_positions} positions. "
@@ -47,8 +49,8 @@ def resolve_demand(settings: Settings, model: Architecture) -> Demand:
     pool = settings.max_batch_total_tokens
     longest = settings.max_total_tokens or min(model.max_positions, pool or model.max_positions)
     shortest = min(longest, _SHORTEST_CONTEXT)
-    if settings.max_input_tokens:
-        shortest = settings.max_input_tokens + 1
+    if settings.longest_input:
+        shortest = settings.longest_input + 1
     return Demand(
         step_tokens=settings.max_batch_prefill_tokens,
         batch_size=min(settings.max_batch_size, settings.max_batch_prefill_tokens),
@@ -82,6 +84,8 @@ def estimate(
         return Budget(limit, terms, block)
     terms["runtime"] = _LIBRARY_BYTES + shard_count * _SHARD_BYTES
     terms["router"] = _ROUTER_BYTES + model.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
+    if not settings.disable_grammar_support:
+        terms["router"] += _GRAMMAR_PROCESS_BYTES + model.vocab_size * _GRAMMAR_BYTES_PER_TOKEN
     terms["requests"] = byte_budget.request_bytes(settings.caps, demand.longest_context)
     terms["swap"] = demand.swap_bytes
     return Budget(limit, terms, block + byte_budget.LEDGER_BYTES_PER_BLOCK)

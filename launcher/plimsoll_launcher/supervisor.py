@@ -4,14 +4,12 @@ import contextlib
 import os
 import signal
 import socket
-import subprocess
-import sys
 import time
 from collections import deque
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from typing import Any, TypeVar
 
-from plimsoll_proto.control import Failed, Start
+from plimsoll_proto.control import Failed, spawn_child
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.logs import LogConfig
 
@@ -46,18 +44,9 @@ class Child:
         self.inbox: deque[Any] = deque()
         self.failure: str | None = None
         self.may_exit = False
-        ours, theirs = socket.socketpair()
-        with theirs:
-            # In a session of its own, so that only the launcher gets Ctrl-C, and sets the order.
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=_DEFAULT_ENVIRONMENT | dict(os.environ),
-                start_new_session=True,
-            )
-        self.connection = Connection(ours.detach())
-        self.send(Start(name, logs, config))
+        environment = _DEFAULT_ENVIRONMENT | dict(os.environ)
+        environment.pop("API_KEY", None)
+        self.process, self.connection = spawn_child(name, module, config, logs, env=environment)
 
     def send(self, message: Any) -> None:
         with contextlib.suppress(OSError):  # it has died, and the next read will say how

@@ -3,10 +3,13 @@
 Settings travel this way too, which keeps them off command lines.
 """
 
+import contextlib
 import ctypes
 import logging
 import os
 import signal
+import socket
+import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -54,9 +57,29 @@ class Failed:
     reason: str
 
 
+def spawn_child(
+    name: str, module: str, config: Any, logs: LogConfig, **options: Any
+) -> tuple["subprocess.Popen[bytes]", Connection]:
+    """Start a module that calls `run_child`. It is killed when the calling thread ends."""
+    ours, theirs = socket.socketpair()
+    with theirs:
+        # In a session of its own, so that only the launcher gets Ctrl-C, and sets the order.
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            start_new_session=True,
+            **options,
+        )
+    connection = Connection(ours.detach())
+    with contextlib.suppress(OSError):  # it has died, which the first read will show
+        connection.send(Start(name, logs, config))
+    return process, connection
+
+
 def run_child(main: Callable[[Any, Connection], None]) -> NoReturn:
-    """Be a child of the launcher: call main(config, connection) and report how it ends."""
-    # If the launcher died before this line, the first read fails instead.
+    """Call main(config, connection) and report how it ends."""
+    # If the parent died before this line, the first read fails instead.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     launcher = Connection(int(sys.argv[1]))
     start: Start = launcher.recv()

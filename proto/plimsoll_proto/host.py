@@ -1,5 +1,7 @@
 """What this machine, or the container on it, really allows: memory and processors."""
 
+import contextlib
+import ctypes
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -29,6 +31,12 @@ def read_figures(path: Path) -> dict[str, int]:
 
 def process_memory(pid: int | str = "self") -> dict[str, int]:
     return read_figures(Path(f"/proc/{pid}/status"))
+
+
+def trim_heap() -> None:
+    """Give freed memory back to the kernel, so that what is measured is what is in use."""
+    with contextlib.suppress(AttributeError):  # only glibc has it
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Host:

@@ -319,8 +319,11 @@ class Sampling(_message.Message):
     PRESENCE_PENALTY_FIELD_NUMBER: _builtins.int
     BIASED_TOKENS_FIELD_NUMBER: _builtins.int
     BIASES_FIELD_NUMBER: _builtins.int
+    END_BOOST_START_FIELD_NUMBER: _builtins.int
+    END_BOOST_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     END_TOKENS_FIELD_NUMBER: _builtins.int
+    IS_MASKED_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
     TOP_P_FIELD_NUMBER: _builtins.int
@@ -335,8 +338,14 @@ class Sampling(_message.Message):
     frequency_penalty: _builtins.float
     """Subtracted for each time a token is in the output, and once if it is there at all."""
     presence_penalty: _builtins.float
+    end_boost_start: _builtins.int
+    """The logit of each of end_tokens grows by its size times (end_boost ^ n - 1), where the output
+    is n tokens longer than end_boost_start.
+    """
+    end_boost: _builtins.float
     min_tokens: _builtins.int
     """No token of end_tokens is chosen until the output has min_tokens."""
+    is_masked: _builtins.bool
     temperature: _builtins.float
     """0 is greedy."""
     top_k: _builtins.int
@@ -363,8 +372,11 @@ class Sampling(_message.Message):
         presence_penalty: _builtins.float = ...,
         biased_tokens: _abc.Iterable[_builtins.int] | None = ...,
         biases: _abc.Iterable[_builtins.float] | None = ...,
+        end_boost_start: _builtins.int = ...,
+        end_boost: _builtins.float = ...,
         min_tokens: _builtins.int = ...,
         end_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        is_masked: _builtins.bool = ...,
         temperature: _builtins.float = ...,
         top_k: _builtins.int = ...,
         top_p: _builtins.float | None = ...,
@@ -375,7 +387,7 @@ class Sampling(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "repetition_penalty", b"repetition_penalty", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "biased_tokens", b"biased_tokens", "biases", b"biases", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "share_penalty", b"share_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "top_tokens", b"top_tokens", "typical_p", b"typical_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "biased_tokens", b"biased_tokens", "biases", b"biases", "end_boost", b"end_boost", "end_boost_start", b"end_boost_start", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "is_masked", b"is_masked", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "share_penalty", b"share_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "top_tokens", b"top_tokens", "typical_p", b"typical_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
@@ -419,6 +431,48 @@ class PromptScoring(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PromptScoring: _TypeAlias = PromptScoring  # noqa: Y015
+
+@_typing.final
+class StepMasks(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    MASKS_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    @_builtins.property
+    def masks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """One for each masked slot that samples, in order: a bit for each token, the lowest bit first,
+        set where it is allowed. Empty for a sequence that has ended.
+        """
+
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        masks: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["masks", b"masks", "number", b"number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StepMasks: _TypeAlias = StepMasks  # noqa: Y015
+
+@_typing.final
+class MasksEnded(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MasksEnded: _TypeAlias = MasksEnded  # noqa: Y015
 
 @_typing.final
 class StepResult(_message.Message):

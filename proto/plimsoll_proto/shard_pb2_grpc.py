@@ -49,6 +49,11 @@ class ShardStub:
                 request_serializer=plimsoll__proto_dot_shard__pb2.StepPlan.SerializeToString,
                 response_deserializer=plimsoll__proto_dot_shard__pb2.StepResult.FromString,
                 _registered_method=True)
+        self.Mask = channel.stream_unary(
+                '/plimsoll.shard.Shard/Mask',
+                request_serializer=plimsoll__proto_dot_shard__pb2.StepMasks.SerializeToString,
+                response_deserializer=plimsoll__proto_dot_shard__pb2.MasksEnded.FromString,
+                _registered_method=True)
 
 
 class ShardServicer:
@@ -76,6 +81,14 @@ class ShardServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Mask(self, request_iterator, context):
+        """To rank 0, for each step that samples a masked slot. A mask depends on the token before, so it
+        follows its plan, and is awaited only once the logits are there.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShardServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -93,6 +106,11 @@ def add_ShardServicer_to_server(servicer, server):
                     servicer.Decode,
                     request_deserializer=plimsoll__proto_dot_shard__pb2.StepPlan.FromString,
                     response_serializer=plimsoll__proto_dot_shard__pb2.StepResult.SerializeToString,
+            ),
+            'Mask': grpc.stream_unary_rpc_method_handler(
+                    servicer.Mask,
+                    request_deserializer=plimsoll__proto_dot_shard__pb2.StepMasks.FromString,
+                    response_serializer=plimsoll__proto_dot_shard__pb2.MasksEnded.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -176,6 +194,33 @@ class Shard:
             '/plimsoll.shard.Shard/Decode',
             plimsoll__proto_dot_shard__pb2.StepPlan.SerializeToString,
             plimsoll__proto_dot_shard__pb2.StepResult.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Mask(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/plimsoll.shard.Shard/Mask',
+            plimsoll__proto_dot_shard__pb2.StepMasks.SerializeToString,
+            plimsoll__proto_dot_shard__pb2.MasksEnded.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,10 @@ class ShardStub:
     other between the two: a shard runs them by number. Only rank 0 sends results.
     """
     Decode: _grpc.StreamStreamMultiCallable[_shard_pb2.StepPlan, _shard_pb2.StepResult]
+    Mask: _grpc.StreamUnaryMultiCallable[_shard_pb2.StepMasks, _shard_pb2.MasksEnded]
+    """To rank 0, for each step that samples a masked slot. A mask depends on the token before, so it
+    follows its plan, and is awaited only once the logits are there.
+    """
 
 @_typing.type_check_only
 class ShardAsyncStub(ShardStub):
@@ -51,6 +55,10 @@ class ShardAsyncStub(ShardStub):
     other between the two: a shard runs them by number. Only rank 0 sends results.
     """
     Decode: _aio.StreamStreamMultiCallable[_shard_pb2.StepPlan, _shard_pb2.StepResult]  # type: ignore[assignment]
+    Mask: _aio.StreamUnaryMultiCallable[_shard_pb2.StepMasks, _shard_pb2.MasksEnded]  # type: ignore[assignment]
+    """To rank 0, for each step that samples a masked slot. A mask depends on the token before, so it
+    follows its plan, and is awaited only once the logits are there.
+    """
 
 class ShardServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -78,5 +86,15 @@ class ShardServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_shard_pb2.StepPlan],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_shard_pb2.StepResult], _abc.AsyncIterator[_shard_pb2.StepResult]]: ...
+
+    @_abc_1.abstractmethod
+    def Mask(
+        self,
+        request_iterator: _MaybeAsyncIterator[_shard_pb2.StepMasks],
+        context: _ServicerContext,
+    ) -> _typing.Union[_shard_pb2.MasksEnded, _abc.Awaitable[_shard_pb2.MasksEnded]]:
+        """To rank 0, for each step that samples a masked slot. A mask depends on the token before, so it
+        follows its plan, and is awaited only once the logits are there.
+        """
 
 def add_ShardServicer_to_server(servicer: ShardServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

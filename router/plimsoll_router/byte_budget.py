@@ -4,6 +4,8 @@ The share is set aside before the pool is sized. Importing this loads none of th
 libraries, so that `plimsoll plan` can use the same figures.
 """
 
+from typing import Self
+
 from plimsoll_proto.sizes import KIB, MIB, format_size
 from plimsoll_router.config import Caps
 from plimsoll_router.errors import OverloadedError
@@ -18,6 +20,8 @@ SEQUENCE_BYTES = 2 * KIB
 CONNECTION_RESERVE = 8 * MIB
 # Bodies up to this size have a thread of their own, so that they never wait behind large ones.
 SMALL_BODY_BYTES = 64 * KIB
+# For compiled grammars and their state. The kernel holds the grammar process to this.
+GRAMMAR_BYTES = 64 * MIB
 
 # Parsing a body and tokenizing its text take up to this many times its size. One call of the
 # tokenizer also takes this much for each token, and is never given much more than a context.
@@ -41,7 +45,8 @@ def preparation_bytes(caps: Caps, context: int) -> int:
 
 
 def request_bytes(caps: Caps, context: int) -> int:
-    return holding_bytes(caps, context) + preparation_bytes(caps, context)
+    grammars = 0 if caps.disable_grammar_support else GRAMMAR_BYTES
+    return holding_bytes(caps, context) + preparation_bytes(caps, context) + grammars
 
 
 class ByteBudget:
@@ -62,6 +67,12 @@ class Charge:
         self.bytes = 0
         self._budget = budget
         self._kept_back = 0 if may_use_reserve else CONNECTION_RESERVE
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
     def add(self, count: int) -> None:
         budget = self._budget

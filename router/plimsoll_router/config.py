@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from plimsoll_proto.logs import LogConfig
+
 
 @dataclass(frozen=True)
 class Caps:
@@ -14,6 +16,18 @@ class Caps:
     max_stop_sequences: int
     max_top_n_tokens: int
     payload_limit: int
+    disable_grammar_support: bool
+
+
+@dataclass(frozen=True)
+class GrpcConfig:
+    # None is the usual port, or any free one if that is taken.
+    port: int | None
+    max_new_tokens: int
+    includes_stop_sequences: bool
+    tls_certificate: Path | None
+    tls_key: Path | None
+    tls_client_authority: Path | None
 
 
 @dataclass(frozen=True)
@@ -25,6 +39,11 @@ class RouterConfig:
     caps: Caps
     client_timeout: float
     drain_seconds: float
+    grpc: GrpcConfig
+    logs: LogConfig
+    allowed_origins: list[str]
+    compute_type: str
+    api_key: str | None = field(repr=False)
 
 
 @dataclass(frozen=True)

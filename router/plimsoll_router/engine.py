@@ -9,9 +9,11 @@ from contextlib import contextmanager
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.byte_budget import ByteBudget, Charge
 from plimsoll_router.errors import CallError, GenerationError, OverloadedError
+from plimsoll_router.grammar.masker import Masker
 from plimsoll_router.request import AcceptedRequest
 from plimsoll_router.scheduling.scheduler import Scheduler
 from plimsoll_router.scheduling.sequence import Call, Finish, Sequence
+from plimsoll_router.scheduling.step import Step
 from plimsoll_router.shards import Shards
 
 # A stream whose reader is this many steps behind gives up its place until it reads again.
@@ -52,12 +54,27 @@ class Generation:
             if is_last:
                 return
 
+    async def result(self) -> list[Sequence]:
+        async for _ in self.updates():
+            pass
+        return self.call.sequences
+
     def fail(self, error: Exception) -> None:
         """End what is left of the call, and have its reader raise `error`."""
         if self.error is None:
             self.error = error
             self._engine.scheduler.end(self.call, Finish.CANCELLED)
             self._has_news.set()
+
+    def cut_short(self, finish: Finish) -> None:
+        """End what is left of the call, keeping what it has produced."""
+        if ended := self._engine.scheduler.end(self.call, finish):
+            self.report(ended, time.monotonic())
+            self._engine.pump()
+
+    def nudge(self) -> None:
+        """Have a stream's reader get an update, even an empty one."""
+        self._has_news.set()
 
     def report(self, sequences: list[Sequence], now: float) -> None:
         """Take one step's news."""
@@ -76,19 +93,27 @@ class Generation:
 
 class Engine:
     def __init__(
-        self, scheduler: Scheduler, shards: Shards, budget: ByteBudget, max_calls: int
+        self,
+        scheduler: Scheduler,
+        shards: Shards,
+        masker: Masker | None,
+        budget: ByteBudget,
+        max_calls: int,
     ) -> None:
         self.scheduler = scheduler
         self.steps = Counter(prefill=0, decode=0)
         self.step_seconds = 0.0
         self._shards = shards
+        self._masker = masker
         self._budget = budget
+        self._steps_to_mask: asyncio.Queue[Step] = asyncio.Queue()
+        self._last_masked = -1
         self._max_calls = max_calls
         self._generations: dict[Call, Generation] = {}
         self._failure: CallError | None = None
 
     async def run(self) -> None:
-        await self._shards.run(self._on_result)
+        await asyncio.gather(self._shards.run(self._on_result), self._send_masks())
 
     def check_room(self) -> None:
         if self._failure is not None:
@@ -134,6 +159,28 @@ class Engine:
                 generation = self._generations[sequence.call]
                 if not generation.has_started:
                     generation.has_started, generation.started_at = True, time.monotonic()
+        # Masks follow from all the tokens before them, so only the oldest step's can be known.
+        oldest = self.scheduler.in_flight[0] if self.scheduler.in_flight else None
+        if oldest and oldest.masked and oldest.plan.number > self._last_masked:
+            self._last_masked = oldest.plan.number
+            self._steps_to_mask.put_nowait(oldest)
+
+    async def _send_masks(self) -> None:
+        while self._masker is not None:
+            await self._mask(self._masker, await self._steps_to_mask.get())
+
+    async def _mask(self, masker: Masker, step: Step) -> None:
+        live = [sequence for sequence in step.masked if sequence.finish is None]
+        masks = {}
+        for sequence, mask in zip(live, await masker.masks(live), strict=True):
+            if isinstance(mask, bytes):
+                masks[sequence] = mask
+            elif sequence.finish is None:
+                self._generations[sequence.call].fail(
+                    GenerationError(f"The grammar failed: {mask}")
+                )
+        in_order = [masks.get(sequence, b"") for sequence in step.masked]
+        self._shards.send_masks(pb.StepMasks(number=step.plan.number, masks=in_order))
 
     def _on_result(self, result: pb.StepResult) -> None:
         self.step_seconds += result.seconds

@@ -2,11 +2,9 @@
 
 import asyncio
 import contextlib
-import errno
 import gc
 import resource
 import signal
-import socket
 from collections.abc import Iterator
 from functools import partial
 from multiprocessing.connection import Connection
@@ -16,18 +14,15 @@ import uvicorn
 import uvloop
 
 from plimsoll_proto.control import Listening, Ready
-from plimsoll_proto.errors import StartError
-from plimsoll_proto.sizes import KIB
 from plimsoll_router.api.app import create_app
 from plimsoll_router.api.connection import BoundedHttpProtocol
+from plimsoll_router.api.fmaas.server import GrpcServer
 from plimsoll_router.config import RouterConfig
 from plimsoll_router.errors import GenerationError
+from plimsoll_router.listening import BACKLOG, host_and_port, listen
 from plimsoll_router.model import start_model
 from plimsoll_router.service import Service
 
-_BACKLOG = 4096
-# Left alone, the kernel buffers megabytes for a client that does not read, on the pod's account.
-_SEND_BUFFER_BYTES = 32 * KIB
 _LAST_WORDS_SECONDS = 1
 
 
@@ -46,7 +41,7 @@ def run(config: RouterConfig, launcher: Connection) -> None:
 
 async def _serve(config: RouterConfig, launcher: Connection) -> None:
     service = Service(config)
-    listener = _listen(config.host, config.port)
+    listener = listen(config.host, config.port, "--port")
     protocol: Any = partial(BoundedHttpProtocol, service)
     server = _HttpServer(
         uvicorn.Config(
@@ -58,55 +53,44 @@ async def _serve(config: RouterConfig, launcher: Connection) -> None:
             access_log=False,
             server_header=False,
             proxy_headers=False,
-            backlog=_BACKLOG,
+            backlog=BACKLOG,
             timeout_keep_alive=round(config.client_timeout) or 1,
         )
     )
-    host, port = listener.getsockname()[:2]
+    rpc_server = GrpcServer(service)
+    await rpc_server.start()
     http = asyncio.create_task(server.serve([listener]))
-    launcher.send(Listening(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"))
+    launcher.send(Listening(f"http://{host_and_port(*listener.getsockname()[:2])}"))
 
     drain, interrupt = asyncio.Event(), asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, drain.set)
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, interrupt.set)
-    model = asyncio.create_task(_run_model(service, launcher))
-    reasons_to_stop = {http, model, asyncio.create_task(interrupt.wait())}
-    await _first_of({*reasons_to_stop, asyncio.create_task(drain.wait())})
+    model = asyncio.create_task(_run_model(service, rpc_server, launcher))
+    reasons_to_hurry: set[asyncio.Future[Any]] = {model, asyncio.create_task(interrupt.wait())}
+    await _first_of({*reasons_to_hurry, http, asyncio.create_task(drain.wait())})
 
     service.why_unready, server.should_exit = "The server is shutting down", True
-    await _first_of(reasons_to_stop, config.drain_seconds)
+    longest = config.drain_seconds + _LAST_WORDS_SECONDS
+    drained = asyncio.gather(http, rpc_server.drain(longest))
+    await _first_of({*reasons_to_hurry, drained}, config.drain_seconds)
     failure = model.exception() if model.done() else None
     if service.model is not None:
         service.model.engine.stop(GenerationError(f"The server stopped: {failure or 'told to'}"))
-    await _first_of({http}, _LAST_WORDS_SECONDS)
+    await _first_of({drained}, _LAST_WORDS_SECONDS)
     if failure is not None:
         raise failure
-    if http.done():
-        http.result()
+    if drained.done():
+        drained.result()
 
 
-async def _run_model(service: Service, launcher: Connection) -> None:
-    service.model = await start_model(service.config.caps, service.budget, launcher)
+async def _run_model(service: Service, rpc_server: GrpcServer, launcher: Connection) -> None:
+    service.model = await start_model(service.config, service.budget, launcher)
     service.why_unready = None
+    await rpc_server.set_ready(True)
     gc.freeze()  # so that collections look only at what requests have made
     launcher.send(Ready(service.model.pool_tokens))
     await service.model.engine.run()
 
 
-async def _first_of(tasks: set[asyncio.Task[Any]], seconds: float | None = None) -> None:
+async def _first_of(tasks: set[asyncio.Future[Any]], seconds: float | None = None) -> None:
     await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server(
-            (host, port), family=family, backlog=_BACKLOG, dualstack_ipv6=host == "::"
-        )
-    except OSError as error:
-        reason = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
-        raise StartError(
-            f"Cannot listen on port {port} of {host}: {reason}. Choose another with --port."
-        ) from None
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-    return listener

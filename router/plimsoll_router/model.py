@@ -13,8 +13,10 @@ from plimsoll_proto.host import process_memory
 from plimsoll_proto.sizes import format_size
 from plimsoll_router import byte_budget
 from plimsoll_router.byte_budget import ByteBudget
-from plimsoll_router.config import Caps, ModelConfig
+from plimsoll_router.config import ModelConfig, RouterConfig
 from plimsoll_router.engine import Engine
+from plimsoll_router.grammar.masker import Masker
+from plimsoll_router.grammar.messages import WorkerConfig
 from plimsoll_router.scheduling.scheduler import Scheduler
 from plimsoll_router.shards import Shards
 from plimsoll_router.text.chat import ChatTemplate
@@ -30,6 +32,7 @@ class Model:
     capacity: pb.Capacity
     limits: Limits
     tokenizer: Tokenizer
+    chat: ChatTemplate
     validator: Validator
     engine: Engine
 
@@ -38,12 +41,20 @@ class Model:
         return self.capacity.blocks * self.capacity.block_tokens
 
 
-async def start_model(caps: Caps, budget: ByteBudget, launcher: Connection) -> Model:
-    config = await _receive(launcher)
+async def start_model(router: RouterConfig, budget: ByteBudget, launcher: Connection) -> Model:
+    caps, config = router.caps, await _receive(launcher)
     tokenizer = await asyncio.to_thread(Tokenizer, config.text.tokenizer_file)
     chat = ChatTemplate(config.text, max_characters=caps.payload_limit)
+    end_tokens = frozenset(token for token in config.text.end_tokens if token < config.vocab_size)
+    masker, others = None, [os.getppid()]
+    if not caps.disable_grammar_support:
+        file, memory = config.text.tokenizer_file, byte_budget.GRAMMAR_BYTES
+        masker = Masker(
+            WorkerConfig(file, config.vocab_size, sorted(end_tokens), memory), router.logs
+        )
+        others.append(await masker.start())
     request = pb.WarmupRequest(
-        router_bytes=sum(process_memory(pid)["VmRSS"] for pid in (os.getpid(), os.getppid())),
+        router_bytes=sum(process_memory(pid)["VmRSS"] for pid in (os.getpid(), *others)),
         request_bytes=byte_budget.request_bytes(caps, config.longest_context),
         router_bytes_per_block=byte_budget.LEDGER_BYTES_PER_BLOCK,
         max_top_tokens=caps.max_top_n_tokens,
@@ -73,9 +84,9 @@ async def start_model(caps: Caps, budget: ByteBudget, launcher: Connection) -> M
         max_call_bytes=budget.largest_call,
     )
     scheduler = Scheduler(capacity, config.step_tokens, config.batch_size, config.caches_prefixes)
-    engine = Engine(scheduler, shards, budget, caps.max_concurrent_requests)
-    validator = Validator(limits, tokenizer, chat, config.text.end_tokens)
-    model = Model(config, capacity, limits, tokenizer, validator, engine)
+    engine = Engine(scheduler, shards, masker, budget, caps.max_concurrent_requests)
+    validator = Validator(limits, tokenizer, chat, masker, end_tokens)
+    model = Model(config, capacity, limits, tokenizer, chat, validator, engine)
     _log_capacity(model)
     return model
 

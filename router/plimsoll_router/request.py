@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from plimsoll_proto import shard_pb2 as pb
+from plimsoll_router.grammar.constraint import Constraint
 from plimsoll_router.scheduling.sequence import Work
 from plimsoll_router.text.chat import Chat
 from plimsoll_router.text.decoder import TextOptions
@@ -20,6 +21,8 @@ class GenerationRequest:
     add_special_tokens: bool = True
     truncate: int | None = None
     max_new_tokens: int | None = None
+    # Whether a max_new_tokens that would pass the context is lowered, and not refused.
+    clamps_to_context: bool = False
     min_new_tokens: int = 0
 
     temperature: float = 0  # greedy
@@ -33,6 +36,9 @@ class GenerationRequest:
     frequency_penalty: float = 0
     presence_penalty: float = 0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    end_boost: float | None = None
+    end_boost_start: int = 0
+    constraint: Constraint | None = None
 
     stop: Sequence[str] = ()
     include_stop: bool = False

@@ -1,9 +1,11 @@
 """What all APIs share: the model once it is ready, the byte budget, and the preparing threads."""
 
 import asyncio
+import hmac
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import TypeVar
 
 from plimsoll_router.byte_budget import SMALL_BODY_BYTES, ByteBudget, holding_bytes
@@ -12,6 +14,8 @@ from plimsoll_router.errors import CallError, NotReadyError
 from plimsoll_router.model import Model
 
 T = TypeVar("T")
+
+_FAILURE_LABELS = {"template_error": "template", "healthcheck": "overloaded"}
 
 
 class Service:
@@ -29,6 +33,26 @@ class Service:
         if self.model is None or self.why_unready:
             raise NotReadyError(self.why_unready)
         return self.model
+
+    def is_authorised(self, authorization: bytes) -> bool:
+        """Given the value of an Authorization header, or nothing."""
+        key, (scheme, _, token) = self.config.api_key, authorization.partition(b" ")
+        return key is None or (
+            scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), key.encode())
+        )
+
+    @contextmanager
+    def count_call(self) -> Iterator[None]:
+        self.calls += 1
+        outcome = "dropped"
+        try:
+            yield
+            outcome = "success"
+        except CallError as error:
+            outcome = _FAILURE_LABELS.get(error.kind, error.kind)
+            raise
+        finally:
+            self.outcomes[outcome] += 1
 
     async def prepare(self, body_bytes: int, work: Callable[[], T]) -> T:
         """Parse, check and tokenize off the event loop, one body at a time in each lane.

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 import grpc
 
 from plimsoll_proto import GRPC_OPTIONS, shard_pb2_grpc
 from plimsoll_proto import shard_pb2 as pb
+
+T = TypeVar("T")
 
 # A proxy named in the environment is not meant for these.
 _OPTIONS = (*GRPC_OPTIONS, ("grpc.enable_http_proxy", 0), ("grpc.enable_retries", 0))
@@ -26,6 +28,7 @@ class Shards:
         self._outboxes: dict[bool, list[asyncio.Queue[pb.StepPlan]]] = {
             is_prefill: [asyncio.Queue() for _ in addresses] for is_prefill in (True, False)
         }
+        self._masks: asyncio.Queue[pb.StepMasks] = asyncio.Queue()
 
     async def warm_up(self, request: pb.WarmupRequest) -> pb.WarmupReply:
         """The first bad outcome, at once, since the other ranks may be stuck. Else rank 0's."""
@@ -50,6 +53,9 @@ class Shards:
         for outbox in self._outboxes[is_prefill]:
             outbox.put_nowait(plan)
 
+    def send_masks(self, masks: pb.StepMasks) -> None:
+        self._masks.put_nowait(masks)
+
     async def run(self, on_result: Callable[[pb.StepResult], None]) -> NoReturn:
         """Carry plans out, and results back in order, until a shard is lost."""
         early: dict[int, pb.StepResult] = {}
@@ -70,6 +76,8 @@ class Shards:
                     raise
             raise ShardLostError(rank)
 
+        # If this stream breaks, so do the others to that rank.
+        self._mask_call = self._stubs[0].Mask(_drain(self._masks))
         ranks = range(len(self._stubs))
         await asyncio.gather(*(carry(rank, kind) for rank in ranks for kind in self._outboxes))
         raise AssertionError("unreachable")
@@ -79,6 +87,6 @@ class Shards:
             await channel.close()
 
 
-async def _drain(outbox: asyncio.Queue[pb.StepPlan]) -> AsyncIterator[pb.StepPlan]:
+async def _drain(outbox: asyncio.Queue[T]) -> AsyncIterator[T]:
     while True:
         yield await outbox.get()

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+import sys
 from array import array
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,8 +12,9 @@ from plimsoll_proto.sizes import format_size
 from plimsoll_router.byte_budget import CALL_BYTES, SEQUENCE_BYTES
 from plimsoll_router.config import Caps
 from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.grammar.masker import Masker
 from plimsoll_router.request import AcceptedRequest, GenerationRequest, PromptSource
-from plimsoll_router.scheduling.sequence import Prompt, StopCheck, Work
+from plimsoll_router.scheduling.sequence import Grammar, Prompt, StopCheck, Work
 from plimsoll_router.text.chat import Chat, ChatTemplate
 from plimsoll_router.text.decoder import TextOptions, TextStream
 from plimsoll_router.text.tokenizer import Tokenizer
@@ -34,12 +36,18 @@ class Limits:
 
 class Validator:
     def __init__(
-        self, limits: Limits, tokenizer: Tokenizer, chat: ChatTemplate, end_tokens: frozenset[int]
+        self,
+        limits: Limits,
+        tokenizer: Tokenizer,
+        chat: ChatTemplate,
+        masker: Masker | None,
+        end_tokens: frozenset[int],
     ) -> None:
         self._limits = limits
         self._tokenizer = tokenizer
         self._chat = chat
-        self._end_tokens = frozenset(token for token in end_tokens if token < limits.vocab_size)
+        self._masker = masker
+        self._end_tokens = end_tokens
 
     def accept(self, request: GenerationRequest) -> AcceptedRequest:
         self._check_options(request)
@@ -52,7 +60,9 @@ class Validator:
             include_stop=request.include_stop,
             min_tokens=request.min_new_tokens,
             skip_special_tokens=request.skip_special_tokens,
-            is_continuation=not any(
+            # A grammar is matched against the tokens' own bytes, leading space and all.
+            is_continuation=request.constraint is not None
+            or not any(
                 isinstance(source, Chat) and not source.continue_final_message
                 for source in request.prompts
             ),
@@ -69,6 +79,7 @@ class Validator:
             end_tokens=end_tokens,
             make_stop_check=make_stop_check if request.stop else None,
             scores_prompt=request.scores_prompt,
+            grammar=self._grammar(request),
         )
         echoes = [
             source.encode() if request.echoes and isinstance(source, str) else None
@@ -101,6 +112,7 @@ class Validator:
         _within("min_p", request.min_p, 0, 1)
         _within("seed", request.seed, -(2**63), 2**64 - 1)
         _within("repetition_penalty", request.repetition_penalty, 0, above=True)
+        _within("end_boost", request.end_boost, 1, 10)
         _within("share_penalty", request.share_penalty, -2, 2)
         _within("frequency_penalty", request.frequency_penalty, -2, 2)
         _within("presence_penalty", request.presence_penalty, -2, 2)
@@ -110,7 +122,7 @@ class Validator:
             ("stop_token_ids", request.stop_token_ids),
         ):
             _at_most(name, ids, MAX_LISTED_TOKENS)
-            self._check_ids(name, ids)
+            self.check_ids(name, ids)
         for bias in request.logit_bias.values():
             _within("logit_bias", bias, -100, 100)
         _at_most("stop", request.stop, caps.max_stop_sequences)
@@ -119,20 +131,33 @@ class Validator:
                 problem = f"takes strings of 1 to {MAX_STOP_CHARACTERS} characters"
                 raise InvalidRequestError("stop", f"{problem}. Given: {len(stop)}")
 
+    def _grammar(self, request: GenerationRequest) -> Grammar | None:
+        constraint = request.constraint
+        if constraint is None:
+            return None
+        if self._masker is None:
+            raise InvalidRequestError(constraint.field, "is turned off (--disable-grammar-support)")
+        # A complete match allows nothing but the end token.
+        for name in "ignore_eos", "min_new_tokens":
+            if getattr(request, name):
+                raise InvalidRequestError(name, f"cannot be combined with `{constraint.field}`")
+        return self._masker.check(constraint)
+
     def _prompt(self, source: PromptSource, request: GenerationRequest) -> Prompt:
         tokens = self._tokenize(source, request)
         if not tokens:
             raise InvalidRequestError("prompts", "cannot be empty")
-        self._check_ids("prompts", tokens)
+        self.check_ids("prompts", tokens)
         total = self._limits.max_total_tokens
         room = total - len(tokens)
         max_new_tokens = room if request.max_new_tokens is None else request.max_new_tokens
-        if max_new_tokens > room:
+        if max_new_tokens > room and not request.clamps_to_context:
             raise InvalidRequestError(
                 "max_new_tokens",
                 f"plus the prompt's tokens must be at most {total} (max_total_tokens). "
                 f"Given: {max_new_tokens} and {len(tokens)}",
             )
+        max_new_tokens = min(max_new_tokens, room)
         _within("min_new_tokens", request.min_new_tokens, 0, max_new_tokens)
         return Prompt(array("i", tokens), max_new_tokens)
 
@@ -154,7 +179,7 @@ class Validator:
             raise InvalidRequestError("prompts", f"{problem}. Given: more")
         return encoded
 
-    def _check_ids(self, name: str, ids: Collection[int]) -> None:
+    def check_ids(self, name: str, ids: Collection[int]) -> None:
         for token in (min(ids), max(ids)) if ids else ():
             if not 0 <= token < self._limits.vocab_size:
                 problem = f"takes token ids from 0 to {self._limits.vocab_size - 1}"
@@ -188,7 +213,10 @@ def _sampling(request: GenerationRequest, end_tokens: frozenset[int]) -> pb.Samp
         biased_tokens=request.logit_bias.keys(),
         biases=request.logit_bias.values(),
         min_tokens=request.min_new_tokens,
-        end_tokens=sorted(end_tokens) if request.min_new_tokens else (),
+        end_tokens=sorted(end_tokens) if request.min_new_tokens or request.end_boost else (),
+        end_boost=request.end_boost or 0,
+        end_boost_start=request.end_boost_start,
+        is_masked=request.constraint is not None,
         temperature=request.temperature,
         top_k=min(request.top_k or 0, 2**31),
         top_p=request.top_p,
@@ -217,5 +245,6 @@ def _bytes_held(work: Work, text: TextOptions, echoes: list[bytes | None]) -> in
         + 128 * len(work.end_tokens)
         # Each sequence's options are copied into a plan, and that into gRPC's buffers.
         + 4 * work.sampling.ByteSize() * min(work.sequence_count, _STARTS_IN_FLIGHT)
+        + (sys.getsizeof(work.grammar.source) if work.grammar else 0)
         + sum(len(echo) for echo in echoes if echo)
     )

@@ -30,7 +30,7 @@ class ShardConfig:
     rank: int
     shard_count: int
     socket: Path
-    rendezvous: Path
+    rendezvous: str  # a URL for torch.distributed
     folder: Path
     architecture: Architecture
     dtype: str

@@ -1,7 +1,6 @@
 """What differs between kinds of device: memory, the choice of kernels, and graphs."""
 
 import contextlib
-import ctypes
 import logging
 import platform
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from plimsoll_proto.errors import StartError
-from plimsoll_proto.host import Host, MemoryLimit, process_memory
+from plimsoll_proto.host import Host, MemoryLimit, process_memory, trim_heap
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.memory.meter import DeviceMemory
 from plimsoll_shard.memory.pages import map_pages
@@ -47,8 +46,7 @@ class HostMemory:
         self._shard_count = shard_count
 
     def used(self) -> int:
-        with contextlib.suppress(AttributeError):  # only glibc has it
-            ctypes.CDLL(None).malloc_trim(0)
+        trim_heap()
         return self._own("VmRSS")
 
     def peak(self) -> int:

@@ -1,7 +1,6 @@
 """The ranks of one model, and the collectives among them."""
 
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -18,12 +17,12 @@ class Group:
         self.rank, self.size = 0, 1
         self._device = device
 
-    def join(self, rank: int, size: int, rendezvous: Path) -> None:
+    def join(self, rank: int, size: int, rendezvous: str) -> None:
         self.rank, self.size = rank, size
         if size > 1:
             dist.init_process_group(
                 "nccl" if self._device.type == "cuda" else "gloo",
-                init_method=f"file://{rendezvous}",
+                init_method=rendezvous,
                 rank=rank,
                 world_size=size,
                 timeout=_TIMEOUT,

@@ -1,6 +1,7 @@
 """Carries out one step plan. Warmup's steps and the router's take this same path."""
 
 import time
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -47,7 +48,8 @@ class Runner:
         self.pool = self.swap = Pool(self.block_shape, torch.empty(0, dtype=torch.uint8))
 
     @torch.inference_mode()
-    def run(self, plan: pb.StepPlan) -> pb.StepResult:
+    def run(self, plan: pb.StepPlan, masks: Iterable[bytes] = ()) -> pb.StepResult:
+        """`masks` is not looked at until the first one is needed, so it may wait for them."""
         began = time.perf_counter()
         result = pb.StepResult(number=plan.number)
         self._apply_changes(plan)
@@ -57,7 +59,7 @@ class Runner:
             self._score_prompt(residual, scoring, result.prompt_scores.add())
         if sampling := plan.sampling_spans[:]:
             last_rows = spans[:, 2].cumsum()[sampling] - 1
-            self._sample(residual, last_rows, spans[sampling], result)
+            self._sample(residual, last_rows, spans[sampling], iter(masks), result)
         result.seconds = time.perf_counter() - began
         return result
 
@@ -96,21 +98,31 @@ class Runner:
                     self._sampler.score(row, token, scoring.top_tokens, out)
 
     def _sample(
-        self, residual: Tensor, rows: Integers, spans: Integers, result: pb.StepResult
+        self,
+        residual: Tensor,
+        rows: Integers,
+        spans: Integers,
+        masks: Iterator[bytes],
+        result: pb.StepResult,
     ) -> None:
         tokens = torch.empty(len(rows), dtype=torch.int32, device=self._device)
         for first in range(0, len(rows), LOGIT_ROWS):
             part = slice(first, first + LOGIT_ROWS)
             logits = self._project(residual[self._tensor(rows[part])])
             if self._group.rank == 0:
-                self._choose(logits, spans[part].tolist(), tokens[part], result.scores)
+                self._choose(logits, spans[part].tolist(), masks, tokens[part], result.scores)
         self._group.broadcast(tokens)
         # A sequence whose logits failed may have a step in flight, which needs some token.
         self._last_tokens[self._tensor(spans[:, 0])] = tokens.clamp(min=0)
         result.token_ids.extend(tokens.tolist())
 
     def _choose(
-        self, logits: Tensor, spans: list[list[int]], out: Tensor, scores: pb.Scores
+        self,
+        logits: Tensor,
+        spans: list[list[int]],
+        masks: Iterator[bytes],
+        out: Tensor,
+        scores: pb.Scores,
     ) -> None:
         rows = [(self._options[slot], start + length) for slot, start, length in spans]
 
@@ -119,7 +131,7 @@ class Runner:
             blocks = self._block_tables[slot, : ceil_div(length, BLOCK_TOKENS)]
             return self.pool.token_ids[blocks].flatten()[:length]
 
-        self._sampler.sample(logits, rows, read_past, out, scores)
+        self._sampler.sample(logits, rows, read_past, masks, out, scores)
 
     def _project(self, residual: Tensor) -> Tensor:
         logits = self._logits[: len(residual)]

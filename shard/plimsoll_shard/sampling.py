@@ -1,8 +1,9 @@
 """From logits to tokens and their logprobs, a row at a time, in buffers of a fixed size."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,8 +48,10 @@ class Options:
         self._share = options.share_penalty
         self._frequency, self._presence = options.frequency_penalty, options.presence_penalty
         self._min_tokens = options.min_tokens
+        self._end_boost, self._end_boost_start = options.end_boost, options.end_boost_start
+        self.is_masked = options.is_masked
         self._end_tokens = self._bias = None
-        if options.min_tokens and options.end_tokens:
+        if options.end_tokens:
             self._end_tokens = torch.tensor(options.end_tokens[:], device=device)
         if options.biases:
             ids, amounts = options.biased_tokens[:], options.biases[:]
@@ -88,8 +91,16 @@ class Options:
     def bias(self, logits: Tensor, length: int) -> None:
         if self._bias is not None:
             logits.index_add_(0, *self._bias)
-        if self._end_tokens is not None and length - self._prompt_length < self._min_tokens:
+        if self._end_tokens is None:
+            return
+        produced = length - self._prompt_length
+        if produced < self._min_tokens:
             logits[self._end_tokens] = -math.inf
+        elif self._end_boost > 1 and produced > self._end_boost_start:
+            exponent = (produced - self._end_boost_start) * math.log(self._end_boost)
+            ends = logits[self._end_tokens]
+            boost = ends.abs() * math.expm1(min(exponent, math.log(_HUGE)))
+            logits[self._end_tokens] = (ends + boost).clamp_(max=_HUGE)
 
 
 class Sampler:
@@ -97,12 +108,14 @@ class Sampler:
         self._backend = backend
         self._raw = torch.zeros(LOGIT_ROWS, vocab_size, device=backend.device)
         self._logprobs = torch.zeros(vocab_size, device=backend.device)
+        self._banned = torch.zeros(vocab_size, dtype=torch.bool, device=backend.device)
 
     def sample(
         self,
         logits: Tensor,
         rows: list[tuple[Options, int]],
         read_past: Callable[[int], Tensor],
+        masks: Iterator[bytes],
         out: Tensor,
         scores: pb.Scores,
     ) -> None:
@@ -114,11 +127,17 @@ class Sampler:
                 options.penalise(logits[index], read_past(index))
             if options.adjusts:
                 options.bias(logits[index], length)
+            if options.is_masked and (mask := next(masks)):
+                self._apply_mask(logits[index], mask)
         self._backend.sample(logits, [options.knobs(length) for options, length in rows], out)
         for index, (options, _) in enumerate(rows):
             if options.logprobs != pb.LOGPROBS_NONE:
                 source = self._raw if options.logprobs == pb.LOGPROBS_RAW else logits
                 self.score(source[index], int(out[index]), options.top_tokens, scores)
+
+    def _apply_mask(self, logits: Tensor, mask: bytes) -> None:
+        bits = np.unpackbits(~np.frombuffer(mask, np.uint8), count=len(logits), bitorder="little")
+        logits.masked_fill_(self._banned.copy_(torch.from_numpy(bits)), -math.inf)
 
     def score(self, logits: Tensor, token: int, top_tokens: int, scores: pb.Scores) -> None:
         logprobs = torch.log_softmax(logits, dim=0, out=self._logprobs)

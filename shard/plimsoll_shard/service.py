@@ -1,6 +1,8 @@
 """The shard's gRPC face. Calls arrive on gRPC's threads; all work is done on one, in plan order."""
 
 import gc
+import os
+import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,7 @@ import grpc
 from plimsoll_proto import GRPC_OPTIONS, shard_pb2_grpc
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.control import Listening
+from plimsoll_proto.errors import StartError
 from plimsoll_shard import device
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.shard import Shard
@@ -32,6 +35,7 @@ class Service(shard_pb2_grpc.ShardServicer):
         self._warmup_requests: SimpleQueue[pb.WarmupRequest] = SimpleQueue()
         self._warmup_replies: SimpleQueue[pb.WarmupReply] = SimpleQueue()
         self._plans: SimpleQueue[tuple[pb.StepPlan, SimpleQueue[pb.StepResult]]] = SimpleQueue()
+        self._masks: SimpleQueue[pb.StepMasks] = SimpleQueue()
 
     def Warmup(self, request: pb.WarmupRequest, context: object) -> pb.WarmupReply:  # noqa: N802
         self._warmup_requests.put(request)
@@ -55,6 +59,13 @@ class Service(shard_pb2_grpc.ShardServicer):
 
     Decode = Prefill
 
+    def Mask(  # noqa: N802
+        self, request_iterator: Iterator[pb.StepMasks], context: object
+    ) -> pb.MasksEnded:
+        for masks in request_iterator:
+            self._masks.put(masks)
+        return pb.MasksEnded()
+
     def work(self) -> NoReturn:
         self._warmup_replies.put(self._shard.warm_up(self._warmup_requests.get()))
         # A full collection over torch's objects would stall a step for a tenth of a second.
@@ -68,17 +79,29 @@ class Service(shard_pb2_grpc.ShardServicer):
                     raise PlanGapError(f"got plan {plan.number} while waiting for plan {number}")
                 early[plan.number] = plan, results
             plan, results = early.pop(number)
-            result = self._shard.runner.run(plan)
+            result = self._shard.runner.run(plan, self._await_masks(number))
             if self._sends_results:
                 results.put(result)
             number += 1
 
+    def _await_masks(self, number: int) -> Iterator[bytes]:
+        masks = self._masks.get()
+        if masks.number != number:
+            raise PlanGapError(f"got the masks of plan {masks.number} during plan {number}")
+        yield from masks.masks
+
 
 def serve(config: ShardConfig, launcher: Connection) -> NoReturn:
     service = Service(Shard(config, device.open_device(config)), sends_results=config.rank == 0)
-    server = grpc.server(ThreadPoolExecutor(max_workers=3), options=GRPC_OPTIONS)
+    server = grpc.server(ThreadPoolExecutor(max_workers=4), options=GRPC_OPTIONS)
     shard_pb2_grpc.add_ShardServicer_to_server(service, server)
     address = f"unix:{config.socket}"
+    # gRPC would replace the socket of a running server without a word.
+    with socket.socket(socket.AF_UNIX) as trial:
+        is_taken = trial.connect_ex(str(config.socket)) == 0
+    if is_taken or not os.access(config.socket.parent, os.W_OK):
+        reason = "another server is using it" if is_taken else "its folder cannot be written to"
+        raise StartError(f"Cannot listen on {config.socket}: {reason}. See --shard-uds-path.")
     server.add_insecure_port(address)
     server.start()
     launcher.send(Listening(address))

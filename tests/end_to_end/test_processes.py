@@ -18,7 +18,7 @@ ENDLESS = greedy([5], 2000, stream=True, n=16)
 
 def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing_behind(tiny_model, tmp_path):
     with Server(tiny_model, num_shard=2, env={"TMPDIR": tmp_path}, **SMALL) as server:
-        assert len(server.children()) == 3
+        assert len(server.children()) == 4  # the router, its grammar process, two shards
         (router,) = server.children("plimsoll_router")
         assert not any("torch" in mapped.path for mapped in router.memory_maps())
         with server.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
@@ -68,7 +68,13 @@ def test_a_dead_shard_fails_the_streams_and_the_server_and_is_named_last(tiny_mo
 
 
 def test_variables_configure_it_and_the_printed_command_works(tiny_model):
-    variables = {"MODEL_ID": tiny_model, "PORT": 0, "MAX_BATCH_TOTAL_TOKENS": 640, "REVISION": ""}
+    variables = {
+        "MODEL_ID": tiny_model,
+        "PORT": 0,
+        "GRPC_PORT": 0,
+        "MAX_BATCH_TOTAL_TOKENS": 640,
+        "REVISION": "",
+    }
     with Server(env=variables | {"HOSTNAME": "laptop", "MAX_INPUT_TOKENS": 100}) as server:
         assert (server.info["max_input_tokens"], server.info["max_total_tokens"]) == (100, 640)
         assert "Listening on http://127.0.0.1:" in server.log

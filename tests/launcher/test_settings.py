@@ -2,8 +2,14 @@ import logging
 
 import pytest
 
-from plimsoll_launcher.settings import read_settings
+from plimsoll_launcher import reading
+from plimsoll_launcher.manual import manual
 from plimsoll_proto.errors import StartError
+from tests.support.server import ROOT
+
+
+def read_settings(flags, environment):
+    return reading.read_settings(flags, environment).settings
 
 
 def test_a_flag_wins_over_its_variable_and_an_empty_variable_is_unset():
@@ -50,7 +56,13 @@ def test_a_rust_log_filter():
         ({}, {"PORT": "http"}, "PORT is 'http': it must be a valid integer"),
         ({"dtype": "int4"}, {}, "--dtype is 'int4': it must be 'auto', 'bfloat16'"),
         ({"swap_space": "4"}, {}, "--swap-space is '4': needs a unit, as in 4GiB"),
-        ({"hostname": "example"}, {}, "--hostname is 'example': it must be an IP address"),
+        ({"max_input_length": "5"}, {"MAX_INPUT_TOKENS": "5"}, "old name of --max-input-tokens"),
+        ({"sharded": "true"}, {}, "--num-shard must be at least 2"),
+        ({}, {"TLS_KEY_PATH": __file__}, "needs both --tls-cert-path and --tls-key-path"),
+        ({"tls_cert_path": "/none"}, {}, "--tls-cert-path is '/none'"),
+        ({}, {"QUANTIZE": "fp8"}, "QUANTIZE asks for what Plimsoll does not have"),
+        ({"ngrok": True}, {}, "--ngrok asks for what Plimsoll does not have"),
+        ({"cuda_graphs": "1,2"}, {}, "--cuda-graphs asks for what Plimsoll does not have"),
         (
             {"max_input_tokens": "8", "max_total_tokens": "8"},
             {},
@@ -61,3 +73,30 @@ def test_a_rust_log_filter():
 def test_a_bad_value_is_named_with_its_source(flags, environment, complaint):
     with pytest.raises(StartError, match=complaint):
         read_settings(flags, environment)
+
+
+def test_what_has_no_effect_is_warned_of_and_what_asks_for_nothing_is_let_through():
+    environment = {"ATTENTION": "flashinfer", "NGROK": "false", "SPECULATE": "0", "HOSTNAME": "pod"}
+    warnings = reading.read_settings({"usage_stats": "off"}, environment).warnings
+    assert sorted(line.split()[0] for line in warnings) == [
+        "--usage-stats",
+        "ATTENTION",
+        "HOSTNAME",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("given", "address"), [("tgi.example", "0.0.0.0"), ("localhost", "127.0.0.1"), ("[::]", "::")]
+)
+def test_a_name_in_the_flag_is_never_resolved(given, address):
+    assert read_settings({"hostname": given}, {}).hostname == address
+
+
+def test_old_spellings():
+    environment = {"MAX_INPUT_LENGTH": "7", "USE_PREFIX_CACHING": "0", "HF_TOKEN": "a"}
+    settings = read_settings({}, environment | {"HF_API_TOKEN": "b"})
+    assert (settings.longest_input, settings.prefix_caching, settings.hub_token) == (7, False, "b")
+
+
+def test_the_manual_is_current():
+    assert (ROOT / "docs/configuration.md").read_text() == manual(), "run `make docs`"

@@ -71,13 +71,13 @@ def _with_bos(tokenizer):
     return tokenizer
 
 
-def save_tokenizer(folder, tokenizer):
+def save_tokenizer(folder, tokenizer, chat_template=CHAT_TEMPLATE):
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         unk_token="<unk>",
         bos_token="<s>",
         eos_token="</s>",
-        chat_template=CHAT_TEMPLATE,
+        chat_template=chat_template,
     ).save_pretrained(folder)
 
 

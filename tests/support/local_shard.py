@@ -21,7 +21,7 @@ def shard_config(folder, dtype="float32", kernels="auto", step_tokens=48, contex
         rank=0,
         shard_count=1,
         socket=Path(),
-        rendezvous=Path(),
+        rendezvous="",
         folder=Path(folder),
         architecture=read_architecture(Path(folder)),
         dtype=dtype,

@@ -19,6 +19,7 @@ from plimsoll_launcher.settings import Settings, variables
 
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(sys.executable).with_name("plimsoll")
+ANY_PORTS = "--port", "0", "--grpc-port", "0"
 # Only there to end a hung test: nothing is expected to come near it.
 PATIENCE = 600
 
@@ -47,7 +48,7 @@ class Server:
     """Flags are keywords. `inject` names a module of tests/support/injected for the children."""
 
     def __init__(self, model=None, *, env=None, inject=None, command=(COMMAND, "serve"), **flags):
-        arguments = [*command] if model is None else [*command, "--model-id", model, "--port", "0"]
+        arguments = [*command] if model is None else [*command, "--model-id", model, *ANY_PORTS]
         for name, value in flags.items():
             arguments += ["--" + name.replace("_", "-"), *([] if value is True else [value])]
         environment = clean_environment() | {k: str(v) for k, v in (env or {}).items()}
@@ -99,11 +100,11 @@ class Server:
 
         return wait_until(found, pattern)
 
-    def children(self, module=""):
+    def children(self, module=None):
         """In the order they were started."""
         children = sorted(self.process.children(recursive=True), key=lambda child: child.pid)
         self._seen.update(children)
-        return [child for child in children if module in " ".join(child.cmdline())]
+        return [child for child in children if module is None or module in child.cmdline()]
 
     def survivors(self):
         return [child for child in self._seen if is_alive(child)]
@@ -156,6 +157,10 @@ class Server:
     @property
     def address(self):
         return "127.0.0.1", httpx.URL(self.url).port
+
+    @property
+    def grpc_address(self):
+        return "127.0.0.1:" + re.search(r"gRPC on \S+:(\d+)", self.log)[1]
 
     @property
     def info(self):

@@ -231,9 +231,7 @@ class Simulation:
         if call.is_paused and chance < 0.3:
             self.scheduler.resume(call)
         elif chance > 0.99:
-            ended = {sequence for sequence in call.sequences if sequence.finish}
-            self.scheduler.end(call, Finish.CANCELLED)
-            self._note_endings(set(call.sequences) - ended)
+            self._note_endings(self.scheduler.end(call, Finish.CANCELLED))
             self.cancelled.add(call)
             self.seen["hang_ups"] += 1
         elif chance > 0.94:

@@ -11,6 +11,9 @@ import psutil
 
 from tests.support.server import PATIENCE, http_request
 
+_EITHER = [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(40)]
+EXPLODING_SCHEMA = {"type": "object", "allOf": _EITHER}
+
 
 class MemoryWatch:
     """Samples the summed PSS of a process and its descendants, from the moment it is made."""
@@ -57,6 +60,14 @@ def every_option(info, prompt, count):
         "logit_bias": dict.fromkeys(range(400), 0.5),
         "stop": [chr(0x1F600 + i) * 256 for i in range(info["max_stop_sequences"])],
     }
+
+
+def costly_grammars():
+    """Large ones that are served, and one that takes all the memory that it is given."""
+    fields = {f"field_{i}": {"type": "string", "maxLength": 50 + i} for i in range(400)}
+    schema = {"type": "object", "properties": fields, "required": list(fields)}
+    served = {"prompt": [5], "max_tokens": 4, "n": 16, "guided_json": schema}
+    return [*4 * [served], {"prompt": [5], "guided_json": EXPLODING_SCHEMA}]
 
 
 def largest_bodies(info):
@@ -129,6 +140,7 @@ def send_the_worst(server, vocab_size):
             finishing.append(
                 complete(every_option(info, prompt(3), 4) | {"n": info["max_best_of"]})
             )
+        finishing += [complete(body) for body in costly_grammars()]
         await asyncio.sleep(0.5)
         # A queue fuller than is allowed, of the longest prompts, whose clients do not read.
         longest = prompt(total - 1)

@@ -4,14 +4,20 @@ from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.openapi.docs import get_swagger_ui_html
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 
+from plimsoll_router.api import tokenizing
 from plimsoll_router.api.exchange import Endpoint, Exchange
+from plimsoll_router.api.gate import Gate
 from plimsoll_router.api.openai import common as openai
 from plimsoll_router.api.openai.chat import CHAT
 from plimsoll_router.api.openai.completions import COMPLETIONS
+from plimsoll_router.api.openapi import describe_api
+from plimsoll_router.api.tgi import clouds
 from plimsoll_router.api.tgi import generate as tgi
 from plimsoll_router.errors import CallError, InvalidRequestError
 from plimsoll_router.model import Model
@@ -24,12 +30,26 @@ _ENDPOINTS = {
     "/v1/chat/completions": CHAT,
     "/generate": tgi.GENERATE,
     "/generate_stream": tgi.GENERATE_STREAM,
+    "/": tgi.ROOT,
+    "/invocations": clouds.INVOCATIONS,
+    "/vertex": clouds.VERTEX,
+    "/tokenize": tokenizing.TOKENIZE,
+    "/chat_tokenize": tokenizing.CHAT_TOKENIZE,
+    "/detokenize": tokenizing.DETOKENIZE,
 }
 
 
 def create_app(service: Service) -> FastAPI:
     app = FastAPI(title="Plimsoll", version=_VERSION, openapi_url=None)
     metrics = Metrics(service)
+    app.add_middleware(Gate, service=service)
+    if origins := service.config.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+        )
 
     def add(path: str, endpoint: Endpoint) -> None:
         @app.post(path)
@@ -39,7 +59,9 @@ def create_app(service: Service) -> FastAPI:
     for path, endpoint in _ENDPOINTS.items():
         add(path, endpoint)
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
+    @app.get("/ping")
+    @app.get("/")
     async def health() -> Response:
         service.ready_model()
         return Response()
@@ -53,6 +75,19 @@ def create_app(service: Service) -> FastAPI:
         name = service.ready_model().config.name
         model = {"id": name, "object": "model", "created": 0, "owned_by": name}
         return {"object": "list", "data": [model]}
+
+    @app.get("/tokenizer_info")
+    async def tokenizer_info() -> dict[str, Any]:
+        text = service.ready_model().config.text
+        return {**text.special_tokens, "chat_template": text.chat_templates.get("default")}
+
+    @app.get("/api-doc/openapi.json")
+    async def description() -> Response:
+        return JSONResponse(describe_api(_VERSION))
+
+    @app.get("/docs")
+    async def documentation() -> Response:
+        return get_swagger_ui_html(openapi_url="api-doc/openapi.json", title="Plimsoll")
 
     @app.get("/metrics")
     async def scrape() -> Response:
@@ -103,6 +138,12 @@ def _info(model: Model) -> dict[str, Any]:
         "num_shard": len(config.shard_addresses),
         "memory": {term.name: term.bytes for term in model.capacity.memory},
         "memory_limit": model.capacity.memory_limit,
+        # TGI's clients expect these, though nothing here depends on them.
+        "validation_workers": 2,
+        "waiting_served_ratio": 0.3,
+        "max_waiting_tokens": 20,
+        "sha": None,
+        "docker_label": None,
         "router": "plimsoll",
         "version": _VERSION,
     }

@@ -1,17 +1,10 @@
-"""From the bytes of a body to a typed object, in bounded memory, with errors that name a field."""
+"""From a parsed body to a typed object, with errors that name a field."""
 
-import codecs
-import re
 from typing import Annotated, Any, TypeVar
 
-import orjson
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from plimsoll_router.errors import InvalidRequestError, MalformedBodyError
-
-# Two bytes of brackets become 88 of Python objects, so their number has a limit of its own.
-MAX_CONTAINERS = 32_768
-_STRING_OR_OPENING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|([\[{])', re.DOTALL)
+from plimsoll_router.errors import InvalidRequestError
 
 T = TypeVar("T")
 B = TypeVar("B", bound=BaseModel)
@@ -31,21 +24,6 @@ class Body(BaseModel):
         if isinstance(data, dict):
             return {name: data[name] for name in cls.model_fields if data.get(name) is not None}
         return data
-
-
-def parse_json(body: bytes | bytearray) -> dict[str, Any]:
-    if body.count(b"[") + body.count(b"{") > MAX_CONTAINERS:
-        count = sum(1 for match in _STRING_OR_OPENING.finditer(body) if match[1])
-        if count > MAX_CONTAINERS:
-            problem = f"The body has {count} arrays and objects. The limit is {MAX_CONTAINERS}"
-            raise InvalidRequestError(None, problem)
-    try:
-        data = orjson.loads(memoryview(body)[3 if body.startswith(codecs.BOM_UTF8) else 0 :])
-    except orjson.JSONDecodeError as error:
-        raise MalformedBodyError(f"The body is not valid JSON: {error}") from None
-    if not isinstance(data, dict):
-        raise InvalidRequestError(None, "The body must be a JSON object")
-    return data
 
 
 def parse_as(shape: type[B], data: dict[str, Any]) -> B:

@@ -47,7 +47,7 @@ class Scheduler:
         self._step_tokens = step_tokens
         self._free_slots = list(reversed(range(batch_size)))
         self._arrivals = count()
-        self._in_flight: deque[Step] = deque()
+        self.in_flight: deque[Step] = deque()
         # Open between plans too: pausing a call adds its swaps here.
         self._step = Step(0)
 
@@ -74,34 +74,35 @@ class Scheduler:
                 if sequence.finish is None:
                     insort(self.waiting, sequence, key=_SENIORITY)
 
-    def end(self, call: Call, finish: Finish) -> None:
-        """End whatever is left of a call."""
+    def end(self, call: Call, finish: Finish) -> list[Sequence]:
+        """End whatever is left of a call, and return that."""
         while call.next_sequence():
             pass
-        for sequence in call.sequences:
-            if sequence.finish is None:
-                self._release(sequence, finish)
+        left = [sequence for sequence in call.sequences if sequence.finish is None]
+        for sequence in left:
+            self._release(sequence, finish)
+        return left
 
     def plan(self) -> Step | None:
         """The next step, if there is work and room for one more in flight."""
-        if len(self._in_flight) == STEPS_IN_FLIGHT:
+        if len(self.in_flight) == STEPS_IN_FLIGHT:
             return None
         self._advance_running()
         self._admit()
         step = self._step
         if not step.token_ids:
-            assert self._in_flight or not (self.running or self.waiting), "deadlock"
+            assert self.in_flight or not (self.running or self.waiting), "deadlock"
             assert self.running or self.blocks.ledger.held == 0, "blocks have leaked"
             return None
         assert len(step.token_ids) <= self._step_tokens
         step.seal()
-        self._in_flight.append(step)
+        self.in_flight.append(step)
         self._step = Step(step.plan.number + 1)
         return step
 
     def complete(self, result: pb.StepResult) -> list[Sequence]:
         """Take in the oldest step's result. Return the sequences that have news."""
-        step = self._in_flight.popleft()
+        step = self.in_flight.popleft()
         assert result.number == step.plan.number
         for sequence, scores in zip(step.scored, result.prompt_scores, strict=True):
             assert sequence.prompt_scores is not None

@@ -18,6 +18,7 @@ class Finish(Enum):
     LENGTH = auto()
     END_TOKEN = auto()
     STOP_STRING = auto()
+    TIME_LIMIT = auto()
     CANCELLED = auto()
     ERROR = auto()
 
@@ -25,6 +26,12 @@ class Finish(Enum):
 class Prompt(NamedTuple):
     tokens: array[int]
     max_new_tokens: int
+
+
+class Grammar(NamedTuple):
+    id: int
+    syntax: str
+    source: str
 
 
 @dataclass(frozen=True)
@@ -38,6 +45,7 @@ class Work:
     end_tokens: frozenset[int] = frozenset()
     make_stop_check: Callable[[], StopCheck] | None = None
     scores_prompt: bool = False
+    grammar: Grammar | None = None
 
     @property
     def sequence_count(self) -> int:

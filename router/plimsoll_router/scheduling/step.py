@@ -11,6 +11,7 @@ class Step:
         self.is_prefill = False
         self.admitted: list[Sequence] = []
         self.sampled: list[Sequence] = []
+        self.masked: list[Sequence] = []
         self.scored: list[Sequence] = []
         # Gathered in lists, which are much quicker to append to than a message's fields.
         self.token_ids: list[int] = []
@@ -39,6 +40,8 @@ class Step:
         if samples:
             self._sampling_spans.append(len(self._spans) // 3)
             self.sampled.append(sequence)
+            if sequence.call.work.grammar is not None:
+                self.masked.append(sequence)
             sequence.pending += 1
         self._spans += sequence.slot, start, length
         sequence.computed = stop

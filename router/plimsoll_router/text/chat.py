@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
+from jinja2.meta import find_undeclared_variables
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -25,6 +26,7 @@ class Chat:
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     variables: dict[str, Any] = field(default_factory=dict)
+    tools: list[dict[str, Any]] | None = None
 
 
 class _GenerationTag(Extension):
@@ -61,6 +63,12 @@ class ChatTemplate:
             }
         except jinja2.TemplateSyntaxError as error:
             raise StartError(f"The model's chat template does not compile: {error}") from None
+        sources = config.chat_templates
+        self._for_tools = "tool_use" if "tool_use" in sources else "default"
+        source = sources.get(self._for_tools, "")
+        self.knows_tools = "tools" in find_undeclared_variables(environment.parse(source))
+        # As in the Hermes and Qwen families.
+        self.tags_tool_calls = self.knows_tools and "<tool_call>" in source
         self._special_tokens = config.special_tokens
         self._max_characters = max_characters
 
@@ -71,11 +79,18 @@ class ChatTemplate:
         if chat.continue_final_message:
             last = messages[-1]
             messages = [*messages[:-1], last | {"content": last["content"] + _END_MARK}]
-        variables = {"tools": None, "documents": None, **self._special_tokens, **chat.variables}
+        variables = {
+            "tools": chat.tools,
+            "documents": None,
+            **self._special_tokens,
+            **chat.variables,
+        }
         variables |= {"messages": messages, "add_generation_prompt": chat.add_generation_prompt}
         parts, length = [], 0
         try:
-            for part in self._templates["default"].generate(variables):
+            for part in self._templates[self._for_tools if chat.tools else "default"].generate(
+                variables
+            ):
                 parts.append(part)
                 length += len(part)
                 if length > self._max_characters:

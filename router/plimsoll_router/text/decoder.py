@@ -96,7 +96,7 @@ class TextStream:
             kept = text[len(self._tail) : end] if self._options.include_stop else text[:start]
             self._tail = ""
             return kept
-        start = min((_start_of_part(text, stop) for stop in self._options.stop), default=len(text))
+        start = min((start_of_part(text, stop) for stop in self._options.stop), default=len(text))
         self._tail = text[start:]
         return fresh if self._options.include_stop else text[:start]
 
@@ -107,7 +107,7 @@ class TextStream:
         return min(((at + len(stop), at, stop) for at, stop in places if at >= 0), default=None)
 
 
-def _start_of_part(text: str, stop: str) -> int:
+def start_of_part(text: str, stop: str) -> int:
     """Where the longest end of `text` begins that is an unfinished `stop`."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):

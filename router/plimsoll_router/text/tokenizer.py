@@ -2,9 +2,11 @@
 
 import json
 import re
+from array import array
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import tokenizers
 
@@ -12,6 +14,7 @@ import tokenizers
 _PIECE_CHARACTERS = 4096
 # A cut can add tokens that the whole text would not have. This is far more than it does.
 _TOKENS_PER_CUT = 16
+_OVERLAP_CHARACTERS = 256
 _WORD_START = re.compile(r"(?<=\S) ")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -22,6 +25,14 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+class TokenSpans(NamedTuple):
+    """Offsets are in characters."""
+
+    ids: "array[int]"
+    starts: "array[int]"
+    stops: "array[int]"
+
+
 class Tokenizer:
     def __init__(self, file: Path) -> None:
         self._inner = inner = tokenizers.Tokenizer.from_file(str(file))
@@ -30,6 +41,7 @@ class Tokenizer:
         if hasattr(inner.model, "_resize_cache"):  # by default it can reach tens of MiB
             inner.model._resize_cache(512)
         added = inner.get_added_tokens_decoder()
+        self._added_ids = frozenset(added)
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
         steps = [step.get("type") for step in decoder.get("decoders", [decoder])]
@@ -60,6 +72,39 @@ class Tokenizer:
                 break
         return self._encode(text[begin:], add_special_tokens)[-count:]
 
+    def spans(self, text: str, add_special_tokens: bool, exact_up_to: int) -> TokenSpans:
+        """Tokenize text of any length. Beyond `exact_up_to` tokens, that is done piece by piece."""
+        is_short = self.encode(text, add_special_tokens, exact_up_to) is not None
+        spans = TokenSpans(array("i"), array("i"), array("i"))
+        for start, stop in [(0, len(text))] if is_short else _pieces(text):
+            # With its surroundings, a piece gets the tokens that it has in the whole.
+            before = max(0, start - _OVERLAP_CHARACTERS)
+            (encoding,) = self._inner.encode_batch(
+                [text[before : stop + _OVERLAP_CHARACTERS]], add_special_tokens=add_special_tokens
+            )
+            is_leading = True
+            for token, (first, end), owner in zip(
+                encoding.ids, encoding.offsets, encoding.sequence_ids, strict=True
+            ):
+                if owner is None:  # added by the tokenizer
+                    first, end, is_kept = 0, 0, start == 0 if is_leading else stop == len(text)
+                else:
+                    first, end, is_leading = before + first, before + end, False
+                    is_kept = start <= first and (first < stop or stop == len(text))
+                if is_kept:
+                    spans.ids.append(token)
+                    spans.starts.append(first)
+                    spans.stops.append(end)
+        return spans
+
+    def piece(self, token: int) -> str:
+        """As the vocabulary spells it."""
+        return self._inner.id_to_token(token) or ""
+
+    def added_token(self, text: str) -> int | None:
+        token = self._inner.token_to_id(text)
+        return token if token in self._added_ids else None
+
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._inner.decode(ids, skip_special_tokens=False)
         return text
@@ -75,7 +120,7 @@ class Tokenizer:
         """Exact even for a token that is only part of a character."""
         text = self.token_text(token)
         if "\ufffd" in text:
-            piece = self._inner.id_to_token(token) or ""
+            piece = self.piece(token)
             if match := _BYTE_TOKEN.fullmatch(piece):
                 return bytes.fromhex(match[1])
             if all(character in _BYTE_OF for character in piece):

@@ -168,7 +168,9 @@ class Warmup:
     def _run_worst_steps(self, context: int) -> None:
         runner = self._runner
         for plan in self._steps.plans(context, runner.pool.blocks, runner.swap.blocks):
-            runner.run(pb.StepPlan.FromString(plan.SerializeToString())).SerializeToString()
+            # The messages take memory too, in both of their forms.
+            masks = pb.StepMasks.FromString(self._steps.masks(plan).SerializeToString()).masks
+            runner.run(pb.StepPlan.FromString(plan.SerializeToString()), masks).SerializeToString()
 
     def _release(self) -> None:
         self._device.release_graphs()

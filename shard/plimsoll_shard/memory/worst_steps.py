@@ -22,6 +22,7 @@ class WorstSteps:
             biases=[0.1] * len(biased),
             min_tokens=2**31,
             end_tokens=biased,
+            is_masked=True,
             temperature=1.5,
             top_k=vocab_size - 1,
             top_p=0.999,
@@ -54,6 +55,9 @@ class WorstSteps:
             plan.swap_out.append(copy)
             plan.swap_in.append(copy)
         yield plan
+
+    def masks(self, plan: pb.StepPlan) -> pb.StepMasks:
+        return pb.StepMasks(masks=[b"\xff" * ceil_div(self._vocab_size, 8)] * len(plan.slot_starts))
 
     def _plan(self, spans: list[tuple[int, int]], blocks: int) -> pb.StepPlan:
         """Each span is given by its end and its length."""

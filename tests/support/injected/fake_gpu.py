@@ -104,11 +104,11 @@ def patch_shard():
             memory.hold("collectives", behaviour.collectives + late)
         plain_sum(group, tensor)
 
-    def compiling_run(self, plan, plain_run=runner.Runner.run):
+    def compiling_run(self, *arguments, plain_run=runner.Runner.run):
         memory.hold("compiler", behaviour.compiler)
         behaviour.compiler = 0
         memory.hold("compiler", 0)
-        return plain_run(self, plan)
+        return plain_run(self, *arguments)
 
     opened = []
     device.open_device, Group.sum, runner.Runner.run = FakeGpu, costly_sum, compiling_run

@@ -15,7 +15,7 @@ def patch_router():
         generator = random.Random(next(seeds))
         while True:
             plan = await outbox.get()
-            if generator.random() < 0.3:
+            if hasattr(plan, "spans") and generator.random() < 0.3:
                 # Its successor may go out on the other stream, or not be planned until it is done.
                 with contextlib.suppress(TimeoutError):
                     successor = await asyncio.wait_for(outbox.get(), 0.3)

@@ -1,74 +1,21 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Iterator
-from typing import Annotated, Any
-
-from pydantic import Field, PlainValidator
+from itertools import takewhile
+from typing import Any
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.api.body import Body, Items, parse_as, refuse_unbuilt
+from plimsoll_router.api.body import parse_as
 from plimsoll_router.api.exchange import Endpoint
 from plimsoll_router.api.lazy_json import LazyText
 from plimsoll_router.api.openai import common
-from plimsoll_router.api.openai.common import FINISH_REASONS, OpenAiReply, SamplingBody
+from plimsoll_router.api.openai.chat_body import ChatBody
+from plimsoll_router.api.openai.common import FINISH_REASONS, OpenAiReply, only_constraint
+from plimsoll_router.api.openai.tool_calls import CallParser, Kind, Part
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.events import Event, Reader
 from plimsoll_router.model import Model
-from plimsoll_router.scheduling.sequence import Sequence
-from plimsoll_router.text.chat import Chat
-
-
-def _as_text(content: Any) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
-        raise ValueError("must be a string or a list of content parts")
-    for part in content:
-        if part.get("type") != "text":
-            raise ValueError(f"has a part of type {part.get('type')!r:.40}. Only text is supported")
-        if not isinstance(part.get("text"), str):
-            raise ValueError("has a text part with no string as its text")
-    return "\n".join(part["text"] for part in content)
-
-
-class Message(Body):
-    role: str
-    content: Annotated[
-        str, PlainValidator(_as_text, json_schema_input_type=str | list[dict[str, Any]])
-    ] = ""
-    name: str | None = None
-    tool_calls: Items[dict[str, Any]] | None = None
-    tool_call_id: str | None = None
-
-
-class ChatBody(SamplingBody):
-    messages: Items[Message] = Field(min_length=1)
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: int = 0
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    add_special_tokens: bool = False  # the template writes them
-    tools: Any = None
-    functions: Any = None
-    tool_choice: Any = None
-    chat_template: str | None = None
-    echo: bool = False
-
-    def chat(self) -> Chat:
-        if self.continue_final_message and self.add_generation_prompt:
-            problem = "cannot be combined with `add_generation_prompt`"
-            raise InvalidRequestError("continue_final_message", problem)
-        return Chat(
-            messages=[message.model_dump(exclude_none=True) for message in self.messages],
-            add_generation_prompt=not (
-                self.continue_final_message or self.add_generation_prompt is False
-            ),
-            continue_final_message=self.continue_final_message,
-            variables=self.chat_template_kwargs,
-        )
+from plimsoll_router.scheduling.sequence import Finish, Sequence
 
 
 class ChatReply(OpenAiReply):
@@ -78,44 +25,96 @@ class ChatReply(OpenAiReply):
 
     def __init__(self, model: Model, data: dict[str, Any]) -> None:
         body = parse_as(ChatBody, data)
-        refuse_unbuilt(body, "tools", "functions", "chat_template", "echo")
-        if body.tool_choice not in ("none", "auto"):
-            refuse_unbuilt(body, "tool_choice")
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError("top_logprobs", "needs `logprobs` to be true")
-        self._has_logprobs = body.logprobs
-        limit = body.max_completion_tokens
+        toolbox, limit = body.toolbox(model), body.max_completion_tokens
+        self._has_logprobs, self._has_tools = body.logprobs, toolbox.is_active
+        self._is_tagged = toolbox.is_active and toolbox.is_tagged
+        self._parsers: dict[int, CallParser] = {}
         request = body.to_request(
             model,
-            prompts=[body.chat()],
+            prompts=[body.chat(toolbox)],
             add_special_tokens=body.add_special_tokens,
             max_new_tokens=body.max_tokens if limit is None else limit,
             logprobs=pb.LOGPROBS_RAW if body.logprobs else pb.LOGPROBS_NONE,
             top_tokens=body.top_logprobs,
+            constraint=only_constraint(body.constraint(), toolbox.constraint()),
+            skip_special_tokens=body.skip_special_tokens and not self._is_tagged,
         )
         super().__init__(model, body, request)
 
     def whole(self, sequences: list[Sequence]) -> Any:
         return self.wrap(map(self._whole_choice, sequences), sequences)
 
+    def prediction(self, sequences: list[Sequence]) -> LazyText:
+        return LazyText(self.transcript.text(sequences[0]))
+
     def chunks(self, reader: Reader) -> Iterator[Any]:
+        sequence = reader.sequence
         for event in reader.read():
-            delta = {"content": event.text}
+            delta: dict[str, Any] = {"role": "assistant"} if reader.count <= 1 else {}
+            parser = None
+            if self._has_tools:
+                parser = self._parsers.setdefault(sequence.index, CallParser(self._is_tagged))
+                delta |= self._tool_delta(sequence, parser, event)
+            else:
+                delta["content"] = event.text
             choice = {
-                "index": reader.sequence.index,
-                "delta": {"role": "assistant", **delta} if reader.count <= 1 else delta,
+                "index": sequence.index,
+                "delta": delta,
                 "logprobs": {"content": [self._logprob(event)]} if event.score else None,
-                "finish_reason": FINISH_REASONS.get(event.finish),
+                "finish_reason": _finish_reason(event.finish, parser),
             }
             yield self.chunk(choice, reader)
 
+    def _tool_delta(self, sequence: Sequence, parser: CallParser, event: Event) -> dict[str, Any]:
+        delta: dict[str, Any] = {}
+        calls: dict[int, dict[str, Any]] = {}
+        for kind, text in parser.feed(event.text, is_last=event.finish is not None):
+            index = parser.begun - 1
+            if kind is Kind.WORDS:
+                delta["content"] = delta.get("content", "") + text
+            elif kind is Kind.NAME:
+                calls[index] = {"index": index, **self._call(sequence, index, text, "")}
+            elif kind is Kind.ARGUMENTS:
+                call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
+                call["function"]["arguments"] += text
+        return delta | ({"tool_calls": list(calls.values())} if calls else {})
+
     def _whole_choice(self, sequence: Sequence) -> dict[str, Any]:
+        message = {"role": "assistant", "content": LazyText(self.transcript.text(sequence))}
+        choice: dict[str, Any] = {"index": sequence.index, "message": message}
+        parser = CallParser(self._is_tagged) if self._has_tools else None
+        if parser is not None:
+            has_words = Kind.WORDS in {part.kind for part in self._parts(sequence, parser)}
+            words = (text for kind, text in self._parts(sequence) if kind is Kind.WORDS)
+            choice["message"]["content"] = (
+                LazyText(words) if has_words or not parser.begun else None
+            )
+            # A call that the token limit cut off would not parse, so it is left out.
+            if parser.completed:
+                choice["message"]["tool_calls"] = self._calls(sequence, parser.completed)
         logprobs = {"content": map(self._logprob, self.transcript.tokens(sequence))}
+        choice["logprobs"] = logprobs if self._has_logprobs else None
+        return choice | {"finish_reason": _finish_reason(sequence.finish, parser)}
+
+    def _parts(self, sequence: Sequence, parser: CallParser | None = None) -> Iterator[Part]:
+        parser = parser or CallParser(self._is_tagged)
+        for event in self.transcript.reader(sequence).read():
+            yield from parser.feed(event.text, is_last=event.finish is not None)
+
+    def _calls(self, sequence: Sequence, count: int) -> Iterator[dict[str, Any]]:
+        parts = self._parts(sequence)
+        for index in range(count):
+            name = next(text for kind, text in parts if kind is Kind.NAME)
+            arguments = takewhile(lambda part: part.kind is Kind.ARGUMENTS, parts)
+            yield self._call(sequence, index, name, LazyText(part.text for part in arguments))
+
+    def _call(self, sequence: Sequence, index: int, name: str, arguments: Any) -> dict[str, Any]:
         return {
-            "index": sequence.index,
-            "message": {"role": "assistant", "content": LazyText(self.transcript.text(sequence))},
-            "logprobs": logprobs if self._has_logprobs else None,
-            "finish_reason": FINISH_REASONS[sequence.finish],
+            "id": f"call_{self.id[-16:]}_{sequence.index}_{index}",
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
         }
 
     def _logprob(self, event: Event) -> dict[str, Any]:
@@ -127,6 +126,11 @@ class ChatReply(OpenAiReply):
     def _describe(self, token: int, logprob: float) -> dict[str, Any]:
         raw = self.model.tokenizer.token_bytes(token)
         return {"token": raw.decode(errors="replace"), "logprob": logprob, "bytes": list(raw)}
+
+
+def _finish_reason(finish: Finish | None, parser: CallParser | None) -> str | None:
+    has_called = parser is not None and parser.completed and finish is Finish.END_TOKEN
+    return "tool_calls" if has_called else FINISH_REASONS.get(finish)
 
 
 _FIELD_NAMES = common.FIELD_NAMES | {"prompts": "messages", "top_tokens": "top_logprobs"}

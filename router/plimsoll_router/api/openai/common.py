@@ -2,15 +2,18 @@
 
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from pydantic import field_validator
 
 from plimsoll_router import errors
 from plimsoll_router.api.body import Body, Items, refuse_unbuilt
-from plimsoll_router.api.exchange import Dialect, Reply
+from plimsoll_router.api.exchange import Dialect
+from plimsoll_router.api.reply import Reply
 from plimsoll_router.events import Reader
+from plimsoll_router.grammar import constraint
+from plimsoll_router.grammar.constraint import Constraint
 from plimsoll_router.model import Model
 from plimsoll_router.request import GenerationRequest
 from plimsoll_router.scheduling.sequence import Finish, Sequence
@@ -46,6 +49,22 @@ def describe_error(error: errors.CallError, names: Mapping[str, str]) -> tuple[i
 DIALECT = Dialect(describe_error, end_of_stream=b"data: [DONE]\n\n")
 
 
+_CONSTRAINTS: dict[str, Callable[[str, Any], Constraint]] = {
+    "json": constraint.from_schema,
+    "json_object": lambda field, _: constraint.any_object(field),
+    "regex": constraint.from_regex,
+    "choice": constraint.from_choices,
+    "grammar": constraint.from_grammar,
+}
+
+
+def only_constraint(*candidates: Constraint | None) -> Constraint | None:
+    first, second, *_ = [*filter(None, candidates), None, None]
+    if first and second:
+        raise errors.InvalidRequestError(first.field, f"cannot be combined with `{second.field}`")
+    return first
+
+
 class StreamOptions(Body):
     include_usage: bool = False
     continuous_usage_stats: bool = False
@@ -74,11 +93,11 @@ class SamplingBody(Body):
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
     response_format: dict[str, Any] | None = None
-    structured_outputs: Any = None
-    guided_json: Any = None
-    guided_regex: Any = None
-    guided_choice: Any = None
-    guided_grammar: Any = None
+    structured_outputs: dict[str, Any] = {}
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
     use_beam_search: bool = False
     bad_words: Any = None
     allowed_token_ids: Any = None
@@ -95,12 +114,24 @@ class SamplingBody(Body):
             raise ValueError(f"takes at most {MAX_LISTED_TOKENS} entries. Given: {len(value)}")
         return {} if value == [] else value
 
+    def constraint(self) -> Constraint | None:
+        """From OpenAI's field, TGI's form of it, or vLLM's newer or older fields."""
+        found = []
+        if self.response_format is not None:
+            found.append(constraint.from_typed_value("response_format", self.response_format))
+        for kind, make in _CONSTRAINTS.items():
+            if (value := getattr(self, f"guided_{kind}", None)) is not None:
+                found.append(make(f"guided_{kind}", value))
+        for kind, value in self.structured_outputs.items():
+            if value is not None and value is not False:
+                field = f"structured_outputs.{kind[:64]}"
+                if kind not in _CONSTRAINTS:
+                    raise errors.InvalidRequestError(field, "is not supported")
+                found.append(_CONSTRAINTS[kind](field, value))
+        return only_constraint(*found)
+
     def to_request(self, model: Model, **specifics: Any) -> GenerationRequest:
         refuse_unbuilt(self, "use_beam_search", "bad_words", "allowed_token_ids")
-        refuse_unbuilt(self, "structured_outputs", "guided_json", "guided_regex")
-        refuse_unbuilt(self, "guided_choice", "guided_grammar")
-        if self.response_format != {"type": "text"}:
-            refuse_unbuilt(self, "response_format")
 
         def setting(name: str, fallback: float | None = None) -> Any:
             given = getattr(self, name)
@@ -108,6 +139,7 @@ class SamplingBody(Body):
                 model.config.text.sampling_defaults.get(name, fallback) if given is None else given
             )
 
+        specifics.setdefault("skip_special_tokens", self.skip_special_tokens)
         top_k = setting("top_k")
         return GenerationRequest(
             choices=self.n,
@@ -127,7 +159,6 @@ class SamplingBody(Body):
             include_stop=self.include_stop_str_in_output,
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
-            skip_special_tokens=self.skip_special_tokens,
             **specifics,
         )
 
@@ -140,8 +171,9 @@ class OpenAiReply(Reply):
     def __init__(self, model: Model, body: SamplingBody, request: GenerationRequest) -> None:
         super().__init__(model, request, body.stream)
         self._stream_options = body.stream_options
+        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._envelope = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "id": self.id,
             "object": self.chunk_kind if body.stream else self.whole_kind,
             "created": int(time.time()),
             "model": model.config.name,

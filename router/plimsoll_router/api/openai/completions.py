@@ -71,6 +71,7 @@ class CompletionReply(OpenAiReply):
             top_tokens=body.logprobs or 0,
             scores_prompt=body.echo and self._has_logprobs,
             echoes=body.echo,
+            constraint=body.constraint(),
         )
         super().__init__(model, body, request)
         self._offsets: dict[int, int] = {}  # how much of each choice has been streamed

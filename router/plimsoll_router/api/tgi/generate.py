@@ -1,4 +1,4 @@
-"""`/generate` and `/generate_stream`."""
+"""`/generate`, `/generate_stream` and `/`."""
 
 from collections.abc import Iterator, Mapping
 from statistics import fmean
@@ -6,8 +6,10 @@ from typing import Any
 
 from plimsoll_router import errors
 from plimsoll_router.api.body import parse_as
-from plimsoll_router.api.exchange import Dialect, Endpoint, Reply
+from plimsoll_router.api.client import Client
+from plimsoll_router.api.exchange import Dialect, Endpoint
 from plimsoll_router.api.lazy_json import LazyText
+from plimsoll_router.api.reply import Reply
 from plimsoll_router.api.tgi.schema import FIELD_NAMES, GenerateBody
 from plimsoll_router.engine import Generation
 from plimsoll_router.events import Event, Reader
@@ -35,17 +37,24 @@ def describe_error(error: errors.CallError, names: Mapping[str, str]) -> tuple[i
     return status, {"error": prefix + error.message(names), "error_type": error.kind}
 
 
+DIALECT = Dialect(describe_error)
+
+
 class GenerateReply(Reply):
-    def __init__(self, model: Model, body: GenerateBody, is_streamed: bool) -> None:
+    def __init__(
+        self, model: Model, body: GenerateBody, is_streamed: bool, echoes_by_default: bool = False
+    ) -> None:
         given = body.parameters
-        self._echoes = bool(given.return_full_text)
+        self._echoes = (
+            echoes_by_default if given.return_full_text is None else given.return_full_text
+        )
         self._has_details = given.details or given.decoder_input_details
         super().__init__(model, body.to_request(is_streamed, self._echoes), is_streamed)
 
-    def headers(self, generation: Generation, received_at: float) -> dict[str, str]:
-        config = self.model.config
+    def headers(self, generation: Generation, client: Client) -> dict[str, str]:
+        received_at = client.received_at
         headers: dict[str, object] = {
-            "x-compute-type": f"{len(config.shard_addresses)}-{config.device}",
+            "x-compute-type": client.service.config.compute_type,
             "x-compute-characters": self.request.characters,
         }
         if not self.is_streamed:
@@ -75,6 +84,9 @@ class GenerateReply(Reply):
                     for other in others
                 )
         return reply
+
+    def prediction(self, sequences: list[Sequence]) -> LazyText:
+        return self._text(_best_first(sequences)[0])
 
     def chunks(self, reader: Reader) -> Iterator[Any]:
         sequence = reader.sequence
@@ -136,12 +148,24 @@ def _best_first(sequences: list[Sequence]) -> list[Sequence]:
     return sorted(sequences, key=lambda s: -fmean(s.scores.logprobs) if s.scores else 0)
 
 
+class _RootReply(GenerateReply):
+    """At `/`, the text repeats its prompt by default, and a unary reply is a list of one."""
+
+    def __init__(self, model: Model, data: dict[str, Any]) -> None:
+        body = parse_as(GenerateBody, data)
+        super().__init__(model, body, body.stream, echoes_by_default=True)
+
+    def whole(self, sequences: list[Sequence]) -> Any:
+        return [super().whole(sequences)]
+
+
 def _endpoint(is_streamed: bool) -> Endpoint:
     def translate(model: Model, data: dict[str, Any]) -> Reply:
         return GenerateReply(model, parse_as(GenerateBody, data), is_streamed)
 
-    return Endpoint(Dialect(describe_error), FIELD_NAMES, translate)
+    return Endpoint(DIALECT, FIELD_NAMES, translate)
 
 
 GENERATE = _endpoint(is_streamed=False)
 GENERATE_STREAM = _endpoint(is_streamed=True)
+ROOT = Endpoint(DIALECT, FIELD_NAMES, _RootReply)

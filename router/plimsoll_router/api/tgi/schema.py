@@ -7,6 +7,7 @@ from pydantic import Field
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.api.body import Body, Items, refuse_unbuilt
 from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.grammar.constraint import from_typed_value
 from plimsoll_router.request import GenerationRequest
 
 FIELD_NAMES = {
@@ -51,7 +52,7 @@ class GenerateBody(Body):
 
     def to_request(self, is_streamed: bool, echoes: bool) -> GenerationRequest:
         given = self.parameters
-        refuse_unbuilt(given, "grammar", "watermark", "adapter_id")
+        refuse_unbuilt(given, "watermark", "adapter_id")
         if given.best_of > 1 and (is_streamed or given.seed is not None or not given.samples):
             raise InvalidRequestError("choices", "above 1 needs sampling, no seed and no stream")
         if given.decoder_input_details and is_streamed:
@@ -69,6 +70,9 @@ class GenerateBody(Body):
             seed=given.seed,
             repetition_penalty=given.repetition_penalty,
             share_penalty=given.frequency_penalty,
+            constraint=None
+            if given.grammar is None
+            else from_typed_value("grammar", given.grammar),
             stop=given.stop,
             include_stop=True,
             logprobs=pb.LOGPROBS_PROCESSED if is_scored else pb.LOGPROBS_NONE,

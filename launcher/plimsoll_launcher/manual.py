@@ -1,0 +1,42 @@
+"""Prints docs/configuration.md, so that it cannot drift from the settings."""
+
+from plimsoll_launcher.settings import Settings, Topic, flag, spelling, variables
+
+_INTRODUCTION = """# Configuration
+
+<!-- Generated from the settings by `make docs`. -->
+
+These are the settings of `plimsoll serve`, whose second name is `text-generation-launcher`. A flag
+wins over its variable, and an empty value counts as unset. In a variable, a switch takes `true`,
+`false`, `1` or `0`, in any case. Sizes are `24GiB` or `24Gi` (powers of 1,024), `24GB` or `24G`
+(powers of 1,000), or bytes. The `tcp://...` that Kubernetes puts in a `*_PORT` variable is
+ignored. `HF_HOME` and `HF_HUB_OFFLINE` work as they do in `huggingface_hub`.
+"""
+
+
+def _row(name: str) -> str:
+    how, field = spelling(name), Settings.model_fields[name]
+    flags = [flag(name), how.short_flag, field.default is True and f"--no-{flag(name)[2:]}"]
+    cells = [
+        ", ".join(f"`{each}`" for each in flags if each and how.has_flag),
+        ", ".join(f"`{each}`" for each in variables(name)),
+        str(field.description),
+    ]
+    if how.harmless:
+        cells[-1] += f" `{how.harmless[0]}` is let through."
+    if field.default is not None and field.default is not False and field.default != []:
+        cells[-1] += f" Default: `{'true' if field.default is True else field.default}`."
+    return f"| {' | '.join(cells)} |"
+
+
+def manual() -> str:
+    lines = [_INTRODUCTION]
+    for topic in Topic:
+        lines += [f"## {topic.value}", "", "| Flag | Variable | Meaning |", "|---|---|---|"]
+        lines += [_row(name) for name in Settings.model_fields if spelling(name).topic is topic]
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(manual(), end="")

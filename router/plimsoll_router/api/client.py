@@ -1,0 +1,79 @@
+"""The far end of one HTTP call: writing to it in small pieces, and noticing when it has gone."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+from starlette.types import Receive, Send
+
+from plimsoll_router.api import lazy_json
+from plimsoll_router.byte_budget import WRITE_BYTES
+from plimsoll_router.engine import Generation, HungUpError
+from plimsoll_router.service import Service
+
+
+class Client:
+    def __init__(self, service: Service, receive: Receive, send: Send) -> None:
+        self.service = service
+        self.received_at = time.monotonic()
+        self.has_started = False
+        # To be failed if it hangs up.
+        self.generations: list[Generation] = []
+        self._receive, self._send = receive, send
+        self._has_hung_up = False
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """For once the body has been read."""
+
+        async def notice_hang_up() -> None:
+            while (await self._receive())["type"] != "http.disconnect":
+                pass
+            self._has_hung_up = True
+            for generation in self.generations:
+                generation.fail(HungUpError())
+
+        watcher = asyncio.create_task(notice_hang_up())
+        try:
+            yield
+        finally:
+            watcher.cancel()
+            self.generations.clear()
+
+    async def start(self, status: int, headers: dict[str, str]) -> None:
+        self.has_started = True
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self._send({"type": "http.response.start", "status": status, "headers": encoded})
+
+    async def write(self, pieces: Iterable[bytes], is_last: bool = False) -> None:
+        buffer = bytearray()
+        for piece in pieces:
+            buffer += piece
+            if len(buffer) >= WRITE_BYTES:
+                await self._send({"type": "http.response.body", "body": buffer, "more_body": True})
+                buffer = bytearray()
+                await asyncio.sleep(0)  # a long reply must not hold up the steps
+                if self._has_hung_up:
+                    raise HungUpError
+        await self._send({"type": "http.response.body", "body": buffer, "more_body": not is_last})
+
+    async def write_json(self, status: int, headers: dict[str, str], value: Any) -> None:
+        pieces, head = lazy_json.pieces(value), bytearray()
+        for piece in pieces:
+            head += piece
+            if len(head) >= WRITE_BYTES:
+                break
+        else:
+            headers = headers | {"content-length": str(len(head))}
+        await self.start(status, {"content-type": "application/json"} | headers)
+        await self.write(chain([bytes(head)], pieces), is_last=True)
+
+
+def as_events(values: Iterable[Any]) -> Iterator[bytes]:
+    for value in values:
+        yield b"data: "
+        yield from lazy_json.pieces(value)
+        yield b"\n\n"

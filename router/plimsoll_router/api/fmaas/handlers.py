@@ -1,0 +1,179 @@
+"""The four RPCs.
+
+Each is served as a stream of raw messages, which looks the same on the wire. That way the router
+decides when a message is read, parses it off the event loop, and knows when a reply has left.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+
+from plimsoll_proto import generation_pb2 as fmaas
+from plimsoll_router import errors
+from plimsoll_router.api.fmaas.translation import FIELD_NAMES, Generate, Translation, tokenize
+from plimsoll_router.byte_budget import CALL_BYTES, Charge
+from plimsoll_router.engine import Generation, HungUpError
+from plimsoll_router.model import Model
+from plimsoll_router.scheduling.sequence import Finish
+from plimsoll_router.service import Service
+
+log = logging.getLogger(__name__)
+
+M = TypeVar("M", bound=Message)
+T = TypeVar("T")
+
+SERVICE_NAME = fmaas.DESCRIPTOR.services_by_name["GenerationService"].full_name
+# A message's size is not known until it is whole, so each read is charged the most it could be.
+_READS_AT_ONCE = 8
+_STATUSES = {
+    errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.NotReadyError: grpc.StatusCode.UNAVAILABLE,
+    errors.CallError: grpc.StatusCode.INTERNAL,
+}
+
+
+class _Rpc:
+    def __init__(self, service: Service, context: Any, reads: asyncio.Semaphore) -> None:
+        self.config = service.config.grpc
+        self.model = service.ready_model()
+        self._service, self._context, self._reads = service, context, reads
+        self._received_at = time.monotonic()
+
+    def charge(self) -> Charge:
+        return Charge(self._service.budget)
+
+    async def read(self, kind: type[M], translate: Callable[[Model, M], T]) -> T:
+        config = self._service.config
+        with self.charge() as charge:
+            charge.add(CALL_BYTES)
+            async with self._reads:
+                with self.charge() as while_reading:
+                    while_reading.add(config.caps.payload_limit)
+                    async with asyncio.timeout(config.client_timeout):
+                        data = await self._context.read()
+            if not isinstance(data, bytes):
+                raise errors.MalformedBodyError("The call has no request message")
+            charge.add(len(data))
+
+            def parse() -> T:
+                try:
+                    message = kind.FromString(data)
+                except DecodeError:
+                    raise errors.MalformedBodyError(f"This is not a {kind.__name__}") from None
+                return translate(self.model, message)
+
+            return await self._service.prepare(len(data), parse)
+
+    async def write(self, data: bytes) -> None:
+        with self.charge() as charge:
+            charge.add(2 * len(data))  # gRPC makes a copy
+            try:
+                async with asyncio.timeout(self._service.config.client_timeout):
+                    await self._context.write(data)
+            except (grpc.aio.InternalError, asyncio.InvalidStateError):
+                raise HungUpError from None
+
+    async def translate(self, kind: type[Generate]) -> Translation:
+        self.model.engine.check_room()
+        return await self.read(kind, lambda model, given: Translation(model, self.config, given))
+
+    @contextmanager
+    def generate(self, call: Translation, is_streamed: bool) -> Iterator[Generation]:
+        assert call.request is not None
+        with self.model.engine.generate(call.request, is_streamed) as generation:
+            timer = None
+            if call.time_limit:
+                left = self._received_at + call.time_limit - time.monotonic()
+                loop = asyncio.get_running_loop()
+                timer = loop.call_later(left, generation.cut_short, Finish.TIME_LIMIT)
+            try:
+                yield generation
+            finally:
+                if timer is not None:
+                    timer.cancel()
+
+
+async def _generate(rpc: _Rpc) -> None:
+    call = await rpc.translate(fmaas.BatchedGenerationRequest)
+    if call.request is None:
+        return await rpc.write(b"")
+    with rpc.generate(call, is_streamed=False) as generation, rpc.charge() as charge:
+        parts = []
+        for sequence in await generation.result():
+            # Messages laid end to end are one message with their repeated fields joined.
+            single = fmaas.BatchedGenerationResponse(responses=[call.whole(sequence)])
+            parts.append(single.SerializeToString())
+            del single
+            charge.add(len(parts[-1]))
+            await asyncio.sleep(0)
+        return await rpc.write(b"".join(parts))
+
+
+async def _generate_stream(rpc: _Rpc) -> None:
+    call = await rpc.translate(fmaas.SingleGenerationRequest)
+    with rpc.generate(call, is_streamed=True) as generation:
+        (sequence,) = generation.call.sequences
+        reader, is_open = call.transcript.reader(sequence), False
+        if not sequence.call.work.scores_prompt:
+            generation.nudge()  # the first message need not wait for the prompt to be computed
+        async for _ in generation.updates():
+            if not is_open:
+                is_open = True
+                await rpc.write(call.opening(sequence).SerializeToString())
+            for response in call.deltas(reader):
+                await rpc.write(response.SerializeToString())
+
+
+async def _tokenize(rpc: _Rpc) -> None:
+    await rpc.write(await rpc.read(fmaas.BatchedTokenizeRequest, tokenize))
+
+
+async def _model_info(rpc: _Rpc) -> None:
+    await rpc.read(fmaas.ModelInfoRequest, lambda *_: None)
+    context = rpc.model.limits.max_total_tokens
+    most = min(rpc.config.max_new_tokens, context - 1)
+    info = fmaas.ModelInfoResponse(max_sequence_length=context, max_new_tokens=most)
+    await rpc.write(info.SerializeToString())
+
+
+def create_handler(service: Service) -> grpc.GenericRpcHandler:
+    reads = asyncio.Semaphore(_READS_AT_ONCE)
+
+    def handler(method: Callable[[_Rpc], Awaitable[None]], generates: bool = False) -> Any:
+        async def handle(_: object, context: Any) -> None:
+            metadata = dict(context.invocation_metadata())
+            if not service.is_authorised(metadata.get("authorization", "").encode()):
+                await context.abort(
+                    grpc.StatusCode.UNAUTHENTICATED, "The API key is missing or wrong"
+                )
+            if correlation := metadata.get("x-correlation-id"):
+                log.info(f"gRPC call with x-correlation-id {correlation[:128]!r}")
+            try:
+                with service.count_call() if generates else nullcontext():
+                    await method(_Rpc(service, context, reads))
+                return
+            except errors.CallError as error:
+                status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
+                details = error.with_traceback(None).message(FIELD_NAMES)
+            except TimeoutError:
+                status, details = grpc.StatusCode.CANCELLED, "The client stalled (--client-timeout)"
+            except HungUpError:
+                return
+            await context.abort(status, details)
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+    methods = {
+        "Generate": handler(_generate, generates=True),
+        "GenerateStream": handler(_generate_stream, generates=True),
+        "Tokenize": handler(_tokenize),
+        "ModelInfo": handler(_model_info),
+    }
+    return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)

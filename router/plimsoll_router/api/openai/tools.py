@@ -1,0 +1,174 @@
+"""Tools: how the model is told of them, and the grammar that keeps its calls to their schemas.
+
+A call is always written `{"name": ..., "arguments": {...}}`, inside `<tool_call>` tags if the
+model's template uses those. Llama 3 says "parameters" for "arguments", and may.
+"""
+
+import json
+from typing import Any, Literal
+
+from pydantic import Field, field_validator, model_validator
+
+from plimsoll_router.api.body import Body
+from plimsoll_router.api.openai.tool_calls import CLOSING_TAG, OPENING_TAG, UNTAGGED_START
+from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.grammar.constraint import Constraint, json_rule, literal
+from plimsoll_router.json_input import parse_json
+from plimsoll_router.model import Model
+
+MAX_TOOLS = 128
+_INSTRUCTION = (
+    'To call one of these functions, reply only with {"name": its name, "arguments": an object}:'
+)
+
+
+class Function(Body):
+    name: str = Field(pattern=r"^[\w.:\- ]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    arguments: dict[str, Any] | None = Field(None, description="TGI's name for `parameters`.")
+
+    @property
+    def schema_of_arguments(self) -> dict[str, Any]:
+        schema = self.parameters or self.arguments or {"properties": {}}
+        if schema.get("type", "object") != "object":
+            raise InvalidRequestError(
+                "tools", f"has {self.name}, whose parameters are not an object"
+            )
+        # A function takes no argument that it does not name, unless its schema says so.
+        closed = {"additionalProperties": False} if "properties" in schema else {}
+        return {"type": "object", **closed, **schema}
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+    # Templates print a tool as it was sent, so its keys have to stay in their order.
+    _as_sent: dict[str, Any]
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_as_sent(cls, data: Any, validate: Any) -> Any:
+        tool = validate(data)
+        tool._as_sent = data
+        return tool
+
+    @property
+    def as_sent(self) -> dict[str, Any]:
+        return self._as_sent
+
+
+class PastFunction(Body):
+    name: str
+    arguments: str | dict[str, Any] = {}
+
+    @field_validator("arguments")
+    @classmethod
+    def _as_object(cls, value: str | dict[str, Any]) -> dict[str, Any]:
+        """The API has a string where templates expect an object."""
+        try:
+            return parse_json(value.encode() or b"{}") if isinstance(value, str) else value
+        except InvalidRequestError:
+            raise ValueError("must hold a JSON object") from None
+
+
+class PastCall(Body):
+    id: str | int | None = None
+    type: str = "function"
+    function: PastFunction
+
+
+class Toolbox:
+    def __init__(
+        self,
+        model: Model,
+        tools: list[Tool],
+        choice: str | dict[str, Any] | None,
+        is_parallel: bool,
+    ) -> None:
+        self._model = model
+        self._tools = tools
+        self._is_parallel = is_parallel
+        self.is_optional = choice in (None, "auto")
+        self._callable = self._choose(choice)
+
+    @property
+    def is_active(self) -> bool:
+        return bool(self._callable)
+
+    @property
+    def is_tagged(self) -> bool:
+        return self._model.chat.tags_tool_calls
+
+    @property
+    def for_template(self) -> list[dict[str, Any]] | None:
+        is_shown = self.is_active and self._model.chat.knows_tools
+        return [tool.as_sent for tool in self._tools] if is_shown else None
+
+    def adapt(self, messages: list[dict[str, Any]], prompt: str | None) -> list[dict[str, Any]]:
+        """Put into the messages' text whatever the model's template would not show."""
+        knows_tools = self._model.chat.knows_tools
+        for message in messages:
+            for call in () if knows_tools else message.get("tool_calls", ()):
+                message["content"] += _to_json(call["function"])
+        if self.is_active and (prompt or not knows_tools):
+            listed = [] if knows_tools else [tool.as_sent["function"] for tool in self._callable]
+            asker = next((m for m in reversed(messages) if m["role"] == "user"), messages[-1])
+            asker["content"] += "\n".join(["\n", prompt or _INSTRUCTION, *map(_to_json, listed)])
+        return messages
+
+    def constraint(self) -> Constraint | None:
+        if not self.is_active:
+            return None
+        calls = [f"call_{index}" for index in range(len(self._callable))]
+        rules = [*self._framing(), f"call: {' | '.join(calls)}"]
+        for call, tool in zip(calls, self._callable, strict=True):
+            name = f"{UNTAGGED_START}: {_to_json(tool.function.name)}, "
+            heads = " | ".join(literal(f'{name}"{key}": ') for key in ("arguments", "parameters"))
+            rules.append(f'{call}: ({heads}) {call}_arguments "}}"')
+            rules.append(
+                f"{call}_arguments: {json_rule('tools', tool.function.schema_of_arguments)}"
+            )
+        return Constraint("tools", "lark", "\n".join(rules))
+
+    def _framing(self) -> list[str]:
+        """The rules around `call`."""
+        anything = "ANY: /(?s:.*)/"
+        if not self.is_tagged:
+            words = f"WORDS: ANY & ~(/\\s*/ {literal(UNTAGGED_START)} ANY)"
+            spaced = ["start: WORDS | /\\s*/ call", anything, words]
+            return spaced if self.is_optional else ["start: call"]
+        opening, closing = self._tag(OPENING_TAG), self._tag(CLOSING_TAG)
+        rules = [f'body: "\\n"? call "\\n"? {closing}', f'more: "\\n"? {opening} body']
+        calls = "body more*" if self._is_parallel else "body"
+        if not self.is_optional:
+            return [f"start: {opening} {calls if len(self._callable) > 1 else 'body'}", *rules]
+        # A tag that is plain text has to end the words before it, which only a lazy rule does.
+        lead = f"lead[lazy]: ANY {opening}" if opening.startswith('"') else f"lead: ANY {opening}"
+        return [f"start: ANY | lead {calls}", lead, anything, *rules]
+
+    def _tag(self, text: str) -> str:
+        token = self._model.tokenizer.added_token(text)
+        return literal(text) if token is None else f"<[{token}]>"
+
+    def _choose(self, choice: str | dict[str, Any] | None) -> list[Tool]:
+        by_name = {tool.function.name: tool for tool in self._tools}
+        if not len(by_name) == len(self._tools) <= MAX_TOOLS:
+            raise InvalidRequestError("tools", f"takes at most {MAX_TOOLS}, with different names")
+        if choice == "none":
+            return []
+        if self.is_optional or (choice == "required" and self._tools):
+            return self._tools
+        function = choice.get("function") if isinstance(choice, dict) else {"name": choice}
+        name = function.get("name") if isinstance(function, dict) else None
+        if not isinstance(name, str) or name not in by_name:
+            problem = "must be none, auto, required with some `tools`, or name one of them"
+            raise InvalidRequestError("tool_choice", problem)
+        return [by_name[name]]
+
+
+def _to_json(value: Any) -> str:
+    try:
+        return json.dumps(value, ensure_ascii=False)
+    except RecursionError:
+        raise InvalidRequestError(None, "A tool or its arguments are nested too deeply") from None

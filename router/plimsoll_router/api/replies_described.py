@@ -1,0 +1,200 @@
+"""The shapes of replies, for the OpenAPI description. The replies themselves are written lazily."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class TgiError(BaseModel):
+    error: str
+    error_type: str
+
+
+class OpenAiErrorFields(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: int
+
+
+class OpenAiError(BaseModel):
+    error: OpenAiErrorFields
+
+
+class PrefillToken(BaseModel):
+    id: int
+    text: str
+    logprob: float | None
+
+
+class Token(PrefillToken):
+    logprob: float
+    special: bool
+
+
+class Summary(BaseModel):
+    finish_reason: Literal["length", "eos_token", "stop_sequence"]
+    generated_tokens: int
+    seed: int | None
+
+
+class SequenceDetails(Summary):
+    prefill: list[PrefillToken]
+    tokens: list[Token]
+    top_tokens: list[list[Token]] = []
+
+
+class BestOfSequence(SequenceDetails):
+    generated_text: str
+
+
+class Details(SequenceDetails):
+    best_of_sequences: list[BestOfSequence] = []
+
+
+class GenerateResponse(BaseModel):
+    generated_text: str
+    details: Details | None = None
+
+
+class StreamDetails(Summary):
+    input_length: int
+
+
+class StreamResponse(BaseModel):
+    index: int
+    token: Token
+    top_tokens: list[Token] = []
+    generated_text: str | None
+    details: StreamDetails | None
+
+
+class Predictions(BaseModel):
+    predictions: list[str]
+
+
+class TokenSpan(BaseModel):
+    id: int
+    text: str
+    start: int
+    stop: int
+
+
+class TokenCount(BaseModel):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+
+
+class ChatTokens(BaseModel):
+    tokenize_response: list[TokenSpan]
+    templated_text: str
+
+
+class Detokenized(BaseModel):
+    prompt: str
+
+
+class Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: dict[Literal["cached_tokens"], int]
+
+
+class Envelope(BaseModel):
+    id: str
+    object: str
+    created: int
+    model: str
+    system_fingerprint: str
+    usage: Usage | None = None
+
+
+class Choice(BaseModel):
+    index: int
+    finish_reason: Literal["stop", "length", "tool_calls"] | None
+
+
+class CompletionLogprobs(BaseModel):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class CompletionChoice(Choice):
+    text: str
+    logprobs: CompletionLogprobs | None
+
+
+class Completion(Envelope):
+    choices: list[CompletionChoice]
+
+
+class TopLogprob(BaseModel):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChatLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ToolCall(BaseModel):
+    """In a stream, only the first part of each call has its id, type and name."""
+
+    index: int = 0
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: dict[Literal["name", "arguments"], str]
+
+
+class AssistantMessage(BaseModel):
+    role: Literal["assistant"] = "assistant"
+    content: str | None = None
+    tool_calls: list[ToolCall] = []
+
+
+class ChatChoice(Choice):
+    message: AssistantMessage
+    logprobs: dict[Literal["content"], list[ChatLogprob]] | None
+
+
+class ChatCompletion(Envelope):
+    choices: list[ChatChoice]
+
+
+class ChatDelta(Choice):
+    delta: AssistantMessage
+    logprobs: dict[Literal["content"], list[ChatLogprob]] | None
+
+
+class ChatChunk(Envelope):
+    choices: list[ChatDelta]
+
+
+class ServedModel(BaseModel):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+
+
+class Models(BaseModel):
+    object: Literal["list"]
+    data: list[ServedModel]
+
+
+class Info(BaseModel):
+    """The limits that requests are held to, the rest of TGI's fields, and memory by term."""
+
+    model_config = ConfigDict(extra="allow", protected_namespaces=())
+
+    model_id: str
+    max_concurrent_requests: int
+    max_input_tokens: int
+    max_total_tokens: int
+    max_batch_total_tokens: int
+    memory: dict[str, int]

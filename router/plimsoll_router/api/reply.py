@@ -1,0 +1,98 @@
+"""What an API makes of a body. It keeps none of the body, and writes JSON that may be lazy."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from plimsoll_router.api.client import Client, as_events
+from plimsoll_router.byte_budget import CALL_BYTES, Charge
+from plimsoll_router.engine import Generation
+from plimsoll_router.events import Reader, Transcript
+from plimsoll_router.model import Model
+from plimsoll_router.request import GenerationRequest
+from plimsoll_router.scheduling.sequence import Sequence
+
+_EVENT_STREAM = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+# Proxies give up on a stream that is silent, as one in the queue is, often after 30 seconds.
+_KEEP_ALIVE_SECONDS = 15
+
+
+class Answer(Protocol):
+    async def deliver(self, client: Client) -> bool:
+        """Return whether this began a stream, which the caller then ends."""
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """An answer that needs no generating, and holds `bytes` until it has been sent."""
+
+    value: Any
+    bytes: int
+
+    async def deliver(self, client: Client) -> bool:
+        with Charge(client.service.budget) as charge:
+            charge.add(CALL_BYTES + self.bytes)
+            await client.write_json(200, {}, self.value)
+        return False
+
+
+class Reply(ABC):
+    def __init__(self, model: Model, request: GenerationRequest, is_streamed: bool) -> None:
+        self.model = model
+        self.is_streamed = is_streamed
+        self.request = model.validator.accept(request)
+        self.transcript = Transcript(self.request, model.tokenizer)
+
+    def headers(self, generation: Generation, client: Client) -> dict[str, str]:
+        return {}
+
+    @abstractmethod
+    def whole(self, sequences: list[Sequence]) -> Any: ...
+
+    @abstractmethod
+    def chunks(self, reader: Reader) -> Iterator[Any]:
+        """The stream's messages for the events that `reader` has not read yet."""
+
+    def last_chunks(self, sequences: list[Sequence]) -> Iterator[Any]:
+        return iter(())
+
+    async def deliver(self, client: Client) -> bool:
+        with self.model.engine.generate(self.request, self.is_streamed) as generation:
+            client.generations.append(generation)
+            if self.is_streamed:
+                await self._stream(generation, client)
+            else:
+                sequences = await generation.result()
+                await client.write_json(
+                    200, self.headers(generation, client), self.whole(sequences)
+                )
+        return self.is_streamed
+
+    async def _stream(self, generation: Generation, client: Client) -> None:
+        await client.start(200, _EVENT_STREAM | self.headers(generation, client))
+        readers: dict[Sequence, Reader] = {}
+
+        def chunks(sequences: list[Sequence]) -> Iterator[Any]:
+            for sequence in sequences:
+                if sequence not in readers:
+                    readers[sequence] = self.transcript.reader(sequence)
+                yield from self.chunks(readers[sequence])
+
+        async def keep_alive() -> None:
+            while True:
+                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
+                generation.nudge()
+
+        ticker = asyncio.create_task(keep_alive())
+        try:
+            async for sequences in generation.updates():
+                await client.write(as_events(chunks(sequences)) if sequences else [b":\n\n"])
+        finally:
+            ticker.cancel()
+        await client.write(as_events(self.last_chunks(generation.call.sequences)))

@@ -1,0 +1,60 @@
+"""The routes that TGI has for SageMaker and Vertex AI."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+from pydantic import Field
+
+from plimsoll_router.api.body import Body, Items, parse_as
+from plimsoll_router.api.client import Client
+from plimsoll_router.api.exchange import Endpoint
+from plimsoll_router.api.openai.chat import CHAT, ChatReply
+from plimsoll_router.api.openai.completions import COMPLETIONS
+from plimsoll_router.api.tgi.generate import DIALECT, ROOT, GenerateReply
+from plimsoll_router.api.tgi.schema import FIELD_NAMES, GenerateBody
+from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.model import Model
+
+
+class VertexBody(Body):
+    instances: Items[dict[str, Any]] = Field(
+        min_length=1, description="Each is the body of /generate or of /v1/chat/completions."
+    )
+
+
+class _Predictions:
+    """Each instance has its own parameters, so each is a call, and takes a slot."""
+
+    def __init__(self, model: Model, data: dict[str, Any]) -> None:
+        instances, caps = parse_as(VertexBody, data).instances, model.limits.caps
+        limit = min(caps.max_client_batch_size, caps.max_concurrent_requests)
+        if len(instances) > limit:
+            raise InvalidRequestError(
+                "instances", f"takes at most {limit}. Given: {len(instances)}"
+            )
+        self._engine = model.engine
+        self._replies = [
+            ChatReply(model, instance)
+            if instance.get("messages") is not None
+            else GenerateReply(model, parse_as(GenerateBody, instance), is_streamed=False)
+            for instance in instances
+        ]
+        if sum(reply.request.bytes for reply in self._replies) > model.limits.max_call_bytes:
+            raise InvalidRequestError("instances", "could give more output than one call may")
+
+    async def deliver(self, client: Client) -> bool:
+        with ExitStack() as calls:
+            for reply in self._replies:
+                call = self._engine.generate(reply.request, is_streamed=False)
+                client.generations.append(calls.enter_context(call))
+            predictions = [
+                reply.prediction(await generation.result())
+                for reply, generation in zip(self._replies, client.generations, strict=True)
+            ]
+            await client.write_json(200, {}, {"predictions": predictions})
+        return False
+
+
+VERTEX = Endpoint(DIALECT, FIELD_NAMES, _Predictions)
+INVOCATIONS = replace(ROOT, alternatives={"inputs": ROOT, "messages": CHAT, "prompt": COMPLETIONS})

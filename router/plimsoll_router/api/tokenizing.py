@@ -1,0 +1,101 @@
+"""The routes that only convert between text and tokens, in TGI's shapes and in vLLM's."""
+
+import sys
+from array import array
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from plimsoll_router.api.body import Body, Items, parse_as
+from plimsoll_router.api.exchange import Endpoint
+from plimsoll_router.api.lazy_json import LazyText
+from plimsoll_router.api.openai import common as openai
+from plimsoll_router.api.openai.chat_body import ChatBody
+from plimsoll_router.api.reply import Lookup
+from plimsoll_router.api.tgi.generate import DIALECT
+from plimsoll_router.model import Model
+from plimsoll_router.text.decoder import TextOptions, TextStream
+from plimsoll_router.text.tokenizer import TokenSpans
+
+_PIECE_CHARACTERS = 2048
+
+
+class InputsBody(Body):
+    inputs: str
+    add_special_tokens: bool = True
+
+
+class PromptBody(Body):
+    prompt: str
+    add_special_tokens: bool = True
+
+
+class TokensBody(Body):
+    tokens: Items[int]
+
+
+def _spans(model: Model, text: str, add_special_tokens: bool) -> tuple[TokenSpans, int]:
+    """Also the bytes that they and the text take."""
+    spans = model.tokenizer.spans(text, add_special_tokens, model.limits.max_total_tokens)
+    return spans, sum(map(sys.getsizeof, [text, *spans]))
+
+
+def _described(text: str, spans: TokenSpans) -> Iterator[dict[str, Any]]:
+    """TGI's offsets are in bytes."""
+    character = byte = 0
+    for token, start, stop in zip(*spans, strict=True):
+        byte += len(text[character:start].encode()) - len(text[start:character].encode())
+        character, part = start, text[start:stop]
+        yield {"id": token, "text": part, "start": byte, "stop": byte + len(part.encode())}
+
+
+def _render(model: Model, data: dict[str, Any]) -> tuple[str, bool]:
+    body = parse_as(ChatBody, data)
+    return model.chat.render(body.chat(body.toolbox(model))), body.add_special_tokens
+
+
+def _tokenize_inputs(model: Model, data: dict[str, Any]) -> Lookup:
+    body = parse_as(InputsBody, data)
+    spans, size = _spans(model, body.inputs, body.add_special_tokens)
+    return Lookup(_described(body.inputs, spans), size)
+
+
+def _tokenize_chat(model: Model, data: dict[str, Any]) -> Lookup:
+    text, add_special_tokens = _render(model, data)
+    spans, size = _spans(model, text, add_special_tokens)
+    parts = (text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS))
+    reply = {"tokenize_response": _described(text, spans), "templated_text": LazyText(parts)}
+    return Lookup(reply, size)
+
+
+def _count(model: Model, data: dict[str, Any]) -> Lookup:
+    if data.get("prompt") is None:
+        spans, size = _spans(model, *_render(model, data))
+    else:
+        body = parse_as(PromptBody, data)
+        spans, size = _spans(model, body.prompt, body.add_special_tokens)
+    context = model.limits.max_total_tokens
+    return Lookup(
+        {"count": len(spans.ids), "max_model_len": context, "tokens": iter(spans.ids)}, size
+    )
+
+
+def _detokenize(model: Model, data: dict[str, Any]) -> Lookup:
+    listed = parse_as(TokensBody, data).tokens
+    model.validator.check_ids("tokens", listed)
+    tokens = array("i", listed)
+
+    def parts() -> Iterator[str]:
+        options = TextOptions(skip_special_tokens=False, is_continuation=False)
+        stream = TextStream(model.tokenizer, options)
+        yield from map(stream.push, tokens)
+        yield stream.finish()
+
+    return Lookup({"prompt": LazyText(parts())}, sys.getsizeof(tokens))
+
+
+_COUNT = Endpoint(openai.DIALECT, {}, _count, generates=False)
+_INPUTS = Endpoint(DIALECT, {}, _tokenize_inputs, generates=False)
+TOKENIZE = replace(_INPUTS, alternatives={"inputs": _INPUTS, "prompt": _COUNT, "messages": _COUNT})
+CHAT_TOKENIZE = Endpoint(DIALECT, {}, _tokenize_chat, generates=False)
+DETOKENIZE = Endpoint(openai.DIALECT, {}, _detokenize, generates=False)

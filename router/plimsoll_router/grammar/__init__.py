@@ -1,0 +1,1 @@
+"""Structured output: which tokens a schema, pattern or grammar allows next."""

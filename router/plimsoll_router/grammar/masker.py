@@ -1,0 +1,113 @@
+"""The router's end of the grammar process, which it replaces if an answer does not come in time."""
+
+import asyncio
+import logging
+import subprocess
+from array import array
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+from plimsoll_proto.control import Failed, spawn_child
+from plimsoll_proto.errors import StartError
+from plimsoll_proto.logs import LogConfig
+from plimsoll_proto.sizes import format_size
+from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.grammar.constraint import Constraint
+from plimsoll_router.grammar.messages import Answer, Question, Refusal, WorkerConfig
+from plimsoll_router.scheduling.sequence import Grammar, Sequence
+
+log = logging.getLogger(__name__)
+
+# For compiling a grammar, and for each mask. Both usually take a millisecond or two.
+TIME_LIMIT_SECONDS = 2
+_START_SECONDS = 60
+
+_Asked = tuple[Grammar, int | None, "array[int]"]
+
+
+class Masker:
+    def __init__(self, config: WorkerConfig, logs: LogConfig) -> None:
+        self._config, self._logs = config, logs
+        self._ids = count()
+        # All talk with the process is on this thread, which also has to outlive it.
+        self._thread = ThreadPoolExecutor(1, "grammars")
+        self._is_running = False
+
+    async def start(self) -> int:
+        """Return the process's id."""
+        await asyncio.wrap_future(self._thread.submit(self._start))
+        return self._process.pid
+
+    def check(self, constraint: Constraint) -> Grammar:
+        """Compile it and compute its first mask. This blocks: it is for the preparing threads."""
+        grammar = Grammar(next(self._ids), constraint.syntax, constraint.source)
+        (answer,) = self._thread.submit(self._answer, [(grammar, None, array("i"))]).result()
+        if isinstance(answer, Refusal):
+            raise InvalidRequestError(constraint.field, f"cannot be used: {_brief(answer)}")
+        return grammar
+
+    async def masks(self, sequences: list[Sequence]) -> list[bytes | str]:
+        """For each sequence, the tokens allowed next, or why its grammar cannot go on."""
+        asked: list[_Asked] = [
+            (s.call.work.grammar, s.index, s.output[:]) for s in sequences if s.call.work.grammar
+        ]
+        answers = await asyncio.wrap_future(self._thread.submit(self._answer, asked))
+        return [_brief(answer) if isinstance(answer, Refusal) else answer for answer in answers]
+
+    def _answer(self, asked: list[_Asked]) -> list[bytes | Refusal]:
+        answers = self._ask([Question(grammar.id, index, ids) for grammar, index, ids in asked])
+        settled: list[bytes | Refusal] = []
+        refusals: dict[int, Refusal] = {}
+        for (grammar, sequence, tokens), answer in zip(asked, answers, strict=True):
+            answer = answer or refusals.get(grammar.id)
+            if answer is None:
+                source = grammar.syntax, grammar.source
+                (answer,) = self._ask([Question(grammar.id, sequence, tokens, source)])
+            assert answer is not None
+            if isinstance(answer, Refusal):
+                refusals[grammar.id] = answer
+            settled.append(answer)
+        return settled
+
+    def _ask(self, questions: list[Question]) -> list[Answer]:
+        if not self._is_running or self._process.poll() is not None:
+            self._start()
+        answers: list[Answer] = []
+        try:
+            self._connection.send(questions)
+            while len(answers) < len(questions) and self._connection.poll(TIME_LIMIT_SECONDS):
+                if isinstance(answer := self._connection.recv(), Failed):
+                    raise EOFError
+                answers.append(answer)
+        except (EOFError, OSError):
+            pass
+        if len(answers) < len(questions):
+            log.warning("A grammar passed its limits. Replacing the grammar process.")
+            self._process.kill()
+            self._process.wait()
+            self._is_running = False
+            limits = f"{TIME_LIMIT_SECONDS} seconds or {format_size(self._config.memory)}"
+            answers.append(Refusal(f"it is too complex, and takes more than {limits}"))
+        return answers + [None] * (len(questions) - len(answers))
+
+    def _start(self) -> None:
+        module = "plimsoll_router.grammar.worker"
+        self._process, self._connection = spawn_child(
+            "grammars", module, self._config, self._logs, stderr=subprocess.DEVNULL
+        )
+        try:
+            is_heard = self._connection.poll(_START_SECONDS)
+            failure = self._connection.recv() if is_heard else Failed("it hangs")
+        except EOFError:
+            failure = Failed("it died")
+        if failure is not None:
+            self._process.kill()
+            raise StartError(
+                f"The grammar process does not start: {failure.reason}. "
+                "--disable-grammar-support serves without structured output and tools."
+            )
+        self._is_running = True
+
+
+def _brief(refusal: Refusal) -> str:
+    return " ".join(refusal.reason.split("\n", 1)[0].split())[:500]

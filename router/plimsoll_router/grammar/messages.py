@@ -1,0 +1,32 @@
+"""What passes between the router and its grammar process."""
+
+from array import array
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class WorkerConfig:
+    tokenizer_file: Path
+    vocab_size: int
+    end_tokens: list[int]
+    memory: int
+
+
+class Question(NamedTuple):
+    """Which tokens may follow these? It says all there is to know, so the worker may forget."""
+
+    grammar_id: int
+    sequence: int | None
+    tokens: "array[int]"
+    # (syntax, source). Sent only when the worker has answered None, which means it lacks it.
+    grammar: tuple[str, str] | None = None
+
+
+class Refusal(NamedTuple):
+    reason: str
+
+
+# A mask has one bit for each token, the lowest bit first.
+Answer = bytes | Refusal | None

@@ -1,0 +1,85 @@
+"""The process that runs llguidance.
+
+A grammar is a program written by a client. Nothing can interrupt it or cap its memory inside the
+router, so it runs here, under a limit that the kernel enforces, where it can be killed.
+"""
+
+import resource
+from collections import OrderedDict
+from multiprocessing.connection import Connection
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+
+from plimsoll_proto.control import run_child
+from plimsoll_proto.host import process_memory, trim_heap
+from plimsoll_router.grammar.messages import Answer, Question, Refusal, WorkerConfig
+
+_MAX_MATCHERS = 4096
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class Matchers:
+    def __init__(self, config: WorkerConfig) -> None:
+        self._tokenizer = LLTokenizer(
+            config.tokenizer_file.read_text(), config.vocab_size, config.end_tokens
+        )
+        self._mask_bytes = (config.vocab_size + 7) // 8
+        # With how many tokens each has consumed, least recently used first. A grammar's own entry
+        # has None for a sequence, and is what its sequences' matchers are copied from.
+        self._matchers: OrderedDict[tuple[int, int | None], tuple[LLMatcher, int]] = OrderedDict()
+
+    def answer(self, question: Question) -> Answer:
+        key, original = (question.grammar_id, question.sequence), (question.grammar_id, None)
+        if question.grammar is not None and original not in self._matchers:
+            syntax: Any = question.grammar[0]
+            try:
+                grammar = grammar_from(syntax, question.grammar[1])
+            except Exception as error:  # its GBNF reader raises whatever it runs into
+                return Refusal(str(error))
+            compiled = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+            self._matchers[original] = compiled, 0
+        if key not in self._matchers:
+            if original not in self._matchers:
+                return None
+            self._matchers[key] = self._matchers[original][0].deep_copy(), 0
+
+        matcher, consumed = self._matchers.pop(key)
+        matcher.consume_tokens(question.tokens[consumed:].tolist())
+        mask = matcher.compute_bitmask()[: self._mask_bytes]
+        if matcher.is_error():
+            return Refusal(matcher.get_error())
+        self._matchers[key] = matcher, len(question.tokens)
+        if len(self._matchers) > _MAX_MATCHERS:
+            self._matchers.popitem(last=False)
+        return mask
+
+    def forget_half(self) -> bool:
+        count = (len(self._matchers) + 1) // 2
+        for _ in range(count):
+            self._matchers.popitem(last=False)
+        return count > 0
+
+
+def work(config: WorkerConfig, router: Connection) -> None:
+    matchers = Matchers(config)
+    trim_heap()
+    at_rest = process_memory()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    resource.setrlimit(resource.RLIMIT_DATA, (at_rest["VmData"] + config.memory,) * 2)
+    router.send(None)
+
+    def is_crowded() -> bool:
+        return process_memory()["RssAnon"] > at_rest["RssAnon"] + config.memory // 2
+
+    while True:
+        for question in router.recv():
+            router.send(matchers.answer(question))
+            # Half of the memory is kept free, so that a grammar that runs out has itself to blame.
+            if question.grammar or len(question.tokens) % 16 == 0:
+                while is_crowded() and matchers.forget_half():
+                    trim_heap()
+
+
+if __name__ == "__main__":
+    run_child(work)

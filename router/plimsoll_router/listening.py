@@ -1,0 +1,30 @@
+"""Opening a port, with a clear error if that cannot be done."""
+
+import errno
+import socket
+
+from plimsoll_proto.errors import StartError
+from plimsoll_proto.sizes import KIB
+
+BACKLOG = 4096
+# Left alone, the kernel buffers megabytes for a client that does not read, on the pod's account.
+_SEND_BUFFER_BYTES = 32 * KIB
+
+
+def host_and_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server(
+            (host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::"
+        )
+    except OSError as error:
+        reason = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
+        raise StartError(
+            f"Cannot listen on port {port} of {host}: {reason}. Choose another with {flag}."
+        ) from None
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+    return listener

@@ -1,0 +1,189 @@
+import json
+
+import jsonschema
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from plimsoll_router.api.openai.tool_calls import CallParser, Kind
+from tests.support.checkpoints import (
+    CHAT_TEMPLATE,
+    byte_level_tokenizer,
+    save_tiny_llama,
+    save_tokenizer,
+)
+from tests.support.oracle import Oracle
+from tests.support.server import Server
+
+SCHEMAS = {
+    "load": {
+        "type": "object",
+        "properties": {"what": {"$ref": "#/$defs/word"}, "tons": {"enum": [1, 20]}},
+        "required": ["what", "tons"],
+        "$defs": {"word": {"type": "string", "maxLength": 9}},
+    },
+    "sail": {"type": "object", "properties": {}},
+}
+TOOLS = [
+    {"type": "function", "function": {"parameters": schema, "name": name, "description": "é"}}
+    for name, schema in SCHEMAS.items()
+]
+USER = [{"role": "user", "content": "Make ready."}]
+PAST = [
+    *USER,
+    {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [
+            {
+                "id": "1",
+                "type": "function",
+                "function": {"name": "sail", "arguments": '{"knots": 3}'},
+            }
+        ],
+    },
+    {"role": "tool", "tool_call_id": "1", "content": "Under way."},
+]
+
+
+@pytest.fixture(scope="module")
+def tagging_server(tmp_path_factory):
+    """The opening tag is one token, as in Qwen's models, and the closing one is plain text."""
+    folder, tokenizer = save_tiny_llama(tmp_path_factory.mktemp("tags")), byte_level_tokenizer()
+    tokenizer.add_tokens(["<tool_call>"])
+    save_tokenizer(folder, tokenizer, CHAT_TEMPLATE + "{# <tool_call> #}")
+    with Server(folder, max_batch_total_tokens=16_384) as server:
+        server.opening_tag = tokenizer.token_to_id("<tool_call>")
+        yield server
+
+
+def choices(server, **options):
+    """Unary, having checked that a stream gives the same."""
+    body = {"messages": USER, "tools": TOOLS, "n": 6, "seed": 0, "max_tokens": 500} | options
+    whole = server.post("/v1/chat/completions", **body)["choices"]
+    *chunks, _ = server.stream("/v1/chat/completions", **body, stream=True)
+    for choice in whole:
+        parts = [c for chunk in chunks for c in chunk["choices"] if c["index"] == choice["index"]]
+        assert parts[-1]["finish_reason"] == choice["finish_reason"]
+        words = "".join(part["delta"].get("content", "") for part in parts)
+        assert words == (choice["message"]["content"] or "")
+        deltas = [call for part in parts for call in part["delta"].get("tool_calls", [])]
+        for index, call in enumerate(choice["message"].get("tool_calls", [])):
+            own = [delta["function"] for delta in deltas if delta["index"] == index]
+            joined = {"name": own[0]["name"], "arguments": "".join(f["arguments"] for f in own)}
+            assert joined == call["function"]
+    return whole
+
+
+def called(choice):
+    for call in choice["message"]["tool_calls"]:
+        schema = SCHEMAS[call["function"]["name"]] | {"additionalProperties": False}
+        jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
+    return [call["function"]["name"] for call in choice["message"]["tool_calls"]]
+
+
+@pytest.mark.parametrize("server_name", ["tiny_server", "tagging_server"])
+@pytest.mark.parametrize(
+    ("tool_choice", "names"),
+    [
+        ("required", {"load", "sail"}),
+        ({"type": "function", "function": {"name": "load"}}, {"load"}),
+        ("sail", {"sail"}),
+    ],
+    ids=range(3),
+)
+def test_a_forced_call_always_matches_its_schema(request, server_name, tool_choice, names):
+    server = request.getfixturevalue(server_name)
+    replies = choices(server, tool_choice=tool_choice, parallel_tool_calls=False, temperature=9)
+    assert {(c["finish_reason"], c["message"]["content"]) for c in replies} == {
+        ("tool_calls", None)
+    }
+    assert {name for choice in replies for (name,) in [called(choice)]} == names
+
+
+def test_a_call_that_is_cut_off_is_left_out(tiny_server):
+    for choice in choices(tiny_server, tool_choice="load", max_tokens=33):
+        assert (choice["finish_reason"], choice["message"].get("tool_calls")) == ("length", None)
+
+
+def test_auto_lets_the_model_speak_and_none_hides_the_tools(tiny_server):
+    for choice in choices(tiny_server, max_tokens=20):
+        assert choice["message"]["content"]
+        assert "tool_calls" not in choice["message"]
+    assert choices(tiny_server, tool_choice="none", max_tokens=9) == choices(
+        tiny_server, tools=None, max_tokens=9
+    )
+
+
+def test_auto_holds_the_calls_that_the_model_begins_to_their_schemas(tagging_server):
+    replies = choices(
+        tagging_server, logit_bias={tagging_server.opening_tag: 4}, temperature=1, n=16
+    )
+    with_calls = [choice for choice in replies if choice["finish_reason"] == "tool_calls"]
+    assert max(len(called(choice)) for choice in with_calls) > 1
+    assert any(choice["message"]["content"] for choice in with_calls)
+
+
+def test_a_template_that_knows_tools_renders_them_as_in_transformers(tiny_server, tiny_model):
+    rendered = tiny_server.post("/chat_tokenize", messages=USER, tools=TOOLS)["templated_text"]
+    expected = Oracle(tiny_model).tokenizer.apply_chat_template(
+        USER, tools=TOOLS, add_generation_prompt=True, tokenize=False
+    )
+    assert rendered == expected
+
+
+def test_a_template_that_does_not_is_given_them_as_text(real_server):
+    rendered = real_server.post("/chat_tokenize", messages=PAST, tools=TOOLS)["templated_text"]
+    assert json.dumps(TOOLS[0]["function"], ensure_ascii=False) in rendered
+    assert 'assistant\n{"name": "sail", "arguments": {"knots": 3}}<|im_end|>' in rendered
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"tool_choice": "row"}, "`tool_choice` must be"),
+        ({"tool_choice": "required", "tools": []}, "`tool_choice` must be"),
+        ({"tools": 2 * TOOLS}, "with different names"),
+        ({"tools": [{"function": {"name": 'a"b'}}]}, "`tools.0.function.name`"),
+        (
+            {"tools": [{"function": {"name": "a", "parameters": {"type": "array"}}}]},
+            "not an object",
+        ),
+        ({"tools": [{"function": {"name": "a", "parameters": {"not": {}}}}]}, "`tools` cannot be"),
+        ({"response_format": {"type": "json_object"}}, "cannot be combined with `tools`"),
+    ],
+    ids=range(7),
+)
+def test_bad_tools(tiny_server, changes, complaint):
+    body = {"messages": USER, "tools": TOOLS} | changes
+    response = tiny_server.http.post("/v1/chat/completions", json=body)
+    assert response.status_code == 400
+    assert complaint in response.json()["error"]["message"]
+
+
+def parse(text, cuts, is_tagged):
+    parser, places = CallParser(is_tagged), [0, *sorted(cuts), len(text)]
+    pieces = [text[start:stop] for start, stop in zip(places, places[1:], strict=False)]
+    parts = [part for piece in pieces for part in parser.feed(piece, is_last=False)]
+    parts += parser.feed("", is_last=True)
+    return {kind: "".join(part.text for part in parts if part.kind is kind) for kind in Kind}
+
+
+CUTS = st.lists(st.integers(0, 150), max_size=30)
+TRICKY = st.text('{}"\\<>/ atool_c', max_size=20)
+
+
+@given(value=TRICKY, words=TRICKY, is_tagged=st.booleans(), cuts=CUTS)
+def test_calls_are_found_wherever_the_tokens_divide_them(value, words, is_tagged, cuts):
+    arguments = json.dumps({"a": {"b": value}, "name": "x"})
+    call = f'{{"name": "load", "parameters": {arguments}}}'
+    text = f"{words}<tool_call>\n{call}\n</tool_call>\n<tool_call>{call}</tool_call>"
+    found, count = parse(text if is_tagged else f"\n{call}", cuts, is_tagged), 1 + is_tagged
+    assert (found[Kind.NAME], found[Kind.ARGUMENTS]) == (count * "load", count * arguments)
+    assert found[Kind.WORDS] == words * is_tagged
+
+
+@given(text=st.sampled_from(['{"nam', ' {"names": 1}', "a <tool_cal", "  "]), cuts=CUTS)
+def test_what_only_begins_like_a_call_is_words(text, cuts):
+    for is_tagged in False, True:
+        assert parse(text, cuts, is_tagged)[Kind.WORDS] == text
