@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTOS := $(wildcard proto/plimsoll_proto/*.proto)
 KERNELS := CMakeLists.txt $(wildcard shard/csrc/*)
 
-.PHONY: setup serve test soak lint format stubs check-stubs docs
+.PHONY: setup serve test soak compat lint format stubs check-stubs docs
 
 setup: .venv/installed
 
@@ -25,6 +25,26 @@ test: setup
 
 soak: setup
 	$(BIN)/pytest -m soak -s
+
+compat: setup .compat/libraries/installed .compat/benchmarks/installed $(if $(shell command -v grpcurl),,.compat/grpcurl/bin/grpcurl)
+	$(BIN)/pytest -m compat -rP --show-capture=stdout tests/compat
+
+# $(call environment,NAME)
+environment = $(BIN)/python -m venv --clear .compat/$(1) && \
+	.compat/$(1)/bin/pip install --requirement tests/compat/$(1).txt
+
+.compat/benchmarks/installed: tests/compat/benchmarks.txt | .venv/dependencies
+	$(call environment,benchmarks)
+	touch $@
+
+.compat/libraries/installed: tests/compat/libraries.txt tests/compat/adapter.txt | .venv/dependencies
+	$(call environment,libraries)
+	$(@D)/bin/pip install --no-deps --requirement tests/compat/adapter.txt
+	touch $@
+
+.compat/grpcurl/bin/grpcurl:
+	@command -v micromamba >/dev/null || { echo '`make compat` needs grpcurl on PATH, or micromamba to install it with.' >&2; exit 1; }
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.compat/grpcurl" --override-channels --channel conda-forge grpcurl=1.9.3
 
 lint: setup check-stubs
 	$(BIN)/ruff check
