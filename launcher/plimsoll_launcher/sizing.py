@@ -22,9 +22,9 @@ _SHARD_BYTES = 160 * MIB
 _LIBRARY_BYTES = 85 * MIB
 _STEP_BYTES = 12 * MIB
 # The launcher and the router, and the tokenizer in it.
-_ROUTER_BYTES = 115 * MIB
+_ROUTER_BYTES = 105 * MIB
 _TOKENIZER_BYTES_PER_TOKEN = 600
-_GRAMMAR_PROCESS_BYTES = 30 * MIB
+_GRAMMAR_PROCESS_BYTES = 12 * MIB
 _GRAMMAR_BYTES_PER_TOKEN = 500
 # Typical figures for a GPU, not measured ones.
 _CUDA_CONTEXT_BYTES = 600 * MIB

@@ -46,6 +46,10 @@ class Child:
         self.may_exit = False
         environment = _DEFAULT_ENVIRONMENT | dict(os.environ)
         environment.pop("API_KEY", None)
+        if name == "router":
+            # Python's own allocator keeps a whole MiB for one surviving object, so what a wave of
+            # small calls has freed could not be used for a wave of large ones.
+            environment.setdefault("PYTHONMALLOC", "malloc")
         self.process, self.connection = spawn_child(name, module, config, logs, env=environment)
 
     def send(self, message: Any) -> None:

@@ -3,5 +3,9 @@
 # Every message is bounded by the step budget, but a large budget passes gRPC's default of 4 MiB.
 GRPC_OPTIONS = (("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1))
 
+# No sequence is admitted to a plan that already changes this many entries of block tables. A
+# cached prefix costs no tokens of the step's budget, but does cost these.
+MAX_TABLE_WRITES = 4096
+
 # In a plan, the token last sampled in the slot. In a result, a row whose logits were not finite.
 NO_TOKEN = -1

@@ -4,8 +4,10 @@ The share is set aside before the pool is sized. Importing this loads none of th
 libraries, so that `plimsoll plan` can use the same figures.
 """
 
+import gc
 from typing import Self
 
+from plimsoll_proto.host import trim_heap
 from plimsoll_proto.sizes import KIB, MIB, format_size
 from plimsoll_router.config import Caps
 from plimsoll_router.errors import OverloadedError
@@ -14,20 +16,20 @@ LEDGER_BYTES_PER_BLOCK = 512
 CONNECTION_BYTES = 8 * KIB
 # A reply is written in pieces of about this size, and a connection buffers about one more.
 WRITE_BYTES = 8 * KIB
-CALL_BYTES = 16 * KIB + 3 * WRITE_BYTES
+CALL_BYTES = 24 * KIB + 3 * WRITE_BYTES
 SEQUENCE_BYTES = 2 * KIB
 # Kept back for connections, so that health checks and refusals get through a full router.
 CONNECTION_RESERVE = 8 * MIB
 # Bodies up to this size have a thread of their own, so that they never wait behind large ones.
 SMALL_BODY_BYTES = 64 * KIB
 # For compiled grammars and their state. The kernel holds the grammar process to this.
-GRAMMAR_BYTES = 64 * MIB
+GRAMMAR_BYTES = 32 * MIB
 
 # Parsing a body and tokenizing its text take up to this many times its size. One call of the
 # tokenizer also takes this much for each token, and is never given much more than a context.
 _PREPARATION_FACTOR = 32
 _TOKENIZER_BYTES_PER_TOKEN = 512
-_TOKENIZER_BYTES = 16 * MIB
+_TOKENIZER_BYTES = 8 * MIB
 
 
 def holding_bytes(caps: Caps, context: int) -> int:
@@ -53,6 +55,17 @@ class ByteBudget:
     def __init__(self, size: int) -> None:
         self.size = size
         self.used = 0
+        self._most_used = 0
+
+    def give_back(self, count: int) -> None:
+        self._most_used = max(self._most_used, self.used)
+        self.used -= count
+        if self._most_used - self.used > self.size // 4:
+            # What a wave of calls has freed may be in cycles, or in pieces of the wrong size for
+            # the next wave.
+            self._most_used = self.used
+            gc.collect()
+            trim_heap()
 
     @property
     def largest_call(self) -> int:
@@ -84,5 +97,5 @@ class Charge:
         self.bytes += count
 
     def release(self) -> None:
-        self._budget.used -= self.bytes
-        self.bytes = 0
+        held, self.bytes = self.bytes, 0
+        self._budget.give_back(held)

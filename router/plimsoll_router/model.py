@@ -54,7 +54,7 @@ async def start_model(router: RouterConfig, budget: ByteBudget, launcher: Connec
         )
         others.append(await masker.start())
     request = pb.WarmupRequest(
-        router_bytes=sum(process_memory(pid)["VmRSS"] for pid in (os.getpid(), *others)),
+        router_bytes=_bytes_at_rest(others),
         request_bytes=byte_budget.request_bytes(caps, config.longest_context),
         router_bytes_per_block=byte_budget.LEDGER_BYTES_PER_BLOCK,
         max_top_tokens=caps.max_top_n_tokens,
@@ -89,6 +89,11 @@ async def start_model(router: RouterConfig, budget: ByteBudget, launcher: Connec
     model = Model(config, capacity, limits, tokenizer, chat, validator, engine)
     _log_capacity(model)
     return model
+
+
+def _bytes_at_rest(others: list[int]) -> int:
+    """The router's libraries are counted once: the others map little that it does not."""
+    return process_memory()["VmRSS"] + sum(process_memory(pid)["RssAnon"] for pid in others)
 
 
 async def _receive(launcher: Connection) -> ModelConfig:

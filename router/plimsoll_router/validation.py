@@ -86,15 +86,19 @@ class Validator:
             for source in request.prompts
         ]
         size = _bytes_held(work, text, echoes)
-        if size > self._limits.max_call_bytes:
-            raise InvalidRequestError(
-                "max_new_tokens",
-                f"is too high for {work.sequence_count} sequences with these logprobs: the reply "
-                f"could take {format_size(size)}, and the limit for one call is "
-                f"{format_size(self._limits.max_call_bytes)}",
-            )
+        self.check_size(size)
         characters = sum(len(source) for source in request.prompts if isinstance(source, str))
         return AcceptedRequest(work, text, echoes, characters, size)
+
+    def check_size(self, size: int) -> None:
+        """A call that even an idle router has no room for must not be told to try again."""
+        if size > self._limits.max_call_bytes:
+            raise InvalidRequestError(
+                None,
+                f"This call could take {format_size(size)} of memory, and the limit is "
+                f"{format_size(self._limits.max_call_bytes)} (max_call_bytes). Split it, or ask "
+                "for fewer choices, tokens or logprobs",
+            )
 
     def _check_options(self, request: GenerationRequest) -> None:
         limits, caps = self._limits, self._limits.caps
@@ -146,7 +150,8 @@ class Validator:
     def _prompt(self, source: PromptSource, request: GenerationRequest) -> Prompt:
         tokens = self._tokenize(source, request)
         if not tokens:
-            raise InvalidRequestError("prompts", "cannot be empty")
+            problem = "gives no tokens" if source else "cannot be empty"
+            raise InvalidRequestError("prompts", problem)
         self.check_ids("prompts", tokens)
         total = self._limits.max_total_tokens
         room = total - len(tokens)
@@ -230,8 +235,9 @@ def _sampling(request: GenerationRequest, end_tokens: frozenset[int]) -> pb.Samp
 def _bytes_held(work: Work, text: TextOptions, echoes: list[bytes | None]) -> int:
     """Replies are kept as arrays of 4-byte numbers, and become text only as they are sent."""
     score = 8 + 8 * work.sampling.top_tokens
-    per_output = 4 + (score if work.sampling.logprobs else 0)
-    per_prompt = 4 + (score * work.choices if work.scores_prompt else 0)
+    tables = 1  # a sequence's list of blocks and their digests
+    per_output = 4 + tables + score * bool(work.sampling.logprobs)
+    per_prompt = 4 + work.choices * (tables + score * work.scores_prompt)
     arrays = sum(
         len(tokens) * per_prompt + work.choices * max_new_tokens * per_output
         for tokens, max_new_tokens in work.prompts

@@ -21,7 +21,7 @@ class Place(pydantic.BaseModel, extra="forbid"):
 
 @pytest.fixture(scope="module")
 def hub(real_server):
-    return huggingface_hub.InferenceClient(real_server.url)
+    return huggingface_hub.InferenceClient(real_server.url, provider="hf-inference")
 
 
 @pytest.fixture(scope="module")
@@ -39,7 +39,7 @@ def test_huggingface_hub_text_generation(hub):
 
     grammar = {"type": "json", "value": Place.model_json_schema()}
     Place.model_validate_json(hub.text_generation(prompt, grammar=grammar, return_full_text=False))
-    with pytest.raises(huggingface_hub.errors.ValidationError, match="`parameters.top_p`"):
+    with pytest.raises(huggingface_hub.errors.ValidationError, match=r"`parameters\.top_p`"):
         hub.text_generation(prompt, top_p=2)
     assert hub.health_check()
     assert hub.get_endpoint_info()["max_total_tokens"] == 2048
@@ -103,7 +103,8 @@ def test_openai_tools_there_and_back(client):
 def test_schemathesis_finds_no_server_error_and_no_reply_unlike_the_description(
     tiny_model, tmp_path
 ):
-    checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+    checks = "not_a_server_error,status_code_conformance,content_type_conformance"
+    checks += ",response_schema_conformance"
     with Server(tiny_model, max_total_tokens=48, max_batch_total_tokens=4096) as server:
         run = subprocess.run(
             [

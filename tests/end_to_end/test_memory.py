@@ -2,15 +2,24 @@
 
 import json
 import re
+import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 
+from plimsoll_proto.host import process_memory
 from plimsoll_proto.sizes import GIB, MIB
 from tests.support.checkpoints import REAL_MODEL, VOCAB_SIZE, save_tiny_llama
 from tests.support.oracle import random_prompt
 from tests.support.server import COMMAND, Server, clean_environment, greedy
-from tests.support.traffic import MemoryWatch, send_the_worst, send_with_hang_ups
+from tests.support.traffic import (
+    MemoryWatch,
+    hold_connections,
+    largest_bodies,
+    send_the_worst,
+    send_with_hang_ups,
+)
 
 
 def planned_tokens(model, *flags):
@@ -36,9 +45,48 @@ def test_the_worst_traffic_comes_close_to_the_limit_and_stays_under_it(real_mode
     peak = watch.stop()
     planned = planned_tokens(REAL_MODEL, "--memory-limit", "1.5GiB", "--num-shard", shards)
     print(f"{peak / MIB:.0f} MiB, {statuses}, {planned=}, {info['max_batch_total_tokens']=}")
-    assert {200, 400, 422, 429} <= statuses.keys() <= {200, 400, 422, 429, "cut off"}
+    assert statuses.keys() == {200, 400, 422, 429}
     assert 0.8 * 1.5 * GIB <= peak < 1.5 * GIB
     assert planned == pytest.approx(info["max_batch_total_tokens"], rel=0.1)
+
+
+def test_nothing_takes_the_router_past_its_share(real_model, tmp_path):
+    """With a long context and a real tokenizer, on a model that takes no time."""
+    shape = {"hidden_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
+    save_tiny_llama(tmp_path, vocab_size=49152, max_position_embeddings=32768, **shape)
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(real_model / name, tmp_path)
+    flags = {"max_batch_total_tokens": 65536, "max_concurrent_requests": 128}
+    with Server(tmp_path, disable_grammar_support=True, **flags) as server:
+        info, (router,) = server.info, server.children("plimsoll_router")
+        Path(f"/proc/{router.pid}/clear_refs").write_text("5")
+        at_rest = process_memory(router.pid)["VmRSS"]
+
+        def check(what, allowed):
+            growth = process_memory(router.pid)["VmHWM"] - at_rest
+            print(f"{what}: {growth / MIB:.0f} MiB of {allowed / MIB:.0f}")
+            assert growth < allowed
+
+        held = server.metric("plimsoll_request_memory_bytes", state="limit")
+        shared = greedy(16 * [random_prompt(30_000, 400)], 8, n=16)
+        assert len(server.post("/v1/completions", **shared)["choices"]) == 256
+        for count, body in (4000, b"{}"), (100, b" " * 1_000_000):
+            connections = hold_connections(server, count, body)
+            assert connections[-1].recv(12) == b"HTTP/1.1 429"
+            assert server.http.get("/health").status_code == 200
+            check(f"{count} unfinished bodies", held)
+            for connection in connections:
+                connection.close()
+            server.wait_until_idle()
+
+        connections = hold_connections(server, 400, b"{}")
+        for path, body in largest_bodies(info):
+            assert server.http.post(path, content=body).status_code in (200, 400, 422)
+        for connection in connections:
+            connection.close()
+        server.wait_until_idle()
+        assert server.post("/tokenize", prompt="1" * 1_500_000)["count"] == 1_500_000
+        check("the largest bodies", info["memory"]["requests"])
 
 
 @pytest.mark.parametrize("count", [1_000, pytest.param(10_000, marks=pytest.mark.soak)])

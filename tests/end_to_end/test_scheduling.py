@@ -139,7 +139,7 @@ def test_clients_that_never_read_or_never_finish_asking_are_cut_off(small_pool):
     unfinished.sendall(http_request("/generate", {"inputs": "x" * 100_000})[:-1])
     wait_until(lambda: small_pool.metric("tgi_request_failure", err="dropped") == dropped + 3)
     small_pool.wait_until_idle()
-    assert silent.recv(1) == b""
+    assert (silent.recv(1), unfinished.recv(12)) == (b"", b"HTTP/1.1 408")
     for connection in stream, unary, silent, unfinished:
         connection.close()
 

@@ -4,6 +4,8 @@ import asyncio
 import contextlib
 import json
 import random
+import resource
+import socket
 import threading
 from collections import Counter
 
@@ -11,8 +13,7 @@ import psutil
 
 from tests.support.server import PATIENCE, http_request
 
-_EITHER = [{"anyOf": [{"required": [f"a{i}"]}, {"required": [f"b{i}"]}]} for i in range(40)]
-EXPLODING_SCHEMA = {"type": "object", "allOf": _EITHER}
+EXPLODING_PATTERN = "((a{1000}){1000}){1000}"
 
 
 class MemoryWatch:
@@ -67,7 +68,7 @@ def costly_grammars():
     fields = {f"field_{i}": {"type": "string", "maxLength": 50 + i} for i in range(400)}
     schema = {"type": "object", "properties": fields, "required": list(fields)}
     served = {"prompt": [5], "max_tokens": 4, "n": 16, "guided_json": schema}
-    return [*4 * [served], {"prompt": [5], "guided_json": EXPLODING_SCHEMA}]
+    return [*4 * [served], {"prompt": [5], "guided_regex": EXPLODING_PATTERN}]
 
 
 def largest_bodies(info):
@@ -79,7 +80,7 @@ def largest_bodies(info):
         return f'{json.dumps(body)[:-1]},"padding":[{items}]}}'.encode()
 
     def text(unit, **parameters):
-        inputs = "🚢" + unit * (size // len(unit.encode()))
+        inputs = "🚢" + unit * (size // (len(json.dumps(unit, ensure_ascii=False).encode()) - 2))
         body = {"inputs": inputs, "parameters": {"max_new_tokens": 1, **parameters}}
         return "/generate", json.dumps(body, ensure_ascii=False).encode()
 
@@ -89,6 +90,7 @@ def largest_bodies(info):
         text("1", truncate=50, return_full_text=True),
         text(" "),
         text("é "),
+        text("\n" + " " * 80),
         *(
             ("/v1/completions", padded(x, prompt=[5], max_tokens=1))
             for x in ('"é€"', "0.5", "[[]]")
@@ -116,8 +118,6 @@ async def call(server, path, body, hang_up_after=None):
         while await reader.read(hang_up_after or 2**16) and not hang_up_after:
             pass
         return status
-    except (ConnectionError, IndexError):
-        return "cut off"  # refused while it was still sending
     finally:
         writer.close()
 
@@ -140,30 +140,43 @@ def send_the_worst(server, vocab_size):
             finishing.append(
                 complete(every_option(info, prompt(3), 4) | {"n": info["max_best_of"]})
             )
-        finishing += [complete(body) for body in costly_grammars()]
         await asyncio.sleep(0.5)
-        # A queue fuller than is allowed, of the longest prompts, whose clients do not read.
-        longest = prompt(total - 1)
-        queued = []
-        for index in range(info["max_concurrent_requests"] + 50):
-            body = {"prompt": [3 + index % 400, *longest[1:]], "max_tokens": 1, "stream": True}
-            queued.append(await _open(server, "/v1/completions", body))
-            if index == info["max_concurrent_requests"] // 2:
-                bodies = largest_bodies(info)
-                finishing += [asyncio.create_task(call(server, *b)) for b in 4 * bodies]
-                await asyncio.sleep(0.5)
+        # Behind them, a queue of the longest prompts, whose clients do not read.
+        longest, queued = prompt(total - 1), []
+
+        async def queue(count):
+            for index in range(count):
+                body = {"prompt": [3 + index % 400, *longest[1:]], "max_tokens": 1, "stream": True}
+                queued.append(await _open(server, "/v1/completions", body))
+                await asyncio.sleep(0.002)
+
+        # It is two thirds full while grammars and large bodies are worked on, and then too full.
+        await queue(info["max_concurrent_requests"] * 2 // 3)
+        finishing += [complete(body) for body in costly_grammars()]
+        for path, body in 2 * largest_bodies(info):
+            finishing.append(asyncio.create_task(call(server, path, body)))
+            await asyncio.sleep(0.2)
+        await queue(info["max_concurrent_requests"] // 2)
         statuses = Counter([int((await reader.readline()).split()[1]) for reader, _ in queued])
         await finishing[0]
         for _, writer in queued:
             writer.close()
         statuses.update(await asyncio.gather(*finishing))
         assert [task.result() for task in finishing[:2]] == [200, 200]
-        # With room again, each of the large bodies is worked on in full.
-        await asyncio.to_thread(server.wait_until_idle)
-        statuses.update([await call(server, *body) for body in bodies])
         return statuses
 
     return asyncio.run(asyncio.wait_for(run(), PATIENCE))
+
+
+def hold_connections(server, count, body):
+    """Open connections that send all of a request but its last byte."""
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    connections = []
+    for _ in range(count):
+        connections.append(socket.create_connection(server.address))
+        with contextlib.suppress(ConnectionError):
+            connections[-1].sendall(http_request("/generate", body)[:-1])
+    return connections
 
 
 def send_with_hang_ups(server, count, vocab_size, seed):

@@ -135,6 +135,7 @@ def _info(model: Model) -> dict[str, Any]:
         "max_batch_prefill_tokens": config.step_tokens,
         "max_batch_size": config.batch_size,
         "payload_limit": caps.payload_limit,
+        "max_call_bytes": limits.max_call_bytes,
         "num_shard": len(config.shard_addresses),
         "memory": {term.name: term.bytes for term in model.capacity.memory},
         "memory_limit": model.capacity.memory_limit,

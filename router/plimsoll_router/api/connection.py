@@ -5,6 +5,7 @@ thousand connections may have buffered a quarter of a megabyte each.
 """
 
 import asyncio
+from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, cast
 
@@ -13,12 +14,14 @@ import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from plimsoll_proto.sizes import KIB
-from plimsoll_router.byte_budget import CONNECTION_BYTES, WRITE_BYTES, Charge
+from plimsoll_router.byte_budget import CALL_BYTES, CONNECTION_BYTES, WRITE_BYTES, Charge
 from plimsoll_router.errors import BodyTooLargeError, CallError, OverloadedError
 from plimsoll_router.service import Service
 
 MAX_HEAD_BYTES = 32 * KIB
 _HEADER_OVERHEAD = 160
+_PIECE_OVERHEAD = 80
+_SLICE_BYTES = 2 * KIB
 UPLOAD = "plimsoll.upload"
 
 
@@ -26,7 +29,9 @@ class Upload:
     """One request's body, as far as it has been allowed in."""
 
     def __init__(self, service: Service) -> None:
-        self.body = bytearray()
+        # One growing buffer for each of many uploads would leave the heap full of holes.
+        self.pieces: list[bytes] = []
+        self.size = 0
         self.refusal: CallError | None = None
         self.is_claimed = False  # by an endpoint, which then has to release it
         self._charge = Charge(service.budget)
@@ -37,16 +42,21 @@ class Upload:
             self._refuse(BodyTooLargeError(self._limit))
 
     def add(self, data: bytes) -> None:
-        self.expect(len(self.body) + len(data))
+        self.size += len(data)
+        self.expect(self.size)
+        self.take(len(data) + _PIECE_OVERHEAD)
+        if self.refusal is None:
+            self.pieces.append(data)
+
+    def take(self, size: int) -> None:
         if self.refusal is None:
             try:
-                self._charge.add(len(data) * 9 // 8)  # a bytearray grows in steps
-                self.body += data
+                self._charge.add(size)
             except OverloadedError as error:
                 self._refuse(error.with_traceback(None))
 
     def release(self) -> None:
-        self.body = bytearray()
+        self.pieces = []
         self._charge.release()
 
     def _refuse(self, error: CallError) -> None:
@@ -58,6 +68,13 @@ class _HeadTooLargeError(Exception):
     pass
 
 
+class _PoliteTransport:
+    """What uvicorn writes a response to: the transport, with another way of closing."""
+
+    def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
+        self.write, self.is_closing, self.close = transport.write, transport.is_closing, close
+
+
 class BoundedHttpProtocol(HttpToolsProtocol):
     def __init__(self, service: Service, **arguments: Any) -> None:
         super().__init__(**arguments)
@@ -66,8 +83,8 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         self._head_charge = Charge(service.budget, may_use_reserve=True)
         self._upload = Upload(service)
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        self._is_in_head = False
-        self._head_bytes = self._unparsed_head_bytes = 0
+        self._head_bytes = self._unparsed_bytes = 0
+        self._has_progressed = False
         self._is_deaf = False
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -78,6 +95,7 @@ class BoundedHttpProtocol(HttpToolsProtocol):
             self._connection_charge.add(CONNECTION_BYTES)
         except OverloadedError as error:
             self._refuse(error)
+            transport.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
@@ -91,10 +109,16 @@ class BoundedHttpProtocol(HttpToolsProtocol):
             return
         self._unset_keepalive_if_required()
         try:
-            self._parse(data)
-            if self._is_in_head:  # the parser keeps an unfinished header to itself
-                self._unparsed_head_bytes += len(data)
-                self._count_head(len(data), self._unparsed_head_bytes)
+            # The parser keeps an unfinished header or trailer to itself, so what it takes in
+            # without a word is counted, in slices small enough to make no difference.
+            for start in range(0, len(data), _SLICE_BYTES):
+                piece, self._has_progressed = data[start : start + _SLICE_BYTES], False
+                self._parse(piece)
+                if self._has_progressed:
+                    self._unparsed_bytes = 0
+                else:
+                    self._unparsed_bytes += len(piece)
+                    self._count_head(2 * len(piece), self._unparsed_bytes)
         except httptools.HttpParserError as error:
             if not self._is_deaf:
                 self._refuse(error.__context__ or error)
@@ -109,7 +133,8 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         super().on_message_begin()
         self._forget_request()
         self._upload = Upload(self._service)
-        self._is_in_head, self._unparsed_head_bytes, self._head_bytes = True, 0, 0
+        self._head_bytes = 0
+        self._start_timer("request", self._refuse_slow_request)
         cast(dict[str, Any], self.scope)[UPLOAD] = self._upload
 
     def on_url(self, url: bytes) -> None:
@@ -123,11 +148,15 @@ class BoundedHttpProtocol(HttpToolsProtocol):
             self._upload.expect(int(value))
 
     def on_headers_complete(self) -> None:
-        self._is_in_head = False
+        self._has_progressed = True
         if not self.parser.should_upgrade():
+            if self.parser.get_method() == b"POST":
+                self._upload.take(CALL_BYTES)
             super().on_headers_complete()
+            self.cycle.transport = cast(Any, _PoliteTransport(self.transport, self._close))
 
     def on_body(self, body: bytes) -> None:
+        self._has_progressed = True
         if not self.cycle.response_complete:
             self._upload.add(body)
             if self._upload.refusal is not None:
@@ -186,6 +215,11 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         elif isinstance(cause, _HeadTooLargeError):
             status = HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
             message = f"The URL and headers are over the limit of {MAX_HEAD_BYTES} bytes"
+        elif isinstance(cause, TimeoutError):
+            status, message = (
+                HTTPStatus.REQUEST_TIMEOUT,
+                "The request took too long (--client-timeout)",
+            )
         body = orjson.dumps({"error": message, "error_type": kind})
         self.transport.write(
             f"HTTP/1.1 {status.value} {status.phrase}\r\ncontent-type: application/json\r\n"
@@ -193,13 +227,33 @@ class BoundedHttpProtocol(HttpToolsProtocol):
             + body
         )
         self._is_deaf = True
-        self.transport.close()
+        if self.cycle is not None and not self.cycle.response_complete:
+            self.cycle.disconnected = True
+            self.cycle.message_event.set()
+        self._close()
 
-    def _start_timer(self, name: str) -> None:
+    def _close(self) -> None:
+        """A socket closed while the client still sends is reset, and the answer is lost with it.
+
+        So only our side is ended, and the rest of the request is thrown away as it comes.
+        """
+        if self.transport.is_closing() or not (self._is_deaf or self.cycle.more_body):
+            self.transport.close()
+        else:
+            self._is_deaf = True
+            self.transport.write_eof()
+            self._start_timer("request")
+
+    def _refuse_slow_request(self) -> None:
+        if self.cycle is None or not self.cycle.response_started or self.cycle.response_complete:
+            self._refuse(TimeoutError())
+        self.transport.abort()
+
+    def _start_timer(self, name: str, action: Callable[[], None] | None = None) -> None:
         self._stop_timer(name)
         if self.parser is not None:  # still connected
             seconds = self._service.config.client_timeout
-            self._timers[name] = self.loop.call_later(seconds, self.transport.abort)
+            self._timers[name] = self.loop.call_later(seconds, action or self.transport.abort)
 
     def _stop_timer(self, name: str) -> None:
         if timer := self._timers.pop(name, None):

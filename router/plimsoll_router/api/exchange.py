@@ -84,7 +84,7 @@ class Exchange(Response):
             if upload.refusal is not None:
                 raise upload.refusal
             return await self._service.prepare(
-                len(upload.body), lambda: self._translate(model, parse_json(upload.body))
+                upload.size, lambda: self._translate(model, parse_json(b"".join(upload.pieces)))
             )
         finally:
             upload.is_claimed = False

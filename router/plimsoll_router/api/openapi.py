@@ -73,9 +73,19 @@ def describe_api(version: str) -> dict[str, Any]:
     )
 
     def content(json: Any, event: Any = None) -> dict[str, Any]:
-        # In a stream, the schema is that of each event's data.
-        kinds = {"application/json": json, "text/event-stream": event}
-        return {kind: {"schema": schemas[t, "validation"]} for kind, t in kinds.items() if t}
+        kinds = {"application/json": {"schema": schemas[json, "validation"]}} if json else {}
+        if event:
+            payload = {"anyOf": [schemas[event, "validation"], schemas[error, "validation"]]}
+            data = {
+                "type": "string",
+                "contentMediaType": "application/json",
+                "contentSchema": payload,
+            }
+            data_or_end = {"anyOf": [data, {"const": "[DONE]"}]}
+            kinds["text/event-stream"] = {
+                "schema": {"type": "object", "properties": {"data": data_or_end}}
+            }
+        return kinds
 
     paths: dict[str, dict[str, Any]] = {}
     for route, operation in _OPERATIONS.items():

@@ -36,8 +36,10 @@ class TokensBody(Body):
 
 def _spans(model: Model, text: str, add_special_tokens: bool) -> tuple[TokenSpans, int]:
     """Also the bytes that they and the text take."""
-    spans = model.tokenizer.spans(text, add_special_tokens, model.limits.max_total_tokens)
-    return spans, sum(map(sys.getsizeof, [text, *spans]))
+    spans = model.tokenizer.spans(text, add_special_tokens)
+    size = sum(map(sys.getsizeof, [text, *spans]))
+    model.validator.check_size(size)
+    return spans, size
 
 
 def _described(text: str, spans: TokenSpans) -> Iterator[dict[str, Any]]:

@@ -41,10 +41,7 @@ def json_rule(field: str, schema: Any) -> str:
             raise InvalidRequestError(field, f"must hold a JSON schema. {error}") from None
     if not isinstance(schema, dict):
         raise InvalidRequestError(field, "must be a JSON schema: an object, or one in a string")
-    try:
-        return f"%json {orjson.dumps(schema | {'x-guidance': _JSON_STYLE}).decode()}"
-    except orjson.JSONEncodeError:
-        raise InvalidRequestError(field, "is nested too deeply") from None
+    return f"%json {orjson.dumps(schema | {'x-guidance': _JSON_STYLE}).decode()}"
 
 
 def literal(text: str) -> str:
@@ -84,6 +81,10 @@ def from_typed_value(field: str, given: dict[str, Any]) -> Constraint | None:
             return None
         case "regex":
             return from_regex(field, value)
+        case "choice":
+            return from_choices(field, value)
+        case "grammar":
+            return from_grammar(field, value)
         case "json_object" if value is None:
             return any_object(field)
         case "json" | "json_object":
@@ -96,7 +97,7 @@ def from_typed_value(field: str, given: dict[str, Any]) -> Constraint | None:
                 )
             return from_schema(field, wrapper["schema"])
     raise InvalidRequestError(
-        field, "must have the type text, json, json_object, json_schema or regex"
+        field, "must have the type text, json, json_object, json_schema, regex, choice or grammar"
     )
 
 

@@ -9,7 +9,7 @@ from collections import OrderedDict
 from multiprocessing.connection import Connection
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from, regex_to_lark
 
 from plimsoll_proto.control import run_child
 from plimsoll_proto.host import process_memory, trim_heap
@@ -32,9 +32,8 @@ class Matchers:
     def answer(self, question: Question) -> Answer:
         key, original = (question.grammar_id, question.sequence), (question.grammar_id, None)
         if question.grammar is not None and original not in self._matchers:
-            syntax: Any = question.grammar[0]
             try:
-                grammar = grammar_from(syntax, question.grammar[1])
+                grammar = _translate(*question.grammar)
             except Exception as error:  # its GBNF reader raises whatever it runs into
                 return Refusal(str(error))
             compiled = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
@@ -59,6 +58,13 @@ class Matchers:
         for _ in range(count):
             self._matchers.popitem(last=False)
         return count > 0
+
+
+def _translate(syntax: Any, source: str) -> str:
+    if syntax == "regex":
+        # Nobody who writes \d means the digits of all scripts.
+        return f"start: /{regex_to_lark(source, 'd')}/"
+    return grammar_from(syntax, source)
 
 
 def work(config: WorkerConfig, router: Connection) -> None:

@@ -1,7 +1,8 @@
 """Admission by projected peak: run the batch forward on paper, and see if it ever overflows."""
 
-from bisect import bisect_right, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
@@ -74,21 +75,26 @@ class Admission:
     ) -> int:
         ledger, block_tokens = self._blocks.ledger, self._blocks.block_tokens
         # Shared blocks are counted once, as if they were never given back.
-        borrowed = {block for block in matched if ledger.holders(block)}
-        shared = ledger.shared + sum(ledger.holders(block) == 1 for block in borrowed)
+        borrowed = _leading(len(matched), lambda i: ledger.holders(matched[i]) > 0)
+        shared = (
+            ledger.shared + borrowed - _leading(borrowed, lambda i: ledger.holders(matched[i]) > 1)
+        )
+
+        def in_common(table: list[int]) -> int:
+            return _leading(
+                len(table) if shared else 0,
+                lambda i: ledger.holders(table[i]) > 1 or (i < borrowed and table[i] == matched[i]),
+            )
 
         # For each sequence: tokens now, tokens still to come, its last step, blocks shared.
         rows = []
         for sequence in running:
             left = max(0, self.lengths.expected(sequence) - sequence.produced)
-            in_common = shared and sum(
-                ledger.holders(block) > 1 or block in borrowed for block in sequence.blocks
-            )
-            rows.append((sequence.computed, left, left, in_common))
+            rows.append((sequence.computed, left, left, in_common(sequence.blocks)))
         left = self.lengths.expected(candidate) - candidate.produced - 1
         beyond_this_step = max(0, candidate.confirmed - len(matched) * block_tokens - budget)
         prefill_steps = ceil_div(beyond_this_step, self._step_tokens - len(running))
-        rows.append((candidate.confirmed, left, prefill_steps + left, len(borrowed)))
+        rows.append((candidate.confirmed, left, prefill_steps + left, borrowed))
 
         tokens, growth, last_step, shared_by_each = np.array(rows).T
         # Its blocks come back only with its last result. Use peaks just before each such moment.
@@ -100,3 +106,10 @@ class Admission:
     def _most_blocks(self, sequence: Sequence) -> int:
         # The last token is sampled but never computed.
         return self._blocks.needed_for(len(sequence.prompt) + sequence.samples_allowed - 1)
+
+
+def _leading(count: int, holds: Callable[[int], bool]) -> int:
+    """For how many indexes below `count` something holds that, once false, stays false."""
+    if count == 0 or not holds(0):
+        return 0
+    return bisect_left(range(count), True, key=lambda index: not holds(index))

@@ -2,6 +2,9 @@
 
 Shards run plans in order. So a block may be handed on while steps that use it are in flight, and
 may be shared as soon as the step that fills it has been planned.
+
+Sequences share only the start of their tables: one that has had to make its own copy of a block
+that another holds takes no further part in the cache. Admission relies on that.
 """
 
 from hashlib import blake2b
@@ -10,6 +13,8 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.sizes import ceil_div
 from plimsoll_router.scheduling.ledger import Ledger
 from plimsoll_router.scheduling.sequence import Sequence
+
+_DIGEST_BYTES = 16
 
 
 class Blocks:
@@ -30,7 +35,7 @@ class Blocks:
     def match(self, sequence: Sequence) -> list[int]:
         """The cached blocks that carry on from where a sequence has got to."""
         found: list[int] = []
-        if self._caches_prefixes:
+        if self._caches_prefixes and not sequence.has_own_copy:
             size = self.block_tokens
             for index in range(sequence.computed // size, sequence.reusable // size):
                 block = self.ledger.find(self._digest(sequence, index))
@@ -49,6 +54,7 @@ class Blocks:
         del sequence.blocks[whole:]
         for block in matched:
             self._append(sequence, block, plan)
+        sequence.published = len(sequence.blocks)
         sequence.computed = len(sequence.blocks) * self.block_tokens
         reused = min(sequence.computed, len(sequence.prompt)) - sequence.most_computed
         sequence.cached_tokens += max(0, reused)
@@ -60,11 +66,14 @@ class Blocks:
 
     def publish(self, sequence: Sequence) -> None:
         """Offer the cache each block that is full, and whose tokens the router has seen."""
-        if self._caches_prefixes:
-            full = min(sequence.computed, sequence.confirmed) // self.block_tokens
-            for index in range(sequence.published, full):
-                self.ledger.publish(sequence.blocks[index], self._digest(sequence, index))
-            sequence.published = full
+        full = min(sequence.computed, sequence.confirmed) // self.block_tokens
+        while sequence.published < full and self._caches_prefixes and not sequence.has_own_copy:
+            block, digest = (
+                sequence.blocks[sequence.published],
+                self._digest(sequence, sequence.published),
+            )
+            sequence.has_own_copy = not self.ledger.publish(block, digest)
+            sequence.published += 1
 
     def swap_out(self, sequence: Sequence, plan: pb.StepPlan) -> None:
         """Copy as many of its leading blocks to the host as there is room for."""
@@ -85,7 +94,7 @@ class Blocks:
     def release_device(self, sequence: Sequence) -> None:
         self.publish(sequence)
         self.ledger.release(sequence.blocks)
-        sequence.blocks, sequence.digests = [], []
+        sequence.blocks, sequence.digests, sequence.has_own_copy = [], bytearray(), False
         sequence.computed = sequence.published = 0
 
     def release_host(self, sequence: Sequence) -> None:
@@ -100,9 +109,10 @@ class Blocks:
     def _digest(self, sequence: Sequence, index: int) -> bytes:
         """Names all tokens up to a block's end. Cryptographic, as a collision would leak text."""
         digests = sequence.digests
-        while len(digests) <= index:
-            start = len(digests) * self.block_tokens
+        while (count := len(digests) // _DIGEST_BYTES) <= index:
+            start = count * self.block_tokens
             tokens = sequence.tokens(start, start + self.block_tokens).tobytes()
-            parent = digests[-1] if digests else b""
-            digests.append(blake2b(parent + tokens, digest_size=16).digest())
-        return digests[index]
+            digests += blake2b(
+                digests[-_DIGEST_BYTES:] + tokens, digest_size=_DIGEST_BYTES
+            ).digest()
+        return bytes(digests[index * _DIGEST_BYTES : (index + 1) * _DIGEST_BYTES])

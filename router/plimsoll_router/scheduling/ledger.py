@@ -1,7 +1,7 @@
 """The account of the pool's blocks. Each is free, cached or held, and they always add up."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from itertools import pairwise
 
 
 class Ledger:
@@ -48,10 +48,16 @@ class Ledger:
             del self._cached[block]
         self.shared += self._holders[block] == 2
 
-    def publish(self, block: int, digest: bytes) -> None:
-        """Let others find a held block. Where two hold the same tokens, the first stays."""
-        if self._by_digest.setdefault(digest, block) == block:
-            self._digests[block] = digest
+    def publish(self, block: int, digest: bytes) -> bool:
+        """Let others find a held block, unless one with the same tokens is held already."""
+        twin = self._by_digest.get(digest, block)
+        if twin != block:
+            if self._holders[twin]:
+                return False
+            del self._cached[twin], self._digests[twin]
+            self._free.append(twin)
+        self._by_digest[digest], self._digests[block] = block, digest
+        return True
 
     def release(self, blocks: list[int]) -> None:
         # The last goes first, and so is evicted first: it is no use without those before it.
@@ -65,11 +71,13 @@ class Ledger:
             else:
                 self._free.append(block)
 
-    def audit(self, tables: Iterable[list[int]]) -> None:
+    def audit(self, tables: list[list[int]]) -> None:
         """Check the books against the block tables of all who hold blocks."""
         holders = Counter(block for table in tables for block in table)
         assert sorted([*self._free, *self._cached, *holders]) == list(range(self.size))
         assert self._holders == [holders[block] for block in range(self.size)]
+        for table in tables:
+            assert all(holders[block] >= holders[later] for block, later in pairwise(table))
         assert self.shared == sum(count > 1 for count in holders.values())
         assert self._by_digest == {digest: block for block, digest in self._digests.items()}
         assert self._cached.keys() == self._digests.keys() - holders.keys()

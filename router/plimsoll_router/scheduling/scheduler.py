@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from itertools import count
 from operator import attrgetter
 
-from plimsoll_proto import NO_TOKEN
+from plimsoll_proto import MAX_TABLE_WRITES, NO_TOKEN
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.scheduling.admission import STEPS_IN_FLIGHT, Admission
 from plimsoll_router.scheduling.blocks import Blocks
@@ -130,7 +130,7 @@ class Scheduler:
         return news
 
     def audit(self) -> None:
-        self.blocks.ledger.audit(sequence.blocks for sequence in self.running)
+        self.blocks.ledger.audit([sequence.blocks for sequence in self.running])
 
     def _advance_running(self) -> None:
         # Decodes come first: prompts share what they leave of the budget.
@@ -146,7 +146,8 @@ class Scheduler:
                 self._advance(sequence, length)
 
     def _admit(self) -> None:
-        while self.waiting and self._free_slots:
+        writes = self._step.plan.table_writes
+        while self.waiting and self._free_slots and len(writes) < 3 * MAX_TABLE_WRITES:
             sequence, budget = self.waiting[0], self._step_tokens - len(self._step.token_ids)
             # One that was parked with a step in flight waits for that token.
             if budget == 0 or sequence.pending:

@@ -91,7 +91,8 @@ class Sequence:
         self.scored = 0  # positions whose prediction of the next prompt token has been asked for
         self.slot: int | None = None
         self.blocks: list[int] = []
-        self.digests: list[bytes] = []
+        self.digests = bytearray()
+        self.has_own_copy = False
         self.published = 0  # leading blocks that have been offered to the prefix cache
         self.host_blocks: list[int] = []
         self.swapped_tokens = 0

@@ -3,6 +3,7 @@
 import json
 import re
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -14,7 +15,9 @@ import tokenizers
 _PIECE_CHARACTERS = 4096
 # A cut can add tokens that the whole text would not have. This is far more than it does.
 _TOKENS_PER_CUT = 16
-_OVERLAP_CHARACTERS = 256
+# It also takes 85 bytes for each character, however few the tokens.
+_ONE_CALL_CHARACTERS = 2**17
+_OVERLAP_CHARACTERS = 512
 _WORD_START = re.compile(r"(?<=\S) ")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -72,13 +75,20 @@ class Tokenizer:
                 break
         return self._encode(text[begin:], add_special_tokens)[-count:]
 
-    def spans(self, text: str, add_special_tokens: bool, exact_up_to: int) -> TokenSpans:
-        """Tokenize text of any length. Beyond `exact_up_to` tokens, that is done piece by piece."""
-        is_short = self.encode(text, add_special_tokens, exact_up_to) is not None
+    def spans(self, text: str, add_special_tokens: bool) -> TokenSpans:
+        """Tokenize text of any length, a piece at a time.
+
+        Each piece is seen with its surroundings, starting on a token's edge, and so gets the
+        tokens that it has in the whole.
+        """
         spans = TokenSpans(array("i"), array("i"), array("i"))
-        for start, stop in [(0, len(text))] if is_short else _pieces(text):
-            # With its surroundings, a piece gets the tokens that it has in the whole.
-            before = max(0, start - _OVERLAP_CHARACTERS)
+        for start, stop in _pieces(text):
+            edge = bisect_left(spans.starts, start - _OVERLAP_CHARACTERS)
+            before = (
+                spans.starts[edge]
+                if edge < len(spans.starts)
+                else max(0, start - _OVERLAP_CHARACTERS)
+            )
             (encoding,) = self._inner.encode_batch(
                 [text[before : stop + _OVERLAP_CHARACTERS]], add_special_tokens=add_special_tokens
             )
@@ -131,6 +141,8 @@ class Tokenizer:
         return max(0, len(self._encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        if len(text) > _ONE_CALL_CHARACTERS:
+            return self.spans(text, add_special_tokens).ids.tolist()
         # Unlike `encode`, this lets other threads run, and keeps no offsets.
         (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from plimsoll_proto import MAX_TABLE_WRITES
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.sizes import ceil_div
 from plimsoll_shard.config import BLOCK_TOKENS, Demand
@@ -50,6 +51,9 @@ class WorstSteps:
             spans.append((length, length))
             left -= length - 1
         plan = self._plan(spans, blocks)
+        plan.table_writes.extend(
+            plan.table_writes[:3] * (MAX_TABLE_WRITES + context // BLOCK_TOKENS)
+        )
         if swap_blocks:
             copy = pb.BlockCopy(device_block=blocks - 1, host_block=swap_blocks - 1)
             plan.swap_out.append(copy)

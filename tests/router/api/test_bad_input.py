@@ -76,9 +76,10 @@ def test_tgi(untouched, path, changes, complaint):
         ({"logit_bias": {"5": 101}}, "`logit_bias` must be at least -100 and at most 100"),
         ({"stop_token_ids": [500]}, "`stop_token_ids` takes token ids from 0 to 499"),
         ({"suffix": "end"}, "`suffix` is not supported"),
+        ({"prompt_logprobs": 0}, "`prompt_logprobs` is not supported"),
         (
-            {"prompt": ["x"] * 512, "n": 16, "max_tokens": 2000, "logprobs": 20},
-            "`max_tokens` is too high for 8192 sequences",
+            {"messages": [{"role": "user"}], "max_completion_tokens": 2048},
+            "`max_completion_tokens`",
         ),
         ({"messages": []}, "`messages` is not valid"),
         ({"messages": [{"role": "narrator", "content": "x"}]}, "chat template: no narrators"),
@@ -108,17 +109,25 @@ def test_openai(untouched, changes, complaint, stream):
         (b'{"inputs": "\xff"}', 400, "not valid JSON"),
         (b'{"inputs": "\\ud83d"}', 400, "not valid JSON"),
         (b'{"inputs": ' + b"[" * 5000, 400, "not valid JSON"),
+        (b'{"a":' * 101 + b"0" + b"}" * 101, 422, "more than 100 levels"),
         (b'["x"]', 422, "must be a JSON object"),
         (b'{"inputs": "x", "y": [' + b"[]," * 40_000 + b"0]}", 422, "The limit is 32768"),
         (b" " * 2_000_001, 413, "limit of 2000000 bytes"),
         ([b" " * 100_000] * 21, 413, "limit of 2000000 bytes"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bodies(untouched, content, status, complaint):
     response = untouched.http.post("/generate", content=content)
     assert response.status_code == status
     assert complaint in response.json()["error"]
+
+
+def test_a_call_that_could_outgrow_the_routers_memory_is_told_the_limit(untouched):
+    body = {"prompt": ["x"] * 512, "n": 16, "max_tokens": 2000, "logprobs": 20}
+    response = untouched.http.post("/v1/completions", json=body)
+    assert response.status_code == 400
+    assert f"{untouched.info['max_call_bytes'] / 2**20:.0f} MiB (max_call_bytes)" in response.text
 
 
 def exchange(server, data):
@@ -133,15 +142,25 @@ def exchange(server, data):
         (b"hello\r\n\r\n", b"400"),
         (b"GET /health HTTP/1.1\r\nx: " + b"y" * 40_000, b"431"),
         (b"GET /health HTTP/1.1\r\n" + b"x: y\r\n" * 500 + b"\r\n", b"431"),
+        (
+            b"POST /generate HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n0\r\nx: "
+            + b"y" * 40_000,
+            b"431",
+        ),
         (b"GET /nowhere HTTP/1.0\r\n\r\n", b"404"),
         (b"GET /generate HTTP/1.0\r\n\r\n", b"405"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_is_not_a_request_for_text(untouched, data, status):
     head, _, body = exchange(untouched, data).partition(b"\r\n\r\n")
     assert head.split()[1] == status
     assert json.loads(body)["error"]
+
+
+def test_a_client_that_reads_only_after_sending_everything_still_gets_the_refusal(untouched):
+    answer = exchange(untouched, http_request("/generate", b" " * 30_000_000, version="1.0"))
+    assert answer.startswith(b"HTTP/1.1 413")
 
 
 def test_pipelined_requests_get_one_answer_and_a_closed_connection(tiny_server):

@@ -63,7 +63,9 @@ def test_a_batch_gives_transformers_tokens_in_order(stub, tiny_oracle):
     ).responses
     for text, response in zip(texts, responses, strict=True):
         prompt = tokenizer.encode(text)
-        ids = tokenizer.convert_tokens_to_ids([token.text for token in response.tokens])
+        ids, _ = tiny_oracle.generate(prompt, 9)
+        pieces = [piece or "" for piece in tokenizer.convert_ids_to_tokens(ids)]
+        assert [token.text for token in response.tokens] == pieces
         tiny_oracle.check_greedy(prompt, ids, [token.logprob for token in response.tokens])
         assert response.text == text + tokenizer.decode(ids, skip_special_tokens=True)
         assert (response.input_token_count, response.generated_token_count) == (len(prompt), 9)

@@ -14,7 +14,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.oracle import random_prompt
 from tests.support.server import Server, greedy, scored, tokens_and_logprobs, wait_until
-from tests.support.traffic import EXPLODING_SCHEMA
+from tests.support.traffic import EXPLODING_PATTERN
 
 SHIP = {
     "type": "object",
@@ -56,15 +56,16 @@ def test_every_spelling_of_a_schema(tiny_server, options):
 @pytest.mark.parametrize(
     ("options", "pattern"),
     [
-        ({"guided_regex": r" [a-c]{2}-\d{3}é"}, r" [a-c]{2}-\d{3}é"),
+        ({"guided_regex": r" [a-c]{2}-\d{3}é"}, r" [a-c]{2}-[0-9]{3}é"),
+        ({"guided_regex": "^(a/b|c\n)$"}, "a/b|c\n"),
         ({"guided_choice": ["port", "port side", 'a "/|\\\n🚢']}, r'port|port side|a "/\|\\\n🚢'),
         ({"guided_grammar": 'start: "(" start ")" | "o"'}, r"\(*o\)*"),
         ({"guided_grammar": 'root ::= "yes" | "no" [0-9]'}, r"yes|no\d"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_patterns_choices_and_grammars(tiny_server, options, pattern):
-    replies = texts(tiny_server, **options)
+    replies = texts(tiny_server, temperature=20, **options)
     assert len(set(replies)) > 1
     assert [text for text in replies if not re.fullmatch(pattern, text)] == []
 
@@ -75,6 +76,16 @@ def test_patterns_choices_and_grammars(tiny_server, options, pattern):
 def test_tgi(tiny_server, grammar):
     events = tiny_server.stream("/generate_stream", inputs="x", parameters={"grammar": grammar})
     jsonschema.validate(json.loads(events[-1]["generated_text"]), SHIP)
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"), [("regex", "aft"), ("choice", ["aft"]), ("grammar", 'start: "aft"')]
+)
+def test_the_other_forms_in_tgis_shape(tiny_server, kind, value):
+    parameters = {"grammar": {"type": kind, "value": value}}
+    assert (
+        tiny_server.post("/generate", inputs="x", parameters=parameters)["generated_text"] == "aft"
+    )
 
 
 def test_on_two_shards_with_a_sentencepiece_tokenizer_and_a_pool_that_forces_waiting(tmp_path):
@@ -121,7 +132,7 @@ def nested(depth):
         ({"guided_json": {"$ref": "https://example.invalid/s"}}, "`guided_json` cannot be used"),
         ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"guided_json": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
-        ({"guided_json": nested(300)}, "`guided_json` is nested too deeply"),
+        ({"guided_json": nested(100)}, "nested more than 100 levels"),
         ({"guided_json": {"description": "x" * 300_000}}, "at most 262144 bytes"),
         ({"guided_choice": []}, "`guided_choice` must be a list of one or more"),
         ({"guided_regex": "a", "guided_json": SHIP}, "cannot be combined with"),
@@ -146,7 +157,7 @@ def test_a_grammar_that_takes_too_much_is_refused_and_harms_no_other(tiny_server
     with tiny_server.http.stream(
         "POST", "/v1/completions", json=long | {"stream": True}
     ) as running:
-        body = {"prompt": "x", "guided_json": EXPLODING_SCHEMA}
+        body = {"prompt": "x", "guided_regex": EXPLODING_PATTERN}
         refusal = tiny_server.http.post("/v1/completions", json=body)
         chunks = [
             json.loads(line[6:]) for line in running.iter_lines() if line.startswith("data: {")

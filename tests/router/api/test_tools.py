@@ -1,4 +1,5 @@
 import json
+from itertools import pairwise
 
 import jsonschema
 import pytest
@@ -163,7 +164,7 @@ def test_bad_tools(tiny_server, changes, complaint):
 
 def parse(text, cuts, is_tagged):
     parser, places = CallParser(is_tagged), [0, *sorted(cuts), len(text)]
-    pieces = [text[start:stop] for start, stop in zip(places, places[1:], strict=False)]
+    pieces = [text[start:stop] for start, stop in pairwise(places)]
     parts = [part for piece in pieces for part in parser.feed(piece, is_last=False)]
     parts += parser.feed("", is_last=True)
     return {kind: "".join(part.text for part in parts if part.kind is kind) for kind in Kind}

@@ -1,6 +1,7 @@
 import random
 
 import pytest
+import tokenizers
 
 from plimsoll_router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import CORPUS
@@ -28,6 +29,26 @@ def test_long_text_gets_the_ids_of_a_single_call_right_up_to_the_limit(pair, nam
 def test_truncation_keeps_the_last_ids_of_a_single_call(pair, name, count):
     tokenizer, plain = pair
     assert tokenizer.encode_end(TEXTS[name], True, count) == plain.encode(TEXTS[name]).ids[-count:]
+
+
+@pytest.mark.parametrize("name", TEXTS)
+def test_text_too_long_for_one_call_gets_the_same_ids_piece_by_piece(pair, name):
+    tokenizer, plain = pair
+    text = TEXTS[name] * (1 + 270_000 // len(TEXTS[name]))
+    assert tokenizer.encode(text, True, limit=10**7) == plain.encode(text).ids
+
+
+def test_runs_that_are_split_by_counting_from_their_start_keep_their_ids(real_model, tmp_path):
+    plain = tokenizers.Tokenizer.from_file(str(real_model / "tokenizer.json"))
+    # Llama 3 takes digits three at a time.
+    threes = tokenizers.pre_tokenizers.Split(tokenizers.Regex(r"\d{1,3}"), "isolated")
+    plain.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(
+        [threes, tokenizers.pre_tokenizers.ByteLevel(False)]
+    )
+    plain.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = Tokenizer(tmp_path / "tokenizer.json")
+    for text in [*TEXTS.values(), "🚢" + ("\n" + " " * 80) * 500, "=" * 20_001 + "-" * 9000]:
+        assert tokenizer.spans(text, True).ids.tolist() == plain.encode(text).ids
 
 
 def test_the_work_on_a_huge_prompt_stops_near_the_limit(pair, monkeypatch):

@@ -183,7 +183,7 @@ def tokenize(model: Model, message: fmaas.BatchedTokenizeRequest) -> bytes:
     _check_envelope(model, message)
     reply, listed = fmaas.BatchedTokenizeResponse(), 0
     for request in message.requests:
-        spans = model.tokenizer.spans(request.text, True, model.limits.max_total_tokens)
+        spans = model.tokenizer.spans(request.text, add_special_tokens=True)
         kept = range(len(spans.ids))[-message.truncate_input_tokens :]
         response = reply.responses.add(token_count=len(kept))
         listed += len(kept) * (message.return_tokens or message.return_offsets)

@@ -41,7 +41,12 @@ class ChatReply(OpenAiReply):
             constraint=only_constraint(body.constraint(), toolbox.constraint()),
             skip_special_tokens=body.skip_special_tokens and not self._is_tagged,
         )
-        super().__init__(model, body, request)
+        try:
+            super().__init__(model, body, request)
+        except InvalidRequestError as error:
+            if error.field == "max_new_tokens" and limit is not None:
+                error.field = "max_completion_tokens"
+            raise
 
     def whole(self, sequences: list[Sequence]) -> Any:
         return self.wrap(map(self._whole_choice, sequences), sequences)

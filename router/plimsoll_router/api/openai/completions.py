@@ -52,7 +52,11 @@ class CompletionReply(OpenAiReply):
 
     def __init__(self, model: Model, data: dict[str, Any]) -> None:
         body = parse_as(CompletionBody, data)
-        refuse_unbuilt(body, "suffix", "prompt_logprobs")
+        refuse_unbuilt(body, "suffix")
+        if body.prompt_logprobs is not None:
+            raise InvalidRequestError(
+                "prompt_logprobs", "is not supported. Use `echo` and `logprobs`"
+            )
         if body.best_of not in (None, 1, body.n):
             raise InvalidRequestError("best_of", "is supported only where it equals `n`")
         self._echoes, self._has_logprobs = body.echo, body.logprobs is not None

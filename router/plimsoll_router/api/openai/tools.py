@@ -168,7 +168,4 @@ class Toolbox:
 
 
 def _to_json(value: Any) -> str:
-    try:
-        return json.dumps(value, ensure_ascii=False)
-    except RecursionError:
-        raise InvalidRequestError(None, "A tool or its arguments are nested too deeply") from None
+    return json.dumps(value, ensure_ascii=False)

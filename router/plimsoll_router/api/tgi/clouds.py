@@ -40,8 +40,7 @@ class _Predictions:
             else GenerateReply(model, parse_as(GenerateBody, instance), is_streamed=False)
             for instance in instances
         ]
-        if sum(reply.request.bytes for reply in self._replies) > model.limits.max_call_bytes:
-            raise InvalidRequestError("instances", "could give more output than one call may")
+        model.validator.check_size(sum(reply.request.bytes for reply in self._replies))
 
     async def deliver(self, client: Client) -> bool:
         with ExitStack() as calls:
