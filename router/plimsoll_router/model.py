@@ -46,15 +46,9 @@ async def start_model(router: RouterConfig, budget: ByteBudget, launcher: Connec
     tokenizer = await asyncio.to_thread(Tokenizer, config.text.tokenizer_file)
     chat = ChatTemplate(config.text, max_characters=caps.payload_limit)
     end_tokens = frozenset(token for token in config.text.end_tokens if token < config.vocab_size)
-    masker, others = None, [os.getppid()]
-    if not caps.disable_grammar_support:
-        file, memory = config.text.tokenizer_file, byte_budget.GRAMMAR_BYTES
-        masker = Masker(
-            WorkerConfig(file, config.vocab_size, sorted(end_tokens), memory), router.logs
-        )
-        others.append(await masker.start())
+    masker = await _start_masker(router, config, end_tokens)
     request = pb.WarmupRequest(
-        router_bytes=_bytes_at_rest(others),
+        router_bytes=_bytes_at_rest([os.getppid(), *([masker.pid] if masker else [])]),
         request_bytes=byte_budget.request_bytes(caps, config.longest_context),
         router_bytes_per_block=byte_budget.LEDGER_BYTES_PER_BLOCK,
         max_top_tokens=caps.max_top_n_tokens,
@@ -89,6 +83,21 @@ async def start_model(router: RouterConfig, budget: ByteBudget, launcher: Connec
     model = Model(config, capacity, limits, tokenizer, chat, validator, engine)
     _log_capacity(model)
     return model
+
+
+async def _start_masker(
+    router: RouterConfig, config: ModelConfig, end_tokens: frozenset[int]
+) -> Masker | None:
+    if router.caps.disable_grammar_support:
+        return None
+    file, memory = config.text.tokenizer_file, byte_budget.GRAMMAR_BYTES
+    masker = Masker(WorkerConfig(file, config.vocab_size, sorted(end_tokens), memory), router.logs)
+    try:
+        await masker.start()
+    except StartError as error:  # a tokenizer that llguidance cannot read can still write text
+        log.warning(f"{error} Structured output and tools will be refused.")
+        return None
+    return masker
 
 
 def _bytes_at_rest(others: list[int]) -> int:

@@ -59,16 +59,22 @@ class Service:
 
         That bounds the memory it takes, provided that no part of the parsed body is returned.
         """
+        # A thread's queue keeps what is cancelled until its turn, so it is not given the body.
+        waiting = [work]
+        del work
 
         def without_traceback() -> T | CallError:
             try:
-                return work()
+                return waiting[0]()
             except CallError as error:  # its frames hold the parsed body
                 error.__context__ = error.__cause__ = None
                 return error.with_traceback(None)
 
         lane = self._small_lane if body_bytes <= SMALL_BODY_BYTES else self._large_lane
-        outcome = await asyncio.get_running_loop().run_in_executor(lane, without_traceback)
+        try:
+            outcome = await asyncio.get_running_loop().run_in_executor(lane, without_traceback)
+        finally:
+            waiting.clear()
         if isinstance(outcome, CallError):
             raise outcome
         return outcome

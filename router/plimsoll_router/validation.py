@@ -140,7 +140,10 @@ class Validator:
         if constraint is None:
             return None
         if self._masker is None:
-            raise InvalidRequestError(constraint.field, "is turned off (--disable-grammar-support)")
+            problem = (
+                "is turned off, by --disable-grammar-support or for a reason in the server's log"
+            )
+            raise InvalidRequestError(constraint.field, problem)
         # A complete match allows nothing but the end token.
         for name in "ignore_eos", "min_new_tokens":
             if getattr(request, name):

@@ -33,9 +33,11 @@ class Masker:
         self._thread = ThreadPoolExecutor(1, "grammars")
         self._is_running = False
 
-    async def start(self) -> int:
-        """Return the process's id."""
+    async def start(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self._start))
+
+    @property
+    def pid(self) -> int:
         return self._process.pid
 
     def check(self, constraint: Constraint) -> Grammar:
@@ -71,7 +73,11 @@ class Masker:
 
     def _ask(self, questions: list[Question]) -> list[Answer]:
         if not self._is_running or self._process.poll() is not None:
-            self._start()
+            try:
+                self._start()
+            except (OSError, StartError) as error:
+                log.error(error)
+                return [Refusal("the grammar process is down")] * len(questions)
         answers: list[Answer] = []
         try:
             self._connection.send(questions)
@@ -102,10 +108,8 @@ class Masker:
             failure = Failed("it died")
         if failure is not None:
             self._process.kill()
-            raise StartError(
-                f"The grammar process does not start: {failure.reason}. "
-                "--disable-grammar-support serves without structured output and tools."
-            )
+            self._process.wait()
+            raise StartError(f"The grammar process does not start: {failure.reason}.")
         self._is_running = True
 
 

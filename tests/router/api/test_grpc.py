@@ -227,7 +227,7 @@ def test_health_reflection_and_a_correlation_id(channel, stub, tiny_server):
         == health_pb2.HealthCheckResponse.SERVING
     )
     described = ProtoReflectionDescriptorDatabase(channel).FindFileContainingSymbol(
-        "fmaas.GenerationService"
+        "fmaas.GenerationService.Tokenize"
     )
     assert len(described.service[0].method) == 4
     stub.ModelInfo(fmaas.ModelInfoRequest(), metadata=[("x-correlation-id", "voyage %s 7")])

@@ -5,6 +5,7 @@ import re
 
 import jsonschema
 import pytest
+import tokenizers
 
 from tests.support.checkpoints import (
     VOCAB_SIZE,
@@ -95,6 +96,17 @@ def test_on_two_shards_with_a_sentencepiece_tokenizer_and_a_pool_that_forces_wai
             jsonschema.validate(json.loads(text), SHIP)
         reply = server.post("/v1/chat/completions", messages=USER, guided_regex=" the water")
         assert reply["choices"][0]["message"]["content"] == " the water"
+
+
+def test_a_tokenizer_that_grammars_cannot_use_still_serves_text(tmp_path):
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.decoder = tokenizers.decoders.WordPiece()
+    save_tokenizer(save_tiny_llama(tmp_path), tokenizer)
+    with Server(tmp_path, max_batch_total_tokens=64) as server:
+        assert "Structured output and tools will be refused" in server.log
+        assert server.post("/v1/completions", **greedy("a", 3))["usage"]["completion_tokens"] == 3
+        refusal = server.http.post("/v1/completions", json={"prompt": "a", "guided_regex": "a"})
+        assert "`guided_regex` is turned off" in refusal.text
 
 
 def test_any_mix_of_options_in_one_batch_gives_each_request_what_it_gets_alone(tiny_server):

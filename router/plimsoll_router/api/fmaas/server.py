@@ -2,8 +2,10 @@
 
 import logging
 import ssl
+from typing import Any
 
 import grpc
+from google.protobuf import descriptor_pool
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -19,6 +21,20 @@ log = logging.getLogger(__name__)
 USUAL_PORT = 8033
 # Beyond the calls that generate: for health checks, and for calls on their way to being refused.
 _SPARE_CALLS = 256
+
+
+class _Descriptors:
+    """The default pool, which unlike other languages' does not count a method as a symbol."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(descriptor_pool.Default(), name)
+
+    def FindFileContainingSymbol(self, symbol: str) -> Any:  # noqa: N802
+        pool: Any = descriptor_pool.Default()
+        try:
+            return pool.FindFileContainingSymbol(symbol)
+        except KeyError:
+            return pool.FindMethodByName(symbol).containing_service.file
 
 
 class GrpcServer:
@@ -40,7 +56,7 @@ class GrpcServer:
         self._health = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         names = SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME
-        reflection.enable_server_reflection(names, self._server)
+        reflection.enable_server_reflection(names, self._server, _Descriptors())
 
     async def start(self) -> None:
         config, credentials = self._config, _credentials(self._config.grpc)
