@@ -23,6 +23,7 @@ _LEVELS = {
     "warn": logging.WARNING,
     "warning": logging.WARNING,
     "error": logging.ERROR,
+    "off": logging.CRITICAL,
 }
 
 
@@ -241,7 +242,9 @@ class Settings(BaseModel):
         _PROCESSES, None, "The port for that. Default, with an address: 29500."
     )
     json_output: bool = _setting(_PROCESSES, False, "Write the log as JSON lines.")
-    log_level: str = _setting(_PROCESSES, "info", "debug, info, warn or error.")
+    log_level: str = _setting(
+        _PROCESSES, "info", "debug, info, warn, error, or a filter as in TGI."
+    )
 
     waiting_served_ratio: str | None = _ignored(_CHUNKED)
     max_waiting_tokens: str | None = _ignored(_CHUNKED)
@@ -330,8 +333,11 @@ class Settings(BaseModel):
     @property
     def logs(self) -> LogConfig:
         # TGI takes a filter such as "info,text_generation_router=debug".
-        words = [word.strip() for word in self.log_level.lower().split(",")]
-        level = next((_LEVELS[word] for word in words if word in _LEVELS), logging.INFO)
+        parts = [part.strip().rpartition("=") for part in self.log_level.lower().split(",")]
+        ours = [
+            name for target, _, name in parts if not target or target.startswith("text_generation")
+        ]
+        level = min((_LEVELS[name] for name in ours if name in _LEVELS), default=logging.INFO)
         return LogConfig(level, self.json_output)
 
 

@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.byte_budget import ByteBudget, Charge
@@ -124,25 +124,28 @@ class Engine:
                 "which is the limit (--max-concurrent-requests)"
             )
 
-    @contextmanager
-    def generate(self, request: AcceptedRequest, is_streamed: bool) -> Iterator[Generation]:
+    @asynccontextmanager
+    async def generate(
+        self, request: AcceptedRequest, is_streamed: bool
+    ) -> AsyncIterator[Generation]:
         """A call holds its slot and its bytes for exactly as long as this is open."""
-        self.check_room()
-        charge = Charge(self._budget)
-        charge.add(request.bytes)
-        call = self.scheduler.add(request.work)
-        generation = self._generations[call] = Generation(self, call, is_streamed)
-        try:
-            self.pump()
-            yield generation
-        finally:
-            self.scheduler.end(call, Finish.CANCELLED)
-            del self._generations[call]
-            # These are cycles. Left to the collector, their memory would outlast their charge.
-            call.sequences.clear()
-            generation.error = None
-            charge.release()
-            self.pump()
+        with Charge(self._budget) as charge:
+            charge.add(request.bytes)
+            if self._masker is not None and request.work.grammar is not None:
+                await self._masker.check(request.work.grammar)
+            self.check_room()
+            call = self.scheduler.add(request.work)
+            generation = self._generations[call] = Generation(self, call, is_streamed)
+            try:
+                self.pump()
+                yield generation
+            finally:
+                self.scheduler.end(call, Finish.CANCELLED)
+                del self._generations[call]
+                # These are cycles. Left to the collector, their memory would outlast their charge.
+                call.sequences.clear()
+                generation.error = None
+                self.pump()
 
     def stop(self, failure: CallError) -> None:
         """Fail every call that is still generating, and all that come later."""

@@ -148,7 +148,7 @@ class Validator:
         for name in "ignore_eos", "min_new_tokens":
             if getattr(request, name):
                 raise InvalidRequestError(name, f"cannot be combined with `{constraint.field}`")
-        return self._masker.check(constraint)
+        return self._masker.register(constraint)
 
     def _prompt(self, source: PromptSource, request: GenerationRequest) -> Prompt:
         tokens = self._tokenize(source, request)

@@ -44,9 +44,12 @@ def test_what_kubernetes_sets_is_not_taken_for_ours():
     assert read_settings({}, environment | {"KUBERNETES_SERVICE_HOST": "x"}).hostname == "0.0.0.0"
 
 
-def test_a_rust_log_filter():
-    settings = read_settings({}, {"LOG_LEVEL": "text_generation_router=debug,WARN"})
-    assert settings.logs.level == logging.WARNING
+@pytest.mark.parametrize(
+    ("text", "level"),
+    [("hyper=debug,WARN", logging.WARNING), ("warn,text_generation_router=debug", logging.DEBUG)],
+)
+def test_a_rust_log_filter(text, level):
+    assert read_settings({}, {"LOG_LEVEL": text}).logs.level == level
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,9 @@ import psutil
 
 from tests.support.server import PATIENCE, http_request
 
-EXPLODING_PATTERN = "((a{1000}){1000}){1000}"
+# Any part of a long text: an automaton of 70 MiB.
+_LETTERS = "".join(random.Random(0).choices("abcdefghijklmnopqrstuvwxyz", k=250_000))
+EXPLODING_GRAMMAR = f'start: PART\nPART: %regex {{"substring_chars": "{_LETTERS}"}}'
 
 
 class MemoryWatch:
@@ -68,7 +70,7 @@ def costly_grammars():
     fields = {f"field_{i}": {"type": "string", "maxLength": 50 + i} for i in range(400)}
     schema = {"type": "object", "properties": fields, "required": list(fields)}
     served = {"prompt": [5], "max_tokens": 4, "n": 16, "guided_json": schema}
-    return [*4 * [served], {"prompt": [5], "guided_regex": EXPLODING_PATTERN}]
+    return [*4 * [served], {"prompt": [5], "guided_grammar": EXPLODING_GRAMMAR}]
 
 
 def largest_bodies(info):

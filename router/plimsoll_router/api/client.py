@@ -20,8 +20,7 @@ class Client:
         self.service = service
         self.received_at = time.monotonic()
         self.has_started = False
-        # To be failed if it hangs up.
-        self.generations: list[Generation] = []
+        self._generations: list[Generation] = []
         self._receive, self._send = receive, send
         self._has_hung_up = False
 
@@ -33,7 +32,7 @@ class Client:
             while (await self._receive())["type"] != "http.disconnect":
                 pass
             self._has_hung_up = True
-            for generation in self.generations:
+            for generation in self._generations:
                 generation.fail(HungUpError())
 
         watcher = asyncio.create_task(notice_hang_up())
@@ -41,7 +40,13 @@ class Client:
             yield
         finally:
             watcher.cancel()
-            self.generations.clear()
+            self._generations.clear()
+
+    def waits_for(self, generation: Generation) -> None:
+        """Have it end if the client hangs up."""
+        if self._has_hung_up:
+            raise HungUpError
+        self._generations.append(generation)
 
     async def start(self, status: int, headers: dict[str, str]) -> None:
         self.has_started = True

@@ -34,7 +34,8 @@ class Gate:
             scope["method"] == "POST"
             and "json" not in headers.get("content-type", "").partition(";")[0]
         )
-        if origin and is_form and not {origin, "*"} & set(allowed):
+        is_foreign = origin is not None and origin.partition("://")[2] != headers.get("host")
+        if is_foreign and is_form and not {origin, "*"} & set(allowed):
             problem = "This origin is not allowed (--cors-allow-origin)"
             return JSONResponse({"error": problem, "error_type": "validation"}, 403)
         return None

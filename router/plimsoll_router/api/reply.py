@@ -63,8 +63,8 @@ class Reply(ABC):
         return iter(())
 
     async def deliver(self, client: Client) -> bool:
-        with self.model.engine.generate(self.request, self.is_streamed) as generation:
-            client.generations.append(generation)
+        async with self.model.engine.generate(self.request, self.is_streamed) as generation:
+            client.waits_for(generation)
             if self.is_streamed:
                 await self._stream(generation, client)
             else:

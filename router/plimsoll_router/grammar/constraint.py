@@ -6,16 +6,12 @@ from typing import Any, Literal
 import orjson
 
 from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.grammar.schema import adjusted
 from plimsoll_router.json_input import parse_json
 
 MAX_CONSTRAINT_BYTES = 256 * 1024
-# Given free rein with white space, a model may write nothing else. `lenient` would drop keywords.
-_JSON_STYLE = {
-    "item_separator": ", ",
-    "key_separator": ": ",
-    "whitespace_flexible": False,
-    "lenient": False,
-}
+# Given free rein with white space, a model may write nothing else.
+_JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 
 
 @dataclass(frozen=True)
@@ -32,8 +28,8 @@ class Constraint:
             raise InvalidRequestError(self.field, problem)
 
 
-def json_rule(field: str, schema: Any) -> str:
-    """A schema, as the body of a Lark rule."""
+def json_rule(field: str, schema: Any, is_lenient: bool = False) -> str:
+    """A schema, as the body of a Lark rule. If lenient, what cannot be enforced is passed over."""
     if isinstance(schema, str):
         try:
             schema = parse_json(schema.encode())
@@ -41,12 +37,13 @@ def json_rule(field: str, schema: Any) -> str:
             raise InvalidRequestError(field, f"must hold a JSON schema. {error}") from None
     if not isinstance(schema, dict):
         raise InvalidRequestError(field, "must be a JSON schema: an object, or one in a string")
-    return f"%json {orjson.dumps(schema | {'x-guidance': _JSON_STYLE}).decode()}"
+    options = {"x-guidance": _JSON_STYLE | {"lenient": is_lenient}}
+    return f"%json {orjson.dumps(adjusted(field, schema) | options).decode()}"
 
 
 def literal(text: str) -> str:
     """Exactly this text, in Lark."""
-    return orjson.dumps(text).decode()
+    return orjson.dumps(text).decode().replace("\x7f", "\\u007f")
 
 
 def from_schema(field: str, schema: Any) -> Constraint:
@@ -68,7 +65,7 @@ def from_choices(field: str, choices: Any) -> Constraint:
 
 
 def from_grammar(field: str, grammar: Any) -> Constraint:
-    source = _text(field, grammar)
+    source = _text(field, grammar).removeprefix("\ufeff")
     is_gbnf = any(line.split("::=")[0].strip() == "root" for line in source.splitlines())
     return Constraint(field, "gbnf" if is_gbnf else "lark", source)
 

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import re
 import subprocess
+import time
 from array import array
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
@@ -21,6 +23,7 @@ log = logging.getLogger(__name__)
 # For compiling a grammar, and for each mask. Both usually take a millisecond or two.
 TIME_LIMIT_SECONDS = 2
 _START_SECONDS = 60
+_QUOTATION = re.compile(r"\s*\d*\s*\|")
 
 _Asked = tuple[Grammar, int | None, "array[int]"]
 
@@ -32,6 +35,8 @@ class Masker:
         # All talk with the process is on this thread, which also has to outlive it.
         self._thread = ThreadPoolExecutor(1, "grammars")
         self._is_running = False
+        self._turn_to_check = asyncio.Lock()
+        self._next_check_at = 0.0
 
     async def start(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self._start))
@@ -40,13 +45,25 @@ class Masker:
     def pid(self) -> int:
         return self._process.pid
 
-    def check(self, constraint: Constraint) -> Grammar:
-        """Compile it and compute its first mask. This blocks: it is for the preparing threads."""
-        grammar = Grammar(next(self._ids), constraint.syntax, constraint.source)
-        (answer,) = self._thread.submit(self._answer, [(grammar, None, array("i"))]).result()
+    def register(self, constraint: Constraint) -> Grammar:
+        return Grammar(next(self._ids), constraint.field, constraint.syntax, constraint.source)
+
+    async def check(self, grammar: Grammar) -> None:
+        """Compile it and compute its first mask.
+
+        Running steps wait for the same process. So checks queue here, not in front of their masks,
+        and get at most half of its time.
+        """
+        async with self._turn_to_check:
+            await asyncio.sleep(max(0, self._next_check_at - time.monotonic()))
+            began = time.monotonic()
+            asked: list[_Asked] = [(grammar, None, array("i"))]
+            try:
+                (answer,) = await asyncio.wrap_future(self._thread.submit(self._answer, asked))
+            finally:
+                self._next_check_at = 2 * time.monotonic() - began
         if isinstance(answer, Refusal):
-            raise InvalidRequestError(constraint.field, f"cannot be used: {_brief(answer)}")
-        return grammar
+            raise InvalidRequestError(grammar.field, f"cannot be used: {_brief(answer)}")
 
     async def masks(self, sequences: list[Sequence]) -> list[bytes | str]:
         """For each sequence, the tokens allowed next, or why its grammar cannot go on."""
@@ -114,4 +131,6 @@ class Masker:
 
 
 def _brief(refusal: Refusal) -> str:
-    return " ".join(refusal.reason.split("\n", 1)[0].split())[:500]
+    """Without the lines that quote the grammar, which the client may not have written as such."""
+    lines = [line for line in refusal.reason.splitlines() if not _QUOTATION.match(line)]
+    return " ".join(" ".join(lines).split())[:500]

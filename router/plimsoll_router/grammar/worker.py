@@ -7,9 +7,9 @@ router, so it runs here, under a limit that the kernel enforces, where it can be
 import resource
 from collections import OrderedDict
 from multiprocessing.connection import Connection
-from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from, regex_to_lark
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from plimsoll_proto.control import run_child
 from plimsoll_proto.host import process_memory, trim_heap
@@ -33,7 +33,7 @@ class Matchers:
         key, original = (question.grammar_id, question.sequence), (question.grammar_id, None)
         if question.grammar is not None and original not in self._matchers:
             try:
-                grammar = _translate(*question.grammar)
+                grammar = _as_lark(*question.grammar)
             except Exception as error:  # its GBNF reader raises whatever it runs into
                 return Refusal(str(error))
             compiled = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
@@ -60,11 +60,14 @@ class Matchers:
         return count > 0
 
 
-def _translate(syntax: Any, source: str) -> str:
+def _as_lark(syntax: str, source: str) -> str:
     if syntax == "regex":
         # Nobody who writes \d means the digits of all scripts.
-        return f"start: /{regex_to_lark(source, 'd')}/"
-    return grammar_from(syntax, source)
+        source = f"start: /{regex_to_lark(source, 'd')}/"
+    elif syntax == "gbnf":
+        source = gbnf_to_lark(source)
+    # Forcing tokenizes the only text that can follow, and may find a special token in it.
+    return source + '\n%llguidance {"no_forcing": true}'
 
 
 def work(config: WorkerConfig, router: Connection) -> None:

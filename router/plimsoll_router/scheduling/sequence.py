@@ -30,6 +30,7 @@ class Prompt(NamedTuple):
 
 class Grammar(NamedTuple):
     id: int
+    field: str
     syntax: str
     source: str
 

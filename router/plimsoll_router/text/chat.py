@@ -78,7 +78,7 @@ class ChatTemplate:
         messages = chat.messages
         if chat.continue_final_message:
             last = messages[-1]
-            messages = [*messages[:-1], last | {"content": last["content"] + _END_MARK}]
+            messages = [*messages[:-1], last | {"content": last["content"] + _END_MARK + " "}]
         variables = {
             "tools": chat.tools,
             "documents": None,
@@ -96,7 +96,11 @@ class ChatTemplate:
                 if length > self._max_characters:
                     raise ValueError(f"the prompt passes {self._max_characters} characters")
             text = "".join(parts)
-            return text[: text.rindex(_END_MARK)] if chat.continue_final_message else text
+            if not chat.continue_final_message:
+                return text
+            end = text.rindex(_END_MARK)
+            # A template that trimmed the space after the mark would have trimmed the message too.
+            return text[:end] if text.startswith(" ", end + len(_END_MARK)) else text[:end].rstrip()
         except Exception as error:  # a template is a program, and may fail in any way
             problem = f"were refused by the model's chat template: {str(error)[:500]}"
             raise ChatTemplateError("messages", problem) from None

@@ -45,6 +45,12 @@ class Tokenizer:
             inner.model._resize_cache(512)
         added = inner.get_added_tokens_decoder()
         self._added_ids = frozenset(added)
+        # Added tokens that a reply shows, such as <think>.
+        self.marks = {
+            token.content: id_
+            for id_, token in added.items()
+            if not token.special and token.content.startswith("<")
+        }
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
         steps = [step.get("type") for step in decoder.get("decoders", [decoder])]

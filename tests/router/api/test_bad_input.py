@@ -75,6 +75,13 @@ def test_tgi(untouched, path, changes, complaint):
         ({"logit_bias": {"500": 1}}, "`logit_bias` takes token ids from 0 to 499"),
         ({"logit_bias": {"5": 101}}, "`logit_bias` must be at least -100 and at most 100"),
         ({"stop_token_ids": [500]}, "`stop_token_ids` takes token ids from 0 to 499"),
+        ({"regex": "a"}, "`regex` is not supported"),
+        ({"lora_path": "pirate"}, "`lora_path` is not supported"),
+        ({"messages": [{"role": "user"}], "best_of": 2}, "`best_of` is supported only"),
+        (
+            {"messages": [{"role": "user"}], "modalities": ["audio"]},
+            "`modalities.0` must be 'text'",
+        ),
         ({"suffix": "end"}, "`suffix` is not supported"),
         ({"prompt_logprobs": 0}, "`prompt_logprobs` is not supported"),
         (

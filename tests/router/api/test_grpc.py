@@ -1,5 +1,6 @@
 import json
 import re
+import threading
 
 import grpc
 import pytest
@@ -193,6 +194,18 @@ def test_bad_messages(stub, channel):
     assert (
         "`adapter_id`" in refusal(stub.Generate, fmaas.BatchedGenerationRequest(adapter_id="a"))[1]
     )
+
+
+def test_calls_that_never_send_their_message_do_not_block_the_rest(stub, channel):
+    may_end = threading.Event()
+    raw = channel.stream_unary("/fmaas.GenerationService/Generate")
+    silent = [raw.future(iter(may_end.wait, True)) for _ in range(9)]
+    try:
+        assert generate(stub, stopping={"max_new_tokens": 1}).generated_token_count == 1
+        ended = wait_until(lambda: [call for call in silent if call.done()])
+        assert ended[0].code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    finally:
+        may_end.set()
 
 
 def test_tokenize_and_model_info(stub, tiny_oracle):

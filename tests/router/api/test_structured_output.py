@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 
 import jsonschema
 import pytest
@@ -14,8 +15,15 @@ from tests.support.checkpoints import (
     sentencepiece_tokenizer,
 )
 from tests.support.oracle import random_prompt
-from tests.support.server import Server, greedy, scored, tokens_and_logprobs, wait_until
-from tests.support.traffic import EXPLODING_PATTERN
+from tests.support.server import (
+    Server,
+    greedy,
+    http_request,
+    scored,
+    tokens_and_logprobs,
+    wait_until,
+)
+from tests.support.traffic import EXPLODING_GRAMMAR
 
 SHIP = {
     "type": "object",
@@ -58,12 +66,20 @@ def test_every_spelling_of_a_schema(tiny_server, options):
     ("options", "pattern"),
     [
         ({"guided_regex": r" [a-c]{2}-\d{3}é"}, r" [a-c]{2}-[0-9]{3}é"),
+        ({"guided_choice": ["x</s>y", "<s>\x7f"]}, "x</s>y|<s>\x7f"),
+        (
+            {"guided_json": {"type": "integer", "format": "int64", "minimum": 5, "maximum": 2**63}},
+            "[0-9]{1,16}",
+        ),
         ({"guided_regex": "^(a/b|c\n)$"}, "a/b|c\n"),
         ({"guided_choice": ["port", "port side", 'a "/|\\\n🚢']}, r'port|port side|a "/\|\\\n🚢'),
-        ({"guided_grammar": 'start: "(" start ")" | "o"'}, r"\(*o\)*"),
+        (
+            {"guided_grammar": 'start: "(" start ")" | "o"'},
+            "|".join(rf"\({{{n}}}o\){{{n}}}" for n in range(30)),
+        ),
         ({"guided_grammar": 'root ::= "yes" | "no" [0-9]'}, r"yes|no\d"),
     ],
-    ids=range(5),
+    ids=range(7),
 )
 def test_patterns_choices_and_grammars(tiny_server, options, pattern):
     replies = texts(tiny_server, temperature=20, **options)
@@ -145,14 +161,16 @@ def nested(depth):
         ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
         ({"guided_json": {"uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
         ({"guided_json": nested(100)}, "nested more than 100 levels"),
-        ({"guided_json": {"description": "x" * 300_000}}, "at most 262144 bytes"),
+        ({"guided_json": {"const": "x" * 300_000}}, "at most 262144 bytes"),
+        ({"guided_json": {"enum": [2**53 + 1]}}, "beyond 2^53 in `enum`"),
+        ({"guided_json": {"type": "string", "pattern": "(?=a)"}}, "look-around"),
         ({"guided_choice": []}, "`guided_choice` must be a list of one or more"),
         ({"guided_regex": "a", "guided_json": SHIP}, "cannot be combined with"),
         ({"guided_regex": "a", "ignore_eos": True}, "`ignore_eos` cannot be combined"),
         ({"response_format": {"type": "yaml"}}, "`response_format` must have the type"),
         ({"structured_outputs": {"structural_tag": "x"}}, "structural_tag` is not supported"),
     ],
-    ids=range(16),
+    ids=range(18),
 )
 def test_what_cannot_be_enforced_is_refused(tiny_server, options, complaint):
     response = tiny_server.http.post(
@@ -169,7 +187,7 @@ def test_a_grammar_that_takes_too_much_is_refused_and_harms_no_other(tiny_server
     with tiny_server.http.stream(
         "POST", "/v1/completions", json=long | {"stream": True}
     ) as running:
-        body = {"prompt": "x", "guided_regex": EXPLODING_PATTERN}
+        body = {"prompt": "x", "guided_grammar": EXPLODING_GRAMMAR}
         refusal = tiny_server.http.post("/v1/completions", json=body)
         chunks = [
             json.loads(line[6:]) for line in running.iter_lines() if line.startswith("data: {")
@@ -177,6 +195,21 @@ def test_a_grammar_that_takes_too_much_is_refused_and_harms_no_other(tiny_server
     assert (refusal.status_code, "too complex" in refusal.text) == (400, True)
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected
     assert not before.is_running()
+
+
+def test_a_grammar_that_is_being_compiled_holds_up_no_request_without_one(tiny_server):
+    texts(tiny_server, guided_regex="a")
+    (worker,) = tiny_server.children("plimsoll_router.grammar.worker")
+    calls = tiny_server.metric("tgi_request_count")
+    worker.suspend()
+    with socket.create_connection(tiny_server.address) as stuck:
+        stuck.sendall(http_request("/v1/completions", {"prompt": "x", "guided_regex": "b"}))
+        wait_until(lambda: tiny_server.metric("tgi_request_count") > calls)
+        tiny_server.post("/v1/completions", **greedy("x", 1))
+        # Had it waited, the worker would have been given up on first.
+        assert worker.status() == "stopped"
+        worker.resume()
+    tiny_server.wait_until_idle()
 
 
 @pytest.mark.parametrize("fate", ["kill", "suspend"])

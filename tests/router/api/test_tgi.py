@@ -54,6 +54,10 @@ def test_a_stop_sequence_stays_in_the_text(tiny_server):
     reply = generate(tiny_server, max_new_tokens=30, stop=["never", stop], details=True)
     assert reply["generated_text"] == text[: text.index(stop) + 3]
     assert reply["details"]["finish_reason"] == "stop_sequence"
+    at_the_limit = {"max_new_tokens": reply["details"]["generated_tokens"], "details": True}
+    assert (
+        generate(tiny_server, stop=[stop], **at_the_limit)["details"]["finish_reason"] == "length"
+    )
 
 
 def test_the_end_token_is_counted_but_not_shown(tiny_server):

@@ -1,14 +1,22 @@
 import json
+from array import array
 from itertools import pairwise
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plimsoll_router.api.openai.tool_calls import CallParser, Kind
+from plimsoll_router.api.openai.tool_calls import CallParser, Framing, Kind
+from plimsoll_router.api.openai.tools import Tool, Toolbox
+from plimsoll_router.grammar.messages import Question, WorkerConfig
+from plimsoll_router.grammar.worker import Matchers
+from plimsoll_router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import (
     CHAT_TEMPLATE,
+    END_TOKEN,
+    VOCAB_SIZE,
     byte_level_tokenizer,
     save_tiny_llama,
     save_tokenizer,
@@ -28,6 +36,9 @@ SCHEMAS = {
 TOOLS = [
     {"type": "function", "function": {"parameters": schema, "name": name, "description": "é"}}
     for name, schema in SCHEMAS.items()
+]
+ODD_TOOLS = [
+    {"function": {"name": "a", "parameters": {"properties": {"b": {"uniqueItems": True}}}}}
 ]
 USER = [{"role": "user", "content": "Make ready."}]
 PAST = [
@@ -51,7 +62,7 @@ PAST = [
 def tagging_server(tmp_path_factory):
     """The opening tag is one token, as in Qwen's models, and the closing one is plain text."""
     folder, tokenizer = save_tiny_llama(tmp_path_factory.mktemp("tags")), byte_level_tokenizer()
-    tokenizer.add_tokens(["<tool_call>"])
+    tokenizer.add_tokens(["<tool_call>", "<think>"])
     save_tokenizer(folder, tokenizer, CHAT_TEMPLATE + "{# <tool_call> #}")
     with Server(folder, max_batch_total_tokens=16_384) as server:
         server.opening_tag = tokenizer.token_to_id("<tool_call>")
@@ -69,7 +80,10 @@ def choices(server, **options):
         words = "".join(part["delta"].get("content", "") for part in parts)
         assert words == (choice["message"]["content"] or "")
         deltas = [call for part in parts for call in part["delta"].get("tool_calls", [])]
-        for index, call in enumerate(choice["message"].get("tool_calls", [])):
+        calls = choice["message"].get("tool_calls", [])
+        if choice["finish_reason"] != "length":
+            assert {delta["index"] for delta in deltas} == set(range(len(calls)))
+        for index, call in enumerate(calls):
             own = [delta["function"] for delta in deltas if delta["index"] == index]
             joined = {"name": own[0]["name"], "arguments": "".join(f["arguments"] for f in own)}
             assert joined == call["function"]
@@ -102,9 +116,11 @@ def test_a_forced_call_always_matches_its_schema(request, server_name, tool_choi
     assert {name for choice in replies for (name,) in [called(choice)]} == names
 
 
-def test_a_call_that_is_cut_off_is_left_out(tiny_server):
-    for choice in choices(tiny_server, tool_choice="load", max_tokens=33):
-        assert (choice["finish_reason"], choice["message"].get("tool_calls")) == ("length", None)
+@pytest.mark.parametrize("count", [5, 33])
+def test_a_call_that_is_cut_off_is_left_out(tiny_server, count):
+    for choice in choices(tiny_server, tool_choice="load", max_tokens=count):
+        assert choice["finish_reason"] == "length"
+        assert choice["message"] == {"role": "assistant", "content": None}
 
 
 def test_auto_lets_the_model_speak_and_none_hides_the_tools(tiny_server):
@@ -118,11 +134,65 @@ def test_auto_lets_the_model_speak_and_none_hides_the_tools(tiny_server):
 
 def test_auto_holds_the_calls_that_the_model_begins_to_their_schemas(tagging_server):
     replies = choices(
-        tagging_server, logit_bias={tagging_server.opening_tag: 4}, temperature=1, n=16
+        tagging_server,
+        logit_bias={tagging_server.opening_tag: 4, END_TOKEN: 4},
+        temperature=1,
+        n=16,
     )
     with_calls = [choice for choice in replies if choice["finish_reason"] == "tool_calls"]
     assert max(len(called(choice)) for choice in with_calls) > 1
     assert any(choice["message"]["content"] for choice in with_calls)
+
+
+def test_auto_allows_tokens_that_are_not_text_and_tools_with_odd_keywords(tagging_server):
+    think = tagging_server.opening_tag + 1
+    (choice,) = choices(tagging_server, tools=ODD_TOOLS, logit_bias={think: 100}, max_tokens=2, n=1)
+    assert choice["message"]["content"] == "<think><think>"
+
+
+def test_a_tool_whose_schema_is_made_of_parts(tiny_server):
+    part = {"properties": {"b": {"const": 2}}, "required": ["b"]}
+    schema = {
+        "properties": {"a": {"const": 1}},
+        "required": ["a"],
+        "allOf": [part],
+        "maxProperties": 2,
+    }
+    tools = [{"function": {"name": "f", "parameters": schema}}]
+    for choice in choices(tiny_server, tools=tools, tool_choice="f"):
+        assert json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]) == {
+            "a": 1,
+            "b": 2,
+        }
+
+
+@pytest.mark.parametrize(
+    ("tags", "text", "is_allowed"),
+    [
+        (None, 'No. {"name": "load"', True),
+        (None, '{"name": "Ada", "age": 36}', True),
+        (None, ' {"name": "sail", "arguments": {}}', True),
+        (None, ' {"name": "sail", "arguments": {oops}}', False),
+        ("text", 'Aye. <tool_call>\n{"name": "sail", "arguments": {}}\n</tool_call>', True),
+        ("text", 'Aye. <tool_call>{"name": "row", "arguments": {}}', False),
+        ("token", "A <tool_cal", True),
+        ("token", 'A <tool_call>{"name": "row", "arguments": {oops}}', False),
+    ],
+)
+def test_auto_lets_nothing_through_that_would_be_misread_as_a_call(
+    tmp_path, tags, text, is_allowed
+):
+    plain, file = byte_level_tokenizer(), tmp_path / "tokenizer.json"
+    tokens = plain.encode(text, add_special_tokens=False).ids
+    plain.add_tokens(["<tool_call>"] if tags == "token" else [])
+    plain.save(str(file))
+    model = SimpleNamespace(
+        tokenizer=Tokenizer(file), chat=SimpleNamespace(tags_tool_calls=bool(tags))
+    )
+    constraint = Toolbox(model, [Tool.model_validate(t) for t in TOOLS], "auto", True).constraint()
+    matchers = Matchers(WorkerConfig(file, VOCAB_SIZE, [END_TOKEN], memory=0))
+    question = Question(0, 0, array("i", tokens), (constraint.syntax, constraint.source))
+    assert isinstance(matchers.answer(question), bytes) == is_allowed
 
 
 def test_a_template_that_knows_tools_renders_them_as_in_transformers(tiny_server, tiny_model):
@@ -150,10 +220,11 @@ def test_a_template_that_does_not_is_given_them_as_text(real_server):
             {"tools": [{"function": {"name": "a", "parameters": {"type": "array"}}}]},
             "not an object",
         ),
-        ({"tools": [{"function": {"name": "a", "parameters": {"not": {}}}}]}, "`tools` cannot be"),
+        ({"tools": ODD_TOOLS, "tool_choice": "required"}, "uniqueItems"),
+        ({"tool_choice": "required", "stop": ","}, "`stop` could cut a call short"),
         ({"response_format": {"type": "json_object"}}, "cannot be combined with `tools`"),
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_bad_tools(tiny_server, changes, complaint):
     body = {"messages": USER, "tools": TOOLS} | changes
@@ -163,7 +234,10 @@ def test_bad_tools(tiny_server, changes, complaint):
 
 
 def parse(text, cuts, is_tagged):
-    parser, places = CallParser(is_tagged), [0, *sorted(cuts), len(text)]
+    parser, places = (
+        CallParser(Framing(is_tagged, ('{"name": "load"',))),
+        [0, *sorted(cuts), len(text)],
+    )
     pieces = [text[start:stop] for start, stop in pairwise(places)]
     parts = [part for piece in pieces for part in parser.feed(piece, is_last=False)]
     parts += parser.feed("", is_last=True)
@@ -184,7 +258,7 @@ def test_calls_are_found_wherever_the_tokens_divide_them(value, words, is_tagged
     assert found[Kind.WORDS] == words * is_tagged
 
 
-@given(text=st.sampled_from(['{"nam', ' {"names": 1}', "a <tool_cal", "  "]), cuts=CUTS)
+@given(text=st.sampled_from(['{"nam', ' {"name": "Ada"}', "a <tool_cal", "  "]), cuts=CUTS)
 def test_what_only_begins_like_a_call_is_words(text, cuts):
     for is_tagged in False, True:
         assert parse(text, cuts, is_tagged)[Kind.WORDS] == text

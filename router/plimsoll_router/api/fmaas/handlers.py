@@ -7,8 +7,8 @@ decides when a message is read, parses it off the event loop, and knows when a r
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any, TypeVar
 
 import grpc
@@ -31,6 +31,8 @@ T = TypeVar("T")
 SERVICE_NAME = fmaas.DESCRIPTOR.services_by_name["GenerationService"].full_name
 # A message's size is not known until it is whole, so each read is charged the most it could be.
 _READS_AT_ONCE = 8
+# How long a read may keep its place while all places are taken.
+_PATIENCE_SECONDS = 1
 _STATUSES = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
@@ -57,7 +59,7 @@ class _Rpc:
                 with self.charge() as while_reading:
                     while_reading.add(config.caps.payload_limit)
                     async with asyncio.timeout(config.client_timeout):
-                        data = await self._context.read()
+                        data = await self._read_or_give_way()
             if not isinstance(data, bytes):
                 raise errors.MalformedBodyError("The call has no request message")
             charge.add(len(data))
@@ -70,6 +72,16 @@ class _Rpc:
                 return translate(self.model, message)
 
             return await self._service.prepare(len(data), parse)
+
+    async def _read_or_give_way(self) -> object:
+        reading = asyncio.ensure_future(self._context.read())
+        try:
+            while not (await asyncio.wait([reading], timeout=_PATIENCE_SECONDS))[0]:
+                if self._reads.locked():
+                    raise errors.OverloadedError("Too many calls are slow to send their message")
+            return reading.result()
+        finally:
+            reading.cancel()
 
     async def write(self, data: bytes) -> None:
         with self.charge() as charge:
@@ -84,10 +96,10 @@ class _Rpc:
         self.model.engine.check_room()
         return await self.read(kind, lambda model, given: Translation(model, self.config, given))
 
-    @contextmanager
-    def generate(self, call: Translation, is_streamed: bool) -> Iterator[Generation]:
+    @asynccontextmanager
+    async def generate(self, call: Translation, is_streamed: bool) -> AsyncIterator[Generation]:
         assert call.request is not None
-        with self.model.engine.generate(call.request, is_streamed) as generation:
+        async with self.model.engine.generate(call.request, is_streamed) as generation:
             timer = None
             if call.time_limit:
                 left = self._received_at + call.time_limit - time.monotonic()
@@ -104,21 +116,19 @@ async def _generate(rpc: _Rpc) -> None:
     call = await rpc.translate(fmaas.BatchedGenerationRequest)
     if call.request is None:
         return await rpc.write(b"")
-    with rpc.generate(call, is_streamed=False) as generation, rpc.charge() as charge:
-        parts = []
-        for sequence in await generation.result():
-            # Messages laid end to end are one message with their repeated fields joined.
-            single = fmaas.BatchedGenerationResponse(responses=[call.whole(sequence)])
-            parts.append(single.SerializeToString())
-            del single
-            charge.add(len(parts[-1]))
-            await asyncio.sleep(0)
-        return await rpc.write(b"".join(parts))
+    async with rpc.generate(call, is_streamed=False) as generation:
+        with rpc.charge() as charge:
+            parts = []
+            for sequence in await generation.result():
+                parts.append(call.serialised(sequence))
+                charge.add(len(parts[-1]))
+                await asyncio.sleep(0)
+            return await rpc.write(b"".join(parts))
 
 
 async def _generate_stream(rpc: _Rpc) -> None:
     call = await rpc.translate(fmaas.SingleGenerationRequest)
-    with rpc.generate(call, is_streamed=True) as generation:
+    async with rpc.generate(call, is_streamed=True) as generation:
         (sequence,) = generation.call.sequences
         reader, is_open = call.transcript.reader(sequence), False
         if not sequence.call.work.scores_prompt:

@@ -54,7 +54,7 @@ class Translation:
         self._echoes, self._top_tokens = wanted.input_text, wanted.top_n_tokens
         self._lists_output, self._lists_input = wanted.generated_tokens, wanted.input_tokens
         self._has_logprobs, self._has_ranks = wanted.token_logprobs, wanted.token_ranks
-        self._tokenizer = model.tokenizer
+        self._tokenizer, self._longest_input = model.tokenizer, model.limits.max_input_tokens
         self.request = None
         if inputs:
             texts = [each.text for each in inputs]
@@ -62,14 +62,15 @@ class Translation:
             self.transcript = Transcript(self.request, model.tokenizer)
             self._check_size()
 
-    def whole(self, sequence: Sequence) -> fmaas.GenerationResponse:
+    def serialised(self, sequence: Sequence) -> bytes:
+        """A batch of one. Batches laid end to end are one batch, with their responses joined."""
         response, reader = self.opening(sequence), self.transcript.reader(sequence)
         texts = [response.text]
         for event in reader.read():
             self._add(response, reader, event)
             texts.append(event.text)
         response.text = "".join(texts)
-        return response
+        return fmaas.BatchedGenerationResponse(responses=[response]).SerializeToString()
 
     def opening(self, sequence: Sequence) -> fmaas.GenerationResponse:
         response = fmaas.GenerationResponse(input_token_count=len(sequence.prompt))
@@ -92,6 +93,8 @@ class Translation:
         response.stop_reason = _STOP_REASONS[event.finish]
         if event.finish is Finish.LENGTH and reader.count < self._max_new_tokens:
             response.stop_reason = fmaas.TOKEN_LIMIT
+        elif event.finish is Finish.STOP_STRING and reader.count == self._max_new_tokens:
+            response.stop_reason = fmaas.MAX_TOKENS  # TGIS looks at that first
         elif event.finish is Finish.STOP_STRING:
             response.stop_sequence = reader.text.stop_found or ""
         elif event.finish is Finish.END_TOKEN:
@@ -135,7 +138,7 @@ class Translation:
         has_choice = stopping.HasField("include_stop_sequence")
         return GenerationRequest(
             prompts=texts,
-            truncate=parameters.truncate_input_tokens or None,
+            truncate=min(parameters.truncate_input_tokens, self._longest_input) or None,
             max_new_tokens=self._max_new_tokens,
             clamps_to_context=True,
             min_new_tokens=stopping.min_new_tokens,

@@ -28,8 +28,11 @@ class ChatReply(OpenAiReply):
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError("top_logprobs", "needs `logprobs` to be true")
         toolbox, limit = body.toolbox(model), body.max_completion_tokens
-        self._has_logprobs, self._has_tools = body.logprobs, toolbox.is_active
-        self._is_tagged = toolbox.is_active and toolbox.is_tagged
+        self._has_logprobs, self._framing = body.logprobs, toolbox.framing
+        if body.stop and toolbox.is_active and not toolbox.is_optional:
+            raise InvalidRequestError(
+                "stop", "could cut a call short, so it needs `tool_choice` auto"
+            )
         self._parsers: dict[int, CallParser] = {}
         request = body.to_request(
             model,
@@ -39,7 +42,8 @@ class ChatReply(OpenAiReply):
             logprobs=pb.LOGPROBS_RAW if body.logprobs else pb.LOGPROBS_NONE,
             top_tokens=body.top_logprobs,
             constraint=only_constraint(body.constraint(), toolbox.constraint()),
-            skip_special_tokens=body.skip_special_tokens and not self._is_tagged,
+            skip_special_tokens=body.skip_special_tokens
+            and not (toolbox.is_active and toolbox.is_tagged),
         )
         try:
             super().__init__(model, body, request)
@@ -59,8 +63,8 @@ class ChatReply(OpenAiReply):
         for event in reader.read():
             delta: dict[str, Any] = {"role": "assistant"} if reader.count <= 1 else {}
             parser = None
-            if self._has_tools:
-                parser = self._parsers.setdefault(sequence.index, CallParser(self._is_tagged))
+            if self._framing is not None:
+                parser = self._parsers.setdefault(sequence.index, CallParser(self._framing))
                 delta |= self._tool_delta(sequence, parser, event)
             else:
                 delta["content"] = event.text
@@ -89,12 +93,12 @@ class ChatReply(OpenAiReply):
     def _whole_choice(self, sequence: Sequence) -> dict[str, Any]:
         message = {"role": "assistant", "content": LazyText(self.transcript.text(sequence))}
         choice: dict[str, Any] = {"index": sequence.index, "message": message}
-        parser = CallParser(self._is_tagged) if self._has_tools else None
+        parser = self._framing and CallParser(self._framing)
         if parser is not None:
             has_words = Kind.WORDS in {part.kind for part in self._parts(sequence, parser)}
             words = (text for kind, text in self._parts(sequence) if kind is Kind.WORDS)
             choice["message"]["content"] = (
-                LazyText(words) if has_words or not parser.begun else None
+                LazyText(words) if has_words or not (parser.begun or parser.is_in_call) else None
             )
             # A call that the token limit cut off would not parse, so it is left out.
             if parser.completed:
@@ -104,7 +108,8 @@ class ChatReply(OpenAiReply):
         return choice | {"finish_reason": _finish_reason(sequence.finish, parser)}
 
     def _parts(self, sequence: Sequence, parser: CallParser | None = None) -> Iterator[Part]:
-        parser = parser or CallParser(self._is_tagged)
+        assert self._framing is not None
+        parser = parser or CallParser(self._framing)
         for event in self.transcript.reader(sequence).read():
             yield from parser.feed(event.text, is_last=event.finish is not None)
 
@@ -130,11 +135,15 @@ class ChatReply(OpenAiReply):
 
     def _describe(self, token: int, logprob: float) -> dict[str, Any]:
         raw = self.model.tokenizer.token_bytes(token)
-        return {"token": raw.decode(errors="replace"), "logprob": logprob, "bytes": list(raw)}
+        return {"token": self.token_name(token), "logprob": logprob, "bytes": list(raw)}
 
 
 def _finish_reason(finish: Finish | None, parser: CallParser | None) -> str | None:
-    has_called = parser is not None and parser.completed and finish is Finish.END_TOKEN
+    if finish is Finish.STOP_STRING and parser is not None and parser.is_in_call:
+        return "length"  # the one reason that tells a client that something is missing
+    has_called = (
+        parser is not None and parser.completed and finish in (Finish.END_TOKEN, Finish.STOP_STRING)
+    )
     return "tool_calls" if has_called else FINISH_REASONS.get(finish)
 
 

@@ -1,6 +1,6 @@
 """The body of a chat request, and the conversation that it gives the template."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, PlainValidator
 
@@ -50,6 +50,7 @@ class ChatBody(SamplingBody):
     tool_prompt: str | None = None
     parallel_tool_calls: bool = True
     functions: Any = None
+    modalities: Items[Literal["text"]] = []
     chat_template: str | None = None
     echo: bool = False
 

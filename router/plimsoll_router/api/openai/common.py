@@ -89,6 +89,8 @@ class SamplingBody(Body):
     stop: Items[str] = []
     stop_token_ids: Items[int] = []
     include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False
+    return_tokens_as_token_ids: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
@@ -101,6 +103,15 @@ class SamplingBody(Body):
     use_beam_search: bool = False
     bad_words: Any = None
     allowed_token_ids: Any = None
+    grammar: Any = None
+    regex: Any = None
+    ebnf: Any = None
+    json_schema: Any = None
+    adapter_id: Any = None
+    lora_path: Any = None
+    watermark: Any = None
+    best_of: int | None = None
+    prompt_logprobs: int | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -131,7 +142,16 @@ class SamplingBody(Body):
         return only_constraint(*found)
 
     def to_request(self, model: Model, **specifics: Any) -> GenerationRequest:
-        refuse_unbuilt(self, "use_beam_search", "bad_words", "allowed_token_ids")
+        refuse_unbuilt(self, "use_beam_search", "bad_words", "allowed_token_ids", "watermark")
+        refuse_unbuilt(self, "adapter_id", "lora_path")
+        for name in "grammar", "regex", "ebnf", "json_schema":
+            if getattr(self, name):
+                raise errors.InvalidRequestError(name, "is not supported. Use `response_format`")
+        if self.prompt_logprobs is not None:
+            problem = "is not supported. Use completions, with `echo` and `logprobs`"
+            raise errors.InvalidRequestError("prompt_logprobs", problem)
+        if self.best_of not in (None, 1, self.n):
+            raise errors.InvalidRequestError("best_of", "is supported only where it equals `n`")
 
         def setting(name: str, fallback: float | None = None) -> Any:
             given = getattr(self, name)
@@ -140,10 +160,10 @@ class SamplingBody(Body):
             )
 
         specifics.setdefault("skip_special_tokens", self.skip_special_tokens)
-        top_k = setting("top_k")
+        top_k, truncate = setting("top_k"), self.truncate_prompt_tokens
         return GenerationRequest(
             choices=self.n,
-            truncate=self.truncate_prompt_tokens,
+            truncate=model.limits.max_input_tokens if truncate == -1 else truncate,
             min_new_tokens=self.min_tokens,
             temperature=setting("temperature", 1),
             top_k=None if top_k in (None, 0, -1) else int(top_k),
@@ -156,7 +176,7 @@ class SamplingBody(Body):
             presence_penalty=self.presence_penalty,
             logit_bias=self.logit_bias,
             stop=self.stop,
-            include_stop=self.include_stop_str_in_output,
+            include_stop=self.include_stop_str_in_output or self.no_stop_trim,
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
             **specifics,
@@ -171,6 +191,7 @@ class OpenAiReply(Reply):
     def __init__(self, model: Model, body: SamplingBody, request: GenerationRequest) -> None:
         super().__init__(model, request, body.stream)
         self._stream_options = body.stream_options
+        self._names_by_id = body.return_tokens_as_token_ids
         self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
         self._envelope = {
             "id": self.id,
@@ -179,6 +200,9 @@ class OpenAiReply(Reply):
             "model": model.config.name,
             "system_fingerprint": "plimsoll",
         }
+
+    def token_name(self, token: int) -> str:
+        return f"token_id:{token}" if self._names_by_id else self.model.tokenizer.token_text(token)
 
     def wrap(self, choices: Iterator[Any], sequences: list[Sequence]) -> dict[str, Any]:
         return {**self._envelope, "choices": choices, "usage": self._total_usage(sequences)}

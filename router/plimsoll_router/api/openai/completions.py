@@ -12,7 +12,6 @@ from plimsoll_router.api.exchange import Endpoint
 from plimsoll_router.api.lazy_json import LazyText
 from plimsoll_router.api.openai import common
 from plimsoll_router.api.openai.common import FINISH_REASONS, OpenAiReply, SamplingBody
-from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.events import Event, Reader
 from plimsoll_router.model import Model
 from plimsoll_router.scheduling.sequence import Sequence
@@ -36,14 +35,11 @@ class CompletionBody(SamplingBody):
     prompt: Annotated[
         list[str | list[int]], PlainValidator(_as_prompts, json_schema_input_type=_PromptShapes)
     ]
-    max_tokens: int | None = None
+    max_tokens: int = 16
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
-    return_tokens_as_token_ids: bool = False
-    best_of: int | None = None
     suffix: str | None = None
-    prompt_logprobs: int | None = None
 
 
 class CompletionReply(OpenAiReply):
@@ -53,24 +49,12 @@ class CompletionReply(OpenAiReply):
     def __init__(self, model: Model, data: dict[str, Any]) -> None:
         body = parse_as(CompletionBody, data)
         refuse_unbuilt(body, "suffix")
-        if body.prompt_logprobs is not None:
-            raise InvalidRequestError(
-                "prompt_logprobs", "is not supported. Use `echo` and `logprobs`"
-            )
-        if body.best_of not in (None, 1, body.n):
-            raise InvalidRequestError("best_of", "is supported only where it equals `n`")
         self._echoes, self._has_logprobs = body.echo, body.logprobs is not None
-        as_ids = body.return_tokens_as_token_ids
-        self._name: Callable[[int], str] = (
-            "token_id:{}".format if as_ids else model.tokenizer.token_text
-        )
-        # Left out, it is 16. An explicit null asks for no limit.
-        max_tokens = body.max_tokens if "max_tokens" in data else 16
         request = body.to_request(
             model,
             prompts=body.prompt,
             add_special_tokens=body.add_special_tokens,
-            max_new_tokens=max_tokens,
+            max_new_tokens=body.max_tokens,
             logprobs=pb.LOGPROBS_RAW if self._has_logprobs else pb.LOGPROBS_NONE,
             top_tokens=body.logprobs or 0,
             scores_prompt=body.echo and self._has_logprobs,
@@ -132,7 +116,9 @@ class CompletionReply(OpenAiReply):
                 offset += len(event.text)
 
         return {
-            "tokens": (self._name(event.token) for event in events() if event.token is not None),
+            "tokens": (
+                self.token_name(event.token) for event in events() if event.token is not None
+            ),
             "token_logprobs": (event.score and event.score.logprob for event in events()),
             "top_logprobs": map(self._top_logprobs, events()),
             "text_offset": offsets(),
@@ -144,7 +130,7 @@ class CompletionReply(OpenAiReply):
         top: dict[str, float] = {}
         for token, logprob in [*event.score.top, (event.token, event.score.logprob)]:
             # Parts of characters all read the same. The likeliest keeps the name.
-            top.setdefault(self._name(token), logprob)
+            top.setdefault(self.token_name(token), logprob)
         return top
 
 

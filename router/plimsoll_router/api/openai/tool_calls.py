@@ -9,7 +9,6 @@ from typing import NamedTuple
 from plimsoll_router.text.decoder import start_of_part
 
 OPENING_TAG, CLOSING_TAG = "<tool_call>", "</tool_call>"
-UNTAGGED_START = '{"name"'
 
 _HEAD = re.compile(r'\{"name": ("[^"]*"), "(?:arguments|parameters)": ')
 # More white space than this is not held back in case a call follows.
@@ -28,10 +27,18 @@ class Part(NamedTuple):
     text: str = ""
 
 
+class Framing(NamedTuple):
+    is_tagged: bool
+    # Without tags: the texts that, at the start of a reply, make it a call. "" if any does.
+    openings: tuple[str, ...] = ()
+
+
 class CallParser:
-    def __init__(self, is_tagged: bool) -> None:
+    def __init__(self, framing: Framing) -> None:
         self.begun = self.completed = 0
-        self._read = self._read_before_tag if is_tagged else self._read_opening
+        self.is_in_call = False
+        self._openings = framing.openings
+        self._read = self._read_before_tag if framing.is_tagged else self._read_opening
         self._held = ""
         self._depth, self._is_in_string, self._is_escaped = 0, False, False
 
@@ -41,7 +48,7 @@ class CallParser:
         while read != self._read:  # each state reads what it can, and may hand over to the next
             read = self._read
             yield from (part for part in read() if part.text or part.kind is Kind.END)
-        if is_last and not self.begun and self._held:
+        if is_last and not (self.begun or self.is_in_call) and self._held:
             yield Part(Kind.WORDS, self._take(len(self._held)))
 
     def _take(self, count: int) -> str:
@@ -51,12 +58,12 @@ class CallParser:
     def _read_opening(self) -> Iterator[Part]:
         """Without tags, a call is the whole reply or none of it."""
         start = self._held.lstrip()
-        if start.startswith(UNTAGGED_START):
-            self._read = self._read_head
-        elif not UNTAGGED_START.startswith(start):
+        if start.startswith(self._openings):
+            self._read, self.is_in_call = self._read_head, True
+        elif not any(opening.startswith(start) for opening in self._openings):
             self._read = self._read_words
         else:
-            yield Part(Kind.WORDS, self._take(max(0, len(self._held) - _LONGEST_LEAD)))
+            yield Part(Kind.WORDS, self._take(max(0, len(self._held) - len(start) - _LONGEST_LEAD)))
 
     def _read_words(self) -> Iterator[Part]:
         yield Part(Kind.WORDS, self._take(len(self._held)))
@@ -64,7 +71,7 @@ class CallParser:
     def _read_before_tag(self) -> Iterator[Part]:
         at = self._held.find(OPENING_TAG)
         if at >= 0:
-            self._read = self._read_head
+            self._read, self.is_in_call = self._read_head, True
         yield Part(
             Kind.WORDS, self._take(at if at >= 0 else start_of_part(self._held, OPENING_TAG))
         )
@@ -74,7 +81,7 @@ class CallParser:
         if head := _HEAD.search(self._held):
             self._take(head.end())
             self.begun += 1
-            self._read = self._read_arguments
+            self._read, self.is_in_call = self._read_arguments, True
             yield Part(Kind.NAME, json.loads(head[1]))
 
     def _read_arguments(self) -> Iterator[Part]:
@@ -90,7 +97,7 @@ class CallParser:
                 if self._depth == 0:
                     yield Part(Kind.ARGUMENTS, self._take(index + 1))
                     self.completed += 1
-                    self._read = self._read_head
+                    self._read, self.is_in_call = self._read_head, False
                     yield Part(Kind.END)
                     return
         yield Part(Kind.ARGUMENTS, self._take(len(self._held)))

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator, model_validator
 
 from plimsoll_router.api.body import Body
-from plimsoll_router.api.openai.tool_calls import CLOSING_TAG, OPENING_TAG, UNTAGGED_START
+from plimsoll_router.api.openai.tool_calls import CLOSING_TAG, OPENING_TAG, Framing
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.grammar.constraint import Constraint, json_rule, literal
 from plimsoll_router.json_input import parse_json
@@ -36,7 +36,13 @@ class Function(Body):
                 "tools", f"has {self.name}, whose parameters are not an object"
             )
         # A function takes no argument that it does not name, unless its schema says so.
-        closed = {"additionalProperties": False} if "properties" in schema else {}
+        names_all = "properties" in schema and not schema.keys() & {
+            "allOf",
+            "anyOf",
+            "oneOf",
+            "$ref",
+        }
+        closed = {"additionalProperties": False} if names_all else {}
         return {"type": "object", **closed, **schema}
 
 
@@ -101,6 +107,13 @@ class Toolbox:
         return self._model.chat.tags_tool_calls
 
     @property
+    def framing(self) -> Framing | None:
+        if not self.is_active:
+            return None
+        openings = map(_opening, self._callable) if self.is_optional else [""]
+        return Framing(self.is_tagged, tuple(openings))
+
+    @property
     def for_template(self) -> list[dict[str, Any]] | None:
         is_shown = self.is_active and self._model.chat.knows_tools
         return [tool.as_sent for tool in self._tools] if is_shown else None
@@ -121,31 +134,44 @@ class Toolbox:
         if not self.is_active:
             return None
         calls = [f"call_{index}" for index in range(len(self._callable))]
-        rules = [*self._framing(), f"call: {' | '.join(calls)}"]
+        rules = [*self._outer_rules(), f"call: {' | '.join(calls)}"]
+        # White space could be words too. The lexer keeps both open only within one terminal.
+        lead = "/\\s*/ " if self.is_optional and not self.is_tagged else ""
         for call, tool in zip(calls, self._callable, strict=True):
-            name = f"{UNTAGGED_START}: {_to_json(tool.function.name)}, "
+            name = f"{_opening(tool)}, "
+            # Where a call is not promised, one odd keyword should not fail the whole conversation.
+            arguments = json_rule("tools", tool.function.schema_of_arguments, self.is_optional)
             heads = " | ".join(literal(f'{name}"{key}": ') for key in ("arguments", "parameters"))
-            rules.append(f'{call}: ({heads}) {call}_arguments "}}"')
-            rules.append(
-                f"{call}_arguments: {json_rule('tools', tool.function.schema_of_arguments)}"
-            )
+            rules.append(f"{call.upper()}: {lead}({heads})")
+            rules.append(f'{call}: {call.upper()} {call}_arguments "}}"')
+            rules.append(f"{call}_arguments: {arguments}")
         return Constraint("tools", "lark", "\n".join(rules))
 
-    def _framing(self) -> list[str]:
-        """The rules around `call`."""
-        anything = "ANY: /(?s:.*)/"
+    def _outer_rules(self) -> list[str]:
+        """The rules around `call`. Words may be anything that the parser would not take for one."""
         if not self.is_tagged:
-            words = f"WORDS: ANY & ~(/\\s*/ {literal(UNTAGGED_START)} ANY)"
-            spaced = ["start: WORDS | /\\s*/ call", anything, words]
-            return spaced if self.is_optional else ["start: call"]
+            if not self.is_optional:
+                return ["start: call"]
+            openings = " | ".join(literal(_opening(tool)) for tool in self._callable)
+            return ["start: words | call", *self._words(f"/\\s*/ ({openings}) ANY")]
         opening, closing = self._tag(OPENING_TAG), self._tag(CLOSING_TAG)
         rules = [f'body: "\\n"? call "\\n"? {closing}', f'more: "\\n"? {opening} body']
         calls = "body more*" if self._is_parallel else "body"
         if not self.is_optional:
             return [f"start: {opening} {calls if len(self._callable) > 1 else 'body'}", *rules]
         # A tag that is plain text has to end the words before it, which only a lazy rule does.
-        lead = f"lead[lazy]: ANY {opening}" if opening.startswith('"') else f"lead: ANY {opening}"
-        return [f"start: ANY | lead {calls}", lead, anything, *rules]
+        lead = f"lead[lazy]: ANY {opening}" if opening.startswith('"') else f"lead: words {opening}"
+        words = self._words(f"ANY {literal(OPENING_TAG)} ANY")
+        return [f"start: words | lead {calls}", lead, *words, *rules]
+
+    def _words(self, but: str) -> list[str]:
+        # Tokens such as <think> are not text to llguidance, so they have to be named.
+        marks = self._model.tokenizer.marks
+        ids = ",".join(
+            str(token) for text, token in marks.items() if text not in (OPENING_TAG, CLOSING_TAG)
+        )
+        rule = f"words: TEXT? (<[{ids}]> TEXT?)*" if ids else "words: TEXT?"
+        return [rule, "ANY: /(?s:.*)/", f"TEXT: /(?s:.+)/ & ~({but})"]
 
     def _tag(self, text: str) -> str:
         token = self._model.tokenizer.added_token(text)
@@ -165,6 +191,10 @@ class Toolbox:
             problem = "must be none, auto, required with some `tools`, or name one of them"
             raise InvalidRequestError("tool_choice", problem)
         return [by_name[name]]
+
+
+def _opening(tool: Tool) -> str:
+    return f'{{"name": {_to_json(tool.function.name)}'
 
 
 def _to_json(value: Any) -> str:

@@ -1,6 +1,6 @@
 """The routes that TGI has for SageMaker and Vertex AI."""
 
-from contextlib import ExitStack
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -43,13 +43,15 @@ class _Predictions:
         model.validator.check_size(sum(reply.request.bytes for reply in self._replies))
 
     async def deliver(self, client: Client) -> bool:
-        with ExitStack() as calls:
+        async with AsyncExitStack() as calls:
+            generations = []
             for reply in self._replies:
                 call = self._engine.generate(reply.request, is_streamed=False)
-                client.generations.append(calls.enter_context(call))
+                generations.append(await calls.enter_async_context(call))
+                client.waits_for(generations[-1])
             predictions = [
                 reply.prediction(await generation.result())
-                for reply, generation in zip(self._replies, client.generations, strict=True)
+                for reply, generation in zip(self._replies, generations, strict=True)
             ]
             await client.write_json(200, {}, {"predictions": predictions})
         return False

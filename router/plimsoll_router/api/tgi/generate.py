@@ -109,8 +109,10 @@ class GenerateReply(Reply):
         return LazyText(echo, self.transcript.text(sequence))
 
     def _summary(self, sequence: Sequence) -> dict[str, Any]:
+        # TGI looks at the length first, even if the last token also stops it.
+        is_full = len(sequence.output) == sequence.max_new_tokens
         return {
-            "finish_reason": _FINISH_REASONS[sequence.finish],
+            "finish_reason": _FINISH_REASONS[Finish.LENGTH if is_full else sequence.finish],
             "generated_tokens": len(sequence.output),
             "seed": sequence.seed if self.request.work.sampling.temperature else None,
         }
