@@ -1,5 +1,6 @@
 """The promise, on real servers: the limit holds, and a start that cannot fit says what would."""
 
+import itertools
 import json
 import re
 import shutil
@@ -92,15 +93,20 @@ def test_nothing_takes_the_router_past_its_share(real_model, tmp_path):
 @pytest.mark.parametrize("count", [1_000, pytest.param(10_000, marks=pytest.mark.soak)])
 def test_memory_is_flat_after_many_requests_with_hang_ups(tiny_model, count):
     with Server(tiny_model, max_batch_total_tokens=2048) as server:
+        seeds = itertools.count()
 
-        def private_memory_after(requests, seed):
-            statuses = send_with_hang_ups(server, requests, VOCAB_SIZE, seed)
+        def private_memory_after(requests):
+            statuses = send_with_hang_ups(server, requests, VOCAB_SIZE, next(seeds))
             assert statuses.keys() == {200, 400, None}
             server.wait_until_idle()
             return sum(c.memory_info().rss - c.memory_info().shared for c in server.children())
 
-        before = private_memory_after(1000, seed=0)
-        growth = private_memory_after(count, seed=1) - before
+        def floor_after(requests):
+            """Garbage comes and goes between collections. A leak raises the low points too."""
+            return min(map(private_memory_after, [requests, 100, 100, 100, 100]))
+
+        before = floor_after(1000)
+        growth = floor_after(count) - before
         print(f"{growth / MIB:.1f} MiB more after {count} requests")
         assert growth < 2 * MIB
 
