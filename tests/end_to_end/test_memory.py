@@ -105,7 +105,7 @@ def test_memory_is_flat_after_many_requests_with_hang_ups(tiny_model, count):
             """Garbage comes and goes between collections. A leak raises the low points too."""
             return min(map(private_memory_after, [requests, 100, 100, 100, 100]))
 
-        before = floor_after(1000)
+        before = floor_after(2500)  # the heap takes that long to settle
         growth = floor_after(count) - before
         print(f"{growth / MIB:.1f} MiB more after {count} requests")
         assert growth < 2 * MIB
