@@ -81,7 +81,9 @@ class _Launch:
             compute_type=settings.compute_type or f"{settings.num_shard}-cpu",
             api_key=settings.api_key,
         )
-        self.router = supervisor.spawn("router", "plimsoll_router", config)
+        # Python's own allocator keeps a whole MiB for one surviving object, so what a wave of
+        # small calls has freed could not be used for a wave of large ones.
+        self.router = supervisor.spawn("router", "plimsoll_router", config, PYTHONMALLOC="malloc")
 
     def run(self) -> NoReturn:
         supervisor = self._supervisor

@@ -34,22 +34,16 @@ class StopRequestedError(Exception):
         self.signal = signal.Signals(signal_number)
 
 
-class ChildError(StartError):
-    """A child failed, while starting or later."""
-
-
 class Child:
-    def __init__(self, name: str, module: str, config: Any, logs: LogConfig) -> None:
+    def __init__(
+        self, name: str, module: str, config: Any, logs: LogConfig, defaults: dict[str, str]
+    ) -> None:
         self.name = name
         self.inbox: deque[Any] = deque()
         self.failure: str | None = None
         self.may_exit = False
-        environment = _DEFAULT_ENVIRONMENT | dict(os.environ)
+        environment = _DEFAULT_ENVIRONMENT | defaults | dict(os.environ)
         environment.pop("API_KEY", None)
-        if name == "router":
-            # Python's own allocator keeps a whole MiB for one surviving object, so what a wave of
-            # small calls has freed could not be used for a wave of large ones.
-            environment.setdefault("PYTHONMALLOC", "malloc")
         self.process, self.connection = spawn_child(name, module, config, logs, env=environment)
 
     def send(self, message: Any) -> None:
@@ -94,8 +88,9 @@ class Supervisor:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, lambda *_: None)
 
-    def spawn(self, name: str, module: str, config: Any) -> Child:
-        self._children.append(Child(name, module, config, self._logs))
+    def spawn(self, name: str, module: str, config: Any, **defaults: str) -> Child:
+        """`defaults` are for its environment."""
+        self._children.append(Child(name, module, config, self._logs, defaults))
         return self._children[-1]
 
     def receive(self, child: Child, kind: type[T] | None = None) -> T:
@@ -103,7 +98,7 @@ class Supervisor:
         while not child.inbox:
             self._listen(None)
             if any(each.failure for each in self._children):
-                raise ChildError(self._first_cause())
+                raise StartError(self._first_cause())
         message: T = child.inbox.popleft()
         assert kind is None or isinstance(message, kind), message
         return message

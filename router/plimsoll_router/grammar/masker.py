@@ -34,7 +34,6 @@ class Masker:
         self._ids = count()
         # All talk with the process is on this thread, which also has to outlive it.
         self._thread = ThreadPoolExecutor(1, "grammars")
-        self._is_running = False
         self._turn_to_check = asyncio.Lock()
         self._next_check_at = 0.0
 
@@ -89,7 +88,7 @@ class Masker:
         return settled
 
     def _ask(self, questions: list[Question]) -> list[Answer]:
-        if not self._is_running or self._process.poll() is not None:
+        if self._process.poll() is not None:
             try:
                 self._start()
             except (OSError, StartError) as error:
@@ -108,7 +107,6 @@ class Masker:
             log.warning("A grammar passed its limits. Replacing the grammar process.")
             self._process.kill()
             self._process.wait()
-            self._is_running = False
             limits = f"{TIME_LIMIT_SECONDS} seconds or {format_size(self._config.memory)}"
             answers.append(Refusal(f"it is too complex, and takes more than {limits}"))
         return answers + [None] * (len(questions) - len(answers))
@@ -127,7 +125,6 @@ class Masker:
             self._process.kill()
             self._process.wait()
             raise StartError(f"The grammar process does not start: {failure.reason}.")
-        self._is_running = True
 
 
 def _brief(refusal: Refusal) -> str:

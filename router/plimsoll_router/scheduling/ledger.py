@@ -15,10 +15,6 @@ class Ledger:
         self._digests: dict[int, bytes] = {}
 
     @property
-    def cached(self) -> int:
-        return len(self._cached)
-
-    @property
     def available(self) -> int:
         return len(self._free) + len(self._cached)
 

@@ -64,7 +64,9 @@ class ChatReply(OpenAiReply):
             delta: dict[str, Any] = {"role": "assistant"} if reader.count <= 1 else {}
             parser = None
             if self._framing is not None:
-                parser = self._parsers.setdefault(sequence.index, CallParser(self._framing))
+                if sequence.index not in self._parsers:
+                    self._parsers[sequence.index] = CallParser(self._framing)
+                parser = self._parsers[sequence.index]
                 delta |= self._tool_delta(sequence, parser, event)
             else:
                 delta["content"] = event.text
