@@ -17,7 +17,7 @@ from plimsoll_launcher.fetched import Described, FetchConfig, Fetched
 from plimsoll_proto.control import run_child
 from plimsoll_proto.errors import StartError, describe
 from plimsoll_router.config import TextConfig
-from plimsoll_shard.models.architecture import read_json
+from plimsoll_shard.models.architecture import read_architecture, read_json
 
 log = logging.getLogger("plimsoll_launcher.fetch")
 
@@ -28,9 +28,9 @@ def fetch(config: FetchConfig, launcher: Connection) -> None:
     if not config.shows_progress:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     source = config.source
-    folder = source.locate(hub.SMALL_FILES + ["*.py"] * config.trusts_remote_code)
+    folder = source.locate(hub.SMALL_FILES + ["*.py"] * config.options.trusts_remote_code)
     sha = None if source.is_local else folder.name
-    launcher.send(Described(folder, sha))
+    launcher.send(Described(folder, sha, read_architecture(folder)))
     launcher.recv()  # the launcher has found that the model can be served
 
     text = resolve_text(folder, config)
@@ -44,7 +44,7 @@ def fetch(config: FetchConfig, launcher: Connection) -> None:
 
 
 def resolve_text(folder: Path, config: FetchConfig) -> TextConfig:
-    if not config.trusts_remote_code:
+    if not config.options.trusts_remote_code:
         # transformers' own tokenizers need no torch, and load three times as fast without.
         sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
@@ -52,7 +52,7 @@ def resolve_text(folder: Path, config: FetchConfig) -> TextConfig:
 
     try:
         tokenizer: Any = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=config.trusts_remote_code
+            folder, trust_remote_code=config.options.trusts_remote_code
         )
         backend = tokenizer.backend_tokenizer
     except Exception as error:

@@ -2,19 +2,33 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from plimsoll_launcher.hub import Source
+from plimsoll_launcher.settings import Settings
 from plimsoll_router.config import TextConfig
+from plimsoll_shard.models.architecture import Architecture, ModelOptions
 
 
 @dataclass(frozen=True)
 class FetchConfig:
     source: Source
     needs_weights: bool
-    trusts_remote_code: bool
+    options: ModelOptions
     tokenizer_config: Path | None
     private_folder: Path
     shows_progress: bool
+
+    @classmethod
+    def of(cls, settings: Settings, private_folder: Path) -> Self:
+        return cls(
+            source=Source.of(settings),
+            needs_weights=settings.weights_cache_override is None,
+            options=settings.model_options,
+            tokenizer_config=settings.tokenizer_config_path,
+            private_folder=private_folder,
+            shows_progress=not settings.json_output,
+        )
 
 
 @dataclass(frozen=True)
@@ -23,6 +37,7 @@ class Described:
 
     folder: Path
     sha: str | None
+    architecture: Architecture
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from plimsoll_proto.errors import StartError
 
 # What Kubernetes puts in NAME_PORT for each Service called NAME.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
+_KUBERNETES_DRAIN_DELAY = 5
 
 
 class Reading(NamedTuple):
@@ -30,6 +31,8 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> R
     values["hostname"] = _bind_address(
         values.get("hostname"), sources.get("hostname"), environment, warnings
     )
+    if environment.get("KUBERNETES_SERVICE_HOST"):
+        values.setdefault("drain_delay", _KUBERNETES_DRAIN_DELAY)
     try:
         settings = Settings(**values)
     except ValidationError as error:

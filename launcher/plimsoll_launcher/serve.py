@@ -14,16 +14,15 @@ from typing import NoReturn
 
 from plimsoll_launcher import sizing
 from plimsoll_launcher.fetched import Described, FetchConfig, Fetched
-from plimsoll_launcher.hub import Source
 from plimsoll_launcher.settings import Settings
 from plimsoll_launcher.supervisor import Child, StopRequestedError, Supervisor
 from plimsoll_proto.control import Listening, Ready
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit, process_memory
-from plimsoll_router.config import GrpcConfig, ModelConfig, RouterConfig
+from plimsoll_proto.links import ShardLinks
+from plimsoll_router.config import GrpcConfig, ModelConfig, RouterConfig, TraceConfig
 from plimsoll_router.listening import host_and_port
 from plimsoll_shard.config import ShardConfig
-from plimsoll_shard.models.architecture import read_architecture
 from plimsoll_shard.models.partition import share
 
 log = logging.getLogger(__name__)
@@ -68,6 +67,8 @@ class _Launch:
             caps=settings.caps,
             client_timeout=settings.client_timeout,
             drain_seconds=settings.graceful_termination_timeout,
+            drain_delay=settings.drain_delay or 0,
+            traces=TraceConfig(settings.otlp_endpoint, settings.otlp_service_name),
             grpc=GrpcConfig(
                 port=settings.grpc_port,
                 max_new_tokens=settings.max_new_tokens,
@@ -93,7 +94,7 @@ class _Launch:
         for attempt in count():
             shards = self._start_shards(shard_config, attempt)
             addresses = [supervisor.receive(shard, Listening).address for shard in shards]
-            self.router.send(replace(model_config, shard_addresses=addresses))
+            self.router.send(replace(model_config, shards=ShardLinks(addresses)))
             message: object = supervisor.receive(self.router)
             if isinstance(message, Ready):
                 self._announce(url, message)
@@ -104,18 +105,11 @@ class _Launch:
 
     def _fetch(self) -> tuple[ShardConfig, ModelConfig]:
         settings, supervisor = self._settings, self._supervisor
-        config = FetchConfig(
-            source=Source.of(settings),
-            needs_weights=settings.weights_cache_override is None,
-            trusts_remote_code=settings.trust_remote_code,
-            tokenizer_config=settings.tokenizer_config_path,
-            private_folder=self._private_folder,
-            shows_progress=not settings.json_output,
-        )
+        config = FetchConfig.of(settings, self._private_folder)
         fetcher = supervisor.spawn("download", "plimsoll_launcher.fetch", config)
         fetcher.may_exit = True
         described = supervisor.receive(fetcher, Described)
-        model = read_architecture(described.folder)
+        model = described.architecture
         demand = sizing.resolve_demand(settings, model)
         dtype = sizing.resolve_dtype(settings, model)
         budget = sizing.estimate(settings, model, settings.num_shard, self._limit(), on_gpu=False)
@@ -147,8 +141,9 @@ class _Launch:
             max_input_tokens=settings.longest_input,
             step_tokens=demand.step_tokens,
             batch_size=demand.batch_size,
+            draft_tokens=demand.draft_tokens,
             caches_prefixes=settings.prefix_caching,
-            shard_addresses=[],
+            shards=ShardLinks([]),
         )
 
     def _limit(self) -> MemoryLimit:

@@ -15,6 +15,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FilePath, mo
 from plimsoll_proto.logs import LogConfig
 from plimsoll_proto.sizes import parse_size
 from plimsoll_router.config import Caps
+from plimsoll_shard.models.architecture import ModelOptions
 
 _LEVELS = {
     "trace": logging.DEBUG,
@@ -119,6 +120,21 @@ class Settings(BaseModel):
         "auto",
         "Of weights and cache: bfloat16, float16, float32, or auto for the checkpoint's.",
     )
+    quantize: Annotated[Literal["gptq", "marlin", "awq", "int8", "eetq"], Lower] | None = _setting(
+        _MODEL,
+        None,
+        "int8 (or eetq) quantizes at load. gptq (or marlin) and awq name a checkpoint's format, "
+        "which is otherwise detected.",
+    )
+    rope_scaling: Annotated[Literal["linear", "yarn"], Lower] | None = _setting(
+        _MODEL, None, "Stretch the context with linear or yarn scaling, in place of the model's."
+    )
+    rope_factor: Annotated[float, Field(ge=1)] | None = _setting(
+        _MODEL, None, "By how much. Alone, it means linear."
+    )
+    speculate: Annotated[int, Field(ge=0, le=32)] = _setting(
+        _MODEL, 0, "Draft up to this many tokens from earlier text, and verify them in one step."
+    )
     device: Annotated[Literal["auto", "cpu", "cuda"], Lower] = _setting(
         _MODEL, "auto", "Only the CPU serves so far. `plimsoll plan` also takes cuda."
     )
@@ -132,7 +148,12 @@ class Settings(BaseModel):
         "Force avx512_bf16, avx512, avx2 or portable kernels, or plain torch with reference.",
         variables=("PLIMSOLL_KERNELS",),
     )
-    trust_remote_code: bool = _setting(_MODEL, False, "Let the model's own tokenizer code run.")
+    trust_remote_code: bool = _setting(
+        _MODEL, False, "Let the model's own tokenizer and configuration code run."
+    )
+    allow_pickled_weights: bool = _setting(
+        _MODEL, False, "Load pytorch_model.bin, as tensors only, where there are no safetensors."
+    )
     tokenizer_config_path: FilePath | None = _setting(
         _MODEL, None, "Another tokenizer_config.json, for its chat template and special tokens."
     )
@@ -230,6 +251,12 @@ class Settings(BaseModel):
         "Seconds that running requests get to finish after SIGTERM.",
         short_flag="-g",
     )
+    drain_delay: Annotated[float, Field(ge=0)] | None = _setting(
+        _PROCESSES,
+        None,
+        "Of those, seconds in which new calls are still taken, since load balancers notice late. "
+        "Default: 5 under Kubernetes, else 0.",
+    )
     shard_uds_path: Path | None = _setting(
         _PROCESSES, None, "The shards' sockets are this plus -RANK. Default: in a private folder."
     )
@@ -240,6 +267,12 @@ class Settings(BaseModel):
     )
     master_port: Annotated[Port, Field(gt=0)] | None = _setting(
         _PROCESSES, None, "The port for that. Default, with an address: 29500."
+    )
+    otlp_endpoint: str | None = _setting(
+        _PROCESSES, None, "Send traces to this OTLP collector, such as http://collector:4317."
+    )
+    otlp_service_name: str | None = _setting(
+        _PROCESSES, None, "The service's name in traces. Default: OTEL_SERVICE_NAME, or TGI's."
     )
     json_output: bool = _setting(_PROCESSES, False, "Write the log as JSON lines.")
     log_level: str = _setting(
@@ -262,7 +295,6 @@ class Settings(BaseModel):
         "The log and /info describe the server.", variables=(), short_flag="-e"
     )
     usage_stats: str | None = _ignored("Plimsoll reports nothing to anyone.")
-    otlp_service_name: str | None = _ignored("There are no traces.")
     messages_api_enabled: str | None = _ignored("The chat API is always on.", has_flag=False)
     max_image_fetch_size: str | None = _ignored("Images are refused.", has_flag=False)
     hf_hub_enable_hf_transfer: str | None = _ignored(
@@ -280,18 +312,13 @@ class Settings(BaseModel):
         has_flag=False,
     )
 
-    quantize: str | None = _refused("Quantized weights.")
     kv_cache_dtype: str | None = _refused("An 8-bit KV cache.")
     lora_adapters: str | None = _refused("LoRA adapters.")
-    rope_scaling: str | None = _refused("Rotary scaling other than that in config.json.")
-    rope_factor: str | None = _refused("Rotary scaling other than that in config.json.")
-    speculate: str | None = _refused("Speculative decoding.", harmless=("0",))
     cuda_graphs: str | None = _refused("CUDA graphs.", harmless=("0",))
     cuda_memory_fraction: str | None = _refused("A cap on GPU memory.", harmless=("1", "1.0"))
     tgi_wiggle_room: str | None = _refused(
         "A cap on GPU memory.", harmless=("1", "1.0"), has_flag=False
     )
-    otlp_endpoint: str | None = _refused("Traces.")
     ngrok: bool | None = _refused("Tunnels.")
     ngrok_authtoken: str | None = _refused("Tunnels.")
     ngrok_edge: str | None = _refused("Tunnels.")
@@ -329,6 +356,16 @@ class Settings(BaseModel):
     @property
     def caps(self) -> Caps:
         return Caps(**{name: getattr(self, name) for name in Caps.__annotations__})
+
+    @property
+    def model_options(self) -> ModelOptions:
+        return ModelOptions(
+            quantize=self.quantize,
+            rope_scaling=self.rope_scaling,
+            rope_factor=self.rope_factor,
+            allows_pickles=self.allow_pickled_weights,
+            trusts_remote_code=self.trust_remote_code,
+        )
 
     @property
     def logs(self) -> LogConfig:

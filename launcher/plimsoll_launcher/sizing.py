@@ -58,6 +58,7 @@ def resolve_demand(settings: Settings, model: Architecture) -> Demand:
         shortest_context=settings.max_total_tokens or shortest,
         max_pool_tokens=pool,
         swap_bytes=settings.swap_space,
+        draft_tokens=settings.speculate,
     )
 
 

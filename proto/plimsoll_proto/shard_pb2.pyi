@@ -207,8 +207,12 @@ class StepPlan(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PROMPT_SCORINGS_FIELD_NUMBER: _builtins.int
     SAMPLING_SPANS_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
+    CROWDS_EXPERTS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 0, with no gaps."""
+    crowds_experts: _builtins.bool
+    """For warmup: every token goes to the same experts."""
     @_builtins.property
     def swap_out(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockCopy]: ...
     @_builtins.property
@@ -233,6 +237,13 @@ class StepPlan(_message.Message):
     def sampling_spans(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The spans, by index, whose last position is followed by a sampled token."""
 
+    @_builtins.property
+    def drafts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Empty, or for each sampling span, how many of its last tokens are drafts. Such a span samples
+        before each of them too, just as it would have in a step that ended there. Its slot has no
+        mask, and the token that it last sampled is not kept.
+        """
+
     def __init__(
         self,
         *,
@@ -245,10 +256,12 @@ class StepPlan(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         prompt_scorings: _abc.Iterable[Global___PromptScoring] | None = ...,
         sampling_spans: _abc.Iterable[_builtins.int] | None = ...,
+        drafts: _abc.Iterable[_builtins.int] | None = ...,
+        crowds_experts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "prompt_scorings", b"prompt_scorings", "sampling_spans", b"sampling_spans", "slot_starts", b"slot_starts", "spans", b"spans", "swap_in", b"swap_in", "swap_out", b"swap_out", "table_writes", b"table_writes", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["crowds_experts", b"crowds_experts", "drafts", b"drafts", "number", b"number", "prompt_scorings", b"prompt_scorings", "sampling_spans", b"sampling_spans", "slot_starts", b"slot_starts", "spans", b"spans", "swap_in", b"swap_in", "swap_out", b"swap_out", "table_writes", b"table_writes", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -483,11 +496,14 @@ class StepResult(_message.Message):
     SCORES_FIELD_NUMBER: _builtins.int
     PROMPT_SCORES_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    DEVICE_HEADROOM_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     seconds: _builtins.float
+    device_headroom: _builtins.int
+    """On a GPU: how far rank 0 is below its memory limit, read about once a second."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """One for each sampling span; -1 where the logits were not finite."""
+        """One for each sampling span, and one more for each draft; -1 where the logits were not finite."""
 
     @_builtins.property
     def scores(self) -> Global___Scores:
@@ -505,12 +521,15 @@ class StepResult(_message.Message):
         scores: Global___Scores | None = ...,
         prompt_scores: _abc.Iterable[Global___Scores] | None = ...,
         seconds: _builtins.float = ...,
+        device_headroom: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["scores", b"scores"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_device_headroom", b"_device_headroom", "device_headroom", b"device_headroom", "scores", b"scores"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "prompt_scores", b"prompt_scores", "scores", b"scores", "seconds", b"seconds", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device_headroom", b"_device_headroom", "device_headroom", b"device_headroom", "number", b"number", "prompt_scores", b"prompt_scores", "scores", b"scores", "seconds", b"seconds", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__device_headroom: _TypeAlias = _typing.Literal["device_headroom"]  # noqa: Y015
+    _WhichOneofArgType__device_headroom: _TypeAlias = _typing.Literal["_device_headroom", b"_device_headroom"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__device_headroom) -> _WhichOneofReturnType__device_headroom | None: ...
 
 Global___StepResult: _TypeAlias = StepResult  # noqa: Y015
 

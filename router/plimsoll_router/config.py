@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from plimsoll_proto.links import ShardLinks
 from plimsoll_proto.logs import LogConfig
 
 
@@ -31,6 +32,12 @@ class GrpcConfig:
 
 
 @dataclass(frozen=True)
+class TraceConfig:
+    endpoint: str | None
+    service_name: str | None
+
+
+@dataclass(frozen=True)
 class RouterConfig:
     """Enough to listen, which the router does while the model is still being fetched."""
 
@@ -39,6 +46,9 @@ class RouterConfig:
     caps: Caps
     client_timeout: float
     drain_seconds: float
+    # How long calls are still taken after SIGTERM, while readiness is already off.
+    drain_delay: float
+    traces: TraceConfig
     grpc: GrpcConfig
     logs: LogConfig
     allowed_origins: list[str]
@@ -73,4 +83,5 @@ class ModelConfig:
     step_tokens: int
     batch_size: int
     caches_prefixes: bool
-    shard_addresses: list[str]
+    draft_tokens: int
+    shards: ShardLinks

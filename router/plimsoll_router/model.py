@@ -56,7 +56,7 @@ async def start_model(router: RouterConfig, budget: ByteBudget, launcher: Connec
     )
     while True:
         log.info("Warming up")
-        shards = Shards(config.shard_addresses)
+        shards = Shards(config.shards)
         reply = await shards.warm_up(request)
         if not reply.HasField("restart"):
             break
@@ -77,7 +77,9 @@ async def start_model(router: RouterConfig, budget: ByteBudget, launcher: Connec
         max_total_tokens=capacity.max_total_tokens,
         max_call_bytes=budget.largest_call,
     )
-    scheduler = Scheduler(capacity, config.step_tokens, config.batch_size, config.caches_prefixes)
+    scheduler = Scheduler(
+        capacity, config.step_tokens, config.batch_size, config.caches_prefixes, config.draft_tokens
+    )
     engine = Engine(scheduler, shards, masker, budget, caps.max_concurrent_requests)
     validator = Validator(limits, tokenizer, chat, masker, end_tokens)
     model = Model(config, capacity, limits, tokenizer, chat, validator, engine)

@@ -8,6 +8,7 @@ import grpc
 
 from plimsoll_proto import GRPC_OPTIONS, shard_pb2_grpc
 from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.links import ShardLinks
 
 T = TypeVar("T")
 
@@ -21,7 +22,8 @@ class ShardLostError(Exception):
 
 
 class Shards:
-    def __init__(self, addresses: list[str]) -> None:
+    def __init__(self, links: ShardLinks) -> None:
+        addresses = links.addresses
         self._channels = [grpc.aio.insecure_channel(address, _OPTIONS) for address in addresses]
         self._stubs = [shard_pb2_grpc.ShardStub(channel) for channel in self._channels]
         # By whether the step is a prefill, a queue for each rank.

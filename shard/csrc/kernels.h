@@ -88,6 +88,7 @@ struct AttentionArgs {
 struct Knobs {
   float temperature, top_k, top_p, typical_p, min_p;
   float uniform;  // the random number that picks the token, in [0, 1)
+  float mask;     // which row of the masks applies, or -1
 };
 
 struct SampleArgs {
@@ -96,6 +97,8 @@ struct SampleArgs {
   int rows;
   int vocabulary;
   const Knobs* knobs;
+  const uint8_t* masks;  // a bit for each token, the lowest first, set where it is allowed
+  int64_t mask_stride;
   int32_t* tokens;  // -1 where the logits are not finite
 };
 

@@ -116,9 +116,9 @@ NB_MODULE(_kernels, module) {
       .def(
           "sample",
           [](const Kernels& kernels, Address logits, int64_t stride, int rows, int vocabulary,
-             Address knobs, Address tokens) {
+             Address knobs, Address masks, int64_t mask_stride, Address tokens) {
             kernels.sample({at<float>(logits), stride, rows, vocabulary, at<Knobs>(knobs),
-                            at<int32_t>(tokens)});
+                            at<uint8_t>(masks), mask_stride, at<int32_t>(tokens)});
           },
           unlocked);
 }

@@ -143,6 +143,12 @@ class Distribution {
   float* distances_;
 };
 
+inline void apply_mask(float* logits, int count, const uint8_t* mask) {
+  for (int i = 0; i < count; ++i) {
+    if (!(mask[i / 8] >> i % 8 & 1)) logits[i] = -kInfinity;
+  }
+}
+
 inline int sample_row(float* logits, int count, const Knobs& knobs) {
   const int largest = first_largest(logits, count);
   if (largest < 0 || knobs.temperature == 0) return largest;
@@ -156,7 +162,12 @@ inline int sample_row(float* logits, int count, const Knobs& knobs) {
 
 inline void sample(const SampleArgs& args) {
   parallel_for(args.rows, [&](int row) {
-    args.tokens[row] = sample_row(args.logits + row * args.stride, args.vocabulary, args.knobs[row]);
+    float* logits = args.logits + row * args.stride;
+    const Knobs& knobs = args.knobs[row];
+    if (knobs.mask >= 0) {
+      apply_mask(logits, args.vocabulary, args.masks + int(knobs.mask) * args.mask_stride);
+    }
+    args.tokens[row] = sample_row(logits, args.vocabulary, knobs);
   });
 }
 

@@ -23,6 +23,18 @@ class Demand:
     shortest_context: int
     max_pool_tokens: int | None = None
     swap_bytes: int = 0
+    # The most drafted tokens that one span carries.
+    draft_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class GpuConfig:
+    index: int  # among those that are visible on this machine
+    # The decode batches to capture as graphs. None is the usual ones.
+    graph_sizes: tuple[int, ...] | None = None
+    memory_limit: int | None = None
+    # The share of the card's memory that may be in use; the rest is left free.
+    memory_fraction: float = 1
 
 
 @dataclass(frozen=True)
@@ -38,3 +50,6 @@ class ShardConfig:
     threads: int
     demand: Demand
     host_limit: MemoryLimit
+    gpu: GpuConfig | None = None
+    # The ranks on this machine, which share `host_limit`. None is all of them.
+    neighbours: range | None = None

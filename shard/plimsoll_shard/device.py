@@ -4,7 +4,7 @@ import contextlib
 import logging
 import platform
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,13 +12,13 @@ from torch import Tensor
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit, process_memory, trim_heap
 from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.graphs import Capture
 from plimsoll_shard.memory.meter import DeviceMemory
 from plimsoll_shard.memory.pages import map_pages
+from plimsoll_shard.memory.pool import BlockShape
 from plimsoll_shard.ops.backend import Backend
 from plimsoll_shard.ops.reference import ReferenceBackend
-
-if TYPE_CHECKING:
-    from plimsoll_shard.runner import Runner
+from plimsoll_shard.transfer import HostTransfer, Transfer
 
 log = logging.getLogger(__name__)
 
@@ -26,16 +26,22 @@ log = logging.getLogger(__name__)
 class Device(Protocol):
     name: str
     memory: DeviceMemory
+    graph_sizes: list[int]
 
     def create_backend(self) -> Backend: ...
 
+    def create_transfer(self, shape: BlockShape) -> Transfer: ...
+
     def allocate(self, size: int) -> Tensor:
-        """Bytes for the pool, which go back to the device when the tensor is dropped."""
+        """Bytes for the pool."""
 
-    def capture_graphs(self, runner: "Runner") -> None:
-        """Graphs hold the pool's address, so this is called again for each pool that is tried."""
+    def allocate_swap(self, size: int) -> Tensor: ...
 
-    def release_graphs(self) -> None: ...
+    def start_graphs(self) -> Capture:
+        """For a set of graphs that never run at the same time, and so may share their memory."""
+
+    def reclaim(self) -> None:
+        """Give back the memory of tensors and graphs that have been dropped."""
 
 
 class HostMemory:
@@ -60,6 +66,9 @@ class HostMemory:
     def available(self) -> int:
         return Host().available_memory()
 
+    def headroom(self) -> int:
+        return self.limit.bytes - self._own("VmRSS")
+
     def _own(self, figure: str) -> int:
         # The shards map the same libraries. PSS would say so too, but it also drops whenever an
         # unrelated program happens to have them open.
@@ -72,6 +81,7 @@ class CpuDevice:
     def __init__(self, config: ShardConfig) -> None:
         self.name = f"this {platform.machine()} processor"
         self.memory: DeviceMemory = HostMemory(config.host_limit, config.shard_count)
+        self.graph_sizes: list[int] = []  # calls to a processor's kernels are cheap enough
         self._config = config
 
     def create_backend(self) -> Backend:
@@ -87,14 +97,19 @@ class CpuDevice:
         torch.set_num_threads(config.threads)
         return ReferenceBackend(dtype, torch.device("cpu"))
 
+    def create_transfer(self, shape: BlockShape) -> Transfer:
+        return HostTransfer()
+
     def allocate(self, size: int) -> Tensor:
         return map_pages(size)
 
-    def capture_graphs(self, runner: "Runner") -> None:
-        """Calls to a processor's kernels are cheap enough without."""
+    allocate_swap = allocate
 
-    def release_graphs(self) -> None:
-        """There are none."""
+    def start_graphs(self) -> Capture:
+        return lambda step: step
+
+    def reclaim(self) -> None:
+        """Pages go back as soon as they are dropped."""
 
     def _tuned_backend(self, dtype: torch.dtype) -> Backend:
         from plimsoll_shard.ops.cpu import _kernels

@@ -6,6 +6,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from plimsoll_shard.config import ShardConfig
+
 # Long enough for one rank to finish loading well after another.
 _TIMEOUT = timedelta(minutes=30)
 
@@ -17,14 +19,14 @@ class Group:
         self.rank, self.size = 0, 1
         self._device = device
 
-    def join(self, rank: int, size: int, rendezvous: str) -> None:
-        self.rank, self.size = rank, size
-        if size > 1:
+    def join(self, config: ShardConfig) -> None:
+        self.rank, self.size = config.rank, config.shard_count
+        if self.size > 1:
             dist.init_process_group(
                 "nccl" if self._device.type == "cuda" else "gloo",
-                init_method=rendezvous,
-                rank=rank,
-                world_size=size,
+                init_method=config.rendezvous,
+                rank=self.rank,
+                world_size=self.size,
                 timeout=_TIMEOUT,
             )
 

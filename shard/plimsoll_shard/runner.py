@@ -1,142 +1,188 @@
 """Carries out one step plan. Warmup's steps and the router's take this same path."""
 
-import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from plimsoll_proto import NO_TOKEN
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.sizes import ceil_div
 from plimsoll_shard.config import BLOCK_TOKENS, LOGIT_ROWS, Demand
+from plimsoll_shard.device import Device
+from plimsoll_shard.graphs import DecodeGraphs
 from plimsoll_shard.group import Group
+from plimsoll_shard.inputs import Integers, pack_inputs, unpack_inputs
 from plimsoll_shard.memory.pool import BlockShape, Pool
 from plimsoll_shard.models.architecture import Architecture
-from plimsoll_shard.models.llama import Llama
+from plimsoll_shard.models.model import Model
 from plimsoll_shard.models.partition import partition
 from plimsoll_shard.ops.backend import Backend, Batch
-from plimsoll_shard.sampling import Options, Sampler
+from plimsoll_shard.sampling.options import Options, Row
+from plimsoll_shard.sampling.sampler import Sampler
+from plimsoll_shard.sampling.scoring import ScoredRows, write_scores
 
-Integers = NDArray[np.int32]
+# Waits for the device to finish a step. Any thread may call it.
+Outcome = Callable[[], pb.StepResult]
 
 
 class Runner:
     def __init__(
-        self, model: Llama, shape: Architecture, backend: Backend, group: Group, demand: Demand
+        self,
+        model: Model,
+        shape: Architecture,
+        backend: Backend,
+        device: Device,
+        group: Group,
+        demand: Demand,
     ) -> None:
         self.vocab_size = shape.vocab_size
+        self.is_capturable = model.is_capturable and backend.is_capturable
         kv_heads = len(partition(shape, group.size, group.rank).kv_heads)
         elements = backend.block_elements(shape.head_size)
         self.block_shape = BlockShape(shape.layers, kv_heads, elements, backend.dtype)
-        self.release_pools()
         self._model = model
         self._group = group
-        self._device = device = backend.device
-        table_shape = demand.batch_size, ceil_div(demand.longest_context, BLOCK_TOKENS)
-        self._block_tables = torch.zeros(table_shape, dtype=torch.int32, device=device)
-        self._last_tokens = torch.zeros(demand.batch_size, dtype=torch.int32, device=device)
+        self._memory = device.memory
+        self._transfer = transfer = device.create_transfer(self.block_shape)
+        self._upload = transfer.upload
+        # The last slot is that of the rows that pad a graph's batch.
+        slots, width = demand.batch_size + 1, ceil_div(demand.longest_context, BLOCK_TOKENS)
+        self._block_tables = torch.zeros(slots, width, dtype=torch.int32, device=backend.device)
+        self._last_tokens = torch.zeros(slots, dtype=torch.int32, device=backend.device)
+        self.graphs = DecodeGraphs(self._forward, transfer, padding_slot=demand.batch_size)
         self._options: dict[int, Options] = {}
         # Only rank 0 samples.
         logit_columns = shape.vocab_size if group.rank == 0 else 0
-        self._logits = torch.zeros(LOGIT_ROWS, logit_columns, device=device)
-        self._sampler = Sampler(backend, logit_columns)
+        self._logits = torch.zeros(LOGIT_ROWS, logit_columns, device=backend.device)
+        self._sampler = Sampler(backend, transfer, self._read_pasts, logit_columns)
+        self.release_pools()
+
+    def use_pool(self, pool: Pool) -> None:
+        """Padding rows write to its last block, so where there are graphs no plan may name that."""
+        self.pool = pool
+        self._block_tables[-1].fill_(pool.blocks - 1)
 
     def release_pools(self) -> None:
-        self.pool = self.swap = Pool(self.block_shape, torch.empty(0, dtype=torch.uint8))
+        self.graphs.release()
+        self.pool = Pool(self.block_shape, torch.empty(0, dtype=torch.uint8))
+        # A row of bytes for each block.
+        self.swap = torch.empty(0, self.block_shape.bytes, dtype=torch.uint8)
+
+    def run(self, plan: pb.StepPlan, masks: Iterable[bytes] = ()) -> pb.StepResult:
+        return self.start(plan, masks)()
 
     @torch.inference_mode()
-    def run(self, plan: pb.StepPlan, masks: Iterable[bytes] = ()) -> pb.StepResult:
+    def start(self, plan: pb.StepPlan, masks: Iterable[bytes] = ()) -> Outcome:
         """`masks` is not looked at until the first one is needed, so it may wait for them."""
-        began = time.perf_counter()
-        result = pb.StepResult(number=plan.number)
+        self._transfer.begin_step()
         self._apply_changes(plan)
-        spans = np.array(plan.spans[:], dtype=np.int32).reshape(-1, 3)
-        residual = self._forward(spans, np.array(plan.token_ids[:], dtype=np.int32))
-        for scoring in plan.prompt_scorings:
-            self._score_prompt(residual, scoring, result.prompt_scores.add())
-        if sampling := plan.sampling_spans[:]:
-            last_rows = spans[:, 2].cumsum()[sampling] - 1
-            self._sample(residual, last_rows, spans[sampling], iter(masks), result)
-        result.seconds = time.perf_counter() - began
-        return result
+        spans, token_ids = _integers(plan.spans).reshape(-1, 3), _integers(plan.token_ids)
+        residual = self.graphs.run(spans, token_ids)
+        if residual is None:
+            inputs = self._upload(pack_inputs(spans, token_ids))
+            residual = self._forward(inputs, len(spans), plan.crowds_experts)
+        prompt_scores = [self._score_prompt(residual, scoring) for scoring in plan.prompt_scorings]
+        tokens, scores = None, list[ScoredRows]()
+        if plan.sampling_spans:
+            tokens = self._transfer.download(
+                self._sample(residual, plan, spans, iter(masks), scores)
+            )
+        number, wait = plan.number, self._transfer.end_step()
+
+        def outcome() -> pb.StepResult:
+            result = pb.StepResult(number=number, seconds=wait())
+            if tokens is not None:
+                result.token_ids.extend(tokens.tolist())
+            if scores:
+                write_scores(scores, result.scores)
+            for parts in prompt_scores:
+                write_scores(parts, result.prompt_scores.add())
+            if not self._memory.is_host:
+                result.device_headroom = self._memory.headroom()
+            return result
+
+        return outcome
 
     def _apply_changes(self, plan: pb.StepPlan) -> None:
-        for copy in plan.swap_out:
-            self.swap.copy_block(copy.host_block, self.pool, copy.device_block)
-        for copy in plan.swap_in:
-            self.pool.copy_block(copy.device_block, self.swap, copy.host_block)
+        if plan.swap_out:
+            self._transfer.swap_out(self.pool, self.swap, _pairs(plan.swap_out))
+        if plan.swap_in:
+            self._transfer.swap_in(self.pool, self.swap, _pairs(plan.swap_in))
         if self._group.rank == 0:
             for start in plan.slot_starts:
-                self._options[start.slot] = Options(start, self._device)
+                self._options[start.slot] = Options(start)
         if plan.table_writes:
-            writes = self._tensor(np.array(plan.table_writes[:], dtype=np.int32).reshape(-1, 3))
-            self._block_tables[writes[:, 0], writes[:, 1]] = writes[:, 2]
+            # A slot can change hands within a plan, and a GPU would do both writes at once.
+            latest_first = _integers(plan.table_writes).reshape(-1, 3)[::-1]
+            slots, indexes, blocks = latest_first.astype(np.int64).T
+            places = slots * self._block_tables.shape[1] + indexes
+            places, firsts = np.unique(places, return_index=True)
+            writes = self._upload(np.stack((places, blocks[firsts])))
+            self._block_tables.view(-1)[writes[0]] = writes[1].int()
 
-    def _forward(self, spans: Integers, sent_ids: Integers) -> Tensor:
-        slots, starts, lengths = spans.T
-        first_rows = lengths.cumsum() - lengths
-        row_slots = self._tensor(slots.repeat(lengths))
-        positions = np.arange(len(sent_ids)) + (starts - first_rows).repeat(lengths)
-        indexes, offsets = map(self._tensor, np.divmod(positions, BLOCK_TOKENS))
-
-        token_ids = self._tensor(sent_ids)
-        token_ids = torch.where(token_ids == NO_TOKEN, self._last_tokens[row_slots], token_ids)
-        self.pool.token_ids[self._block_tables[row_slots, indexes], offsets] = token_ids
-        rotation = self._model.rotary(self._tensor(positions))
-        batch = Batch(self._tensor(spans), self._block_tables, rotation)
+    def _forward(self, packed: Tensor, span_count: int, crowds_experts: bool = False) -> Tensor:
+        spans, token_ids, slots, positions, indexes, offsets = unpack_inputs(packed, span_count)
+        token_ids = torch.where(token_ids == NO_TOKEN, self._last_tokens[slots], token_ids)
+        self.pool.token_ids[self._block_tables[slots, indexes], offsets] = token_ids
+        rotation = self._model.rotary(positions)
+        batch = Batch(spans, self._block_tables, positions, rotation, crowds_experts)
         return self._model(token_ids, batch, self.pool.layers)
 
-    def _score_prompt(self, residual: Tensor, scoring: pb.PromptScoring, out: pb.Scores) -> None:
+    def _score_prompt(self, residual: Tensor, scoring: pb.PromptScoring) -> list[ScoredRows]:
+        scores = []
         for first in range(0, len(scoring.token_ids), LOGIT_ROWS):
             token_ids = scoring.token_ids[first : first + LOGIT_ROWS]
             logits = self._project(residual.narrow(0, scoring.first_row + first, len(token_ids)))
             if self._group.rank == 0:
-                for row, token in zip(logits, token_ids, strict=True):
-                    self._sampler.score(row, token, scoring.top_tokens, out)
+                scores += self._sampler.score(logits, token_ids, scoring.top_tokens, first)
+        return scores
 
     def _sample(
         self,
         residual: Tensor,
-        rows: Integers,
+        plan: pb.StepPlan,
         spans: Integers,
         masks: Iterator[bytes],
-        result: pb.StepResult,
-    ) -> None:
-        tokens = torch.empty(len(rows), dtype=torch.int32, device=self._device)
+        scores: list[ScoredRows],
+    ) -> Tensor:
+        sampling = plan.sampling_spans[:]
+        slots, starts, lengths = spans[sampling].T
+        rows, lengths = spans[:, 2].cumsum()[sampling] - 1, starts + lengths
+        if plan.drafts:
+            counts = _integers(plan.drafts) + 1
+            to_go = counts.cumsum().repeat(counts) - 1 - np.arange(counts.sum())
+            slots, rows, lengths = (column.repeat(counts) for column in (slots, rows, lengths))
+            rows, lengths = rows - to_go, lengths - to_go
+        device_slots, device_rows = self._upload(np.stack((slots, rows)))
+        tokens = self._last_tokens.new_empty(len(rows))
         for first in range(0, len(rows), LOGIT_ROWS):
             part = slice(first, first + LOGIT_ROWS)
-            logits = self._project(residual[self._tensor(rows[part])])
+            logits = self._project(residual[device_rows[part]])
             if self._group.rank == 0:
-                self._choose(logits, spans[part].tolist(), masks, tokens[part], result.scores)
+                options = map(self._options.__getitem__, slots[part].tolist())
+                owners = list(map(Row, options, lengths[part].tolist()))
+                scores += self._sampler.sample(logits, owners, masks, tokens[part], first)
         self._group.broadcast(tokens)
         # A sequence whose logits failed may have a step in flight, which needs some token.
-        self._last_tokens[self._tensor(spans[:, 0])] = tokens.clamp(min=0)
-        result.token_ids.extend(tokens.tolist())
+        self._last_tokens[device_slots] = tokens.clamp(min=0)
+        return tokens
 
-    def _choose(
-        self,
-        logits: Tensor,
-        spans: list[list[int]],
-        masks: Iterator[bytes],
-        out: Tensor,
-        scores: pb.Scores,
-    ) -> None:
-        rows = [(self._options[slot], start + length) for slot, start, length in spans]
-
-        def read_past(index: int) -> Tensor:
-            slot, length = spans[index][0], rows[index][1]
-            blocks = self._block_tables[slot, : ceil_div(length, BLOCK_TOKENS)]
-            return self.pool.token_ids[blocks].flatten()[:length]
-
-        self._sampler.sample(logits, rows, read_past, masks, out, scores)
+    def _read_pasts(self, slots: Tensor, length: int) -> Tensor:
+        blocks = self._block_tables[slots, : ceil_div(length, BLOCK_TOKENS)]
+        # Past a sequence's end, its table may still name a block of a pool that warmup gave up.
+        return self.pool.token_ids[blocks.clamp_(max=self.pool.blocks - 1)].flatten(1)
 
     def _project(self, residual: Tensor) -> Tensor:
         logits = self._logits[: len(residual)]
         self._model.logits(residual, logits)
         return logits
 
-    def _tensor(self, array: NDArray[np.integer]) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+
+def _integers(values: Sequence[int]) -> Integers:
+    return np.array(values[:], dtype=np.int32)
+
+
+def _pairs(copies: Iterable[pb.BlockCopy]) -> list[tuple[int, int]]:
+    return [(copy.device_block, copy.host_block) for copy in copies]

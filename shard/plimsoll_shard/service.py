@@ -18,6 +18,7 @@ from plimsoll_proto.control import Listening
 from plimsoll_proto.errors import StartError
 from plimsoll_shard import device
 from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.runner import Outcome
 from plimsoll_shard.shard import Shard
 
 # A router keeps two steps in flight. Only rank 0 answers, so the others can be a step behind.
@@ -34,7 +35,7 @@ class Service(shard_pb2_grpc.ShardServicer):
         self._sends_results = sends_results
         self._warmup_requests: SimpleQueue[pb.WarmupRequest] = SimpleQueue()
         self._warmup_replies: SimpleQueue[pb.WarmupReply] = SimpleQueue()
-        self._plans: SimpleQueue[tuple[pb.StepPlan, SimpleQueue[pb.StepResult]]] = SimpleQueue()
+        self._plans: SimpleQueue[tuple[pb.StepPlan, SimpleQueue[Outcome]]] = SimpleQueue()
         self._masks: SimpleQueue[pb.StepMasks] = SimpleQueue()
 
     def Warmup(self, request: pb.WarmupRequest, context: object) -> pb.WarmupReply:  # noqa: N802
@@ -44,7 +45,7 @@ class Service(shard_pb2_grpc.ShardServicer):
     def Prefill(  # noqa: N802
         self, request_iterator: Iterator[pb.StepPlan], context: object
     ) -> Iterator[pb.StepResult]:
-        results: SimpleQueue[pb.StepResult] = SimpleQueue()
+        results: SimpleQueue[Outcome] = SimpleQueue()
 
         def receive() -> None:
             try:
@@ -55,7 +56,7 @@ class Service(shard_pb2_grpc.ShardServicer):
 
         threading.Thread(target=receive, daemon=True).start()
         while True:
-            yield results.get()
+            yield results.get()()
 
     Decode = Prefill
 
@@ -79,9 +80,9 @@ class Service(shard_pb2_grpc.ShardServicer):
                     raise PlanGapError(f"got plan {plan.number} while waiting for plan {number}")
                 early[plan.number] = plan, results
             plan, results = early.pop(number)
-            result = self._shard.runner.run(plan, self._await_masks(number))
+            outcome = self._shard.runner.start(plan, self._await_masks(number))
             if self._sends_results:
-                results.put(result)
+                results.put(outcome)
             number += 1
 
     def _await_masks(self, number: int) -> Iterator[bytes]:

@@ -10,11 +10,9 @@ from plimsoll_shard.device import Device
 from plimsoll_shard.group import Group
 from plimsoll_shard.memory.meter import Meter
 from plimsoll_shard.memory.warmup import GroupRestartError, Warmup
-from plimsoll_shard.models.llama import Llama
-from plimsoll_shard.models.parallel import Layers
+from plimsoll_shard.models.loading import load_model
 from plimsoll_shard.ops.probe import probe_kernels
 from plimsoll_shard.runner import Runner
-from plimsoll_shard.weights.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
@@ -26,18 +24,16 @@ class Shard:
         self._device = device
         self._meter = meter = Meter(device.memory)
         with meter.count("runtime"):
-            probe_kernels(device.create_backend(), config.architecture.head_size, device.name)
+            probe_kernels(device.create_backend(), config.architecture, device.name)
         backend = device.create_backend()
         self._group = group = Group(backend.device)
         with meter.count("collectives"):
-            group.join(config.rank, config.shard_count, config.rendezvous)
+            group.join(config)
             group.exercise()
         with meter.count("weights"):
-            checkpoint = Checkpoint(config.folder)
-            model = Llama(Layers(config.architecture, checkpoint, backend, group))
-            checkpoint.check_all_used()
+            model = load_model(config.folder, config.architecture, backend, group)
         with meter.count("scratch"):
-            self.runner = Runner(model, config.architecture, backend, group, config.demand)
+            self.runner = Runner(model, config.architecture, backend, device, group, config.demand)
         threads = f"{config.threads} thread{'s' * (config.threads > 1)}"
         log.info(
             f"Loaded in {time.perf_counter() - began:.1f} s: {config.dtype}, "

@@ -63,7 +63,7 @@ def test_a_rust_log_filter(text, level):
         ({"sharded": "true"}, {}, "--num-shard must be at least 2"),
         ({}, {"TLS_KEY_PATH": __file__}, "needs both --tls-cert-path and --tls-key-path"),
         ({"tls_cert_path": "/none"}, {}, "--tls-cert-path is '/none'"),
-        ({}, {"QUANTIZE": "fp8"}, "QUANTIZE asks for what Plimsoll does not have"),
+        ({}, {"QUANTIZE": "fp8"}, "QUANTIZE is 'fp8': it must be 'gptq', 'marlin'"),
         ({"ngrok": True}, {}, "--ngrok asks for what Plimsoll does not have"),
         ({"cuda_graphs": "1,2"}, {}, "--cuda-graphs asks for what Plimsoll does not have"),
         (

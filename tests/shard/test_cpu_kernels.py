@@ -10,7 +10,7 @@ from plimsoll_proto import NO_TOKEN
 from plimsoll_shard.config import BLOCK_TOKENS
 from plimsoll_shard.models.architecture import Rope
 from plimsoll_shard.models.rotary import Rotary
-from plimsoll_shard.ops.backend import Batch, Knobs
+from plimsoll_shard.ops.backend import Batch, Heads, Knobs
 from plimsoll_shard.ops.cpu import _kernels
 from plimsoll_shard.ops.cpu.backend import CpuBackend
 from plimsoll_shard.ops.reference import ReferenceBackend
@@ -107,13 +107,16 @@ def attend_in_steps(backend, heads, sequences, steps):
     # What an earlier request may have left behind.
     shape = kv_heads, len(blocks), backend.block_elements(head_size)
     cache = torch.full(shape, math.nan, dtype=backend.dtype)
-    attend, rotary = backend.attention(*heads), Rotary(Rope(10_000), head_size, CPU)
+    attend = backend.attention(Heads(*heads, scale=head_size**-0.5))
+    rotary = Rotary(Rope(10_000), head_size, CPU)
     outputs = [torch.empty(0, query_heads * head_size) for _ in sequences]
     for lengths in steps:
         spans = [(slot, len(outputs[slot]), n) for slot, n in enumerate(lengths) if n]
         qkv = torch.cat([sequences[slot][start : start + n] for slot, start, n in spans])
         positions = torch.cat([torch.arange(start, start + n) for _, start, n in spans])
-        batch = Batch(torch.tensor(spans, dtype=torch.int32), tables, rotary(positions))
+        batch = Batch(
+            torch.tensor(spans, dtype=torch.int32), tables, positions.int(), rotary(positions)
+        )
         mixed = attend(qkv, batch, cache).float().split([n for _, _, n in spans])
         for (slot, _, _), rows in zip(spans, mixed, strict=True):
             outputs[slot] = torch.cat((outputs[slot], rows))
@@ -155,7 +158,7 @@ def test_a_value_too_large_for_float16_saturates(instruction_set):
 
 def sample(backend, logits, knobs):
     logits, tokens = logits.clone(), torch.empty(len(logits), dtype=torch.int32)
-    backend.sample(logits, knobs, tokens)
+    backend.sample(logits, torch.tensor(knobs, dtype=torch.float32), torch.empty(0, 0), tokens)
     return tokens.tolist(), logits
 
 

@@ -9,7 +9,7 @@ import transformers
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.scheduling.sequence import Finish
-from plimsoll_shard.sampling import uniform
+from plimsoll_shard.sampling.options import uniform
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.local_shard import LocalShard, work
 from tests.support.oracle import TOLERANCE, random_prompt

@@ -136,7 +136,7 @@ def _info(model: Model) -> dict[str, Any]:
         "max_batch_size": config.batch_size,
         "payload_limit": caps.payload_limit,
         "max_call_bytes": limits.max_call_bytes,
-        "num_shard": len(config.shard_addresses),
+        "num_shard": len(config.shards.addresses),
         "memory": {term.name: term.bytes for term in model.capacity.memory},
         "memory_limit": model.capacity.memory_limit,
         # TGI's clients expect these, though nothing here depends on them.

@@ -32,7 +32,12 @@ class Totals:
 
 class Scheduler:
     def __init__(
-        self, capacity: pb.Capacity, step_tokens: int, batch_size: int, caches_prefixes: bool = True
+        self,
+        capacity: pb.Capacity,
+        step_tokens: int,
+        batch_size: int,
+        caches_prefixes: bool = True,
+        draft_tokens: int = 0,
     ) -> None:
         assert batch_size <= step_tokens, "every running sequence must fit in every step"
         self.blocks = Blocks(capacity, caches_prefixes)

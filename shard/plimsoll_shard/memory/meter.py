@@ -26,6 +26,9 @@ class DeviceMemory(Protocol):
     def available(self) -> int:
         """What could be taken at this moment, given what other programs hold."""
 
+    def headroom(self) -> int:
+        """Of a device that is not the host: the limit less a recent `used`. Cheap to call."""
+
 
 class Meter:
     def __init__(self, memory: DeviceMemory) -> None:

@@ -1,5 +1,6 @@
 """Blocks of keys and values. The router says what goes where."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -35,6 +36,16 @@ class Pool:
         self.layers = list(self._kv)
         self.token_ids = ids.view(torch.int32).view(self.blocks, BLOCK_TOKENS)
 
-    def copy_block(self, block: int, source: "Pool", source_block: int) -> None:
-        self._kv[:, :, block] = source._kv[:, :, source_block]
-        self.token_ids[block] = source.token_ids[source_block]
+    def pack(self, block: int, out: Tensor) -> None:
+        """Copy a block, which is spread over the layers, into one run of bytes."""
+        for ours, packed in self._parts(block, out):
+            packed.copy_(ours)
+
+    def unpack(self, block: int, source: Tensor) -> None:
+        for ours, packed in self._parts(block, source):
+            ours.copy_(packed)
+
+    def _parts(self, block: int, packed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        parts = self._kv[:, :, block], self.token_ids[block]
+        for part, run in zip(parts, packed.split([part.nbytes for part in parts]), strict=True):
+            yield part, run.view(part.dtype).view(part.shape)

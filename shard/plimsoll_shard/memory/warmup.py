@@ -18,7 +18,6 @@ from plimsoll_shard.device import Device
 from plimsoll_shard.group import Group
 from plimsoll_shard.memory.budget import Budget, safety_margin
 from plimsoll_shard.memory.meter import Meter
-from plimsoll_shard.memory.pages import map_pages
 from plimsoll_shard.memory.pool import Pool
 from plimsoll_shard.memory.worst_steps import WorstSteps
 from plimsoll_shard.runner import Runner
@@ -55,6 +54,8 @@ class Warmup:
         self._request = request
         self._steps = WorstSteps(demand, request, runner.vocab_size)
         self._block_bytes = runner.block_shape.bytes
+        self._graph_sizes = list(device.graph_sizes) if runner.is_capturable else []
+        self._padding_blocks = 1 if self._graph_sizes else 0
         all_ranks_block = sum(group.exchange(self._block_bytes))
         self._swap_blocks = demand.swap_bytes // all_ranks_block
         self._beside_shards = {
@@ -100,15 +101,14 @@ class Warmup:
         context = min(demand.longest_context, max(most, demand.shortest_context))
         blocks = min(self._steps.blocks_needed(), ceil_div(context, BLOCK_TOKENS))
         try:
-            self._runner.pool = self._claim(blocks, self._device.allocate)
+            self._claim_pool(blocks)
             before = memory.used()
             # What a first run needs only once, such as a compiler's memory, is not counted.
             self._run_worst_steps(context=2)
             memory.reset_peak()
             self._run_worst_steps(context)
             self._meter.terms["scratch"] += max(0, memory.peak() - before)
-            with self._meter.count("graphs"):
-                self._device.capture_graphs(self._runner)
+            self._measure_graphs()
         except _OUT_OF_MEMORY as error:
             raise StartError(
                 f"Not enough memory for one step of {demand.step_tokens:,} tokens: "
@@ -118,13 +118,44 @@ class Warmup:
             ) from error
         self._release()
 
+    def _measure_graphs(self) -> None:
+        """Graphs only add speed, so they give way where the server could not start with them."""
+        sizes, terms = self._graph_sizes, self._meter.terms
+        with self._meter.count("graphs"), torch.inference_mode():
+            self._runner.graphs.rehearse(sizes)
+        lasting = terms["graphs"] + self._padding_blocks * self._block_bytes
+        while sizes:
+            terms["graphs"] = lasting
+            try:
+                with self._meter.count("graphs"):
+                    self._capture_graphs()
+                has_failed = False
+            except _OUT_OF_MEMORY:
+                has_failed = True
+            room = self._budget().blocks_that_fit() * BLOCK_TOKENS
+            if not any(self._group.exchange(has_failed or room < self._demand.shortest_context)):
+                return
+            self._runner.graphs.release()
+            self._device.reclaim()
+            dropped = sizes.pop()
+            if self._group.rank == 0:
+                kept = f"those up to {sizes[-1]}" if sizes else "none"
+                log.warning(f"The graph for batches of {dropped} does not fit. Trying {kept}.")
+        terms["graphs"] = lasting
+
+    @torch.inference_mode()
+    def _capture_graphs(self) -> None:
+        if self._graph_sizes:
+            self._runner.graphs.capture(self._graph_sizes, self._device.start_graphs())
+
     def _try_pool(self, blocks: int, context: int, budget: Budget) -> int:
         """Put everything in place and run the worst steps. Return how many blocks are too many."""
         # A failed allocation does not say by how much it missed.
         a_guess = ceil_div(blocks, 16)
         try:
-            self._runner.pool = self._claim(blocks, self._device.allocate)
-            self._runner.swap = self._claim(self._swap_blocks, map_pages)
+            self._claim_pool(blocks)
+            swap = self._claim(self._swap_blocks, self._device.allocate_swap)
+            self._runner.swap = swap.view(self._swap_blocks, self._block_bytes)
             excess = 0
         except _OUT_OF_MEMORY:
             excess = a_guess
@@ -133,7 +164,7 @@ class Warmup:
 
         try:
             self._memory.reset_peak()
-            self._device.capture_graphs(self._runner)
+            self._capture_graphs()
             self._run_worst_steps(context)
         except _OUT_OF_MEMORY as error:
             if self._group.size > 1:
@@ -151,7 +182,11 @@ class Warmup:
             excess = ceil_div(over + safety_margin(budget.limit.bytes) // 2, budget.block_bytes)
         return max(self._group.exchange(excess))
 
-    def _claim(self, blocks: int, allocate: Callable[[int], Tensor]) -> Pool:
+    def _claim_pool(self, blocks: int) -> None:
+        memory = self._claim(blocks + self._padding_blocks, self._device.allocate)
+        self._runner.use_pool(Pool(self._runner.block_shape, memory))
+
+    def _claim(self, blocks: int, allocate: Callable[[int], Tensor]) -> Tensor:
         """Write to all of a pool, so that it is really held.
 
         On a host, taking too much is answered with SIGKILL, so look before each slice.
@@ -163,18 +198,19 @@ class Warmup:
                 if self._memory.available() < needed:
                     raise MemoryError("other programs have taken memory since the start")
             piece.zero_()
-        return Pool(self._runner.block_shape, memory)
+        return memory
 
     def _run_worst_steps(self, context: int) -> None:
         runner = self._runner
-        for plan in self._steps.plans(context, runner.pool.blocks, runner.swap.blocks):
+        blocks = runner.pool.blocks - self._padding_blocks
+        for plan in self._steps.plans(context, blocks, len(runner.swap)):
             # The messages take memory too, in both of their forms.
             masks = pb.StepMasks.FromString(self._steps.masks(plan).SerializeToString()).masks
             runner.run(pb.StepPlan.FromString(plan.SerializeToString()), masks).SerializeToString()
 
     def _release(self) -> None:
-        self._device.release_graphs()
         self._runner.release_pools()
+        self._device.reclaim()
 
     def _budget(self) -> Budget:
         terms = {name: self._across_ranks(size) for name, size in self._meter.terms.items()}

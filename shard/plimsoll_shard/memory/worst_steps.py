@@ -65,7 +65,7 @@ class WorstSteps:
 
     def _plan(self, spans: list[tuple[int, int]], blocks: int) -> pb.StepPlan:
         """Each span is given by its end and its length."""
-        plan = pb.StepPlan(sampling_spans=range(len(spans)))
+        plan = pb.StepPlan(sampling_spans=range(len(spans)), crowds_experts=True)
         for slot, (end, length) in enumerate(spans):
             plan.slot_starts.add(slot=slot, prompt_length=1, seed=slot, sampling=self._every_option)
             for index in range(ceil_div(end, BLOCK_TOKENS)):

@@ -34,6 +34,17 @@ class Rope:
 
 
 @dataclass(frozen=True)
+class ModelOptions:
+    """What the user said about how to read a model."""
+
+    quantize: str | None = None
+    rope_scaling: str | None = None
+    rope_factor: float | None = None
+    allows_pickles: bool = False
+    trusts_remote_code: bool = False
+
+
+@dataclass(frozen=True)
 class Architecture:
     vocab_size: int
     hidden_size: int

@@ -23,6 +23,8 @@ class LlamaLayer:
 
 
 class Llama:
+    is_capturable = True
+
     def __init__(self, layers: Layers) -> None:
         self.rotary = layers.rotary()
         self.embedding, self.head = layers.vocabulary("model.embed_tokens", "lm_head")

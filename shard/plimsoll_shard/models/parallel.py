@@ -11,7 +11,7 @@ from plimsoll_shard.group import Group
 from plimsoll_shard.models.architecture import Architecture
 from plimsoll_shard.models.partition import partition
 from plimsoll_shard.models.rotary import Rotary
-from plimsoll_shard.ops.backend import Attention, Backend, Projection, Transform, Vocabulary
+from plimsoll_shard.ops.backend import Attention, Backend, Heads, Projection, Transform, Vocabulary
 from plimsoll_shard.weights.checkpoint import Checkpoint
 from plimsoll_shard.weights.matrix import Matrix, stack
 
@@ -46,10 +46,9 @@ class Layers:
         return self._backend.linear(stack(parts))
 
     def attention(self) -> Attention:
-        own = self._own
-        return self._backend.attention(
-            len(own.query_heads), len(own.kv_heads), self.model.head_size
-        )
+        own, size = self._own, self.model.head_size
+        heads = Heads(len(own.query_heads), len(own.kv_heads), size, scale=size**-0.5)
+        return self._backend.attention(heads)
 
     def attention_output(self, name: str) -> Projection:
         model, own = self.model, self._channels(self._own.query_heads)

@@ -1,6 +1,7 @@
 """Every operation in plain torch: the oracle for the other back ends, and the last resort."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -8,8 +9,17 @@ from torch import Tensor
 
 from plimsoll_proto import NO_TOKEN
 from plimsoll_shard.config import BLOCK_TOKENS
-from plimsoll_shard.ops.backend import Attention, Batch, Knobs, Transform
-from plimsoll_shard.weights.matrix import Matrix
+from plimsoll_shard.ops.backend import (
+    Attention,
+    Batch,
+    Expert,
+    HeadNorms,
+    Heads,
+    Knobs,
+    Routing,
+    Transform,
+)
+from plimsoll_shard.weights.matrix import Matrix, Quantization
 
 # Attention's scores take memory in proportion to this times the context.
 _QUERY_ROWS = 64
@@ -36,11 +46,64 @@ class _Dense:
         out.copy_(self(activations))
 
 
+class _Quantized:
+    """Keeps the codes packed, and expands a few rows of them for each product."""
+
+    def __init__(
+        self, matrix: Matrix, how: Quantization, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        self._groups, self._is_paired = how.groups.to(device), how.bits == 4
+        self._pieces = []
+        for start, codes in matrix.pieces():
+            scales, zeros = how.read(start, start + len(codes))
+            if self._is_paired:
+                low, high = F.pad(codes, (0, matrix.columns % 2)).chunk(2, dim=1)
+                codes = low | high << 4
+            self._pieces.append((codes.to(device), scales.to(device), zeros.to(device)))
+        self._bias = None if matrix.bias is None else matrix.bias.to(device, dtype)
+
+    def __call__(self, activations: Tensor) -> Tensor:
+        groups, parts = self._groups, []
+        for codes, scales, zeros in self._pieces:
+            if self._is_paired:
+                codes = torch.cat((codes & 15, codes >> 4), dim=1)[:, : len(groups)]
+            weight = (codes - zeros[:, groups]) * scales[:, groups]
+            parts.append(F.linear(activations, weight.to(activations.dtype)))
+        product = torch.cat(parts, dim=1)
+        return product if self._bias is None else product + self._bias
+
+    def add_to(self, residual: Tensor, activations: Tensor) -> None:
+        residual += self(activations)
+
+
+class _Experts:
+    def __init__(
+        self, backend: "ReferenceBackend", routing: Routing, experts: Sequence[Expert]
+    ) -> None:
+        self._routing, self._router = routing, backend.linear(routing.router)
+        self._experts = [
+            (backend.gated_linear(expert.gate, expert.up), backend.linear(expert.down))
+            for expert in experts
+        ]
+
+    def add_to(self, residual: Tensor, activations: Tensor, is_crowded: bool) -> None:
+        logits = self._router(activations).float() * (not is_crowded)
+        ranked = logits.softmax(dim=1).sort(descending=True, stable=True)
+        weights, chosen = (part[:, : self._routing.per_row] for part in ranked)
+        if self._routing.normalises:
+            weights = weights / weights.sum(dim=1, keepdim=True)
+        for index in chosen.unique().tolist():
+            gate_up, down = self._experts[index]
+            rows, places = (chosen == index).nonzero(as_tuple=True)
+            residual[rows] += down(gate_up(activations[rows])) * weights[rows, places, None]
+
+
 class ReferenceBackend:
     name = "reference"
+    is_capturable = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype = dtype
+        self.dtype = self.qkv_dtype = dtype
         self.device = device
 
     def block_elements(self, head_size: int) -> int:
@@ -50,35 +113,53 @@ class ReferenceBackend:
         weight = weight.to(self.device)
         return lambda residual: F.rms_norm(residual, weight.shape, weight, epsilon).to(self.dtype)
 
-    def linear(self, matrix: Matrix) -> _Dense:
+    def linear(self, matrix: Matrix) -> _Dense | _Quantized:
+        if matrix.quantization is None:
+            return _Dense(matrix, self.dtype, self.device)
+        return _Quantized(matrix, matrix.quantization, self.dtype, self.device)
+
+    projection = linear
+
+    def vocabulary(self, matrix: Matrix) -> _Dense:
         return _Dense(matrix, self.dtype, self.device)
 
-    projection = vocabulary = linear
+    def experts(self, routing: Routing, experts: Sequence[Expert]) -> _Experts:
+        return _Experts(self, routing, experts)
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Transform:
         gates, ups = self.linear(gate), self.linear(up)
         return lambda activations: F.silu(gates(activations)) * ups(activations)
 
-    def attention(self, query_heads: int, kv_heads: int, head_size: int) -> Attention:
+    def attention(self, heads: Heads, norms: HeadNorms | None = None) -> Attention:
+        weights = [weight.to(self.device) for weight in (norms[:2] if norms else ())]
+
         def attend(qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
-            heads = qkv.float().unflatten(1, (-1, head_size)).transpose(0, 1)
-            queries, keys, values = heads.split([query_heads, kv_heads, kv_heads])
+            by_head = qkv.float().unflatten(1, (-1, heads.size)).transpose(0, 1)
+            queries, keys, values = by_head.split([heads.queries, heads.kv, heads.kv])
+            if norms:
+                queries = F.rms_norm(queries, [heads.size], weights[0], norms.epsilon)
+                keys = F.rms_norm(keys, [heads.size], weights[1], norms.epsilon)
             queries, keys = _rotate(queries, batch.rotation), _rotate(keys, batch.rotation)
-            cache = cache.view(kv_heads, -1, BLOCK_TOKENS, 2, head_size).flatten(1, 2)
+            cache = cache.view(heads.kv, -1, BLOCK_TOKENS, 2, heads.size).flatten(1, 2)
             lengths = batch.spans[:, 2].tolist()
             places = [_places(batch, *span) for span in batch.spans.tolist()]
             fresh = torch.cat([p[-length:] for p, length in zip(places, lengths, strict=True)])
             cache[:, fresh] = torch.stack((keys, values), dim=2).to(cache.dtype)
             mixed = [
-                _attend_span(span_queries, cache[:, span_places].float())
+                _attend_span(span_queries, cache[:, span_places].float(), heads)
                 for span_queries, span_places in zip(queries.split(lengths, 1), places, strict=True)
             ]
             return torch.cat(mixed, dim=1).transpose(0, 1).flatten(1).to(self.dtype)
 
         return attend
 
-    def sample(self, logits: Tensor, knobs: list[Knobs], out: Tensor) -> None:
-        for index, (row, row_knobs) in enumerate(zip(logits, knobs, strict=True)):
+    def sample(self, logits: Tensor, knobs: Tensor, masks: Tensor, out: Tensor) -> None:
+        for index, (row, values) in enumerate(zip(logits, knobs.tolist(), strict=True)):
+            row_knobs = Knobs(*values)
+            if row_knobs.mask >= 0:
+                shifts = torch.arange(8, dtype=torch.uint8, device=self.device)
+                bits = masks[int(row_knobs.mask), :, None] >> shifts & 1
+                row.masked_fill_(bits.flatten()[: len(row)] == 0, -math.inf)
             out[index] = _sample_row(row, row_knobs)
 
 
@@ -94,14 +175,17 @@ def _places(batch: Batch, slot: int, start: int, length: int) -> Tensor:
     return blocks * BLOCK_TOKENS + positions % BLOCK_TOKENS
 
 
-def _attend_span(queries: Tensor, context: Tensor) -> Tensor:
+def _attend_span(queries: Tensor, context: Tensor, heads: Heads) -> Tensor:
     keys, values = context[:, None].unbind(dim=3)
-    grouped = queries.unflatten(0, (len(keys), -1)) / math.sqrt(queries.shape[-1])
+    grouped = queries.unflatten(0, (len(keys), -1)) * heads.scale
     positions = torch.arange(context.shape[1], device=context.device)
     own_positions = positions[-queries.shape[1] :].split(_QUERY_ROWS)
     mixed = []
     for rows, own in zip(grouped.split(_QUERY_ROWS, dim=2), own_positions, strict=True):
-        scores = (rows @ keys.mT).masked_fill_(positions > own[:, None], -math.inf)
+        scores, age = rows @ keys.mT, own[:, None] - positions
+        if heads.softcap:
+            scores.div_(heads.softcap).tanh_().mul_(heads.softcap)
+        scores.masked_fill_((age < 0) | (age >= (heads.window or len(positions))), -math.inf)
         mixed.append(scores.softmax(dim=-1) @ values)
     return torch.cat(mixed, dim=2).flatten(0, 1)
 

@@ -60,13 +60,15 @@ def patch_shard():
         def available(self):
             return behaviour.capacity - self.used()
 
+        headroom = available
+
     memory = Memory()
 
     class FakeGpu(device.CpuDevice):
         def __init__(self, config):
             super().__init__(config)
             self.name, self.memory, self.pools = NAME, memory, 0
-            self.rank = config.rank
+            self.rank, self.graph_sizes = config.rank, [1, 4, 16]
             opened.append(self)
 
         @property
@@ -87,12 +89,16 @@ def patch_shard():
             weakref.finalize(tensor.untyped_storage(), memory.held.pop, f"pool {self.pools}")
             return tensor
 
-        def capture_graphs(self, runner):
+        def allocate_swap(self, size):
+            return super().allocate(size)
+
+        def start_graphs(self):
             if behaviour.broken_graphs:
                 raise RuntimeError("stream capture was invalidated") from KeyError("cublas handle")
             memory.hold("graphs", behaviour.graphs + behaviour.late_graphs * self.has_late_costs)
+            return super().start_graphs()
 
-        def release_graphs(self):
+        def reclaim(self):
             memory.hold("graphs", 0)
 
     def no_kernel_image(*_):
@@ -104,11 +110,11 @@ def patch_shard():
             memory.hold("collectives", behaviour.collectives + late)
         plain_sum(group, tensor)
 
-    def compiling_run(self, *arguments, plain_run=runner.Runner.run):
+    def compiling_run(self, *arguments, plain_run=runner.Runner.start):
         memory.hold("compiler", behaviour.compiler)
         behaviour.compiler = 0
         memory.hold("compiler", 0)
         return plain_run(self, *arguments)
 
     opened = []
-    device.open_device, Group.sum, runner.Runner.run = FakeGpu, costly_sum, compiling_run
+    device.open_device, Group.sum, runner.Runner.start = FakeGpu, costly_sum, compiling_run

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from plimsoll_proto.sizes import round_up
 from plimsoll_shard.config import BLOCK_TOKENS
-from plimsoll_shard.ops.backend import Attention, Batch, Knobs, Transform
+from plimsoll_shard.ops.backend import Attention, Batch, HeadNorms, Heads, Transform
 from plimsoll_shard.ops.cpu import _kernels
 from plimsoll_shard.ops.cpu._kernels import Epilogue, Kernels
 from plimsoll_shard.ops.cpu.packing import Packer
@@ -77,6 +77,8 @@ class _Vocabulary(_Product):
 
 class CpuBackend:
     device = torch.device("cpu")
+    qkv_dtype = torch.float32
+    is_capturable = True
 
     def __init__(self, dtype: torch.dtype, instruction_set: str, max_rows: int) -> None:
         self.name = f"cpu ({instruction_set})"
@@ -124,9 +126,9 @@ class CpuBackend:
         residual = self._buffer("residual", matrix.columns, torch.float32)
         return _Vocabulary(self._kernels, self._packer, matrix, residual)
 
-    def attention(self, query_heads: int, kv_heads: int, head_size: int) -> Attention:
-        buffer = self._buffer("attention", query_heads * head_size, self._activations)
-        heads = query_heads, kv_heads, head_size, head_size**-0.5
+    def attention(self, heads: Heads, norms: HeadNorms | None = None) -> Attention:
+        buffer = self._buffer("attention", heads.queries * heads.size, self._activations)
+        shape = heads.queries, heads.kv, heads.size, heads.scale
 
         def attend(qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
             out = buffer.take(qkv.shape[0])
@@ -140,7 +142,7 @@ class CpuBackend:
                 batch.block_tables.stride(0),
                 cache.data_ptr(),
                 cache.shape[1],
-                *heads,
+                *shape,
                 out.data_ptr(),
                 buffer.stride,
             )
@@ -148,10 +150,15 @@ class CpuBackend:
 
         return attend
 
-    def sample(self, logits: Tensor, knobs: list[Knobs], out: Tensor) -> None:
-        table = torch.tensor(knobs, dtype=torch.float32)
+    def sample(self, logits: Tensor, knobs: Tensor, masks: Tensor, out: Tensor) -> None:
         self._kernels.sample(
-            logits.data_ptr(), logits.stride(0), *logits.shape, table.data_ptr(), out.data_ptr()
+            logits.data_ptr(),
+            logits.stride(0),
+            *logits.shape,
+            knobs.data_ptr(),
+            masks.data_ptr(),
+            masks.stride(0),
+            out.data_ptr(),
         )
 
     def _transform(

@@ -1,0 +1,80 @@
+"""Decode steps replayed from graphs: their fixed inputs, their padding and the choice of one.
+
+How a graph is recorded is the device's business. The rest is the same on any device.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from plimsoll_shard.inputs import Integers, pack_inputs
+from plimsoll_shard.transfer import Transfer
+
+# Does the same work on the same addresses at each call, and returns the same tensor.
+Replay = Callable[[], Tensor]
+Capture = Callable[[Replay], Replay]
+
+# Padding costs little while a step is bound by reading the weights.
+_USUAL_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+
+
+def choose_sizes(wanted: Iterable[int] | None, batch_size: int) -> list[int]:
+    """A size that no batch can reach becomes that of the widest batch."""
+    return sorted({min(size, batch_size) for size in (_USUAL_SIZES if wanted is None else wanted)})
+
+
+class _Graph(NamedTuple):
+    inputs: Tensor
+    replay: Replay
+
+
+class DecodeGraphs:
+    def __init__(
+        self, forward: Callable[[Tensor, int], Tensor], transfer: Transfer, padding_slot: int
+    ) -> None:
+        """`forward` takes packed inputs and their count of spans."""
+        self._forward = forward
+        self._upload = transfer.upload
+        self._padding = np.array([[padding_slot, 0, 1]], dtype=np.int32)
+        self._graphs: dict[int, _Graph] = {}
+        self._sizes: list[int] = []
+
+    def rehearse(self, sizes: Sequence[int]) -> None:
+        """What a step of each size does only once, such as compiling, cannot be captured."""
+        for size in sizes:
+            self._forward(self._all_padding(size), size)
+
+    def capture(self, sizes: Sequence[int], capture: Capture) -> None:
+        # The largest goes first, so that the others find room in the memory that it has taken.
+        for size in sorted(sizes, reverse=True):
+            self._graphs[size] = self._capture_one(size, capture)
+        self._sizes = sorted(self._graphs)
+
+    def release(self) -> None:
+        self._graphs, self._sizes = {}, []
+
+    def run(self, spans: Integers, token_ids: Integers) -> Tensor | None:
+        """The step's rows and then those of its padding, or None if no graph holds the step."""
+        index = bisect_left(self._sizes, len(spans))
+        if index == len(self._sizes) or len(token_ids) > len(spans):
+            return None
+        size = self._sizes[index]
+        graph = self._graphs[size]
+        graph.inputs.copy_(self._padded(spans, token_ids, size))
+        return graph.replay()
+
+    def _capture_one(self, size: int, capture: Capture) -> _Graph:
+        inputs = self._all_padding(size)
+        return _Graph(inputs, capture(lambda: self._forward(inputs, size)))
+
+    def _all_padding(self, size: int) -> Tensor:
+        return self._padded(self._padding[:0], np.empty(0, dtype=np.int32), size)
+
+    def _padded(self, spans: Integers, token_ids: Integers, size: int) -> Tensor:
+        missing = size - len(spans)
+        spans = np.concatenate((spans, self._padding.repeat(missing, axis=0)))
+        token_ids = np.concatenate((token_ids, np.zeros(missing, dtype=np.int32)))
+        return self._upload(pack_inputs(spans, token_ids))

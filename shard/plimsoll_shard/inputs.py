@@ -1,0 +1,34 @@
+"""All that a forward pass is told, in one array, so that it reaches the device in one copy."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from plimsoll_shard.config import BLOCK_TOKENS
+
+Integers = NDArray[np.int32]
+
+
+class Inputs(NamedTuple):
+    spans: Tensor
+    # The rest have an entry for each row.
+    token_ids: Tensor
+    slots: Tensor
+    positions: Tensor
+    table_indexes: Tensor
+    block_offsets: Tensor
+
+
+def pack_inputs(spans: Integers, token_ids: Integers) -> Integers:
+    slots, starts, lengths = spans.T
+    first_rows = lengths.cumsum() - lengths
+    positions = np.arange(len(token_ids)) + (starts - first_rows).repeat(lengths)
+    by_row = token_ids, slots.repeat(lengths), positions, *np.divmod(positions, BLOCK_TOKENS)
+    return np.concatenate((spans.ravel(), *by_row), dtype=np.int32)
+
+
+def unpack_inputs(packed: Tensor, span_count: int) -> Inputs:
+    spans, by_row = packed[: 3 * span_count], packed[3 * span_count :]
+    return Inputs(spans.view(-1, 3), *by_row.view(len(Inputs._fields) - 1, -1))
