@@ -101,8 +101,6 @@ def _top_level(
 def serve(**flags: Any) -> None:
     """Serve a model."""
     settings, warnings = read_settings(flags, os.environ)
-    if settings.device == "cuda":
-        raise StartError("--device is cuda, but Plimsoll serves only on CPUs so far.")
     configure_logging("launcher", settings.logs)
     for warning in warnings:
         logging.warning(warning)

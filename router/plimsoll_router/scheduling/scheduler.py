@@ -28,6 +28,8 @@ class Totals:
     recomputed_tokens: int = 0
     parked: int = 0
     swapped_blocks: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those drafted
 
 
 class Scheduler:
