@@ -110,8 +110,13 @@ def _step_bytes(model: Architecture, own: Partition, demand: Demand, item: int) 
 def refuse_if_hopeless(budget: Budget, demand: Demand) -> None:
     """Leave close calls to warmup, which measures.
 
-    That is safe: until a server is ready, what it sets aside for requests is not in use.
+    That is safe: until a server is ready, what it sets aside for requests is not in use, and a GPU
+    that runs out says so.
     """
-    doubt = budget.terms["requests"] // 2
+    terms = budget.terms
+    if "requests" in terms:
+        doubt = terms["requests"] // 2
+    else:
+        doubt = terms["graphs"] + terms["collectives"] + terms["runtime"]
     if sum(budget.with_pool(0).values()) - doubt > budget.limit.bytes:
         budget.require(demand.shortest_context, 0)
