@@ -22,8 +22,6 @@ def _row(name: str) -> str:
         ", ".join(f"`{each}`" for each in variables(name)),
         str(field.description),
     ]
-    if how.harmless:
-        cells[-1] += f" `{how.harmless[0]}` is let through."
     if field.default is not None and field.default is not False and field.default != []:
         cells[-1] += f" Default: `{'true' if field.default is True else field.default}`."
     return f"| {' | '.join(cells)} |"

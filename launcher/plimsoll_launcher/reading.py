@@ -31,6 +31,8 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> R
     values["hostname"] = _bind_address(
         values.get("hostname"), sources.get("hostname"), environment, warnings
     )
+    if sources.get("master_addr") == "LWS_LEADER_ADDRESS" and values.get("num_nodes") == "1":
+        del values["master_addr"]  # a group of one pod has nobody to meet
     if environment.get("KUBERNETES_SERVICE_HOST"):
         values.setdefault("drain_delay", _KUBERNETES_DRAIN_DELAY)
     try:
@@ -51,7 +53,7 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> R
         )
         if how.topic is Topic.IGNORED:
             warnings.append(f"{source} has no effect. {help_}")
-        elif how.topic is Topic.REFUSED and value and value not in how.harmless:
+        elif how.topic is Topic.REFUSED and value:
             raise StartError(
                 f"{source} asks for what Plimsoll does not have, so remove it: {help_}"
             )

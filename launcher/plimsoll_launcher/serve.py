@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from plimsoll_launcher import sizing
 from plimsoll_launcher.fetched import Described, FetchConfig, Fetched
+from plimsoll_launcher.placement import Placement, place
 from plimsoll_launcher.settings import Settings
 from plimsoll_launcher.supervisor import Child, StopRequestedError, Supervisor
 from plimsoll_proto.control import Listening, Ready
@@ -34,10 +35,11 @@ _LONGEST_TEMPORARY_FOLDER = 64
 
 def serve(settings: Settings) -> int:
     """Run until told to stop or until something fails. Return the exit status."""
+    placement = place(settings, os.environ)
     supervisor = Supervisor(settings.logs)
     parent = None if len(tempfile.gettempdir()) <= _LONGEST_TEMPORARY_FOLDER else "/tmp"
     with tempfile.TemporaryDirectory(prefix="plimsoll-", dir=parent) as private_folder:
-        launch = _Launch(settings, supervisor, Path(private_folder))
+        launch = _Launch(placement, supervisor, Path(private_folder))
         try:
             launch.run()
         except StopRequestedError as stop:
@@ -55,9 +57,10 @@ def serve(settings: Settings) -> int:
 
 
 class _Launch:
-    def __init__(self, settings: Settings, supervisor: Supervisor, private_folder: Path) -> None:
+    def __init__(self, placement: Placement, supervisor: Supervisor, private_folder: Path) -> None:
         self._began = time.monotonic()
-        self._settings = settings
+        self._placement = placement
+        self._settings = settings = placement.settings
         self._supervisor = supervisor
         self._private_folder = private_folder
         assert settings.hostname is not None
@@ -79,7 +82,7 @@ class _Launch:
             ),
             logs=settings.logs,
             allowed_origins=settings.cors_allow_origin,
-            compute_type=settings.compute_type or f"{settings.num_shard}-cpu",
+            compute_type=settings.compute_type or placement.compute_type,
             api_key=settings.api_key,
         )
         # Python's own allocator keeps a whole MiB for one surviving object, so what a wave of
@@ -111,15 +114,14 @@ class _Launch:
         described = supervisor.receive(fetcher, Described)
         model = described.architecture
         demand = sizing.resolve_demand(settings, model)
-        dtype = sizing.resolve_dtype(settings, model)
-        budget = sizing.estimate(settings, model, settings.num_shard, self._limit(), on_gpu=False)
-        sizing.refuse_if_hopeless(budget, demand)
+        dtype = self._placement.choose_dtype(model)
+        self._placement.refuse_if_hopeless(model, self._limit())
         fetcher.send(None)
         text = supervisor.receive(fetcher, Fetched).text
         supervisor.dismiss([fetcher])
         shard = ShardConfig(
             rank=0,
-            shard_count=settings.num_shard,
+            shard_count=self._placement.shard_count,
             socket=Path(),
             rendezvous="",
             folder=settings.weights_cache_override or described.folder,
@@ -134,7 +136,7 @@ class _Launch:
             name=settings.served_model_name or settings.model_id,
             sha=described.sha,
             dtype=dtype,
-            device="cpu",
+            device=self._placement.device,
             vocab_size=model.vocab_size,
             text=text,
             longest_context=demand.longest_context,
@@ -149,7 +151,8 @@ class _Launch:
     def _limit(self) -> MemoryLimit:
         pids = os.getpid(), self.router.process.pid
         ours = sum(process_memory(pid).get("RssAnon", 0) for pid in pids)
-        return Host().memory_limit(self._settings.memory_limit, ours)
+        requested = None if self._placement.gpus else self._settings.memory_limit
+        return Host().memory_limit(requested, ours)
 
     def _start_shards(self, config: ShardConfig, attempt: int) -> list[Child]:
         settings, cores = self._settings, range(Host().cpu_count())
@@ -167,6 +170,7 @@ class _Launch:
                     rank=rank,
                     socket=Path(f"{sockets}-{rank}"),
                     rendezvous=rendezvous,
+                    gpu=self._placement.gpu_config(rank),
                     threads=max(1, len(share(cores, config.shard_count, rank))),
                 ),
             )

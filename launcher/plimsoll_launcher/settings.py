@@ -34,6 +34,7 @@ class Topic(Enum):
     MEMORY = "Memory and batching"
     REQUESTS = "Limits on requests"
     PROCESSES = "Processes and logs"
+    NODES = "Several nodes"
     IGNORED = "Accepted with a warning, and without effect"
     REFUSED = "Refused, because they are not built"
 
@@ -48,8 +49,6 @@ class Spelling:
     short_flag: str | None = None
     # A switch takes no value on the command line. In TGI, one boolean does.
     takes_value: bool = False
-    # For a refused setting, the values that ask for nothing, and so are let through.
-    harmless: tuple[str, ...] = ()
 
 
 def _size(value: Any) -> Any:
@@ -72,12 +71,20 @@ def _comma_separated(value: str | list[str]) -> list[str]:
     return [item.strip().rstrip("/") for item in items if item.strip()]
 
 
+def _batch_sizes(value: str) -> tuple[int, ...]:
+    sizes = _comma_separated(value.strip("[]"))
+    if not all(size.isdecimal() for size in sizes):
+        raise ValueError("it must be batch sizes with commas between, as in 1,2,4,8, or 0 for none")
+    return tuple(sorted(set(map(int, sizes)) - {0}))
+
+
 Bytes = Annotated[int, BeforeValidator(_size)]
 Memory = Annotated[int, BeforeValidator(_memory)]
 Lower = BeforeValidator(_lower)
 Port = Annotated[int, Field(ge=0, le=65535)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Cap = Annotated[int, Field(ge=0, lt=2**31)]
+Fraction = Annotated[float, Field(gt=0, le=1)]
 Context = Annotated[int, Field(ge=2)]
 Kernels = Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"]
 
@@ -97,7 +104,8 @@ def _refused(what: str, **spelling: Any) -> Any:
 
 
 _MODEL, _NETWORK, _MEMORY = Topic.MODEL, Topic.NETWORK, Topic.MEMORY
-_REQUESTS, _PROCESSES = Topic.REQUESTS, Topic.PROCESSES
+_REQUESTS, _PROCESSES, _NODES = Topic.REQUESTS, Topic.PROCESSES, Topic.NODES
+_SHORTEST_SECRET = 16
 _CHUNKED = "Prompts are always computed in chunks, beside running decodes."
 _NO_WATERMARK = "Requests for a watermark are refused."
 _OWN_KERNELS = "Plimsoll has its own kernels."
@@ -118,7 +126,8 @@ class Settings(BaseModel):
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Lower] = _setting(
         _MODEL,
         "auto",
-        "Of weights and cache: bfloat16, float16, float32, or auto for the checkpoint's.",
+        "Of weights and cache: bfloat16, float16, float32, or auto for the checkpoint's "
+        "(float16 on a GPU that has no bfloat16).",
     )
     quantize: Annotated[Literal["gptq", "marlin", "awq", "int8", "eetq"], Lower] | None = _setting(
         _MODEL,
@@ -136,11 +145,18 @@ class Settings(BaseModel):
         _MODEL, 0, "Draft up to this many tokens from earlier text, and verify them in one step."
     )
     device: Annotated[Literal["auto", "cpu", "cuda"], Lower] = _setting(
-        _MODEL, "auto", "Only the CPU serves so far. `plimsoll plan` also takes cuda."
+        _MODEL, "auto", "cuda, cpu, or auto for the visible GPUs if there are any."
     )
-    num_shard: Count = _setting(_MODEL, 1, "How many tensor-parallel shards to run.")
+    num_shard: Count = _setting(
+        _MODEL,
+        1,
+        "How many tensor-parallel shards to run in all. Unset, each GPU gets one, or each node.",
+    )
     sharded: bool | None = _setting(
-        _MODEL, None, "true insists on at least two shards.", takes_value=True
+        _MODEL,
+        None,
+        "true insists on at least two shards, and false means one by default.",
+        takes_value=True,
     )
     kernels: Annotated[Kernels, Lower] = _setting(
         _MODEL,
@@ -198,7 +214,18 @@ class Settings(BaseModel):
     )
 
     memory_limit: Annotated[Memory, Field(gt=0)] | None = _setting(
-        _MEMORY, None, "The most that all processes together may use, such as 1.5GiB."
+        _MEMORY,
+        None,
+        "Such as 1.5GiB: the most to use of each GPU, or else of each machine's memory.",
+    )
+    cuda_memory_fraction: Fraction | None = _setting(
+        _MEMORY, None, "Leave the rest of each GPU's memory free. It is never needed to fit."
+    )
+    tgi_wiggle_room: Fraction | None = _setting(
+        _MEMORY, None, "Multiplies that fraction.", has_flag=False
+    )
+    cuda_graphs: Annotated[tuple[int, ...], BeforeValidator(_batch_sizes)] | None = _setting(
+        _MEMORY, None, "The decode batch sizes to capture as graphs, as in 1,2,4,8, or 0 for none."
     )
     swap_space: Memory = _setting(_MEMORY, 0, "Host memory for the KV blocks of parked requests.")
     max_total_tokens: Context | None = _setting(
@@ -260,13 +287,11 @@ class Settings(BaseModel):
     shard_uds_path: Path | None = _setting(
         _PROCESSES, None, "The shards' sockets are this plus -RANK. Default: in a private folder."
     )
-    master_addr: str | None = _setting(
-        _PROCESSES,
-        None,
-        "Where the shards meet. Default: a private file, or localhost with a port.",
+    step_timeout: Annotated[float, Field(gt=0, le=86_400)] = _setting(
+        _PROCESSES, 60, "Seconds without progress after which a process counts as stuck."
     )
-    master_port: Annotated[Port, Field(gt=0)] | None = _setting(
-        _PROCESSES, None, "The port for that. Default, with an address: 29500."
+    startup_timeout: Annotated[float, Field(gt=0, le=86_400)] = _setting(
+        _PROCESSES, 3600, "The same for each stage of a start: meeting, loading and warming up."
     )
     otlp_endpoint: str | None = _setting(
         _PROCESSES, None, "Send traces to this OTLP collector, such as http://collector:4317."
@@ -277,6 +302,34 @@ class Settings(BaseModel):
     json_output: bool = _setting(_PROCESSES, False, "Write the log as JSON lines.")
     log_level: str = _setting(
         _PROCESSES, "info", "debug, info, warn, error, or a filter as in TGI."
+    )
+
+    num_nodes: Count = _setting(
+        _NODES,
+        1,
+        "How many machines hold the shards. Each runs the same command.",
+        variables=("NUM_NODES", "LWS_GROUP_SIZE"),
+    )
+    node_index: Cap = _setting(
+        _NODES,
+        0,
+        "Which of them this is. Node 0 leads, and takes the requests.",
+        variables=("NODE_INDEX", "LWS_WORKER_INDEX"),
+    )
+    master_addr: str | None = _setting(
+        _NODES,
+        None,
+        "The leader's name or address. On one node, the shards otherwise meet in private.",
+        variables=("MASTER_ADDR", "LWS_LEADER_ADDRESS"),
+    )
+    master_port: Annotated[Port, Field(gt=0)] | None = _setting(
+        _NODES, None, "The port to meet at. Default, with an address: 29500."
+    )
+    group_secret: str | None = _setting(
+        _NODES,
+        None,
+        f"Needed with several nodes: the same {_SHORTEST_SECRET} or more characters on each.",
+        has_flag=False,
     )
 
     waiting_served_ratio: str | None = _ignored(_CHUNKED)
@@ -314,11 +367,6 @@ class Settings(BaseModel):
 
     kv_cache_dtype: str | None = _refused("An 8-bit KV cache.")
     lora_adapters: str | None = _refused("LoRA adapters.")
-    cuda_graphs: str | None = _refused("CUDA graphs.", harmless=("0",))
-    cuda_memory_fraction: str | None = _refused("A cap on GPU memory.", harmless=("1", "1.0"))
-    tgi_wiggle_room: str | None = _refused(
-        "A cap on GPU memory.", harmless=("1", "1.0"), has_flag=False
-    )
     ngrok: bool | None = _refused("Tunnels.")
     ngrok_authtoken: str | None = _refused("Tunnels.")
     ngrok_edge: str | None = _refused("Tunnels.")
@@ -342,12 +390,29 @@ class Settings(BaseModel):
                 raise ValueError(
                     f"{flag(smaller)} ({low}) must be {relation} {flag(larger)} ({high})"
                 )
-        if self.sharded and self.num_shard < 2:
-            raise ValueError("--sharded is true, so --num-shard must be at least 2")
         has_tls = self.tls_cert_path, self.tls_key_path
         if any([*has_tls, self.tls_client_ca_cert_path]) and not all(has_tls):
             raise ValueError("TLS needs both --tls-cert-path and --tls-key-path")
         return self
+
+    @model_validator(mode="after")
+    def _check_nodes(self) -> Self:
+        if self.node_index >= self.num_nodes:
+            raise ValueError(
+                f"--node-index ({self.node_index}) must be less than --num-nodes ({self.num_nodes})"
+            )
+        if self.num_nodes > 1 and not self.master_addr:
+            raise ValueError("Several nodes need --master-addr, the leader's name or address")
+        if self.num_nodes > 1 and len(self.group_secret or "") < _SHORTEST_SECRET:
+            raise ValueError(
+                f"Several nodes need GROUP_SECRET: the same {_SHORTEST_SECRET} or more characters "
+                "on each, such as those of `openssl rand -hex 16`"
+            )
+        return self
+
+    @property
+    def gpu_share(self) -> float:
+        return (self.cuda_memory_fraction or 1) * (self.tgi_wiggle_room or 1)
 
     @property
     def longest_input(self) -> int | None:

@@ -60,12 +60,15 @@ def test_a_rust_log_filter(text, level):
         ({"dtype": "int4"}, {}, "--dtype is 'int4': it must be 'auto', 'bfloat16'"),
         ({"swap_space": "4"}, {}, "--swap-space is '4': needs a unit, as in 4GiB"),
         ({"max_input_length": "5"}, {"MAX_INPUT_TOKENS": "5"}, "old name of --max-input-tokens"),
-        ({"sharded": "true"}, {}, "--num-shard must be at least 2"),
+        ({}, {"TGI_WIGGLE_ROOM": "90"}, "TGI_WIGGLE_ROOM is '90': it must be less than or equal"),
+        ({"node_index": "1"}, {}, r"--node-index \(1\) must be less than --num-nodes \(1\)"),
+        ({"num_nodes": "2"}, {}, "Several nodes need --master-addr"),
+        ({"num_nodes": "2", "master_addr": "a"}, {"GROUP_SECRET": "x"}, "need GROUP_SECRET"),
         ({}, {"TLS_KEY_PATH": __file__}, "needs both --tls-cert-path and --tls-key-path"),
         ({"tls_cert_path": "/none"}, {}, "--tls-cert-path is '/none'"),
         ({}, {"QUANTIZE": "fp8"}, "QUANTIZE is 'fp8': it must be 'gptq', 'marlin'"),
         ({"ngrok": True}, {}, "--ngrok asks for what Plimsoll does not have"),
-        ({"cuda_graphs": "1,2"}, {}, "--cuda-graphs asks for what Plimsoll does not have"),
+        ({"cuda_graphs": "1,-2"}, {}, "--cuda-graphs is '1,-2': it must be batch sizes"),
         (
             {"max_input_tokens": "8", "max_total_tokens": "8"},
             {},
@@ -99,6 +102,14 @@ def test_old_spellings():
     environment = {"MAX_INPUT_LENGTH": "7", "USE_PREFIX_CACHING": "0", "HF_TOKEN": "a"}
     settings = read_settings({}, environment | {"HF_API_TOKEN": "b"})
     assert (settings.longest_input, settings.prefix_caching, settings.hub_token) == (7, False, "b")
+
+
+def test_what_a_leader_worker_set_injects():
+    group = {"LWS_LEADER_ADDRESS": "lead", "LWS_GROUP_SIZE": "3", "LWS_WORKER_INDEX": "2"}
+    settings = read_settings({}, group | {"GROUP_SECRET": "s" * 16})
+    assert (settings.master_addr, settings.num_nodes, settings.node_index) == ("lead", 3, 2)
+    alone = group | {"LWS_GROUP_SIZE": "1", "LWS_WORKER_INDEX": "0"}
+    assert read_settings({}, alone).master_addr is None
 
 
 def test_the_manual_is_current():

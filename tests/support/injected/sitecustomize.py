@@ -8,3 +8,5 @@ _module = importlib.import_module(f"tests.support.injected.{os.environ['INJECTED
 for _process in ("shard", "router"):
     if f"plimsoll_{_process}" in sys.orig_argv and hasattr(_module, f"patch_{_process}"):
         getattr(_module, f"patch_{_process}")()
+if "serve" in sys.orig_argv and hasattr(_module, "patch_launcher"):
+    _module.patch_launcher()

@@ -1,0 +1,74 @@
+"""Asks NVIDIA's driver for the GPUs that a shard would see, in the order that it would see them.
+
+The driver itself applies CUDA_VISIBLE_DEVICES, with its UUIDs and MIG slices. It is asked in a
+short-lived process, as it keeps much memory once started, and may hang on a broken card.
+"""
+
+import ctypes
+import json
+import subprocess
+import sys
+from typing import NamedTuple
+
+_LIBRARY = "libcuda.so.1"
+_NO_DEVICE = 100
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
+_PATIENCE_SECONDS = 120
+
+
+class DriverError(Exception):
+    """There is a driver, but it does not work."""
+
+
+class Gpu(NamedTuple):
+    name: str
+    memory: int
+    capability: float
+
+
+def visible_gpus() -> list[Gpu]:
+    try:
+        ctypes.CDLL(_LIBRARY)
+    except OSError:
+        return []
+    command = [sys.executable, "-P", "-m", __name__]
+    try:
+        asked = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise DriverError(f"it did not answer in {_PATIENCE_SECONDS} s") from None
+    if asked.returncode:
+        raise DriverError(asked.stderr.strip() or f"it ended with status {asked.returncode}")
+    return [Gpu(*fields) for fields in json.loads(asked.stdout)]
+
+
+def _ask_driver() -> list[Gpu]:
+    driver = ctypes.CDLL(_LIBRARY)
+
+    def call(function: str, *arguments: object) -> None:
+        if status := driver[function](*arguments):
+            name = ctypes.c_char_p()
+            driver.cuGetErrorName(status, ctypes.byref(name))
+            sys.exit(f"{function} gave {name.value.decode() if name.value else f'error {status}'}")
+
+    def number(function: str, *arguments: int) -> int:
+        result = ctypes.c_int()
+        call(function, ctypes.byref(result), *arguments)
+        return result.value
+
+    if driver.cuInit(0) == _NO_DEVICE:
+        return []
+    call("cuInit", 0)
+    gpus = []
+    for index in range(number("cuDeviceGetCount")):
+        device = number("cuDeviceGet", index)
+        name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
+        call("cuDeviceGetName", name, len(name), device)
+        call("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
+        major = number("cuDeviceGetAttribute", _CAPABILITY_MAJOR, device)
+        minor = number("cuDeviceGetAttribute", _CAPABILITY_MINOR, device)
+        gpus.append(Gpu(name.value.decode(), memory.value, major + minor / 10))
+    return gpus
+
+
+if __name__ == "__main__":
+    print(json.dumps(_ask_driver()))

@@ -1,0 +1,184 @@
+"""Where the shards run: on which kind of device, how many of them, and which on this machine."""
+
+import logging
+import re
+import runpy
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from pathlib import Path
+
+from plimsoll_launcher import sizing
+from plimsoll_launcher.cuda_driver import DriverError, Gpu, visible_gpus
+from plimsoll_launcher.settings import Settings
+from plimsoll_proto.errors import StartError
+from plimsoll_proto.host import MemoryLimit
+from plimsoll_proto.sizes import GIB, MIB, format_size
+from plimsoll_shard.config import GpuConfig
+from plimsoll_shard.models.architecture import Architecture
+from plimsoll_shard.models.partition import share
+
+log = logging.getLogger(__name__)
+
+_BFLOAT16_CAPABILITY = 8.0
+_DEVICE_LIST = re.compile(r"((\d[\d:]*|GPU-[^,]+|MIG-[^,]+)(,|$))+")
+# NCCL's buffers between two GPUs that cannot reach each other's memory take about this much.
+_LEAST_SHARED_MEMORY_PER_GPU = 16 * MIB
+
+
+@dataclass(frozen=True)
+class Placement:
+    settings: Settings
+    shard_count: int  # on all nodes
+    ranks: range  # on this one
+    gpus: list[Gpu]  # one for each of those, or none
+
+    @property
+    def device(self) -> str:
+        return "cuda" if self.gpus else "cpu"
+
+    @property
+    def compute_type(self) -> str:
+        """As TGI writes it: 4-nvidia-l4."""
+        kind = self.gpus[0].name.replace(" ", "-").lower() if self.gpus else "cpu"
+        return f"{self.shard_count}-{kind}"
+
+    def gpu_config(self, rank: int) -> GpuConfig | None:
+        if not self.gpus:
+            return None
+        settings = self.settings
+        return GpuConfig(
+            index=self.ranks.index(rank),
+            graph_sizes=settings.cuda_graphs,
+            memory_limit=settings.memory_limit,
+            memory_fraction=settings.gpu_share,
+        )
+
+    def choose_dtype(self, model: Architecture) -> str:
+        dtype = sizing.resolve_dtype(self.settings, model)
+        old = [gpu for gpu in self.gpus if gpu.capability < _BFLOAT16_CAPABILITY]
+        if old and dtype == "bfloat16" and self.settings.dtype == "auto":
+            log.info(
+                f"Using float16, not the checkpoint's bfloat16, which the {old[0].name} "
+                f"(compute capability {old[0].capability}) does not have."
+            )
+            return "float16"
+        return dtype
+
+    def refuse_if_hopeless(self, model: Architecture, host_limit: MemoryLimit) -> None:
+        """Before the weights are downloaded."""
+        settings = self.settings
+        demand = sizing.resolve_demand(settings, model)
+        host = sizing.estimate(settings, model, self.shard_count, host_limit, on_gpu=False)
+        if not self.gpus and settings.num_nodes == 1:
+            sizing.refuse_if_hopeless(host, demand)
+            return
+        if self.gpus:
+            limit = self._gpu_limit()
+            on_gpu = sizing.estimate(settings, model, self.shard_count, limit, on_gpu=True)
+            sizing.refuse_if_hopeless(on_gpu, demand)
+        divided = ["runtime", "swap", *([] if self.gpus else ["weights"])]
+        terms = {name: host.terms[name] * len(self.ranks) // self.shard_count for name in divided}
+        if settings.node_index == 0:
+            terms |= {name: host.terms[name] for name in ("router", "requests")}
+        if (needed := sum(terms.values())) > host_limit.bytes:
+            parts = ", ".join(f"{name} {format_size(size)}" for name, size in terms.items() if size)
+            remedy = ", or lower --swap-space" if demand.swap_bytes else ""
+            raise StartError(
+                f"Not enough host memory: this machine needs at least {format_size(needed)} "
+                f"({parts}), and {host_limit.source} allows {format_size(host_limit.bytes)}. "
+                f"Give it more{remedy}."
+            )
+
+    def _gpu_limit(self) -> MemoryLimit:
+        gpu, settings = min(self.gpus, key=lambda gpu: gpu.memory), self.settings
+        limit = MemoryLimit(gpu.memory, f"the {gpu.name}")
+        if settings.gpu_share < 1:
+            source = f"{settings.gpu_share:.0%} of the {gpu.name}"
+            limit = MemoryLimit(int(gpu.memory * settings.gpu_share), source)
+        if settings.memory_limit and settings.memory_limit < limit.bytes:
+            limit = replace(limit, bytes=settings.memory_limit, source="--memory-limit")
+        return limit
+
+
+def place(settings: Settings, environment: Mapping[str, str]) -> Placement:
+    gpus, nodes = _usable_gpus(settings, environment), settings.num_nodes
+    if "num_shard" in settings.model_fields_set:
+        shard_count = settings.num_shard
+    else:
+        shard_count = 1 if settings.sharded is False else nodes * (len(gpus) or 1)
+    if settings.sharded and shard_count < 2:
+        raise StartError("--sharded is true, so --num-shard must be at least 2.")
+    if shard_count < nodes:
+        raise StartError(f"There are {nodes} nodes, so --num-shard must be at least {nodes}.")
+    ranks = share(range(shard_count), nodes, settings.node_index)
+    if gpus and len(ranks) > len(gpus):
+        raise StartError(
+            f"--num-shard is {shard_count}, which needs {len(ranks)} GPUs on this machine, but it "
+            f"has {len(gpus)} visible. Lower --num-shard, or use --device cpu."
+        )
+    gpus = gpus[: len(ranks)]
+    if gpus:
+        log.info(f"Using {', '.join(f'{gpu.name} ({format_size(gpu.memory)})' for gpu in gpus)}")
+        _check_shared_memory(len(gpus), environment)
+    elif settings.cuda_graphs or settings.gpu_share < 1:
+        log.warning("The settings for CUDA graphs and GPU memory have no effect on the CPU.")
+    return Placement(settings, shard_count, ranks, gpus)
+
+
+def _usable_gpus(settings: Settings, environment: Mapping[str, str]) -> list[Gpu]:
+    if settings.device == "cpu":
+        return []
+    try:
+        gpus = visible_gpus()
+    except DriverError as error:
+        return _do_without(settings, f"NVIDIA's driver does not work: {error}")
+    chosen = environment.get("CUDA_VISIBLE_DEVICES")
+    if not gpus:
+        hint = "" if chosen is None else f" (CUDA_VISIBLE_DEVICES is {chosen!r})"
+        is_expected = settings.device == "cuda"
+        return _do_without(settings, f"no NVIDIA GPU is visible{hint}") if is_expected else []
+    if not _torch_has_cuda():
+        problem = f"this build of torch has no CUDA, so it cannot use the {gpus[0].name}"
+        return _do_without(settings, problem)
+    if settings.kernels not in ("auto", "reference"):
+        problem = f"--kernels is {settings.kernels}, which the {gpus[0].name} does not run"
+        return _do_without(settings, problem)
+    # The container's runtime applies this one, but a privileged container sees every card.
+    granted = environment.get("NVIDIA_VISIBLE_DEVICES", "")
+    if chosen is None and _DEVICE_LIST.fullmatch(granted):
+        return gpus[: len(granted.strip(",").split(","))]
+    return gpus
+
+
+def _do_without(settings: Settings, problem: str) -> list[Gpu]:
+    if settings.device == "cuda":
+        raise StartError(f"--device is cuda, but {problem}.")
+    log.warning(f"Serving on the CPU, because {problem}.")
+    return []
+
+
+def _torch_has_cuda() -> bool:
+    """Without importing it, which takes seconds and hundreds of megabytes."""
+    spec = find_spec("torch")
+    assert spec is not None
+    return bool(runpy.run_path(str(Path(spec.origin or "").with_name("version.py"))).get("cuda"))
+
+
+def _check_shared_memory(gpu_count: int, environment: Mapping[str, str]) -> None:
+    """NCCL reports a full /dev/shm as an "unhandled system error", or dies of SIGBUS."""
+    if gpu_count == 1 or environment.get("NCCL_SHM_DISABLE") == "1":
+        return
+    try:
+        room = shutil.disk_usage("/dev/shm").free
+    except OSError:
+        room = 0
+    advice = (
+        f"/dev/shm has {format_size(room)} free, and NCCL may need 1 GiB. Use `docker run "
+        "--shm-size 1g`, or an emptyDir with `medium: Memory`, or NCCL_SHM_DISABLE=1 (slower)."
+    )
+    if room < gpu_count * _LEAST_SHARED_MEMORY_PER_GPU:
+        raise StartError(advice)
+    if room < 0.9 * GIB:
+        log.warning(advice)
