@@ -108,6 +108,11 @@ class Backend(Protocol):
     qkv_dtype: torch.dtype
     # Whether no operation reads from the device, so that a graph can replay them.
     is_capturable: bool
+    # Whether projections and experts sum their own results over the ranks.
+    sums_across_ranks: bool
+
+    def settle(self) -> None:
+        """An addition to the residual may be put off until its next norm, or until this."""
 
     def block_elements(self, head_size: int) -> int:
         """The size of one head's keys and values in one block. Their order is the back end's."""
