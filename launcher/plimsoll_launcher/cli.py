@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import asdict
 from importlib.metadata import version
 from inspect import Parameter, signature
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
 
 from plimsoll_launcher import serve as serving
+from plimsoll_launcher.bench import USUAL_TIME_LIMIT, USUAL_VOCAB_SIZE, BenchError
 from plimsoll_launcher.reading import read_settings
 from plimsoll_launcher.settings import Settings, Topic, flag, is_switch, spelling, variables
 from plimsoll_proto.errors import StartError
@@ -132,6 +134,65 @@ def plan(
     raise typer.Exit(0 if result.fits else 1)
 
 
+@app.command()
+def bench(
+    urls: Annotated[
+        list[str], typer.Argument(metavar="URL...", help="Servers, each as URL or NAME=URL.")
+    ],
+    workload: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAMES", help="Of single,chat,long,prefix. Default: all four."),
+    ] = None,
+    sweep: Annotated[
+        str | None,
+        typer.Option(metavar="1,4,16", help="Run chat, or --workload, with this many clients."),
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Figures are medians of this many.")] = 3,
+    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
+    top_p: Annotated[float, typer.Option(min=0, max=1, help="With a temperature.")] = 1,
+    schema: Annotated[Path | None, typer.Option(help="Hold replies to this JSON schema.")] = None,
+    model: Annotated[str | None, typer.Option(help="Default: the first that is listed.")] = None,
+    api_key: Annotated[str | None, typer.Option(help="Sent to all.", envvar="API_KEY")] = None,
+    vocab_size: Annotated[
+        int, typer.Option(min=32, help="Prompts are random token ids below this.")
+    ] = USUAL_VOCAB_SIZE,
+    time_limit: Annotated[
+        float, typer.Option(min=0, help="Seconds in all. What is not finished by then has failed.")
+    ] = USUAL_TIME_LIMIT,
+    json_file: Annotated[Path | None, typer.Option("--json", help="Save all figures.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Save throughput against latency.")] = None,
+    worst_case: Annotated[
+        bool, typer.Option("--worst-case", help="Send one Plimsoll the costliest legal traffic.")
+    ] = False,
+) -> None:
+    """Measure OpenAI-compatible servers side by side, or test a Plimsoll's promise.
+
+    The exit status is 1 if any request fails.
+    """
+    from plimsoll_launcher.bench import command
+    from plimsoll_launcher.bench.target import Target
+    from plimsoll_launcher.bench.workloads import RequestOptions
+
+    targets = [Target.parse(url, api_key) for url in urls]
+    if top_p != 1 and not temperature:
+        raise BenchError("--top-p needs a --temperature above 0.")
+    options = RequestOptions(
+        model, temperature, top_p, command.read_schema(schema) if schema else None, vocab_size
+    )
+    if not worst_case:
+        workloads = command.choose_workloads(workload or [], sweep)
+        is_well = command.run_workloads(
+            targets, workloads, options, rounds, time_limit, json_file, plot
+        )
+    elif urls[1:] or workload or sweep or plot or options != RequestOptions(vocab_size=vocab_size):
+        raise BenchError(
+            "--worst-case takes one URL, and only --api-key, --vocab-size, --time-limit and --json."
+        )
+    else:
+        is_well = command.run_worst_case(targets[0], vocab_size, time_limit, json_file)
+    raise typer.Exit(0 if is_well else 1)
+
+
 def serve_main() -> None:
     """The command under TGI's name."""
     main(["serve", *sys.argv[1:]])
@@ -140,6 +201,6 @@ def serve_main() -> None:
 def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments)
-    except StartError as error:
+    except (StartError, BenchError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -1,0 +1,120 @@
+"""The requests that cost a Plimsoll the most memory, given the limits that its /info publishes."""
+
+import random
+import string
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import orjson
+
+from plimsoll_launcher.bench.workloads import random_prompt
+from plimsoll_proto.sizes import ceil_div
+
+# Limits of the API that no setting changes.
+_LISTED_TOKENS = 1024
+_STOP_CHARACTERS = 256
+_REFUSED = (400, 422)
+
+
+class Request(NamedTuple):
+    what: str
+    body: bytes
+    path: str = "v1/completions"
+    # Statuses that are as right an answer as 200 and 429 are.
+    refusals: tuple[int, ...] = ()
+
+
+class CostlyRequests:
+    def __init__(self, info: dict[str, Any], vocab_size: int) -> None:
+        self._info = info
+        self._vocab_size = vocab_size
+
+    def smallest(self) -> Request:
+        return Request("a small request afterwards", orjson.dumps({"prompt": [5], "max_tokens": 1}))
+
+    def longest_context(self) -> Request:
+        length = self._info["max_input_tokens"]
+        body = self._every_option(length, self._info["max_total_tokens"] - length)
+        return Request("the longest context", orjson.dumps(body))
+
+    def widest_batch(self) -> Iterator[Request]:
+        info = self._info
+        choices = min(info["max_best_of"], info["max_batch_size"])
+        calls = ceil_div(info["max_batch_size"], choices)
+        prompts = min(
+            ceil_div(calls, info["max_concurrent_requests"]), info["max_client_batch_size"]
+        )
+        for _ in range(ceil_div(calls, prompts)):
+            body = self._every_option(1, min(6, info["max_total_tokens"] - 1))
+            body |= {"prompt": prompts * [body["prompt"]], "n": choices}
+            yield Request("the widest batch", orjson.dumps(body))
+
+    def longest_prompts(self, count: int) -> Iterator[Request]:
+        """Streams that differ in their first tokens, and so share nothing in the cache."""
+        prompt = random_prompt(self._info["max_input_tokens"], self._vocab_size)
+        for _ in range(count):
+            prompt[:4] = random_prompt(len(prompt[:4]), self._vocab_size)
+            body = {"prompt": prompt, "max_tokens": 1, "stream": True}
+            yield Request("a full queue of the longest prompts", orjson.dumps(body))
+
+    def grammars(self) -> Iterator[Request]:
+        """Large ones that are served, and one that takes all the memory that it is given."""
+        fields = {f"field_{i}": {"type": "string", "maxLength": 50 + i} for i in range(400)}
+        schema = {"type": "object", "properties": fields, "required": list(fields)}
+        small = {"prompt": [5], "max_tokens": 4}
+        body = orjson.dumps(small | {"n": self._info["max_best_of"], "guided_json": schema})
+        # Grammars may be turned off, and the payload limit may be lower than these need.
+        yield from 4 * [Request("large schemas", body, refusals=(*_REFUSED, 413))]
+        body = orjson.dumps(small | {"guided_grammar": exploding_grammar()})
+        yield Request("a grammar that explodes", body, refusals=(*_REFUSED, 413, 424))
+
+    def largest_bodies(self) -> Iterator[Request]:
+        """Each is just within the payload limit, and costly to parse or tokenize in its own way."""
+        size = self._info["payload_limit"] - 200
+
+        def request(path: str, **body: Any) -> Request:
+            return Request("the largest bodies", orjson.dumps(body), path, _REFUSED)
+
+        def filling(item: Any) -> list[Any]:
+            return [item] * (size // (len(orjson.dumps(item)) + 1))
+
+        def text(unit: str, **parameters: Any) -> Request:
+            # One character outside the basic plane makes Python use four bytes for each.
+            inputs = "🚢" + unit * (size // (len(orjson.dumps(unit)) - 2))
+            return request("generate", inputs=inputs, parameters={"max_new_tokens": 1} | parameters)
+
+        yield from map(text, ("1", " ", "é ", "\n" + " " * 80))
+        yield text("1", truncate=50, return_full_text=True)
+        items: tuple[Any, ...] = "é€", 0.5, [[]]
+        for item in items:
+            yield request("v1/completions", prompt=[5], max_tokens=1, padding=filling(item))
+        yield request("v1/completions", prompt=filling(300), max_tokens=1)
+        yield request("v1/completions", prompt="x", stop=filling(0))
+        messages = filling({"role": "user", "content": "🚢" + "a" * 30})
+        yield request("v1/chat/completions", messages=messages, max_tokens=1)
+
+    def _every_option(self, prompt_tokens: int, output_tokens: int) -> dict[str, Any]:
+        stops = range(self._info["max_stop_sequences"])
+        return {
+            "prompt": random_prompt(prompt_tokens, self._vocab_size),
+            "max_tokens": output_tokens,
+            "min_tokens": output_tokens,
+            "echo": True,
+            "logprobs": self._info["max_top_n_tokens"],
+            "temperature": 1.3,
+            "top_k": self._vocab_size - 1,
+            "top_p": 0.99,
+            "min_p": 1e-6,
+            "typical_p": 0.99,
+            "repetition_penalty": 1.1,
+            "frequency_penalty": 0.3,
+            "presence_penalty": 0.3,
+            "logit_bias": {str(id_): 0.5 for id_ in range(min(_LISTED_TOKENS, self._vocab_size))},
+            "stop": [chr(0x1F600 + index) * _STOP_CHARACTERS for index in stops],
+        }
+
+
+def exploding_grammar() -> str:
+    """Any part of a long text: an automaton of 70 MiB."""
+    letters = "".join(random.Random(0).choices(string.ascii_lowercase, k=250_000))
+    return f'start: PART\nPART: %regex {{"substring_chars": "{letters}"}}'

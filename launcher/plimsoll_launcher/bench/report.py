@@ -1,0 +1,81 @@
+"""Results as tables for people, and as JSON for programs."""
+
+from dataclasses import asdict
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from plimsoll_launcher.bench.measure import Result
+from plimsoll_launcher.bench.workloads import RequestOptions
+from plimsoll_launcher.bench.worst_case import WorstCase
+from plimsoll_proto.sizes import format_size
+
+
+def results_as_json(results: list[Result], options: RequestOptions) -> dict[str, Any]:
+    described = [
+        asdict(result)
+        | {"medians": result.medians and asdict(result.medians), "ratio": _ratio(result, results)}
+        for result in results
+    ]
+    return {"options": asdict(options), "results": described}
+
+
+def show_results(results: list[Result], console: Console) -> None:
+    has_ratios = len({result.server for result in results}) > 1
+    table = Table("Workload", "Clients", "Server", box=box.SIMPLE_HEAD, padding=0, show_edge=False)
+    headers = ["Tokens/s", "Spread", *has_ratios * ["Ratio"], "First token\np50, p99 ms"]
+    for header in *headers, "Token gap\np50, p99 ms":
+        table.add_column(header, justify="right", no_wrap=True)
+    for result in results:
+        workload, cells = result.workload, ["failed"]
+        if (medians := result.medians) is not None:
+            speed, speeds = result.throughput(medians), list(map(result.throughput, result.rounds))
+            ratio = _ratio(result, results)
+            cells = [
+                f"{speed:,.1f} {'out' if workload.judged_by == 'output' else 'in '}",
+                f"{(max(speeds) - min(speeds)) / speed:.0%}",
+                *has_ratios * ["" if ratio is None else f"{ratio:.2f}"],
+                f"{medians.first_token_p50_ms:,.0f} {medians.first_token_p99_ms:6,.0f}",
+                f"{medians.token_gap_p50_ms:,.1f} {medians.token_gap_p99_ms:6,.1f}",
+            ]
+        table.add_row(workload.name, str(workload.clients), Text(result.server), *map(Text, cells))
+    console.print(table)
+    if has_ratios:
+        console.print(Text(f"\nRatio is the throughput of {results[0].server} over that server's."))
+    for result in results:
+        where = f"{result.server}, {result.workload.name}, {result.workload.clients} at once"
+        _show_failures({f"{where}: {why}": n for why, n in result.failures.items()}, console)
+
+
+def show_worst_case(outcome: WorstCase, console: Console) -> None:
+    table = Table("Requests", "Answers", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for what, statuses in outcome.statuses.items():
+        table.add_row(what, ", ".join(f"{count} × {status}" for status, count in statuses.items()))
+    console.print(table)
+    if outcome.least_headroom is None:
+        console.print("\nThe server did not report its headroom.")
+    else:
+        sign = "-" * (outcome.least_headroom < 0)
+        console.print(
+            f"\nLeast headroom: {sign}{format_size(abs(outcome.least_headroom))}, "
+            f"under a limit of {format_size(outcome.memory_limit)}."
+        )
+    _show_failures(outcome.failures, console)
+    if not outcome.failures:
+        console.print("[bold green]No failures.")
+
+
+def _show_failures(failures: dict[str, int], console: Console) -> None:
+    for cause, count in failures.items():
+        console.print(Text.assemble((f"{count} failed: ", "bold red"), cause), soft_wrap=True)
+
+
+def _ratio(result: Result, results: list[Result]) -> float | None:
+    """The first server's throughput on the same workload, over this one's."""
+    first = next(other for other in results if other.workload == result.workload)
+    if first is result or first.medians is None or result.medians is None:
+        return None
+    return first.throughput(first.medians) / result.throughput(result.medians)

@@ -1,0 +1,270 @@
+"""`plimsoll bench`, against a real server and against ones that stream oddly or misbehave."""
+
+import json
+import socket
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from plimsoll_launcher.bench.measure import Watcher, measure
+from plimsoll_launcher.bench.streams import Stream
+from plimsoll_launcher.bench.target import OUT_OF_TIME, Target
+from plimsoll_launcher.bench.workloads import WORKLOADS, Job, RequestOptions, Workload
+from plimsoll_launcher.bench.worst_case import send_worst_case
+from plimsoll_launcher.cli import main
+from tests.support.checkpoints import VOCAB_SIZE
+from tests.support.server import Server
+
+SMALL = Workload("small", 2, 4, (5, 9), (6, 6))
+TINY = RequestOptions(vocab_size=VOCAB_SIZE)
+
+
+def event(**fields):
+    return f"data: {json.dumps(fields)}\n\n".encode()
+
+
+def token(text="a"):
+    return event(choices=[{"text": text}])
+
+
+def usage(body, **changes):
+    counts = {"prompt_tokens": len(body["prompt"]), "completion_tokens": body["max_tokens"]}
+    return event(choices=[], usage=counts | changes) + b"data: [DONE]\n\n"
+
+
+def obedient(body):
+    return 200, body["max_tokens"] * token() + usage(body)
+
+
+@contextmanager
+def fake_server(answer=obedient, pages=None):
+    """`answer` gives the status and content for each body. Yields its target, and what it got."""
+    pages = pages or {"/v1/models": {"data": [{"id": "fake"}]}}
+    received = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            page = pages.get(self.path)
+            content = page if isinstance(page, str) else json.dumps(page)
+            self._reply(404 if page is None else 200, content.encode())
+
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+            received.append(body | {"key": self.headers["authorization"]})
+            self._reply(*answer(body))
+
+        def _reply(self, status, content):
+            with suppress(ConnectionError):
+                self.send_response(status)
+                self.end_headers()
+                self.wfile.write(content)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            yield Target.parse(f"127.0.0.1:{server.server_port}"), received
+        finally:
+            server.shutdown()
+
+
+def bench(capsys, *arguments):
+    with pytest.raises(SystemExit) as stop:
+        main(["bench", *map(str, arguments)])
+    return stop.value.code, *capsys.readouterr()
+
+
+def test_a_sweep_of_two_servers_gives_a_table_json_and_a_plot(tiny_server, tmp_path, capsys):
+    files = "--json", tmp_path / "out.json", "--plot", tmp_path / "out.svg"
+    flags = "--sweep", "2,1", "--rounds", 2, "--vocab-size", VOCAB_SIZE, *files
+    generated = tiny_server.metric("plimsoll_generated_tokens_total")
+    with fake_server() as (fake, _):
+        status, out, err = bench(capsys, f"real={tiny_server.url}/v1/", f"fake={fake.url}", *flags)
+    assert status == 0
+    assert "real: chat, 2 at once, round 2" in err
+    real, fake, *wider = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [result["workload"]["requests"] for result in (real, fake, *wider)] == [3, 3, 6, 6]
+    speeds = [result["medians"]["output_tokens_per_second"] for result in (real, fake)]
+    assert (real["model"], real["ratio"], fake["ratio"]) == ("tiny", None, speeds[0] / speeds[1])
+    assert f"{speeds[0]:,.1f} out" in out
+    assert "…" not in out
+    counted = sum(figures["output_tokens"] for r in (real, wider[0]) for figures in r["rounds"])
+    assert tiny_server.metric("plimsoll_generated_tokens_total") - generated == counted + 8
+    assert "Output tokens a second" in (tmp_path / "out.svg").read_text()
+
+
+def test_a_cache_helps_only_within_a_round_of_the_prefix_workload(tiny_server):
+    workloads = [Workload("plain", 2, 4, (70, 70), (2, 2)), WORKLOADS["prefix"].with_clients(2)]
+    for _ in range(2):
+        plain, prefix = measure([Target.parse(tiny_server.url)], workloads, TINY, rounds=2)
+        assert [figures.cached_tokens for figures in plain.rounds] == [0, 0]
+        assert [figures.cached_tokens for figures in prefix.rounds] == [3 * 1024, 3 * 1024]
+
+
+def test_sampling_under_a_schema_may_end_early(tiny_server):
+    schema = {"type": "object", "properties": {"a": {"enum": [1, 2]}}, "required": ["a"]}
+    options = RequestOptions("tiny", 0.7, 0.9, schema | {"additionalProperties": False}, VOCAB_SIZE)
+    workload = Workload("json", 2, 4, (5, 9), (200, 200))
+    (result,) = measure([Target.parse(tiny_server.url)], [workload], options, rounds=1)
+    assert result.failures == {}
+    assert 4 < result.medians.output_tokens < 4 * 200
+
+
+def test_servers_take_turns_at_the_same_lengths_and_at_going_first():
+    class Turns(Watcher, list):
+        def turn_begins(self, target, what):
+            self.append(target)
+
+    turns = Turns(["begun"])
+    with fake_server() as (one, to_one), fake_server() as (two, to_two):
+        two = Target.parse(two.url, "secret")
+        measure([one, two], [SMALL], rounds=2, watcher=turns)
+    assert turns[3:] == [one, two, two, one]
+    assert sorted(len(b["prompt"]) for b in to_one) == sorted(len(b["prompt"]) for b in to_two)
+    assert [{body["key"] for body in got} for got in (to_one, to_two)] == [
+        {None},
+        {"Bearer secret"},
+    ]
+
+
+def test_tokens_are_counted_however_events_and_writes_divide_them():
+    def reply(count, *pieces):
+        stream = Stream(Job([1], count), {"ignore_eos": True})
+        ending = usage({"prompt": [1], "max_tokens": count})
+        stream._pieces, stream._failure = [*pieces, (9, ending)], None
+        return stream.reply()
+
+    shared = reply(5, (1, b": ping\r\n\r\n" + token("abc")), (2, token()[:9]), (4, token("de")[9:]))
+    assert (shared.output_tokens, shared.first_token, shared.gaps) == (5, 1, [3, 0, 0, 0])
+    closed = reply(3, (1, token() + token("")), (3, token()), (7, token("")))
+    assert (closed.latency, closed.gaps) == (3, [0, 2])
+
+
+@pytest.mark.parametrize(
+    ("answer", "cause"),
+    [
+        (lambda body: (500, b"it\nbroke"), "HTTP 500 it broke"),
+        (lambda body: (429, b""), "HTTP 429"),
+        (lambda body: (200, token()), "without its tokens and their `usage`"),
+        (lambda body: (200, token() + event(error={"message": "no room"})), "no room"),
+        (lambda body: (200, token() + usage(body, completion_tokens=1)), "`ignore_eos`"),
+        (lambda body: (200, token() + usage(body, prompt_tokens=1)), "truncated"),
+        (lambda body: (200, b"data: [oops\n\n"), "not OpenAI's events"),
+    ],
+)
+def test_failures_are_reported_and_give_no_figures(capsys, answer, cause):
+    with fake_server(lambda b: (obedient if b["max_tokens"] == 8 else answer)(b)) as (target, _):
+        status, out, _ = bench(capsys, target.url, "--workload", "single", "--rounds", 2)
+    assert status == 1
+    assert "8 failed" in out
+    assert cause in out
+    assert " out" not in out
+
+
+def test_a_server_that_hangs_is_left_at_the_time_limit():
+    is_over = threading.Event()
+
+    def answer(body):
+        if body["max_tokens"] != 8:
+            is_over.wait()
+        return obedient(body)
+
+    with fake_server(answer) as (target, _):
+        try:
+            (result,) = measure([target], [SMALL], rounds=2, time_limit=2)
+        finally:
+            is_over.set()
+    assert (result.failures, result.medians) == ({OUT_OF_TIME: 8}, None)
+
+
+def test_a_schema_goes_where_each_server_reads_it_and_must_be_obeyed(capsys, tmp_path):
+    def answer(body):
+        return 200, token('{"a": "b' if "json_schema" in body else "Once upon") + usage(body)
+
+    (tmp_path / "schema.json").write_text('{"type": "object"}')
+    flags = "--schema", tmp_path / "schema.json", "--workload", "single"
+    llama_cpp = {"/v1/models": {"data": [{"id": "x", "owned_by": "llamacpp"}]}}
+    with fake_server(answer, llama_cpp) as (target, _):
+        assert bench(capsys, target.url, *flags)[0] == 0
+    with fake_server(answer) as (target, _):
+        assert "is the schema obeyed?" in bench(capsys, target.url, *flags)[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["{closed}"], "Cannot read {closed}/v1/models"),
+        (["{real}"], "token ids up to 31999 (--vocab-size)"),
+        (["ftp://127.0.0.1"], "is not a URL"),
+        (["127.0.0.1:port"], "is not a URL"),
+        (["{real}", "{real}"], "NAME=URL"),
+        (["{real}", "--workload", "chat,short"], "Given: short"),
+        (["{real}", "--sweep", "1,0"], "numbers of clients"),
+        (["{real}", "--top-p", "0.9"], "needs a --temperature"),
+        (["{real}", "--schema", "{folder}/none"], "Cannot read a schema"),
+        (["{real}", "--json", "{folder}/none/out.json"], "Cannot write"),
+        (["{real}", "--plot", "{folder}/plot.txt"], "plot.png"),
+        (["{real}", "--worst-case", "--sweep", "1"], "--worst-case takes one URL"),
+        (["{fake}", "--worst-case"], "is not a Plimsoll"),
+    ],
+)
+def test_mistakes_get_a_clear_line(tiny_server, tmp_path, capsys, arguments, message):
+    with socket.socket() as closed, fake_server(pages={"/info": {}}) as (fake, _):
+        closed.bind(("127.0.0.1", 0))
+        places = {"real": tiny_server.url, "fake": fake.url, "folder": tmp_path}
+        places["closed"] = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        status, _, err = bench(capsys, *(argument.format(**places) for argument in arguments))
+    assert status == 2
+    assert message.format(**places) in err
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_serving_loads_none_of_its_libraries_and_only_a_plot_needs_matplotlib(
+    tiny_server, tmp_path
+):
+    program = (
+        "import sys; from plimsoll_launcher.cli import main; assert 'aiohttp' not in sys.modules;"
+        "sys.modules['matplotlib'] = None; main()"
+    )
+    command = [sys.executable, "-c", program, "bench", tiny_server.url, "--plot", "plot.png"]
+    ended = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert (ended.returncode, "--plot needs matplotlib" in ended.stderr) == (2, True)
+
+
+def test_the_worst_case_is_survived(tiny_model, tmp_path, capsys):
+    limits = {"max_concurrent_requests": 12, "max_total_tokens": 600, "max_input_tokens": 500}
+    flags = "--vocab-size", VOCAB_SIZE, "--json", tmp_path / "out.json", "--api-key", "key"
+    with Server(tiny_model, api_key="key", speculate=4, payload_limit=400_000, **limits) as server:
+        status, out, _ = bench(capsys, "--worst-case", server.url, *flags)
+    assert (status, "No failures" in out) == (0, True), out
+    outcome = json.loads((tmp_path / "out.json").read_text())
+    assert outcome["statuses"]["the longest context"] == {"200": 1}
+    assert outcome["statuses"]["the widest batch"]["200"] == 8
+    assert "200" in outcome["statuses"]["the largest bodies"]
+
+
+def test_the_worst_case_reports_errors_a_passed_limit_and_endless_refusals(tiny_server):
+    def answer(body):
+        return (500, b"out of memory") if "n" in body else (429, b"")
+
+    info = tiny_server.info | {"max_concurrent_requests": 3, "payload_limit": 1000}
+    metrics = (
+        'plimsoll_memory_headroom_bytes{of="a"} 9\nplimsoll_memory_headroom_bytes{of="b"} -5\n'
+    )
+    with fake_server(answer, {"/info": info | {"max_batch_size": 2}, "/metrics": metrics}) as (
+        t,
+        _,
+    ):
+        outcome = send_worst_case(t, time_limit=3)
+    assert outcome.least_headroom == -5
+    assert outcome.failures.keys() - {"large schemas: HTTP 500 out of memory"} == {
+        "the widest batch: HTTP 500 out of memory",
+        "the memory limit was passed",
+        f"the traffic: {OUT_OF_TIME}",
+    }
