@@ -11,13 +11,17 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from plimsoll_proto.errors import StartError, describe
+from plimsoll_proto.errors import EchoError, StartError, describe
 from plimsoll_proto.logs import LogConfig, configure_logging
+
+# How often processes show that they are alive. Timeouts count these beats and read no clock, so
+# that a machine which was paused as a whole blames nobody when it wakes.
+BEAT_SECONDS = 0.5
 
 _PR_SET_PDEATHSIG = 1
 
@@ -29,6 +33,7 @@ class Start:
     name: str
     logs: LogConfig
     config: Any
+    parent: int
 
 
 @dataclass(frozen=True)
@@ -52,13 +57,32 @@ class RestartShards:
 
 @dataclass(frozen=True)
 class Failed:
-    """From any child, just before it exits."""
+    """From any child, just before it exits. To the router: fail all calls for this reason."""
 
     reason: str
+    is_echo: bool = False
+
+
+@dataclass(frozen=True)
+class Ping:
+    """To the router or a shard, which answers with a Pulse."""
+
+    # Seconds after which a launcher that sends no other is to be taken as stuck.
+    patience: float
+
+
+@dataclass(frozen=True)
+class Pulse:
+    # Of a shard: how many points it has reached, of those that all ranks pass in the same order,
+    # and how many steps its device has finished.
+    position: int = 0
+    finished: int = 0
+    # The router waits for the shards, or a shard waits for the router's masks.
+    is_waiting: bool = False
 
 
 def spawn_child(
-    name: str, module: str, config: Any, logs: LogConfig, **options: Any
+    name: str, module: str, config: Any, logs: LogConfig, files: Sequence[int] = (), **options: Any
 ) -> tuple["subprocess.Popen[bytes]", Connection]:
     """Start a module that calls `run_child`. It is killed when the calling thread ends."""
     ours, theirs = socket.socketpair()
@@ -67,31 +91,41 @@ def spawn_child(
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
-            pass_fds=[theirs.fileno()],
+            pass_fds=[theirs.fileno(), *files],
             start_new_session=True,
             **options,
         )
     connection = Connection(ours.detach())
     with contextlib.suppress(OSError):  # it has died, which the first read will show
-        connection.send(Start(name, logs, config))
+        connection.send(Start(name, logs, config, os.getpid()))
     return process, connection
 
 
 def run_child(main: Callable[[Any, Connection], None]) -> NoReturn:
     """Call main(config, connection) and report how it ends."""
-    # If the parent died before this line, the first read fails instead.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     launcher = Connection(int(sys.argv[1]))
     start: Start = launcher.recv()
+    if os.getppid() != start.parent:  # it died before the signal was asked for
+        _exit(1)
     configure_logging(start.name, start.logs)
-    status = 0
     try:
         main(start.config, launcher)
     except Exception as error:
-        if not isinstance(error, StartError):
-            logging.exception("Stopping after an unexpected error")
-        launcher.send(Failed(describe(error)))
-        status = 1
+        fail(launcher, error)
+    _exit(0)
+
+
+def fail(launcher: Connection, error: Exception) -> NoReturn:
+    """Report the error and end this process, from any of its threads."""
+    if not isinstance(error, StartError | EchoError):
+        logging.error("Stopping after an unexpected error", exc_info=error)
+    with contextlib.suppress(OSError):
+        launcher.send(Failed(describe(error), isinstance(error, EchoError)))
+    _exit(1)
+
+
+def _exit(status: int) -> NoReturn:
     sys.stderr.flush()
     # An orderly exit would wait for threads that may be stuck in a collective or a call.
     os._exit(status)
