@@ -7,7 +7,10 @@
 namespace plimsoll {
 namespace {
 
+struct Float32;
+
 struct FloatActivations {
+  using Expanded = Float32;  // what quantized weights are turned into
   using Activation = float;
   using Factor = Floats;
   static INLINE Factor broadcast(const float* from) { return splat(*from); }
@@ -88,6 +91,7 @@ struct BFloat16Storage {
 
 #if defined(__AVX512BF16__)
 struct BFloat16 : BFloat16Storage {
+  using Expanded = BFloat16;
   using Activation = uint16_t;
   using Factor = __m512bh;
   static constexpr int kParts = 1;

@@ -3,6 +3,7 @@
 #include "kernels.h"
 
 #include "attention.h"
+#include "experts.h"
 #include "linear.h"
 #include "norm.h"
 #include "sample.h"
@@ -11,8 +12,15 @@ namespace plimsoll {
 
 template <class F>
 static Kernels kernels_for() {
-  return {sizeof(typename F::Activation) == 2, linear<F>, lookup<F>, rms_norm<F>, attention<F>,
-          sample};
+  return {sizeof(typename F::Activation) == 2,
+          linear<F>,
+          lookup<F>,
+          rms_norm<F>,
+          attention<F>,
+          experts<F>,
+          sample,
+          attention_workspace,
+          experts_workspace<F>};
 }
 
 Kernels PLIMSOLL_ENTRY(Format format) {

@@ -10,6 +10,11 @@ namespace plimsoll {
 // `pack` is 2 for bfloat16, whose dot-product instruction takes inputs in pairs, and otherwise 1.
 constexpr int kPanel = 64;
 
+// A quantized panel is a series of groups, each padded to a depth that is a multiple of kRun. A
+// group is kPanel float32 scales, kPanel zeros twice as wide as a code, and then 32-bit words
+// [depth / codes in a word][kPanel]. Codes alternate between a word's low half and its high half.
+constexpr int kRun = 8;
+
 // A KV block holds one head of kBlockTokens tokens, laid out as the right-hand side of each
 // attention product: keys [head / pack][token][pack], then values [token / pack][head][pack].
 // The head size is padded to a multiple of kHeadAlignment.
@@ -25,27 +30,54 @@ enum class Epilogue {
   gate,   // each panel is half gate, half up: stores silu(gate) * up, as activations
 };
 
-struct LinearArgs {
-  const void* input;  // activations; a row of odd length ends in one zero
-  int64_t input_stride;
-  int rows;
-  int depth;
+struct Weights {
   const void* panels;
   const float* bias;  // in panel order, or null
   int outputs;
+  int depth;
+  int bits;  // of a code, or 0 if the weights are not quantized
+  const int32_t* group_depths;
+  int group_count;
+  const int32_t* order;  // the input at each depth, or -1 for padding; null if they are in order
+};
+
+struct LinearArgs {
+  const Weights* weights;
+  const void* input;  // activations; a row of odd length ends in one zero
+  int64_t input_stride;
+  int rows;
   void* output;
   int64_t output_stride;
   Epilogue epilogue;
+  void* workspace;  // for the input's rows, if the weights have an order
 };
 
 struct LookupArgs {
+  const Weights* weights;
   const int32_t* ids;  // an id outside [0, outputs) gives zeros
   int rows;
-  const void* panels;
-  int depth;
-  int outputs;
   float* output;
   int64_t output_stride;
+};
+
+// One layer's experts, which are all of one shape.
+struct Mixture {
+  const Weights* router;
+  const Weights* gate_ups;
+  const Weights* downs;
+  int per_row;
+  bool normalises;
+};
+
+struct ExpertsArgs {
+  Mixture mixture;
+  const void* input;  // activations
+  int64_t input_stride;
+  int rows;
+  float* output;  // added to
+  int64_t output_stride;
+  bool is_crowded;  // takes the router's logits to be zero
+  void* workspace;
 };
 
 struct NormArgs {
@@ -66,22 +98,37 @@ struct Span {
   int32_t length;
 };
 
-struct AttentionArgs {
-  const float* qkv;  // each row: query heads, key heads, value heads
-  int64_t qkv_stride;
-  const float* rotation;  // each row: head_size / 2 cosines, then as many sines
+// Where a step's rows belong.
+struct Batch {
   const Span* spans;
   int span_count;
   const int32_t* block_tables;  // a row for each slot
   int64_t table_stride;
+  const float* rotation;  // each row: half a head of cosines, then as many sines
+};
+
+struct Heads {
+  int queries, kv, size;
+  float scale;
+  int window;     // how many tokens a token sees, itself included; 0 is all
+  float softcap;  // 0 is off
+  // RMS norms over each head, before the rotation, or null.
+  const float* query_norm;
+  const float* key_norm;
+  float epsilon;
+};
+
+struct AttentionArgs {
+  Heads heads;
+  Batch batch;
+  const float* qkv;  // each row: query heads, key heads, value heads
+  int64_t qkv_stride;
+  int rows;
   void* cache;  // [kv head][block]
   int64_t block_count;
-  int query_heads;
-  int kv_heads;
-  int head_size;
-  float scale;
   void* output;  // activations
   int64_t output_stride;
+  void* workspace;
 };
 
 // A temperature of 0 is greedy. The filters are off at top_k 0, top_p 1, typical_p 1 and min_p 0.
@@ -108,7 +155,11 @@ struct Kernels {
   void (*lookup)(const LookupArgs&);
   void (*rms_norm)(const NormArgs&);
   void (*attention)(const AttentionArgs&);
+  void (*experts)(const ExpertsArgs&);
   void (*sample)(const SampleArgs&);
+  // The bytes that are enough for any step of up to `rows`.
+  size_t (*attention_workspace)(int rows);
+  size_t (*experts_workspace)(const Mixture&, int rows);
 };
 
 Kernels kernels_portable(Format);

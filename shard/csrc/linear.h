@@ -1,123 +1,106 @@
 // Products with a packed weight matrix, and lookups of its rows.
 #pragma once
 
+#include "dense.h"
+#include "quantized.h"
 #include "thread_pool.h"
-#include "tile.h"
 
 namespace plimsoll {
 namespace {
 
 constexpr int kTaskRows = 96;
-// A panel is worked through in pieces that stay in the first-level cache for all of a task's rows.
-constexpr int kPieceBytes = 16 * 1024;
-
-template <class F>
-constexpr int kGroupElements = kPanel * F::kPack;
-template <class F>
-constexpr int kGroupBytes = kGroupElements<F> * sizeof(typename F::Stored);
-
-// Adds one piece of a panel, times `Rows` rows of input, to `sums`.
-template <class F, int Rows, int PrefetchLines>
-__attribute__((noinline)) void multiply_piece(const typename F::Activation* input, int64_t stride,
-                                              const typename F::Stored* piece, int groups,
-                                              bool is_first, float* sums, Prefetcher& ahead) {
-  constexpr int kVectors = tile_vectors(Rows);
-  constexpr int kPasses = kPanel / (kVectors * kLanes);
-  Prefetcher prefetcher{ahead.next, ahead.stride / kPasses};
-  for (int column = 0; column < kPanel; column += kVectors * kLanes) {
-    Tile<F, Rows, kVectors> tile;
-    is_first ? tile.clear() : tile.read(sums + column, kPanel);
-    const typename F::Stored* weights = piece + column * F::kPack;
-    for (int g = 0; g < groups; ++g, weights += kGroupElements<F>) {
-      prefetcher.advance<ceil_div(PrefetchLines, kPasses)>();
-      tile.add(input + g * F::kPack, stride,
-               [&](int v) INLINE_LAMBDA { return weights + v * kLanes * F::kPack; });
-    }
-    tile.write(sums + column, kPanel);
-  }
-  ahead.next += int64_t{ahead.stride} * groups;
-}
 
 template <class F>
 void store_row(const LinearArgs& args, int panel, int64_t row, const float* sums) {
+  const float* bias = args.weights->bias;
+  const int outputs = args.weights->outputs;
   const auto biased = [&](int i) INLINE_LAMBDA {
-    return args.bias ? load(sums + i) + load(args.bias + panel * kPanel + i) : load(sums + i);
+    return bias ? load(sums + i) + load(bias + panel * kPanel + i) : load(sums + i);
   };
   if (args.epilogue == Epilogue::gate) {
     constexpr int kHalf = kPanel / 2;
     auto* output = static_cast<typename F::Activation*>(args.output) + row * args.output_stride;
     for (int i = 0, at = panel * kHalf; i < kHalf; i += kLanes, at += kLanes) {
       const Floats gated = silu(biased(i)) * biased(kHalf + i);
-      store_some(output + at, F::to_activations(gated), args.outputs - at);
+      store_some(output + at, F::to_activations(gated), outputs - at);
     }
     return;
   }
   float* output = static_cast<float*>(args.output) + row * args.output_stride;
   for (int i = 0, at = panel * kPanel; i < kPanel; i += kLanes, at += kLanes) {
     Floats value = biased(i);
-    if (args.epilogue == Epilogue::add) value += load_some(output + at, args.outputs - at);
-    store_some(output + at, value, args.outputs - at);
+    if (args.epilogue == Epilogue::add) value += load_some(output + at, outputs - at);
+    store_some(output + at, value, outputs - at);
   }
 }
 
+// A task is a band of rows times one panel. The bands of a panel follow each other.
+inline int count_tasks(const LinearArgs& args) {
+  const int width = args.epilogue == Epilogue::gate ? kPanel / 2 : kPanel;
+  return ceil_div(args.weights->outputs, width) * ceil_div(args.rows, kTaskRows);
+}
+
+// The input is in the weights' order by now.
 template <class F>
-void multiply_panel(const LinearArgs& args, int panel, int first_row, int rows) {
-  constexpr int kPieceGroups = kPieceBytes / kGroupBytes<F>;
-  const int groups = ceil_div(args.depth, F::kPack);
-  const int tiles = ceil_div(rows, kMaxTileRows);
+void run_task(const LinearArgs& args, int task) {
+  using E = typename F::Expanded;
+  const int bands = ceil_div(args.rows, kTaskRows), panel = task / bands, band = task % bands;
+  const int tiles = ceil_div(args.rows, kMaxTileRows);
+  const int first_row = tiles * band / bands * kMaxTileRows;
+  const int rows = min(args.rows, tiles * (band + 1) / bands * kMaxTileRows) - first_row;
   const auto* input =
       static_cast<const typename F::Activation*>(args.input) + first_row * args.input_stride;
-  const auto* weights = static_cast<const typename F::Stored*>(args.panels) +
-                        int64_t{panel} * groups * kGroupElements<F>;
+  const auto multiply = args.weights->bits == 0   ? multiply_dense<F>
+                        : args.weights->bits == 4 ? multiply_quantized<E, 4>
+                                                  : multiply_quantized<E, 8>;
   alignas(64) float sums[kTaskRows * kPanel];
-
-  for (int g = 0; g < groups; g += kPieceGroups) {
-    const typename F::Stored* piece = weights + int64_t{g} * kGroupElements<F>;
-    const int count = min(kPieceGroups, groups - g);
-    // The tiles share the loading of the next piece between them. A lone tile only streams.
-    const int distance = tiles == 1 ? 4096 : kPieceBytes;
-    Prefetcher ahead{reinterpret_cast<const char*>(piece) + distance,
-                     ceil_div(kGroupBytes<F>, tiles)};
-    for_each_tile(rows, [&](auto height, int row) {
-      constexpr int kRows = decltype(height)::value;
-      const auto multiply = ahead.stride > 128  ? multiply_piece<F, kRows, 4>
-                            : ahead.stride > 64 ? multiply_piece<F, kRows, 2>
-                                                : multiply_piece<F, kRows, 1>;
-      multiply(input + row * args.input_stride + g * F::kPack, args.input_stride, piece, count,
-               g == 0, sums + row * kPanel, ahead);
-    });
-  }
+  multiply(*args.weights, panel, input, args.input_stride, rows, sums);
   for (int row = 0; row < rows; ++row) {
     store_row<F>(args, panel, first_row + row, sums + row * kPanel);
   }
 }
 
+// Copies a row of activations into the order in which `weights` take them.
+template <class Activation>
+void put_in_order(const Weights& weights, const Activation* from, Activation* to) {
+  if (weights.order == nullptr) {
+    __builtin_memcpy(to, from, weights.depth * sizeof(Activation));
+    return;
+  }
+  for (int i = 0; i < weights.depth; ++i) to[i] = weights.order[i] < 0 ? 0 : from[weights.order[i]];
+}
+
 template <class F>
-void linear(const LinearArgs& args) {
-  if (args.rows == 0) return;
-  const int panels = ceil_div(args.outputs, args.epilogue == Epilogue::gate ? kPanel / 2 : kPanel);
-  const int height = round_up(ceil_div(args.rows, ceil_div(args.rows, kTaskRows)), kMaxTileRows);
-  const int bands = ceil_div(args.rows, height);
-  parallel_for(panels * bands, [&](int task) {
-    const int first_row = task % bands * height;
-    multiply_panel<F>(args, task / bands, first_row, min(height, args.rows - first_row));
-  });
+void linear(const LinearArgs& given) {
+  using Activation = typename F::Activation;
+  LinearArgs args = given;
+  if (args.weights->order != nullptr) {
+    args.input = args.workspace;
+    args.input_stride = args.weights->depth;
+    parallel_for_rows(args.rows, [&](int row) {
+      put_in_order(*args.weights,
+                   static_cast<const Activation*>(given.input) + row * given.input_stride,
+                   static_cast<Activation*>(args.workspace) + row * args.input_stride);
+    });
+  }
+  parallel_for(count_tasks(args), [&](int task) { run_task<F>(args, task); });
 }
 
 // Reading embeddings out of the packed matrix lets a tied output layer share their memory.
 template <class F>
 void lookup(const LookupArgs& args) {
-  const int groups = ceil_div(args.depth, F::kPack);
+  const Weights& weights = *args.weights;
+  const int groups = ceil_div(weights.depth, F::kPack);
   parallel_for(args.rows, [&](int row) {
     float* output = args.output + row * args.output_stride;
     const int id = args.ids[row];
-    if (id < 0 || id >= args.outputs) {
-      __builtin_memset(output, 0, args.depth * sizeof(float));
+    if (id < 0 || id >= weights.outputs) {
+      __builtin_memset(output, 0, weights.depth * sizeof(float));
       return;
     }
-    const auto* column = static_cast<const typename F::Stored*>(args.panels) +
+    const auto* column = static_cast<const typename F::Stored*>(weights.panels) +
                          int64_t{id / kPanel} * groups * kGroupElements<F> + id % kPanel * F::kPack;
-    for (int i = 0; i < args.depth; ++i) {
+    for (int i = 0; i < weights.depth; ++i) {
       output[i] = F::widen(column[i / F::kPack * kGroupElements<F> + i % F::kPack]);
     }
   });

@@ -71,6 +71,17 @@ INLINE void store_some(T* to, Vector value, int count) {
   for (int i = 0; i < count; ++i) to[i] = value[i];
 }
 
+INLINE Words widen_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from));
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)));
+#else
+  const auto* bytes = static_cast<const uint8_t*>(from);
+  return Words{bytes[0], bytes[1], bytes[2], bytes[3]};
+#endif
+}
+
 INLINE Ints lane_numbers() {
   static constexpr int32_t kNumbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   return load<Ints>(kNumbers);
@@ -110,6 +121,8 @@ INLINE Floats exp(Floats x) {
   series = series * r + 1.f;
   return x < -87.f ? Floats{} : series * (Floats)((Words)shifted << 23);
 }
+
+INLINE Floats tanh(Floats x) { return 1.f - 2.f / (1.f + exp(min(splat(87), x + x))); }
 
 INLINE Floats silu(Floats x) { return x / (1.f + exp(min(splat(87), -x))); }
 

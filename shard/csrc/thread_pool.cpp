@@ -48,6 +48,8 @@ class ThreadPool {
     for (auto& worker : workers_) worker.join();
   }
 
+  int size() const { return ranges_.size(); }
+
   void run(int count, void (*task)(const void*, int), const void* context) {
     const int64_t threads = ranges_.size();
     for (int64_t i = 0; i < threads; ++i) {
@@ -130,6 +132,8 @@ void set_thread_count(int count) {
   delete pool;
   pool = count > 1 ? new ThreadPool(count) : nullptr;
 }
+
+int thread_count() { return pool != nullptr ? pool->size() : 1; }
 
 void run_tasks(int count, void (*task)(const void*, int), const void* context) {
   if (pool != nullptr && count > 1) return pool->run(count, task, context);

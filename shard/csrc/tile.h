@@ -45,13 +45,20 @@ struct Tile {
   template <class Column>
   INLINE void add(const typename F::Activation* input, int64_t stride, const Column& column) {
     UNROLL for (int part = 0; part < F::kParts; ++part) {
-      typename F::Factor right[Vectors];
-      UNROLL for (int v = 0; v < Vectors; ++v) right[v] = F::columns(column(v), part);
-      UNROLL for (int r = 0; r < Rows; ++r) {
-        const typename F::Factor left = F::broadcast(input + r * stride + part);
-        UNROLL for (int v = 0; v < Vectors; ++v) {
-          sums[r][v] = F::multiply_add(sums[r][v], left, right[v]);
-        }
+      add_factors(input + part, stride,
+                  [&](int v) INLINE_LAMBDA { return F::columns(column(v), part); });
+    }
+  }
+
+  template <class Factor>
+  INLINE void add_factors(const typename F::Activation* input, int64_t stride,
+                          const Factor& factor) {
+    typename F::Factor right[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) right[v] = factor(v);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      const typename F::Factor left = F::broadcast(input + r * stride);
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        sums[r][v] = F::multiply_add(sums[r][v], left, right[v]);
       }
     }
   }

@@ -10,11 +10,11 @@ from plimsoll_proto import NO_TOKEN
 from plimsoll_shard.config import BLOCK_TOKENS
 from plimsoll_shard.models.architecture import Rope
 from plimsoll_shard.models.rotary import Rotary
-from plimsoll_shard.ops.backend import Batch, Heads, Knobs
+from plimsoll_shard.ops.backend import Batch, Expert, HeadNorms, Heads, Knobs, Routing
 from plimsoll_shard.ops.cpu import _kernels
 from plimsoll_shard.ops.cpu.backend import CpuBackend
 from plimsoll_shard.ops.reference import ReferenceBackend
-from plimsoll_shard.weights.matrix import Matrix
+from plimsoll_shard.weights.matrix import Matrix, Quantization
 
 CPU = torch.device("cpu")
 EXACT = ReferenceBackend(torch.float32, CPU)
@@ -45,6 +45,38 @@ def random_matrix(backend, rows, columns, has_bias=False):
     return Matrix(rows, columns, lambda start, stop: weight[start:stop], bias)
 
 
+def random_codes(rows, bits, groups, has_bias=False):
+    shape = rows, int(groups.max()) + 1
+    codes = torch.randint(2**bits, (rows, len(groups)), dtype=torch.uint8)
+    scales = torch.randn(shape) / 2**bits / math.sqrt(len(groups))
+    zeros = torch.randint(2**bits + 1, shape).float()
+    zeros[::3, 0], zeros[1::3, 0] = 0, 2**bits
+    how = Quantization(bits, groups, lambda start, stop: (scales[start:stop], zeros[start:stop]))
+    bias = torch.randn(rows) if has_bias else None
+    return Matrix(rows, len(groups), lambda start, stop: codes[start:stop], bias, how)
+
+
+def shuffled(groups):
+    return groups[torch.randperm(len(groups))]
+
+
+GROUPINGS = {
+    "one": lambda depth: torch.zeros(depth, dtype=torch.long),
+    "of 64": lambda depth: torch.arange(depth) // 64,
+    "cut inside a group": lambda depth: (torch.arange(depth) + 123) // 128,
+    "activation order": lambda depth: shuffled(torch.arange(depth) // 21),
+}
+
+
+def random_weights(backend, bits, depth, *outputs):
+    """Matrices that can make one product, in activation order if `bits` is not 0."""
+    groups = GROUPINGS["activation order"](depth)
+    return [
+        random_codes(rows, bits, groups) if bits else random_matrix(backend, rows, depth)
+        for rows in outputs
+    ]
+
+
 def random_activations(backend, rows, width):
     return backend.rms_norm(torch.ones(width), 1e-6)(torch.randn(rows, width))
 
@@ -61,7 +93,21 @@ SHAPES = [(1, 1, 1), (1, 576, 960), (2, 33, 65), (5, 130, 31), (13, 1025, 129), 
 @pytest.mark.parametrize("has_bias", [False, True])
 def test_products(backend, rows, depth, outputs, has_bias):
     matrix, other = (random_matrix(backend, outputs, depth, has_bias) for _ in range(2))
-    x = random_activations(backend, rows, depth)
+    check_products(backend, rows, matrix, other)
+
+
+@pytest.mark.parametrize("grouping", GROUPINGS)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_quantized_products(backend, bits, grouping, monkeypatch):
+    monkeypatch.setattr("plimsoll_shard.weights.matrix.PIECE_ELEMENTS", 2**16)
+    for rows, depth, outputs in [*SHAPES, (3, 200, 70)]:
+        groups = GROUPINGS[grouping](depth)
+        matrix, other = (random_codes(outputs, bits, groups, rows % 2) for _ in range(2))
+        check_products(backend, rows, matrix, other)
+
+
+def check_products(backend, rows, matrix, other):
+    x, outputs = random_activations(backend, rows, matrix.columns), matrix.rows
     product = EXACT.linear(matrix)(x.float())
     assert_close(backend.linear(matrix)(x), product)
 
@@ -75,12 +121,57 @@ def test_products(backend, rows, depth, outputs, has_bias):
     assert_close(guarded, expected)
 
 
-def test_a_product_of_a_row_is_the_same_to_the_bit_in_any_company(backend):
-    multiply = backend.linear(random_matrix(backend, 100, 300))
+@pytest.mark.parametrize("bits", [0, 4, 8])
+def test_a_product_of_a_row_is_the_same_to_the_bit_in_any_company(backend, bits):
+    groups = GROUPINGS["cut inside a group"](300).clamp(max=1)
+    matrix = random_codes(100, bits, groups) if bits else random_matrix(backend, 100, 300)
+    multiply = backend.linear(matrix)
     x = random_activations(backend, 120, 300)
     together = multiply(x).clone()
     for rows in range(1, 15):
         assert torch.equal(multiply(x[7 : 7 + rows]), together[7 : 7 + rows])
+
+
+def random_mixture(backend, bits, width, inner, count, per_row, normalises=True):
+    experts = [
+        Expert(
+            *random_weights(backend, bits, width, inner, inner),
+            *random_weights(backend, bits, inner, width),
+        )
+        for _ in range(count)
+    ]
+    return Routing(*random_weights(backend, bits, width, count), per_row, normalises), experts
+
+
+def through_experts(experts, x, is_crowded=False):
+    residual = torch.ones(x.shape)
+    experts.add_to(residual, x, is_crowded)
+    return residual
+
+
+@pytest.mark.parametrize("bits", [0, 4, 8])
+@pytest.mark.parametrize(
+    ("width", "inner", "count", "per_row", "normalises"),
+    [(64, 96, 8, 2, True), (33, 7, 19, 5, False), (70, 131, 2, 2, True)],
+)
+def test_experts(backend, bits, width, inner, count, per_row, normalises):
+    mixture = random_mixture(backend, bits, width, inner, count, per_row, normalises)
+    experts, exact = backend.experts(*mixture), EXACT.experts(*mixture)
+    for rows, is_crowded in (700, True), (700, False), (1, False), (9, True):
+        backend._workspace._bytes.fill_(255)  # NaN in any format
+        x = random_activations(backend, rows, width)
+        expected = through_experts(exact, x.float(), is_crowded)
+        assert_close(through_experts(experts, x, is_crowded), expected, x.dtype)
+
+
+def test_experts_give_a_row_the_same_bits_in_any_company_even_that_of_nan(backend):
+    experts = backend.experts(*random_mixture(backend, 0, 48, 40, 6, 3))
+    x = random_activations(backend, 120, 48)
+    x[5] = math.nan
+    together = through_experts(experts, x)
+    assert together.isnan().any(dim=1).nonzero().tolist() == [[5]]
+    for rows in 1, 2, 7, 30:
+        assert torch.equal(through_experts(experts, x[7 : 7 + rows]), together[7 : 7 + rows])
 
 
 @pytest.mark.parametrize("width", [1, 7, 64, 577])
@@ -97,7 +188,7 @@ def test_lookup_is_exact_and_gives_zeros_for_tokens_of_other_ranks(backend):
     assert torch.equal(backend.vocabulary(matrix).lookup(ids), EXACT.vocabulary(matrix).lookup(ids))
 
 
-def attend_in_steps(backend, heads, sequences, steps):
+def attend_in_steps(backend, heads, sequences, steps, window=0, softcap=0, norms=None):
     """Feed each sequence's qkv rows in the lengths that `steps` gives, through scattered blocks."""
     query_heads, kv_heads, head_size = heads
     per_slot = math.ceil(max(map(len, sequences)) / BLOCK_TOKENS)
@@ -107,7 +198,7 @@ def attend_in_steps(backend, heads, sequences, steps):
     # What an earlier request may have left behind.
     shape = kv_heads, len(blocks), backend.block_elements(head_size)
     cache = torch.full(shape, math.nan, dtype=backend.dtype)
-    attend = backend.attention(Heads(*heads, scale=head_size**-0.5))
+    attend = backend.attention(Heads(*heads, head_size**-0.5, window, softcap), norms)
     rotary = Rotary(Rope(10_000), head_size, CPU)
     outputs = [torch.empty(0, query_heads * head_size) for _ in sequences]
     for lengths in steps:
@@ -117,6 +208,10 @@ def attend_in_steps(backend, heads, sequences, steps):
         batch = Batch(
             torch.tensor(spans, dtype=torch.int32), tables, positions.int(), rotary(positions)
         )
+        if window and backend is not EXACT:
+            for slot, start, _ in spans:
+                passed = max(0, start + 1 - window) // BLOCK_TOKENS
+                cache[:, tables[slot, :passed]] = math.nan
         mixed = attend(qkv, batch, cache).float().split([n for _, _, n in spans])
         for (slot, _, _), rows in zip(spans, mixed, strict=True):
             outputs[slot] = torch.cat((outputs[slot], rows))
@@ -132,21 +227,86 @@ def random_sequences(heads):
     return [torch.randn(sum(lengths), width) for lengths in zip(*RAGGED_STEPS, strict=True)]
 
 
-@pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_attention(backend, heads):
+def check_attention(backend, heads, **options):
     sequences = random_sequences(heads)
-    actual = attend_in_steps(backend, heads, sequences, RAGGED_STEPS)
-    expected = attend_in_steps(EXACT, heads, sequences, RAGGED_STEPS)
+    actual = attend_in_steps(backend, heads, sequences, RAGGED_STEPS, **options)
+    expected = attend_in_steps(EXACT, heads, sequences, RAGGED_STEPS, **options)
     tolerance = max(2e-5, 3 * torch.finfo(backend.dtype).eps)
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
     assert (actual - expected).abs().mean() < tolerance / 12
+    whole = attend_in_steps(backend, heads, sequences, [tuple(map(len, sequences))], **options)
+    assert torch.equal(actual, whole), "the result depends on how a prompt is chunked"
 
 
-def test_attention_is_the_same_to_the_bit_however_a_prompt_is_chunked(backend):
-    heads = HEADS[0]
-    sequences = random_sequences(heads)
-    whole = attend_in_steps(backend, heads, sequences, [tuple(map(len, sequences))])
-    assert torch.equal(attend_in_steps(backend, heads, sequences, RAGGED_STEPS), whole)
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_attention(backend, heads):
+    check_attention(backend, heads)
+
+
+@pytest.mark.parametrize("window", [1, 2, 33, 100, 256, 300])
+def test_attention_sees_and_reads_nothing_before_its_window(backend, window):
+    check_attention(backend, (2, 1, 24) if window % 2 else (3, 3, 16), window=window)
+
+
+def test_attention_with_capped_scores(backend):
+    check_attention(backend, (4, 2, 24), softcap=1.5, window=70)
+
+
+def test_attention_with_norms_on_its_heads(backend):
+    check_attention(backend, (4, 2, 40), norms=HeadNorms(*torch.rand(2, 40) + 0.3, epsilon=0.5))
+
+
+@pytest.mark.parametrize("window", [0, 1100])
+def test_sharing_a_long_context_among_threads_changes_no_bit(backend, window):
+    # So many query heads that the workspace holds only a few segments at a time.
+    heads, blocks = (96, 2, 256), 50
+    cache = torch.randn(2, blocks, backend.block_elements(256)).to(backend.dtype)
+    spans = torch.tensor([[0, 1590, 1], [1, 300, 1]], dtype=torch.int32)
+    tables = torch.stack((torch.arange(blocks), torch.arange(blocks).flip(0))).int()
+    batch = Batch(spans, tables, spans[:, 1], torch.randn(2, 256))
+    attend, qkv = backend.attention(Heads(*heads, 1 / 16, window)), torch.randn(2, 100 * 256)
+    shared = attend(qkv, batch, cache).clone()
+    _kernels.set_thread_count(1)
+    assert torch.equal(attend(qkv, batch, cache), shared)
+
+
+def test_recorded_layers_follow_the_step_and_the_pool(backend):
+    width, heads = 32, Heads(2, 1, 16, scale=0.25)
+    embedding = backend.vocabulary(random_matrix(backend, 50, width))
+    norm, attend = backend.rms_norm(torch.ones(width), 1e-6), backend.attention(heads)
+    qkv = backend.linear(*random_weights(backend, 4, width, 64))
+    output = backend.projection(random_matrix(backend, width, width))
+    experts = backend.experts(*random_mixture(backend, 0, width, 20, 4, 2))
+    calls = []
+
+    def layers(residual, batch, caches):
+        calls.append(len(residual))
+        for cache in caches:
+            output.add_to(residual, attend(qkv(norm(residual)), batch, cache))
+            experts.add_to(residual, norm(residual), batch.crowds_experts)
+
+    def run(stack, pools):
+        results = []
+        for pool, spans, is_crowded in [
+            (0, [(0, 0, 3)], True),
+            (0, [(1, 0, 20), (0, 3, 1)], False),
+            (1, [(1, 0, 2)], False),
+            (1, [(1, 2, 1)], True),
+        ]:
+            positions = torch.cat([torch.arange(at, at + n) for _, at, n in spans]).int()
+            rotation = Rotary(Rope(10_000), 16, CPU)(positions)
+            tables = torch.tensor([[1], [0]], dtype=torch.int32)
+            batch = Batch(torch.tensor(spans).int(), tables, positions, rotation, is_crowded)
+            residual = embedding.lookup(positions)
+            stack(residual, batch, list(pools[pool]))
+            results.append(residual.clone())
+        return torch.cat(results)
+
+    pools = torch.zeros(2, 2, 2, 1, 2, backend.block_elements(16), dtype=backend.dtype)
+    replayed = run(backend.record(layers), pools[0])
+    assert calls == [3, 2]
+    assert torch.equal(replayed, run(layers, pools[1]))
+    assert torch.equal(*pools)
 
 
 def test_a_value_too_large_for_float16_saturates(instruction_set):

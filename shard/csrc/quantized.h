@@ -1,0 +1,198 @@
+// A panel of quantized weights, times some rows of input.
+//
+// A code less its zero is a small whole number, which every format holds exactly. So the products
+// are taken with those, and each piece of a group is scaled afterwards, in float32. A few rows
+// expand the codes in registers, and more share a piece expanded in the cache. The sums are the same.
+#pragma once
+
+#include "dense.h"
+
+namespace plimsoll {
+namespace {
+
+constexpr int kDirectRows = kAccumulators / 8;
+constexpr int kWordRowBytes = kPanel * sizeof(uint32_t);
+
+// The codes of one group, in a vector's worth of columns.
+template <class F, int Bits>
+class Codes {
+ public:
+  static constexpr int kPerWord = 32 / Bits;
+  static constexpr int kZeroBytes = Bits / 4;
+
+  Codes() = default;
+
+  INLINE explicit Codes(const char* zeros) {
+    if constexpr (kIsLookedUp) {
+      zeros_ = widen_bytes(zeros) * 0x01010101;
+    } else if constexpr (Bits == 4) {
+      zeros_ = widen_bytes(zeros) | kWhole;
+    } else {
+      zeros_ = __builtin_convertvector(load<Halves>(zeros), Words) | kWhole;
+    }
+  }
+
+  // The factors for the packed group of inputs that starts at a word's code number `index`.
+  INLINE typename F::Factor expand(Words words, int index) const {
+    if constexpr (F::kPack == 1) {
+      return centred(words, index);
+    } else if constexpr (!kIsLookedUp) {
+      const Words first = (Words)centred(words, index), second = (Words)centred(words, index + 1);
+      return (typename F::Factor)(first >> 16 | second);
+    } else {
+#if defined(__AVX512BF16__)
+      // The numbers from -16 to 15, by their lowest five bits, which is all that a look-up reads.
+      static constexpr uint16_t kNumbers[32] = {
+          0x0000, 0x3f80, 0x4000, 0x4040, 0x4080, 0x40a0, 0x40c0, 0x40e0, 0x4100, 0x4110, 0x4120,
+          0x4130, 0x4140, 0x4150, 0x4160, 0x4170, 0xc180, 0xc170, 0xc160, 0xc150, 0xc140, 0xc130,
+          0xc120, 0xc110, 0xc100, 0xc0e0, 0xc0c0, 0xc0a0, 0xc080, 0xc040, 0xc000, 0xbf80};
+      const Words nibbles = words >> index / 2 % 2 * 4 & 0x0f0f0f0f;
+      const Words bytes = (Words)_mm512_sub_epi8((__m512i)nibbles, (__m512i)zeros_);
+      const __m512i places = (__m512i)(bytes >> index / 4 * 8);
+      return (typename F::Factor)_mm512_permutexvar_epi16(places, load<__m512i>(kNumbers));
+#endif
+    }
+  }
+
+ private:
+  static constexpr bool kIsLookedUp = F::kPack == 2 && Bits == 4;
+  static constexpr uint32_t kWhole = 0x4b000000;  // 2^23, whose lowest bit counts 1
+
+  INLINE Floats centred(Words words, int index) const {
+    const Words code = words >> (index % 2 * 16 + index / 2 * Bits) & ((1 << Bits) - 1);
+    return (Floats)(code | kWhole) - (Floats)zeros_;
+  }
+
+  Words zeros_;
+};
+
+// Some of a group's depth.
+struct Piece {
+  const float* scales;
+  const char* zeros;
+  const char* words;
+  int depth;
+};
+
+template <class F, int Rows, int Vectors>
+INLINE void add_scaled(const Tile<F, Rows, Vectors>& tile, const float* scales, float* sums) {
+  UNROLL for (int v = 0; v < Vectors; ++v) {
+    const Floats scale = load(scales + v * kLanes);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      float* sum = sums + r * kPanel + v * kLanes;
+      store(sum, Float32::multiply_add(load(sum), tile.sums[r][v], scale));
+    }
+  }
+}
+
+template <class F, int Bits, int Rows>
+INLINE void multiply_codes(const Piece& piece, const typename F::Activation* input, int64_t stride,
+                           float* sums) {
+  using C = Codes<F, Bits>;
+  constexpr int kVectors = 4, kWidth = kVectors * kLanes;
+  for (int column = 0; column < kPanel; column += kWidth) {
+    C codes[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) {
+      codes[v] = C(piece.zeros + (column + v * kLanes) * C::kZeroBytes);
+    }
+    Tile<F, Rows, kVectors> tile;
+    tile.clear();
+    const char* at = piece.words + column * sizeof(uint32_t);
+    for (int i = 0; i < piece.depth; i += C::kPerWord, at += kWordRowBytes) {
+      Prefetcher{at + kStreamAhead, 0}.advance<kVectors * sizeof(Words) / 64>();
+      Words words[kVectors];
+      UNROLL for (int v = 0; v < kVectors; ++v) words[v] = load<Words>(at + v * sizeof(Words));
+      UNROLL for (int j = 0; j < C::kPerWord; j += F::kPack) {
+        tile.add_factors(input + i + j, stride,
+                         [&](int v) INLINE_LAMBDA { return codes[v].expand(words[v], j); });
+      }
+    }
+    add_scaled(tile, piece.scales + column, sums + column);
+  }
+}
+
+// Writes the piece as that of a dense panel.
+template <class F, int Bits>
+void expand_piece(const Piece& piece, typename F::Stored* expanded) {
+  using C = Codes<F, Bits>;
+  for (int column = 0; column < kPanel; column += kLanes) {
+    const C codes(piece.zeros + column * C::kZeroBytes);
+    const char* at = piece.words + column * sizeof(uint32_t);
+    typename F::Stored* to = expanded + column * F::kPack;
+    for (int i = 0, depth = piece.depth; i < depth; i += C::kPerWord, at += kWordRowBytes) {
+      const Words words = load<Words>(at);
+      UNROLL for (int j = 0; j < C::kPerWord; j += F::kPack) {
+        store(to + (i + j) * kPanel, codes.expand(words, j));
+      }
+    }
+  }
+}
+
+template <class F, int Rows>
+__attribute__((noinline)) void multiply_expanded(const Piece& piece,
+                                                 const typename F::Stored* expanded,
+                                                 const typename F::Activation* input,
+                                                 int64_t stride, float* sums, Prefetcher& ahead) {
+  constexpr int kVectors = tile_vectors(Rows);
+  for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+    Prefetcher prefetcher = ahead;
+    Tile<F, Rows, kVectors> tile;
+    tile.clear();
+    const typename F::Stored* weights = expanded + column * F::kPack;
+    for (int i = 0, depth = piece.depth; i < depth; i += F::kPack, weights += kGroupElements<F>) {
+      prefetcher.advance<F::kPack>();
+      tile.add(input + i, stride,
+               [&](int v) INLINE_LAMBDA { return weights + v * kLanes * F::kPack; });
+    }
+    add_scaled(tile, piece.scales + column, sums + column);
+  }
+  ahead.next += ahead.stride * (piece.depth / F::kPack);
+}
+
+// Calls body(piece, its first input).
+template <class F, int Bits, class Body>
+INLINE void for_each_piece(const Weights& weights, int panel, const Body& body) {
+  constexpr int kPieceDepth = kPieceBytes / kGroupBytes<F> * F::kPack;
+  constexpr int kScaleBytes = kPanel * sizeof(float), kInputBytes = kPanel * Bits / 8;
+  constexpr int kHeaderBytes = kScaleBytes + kPanel * Codes<F, Bits>::kZeroBytes;
+  const int64_t panel_bytes = weights.group_count * kHeaderBytes + weights.depth * kInputBytes;
+  const char* at = static_cast<const char*>(weights.panels) + panel * panel_bytes;
+  for (int group = 0, first = 0; group < weights.group_count; ++group) {
+    Prefetcher{at + kStreamAhead, 0}.advance<kHeaderBytes / 64>();
+    Piece piece{reinterpret_cast<const float*>(at), at + kScaleBytes, nullptr, 0};
+    at += kHeaderBytes;
+    for (const int end = first + weights.group_depths[group]; first < end; first += piece.depth) {
+      piece.words = at;
+      piece.depth = min(kPieceDepth, end - first);
+      body(piece, first);
+      at += piece.depth * kInputBytes;
+    }
+  }
+}
+
+// Leaves a row of kPanel in `sums` for each row of input.
+template <class F, int Bits>
+void multiply_quantized(const Weights& weights, int panel, const typename F::Activation* input,
+                        int64_t stride, int rows, float* sums) {
+  for (int i = 0; i < rows * kPanel; i += kLanes) store(sums + i, Floats{});
+  if (rows <= kDirectRows) {
+    return with_constant<kDirectRows>(rows, [&](auto height) {
+      for_each_piece<F, Bits>(weights, panel, [&](const Piece& piece, int first) INLINE_LAMBDA {
+        multiply_codes<F, Bits, decltype(height)::value>(piece, input + first, stride, sums);
+      });
+    });
+  }
+  alignas(64) typename F::Stored expanded[kPieceBytes / sizeof(typename F::Stored)];
+  const int share = ceil_div(kPanel * F::kPack * Bits / 8, ceil_div(rows, kMaxTileRows));
+  for_each_piece<F, Bits>(weights, panel, [&](const Piece& piece, int first) {
+    expand_piece<F, Bits>(piece, expanded);
+    Prefetcher ahead{piece.words + max(kStreamAhead, piece.depth * kPanel * Bits / 8), share};
+    for_each_tile(rows, [&](auto height, int row) {
+      multiply_expanded<F, decltype(height)::value>(piece, expanded, input + row * stride + first,
+                                                    stride, sums + row * kPanel, ahead);
+    });
+  });
+}
+
+}  // namespace
+}  // namespace plimsoll
