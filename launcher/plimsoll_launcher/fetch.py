@@ -3,11 +3,8 @@
 The memory that those libraries take is given back before any weights are loaded.
 """
 
-import logging
 import os
 import sys
-import time
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -17,9 +14,8 @@ from plimsoll_launcher.fetched import Described, FetchConfig, Fetched
 from plimsoll_proto.control import run_child
 from plimsoll_proto.errors import StartError, describe
 from plimsoll_router.config import TextConfig
-from plimsoll_shard.models.architecture import read_architecture, read_json
-
-log = logging.getLogger("plimsoll_launcher.fetch")
+from plimsoll_shard.models.architecture import read_architecture
+from plimsoll_shard.weights.config_file import read_json
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -28,18 +24,14 @@ def fetch(config: FetchConfig, launcher: Connection) -> None:
     if not config.shows_progress:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     source = config.source
-    folder = source.locate(hub.SMALL_FILES + ["*.py"] * config.options.trusts_remote_code)
+    folder = source.locate_config(hub.TEXT_FILES)
     sha = None if source.is_local else folder.name
-    launcher.send(Described(folder, sha, read_architecture(folder)))
+    launcher.send(Described(folder, sha, read_architecture(folder, config.options)))
     launcher.recv()  # the launcher has found that the model can be served
 
     text = resolve_text(folder, config)
-    missing = [name for name in hub.weight_files(folder) if not (folder / name).exists()]
-    if missing and sha and config.needs_weights:
-        log.info(f"Downloading the weights of {source.model_id}")
-        began = time.monotonic()
-        replace(source, revision=sha).locate(missing)
-        log.info(f"Downloaded in {time.monotonic() - began:.0f} s")
+    if config.needs_weights:
+        source.download_weights(folder, config.options.allows_pickles)
     launcher.send(Fetched(text))
 
 

@@ -1,15 +1,22 @@
 """Finding a model's files: in a folder, in the cache, or on the Hugging Face Hub."""
 
-from dataclasses import dataclass, field
+import logging
+import os
+import time
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.models.architecture import read_json
+from plimsoll_shard.weights.files import INDEX_FILES, layouts, weight_files
+from plimsoll_shard.weights.formats import SIDE_FILES
 
-CONFIG_FILES = ["config.json"]
-_TEXT_FILES = [
+log = logging.getLogger(__name__)
+
+_MOUNT_SECONDS = 30
+_CONFIG_FILES = ["config.json", *SIDE_FILES]
+TEXT_FILES = [
     "generation_config.json",
     "tokenizer*",
     "special_tokens_map.json",
@@ -19,15 +26,6 @@ _TEXT_FILES = [
     "chat_template.*",
     "additional_chat_templates/*.jinja",
 ]
-_INDEX = "model.safetensors.index.json"
-SMALL_FILES = [*CONFIG_FILES, *_TEXT_FILES, _INDEX]
-
-
-def weight_files(folder: Path) -> list[str]:
-    """Only those that the index names: some repositories hold a second copy in another layout."""
-    if not (folder / _INDEX).exists():
-        return ["model.safetensors"]
-    return sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
 
 
 @dataclass(frozen=True)
@@ -36,24 +34,63 @@ class Source:
     revision: str | None
     cache: Path | None
     token: str | None = field(repr=False)
+    trusts_remote_code: bool
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
         return cls(
-            settings.model_id, settings.revision, settings.huggingface_hub_cache, settings.hub_token
+            settings.model_id,
+            settings.revision,
+            settings.huggingface_hub_cache,
+            settings.hub_token,
+            settings.trust_remote_code,
         )
 
     @property
     def is_local(self) -> bool:
-        return Path(self.model_id).expanduser().is_dir()
+        # Unlike Path's, this is false for a link into a process that may not be looked at yet.
+        return os.path.isdir(Path(self.model_id).expanduser())  # noqa: PTH112
 
-    def locate(self, files: list[str]) -> Path:
+    def locate_config(self, others: list[str] | None = None) -> Path:
+        code = ["*.py"] * self.trusts_remote_code
+        return self._locate([*_CONFIG_FILES, *INDEX_FILES, *code, *(others or [])])
+
+    def download_weights(self, folder: Path, allows_pickles: bool) -> None:
+        """Into the folder that `locate_config` gave, and so of the same commit."""
+
+        def has(names: list[str]) -> bool:
+            return all((folder / name).exists() for name in names)
+
+        if not (self.is_local or any(map(has, layouts(folder, allows_pickles)))):
+            log.info(f"Downloading the weights of {self.model_id}")
+            began = time.monotonic()
+            for names in layouts(folder, allows_pickles):
+                replace(self, revision=folder.name)._locate(names)
+                if has(names):
+                    log.info(f"Downloaded in {time.monotonic() - began:.0f} s")
+                    break
+        weight_files(folder, allows_pickles)  # which says what is missing
+
+    def _wait_for_folder(self) -> None:
+        """KServe's modelcar links the folder in from a container that may start after this one."""
+        path = Path(self.model_id).expanduser()
+        if "KUBERNETES_SERVICE_HOST" in os.environ or os.path.islink(path):  # noqa: PTH114
+            log.info(f"Waiting up to {_MOUNT_SECONDS} s for {path} to appear")
+            deadline = time.monotonic() + _MOUNT_SECONDS
+            while not self.is_local and time.monotonic() < deadline:
+                time.sleep(0.1)
+        if not self.is_local:
+            raise StartError(f"--model-id is {self.model_id!r}, but there is no such folder.")
+
+    def _locate(self, files: list[str]) -> Path:
         """The model's folder, with those of `files` in it that the model has."""
         model_id = self.model_id
+        is_path = model_id.startswith(("/", ".", "~")) or model_id.count("/") > 1
+        if is_path and not self.is_local:
+            self._wait_for_folder()
         if self.is_local:
+            # Links are left as they are: through /proc/PID/root, their text leads elsewhere.
             return Path(model_id).expanduser().absolute()
-        if model_id.startswith(("/", ".", "~")) or model_id.count("/") > 1:
-            raise StartError(f"--model-id is {model_id!r}, but there is no such folder.")
 
         # This takes a while to import, and is not needed for a folder.
         from huggingface_hub import errors, snapshot_download

@@ -51,7 +51,7 @@ def make_plan(settings: Settings) -> Plan:
         raise StartError("Give each GPU's memory, as in --memory-limit 24GiB.")
     else:
         limit = Host().memory_limit(None, ours=0)
-    model = read_architecture(hub.Source.of(settings).locate(hub.CONFIG_FILES))
+    model = read_architecture(hub.Source.of(settings).locate_config(), settings.model_options)
     demand = sizing.resolve_demand(settings, model)
     least_blocks = ceil_div(demand.shortest_context, BLOCK_TOKENS)
 

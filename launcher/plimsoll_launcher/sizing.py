@@ -21,6 +21,10 @@ _SHORTEST_CONTEXT = 256
 _SHARD_BYTES = 160 * MIB
 _LIBRARY_BYTES = 85 * MIB
 _STEP_BYTES = 12 * MIB
+_GROUP_BYTES = 8  # a scale and a zero point
+# transformers' code, and how many results of one size its layers hold at a time.
+_FALLBACK_BYTES = 130 * MIB
+_FALLBACK_COPIES = 4
 # The launcher and the router, and the tokenizer in it.
 _ROUTER_BYTES = 105 * MIB
 _TOKENIZER_BYTES_PER_TOKEN = 600
@@ -75,7 +79,7 @@ def estimate(
     )
     logits = 4 * LOGIT_ROWS * model.vocab_size * (2 if shard_count == 1 else 4)
     terms = {
-        "weights": combine(_parameters(model, own) * item for own in ranks),
+        "weights": combine(_weight_bytes(model, own, item) for own in ranks),
         "scratch": logits + combine(_step_bytes(model, own, demand, item) for own in ranks),
     }
     if on_gpu:
@@ -84,6 +88,8 @@ def estimate(
         terms["runtime"] = _CUDA_CONTEXT_BYTES
         return Budget(limit, terms, block)
     terms["runtime"] = _LIBRARY_BYTES + shard_count * _SHARD_BYTES
+    if model.fallback:
+        terms["runtime"] += _FALLBACK_BYTES
     terms["router"] = _ROUTER_BYTES + model.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
     if not settings.disable_grammar_support:
         terms["router"] += _GRAMMAR_PROCESS_BYTES + model.vocab_size * _GRAMMAR_BYTES_PER_TOKEN
@@ -92,17 +98,42 @@ def estimate(
     return Budget(limit, terms, block + byte_budget.LEDGER_BYTES_PER_BLOCK)
 
 
-def _parameters(model: Architecture, own: Partition) -> int:
-    attention = 2 * (len(own.query_heads) + len(own.kv_heads)) * model.head_size
-    layer = attention + 3 * len(own.intermediate)
-    vocabulary = len(own.vocabulary) * (1 if model.tied_embeddings else 2)
-    return (model.layers * layer + vocabulary) * model.hidden_size
+def _weight_bytes(model: Architecture, own: Partition, item: int) -> int:
+    if model.fallback:
+        return model.fallback.parameters * item
+    hidden, quantized = model.hidden_size, model.quantized
+
+    def matrix(rows: int, columns: int, all_columns: int) -> int:
+        if not quantized:
+            return rows * columns * item
+        # With activation order, a slice has a few columns of every group.
+        spread = all_columns if quantized.is_reordered else columns
+        groups = ceil_div(spread, quantized.group_size or spread)
+        return rows * (columns * quantized.bits // 8 + groups * _GROUP_BYTES)
+
+    def mlp(width: int, whole: int) -> int:
+        return matrix(2 * width, hidden, hidden) + matrix(hidden, width, whole)
+
+    queries, keys = (len(heads) * model.head_size for heads in (own.query_heads, own.kv_heads))
+    attention = matrix(queries + 2 * keys, hidden, hidden)
+    attention += matrix(hidden, queries, model.query_heads * model.head_size)
+    dense = mlp(len(own.intermediate), model.intermediate_size)
+    total = model.layers * (attention + dense)
+    if mixture := model.mixture:
+        expert = mlp(len(own.expert_intermediate), mixture.intermediate_size) + hidden * item
+        total += len(mixture.layers) * (mixture.experts * expert - dense)
+    return total + len(own.vocabulary) * (1 if model.tied_embeddings else 2) * hidden * item
 
 
 def _step_bytes(model: Architecture, own: Partition, demand: Demand, item: int) -> int:
     queries, keys = (len(heads) * model.head_size for heads in (own.query_heads, own.kv_heads))
     in_float32 = model.hidden_size + queries + 2 * keys
     activations = model.hidden_size + queries + len(own.intermediate)
+    if model.mixture:
+        in_float32 += model.mixture.per_token * model.hidden_size
+        activations += model.mixture.per_token * len(own.expert_intermediate)
+    if model.fallback:
+        activations *= _FALLBACK_COPIES
     tables = 4 * demand.batch_size * ceil_div(demand.longest_context, BLOCK_TOKENS)
     return _STEP_BYTES + tables + demand.step_tokens * (4 * in_float32 + item * activations)
 

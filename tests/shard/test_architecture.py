@@ -13,7 +13,6 @@ from tests.support.checkpoints import edit_json
 @pytest.mark.parametrize(
     ("changes", "complaint"),
     [
-        ({"model_type": "mamba"}, 'model_type to "mamba".*Supported: "llama"'),
         ({"model_type": ...}, "has no model_type"),
         ({"hidden_act": "gelu"}, 'hidden_act to "gelu"'),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),

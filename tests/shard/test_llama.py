@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.ops.cpu import _kernels
-from tests.support.checkpoints import VOCAB_SIZE, edit_json, save_tiny_llama
+from tests.support.checkpoints import VOCAB_SIZE, edit_json, edit_tensors, save_tiny_llama
 from tests.support.local_shard import LocalShard, logprob_error, work
 from tests.support.oracle import TOLERANCE, Oracle, random_prompt
 
@@ -57,12 +57,6 @@ def test_every_variant(tmp_path, changes):
 @pytest.fixture
 def copy(tiny_model, tmp_path):
     return shutil.copytree(tiny_model, tmp_path / "model")
-
-
-def edit_tensors(folder, changes):
-    tensors = load_file(folder / "model.safetensors") | changes
-    kept = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    save_file(kept, folder / "model.safetensors", {"format": "pt"})
 
 
 def test_the_layout_of_transformers_4_with_its_leftover_buffers(copy):

@@ -3,8 +3,9 @@
 import json
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 500
@@ -24,6 +25,10 @@ CORPUS = [
     "Grain, timber, coal and iron ore were weighed before they went into the hold.",
     "Größe, déjà vu, 船の線, линия, 🚢 and 1234567890 are here too.\n\n    Indented text follows.",
 ] * 3
+_SMALL_EXPERTS = {
+    "mixtral": {"num_local_experts": 5},
+    "qwen3_moe": {"num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 27},
+}
 
 
 def byte_level_tokenizer():
@@ -81,7 +86,11 @@ def save_tokenizer(folder, tokenizer, chat_template=CHAT_TEMPLATE):
     ).save_pretrained(folder)
 
 
-def save_tiny_llama(folder, max_shard_size="1GB", **changes):
+def save_tiny_llama(folder, **changes):
+    return save_tiny(folder, "llama", **changes)
+
+
+def save_tiny(folder, model_type, max_shard_size="1GB", save_original_format=True, **changes):
     """The default's heads are those of SmolLM2-135M, and its other sizes divide by nothing."""
     settings = {
         "vocab_size": VOCAB_SIZE,
@@ -96,13 +105,16 @@ def save_tiny_llama(folder, max_shard_size="1GB", **changes):
         # At transformers' default, a model is so close to linear that mistakes do not show.
         "initializer_range": 0.2,
     }
+    settings |= _SMALL_EXPERTS.get(model_type, {}) | changes
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(LlamaConfig(**settings | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.dim() == 1:
                 parameter.normal_(1 if "norm" in name else 0, 0.2)
-    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    model.save_pretrained(
+        folder, max_shard_size=max_shard_size, save_original_format=save_original_format
+    )
     save_tokenizer(folder, byte_level_tokenizer())
     return folder
 
@@ -111,3 +123,10 @@ def edit_json(path, **changes):
     """A value of ... removes the key."""
     edited = json.loads(path.read_text()) | changes
     path.write_text(json.dumps({key: value for key, value in edited.items() if value is not ...}))
+
+
+def edit_tensors(folder, changes):
+    """A value of None removes the tensor."""
+    tensors = load_file(folder / "model.safetensors") | changes
+    kept = {name: tensor for name, tensor in tensors.items() if tensor is not None}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})

@@ -16,14 +16,16 @@ from plimsoll_shard.shard import Shard
 from tests.support.oracle import Oracle
 
 
-def shard_config(folder, dtype="float32", kernels="auto", step_tokens=48, context=512):
+def shard_config(
+    folder, dtype="float32", kernels="auto", step_tokens=48, context=512, architecture=None
+):
     return ShardConfig(
         rank=0,
         shard_count=1,
         socket=Path(),
         rendezvous="",
         folder=Path(folder),
-        architecture=read_architecture(Path(folder)),
+        architecture=architecture or read_architecture(Path(folder)),
         dtype=dtype,
         kernels=kernels,
         threads=2,

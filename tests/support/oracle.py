@@ -16,8 +16,9 @@ def random_prompt(length, vocab_size, seed=0):
 
 
 class Oracle:
-    def __init__(self, model, dtype=torch.float32):
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    def __init__(self, model, dtype=torch.float32, **options):
+        options |= {"dtype": dtype, "experts_implementation": "eager"}  # which takes odd sizes
+        self.model = AutoModelForCausalLM.from_pretrained(model, **options)
         self.model.generation_config.eos_token_id = None
         self.tokenizer = AutoTokenizer.from_pretrained(model)
         self._generate = cache(self._generate)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from plimsoll_shard.group import Group
 from plimsoll_shard.models.architecture import Architecture
-from plimsoll_shard.models.llama import Llama
+from plimsoll_shard.models.decoder import Decoder
 from plimsoll_shard.models.model import Model
 from plimsoll_shard.models.parallel import Layers
 from plimsoll_shard.ops.backend import Backend
@@ -12,7 +12,7 @@ from plimsoll_shard.weights.checkpoint import Checkpoint
 
 
 def load_model(folder: Path, architecture: Architecture, backend: Backend, group: Group) -> Model:
-    checkpoint = Checkpoint(folder)
-    model = Llama(Layers(architecture, checkpoint, backend, group))
+    checkpoint = Checkpoint(folder, architecture.options.allows_pickles)
+    model = Decoder(Layers(architecture, checkpoint, backend, group))
     checkpoint.check_all_used()
     return model

@@ -11,6 +11,7 @@ class Partition:
     query_heads: range
     kv_heads: range
     intermediate: range
+    expert_intermediate: range  # of every expert
     vocabulary: range
 
 
@@ -22,10 +23,17 @@ def share(items: range, parts: int, index: int) -> range:
 
 
 def max_shards(model: Architecture) -> int:
-    return min(model.query_heads, model.intermediate_size, model.vocab_size)
+    if model.fallback:
+        return 1
+    widths = [model.mixture.intermediate_size] if model.mixture else []
+    return min(model.query_heads, model.intermediate_size, model.vocab_size, *widths)
 
 
 def partition(model: Architecture, shard_count: int, rank: int) -> Partition:
+    if model.fallback and shard_count > 1:
+        raise StartError(
+            f"{model.model_type} models run through transformers, on one shard. Use --num-shard 1."
+        )
     if shard_count > max_shards(model):
         raise StartError(
             f"--num-shard is {shard_count}, but a model with {model.query_heads} attention heads "
@@ -41,9 +49,11 @@ def partition(model: Architecture, shard_count: int, rank: int) -> Partition:
         head, team = next((i, team) for i, team in enumerate(teams) if rank in team)
         kv_heads = range(head, head + 1)
         query_heads = share(range(head * group, (head + 1) * group), len(team), team.index(rank))
+    expert_size = model.mixture.intermediate_size if model.mixture else 0
     return Partition(
         query_heads=query_heads,
         kv_heads=kv_heads,
         intermediate=share(range(model.intermediate_size), shard_count, rank),
+        expert_intermediate=share(range(expert_size), shard_count, rank),
         vocabulary=share(range(model.vocab_size), shard_count, rank),
     )

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from plimsoll_shard.models.architecture import Rope
+from plimsoll_shard.models.rope import Rope
 
 
 class Rotary:
@@ -17,12 +17,16 @@ class Rotary:
             frequencies /= rope.scaling["factor"]
         elif rope.kind == "llama3":
             frequencies = _slow_the_long_waves(frequencies, rope.scaling)
+        elif rope.kind == "yarn":
+            frequencies = _yarn(frequencies, rope)
+        self._gain = rope.scaling.get("attention_factor", 1)
         self._frequencies = frequencies.to(device)
 
     def __call__(self, positions: Tensor) -> Tensor:
         """A row for each position: the cosines, then the sines."""
         angles = positions[:, None] * self._frequencies
-        return torch.cat((angles.cos(), angles.sin()), dim=1)
+        rotation = torch.cat((angles.cos(), angles.sin()), dim=1)
+        return rotation if self._gain == 1 else rotation.mul_(self._gain)
 
 
 def _slow_the_long_waves(frequencies: Tensor, scaling: dict[str, float]) -> Tensor:
@@ -30,3 +34,18 @@ def _slow_the_long_waves(frequencies: Tensor, scaling: dict[str, float]) -> Tens
     low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
     unchanged = ((turns - low) / (high - low)).clamp(0, 1)
     return torch.lerp(frequencies / scaling["factor"], frequencies, unchanged)
+
+
+def _yarn(frequencies: Tensor, rope: Rope) -> Tensor:
+    """The same idea, with a ramp that is straight in a wave's index and not in its turns."""
+    scaling, waves = rope.scaling, len(frequencies)
+    context = scaling["original_max_position_embeddings"]
+    low, high = (
+        waves * math.log(context / (2 * math.pi * scaling[turns]), rope.theta)
+        for turns in ("beta_fast", "beta_slow")
+    )
+    if scaling["truncate"]:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * waves - 1)
+    slowed = ((torch.arange(waves) - low) / (high - low or 1e-3)).clamp(0, 1)
+    return torch.lerp(frequencies, frequencies / scaling["factor"], slowed)

@@ -101,10 +101,14 @@ class _Experts:
 class ReferenceBackend:
     name = "reference"
     is_capturable = False
+    sums_across_ranks = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = self.qkv_dtype = dtype
         self.device = device
+
+    def settle(self) -> None:
+        """Nothing is put off."""
 
     def block_elements(self, head_size: int) -> int:
         return 2 * BLOCK_TOKENS * head_size

@@ -1,103 +1,77 @@
-"""Safetensors files, loaded strictly: each tensor is used as expected, or the start fails."""
+"""A checkpoint's tensors, loaded strictly: each is used as expected, or the start fails."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
 
-import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.models.architecture import read_json
-from plimsoll_shard.weights.matrix import Matrix
+from plimsoll_shard.weights.files import weight_files
+from plimsoll_shard.weights.stored import Stored, list_tensors
 
-_FLOATS = ("BF16", "F16", "F32")
-# Older versions of transformers saved this buffer, which follows from the configuration.
-_LEFTOVER = ".rotary_emb.inv_freq"
+FLOATS = ("BF16", "F16", "F32")
+# Older tools saved these, which all follow from the configuration.
+_LEFTOVERS = (
+    ".inv_freq",
+    ".cos_cached",
+    ".sin_cached",
+    ".masked_bias",
+    ".causal_mask",
+    "gptq_bits",
+    "gptq_groupsize",
+)
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, allows_pickles: bool) -> None:
         self._folder = folder
-        self._files: dict[str, Path] = {}
         self._used: set[str] = set()
-        for path in _weight_files(folder):
-            with _open(path) as file:
-                self._files |= dict.fromkeys(file.keys(), path)
+        self.tensors = {
+            name: stored
+            for path in weight_files(folder, allows_pickles)
+            for name, stored in list_tensors(path).items()
+            if not _is_leftover(name, stored)
+        }
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self.tensors
+
+    def claim(self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = FLOATS) -> Stored:
+        if name not in self.tensors:
+            raise self.missing(name)
+        stored = self.tensors[name]
+        if stored.shape != shape:
+            raise StartError(
+                f"{name} has the shape {stored.shape}, but config.json implies {shape}. "
+                "Check that both are of one model."
+            )
+        if stored.dtype not in dtypes:
+            raise StartError(f"{name} is stored as {stored.dtype}. Supported: {', '.join(dtypes)}.")
+        self._used.add(name)
+        return stored
 
     def vector(self, name: str, size: int) -> Tensor:
-        with _open(self._claim(name, (size,))) as file:
-            vector: Tensor = file.get_tensor(name).to(torch.float32, copy=True)
-        return vector
-
-    def reader(
-        self, name: str, shape: tuple[int, int], rows: range, columns: range
-    ) -> Callable[[int, int], Tensor]:
-        """A function that reads rows of the given part of a matrix, and nothing of the rest."""
-        path = self._claim(name, shape)
-
-        def read(start: int, stop: int) -> Tensor:
-            # Opened each time, because the pages of a mapped file count as ours until it closes.
-            with _open(path) as file:
-                piece: Tensor = file.get_slice(name)[
-                    rows.start + start : rows.start + stop, columns.start : columns.stop
-                ].clone()
-            return piece
-
-        return read
-
-    def same(self, first: str, second: str, shape: tuple[int, int]) -> bool:
-        rows, columns = shape
-        one, other = (
-            Matrix(rows, columns, self.reader(name, shape, range(rows), range(columns))).pieces()
-            for name in (first, second)
-        )
-        return all(torch.equal(a, b) for (_, a), (_, b) in zip(one, other, strict=True))
+        return self.claim(name, (size,))[...].float()
 
     def check_all_used(self) -> None:
-        unused = sorted(n for n in self._files.keys() - self._used if not n.endswith(_LEFTOVER))
-        if unused:
-            more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
-            raise StartError(
-                f"The checkpoint holds {', '.join(unused[:3])}{more}, which the model that "
-                "config.json describes has no place for."
-            )
+        if unused := self.tensors.keys() - self._used:
+            raise self.unknown(unused)
 
-    def _claim(self, name: str, shape: tuple[int, ...]) -> Path:
-        if name not in self._files:
-            raise StartError(f"The checkpoint in {self._folder} has no tensor {name}.")
-        with _open(self._files[name]) as file:
-            stored = file.get_slice(name)
-            found, dtype = tuple(stored.get_shape()), stored.get_dtype()
-        if found != shape:
-            raise StartError(f"{name} has the shape {found}, but config.json implies {shape}.")
-        if dtype not in _FLOATS:
-            raise StartError(f"{name} is stored as {dtype}. Supported: {', '.join(_FLOATS)}.")
-        self._used.add(name)
-        return self._files[name]
+    def missing(self, name: str) -> StartError:
+        return StartError(
+            f"The checkpoint in {self._folder} has no tensor {name}. "
+            "Check that it is complete, and of the model that config.json describes."
+        )
+
+    def unknown(self, names: Iterable[str]) -> StartError:
+        unused = sorted(names)
+        more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
+        return StartError(
+            f"The checkpoint holds {', '.join(unused[:3])}{more}, which the model that "
+            "config.json describes has no place for. Check that both are of one model."
+        )
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if index.exists():
-        names = set(read_json(index).get("weight_map", {}).values())
-        return [folder / name for name in sorted(names)]
-    raise StartError(
-        f"{folder} has neither {single.name} nor {index.name}. Plimsoll loads only safetensors."
-    )
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except (SafetensorError, OSError) as error:
-        raise StartError(f"{path} cannot be read ({error}). Download it again.") from None
+def _is_leftover(name: str, stored: Stored) -> bool:
+    is_mask = name.endswith(("attn.bias", "attention.bias")) and len(stored.shape) == 4
+    return is_mask or name.endswith(_LEFTOVERS)

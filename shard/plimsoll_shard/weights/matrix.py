@@ -1,12 +1,25 @@
 """A weight matrix that is read a few rows at a time, so that loading needs little spare memory."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 PIECE_ELEMENTS = 2**20
+
+
+class Part(NamedTuple):
+    """What one rank takes of a stored matrix."""
+
+    shape: tuple[int, int]  # of all of it
+    rows: range
+    columns: range
+
+
+def as_slice(items: range) -> slice:
+    return slice(items.start, items.stop)
 
 
 @dataclass(frozen=True)
@@ -50,16 +63,46 @@ class Matrix:
         for start in range(0, self.rows, height):
             yield start, self.read(start, min(start + height, self.rows))
 
+    def in_floats(self) -> "Matrix":
+        if (how := self.quantization) is None:
+            return self
+
+        def read(start: int, stop: int) -> Tensor:
+            scales, zeros = how.read(start, stop)
+            return (self.read(start, stop) - zeros[:, how.groups]) * scales[:, how.groups]
+
+        return replace(self, read=read, quantization=None)
+
+    def is_grouped_like(self, other: "Matrix") -> bool:
+        ours, theirs = self.quantization, other.quantization
+        if ours is None or theirs is None:
+            return ours is theirs
+        return ours.bits == theirs.bits and torch.equal(ours.groups, theirs.groups)
+
 
 def stack(parts: Sequence[Matrix]) -> Matrix:
-    def read(start: int, stop: int) -> Tensor:
-        pieces = []
-        for part in parts:
-            if start < part.rows and stop > 0:
-                pieces.append(part.read(max(start, 0), min(stop, part.rows)))
-            start, stop = start - part.rows, stop - part.rows
-        return torch.cat(pieces)
+    """One above the other. They must be grouped alike."""
 
+    def overlaps(start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        for index, part in enumerate(parts):
+            if start < part.rows and stop > 0:
+                yield index, max(start, 0), min(stop, part.rows)
+            start, stop = start - part.rows, stop - part.rows
+
+    def read(start: int, stop: int) -> Tensor:
+        return torch.cat([parts[index].read(*rows) for index, *rows in overlaps(start, stop)])
+
+    def read_groups(start: int, stop: int) -> tuple[Tensor, Tensor]:
+        pieces = [hows[index].read(*rows) for index, *rows in overlaps(start, stop)]
+        scales, zeros = zip(*pieces, strict=True)
+        return torch.cat(scales), torch.cat(zeros)
+
+    hows = [part.quantization for part in parts if part.quantization]
     biases = [part.bias for part in parts if part.bias is not None]
-    rows = sum(part.rows for part in parts)
-    return Matrix(rows, parts[0].columns, read, torch.cat(biases) if biases else None)
+    return Matrix(
+        sum(part.rows for part in parts),
+        parts[0].columns,
+        read,
+        torch.cat(biases) if biases else None,
+        replace(hows[0], read=read_groups) if hows else None,
+    )

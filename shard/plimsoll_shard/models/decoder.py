@@ -1,4 +1,4 @@
-"""The Llama decoder, written as it would be for one device."""
+"""The decoder that all the families share, written as it would be for one device."""
 
 from torch import Tensor
 
@@ -6,31 +6,42 @@ from plimsoll_shard.models.parallel import Layers
 from plimsoll_shard.ops.backend import Batch
 
 
-class LlamaLayer:
+class _Mlp:
     def __init__(self, layers: Layers, name: str) -> None:
+        self.gate_up = layers.gate_up(f"{name}.gate_proj", f"{name}.up_proj")
+        self.down = layers.down(f"{name}.down_proj")
+
+    def add_to(self, residual: Tensor, activations: Tensor, is_crowded: bool) -> None:
+        self.down.add_to(residual, self.gate_up(activations))
+
+
+class _Layer:
+    def __init__(self, layers: Layers, index: int) -> None:
+        model, name = layers.model, f"model.layers.{index}"
         self.attention_norm = layers.norm(f"{name}.input_layernorm")
-        self.qkv = layers.qkv(*(f"{name}.self_attn.{part}_proj" for part in "qkv"))
-        self.attention = layers.attention()
+        self.qkv = layers.qkv(f"{name}.self_attn")
+        self.attention = layers.attention(f"{name}.self_attn", model.windows[index])
         self.attention_output = layers.attention_output(f"{name}.self_attn.o_proj")
         self.mlp_norm = layers.norm(f"{name}.post_attention_layernorm")
-        self.gate_up = layers.gate_up(f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj")
-        self.down = layers.down(f"{name}.mlp.down_proj")
+        self.mlp = (
+            layers.experts(name, model.mixture)
+            if model.mixture and index in model.mixture.layers
+            else _Mlp(layers, f"{name}.mlp")
+        )
 
     def __call__(self, residual: Tensor, batch: Batch, cache: Tensor) -> None:
         qkv = self.qkv(self.attention_norm(residual))
         self.attention_output.add_to(residual, self.attention(qkv, batch, cache))
-        self.down.add_to(residual, self.gate_up(self.mlp_norm(residual)))
+        self.mlp.add_to(residual, self.mlp_norm(residual), batch.crowds_experts)
 
 
-class Llama:
+class Decoder:
     is_capturable = True
 
     def __init__(self, layers: Layers) -> None:
         self.rotary = layers.rotary()
         self.embedding, self.head = layers.vocabulary("model.embed_tokens", "lm_head")
-        self.layers = [
-            LlamaLayer(layers, f"model.layers.{index}") for index in range(layers.model.layers)
-        ]
+        self.layers = [_Layer(layers, index) for index in range(layers.model.layers)]
         self.norm = layers.norm("model.norm")
 
     def __call__(self, token_ids: Tensor, batch: Batch, caches: list[Tensor]) -> Tensor:

@@ -1,0 +1,63 @@
+"""The rotary settings, and the context that they allow. This does not load torch."""
+
+import math
+from dataclasses import dataclass, field
+
+from plimsoll_proto.errors import StartError
+from plimsoll_shard.weights.config_file import Config
+
+_ORIGINAL = "original_max_position_embeddings"
+_KEYS = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor", _ORIGINAL),
+    "yarn": ("factor", _ORIGINAL, "beta_fast", "beta_slow"),
+}
+
+
+@dataclass(frozen=True)
+class Rope:
+    theta: float
+    kind: str = "default"
+    scaling: dict[str, float] = field(default_factory=dict)
+
+
+def read_rope(config: Config, kind: str | None, factor: float | None) -> tuple[Rope, int]:
+    """Also return the longest context. `kind` and `factor` are the user's, and win."""
+    positions = config.count("max_position_embeddings", 2048)
+    # transformers 5 gathers the rotary settings in one place; before, they were in two.
+    own = config.section("rope_scaling") or config.section("rope_parameters")
+    defaults = {_ORIGINAL: positions, "beta_fast": 32, "beta_slow": 1}
+    settings = Config(defaults | config | own)
+    settings.allow("partial_rotary_factor", (1,))
+    settings.allow("rope_interleaved", (False,))
+    theta, original = settings.number("rope_theta", 10_000), settings.count(_ORIGINAL)
+
+    if kind or factor:
+        kind, factor = kind or "linear", factor or 1
+        settings = Config(defaults | {_ORIGINAL: original, "factor": factor})
+        positions = int(original * factor)
+    else:
+        kind = str(settings.get("rope_type") or settings.get("type") or "default")
+    if kind not in _KEYS:
+        raise StartError(
+            f"config.json asks for the rotary type {kind!r}, which Plimsoll does not implement. "
+            f"Supported: {', '.join(_KEYS)}. --rope-factor 1 serves the model without scaling."
+        )
+    if kind == "yarn":
+        settings.setdefault("factor", positions / original)
+    scaling = {key: settings.number(key) for key in _KEYS[kind]}
+    if kind == "yarn":
+        scaling["attention_factor"] = settings.number("attention_factor", _yarn_gain(settings))
+        scaling["truncate"] = settings.switch("truncate", True)
+        # Qwen's instructions add YaRN, and leave max_position_embeddings as it was.
+        positions = max(positions, int(original * scaling["factor"]))
+    return Rope(theta, kind, scaling), positions
+
+
+def _yarn_gain(settings: Config) -> float:
+    growth = 0.1 * math.log(max(settings.number("factor"), 1))
+    if settings.get("mscale") and settings.get("mscale_all_dim"):
+        above, below = settings.number("mscale"), settings.number("mscale_all_dim")
+        return (1 + above * growth) / (1 + below * growth)
+    return 1 + growth

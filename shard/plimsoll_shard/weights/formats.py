@@ -1,0 +1,86 @@
+"""Which quantized format a checkpoint is in, or is to be put in. This does not load torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from plimsoll_proto.errors import StartError
+from plimsoll_shard.weights.config_file import Config, read_json
+
+# Where the makers' tools left their settings, before config.json had a place for them.
+SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+_TGI_NAMES = {"marlin": "gptq", "eetq": "int8"}
+_AWQ_NAMES = {"w_bit": "bits", "q_group_size": "group_size"}
+
+
+@dataclass(frozen=True)
+class QuantizedFormat:
+    name: str  # gptq, awq, or int8, which is made at load
+    bits: int
+    group_size: int = 0  # 0 is a whole row
+    # GPTQ's first layout stores each zero point less one.
+    zero_offset: int = 0
+    # Whether a group's columns are scattered along the row.
+    is_reordered: bool = False
+
+
+def read_format(folder: Path, config: Config, asked: str | None) -> QuantizedFormat | None:
+    """`asked` is the value of --quantize."""
+    wanted = _TGI_NAMES.get(asked or "", asked)
+    settings = _find_settings(folder, config)
+    if not settings:
+        if wanted is None:
+            return None
+        if wanted == "int8":
+            return QuantizedFormat("int8", bits=8)
+        # The usual values. If they are wrong, the tensors' shapes will show it.
+        settings = Config({"quant_method": wanted, "bits": 4, "group_size": 128})
+    settings.allow("quant_method", SIDE_FILES.values())
+    if "quant_method" not in settings and wanted not in SIDE_FILES.values():
+        raise StartError(
+            "config.json has a quantization_config without a quant_method. "
+            "Name it with --quantize gptq or --quantize awq."
+        )
+    name = settings.get("quant_method", wanted)
+    if wanted not in (None, name):
+        raise StartError(
+            f"--quantize is {asked}, but {settings.file} says that the weights are {name}. "
+            "Leave the flag out."
+        )
+    group_size = 0 if settings.get("group_size") == -1 else settings.count("group_size")
+    return (_gptq if name == "gptq" else _awq)(settings, group_size)
+
+
+def _find_settings(folder: Path, config: Config) -> Config:
+    settings = config.section("quantization_config")
+    for file, method in SIDE_FILES.items():
+        if (folder / file).exists():
+            # Some tools write the layout of the zero points to this file alone.
+            side = {"quant_method": method} | read_json(folder / file)
+            settings = Config(side | settings, settings.file if settings else file)
+            break
+    for key in "quant_method", "version", "format", "checkpoint_format":
+        if isinstance(settings.get(key), str):
+            settings[key] = settings[key].lower()
+    renamed = {_AWQ_NAMES[key]: value for key, value in settings.items() if key in _AWQ_NAMES}
+    return Config(renamed | settings, settings.file)
+
+
+def _gptq(settings: Config, group_size: int) -> QuantizedFormat:
+    settings.allow("bits", (4, 8))
+    settings.allow("pack_dtype", ("int32",))
+    settings.allow("is_marlin_format", (False,))
+    settings.allow("dynamic", ({},))
+    key = "checkpoint_format" if "checkpoint_format" in settings else "format"
+    settings.allow(key, ("gptq", "gptq_v2"))
+    zero_offset = 0 if settings.get(key) == "gptq_v2" else 1
+    is_reordered = settings.switch("desc_act")
+    return QuantizedFormat("gptq", settings.count("bits"), group_size, zero_offset, is_reordered)
+
+
+def _awq(settings: Config, group_size: int) -> QuantizedFormat:
+    settings.allow("bits", (4,))
+    for key in "version", "format":
+        settings.allow(key, ("gemm",))
+    if settings.get("backend") == "llm-awq":
+        raise settings.complaint("backend", "but Plimsoll reads only AutoAWQ's layout")
+    return QuantizedFormat("awq", settings.count("bits"), group_size)

@@ -1,0 +1,93 @@
+"""Where each tensor lies in a file, so that any part of it can be read without the rest."""
+
+import json
+import pickle
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+from types import EllipsisType
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from plimsoll_proto.errors import StartError
+
+# By their names in safetensors.
+DTYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "I32": torch.int32,
+    "I64": torch.int64,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    offset: int
+    shape: tuple[int, ...]
+    dtype: str
+    strides: tuple[int, ...] | None = None  # in bytes
+
+    def __getitem__(self, index: EllipsisType | tuple[int | slice, ...]) -> Tensor:
+        dtype = DTYPES[self.dtype]
+        try:
+            # Mapped each time, because the pages of a mapped file count as ours until it closes.
+            file = np.memmap(self.path, mode="r")
+            whole = np.ndarray(self.shape, f"i{dtype.itemsize}", file, self.offset, self.strides)
+        except (OSError, TypeError, ValueError) as error:
+            raise _unreadable(self.path, error) from None
+        return torch.from_numpy(np.array(whole[index], order="C")).view(dtype)
+
+
+def list_tensors(path: Path) -> dict[str, Stored]:
+    try:
+        return _list_pickle(path) if path.suffix == ".bin" else _list_safetensors(path)
+    except (SafetensorError, OSError, RuntimeError, zipfile.BadZipFile) as error:
+        raise _unreadable(path, error) from None
+
+
+def _list_safetensors(path: Path) -> dict[str, Stored]:
+    # The library checks the header against the file, but does not tell where a tensor starts.
+    with safe_open(path, framework="numpy"), path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start = file.tell()
+    header.pop("__metadata__", None)
+    return {
+        name: Stored(path, start + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"])
+        for name, entry in header.items()
+    }
+
+
+def _list_pickle(path: Path) -> dict[str, Stored]:
+    with path.open("rb") as file:
+        if file.read(1) == pickle.PROTO:
+            raise StartError(f"{path} is in the format of torch before 1.6. Save it again.")
+    zipfile.ZipFile(path).close()
+    try:
+        tensors = torch.load(path, map_location="meta", weights_only=True)
+    except pickle.UnpicklingError:
+        tensors = None
+    if not (isinstance(tensors, dict) and all(isinstance(t, Tensor) for t in tensors.values())):
+        raise StartError(f"{path} holds more than named tensors. Convert it to safetensors.")
+    names = {dtype: name for name, dtype in DTYPES.items()}
+    return {
+        name: Stored(
+            path,
+            # torch's notes on serialization give this as the way to a storage's bytes.
+            tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.itemsize,
+            tuple(tensor.shape),
+            names.get(tensor.dtype, str(tensor.dtype)),
+            tuple(stride * tensor.itemsize for stride in tensor.stride()),
+        )
+        for name, tensor in tensors.items()
+    }
+
+
+def _unreadable(path: Path, error: Exception) -> StartError:
+    return StartError(f"{path} cannot be read ({error}). Download it again.")

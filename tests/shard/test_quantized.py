@@ -1,0 +1,165 @@
+"""Quantized weights, against transformers running the same rounded weights in float32."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from plimsoll_proto.errors import StartError
+from plimsoll_shard.models.architecture import ModelOptions, read_architecture
+from plimsoll_shard.weights.checkpoint import Checkpoint
+from plimsoll_shard.weights.linear import Linears
+from plimsoll_shard.weights.matrix import Part
+from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
+from tests.support.oracle import Oracle
+from tests.support.quantized import pack, save_copy, save_quantized
+from tests.support.ranks import check_logprobs
+
+# On 2 shards the second rank's heads start at column 192, and its MLP's at 164, inside a word.
+SHAPE = {"hidden_size": 144, "head_dim": 32, "intermediate_size": 328, "initializer_range": 0.1}
+FORMATS = {
+    "gptq": {},
+    "activation order": {"reorders": True},
+    "gptq v2": {"method": "gptq_v2", "group_size": 32},
+    "8 bits": {"bits": 8, "group_size": -1},
+    "awq": {"method": "awq", "group_size": 64},
+}
+INT8 = ModelOptions(quantize="eetq")
+Q_PROJ = "model.layers.0.self_attn.q_proj"
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return save_tiny(tmp_path_factory.mktemp("source"), "llama", **SHAPE)
+
+
+@pytest.fixture
+def quantize(source, tmp_path):
+    def quantize(source=source, **how):
+        folder = save_quantized(source, tmp_path / "packed", twin=tmp_path / "twin", **how)
+        return folder, Oracle(tmp_path / "twin")
+
+    return quantize
+
+
+@pytest.mark.parametrize(("shards", "kernels"), [(1, "reference"), (1, "auto"), (2, "auto")])
+@pytest.mark.parametrize("name", FORMATS)
+def test_every_format(quantize, name, shards, kernels):
+    check_logprobs(*quantize(**FORMATS[name]), shards=shards, kernels=kernels)
+
+
+@pytest.mark.parametrize(("family", "name"), [("mixtral", "activation order"), ("qwen2", "awq")])
+def test_experts_and_biases(quantize, tmp_path, family, name):
+    source = save_tiny(tmp_path / "source", family, **SHAPE)
+    check_logprobs(*quantize(source, **FORMATS[name]), shards=2)
+
+
+@pytest.mark.parametrize(("family", "shards"), [("llama", 1), ("llama", 2), ("qwen3_moe", 2)])
+def test_int8_rounds_each_row_to_255_levels(tmp_path, family, shards):
+    folder = save_tiny(tmp_path / "source", family)
+    tensors = load_file(folder / "model.safetensors")
+    for name, weight in tensors.items():
+        if name.endswith("_proj.weight"):
+            step = weight.abs().amax(dim=1, keepdim=True) / 127
+            tensors[name] = (weight / step).round() * step
+    oracle = Oracle(save_copy(folder, tmp_path / "twin", tensors))
+    check_logprobs(folder, oracle, shards=shards, options=INT8)
+    with pytest.raises(AssertionError, match="logprobs differ"):
+        check_logprobs(folder, oracle)
+
+
+def test_the_other_convention_for_zero_points_gives_other_logprobs(quantize):
+    folder, oracle = quantize()
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 128, "format": "gptq_v2"}
+    edit_json(folder / "config.json", quantization_config=settings)
+    with pytest.raises(AssertionError, match="logprobs differ"):
+        check_logprobs(folder, oracle)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_any_part_of_a_matrix_can_be_read(quantize, name):
+    folder, oracle = quantize(**FORMATS[name])
+    expected = oracle.model.get_submodule(Q_PROJ).weight
+    linears = Linears(Checkpoint(folder, False), read_architecture(folder).quantized)
+    for rows, columns in (range(5, 75), range(3, 131)), (range(287, 288), range(129, 130)):
+        matrix = linears.matrix(Q_PROJ, Part((288, 144), rows, columns)).in_floats()
+        assert torch.equal(matrix.read(0, len(rows)), expected[rows][:, columns])
+
+
+def test_a_zero_point_of_zero_wraps_around_in_the_first_layout(quantize):
+    def pack_from_zero(method, bits, size, codes, scales, zeros, groups):
+        return pack(method, bits, size, codes * 0 + 3, scales * 0 + 1, zeros * 0, groups)
+
+    folder, _ = quantize(pack=pack_from_zero)
+    linears = Linears(Checkpoint(folder, False), read_architecture(folder).quantized)
+    matrix = linears.floats(Q_PROJ, Part((288, 144), range(288), range(144)))
+    assert matrix.read(0, 288).unique().tolist() == [3]
+
+
+def test_a_checkpoint_as_autogptq_left_it(quantize):
+    folder, oracle = quantize(reorders=True)
+    edit_json(folder / "config.json", quantization_config=...)
+    settings = {"bits": 4, "group_size": 128, "desc_act": True, "model_file_base_name": None}
+    (folder / "quantize_config.json").write_text(json.dumps(settings))
+    edit_tensors(folder, {f"{Q_PROJ}.bias": torch.zeros(288).half()})
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-128g.safetensors")
+    check_logprobs(folder, oracle)
+
+
+def test_a_checkpoint_as_autoawq_left_it(quantize):
+    folder, oracle = quantize(**FORMATS["awq"])
+    edit_json(folder / "config.json", quantization_config=...)
+    settings = {"zero_point": True, "q_group_size": 64, "w_bit": 4, "version": "GEMM"}
+    (folder / "quant_config.json").write_text(json.dumps(settings))
+    check_logprobs(folder, oracle)
+
+
+def test_the_flag_names_a_format_that_no_file_does(quantize):
+    folder, oracle = quantize(reorders=True)
+    edit_json(folder / "config.json", quantization_config=...)
+    check_logprobs(folder, oracle, options=ModelOptions(quantize="marlin"))
+    with pytest.raises(StartError, match="Name their format with --quantize gptq"):
+        check_logprobs(folder, oracle)
+
+
+def test_the_flag_does_not_make_gptq_weights(tiny_model, tiny_oracle):
+    with pytest.raises(StartError, match=r"holds no gptq weights.*--quantize int8"):
+        check_logprobs(tiny_model, tiny_oracle, options=ModelOptions(quantize="gptq"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"bias": torch.ones(288)}, r"holds model\.layers\.0\.self_attn\.q_proj\.bias"),
+        ({"g_idx": None}, "has no tensor .*g_idx"),
+        ({"g_idx": torch.arange(144).int() // 128}, "differ in g_idx"),
+        ({"g_idx": torch.arange(144).int()}, "names a group"),
+    ],
+)
+def test_packed_tensors_that_do_not_fit_are_named(quantize, changes, complaint):
+    folder, oracle = quantize(reorders=True)
+    edit_tensors(folder, {f"{Q_PROJ}.{part}": tensor for part, tensor in changes.items()})
+    with pytest.raises(StartError, match=complaint):
+        check_logprobs(folder, oracle)
+
+
+@pytest.mark.parametrize(
+    ("settings", "flag", "complaint"),
+    [
+        ({"quant_method": "bitsandbytes"}, None, 'quant_method to "bitsandbytes".*"gptq", "awq"'),
+        ({"bits": 3}, None, "bits to 3.*Supported: 4, 8"),
+        ({"checkpoint_format": "marlin"}, None, 'checkpoint_format to "marlin"'),
+        ({"dynamic": {"+:.*": {"bits": 8}}}, None, "dynamic"),
+        ({"group_size": 0}, None, "group_size to 0"),
+        ({"quant_method": "awq", "version": "GEMV"}, None, 'version to "gemv"'),
+        ({}, "awq", "--quantize is awq, but config.json says that the weights are gptq"),
+        ({}, "eetq", "--quantize is eetq"),
+    ],
+)
+def test_other_formats_are_refused_by_name(source, tmp_path, settings, flag, complaint):
+    (tmp_path / "config.json").write_bytes((source / "config.json").read_bytes())
+    usual = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+    edit_json(tmp_path / "config.json", quantization_config=usual | settings)
+    with pytest.raises(StartError, match=complaint):
+        read_architecture(tmp_path, ModelOptions(quantize=flag))

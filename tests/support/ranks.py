@@ -1,0 +1,80 @@
+"""Real ranks in processes of their own, forked from one that has already imported torch."""
+
+import multiprocessing
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_router.scheduling.scheduler import Scheduler
+from plimsoll_shard.device import open_device
+from plimsoll_shard.models.architecture import read_architecture
+from plimsoll_shard.shard import Shard
+from tests.support.local_shard import shard_config, work
+from tests.support.oracle import TOLERANCE, random_prompt
+
+_FORKS = multiprocessing.get_context("forkserver")
+_FORKS.set_forkserver_preload([__name__])
+
+
+def _serve(config, connection):
+    shard = Shard(config, open_device(config))
+    connection.send_bytes(shard.warm_up(pb.WarmupRequest()).SerializeToString())
+    while True:
+        plan = pb.StepPlan.FromString(connection.recv_bytes())
+        connection.send_bytes(shard.runner.run(plan).SerializeToString())
+
+
+def _start(config, stack):
+    """Return a function that runs a plan, and the reply to warmup."""
+    if config.shard_count == 1:
+        shard = Shard(config, open_device(config))
+        return shard.runner.run, shard.warm_up(pb.WarmupRequest())
+    rendezvous, connections = f"file://{stack.enter_context(tempfile.TemporaryDirectory())}/r", []
+    for rank in range(config.shard_count):
+        ours, theirs = _FORKS.Pipe()
+        own = replace(config, rank=rank, rendezvous=rendezvous)
+        process = _FORKS.Process(target=_serve, args=(own, theirs))
+        process.start()
+        theirs.close()
+        stack.callback(process.join)
+        stack.callback(process.kill)
+        connections.append(ours)
+
+    def receive(message):
+        first, *_ = (connection.recv_bytes() for connection in connections)
+        return message.FromString(first)
+
+    def run(plan):
+        for connection in connections:
+            connection.send_bytes(plan.SerializeToString())
+        return receive(pb.StepResult)
+
+    return run, receive(pb.WarmupReply)
+
+
+def run_on_ranks(folder, works, shards=1, options=None, changes=None, **settings):
+    """`changes` are made to the architecture, after it is read."""
+    model = replace(read_architecture(folder, options), **changes or {})
+    config = shard_config(folder, architecture=model, **settings)
+    with ExitStack() as stack:
+        run, reply = _start(replace(config, shard_count=shards, threads=1), stack)
+        assert reply.HasField("capacity"), reply
+        scheduler = Scheduler(reply.capacity, config.demand.step_tokens, config.demand.batch_size)
+        calls = [scheduler.add(each) for each in works]
+        while step := scheduler.plan():
+            scheduler.complete(run(step.plan))
+    return [sequence for call in calls for sequence in call.sequences]
+
+
+def check_logprobs(folder, oracle, lengths=(1, 33, 150), **arguments):
+    """Of prompts that are computed in chunks and side by side, and of what follows each."""
+    prompts = [random_prompt(length, oracle.model.config.vocab_size) for length in lengths]
+    works = [work(prompt, 4, scores_prompt=True) for prompt in prompts]
+    sequences = run_on_ranks(folder, works, **{"context": 160} | arguments)
+    for prompt, sequence in zip(prompts, sequences, strict=True):
+        ours = [*sequence.prompt_scores.logprobs, *sequence.scores.logprobs]
+        theirs = oracle.logprobs_of([*prompt, *sequence.output])
+        assert ours == pytest.approx(theirs, abs=TOLERANCE), "the logprobs differ"
