@@ -21,7 +21,6 @@ _SHORTEST_CONTEXT = 256
 _SHARD_BYTES = 160 * MIB
 _LIBRARY_BYTES = 85 * MIB
 _STEP_BYTES = 12 * MIB
-_GROUP_BYTES = 8  # a scale and a zero point
 # transformers' code, and how many results of one size its layers hold at a time.
 _FALLBACK_BYTES = 130 * MIB
 _FALLBACK_COPIES = 4
@@ -109,7 +108,8 @@ def _weight_bytes(model: Architecture, own: Partition, item: int) -> int:
         # With activation order, a slice has a few columns of every group.
         spread = all_columns if quantized.is_reordered else columns
         groups = ceil_div(spread, quantized.group_size or spread)
-        return rows * (columns * quantized.bits // 8 + groups * _GROUP_BYTES)
+        scale_and_zero = 4 + quantized.bits // 4
+        return rows * (columns * quantized.bits // 8 + groups * scale_and_zero)
 
     def mlp(width: int, whole: int) -> int:
         return matrix(2 * width, hidden, hidden) + matrix(hidden, width, whole)
@@ -131,7 +131,7 @@ def _step_bytes(model: Architecture, own: Partition, demand: Demand, item: int) 
     activations = model.hidden_size + queries + len(own.intermediate)
     if model.mixture:
         in_float32 += model.mixture.per_token * model.hidden_size
-        activations += model.mixture.per_token * len(own.expert_intermediate)
+        activations += model.mixture.per_token * (model.hidden_size + len(own.expert_intermediate))
     if model.fallback:
         activations *= _FALLBACK_COPIES
     tables = 4 * demand.batch_size * ceil_div(demand.longest_context, BLOCK_TOKENS)
