@@ -13,6 +13,8 @@ class LogConfig:
 
 
 class _Formatter(logging.Formatter):
+    """`extra={"fields": ...}` adds to a JSON line. A plain line has only the message."""
+
     def __init__(self, process: str, as_json: bool) -> None:
         super().__init__()
         self._process = process
@@ -23,7 +25,7 @@ class _Formatter(logging.Formatter):
         time, message = time.replace("+00:00", "Z"), super().format(record)
         if self._as_json:
             fields = {"level": record.levelname, "target": self._process, "message": message}
-            return json.dumps({"timestamp": time, **fields})
+            return json.dumps({"timestamp": time, **fields, **getattr(record, "fields", {})})
         return f"{time} {record.levelname:7} {self._process}: {message}"
 
 

@@ -24,12 +24,15 @@ CONNECTION_RESERVE = 8 * MIB
 SMALL_BODY_BYTES = 64 * KIB
 # For compiled grammars and their state. The kernel holds the grammar process to this.
 GRAMMAR_BYTES = 32 * MIB
+# With traces on: for the 2,048 spans that may wait for the collector, and the 512 on their way.
+TRACE_BYTES = 12 * MIB
 
 # Parsing a body and tokenizing its text take up to this many times its size. One call of the
 # tokenizer also takes this much for each token, and is never given much more than a context.
 _PREPARATION_FACTOR = 32
 _TOKENIZER_BYTES_PER_TOKEN = 512
-_TOKENIZER_BYTES = 8 * MIB
+# And it keeps the texts of the tokens that it has decoded lately.
+_TOKENIZER_BYTES = 9 * MIB
 
 
 def holding_bytes(caps: Caps, context: int) -> int:

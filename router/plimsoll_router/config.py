@@ -29,6 +29,8 @@ class GrpcConfig:
     tls_certificate: Path | None
     tls_key: Path | None
     tls_client_authority: Path | None
+    # For health alone, in plaintext.
+    health_port: int | None = None
 
 
 @dataclass(frozen=True)

@@ -52,3 +52,7 @@ class NotReadyError(CallError):
 
 class GenerationError(CallError):
     """The call was fine, but the model or a shard failed it."""
+
+
+class HungUpError(Exception):
+    """Nobody is left to answer."""

@@ -41,6 +41,12 @@ class Reader:
         self.text = TextStream(tokenizer, request.text)
         self._is_done = False
 
+    def read_texts(self) -> Iterator[str]:
+        """Only the text of each event. For a sequence that has not ended, as most have not."""
+        for token in self.sequence.output[self.count :]:
+            self.count += 1
+            yield self.text.push(token)
+
     def read(self) -> Iterator[Event]:
         """The events that have not been read yet."""
         sequence, output = self.sequence, self.sequence.output

@@ -17,8 +17,11 @@ from plimsoll_router.config import ModelConfig, RouterConfig
 from plimsoll_router.engine import Engine
 from plimsoll_router.grammar.masker import Masker
 from plimsoll_router.grammar.messages import WorkerConfig
+from plimsoll_router.pulse import receive
 from plimsoll_router.scheduling.scheduler import Scheduler
 from plimsoll_router.shards import Shards
+from plimsoll_router.telemetry.footprint import Footprint
+from plimsoll_router.telemetry.steps import StepMetrics
 from plimsoll_router.text.chat import ChatTemplate
 from plimsoll_router.text.tokenizer import Tokenizer
 from plimsoll_router.validation import MAX_LISTED_TOKENS, Limits, Validator
@@ -35,21 +38,26 @@ class Model:
     chat: ChatTemplate
     validator: Validator
     engine: Engine
+    # None where the limit is a GPU's.
+    footprint: Footprint | None
 
     @property
     def pool_tokens(self) -> int:
         return self.capacity.blocks * self.capacity.block_tokens
 
 
-async def start_model(router: RouterConfig, budget: ByteBudget, launcher: Connection) -> Model:
-    caps, config = router.caps, await _receive(launcher)
+async def start_model(
+    router: RouterConfig, budget: ByteBudget, launcher: Connection, is_traced: bool
+) -> Model:
+    caps, config = router.caps, await receive(launcher)
     tokenizer = await asyncio.to_thread(Tokenizer, config.text.tokenizer_file)
     chat = ChatTemplate(config.text, max_characters=caps.payload_limit)
     end_tokens = frozenset(token for token in config.text.end_tokens if token < config.vocab_size)
     masker = await _start_masker(router, config, end_tokens)
     request = pb.WarmupRequest(
         router_bytes=_bytes_at_rest([os.getppid(), *([masker.pid] if masker else [])]),
-        request_bytes=byte_budget.request_bytes(caps, config.longest_context),
+        request_bytes=byte_budget.request_bytes(caps, config.longest_context)
+        + is_traced * byte_budget.TRACE_BYTES,
         router_bytes_per_block=byte_budget.LEDGER_BYTES_PER_BLOCK,
         max_top_tokens=caps.max_top_n_tokens,
         max_biased_tokens=MAX_LISTED_TOKENS,
@@ -64,7 +72,7 @@ async def start_model(router: RouterConfig, budget: ByteBudget, launcher: Connec
         request.max_blocks = reply.restart.max_blocks
         launcher.send(RestartShards())
         await shards.close()
-        config = await _receive(launcher)
+        config = await receive(launcher)
     if reply.HasField("failure"):
         raise StartError(reply.failure)
 
@@ -80,9 +88,11 @@ async def start_model(router: RouterConfig, budget: ByteBudget, launcher: Connec
     scheduler = Scheduler(
         capacity, config.step_tokens, config.batch_size, config.caches_prefixes, config.draft_tokens
     )
-    engine = Engine(scheduler, shards, masker, budget, caps.max_concurrent_requests)
+    metrics = StepMetrics(config.draft_tokens)
+    engine = Engine(scheduler, shards, masker, budget, caps.max_concurrent_requests, metrics)
     validator = Validator(limits, tokenizer, chat, masker, end_tokens)
-    model = Model(config, capacity, limits, tokenizer, chat, validator, engine)
+    footprint = Footprint(masker) if config.device == "cpu" else None
+    model = Model(config, capacity, limits, tokenizer, chat, validator, engine, footprint)
     _log_capacity(model)
     return model
 
@@ -105,18 +115,6 @@ async def _start_masker(
 def _bytes_at_rest(others: list[int]) -> int:
     """The router's libraries are counted once: the others map little that it does not."""
     return process_memory()["VmRSS"] + sum(process_memory(pid)["RssAnon"] for pid in others)
-
-
-async def _receive(launcher: Connection) -> ModelConfig:
-    loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(launcher.fileno(), is_readable.set)
-    try:
-        await is_readable.wait()
-    finally:
-        loop.remove_reader(launcher.fileno())
-    os.set_blocking(launcher.fileno(), True)  # the loop turned that off
-    config: ModelConfig = launcher.recv()
-    return config
 
 
 def _log_capacity(model: Model) -> None:

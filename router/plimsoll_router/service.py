@@ -1,37 +1,58 @@
-"""What all APIs share: the model once it is ready, the byte budget, and the preparing threads."""
+"""What all APIs share: the server's phase, the model, the byte budget and the preparing threads."""
 
 import asyncio
 import hmac
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import TypeVar
+from enum import Enum
+from typing import TYPE_CHECKING, TypeVar
 
 from plimsoll_router.byte_budget import SMALL_BODY_BYTES, ByteBudget, holding_bytes
 from plimsoll_router.config import RouterConfig
 from plimsoll_router.errors import CallError, NotReadyError
 from plimsoll_router.model import Model
+from plimsoll_router.telemetry.calls import Calls
+
+if TYPE_CHECKING:
+    from plimsoll_router.telemetry.traces import Traces
 
 T = TypeVar("T")
 
-_FAILURE_LABELS = {"template_error": "template", "healthcheck": "overloaded"}
+
+class Phase(Enum):
+    LOADING = "The model is still loading"
+    READY = "The server is ready"
+    # Readiness is off, but calls are still taken: load balancers notice late.
+    LEAVING = "The server is about to shut down"
+    DRAINING = "The server is shutting down"
+    FAILED = "The server has failed, and is shutting down"
 
 
 class Service:
-    def __init__(self, config: RouterConfig) -> None:
+    def __init__(self, config: RouterConfig, traces: "Traces | None" = None) -> None:
         self.config = config
         self.budget = ByteBudget(holding_bytes(config.caps, context=0))
         self.model: Model | None = None
-        self.why_unready: str | None = "The model is still loading"
-        self.calls = 0
-        self.outcomes: Counter[str] = Counter()
+        self.phase = Phase.LOADING
+        self.calls = Calls(traces)
         self._small_lane = ThreadPoolExecutor(1, "small-bodies")
         self._large_lane = ThreadPoolExecutor(1, "large-bodies")
 
+    @property
+    def is_ready(self) -> bool:
+        return self.phase is Phase.READY
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.phase not in (Phase.LOADING, Phase.READY)
+
+    @property
+    def is_alive(self) -> bool:
+        return self.phase is not Phase.FAILED
+
     def ready_model(self) -> Model:
-        if self.model is None or self.why_unready:
-            raise NotReadyError(self.why_unready)
+        if self.model is None or self.phase not in (Phase.READY, Phase.LEAVING):
+            raise NotReadyError(self.phase.value)
         return self.model
 
     def is_authorised(self, authorization: bytes) -> bool:
@@ -40,19 +61,6 @@ class Service:
         return key is None or (
             scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), key.encode())
         )
-
-    @contextmanager
-    def count_call(self) -> Iterator[None]:
-        self.calls += 1
-        outcome = "dropped"
-        try:
-            yield
-            outcome = "success"
-        except CallError as error:
-            outcome = _FAILURE_LABELS.get(error.kind, error.kind)
-            raise
-        finally:
-            self.outcomes[outcome] += 1
 
     async def prepare(self, body_bytes: int, work: Callable[[], T]) -> T:
         """Parse, check and tokenize off the event loop, one body at a time in each lane.

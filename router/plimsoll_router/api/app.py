@@ -1,28 +1,31 @@
 """The HTTP routes."""
 
+from collections.abc import Awaitable, Callable
 from importlib.metadata import version
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
-from fastapi.openapi.docs import get_swagger_ui_html
-from fastapi.responses import JSONResponse
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from plimsoll_router.api import tokenizing
-from plimsoll_router.api.exchange import Endpoint, Exchange
+from plimsoll_router.api.exchange import EndpointApp
 from plimsoll_router.api.gate import Gate
 from plimsoll_router.api.openai import common as openai
 from plimsoll_router.api.openai.chat import CHAT
 from plimsoll_router.api.openai.completions import COMPLETIONS
-from plimsoll_router.api.openapi import describe_api
+from plimsoll_router.api.openapi import DOCUMENTATION_PAGE, describe_api
 from plimsoll_router.api.tgi import clouds
 from plimsoll_router.api.tgi import generate as tgi
-from plimsoll_router.errors import CallError, InvalidRequestError
+from plimsoll_router.errors import CallError, InvalidRequestError, NotReadyError
 from plimsoll_router.model import Model
 from plimsoll_router.service import Service
-from plimsoll_router.telemetry.metrics import Metrics
+from plimsoll_router.telemetry.metrics import scrape
 
 _VERSION = version("plimsoll")
 _ENDPOINTS = {
@@ -39,74 +42,80 @@ _ENDPOINTS = {
 }
 
 
-def create_app(service: Service) -> FastAPI:
-    app = FastAPI(title="Plimsoll", version=_VERSION, openapi_url=None)
-    metrics = Metrics(service)
-    app.add_middleware(Gate, service=service)
+def create_app(service: Service) -> ASGIApp:
+    posts = {path: EndpointApp(service, endpoint) for path, endpoint in _ENDPOINTS.items()}
+    routes = [Route(path, _as_handler(page, service)) for path, page in _PAGES.items()]
+    routes += [Route(path, post, methods=["POST"]) for path, post in posts.items()]
+    handlers: Any = {CallError: _on_call_error, HTTPException: _on_wrong_route}
+    routed = Starlette(routes=routes, exception_handlers=handlers)
+
+    def dispatch(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        # A stream would pass through each of the framework's layers for each token.
+        post = posts.get(scope["path"]) if scope["method"] == "POST" else None
+        return (post or routed)(scope, receive, send)
+
+    app: ASGIApp = Gate(dispatch, service)
     if origins := service.config.allowed_origins:
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=origins,
-            allow_methods=["GET", "POST"],
-            allow_headers=["*"],
-        )
-
-    def add(path: str, endpoint: Endpoint) -> None:
-        @app.post(path)
-        async def generate() -> Response:
-            return Exchange(service, endpoint)
-
-    for path, endpoint in _ENDPOINTS.items():
-        add(path, endpoint)
-
-    @app.api_route("/health", methods=["GET", "HEAD"])
-    @app.get("/ping")
-    @app.get("/")
-    async def health() -> Response:
-        service.ready_model()
-        return Response()
-
-    @app.get("/info")
-    async def info() -> dict[str, Any]:
-        return _info(service.ready_model())
-
-    @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        name = service.ready_model().config.name
-        model = {"id": name, "object": "model", "created": 0, "owned_by": name}
-        return {"object": "list", "data": [model]}
-
-    @app.get("/tokenizer_info")
-    async def tokenizer_info() -> dict[str, Any]:
-        text = service.ready_model().config.text
-        return {**text.special_tokens, "chat_template": text.chat_templates.get("default")}
-
-    @app.get("/api-doc/openapi.json")
-    async def description() -> Response:
-        return JSONResponse(describe_api(_VERSION))
-
-    @app.get("/docs")
-    async def documentation() -> Response:
-        return get_swagger_ui_html(openapi_url="api-doc/openapi.json", title="Plimsoll")
-
-    @app.get("/metrics")
-    async def scrape() -> Response:
-        return Response(generate_latest(metrics), media_type=CONTENT_TYPE_PLAIN_0_0_4)
-
-    @app.exception_handler(CallError)
-    async def on_call_error(request: Request, error: CallError) -> Response:
-        status, body = _describe(request, error)
-        return JSONResponse(body, status)
-
-    @app.exception_handler(HTTPException)
-    async def on_wrong_route(request: Request, error: HTTPException) -> Response:
-        problem = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-        _, body = _describe(request, InvalidRequestError(None, problem))
-        if isinstance(body["error"], dict):
-            body["error"]["code"] = error.status_code
-        return JSONResponse(body, error.status_code, error.headers)
-
+        app = CORSMiddleware(app, origins, ["GET", "POST"], allow_headers=["*"])
     return app
+
+
+def _probe(service: Service, passes: bool) -> Response:
+    if not passes:
+        raise NotReadyError(service.phase.value)
+    return Response()
+
+
+def _readiness(service: Service) -> Response:
+    return _probe(service, service.is_ready)
+
+
+def _models(service: Service) -> Response:
+    name = service.ready_model().config.name
+    model = {"id": name, "object": "model", "created": 0, "owned_by": name}
+    return JSONResponse({"object": "list", "data": [model]})
+
+
+def _tokenizer_info(service: Service) -> Response:
+    text = service.ready_model().config.text
+    template = text.chat_templates.get("default")
+    return JSONResponse({**text.special_tokens, "chat_template": template})
+
+
+_PAGES: dict[str, Callable[[Service], Response]] = {
+    "/metrics": lambda service: Response(scrape(service), media_type=CONTENT_TYPE_PLAIN_0_0_4),
+    "/health": _readiness,
+    "/health/live": lambda service: _probe(service, service.is_alive),
+    "/ping": _readiness,
+    "/": _readiness,
+    "/info": lambda service: JSONResponse(_info(service.ready_model())),
+    "/v1/models": _models,
+    "/tokenizer_info": _tokenizer_info,
+    "/api-doc/openapi.json": lambda _: JSONResponse(describe_api(_VERSION)),
+    "/docs": lambda _: HTMLResponse(DOCUMENTATION_PAGE),
+}
+
+
+def _as_handler(
+    page: Callable[[Service], Response], service: Service
+) -> Callable[[Request], Awaitable[Response]]:
+    async def handle(_: Request) -> Response:  # a plain function would be run on a thread
+        return page(service)
+
+    return handle
+
+
+async def _on_call_error(request: Request, error: CallError) -> Response:
+    status, body = _describe(request, error)
+    return JSONResponse(body, status)
+
+
+async def _on_wrong_route(request: Request, error: HTTPException) -> Response:
+    problem = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
+    _, body = _describe(request, InvalidRequestError(None, problem))
+    if isinstance(body["error"], dict):
+        body["error"]["code"] = error.status_code
+    return JSONResponse(body, error.status_code, error.headers)
 
 
 def _describe(request: Request, error: CallError) -> tuple[int, Any]:

@@ -1,7 +1,6 @@
 """The far end of one HTTP call: writing to it in small pieces, and noticing when it has gone."""
 
 import asyncio
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain
@@ -11,14 +10,19 @@ from starlette.types import Receive, Send
 
 from plimsoll_router.api import lazy_json
 from plimsoll_router.byte_budget import WRITE_BYTES
-from plimsoll_router.engine import Generation, HungUpError
+from plimsoll_router.errors import HungUpError
+from plimsoll_router.generation import Generation
 from plimsoll_router.service import Service
+from plimsoll_router.telemetry.record import CallRecord
+
+# Pieces may be empty, and still take time to make.
+_PIECES_AT_ONCE = 2048
 
 
 class Client:
-    def __init__(self, service: Service, receive: Receive, send: Send) -> None:
+    def __init__(self, service: Service, record: CallRecord, receive: Receive, send: Send) -> None:
         self.service = service
-        self.received_at = time.monotonic()
+        self.record = record
         self.has_started = False
         self._generations: list[Generation] = []
         self._receive, self._send = receive, send
@@ -51,13 +55,14 @@ class Client:
     async def start(self, status: int, headers: dict[str, str]) -> None:
         self.has_started = True
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        encoded.append((b"x-request-id", self.record.request_id.encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
     async def write(self, pieces: Iterable[bytes], is_last: bool = False) -> None:
         buffer = bytearray()
-        for piece in pieces:
+        for count, piece in enumerate(pieces, 1):
             buffer += piece
-            if len(buffer) >= WRITE_BYTES:
+            if len(buffer) >= WRITE_BYTES or count % _PIECES_AT_ONCE == 0:
                 await self._send({"type": "http.response.body", "body": buffer, "more_body": True})
                 buffer = bytearray()
                 await asyncio.sleep(0)  # a long reply must not hold up the steps
@@ -67,9 +72,9 @@ class Client:
 
     async def write_json(self, status: int, headers: dict[str, str], value: Any) -> None:
         pieces, head = lazy_json.pieces(value), bytearray()
-        for piece in pieces:
+        for count, piece in enumerate(pieces, 1):
             head += piece
-            if len(head) >= WRITE_BYTES:
+            if len(head) >= WRITE_BYTES or count == _PIECES_AT_ONCE:
                 break
         else:
             headers = headers | {"content-length": str(len(head))}

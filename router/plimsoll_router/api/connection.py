@@ -7,13 +7,14 @@ thousand connections may have buffered a quarter of a megabyte each.
 import asyncio
 from collections.abc import Callable
 from http import HTTPStatus
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import httptools
 import orjson
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from plimsoll_proto.sizes import KIB
+from plimsoll_router.api.spare import SpareConnections
 from plimsoll_router.byte_budget import CALL_BYTES, CONNECTION_BYTES, WRITE_BYTES, Charge
 from plimsoll_router.errors import BodyTooLargeError, CallError, OverloadedError
 from plimsoll_router.service import Service
@@ -68,19 +69,21 @@ class _HeadTooLargeError(Exception):
     pass
 
 
-class _PoliteTransport:
+class _PoliteTransport(NamedTuple):
     """What uvicorn writes a response to: the transport, with another way of closing."""
 
-    def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
-        self.write, self.is_closing, self.close = transport.write, transport.is_closing, close
+    write: Callable[[bytes], None]
+    is_closing: Callable[[], bool]
+    close: Callable[[], None]
 
 
 class BoundedHttpProtocol(HttpToolsProtocol):
-    def __init__(self, service: Service, **arguments: Any) -> None:
+    def __init__(self, service: Service, spares: SpareConnections, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self._service = service
+        self._service, self._spares = service, spares
         self._connection_charge = Charge(service.budget, may_use_reserve=True)
         self._head_charge = Charge(service.budget, may_use_reserve=True)
+        self._page_charge = Charge(service.budget, may_use_reserve=True)
         self._upload = Upload(service)
         self._timers: dict[str, asyncio.TimerHandle] = {}
         self._head_bytes = self._unparsed_bytes = 0
@@ -89,10 +92,13 @@ class BoundedHttpProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
-        transport.set_write_buffer_limits(high=WRITE_BYTES)
+        transport.set_write_buffer_limits(high=WRITE_BYTES, low=0)
         self._start_timer("request")
+        self._spares.add(self)
+        if len(self.connections) > self._spares.most_connections:
+            self._spares.make_room(self)
         try:
-            self._connection_charge.add(CONNECTION_BYTES)
+            self._spares.charge(self, self._connection_charge, CONNECTION_BYTES)
         except OverloadedError as error:
             self._refuse(error)
             transport.close()
@@ -101,8 +107,18 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         super().connection_lost(exc)
         for name in list(self._timers):
             self._stop_timer(name)
-        self._connection_charge.release()
-        self._forget_request()
+        self._spares.discard(self)
+        self._release()
+
+    def give_way(self) -> None:
+        is_answering = self.cycle is not None and not self.cycle.response_complete
+        if self._is_deaf or is_answering or self.transport.get_write_buffer_size():
+            self.transport.abort()
+        elif not self.transport.is_closing():
+            self._refuse(OverloadedError("Model is overloaded: there are too many connections"))
+            self.transport.close()
+        self._is_deaf = True
+        self._release()
 
     def data_received(self, data: bytes) -> None:
         if self._is_deaf:
@@ -126,11 +142,16 @@ class BoundedHttpProtocol(HttpToolsProtocol):
             self._refuse(error)
 
     def on_message_begin(self) -> None:
-        if self.cycle is not None and not self.cycle.response_complete:
+        cycle = self.cycle
+        if cycle and (not cycle.response_complete or self.transport.get_write_buffer_size()):
             # Pipelining is a queue with no bound. The client resends on a new connection.
-            self._is_deaf, self.cycle.keep_alive = True, False
+            self._is_deaf, cycle.keep_alive = True, False
+            if cycle.response_complete:
+                self._close()
             raise httptools.HttpParserError
         super().on_message_begin()
+        self._spares.add(self)
+        self._page_charge.release()
         self._forget_request()
         self._upload = Upload(self._service)
         self._head_bytes = 0
@@ -150,10 +171,17 @@ class BoundedHttpProtocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._has_progressed = True
         if not self.parser.should_upgrade():
+            write: Callable[[bytes], None] = self._write_page
             if self.parser.get_method() == b"POST":
                 self._upload.take(CALL_BYTES)
+                if self._upload.refusal is None:
+                    self._spares.discard(self)
+                    write = self.transport.write
             super().on_headers_complete()
-            self.cycle.transport = cast(Any, _PoliteTransport(self.transport, self._close))
+            polite = _PoliteTransport(write, self.transport.is_closing, self._close)
+            self.cycle.transport = cast(Any, polite)
+            if self._service.is_stopping:
+                self.cycle.keep_alive = False  # the client's next connection finds another replica
 
     def on_body(self, body: bytes) -> None:
         self._has_progressed = True
@@ -170,6 +198,8 @@ class BoundedHttpProtocol(HttpToolsProtocol):
 
     def on_response_complete(self) -> None:
         super().on_response_complete()
+        if self._connection_charge.bytes:
+            self._spares.add(self)
         self._forget_request()
         self._start_timer("request")
 
@@ -180,6 +210,17 @@ class BoundedHttpProtocol(HttpToolsProtocol):
     def resume_writing(self) -> None:
         super().resume_writing()
         self._stop_timer("reader")
+        self._page_charge.release()
+
+    def _write_page(self, data: bytes) -> None:
+        """Unlike a call's reply, this is written whole, and is held until all of it has left."""
+        if not self.transport.is_closing():
+            self.transport.write(data)
+            if len(data) > WRITE_BYTES and self.transport.get_write_buffer_size():
+                try:
+                    self._spares.charge(self, self._page_charge, len(data))
+                except OverloadedError:
+                    self.transport.abort()
 
     def _parse(self, data: bytes) -> None:
         try:
@@ -200,7 +241,12 @@ class BoundedHttpProtocol(HttpToolsProtocol):
     def _count_head(self, size: int, total: int) -> None:
         if total > MAX_HEAD_BYTES:
             raise _HeadTooLargeError
-        self._head_charge.add(size)
+        self._spares.charge(self, self._head_charge, size)
+
+    def _release(self) -> None:
+        self._connection_charge.release()
+        self._page_charge.release()
+        self._forget_request()
 
     def _forget_request(self) -> None:
         self._head_charge.release()

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from starlette.responses import Response
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from plimsoll_router.api.client import Client, as_events
 from plimsoll_router.api.connection import UPLOAD, Upload
 from plimsoll_router.api.reply import Answer
-from plimsoll_router.engine import HungUpError
-from plimsoll_router.errors import CallError
+from plimsoll_router.errors import CallError, HungUpError
 from plimsoll_router.json_input import parse_json
 from plimsoll_router.model import Model
 from plimsoll_router.service import Service
+from plimsoll_router.telemetry.record import TEXT_COMPLETION, CallRecord
 
 
 @dataclass(frozen=True)
@@ -33,28 +33,39 @@ class Endpoint:
     dialect: Dialect
     field_names: Mapping[str, str]
     translate: Callable[[Model, dict[str, Any]], Answer]
-    generates: bool = True
+    # None if it generates nothing.
+    operation: str | None = TEXT_COMPLETION
     # Other endpoints at the same path, by the key that marks a body as theirs.
     alternatives: Mapping[str, "Endpoint"] | None = None
 
 
-class Exchange(Response):
-    def __init__(self, service: Service, endpoint: Endpoint) -> None:
-        self.background = None
-        self._service = service
-        self._endpoint = endpoint
+@dataclass(frozen=True)
+class EndpointApp:
+    service: Service
+    endpoint: Endpoint
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        client = Client(self._service, receive, send)
+        record = CallRecord(scope["path"], self.endpoint.operation, Headers(scope=scope))
+        client = Client(self.service, record, receive, send)
+        await _Exchange(self.service, self.endpoint, record).run(client, scope[UPLOAD], receive)
+
+
+class _Exchange:
+    def __init__(self, service: Service, endpoint: Endpoint, record: CallRecord) -> None:
+        self._service = service
+        self._endpoint = endpoint
+        self._record = record
+
+    async def run(self, client: Client, upload: Upload, receive: Receive) -> None:
         with contextlib.suppress(HungUpError):
             try:
-                await self._answer(client, scope[UPLOAD], receive)
+                await self._answer(client, upload, receive)
             except CallError as error:
                 # That is a cycle, which would keep the call's memory for a while.
                 await self._report(client, error.with_traceback(None))
 
     async def _answer(self, client: Client, upload: Upload, receive: Receive) -> None:
-        with self._service.count_call() if self._endpoint.generates else contextlib.nullcontext():
+        with self._service.calls.follow(self._record):
             answer = await self._prepare(upload, receive)
             with client.watched():
                 is_streaming = await answer.deliver(client)
@@ -73,7 +84,7 @@ class Exchange(Response):
         upload.is_claimed = True
         try:
             model = self._service.ready_model()
-            if self._endpoint.generates:
+            if self._endpoint.operation is not None:
                 model.engine.check_room()
             is_complete = False
             while not is_complete and upload.refusal is None:
@@ -93,6 +104,6 @@ class Exchange(Response):
     def _translate(self, model: Model, data: dict[str, Any]) -> Answer:
         for key, endpoint in (self._endpoint.alternatives or {}).items():
             if data.get(key) is not None:
-                self._endpoint = endpoint
+                self._endpoint, self._record.operation = endpoint, endpoint.operation
                 break
         return self._endpoint.translate(model, data)

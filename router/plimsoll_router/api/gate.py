@@ -6,7 +6,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from plimsoll_router.service import Service
 
-_OPEN_TO_GET = {"/", "/health", "/ping", "/metrics", "/docs", "/api-doc/openapi.json"}
+_PROBES = {"/", "/health", "/health/live", "/ping"}
+_OPEN_TO_GET = {*_PROBES, "/metrics", "/docs", "/api-doc/openapi.json"}
 
 
 class Gate:

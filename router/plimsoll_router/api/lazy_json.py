@@ -6,6 +6,7 @@ from typing import Any
 
 import orjson
 
+_PIECE_CHARACTERS = 2048
 # Valid in JSON, but some clients split an event stream into lines at these.
 _LINE_BREAKS = [(c.encode(), b"\\u%04x" % ord(c)) for c in "\u0085\u2028\u2029"]
 
@@ -38,7 +39,11 @@ def _lazy_pieces(value: Any) -> Iterator[bytes]:
     if isinstance(value, LazyText):
         yield b'"'
         for part in value.parts:
-            yield dumps(part)[1:-1]
+            if len(part) <= _PIECE_CHARACTERS:
+                yield dumps(part)[1:-1]
+            else:
+                for at in range(0, len(part), _PIECE_CHARACTERS):
+                    yield dumps(part[at : at + _PIECE_CHARACTERS])[1:-1]
         yield b'"'
     elif isinstance(value, dict):
         for index, (key, item) in enumerate(value.items()):

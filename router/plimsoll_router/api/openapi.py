@@ -12,6 +12,14 @@ from plimsoll_router.api.tgi.clouds import VertexBody
 from plimsoll_router.api.tgi.schema import GenerateBody
 from plimsoll_router.api.tokenizing import InputsBody, PromptBody, TokensBody
 
+_SWAGGER = "https://cdn.jsdelivr.net/npm/swagger-ui-dist@5"
+DOCUMENTATION_PAGE = f"""<!DOCTYPE html>
+<title>Plimsoll</title>
+<link rel="stylesheet" href="{_SWAGGER}/swagger-ui.css">
+<div id="api"></div>
+<script src="{_SWAGGER}/swagger-ui-bundle.js"></script>
+<script>SwaggerUIBundle({{url: "api-doc/openapi.json", dom_id: "#api", deepLinking: true}})</script>
+"""
 _ERRORS = {
     400: "The body is not JSON, or in OpenAI's and vLLM's shapes, is not valid",
     413: "The body is over the limit",
@@ -57,6 +65,7 @@ _OPERATIONS = {
     "get /v1/models": _Operation("The served model", shapes.Models),
     "get /info": _Operation("Limits and memory", shapes.Info),
     "get /health": _Operation("200 when ready"),
+    "get /health/live": _Operation("200 unless a shard is lost or stuck"),
     "get /ping": _Operation("The same as /health"),
     "get /": _Operation("The same as /health"),
     "get /metrics": _Operation("Prometheus metrics"),

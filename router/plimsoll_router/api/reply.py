@@ -1,15 +1,15 @@
 """What an API makes of a body. It keeps none of the body, and writes JSON that may be lazy."""
 
-import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Protocol
 
 from plimsoll_router.api.client import Client, as_events
 from plimsoll_router.byte_budget import CALL_BYTES, Charge
-from plimsoll_router.engine import Generation
 from plimsoll_router.events import Reader, Transcript
+from plimsoll_router.generation import Generation
 from plimsoll_router.model import Model
 from plimsoll_router.request import GenerationRequest
 from plimsoll_router.scheduling.sequence import Sequence
@@ -43,6 +43,8 @@ class Lookup:
 
 
 class Reply(ABC):
+    id: str | None = None
+
     def __init__(self, model: Model, request: GenerationRequest, is_streamed: bool) -> None:
         self.model = model
         self.is_streamed = is_streamed
@@ -59,11 +61,15 @@ class Reply(ABC):
     def chunks(self, reader: Reader) -> Iterator[Any]:
         """The stream's messages for the events that `reader` has not read yet."""
 
+    def events(self, reader: Reader) -> Iterator[bytes]:
+        return as_events(self.chunks(reader))
+
     def last_chunks(self, sequences: list[Sequence]) -> Iterator[Any]:
         return iter(())
 
     async def deliver(self, client: Client) -> bool:
-        async with self.model.engine.generate(self.request, self.is_streamed) as generation:
+        engine, client.record.response_id = self.model.engine, self.id
+        async with engine.generate(self.request, client.record, self.is_streamed) as generation:
             client.waits_for(generation)
             if self.is_streamed:
                 await self._stream(generation, client)
@@ -78,21 +84,12 @@ class Reply(ABC):
         await client.start(200, _EVENT_STREAM | self.headers(generation, client))
         readers: dict[Sequence, Reader] = {}
 
-        def chunks(sequences: list[Sequence]) -> Iterator[Any]:
-            for sequence in sequences:
-                if sequence not in readers:
-                    readers[sequence] = self.transcript.reader(sequence)
-                yield from self.chunks(readers[sequence])
+        def events(sequence: Sequence) -> Iterator[bytes]:
+            if sequence not in readers:
+                readers[sequence] = self.transcript.reader(sequence)
+            return self.events(readers[sequence])
 
-        async def keep_alive() -> None:
-            while True:
-                await asyncio.sleep(_KEEP_ALIVE_SECONDS)
-                generation.nudge()
-
-        ticker = asyncio.create_task(keep_alive())
-        try:
-            async for sequences in generation.updates():
-                await client.write(as_events(chunks(sequences)) if sequences else [b":\n\n"])
-        finally:
-            ticker.cancel()
+        generation.nudge_every(_KEEP_ALIVE_SECONDS)
+        async for news in generation.updates():
+            await client.write(chain.from_iterable(map(events, news)) if news else [b":\n\n"])
         await client.write(as_events(self.last_chunks(generation.call.sequences)))

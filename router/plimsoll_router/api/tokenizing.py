@@ -17,7 +17,8 @@ from plimsoll_router.model import Model
 from plimsoll_router.text.decoder import TextOptions, TextStream
 from plimsoll_router.text.tokenizer import TokenSpans
 
-_PIECE_CHARACTERS = 2048
+# A run of byte tokens is held until it ends: as bytes, then as text of up to 4 for each.
+_RUN_BYTES_PER_TOKEN = 5
 
 
 class InputsBody(Body):
@@ -65,8 +66,7 @@ def _tokenize_inputs(model: Model, data: dict[str, Any]) -> Lookup:
 def _tokenize_chat(model: Model, data: dict[str, Any]) -> Lookup:
     text, add_special_tokens = _render(model, data)
     spans, size = _spans(model, text, add_special_tokens)
-    parts = (text[at : at + _PIECE_CHARACTERS] for at in range(0, len(text), _PIECE_CHARACTERS))
-    reply = {"tokenize_response": _described(text, spans), "templated_text": LazyText(parts)}
+    reply = {"tokenize_response": _described(text, spans), "templated_text": LazyText([text])}
     return Lookup(reply, size)
 
 
@@ -93,11 +93,14 @@ def _detokenize(model: Model, data: dict[str, Any]) -> Lookup:
         yield from map(stream.push, tokens)
         yield stream.finish()
 
-    return Lookup({"prompt": LazyText(parts())}, sys.getsizeof(tokens))
+    in_runs = sum(map(model.tokenizer.byte_values.__contains__, tokens))
+    size = sys.getsizeof(tokens) + in_runs * _RUN_BYTES_PER_TOKEN
+    model.validator.check_size(size)
+    return Lookup({"prompt": LazyText(parts())}, size)
 
 
-_COUNT = Endpoint(openai.DIALECT, {}, _count, generates=False)
-_INPUTS = Endpoint(DIALECT, {}, _tokenize_inputs, generates=False)
+_COUNT = Endpoint(openai.DIALECT, {}, _count, operation=None)
+_INPUTS = Endpoint(DIALECT, {}, _tokenize_inputs, operation=None)
 TOKENIZE = replace(_INPUTS, alternatives={"inputs": _INPUTS, "prompt": _COUNT, "messages": _COUNT})
-CHAT_TOKENIZE = Endpoint(DIALECT, {}, _tokenize_chat, generates=False)
-DETOKENIZE = Endpoint(openai.DIALECT, {}, _detokenize, generates=False)
+CHAT_TOKENIZE = Endpoint(DIALECT, {}, _tokenize_chat, operation=None)
+DETOKENIZE = Endpoint(openai.DIALECT, {}, _detokenize, operation=None)

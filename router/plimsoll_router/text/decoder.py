@@ -8,7 +8,7 @@ _REPLACEMENT = "\ufffd"
 # Enough tokens to hold the start of any unfinished character.
 _CONTEXT = 4
 # Looking into a run of byte tokens costs its length each time, so only short ones are searched.
-_SEARCHED_RUN = 64
+_SHORT_RUN = 64
 
 
 @dataclass(frozen=True)
@@ -26,34 +26,69 @@ class _Decoder:
     """Decodes a short window of recent tokens, and gives out the text that can no longer change."""
 
     def __init__(self, tokenizer: Tokenizer, options: TextOptions) -> None:
-        self.run_length = 0
+        self.run = bytearray()  # of the byte tokens at the end
         self._tokenizer = tokenizer
         self._skipped = tokenizer.special_ids if options.skip_special_tokens else frozenset()
-        self._window = list(tokenizer.anchor) if options.is_continuation else []
-        self._given = len(tokenizer.decode(self._window))
+        self._window: list[int] = []
+        self._given = 0
+        # With nothing held back, most tokens need no window: their text can be looked up.
+        self._is_settled = False
+        if options.is_continuation:
+            self._settle()
 
     def push(self, token: int) -> str:
         tokenizer = self._tokenizer
-        if token in self._skipped or not tokenizer.knows(token):
+        if token in self._skipped:
             return ""
-        self._window.append(token)
-        if token in tokenizer.byte_ids:
+        if token in tokenizer.byte_values:
             # One bad byte turns its whole run into replacement characters, so the run has to end.
-            self.run_length += 1
+            self.run.append(tokenizer.byte_values[token])
+            if len(self.run) <= _SHORT_RUN:
+                self._window.append(token)
+            self._is_settled = False
             return ""
-        self.run_length = 0
+        if self._is_settled and _REPLACEMENT not in (text := tokenizer.token_text(token)):
+            return text
+        if not tokenizer.knows(token):
+            return ""
+        long_run = self._end_long_run() if len(self.run) > _SHORT_RUN else ""
+        self.run.clear()
+        self._window.append(token)
         text = tokenizer.decode(self._window)
         unsettled = text.endswith(_REPLACEMENT)
         settled = text[self._given : len(text) - unsettled]
-        if len(self._window) > 2 * _CONTEXT:
-            del self._window[:-_CONTEXT]
-            text = tokenizer.decode(self._window)
-        self._given = len(text) - unsettled
-        return settled
+        if text and not unsettled and tokenizer.is_context_free:
+            self._settle()
+        else:
+            if len(self._window) > 2 * _CONTEXT:
+                del self._window[:-_CONTEXT]
+                text = tokenizer.decode(self._window)
+            self._given, self._is_settled = len(text) - unsettled, False
+        return long_run + settled
 
     def rest(self) -> str:
-        """What is still held back, as it reads if nothing follows."""
+        """What is still held back, as it reads if nothing follows. Nothing may, if it is long."""
+        if len(self.run) > _SHORT_RUN:
+            return self._end_long_run()
         return self._tokenizer.decode(self._window)[self._given :]
+
+    def _settle(self) -> None:
+        tokenizer = self._tokenizer
+        self._window, self._given = list(tokenizer.anchor), tokenizer.anchor_length
+        self._is_settled = tokenizer.is_context_free
+
+    def _end_long_run(self) -> str:
+        """The tokenizer takes 100 bytes for each token, so it sees only the first character."""
+        try:
+            text = self.run.decode()
+            first, others = len(text[0].encode()), text[1:]
+        except UnicodeDecodeError:
+            first, others = 0, _REPLACEMENT * len(self.run)
+        self.run.clear()
+        del self._window[first - _SHORT_RUN :]
+        start = self.rest()
+        self._settle()
+        return start + others
 
 
 class TextStream:
@@ -74,7 +109,7 @@ class TextStream:
         if not self._options.stop:
             return text
         # A sentencepiece newline is a byte token, and should stop a reply without delay.
-        if 0 < decoder.run_length <= _SEARCHED_RUN and self._find(self._tail + decoder.rest()):
+        if 0 < len(decoder.run) <= _SHORT_RUN and self._find(self._tail + decoder.rest()):
             text = decoder.rest()
         return self._filter(text)
 

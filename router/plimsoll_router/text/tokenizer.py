@@ -5,9 +5,10 @@ import re
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tokenizers
 
@@ -18,6 +19,7 @@ _TOKENS_PER_CUT = 16
 # It also takes 85 bytes for each character, however few the tokens.
 _ONE_CALL_CHARACTERS = 2**17
 _OVERLAP_CHARACTERS = 512
+_CACHED_TEXTS = 4096
 _WORD_START = re.compile(r"(?<=\S) ")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -53,12 +55,20 @@ class Tokenizer:
         }
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
-        steps = [step.get("type") for step in decoder.get("decoders", [decoder])]
-        byte_ids = (inner.token_to_id(f"<0x{byte:02X}>") for byte in range(256))
-        self.byte_ids = frozenset(byte_ids if "ByteFallback" in steps else ()) - {None}
+        steps = decoder.get("decoders", [decoder])
+        has_bytes = any(step.get("type") == "ByteFallback" for step in steps)
+        found = ((inner.token_to_id(f"<0x{byte:02X}>"), byte) for byte in range(256 * has_bytes))
+        self.byte_values: dict[int, int] = {id_: byte for id_, byte in found if id_ is not None}
         # Some decoders drop the space before the first word. After the anchor, they keep it.
         self.anchor = self._encode("a", add_special_tokens=False)[-1:]
-        self._anchor_length = len(self.decode(self.anchor))
+        self.anchor_length = len(self.decode(self.anchor))
+        # Whether a token reads the same after any whole text as it does after the anchor.
+        self.is_context_free = (
+            all(map(_is_context_free, steps))
+            and self.anchor_length > 0
+            and self.anchor[0] not in self.byte_values
+        )
+        self.token_text = lru_cache(_CACHED_TEXTS)(self._token_text)
 
     def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
         """The ids that one call gives, or None once it is clear that they are over `limit`."""
@@ -129,8 +139,8 @@ class Tokenizer:
         """A model's vocabulary may be padded beyond its tokenizer's."""
         return self._inner.id_to_token(token) is not None
 
-    def token_text(self, token: int) -> str:
-        return self.decode([*self.anchor, token])[self._anchor_length :]
+    def _token_text(self, token: int) -> str:
+        return self.decode([*self.anchor, token])[self.anchor_length :]
 
     def token_bytes(self, token: int) -> bytes:
         """Exact even for a token that is only part of a character."""
@@ -153,6 +163,17 @@ class Tokenizer:
         (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         ids: list[int] = encoding.ids
         return ids
+
+
+def _is_context_free(step: dict[str, Any]) -> bool:
+    match step:
+        case {"type": "ByteLevel" | "ByteFallback" | "Fuse" | "Metaspace"}:
+            return True
+        case {"type": "Replace", "pattern": {"String": text}}:
+            return len(text) == 1
+        case {"type": "Strip", "stop": 0}:
+            return True
+    return False
 
 
 def _pieces(text: str) -> Iterator[tuple[int, int]]:

@@ -5,10 +5,9 @@ decides when a message is read, parses it off the event loop, and knows when a r
 """
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 import grpc
@@ -18,12 +17,11 @@ from plimsoll_proto import generation_pb2 as fmaas
 from plimsoll_router import errors
 from plimsoll_router.api.fmaas.translation import FIELD_NAMES, Generate, Translation, tokenize
 from plimsoll_router.byte_budget import CALL_BYTES, Charge
-from plimsoll_router.engine import Generation, HungUpError
+from plimsoll_router.generation import Generation
 from plimsoll_router.model import Model
 from plimsoll_router.scheduling.sequence import Finish
 from plimsoll_router.service import Service
-
-log = logging.getLogger(__name__)
+from plimsoll_router.telemetry.record import TEXT_COMPLETION, CallRecord
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
@@ -42,11 +40,13 @@ _STATUSES = {
 
 
 class _Rpc:
-    def __init__(self, service: Service, context: Any, reads: asyncio.Semaphore) -> None:
+    def __init__(
+        self, service: Service, context: Any, reads: asyncio.Semaphore, record: CallRecord
+    ) -> None:
         self.config = service.config.grpc
         self.model = service.ready_model()
         self._service, self._context, self._reads = service, context, reads
-        self._received_at = time.monotonic()
+        self._record = record
 
     def charge(self) -> Charge:
         return Charge(self._service.budget)
@@ -90,7 +90,7 @@ class _Rpc:
                 async with asyncio.timeout(self._service.config.client_timeout):
                     await self._context.write(data)
             except (grpc.aio.InternalError, asyncio.InvalidStateError):
-                raise HungUpError from None
+                raise errors.HungUpError from None
 
     async def translate(self, kind: type[Generate]) -> Translation:
         self.model.engine.check_room()
@@ -99,10 +99,11 @@ class _Rpc:
     @asynccontextmanager
     async def generate(self, call: Translation, is_streamed: bool) -> AsyncIterator[Generation]:
         assert call.request is not None
-        async with self.model.engine.generate(call.request, is_streamed) as generation:
+        engine = self.model.engine
+        async with engine.generate(call.request, self._record, is_streamed) as generation:
             timer = None
             if call.time_limit:
-                left = self._received_at + call.time_limit - time.monotonic()
+                left = self._record.received_at + call.time_limit - time.monotonic()
                 loop = asyncio.get_running_loop()
                 timer = loop.call_later(left, generation.cut_short, Finish.TIME_LIMIT)
             try:
@@ -153,37 +154,44 @@ async def _model_info(rpc: _Rpc) -> None:
     await rpc.write(info.SerializeToString())
 
 
-def create_handler(service: Service) -> grpc.GenericRpcHandler:
-    reads = asyncio.Semaphore(_READS_AT_ONCE)
+def create_handler(service: Service, most_calls: int) -> grpc.GenericRpcHandler:
+    reads, places = asyncio.Semaphore(_READS_AT_ONCE), asyncio.Semaphore(most_calls)
 
-    def handler(method: Callable[[_Rpc], Awaitable[None]], generates: bool = False) -> Any:
+    def handler(name: str, method: Callable[[_Rpc], Awaitable[None]], operation: str | None) -> Any:
         async def handle(_: object, context: Any) -> None:
             metadata = dict(context.invocation_metadata())
             if not service.is_authorised(metadata.get("authorization", "").encode()):
                 await context.abort(
                     grpc.StatusCode.UNAUTHENTICATED, "The API key is missing or wrong"
                 )
-            if correlation := metadata.get("x-correlation-id"):
-                log.info(f"gRPC call with x-correlation-id {correlation[:128]!r}")
+            record = CallRecord(f"/{SERVICE_NAME}/{name}", operation, metadata)
             try:
-                with service.count_call() if generates else nullcontext():
-                    await method(_Rpc(service, context, reads))
+                with service.calls.follow(record):
+                    if places.locked():
+                        raise errors.OverloadedError(
+                            f"Model is overloaded: {most_calls} gRPC calls are in progress"
+                        )
+                    async with places:
+                        await method(_Rpc(service, context, reads, record))
                 return
             except errors.CallError as error:
                 status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
                 details = error.with_traceback(None).message(FIELD_NAMES)
             except TimeoutError:
                 status, details = grpc.StatusCode.CANCELLED, "The client stalled (--client-timeout)"
-            except HungUpError:
+            except errors.HungUpError:
                 return
             await context.abort(status, details)
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
     methods = {
-        "Generate": handler(_generate, generates=True),
-        "GenerateStream": handler(_generate_stream, generates=True),
-        "Tokenize": handler(_tokenize),
-        "ModelInfo": handler(_model_info),
+        name: handler(name, method, operation)
+        for name, method, operation in (
+            ("Generate", _generate, TEXT_COMPLETION),
+            ("GenerateStream", _generate_stream, TEXT_COMPLETION),
+            ("Tokenize", _tokenize, None),
+            ("ModelInfo", _model_info, None),
+        )
     }
     return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)

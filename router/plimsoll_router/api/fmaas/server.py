@@ -1,6 +1,8 @@
 """The public gRPC server: its port, TLS, health and reflection."""
 
+import asyncio
 import logging
+import socket
 import ssl
 from typing import Any
 
@@ -19,8 +21,10 @@ from plimsoll_router.service import Service
 log = logging.getLogger(__name__)
 
 USUAL_PORT = 8033
-# Beyond the calls that generate: for health checks, and for calls on their way to being refused.
-_SPARE_CALLS = 256
+# Beyond the calls that generate: for those that tokenize, or are still being read.
+_SPARE_CALLS = 128
+# Beyond those again: for health checks, and for calls on their way to being refused.
+_SPARE_FOR_HEALTH = 128
 
 
 class _Descriptors:
@@ -39,57 +43,85 @@ class _Descriptors:
 
 class GrpcServer:
     def __init__(self, service: Service) -> None:
-        self._config = config = service.config
-        most_calls = config.caps.max_concurrent_requests + _SPARE_CALLS
-        self._server = grpc.aio.server(
-            handlers=[create_handler(service)],
+        self._service, self._config = service, service.config
+        self._most_calls = service.config.caps.max_concurrent_requests + _SPARE_CALLS
+        self._handler = create_handler(service, self._most_calls)
+        self._health = health.aio.HealthServicer()
+        self._credentials = _credentials(service.config.grpc)
+        self._servers: list[grpc.aio.Server] = []
+
+    async def start(self) -> None:
+        host, health_port = self._config.host, self._config.grpc.health_port
+        await self.update_health()
+        with self._claim_port() as claim:
+            self._address = host_and_port(host, claim.getsockname()[1])
+            # The port was free, and may now be shared: see `send_clients_away`.
+            claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            await self._serve_calls()
+        log.info(f"gRPC on {self._address}{' with TLS' * bool(self._credentials)}")
+        if health_port is not None:
+            listen(host, health_port, "--grpc-health-port").close()
+            server = self._new_server(_SPARE_FOR_HEALTH, is_shared=False)
+            port = server.add_insecure_port(host_and_port(host, health_port))
+            await server.start()
+            log.info(f"gRPC health on {host_and_port(host, port)}")
+
+    async def update_health(self) -> None:
+        states, service = health_pb2.HealthCheckResponse, self._service
+        passes = dict.fromkeys(["", "readiness", SERVICE_NAME], service.is_ready)
+        for name, is_well in (passes | {"liveness": service.is_alive}).items():
+            await self._health.set(name, states.SERVING if is_well else states.NOT_SERVING)
+
+    async def send_clients_away(self, seconds: float) -> None:
+        """A client keeps its connection, and so this replica, until it is told to make another.
+
+        gRPC tells it so only as a server stops, so a second one takes over the port for the probes.
+        """
+        first = self._servers[0]
+        await self._serve_calls()
+        self._first_stopped = asyncio.create_task(first.stop(seconds))
+
+    async def stop(self, seconds: float) -> None:
+        await asyncio.gather(*(server.stop(seconds) for server in self._servers))
+
+    async def _serve_calls(self) -> None:
+        server = self._new_server(self._most_calls + _SPARE_FOR_HEALTH, is_shared=True)
+        server.add_generic_rpc_handlers([self._handler])
+        names = SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME
+        reflection.enable_server_reflection(names, server, _Descriptors())
+        if self._credentials is None:
+            server.add_insecure_port(self._address)
+        else:
+            server.add_secure_port(self._address, self._credentials)
+        await server.start()
+
+    def _new_server(self, most_calls: int, is_shared: bool) -> grpc.aio.Server:
+        server = grpc.aio.server(
             maximum_concurrent_rpcs=most_calls,
             options=[
-                ("grpc.so_reuseport", 0),
-                ("grpc.max_receive_message_length", config.caps.payload_limit),
+                ("grpc.so_reuseport", int(is_shared)),
+                ("grpc.max_receive_message_length", self._config.caps.payload_limit),
                 ("grpc.max_allowed_incoming_connections", most_calls),
                 # So little of a message is buffered before the router asks for it.
                 ("grpc.http2.bdp_probe", 0),
                 ("grpc.http2.lookahead_bytes", 16 * KIB),
             ],
         )
-        self._health = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        names = SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME
-        reflection.enable_server_reflection(names, self._server, _Descriptors())
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, server)
+        self._servers.append(server)
+        return server
 
-    async def start(self) -> None:
-        config, credentials = self._config, _credentials(self._config.grpc)
-        address = host_and_port(config.host, self._choose_port())
-        if credentials is None:
-            port = self._server.add_insecure_port(address)
-        else:
-            port = self._server.add_secure_port(address, credentials)
-        await self.set_ready(False)
-        await self._server.start()
-        log.info(f"gRPC on {host_and_port(config.host, port)}{' with TLS' * bool(credentials)}")
-
-    async def set_ready(self, is_ready: bool) -> None:
-        states = health_pb2.HealthCheckResponse
-        for name in "", SERVICE_NAME:
-            await self._health.set(name, states.SERVING if is_ready else states.NOT_SERVING)
-
-    async def drain(self, seconds: float) -> None:
-        await self.set_ready(False)
-        await self._server.stop(seconds)
-
-    def _choose_port(self) -> int:
-        """Tried with a plain socket, because gRPC does not say why it could not bind."""
+    def _claim_port(self) -> socket.socket:
+        """With a plain socket, because gRPC does not say why it could not bind."""
         host, wanted = self._config.host, self._config.grpc.port
         port = USUAL_PORT if wanted is None else wanted
         try:
-            listen(host, port, "--grpc-port").close()
+            return listen(host, port, "--grpc-port")
         except StartError:
             if wanted is not None:
                 raise
-            log.warning(f"Port {port} is taken, so gRPC gets another. Set it with --grpc-port.")
-            return 0
-        return port
+        log.warning(f"Port {port} is taken, so gRPC gets another. Set it with --grpc-port.")
+        return listen(host, 0, "--grpc-port")
 
 
 def _credentials(config: GrpcConfig) -> grpc.ServerCredentials | None:

@@ -16,6 +16,7 @@ from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.events import Event, Reader
 from plimsoll_router.model import Model
 from plimsoll_router.scheduling.sequence import Finish, Sequence
+from plimsoll_router.telemetry import record
 
 
 class ChatReply(OpenAiReply):
@@ -58,6 +59,9 @@ class ChatReply(OpenAiReply):
     def prediction(self, sequences: list[Sequence]) -> LazyText:
         return LazyText(self.transcript.text(sequences[0]))
 
+    def plain_choice(self, index: Any, text: Any) -> dict[str, Any] | None:
+        return None if self._framing else _streamed(index, {"content": text}, None, None)
+
     def chunks(self, reader: Reader) -> Iterator[Any]:
         sequence = reader.sequence
         for event in reader.read():
@@ -70,12 +74,10 @@ class ChatReply(OpenAiReply):
                 delta |= self._tool_delta(sequence, parser, event)
             else:
                 delta["content"] = event.text
-            choice = {
-                "index": sequence.index,
-                "delta": delta,
-                "logprobs": {"content": [self._logprob(event)]} if event.score else None,
-                "finish_reason": _finish_reason(event.finish, parser),
-            }
+            logprobs = {"content": [self._logprob(event)]} if event.score else None
+            choice = _streamed(
+                sequence.index, delta, logprobs, _finish_reason(event.finish, parser)
+            )
             yield self.chunk(choice, reader)
 
     def _tool_delta(self, sequence: Sequence, parser: CallParser, event: Event) -> dict[str, Any]:
@@ -140,6 +142,10 @@ class ChatReply(OpenAiReply):
         return {"token": self.token_name(token), "logprob": logprob, "bytes": list(raw)}
 
 
+def _streamed(index: int, delta: Any, logprobs: Any, finish: str | None) -> dict[str, Any]:
+    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
+
+
 def _finish_reason(finish: Finish | None, parser: CallParser | None) -> str | None:
     if finish is Finish.STOP_STRING and parser is not None and parser.is_in_call:
         return "length"  # the one reason that tells a client that something is missing
@@ -150,4 +156,4 @@ def _finish_reason(finish: Finish | None, parser: CallParser | None) -> str | No
 
 
 _FIELD_NAMES = common.FIELD_NAMES | {"prompts": "messages", "top_tokens": "top_logprobs"}
-CHAT = Endpoint(common.DIALECT, _FIELD_NAMES, ChatReply)
+CHAT = Endpoint(common.DIALECT, _FIELD_NAMES, ChatReply, record.CHAT)

@@ -1,15 +1,19 @@
 """What completions and chat share: sampling options, usage, errors and the envelope of a reply."""
 
+import secrets
 import time
-import uuid
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import orjson
 from pydantic import field_validator
 
 from plimsoll_router import errors
 from plimsoll_router.api.body import Body, Items, refuse_unbuilt
+from plimsoll_router.api.client import as_events
 from plimsoll_router.api.exchange import Dialect
+from plimsoll_router.api.lazy_json import dumps
 from plimsoll_router.api.reply import Reply
 from plimsoll_router.events import Reader
 from plimsoll_router.grammar import constraint
@@ -184,6 +188,7 @@ class SamplingBody(Body):
 
 
 class OpenAiReply(Reply):
+    id: str
     id_prefix: str
     whole_kind: str
     chunk_kind: str
@@ -192,7 +197,7 @@ class OpenAiReply(Reply):
         super().__init__(model, request, body.stream)
         self._stream_options = body.stream_options
         self._names_by_id = body.return_tokens_as_token_ids
-        self.id = f"{self.id_prefix}-{uuid.uuid4().hex}"
+        self.id = f"{self.id_prefix}-{secrets.token_hex(16)}"
         self._envelope = {
             "id": self.id,
             "object": self.chunk_kind if body.stream else self.whole_kind,
@@ -200,6 +205,24 @@ class OpenAiReply(Reply):
             "model": model.config.name,
             "system_fingerprint": "plimsoll",
         }
+        self._form = b""
+        if body.stream and not (request.logprobs or body.stream_options.continuous_usage_stats):
+            # JSON has no raw control characters, so these can only be the blanks.
+            choice = self.plain_choice(orjson.Fragment(b"\1"), orjson.Fragment(b"\2"))
+            if choice is not None:
+                event = b"".join(as_events([{**self._envelope, "choices": [choice]}]))
+                self._form = event.replace(b"%", b"%%").replace(b"\1", b"%d").replace(b"\2", b"%b")
+
+    @abstractmethod
+    def plain_choice(self, index: Any, text: Any) -> dict[str, Any] | None:
+        """For a token in the middle of a stream, if nothing about it varies but these two."""
+
+    def events(self, reader: Reader) -> Iterator[bytes]:
+        form, sequence = self._form, reader.sequence
+        if form and reader.count and sequence.finish is None:
+            index = sequence.index
+            return (form % (index, dumps(text)) for text in reader.read_texts())
+        return super().events(reader)
 
     def token_name(self, token: int) -> str:
         return f"token_id:{token}" if self._names_by_id else self.model.tokenizer.token_text(token)

@@ -67,13 +67,16 @@ class CompletionReply(OpenAiReply):
     def whole(self, sequences: list[Sequence]) -> Any:
         return self.wrap(map(self._whole_choice, sequences), sequences)
 
+    def plain_choice(self, index: Any, text: Any) -> dict[str, Any]:
+        return _choice(index, text, None, None)
+
     def chunks(self, reader: Reader) -> Iterator[Any]:
         sequence, transcript = reader.sequence, self.transcript
         if self._echoes and sequence.index not in self._offsets:
             text = LazyText(transcript.prompt_text(sequence))
             start = self._first_offset(sequence)
             logprobs = self._logprobs(lambda: transcript.prompt_tokens(sequence), start)
-            yield self.chunk(_choice(sequence, text, logprobs, None), reader)
+            yield self.chunk(_choice(sequence.index, text, logprobs, None), reader)
             self._offsets[sequence.index] = sum(map(len, transcript.prompt_text(sequence)))
         for event in reader.read():
             offset, listed = self._offsets.get(sequence.index, 0), None
@@ -82,7 +85,7 @@ class CompletionReply(OpenAiReply):
                 columns = self._logprobs(([] if event.token is None else [event]).copy, offset)
                 listed = {name: list(column) for name, column in (columns or {}).items()}
             finish_reason = FINISH_REASONS.get(event.finish)
-            yield self.chunk(_choice(sequence, event.text, listed, finish_reason), reader)
+            yield self.chunk(_choice(sequence.index, event.text, listed, finish_reason), reader)
 
     def _whole_choice(self, sequence: Sequence) -> dict[str, Any]:
         transcript = self.transcript
@@ -94,7 +97,7 @@ class CompletionReply(OpenAiReply):
         echo = transcript.prompt_text(sequence) if self._echoes else ()
         text = LazyText(echo, transcript.text(sequence))
         logprobs = self._logprobs(events, self._first_offset(sequence))
-        return _choice(sequence, text, logprobs, FINISH_REASONS[sequence.finish])
+        return _choice(sequence.index, text, logprobs, FINISH_REASONS[sequence.finish])
 
     def _first_offset(self, sequence: Sequence) -> int:
         """A prompt's tokens end where its text does, but may begin with a BOS or be truncated."""
@@ -134,8 +137,8 @@ class CompletionReply(OpenAiReply):
         return top
 
 
-def _choice(sequence: Sequence, text: Any, logprobs: Any, finish: str | None) -> dict[str, Any]:
-    return {"index": sequence.index, "text": text, "logprobs": logprobs, "finish_reason": finish}
+def _choice(index: int, text: Any, logprobs: Any, finish: str | None) -> dict[str, Any]:
+    return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish}
 
 
 _FIELD_NAMES = common.FIELD_NAMES | {"prompts": "prompt", "top_tokens": "logprobs"}

@@ -46,7 +46,7 @@ class _Predictions:
         async with AsyncExitStack() as calls:
             generations = []
             for reply in self._replies:
-                call = self._engine.generate(reply.request, is_streamed=False)
+                call = self._engine.generate(reply.request, client.record, is_streamed=False)
                 generations.append(await calls.enter_async_context(call))
                 client.waits_for(generations[-1])
             predictions = [

@@ -11,8 +11,8 @@ from plimsoll_router.api.exchange import Dialect, Endpoint
 from plimsoll_router.api.lazy_json import LazyText
 from plimsoll_router.api.reply import Reply
 from plimsoll_router.api.tgi.schema import FIELD_NAMES, GenerateBody
-from plimsoll_router.engine import Generation
 from plimsoll_router.events import Event, Reader
+from plimsoll_router.generation import Generation
 from plimsoll_router.model import Model
 from plimsoll_router.scheduling.sequence import Finish, Sequence
 
@@ -52,20 +52,21 @@ class GenerateReply(Reply):
         super().__init__(model, body.to_request(is_streamed, self._echoes), is_streamed)
 
     def headers(self, generation: Generation, client: Client) -> dict[str, str]:
-        received_at = client.received_at
         headers: dict[str, object] = {
             "x-compute-type": client.service.config.compute_type,
             "x-compute-characters": self.request.characters,
         }
         if not self.is_streamed:
-            total = generation.finished_at - received_at
-            inference = generation.finished_at - generation.started_at
+            record = client.record
+            submitted_at, started, last = record.submitted_at, record.started, record.last
+            assert submitted_at and started and last  # noqa: PT018
+            total, inference = last.at - record.received_at, last.at - started.at
             tokens = len(_best_first(generation.call.sequences)[0].output)
             headers |= {
                 "x-compute-time": total,
                 "x-total-time": int(1000 * total),
-                "x-validation-time": int(1000 * (generation.submitted_at - received_at)),
-                "x-queue-time": int(1000 * (generation.started_at - generation.submitted_at)),
+                "x-validation-time": int(1000 * (submitted_at - record.received_at)),
+                "x-queue-time": int(1000 * (started.at - submitted_at)),
                 "x-inference-time": int(1000 * inference),
                 "x-time-per-token": int(1000 * inference / tokens),
                 "x-prompt-tokens": self.request.prompt_tokens,
