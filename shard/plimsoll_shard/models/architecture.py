@@ -55,6 +55,7 @@ class Architecture(Traits):
 
 
 def read_architecture(folder: Path, options: ModelOptions | None = None) -> Architecture:
+    """This loads torch and transformers if the model is not of one of the families."""
     options = options or ModelOptions()
     stored = read_json(folder / "config.json")
     model_type = stored.get("model_type")
@@ -62,7 +63,15 @@ def read_architecture(folder: Path, options: ModelOptions | None = None) -> Arch
         raise StartError("config.json has no model_type.")
     quantized = read_format(folder, Config(stored), options.quantize)
     if model_type not in FAMILIES:
-        Config(stored).allow("model_type", FAMILIES)
+        if quantized or options.rope_scaling or options.rope_factor:
+            what = f"{quantized.name} weights" if quantized else "--rope-scaling and --rope-factor"
+            raise StartError(
+                f"{what} are only for Plimsoll's own families ({', '.join(FAMILIES)}), "
+                f"and this is a {model_type} model."
+            )
+        from plimsoll_shard.models.fallback.tracing import trace
+
+        return trace(folder, Config(stored), options)
 
     family = FAMILIES[model_type]
     config = Config(family.defaults | stored)

@@ -13,6 +13,11 @@ from plimsoll_shard.weights.checkpoint import Checkpoint
 
 def load_model(folder: Path, architecture: Architecture, backend: Backend, group: Group) -> Model:
     checkpoint = Checkpoint(folder, architecture.options.allows_pickles)
+    if architecture.fallback:
+        # Only here, since transformers takes seconds and much memory to import.
+        from plimsoll_shard.models.fallback.model import FallbackModel
+
+        return FallbackModel(folder, architecture, checkpoint, backend)
     model = Decoder(Layers(architecture, checkpoint, backend, group))
     checkpoint.check_all_used()
     return model

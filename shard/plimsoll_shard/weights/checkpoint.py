@@ -41,10 +41,7 @@ class Checkpoint:
             raise self.missing(name)
         stored = self.tensors[name]
         if stored.shape != shape:
-            raise StartError(
-                f"{name} has the shape {stored.shape}, but config.json implies {shape}. "
-                "Check that both are of one model."
-            )
+            raise self.misshapen(name, stored.shape, shape)
         if stored.dtype not in dtypes:
             raise StartError(f"{name} is stored as {stored.dtype}. Supported: {', '.join(dtypes)}.")
         self._used.add(name)
@@ -61,6 +58,12 @@ class Checkpoint:
         return StartError(
             f"The checkpoint in {self._folder} has no tensor {name}. "
             "Check that it is complete, and of the model that config.json describes."
+        )
+
+    def misshapen(self, name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> StartError:
+        return StartError(
+            f"{name} has the shape {found}, but config.json implies {wanted}. "
+            "Check that both are of one model."
         )
 
     def unknown(self, names: Iterable[str]) -> StartError:

@@ -1,0 +1,87 @@
+"""Plimsoll's entries in transformers' attention interface."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+
+# With this name a model builds no mask. With the other, it gets a Mask in place of each.
+SERVING, TRACING = "plimsoll", "plimsoll_tracing"
+
+
+class Mask(NamedTuple):
+    window: int
+    # Whether each token sees just itself and those before it, as far back as the window goes.
+    is_causal: bool
+
+
+class Call(NamedTuple):
+    """One layer's. The tensors are [1, heads, rows, size]."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: object
+    options: dict[str, Any]
+
+
+# Returns [1, rows, heads, size].
+Handler = Callable[[Call], Tensor]
+
+# Not all models pass keyword arguments on to their layers.
+_handler: ContextVar[Handler] = ContextVar("handler")
+
+
+@contextmanager
+def attending(handler: Handler) -> Iterator[None]:
+    token = _handler.set(handler)
+    try:
+        yield
+    finally:
+        _handler.reset(token)
+
+
+def read_config(folder: Path, trusts_remote_code: bool) -> Any:
+    # What matters in its warnings is checked here, and said in one line.
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusts_remote_code)
+
+
+def build_on_meta(config: Any, trusts_remote_code: bool) -> Any:
+    """The model with shapes for weights."""
+    with torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(
+            config,
+            trust_remote_code=trusts_remote_code,
+            attn_implementation=TRACING,
+            experts_implementation="batched_mm",  # the one that does not look at the routing
+        )
+
+
+def _attend(
+    module: object,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    return _handler.get()(Call(query, key, value, attention_mask, options)), None
+
+
+def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Mask:
+    window, zero = local_size or 0, torch.tensor(0)
+    last, others = torch.tensor(window + 2), torch.arange(window + 5)
+    expected = (others <= last) & (last - others < (window or len(others)))
+    return Mask(window, bool((mask_function(zero, zero, last, others) == expected).all()))
+
+
+transformers.AttentionInterface.register(SERVING, _attend)
+transformers.AttentionInterface.register(TRACING, _attend)
+transformers.AttentionMaskInterface.register(TRACING, _mask)

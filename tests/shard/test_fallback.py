@@ -1,0 +1,165 @@
+"""Models that run through transformers, and those that cannot."""
+
+import logging
+from functools import cache
+
+import pytest
+import torch
+from transformers import AutoConfig
+from transformers.models.phi import modeling_phi
+
+from plimsoll_proto.errors import StartError
+from plimsoll_shard.models.architecture import ModelOptions, read_architecture
+from plimsoll_shard.models.partition import partition
+from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
+from tests.support.oracle import Oracle
+from tests.support.ranks import check_logprobs
+
+GEMMA = {"head_dim": 16, "sliding_window": 40, "query_pre_attn_scalar": 9}
+MODELS = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "gemma": {"head_dim": 16},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma3_text": GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "phi": {},
+    "phi3": {"pad_token_id": 0, "sliding_window": 40},
+    "olmoe": {"num_experts": 5, "num_experts_per_tok": 2},
+}
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    @cache
+    def saved(name):
+        folder = save_tiny(tmp_path_factory.mktemp(name), name, **MODELS[name])
+        return folder, Oracle(folder, attn_implementation="eager")  # the one that caps scores
+
+    return saved
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model(saved, name, caplog):
+    with caplog.at_level(logging.INFO):
+        check_logprobs(*saved(name))
+    assert f"{name} is not one of Plimsoll's own families: transformers runs" in caplog.text
+
+
+def test_the_reference_back_end(saved):
+    check_logprobs(*saved("gemma2"), kernels="reference")
+
+
+@pytest.mark.parametrize("changes", [{"softcap": 0}, {"windows": (0, 0)}], ids=str)
+def test_gemma_2_fails_without_what_it_asks_of_attention(saved, changes):
+    with pytest.raises(AssertionError, match="logprobs differ"):
+        check_logprobs(*saved("gemma2"), changes=changes)
+
+
+def test_warmup_sends_every_row_to_the_same_experts(saved, monkeypatch):
+    from transformers.models.olmoe.modeling_olmoe import OlmoeExperts
+
+    routings, forward = [], OlmoeExperts.forward
+
+    def record(self, rows, chosen, weights):
+        routings.append((len(chosen), len(chosen.unique())))
+        return forward(self, rows, chosen, weights)
+
+    monkeypatch.setattr(OlmoeExperts, "forward", record)
+    check_logprobs(*saved("olmoe"), lengths=())
+    assert {experts for rows, experts in routings if rows == 48} == {2}
+
+
+def test_a_model_that_counts_positions_itself_is_refused(saved, monkeypatch):
+    forward = modeling_phi.PhiRotaryEmbedding.forward
+
+    def by_place(self, rows, position_ids):
+        return forward(self, rows, torch.arange(rows.shape[1], device=rows.device)[None])
+
+    monkeypatch.setattr(modeling_phi.PhiRotaryEmbedding, "forward", by_place)
+    with pytest.raises(StartError, match="counts their positions itself"):
+        check_logprobs(*saved("phi"))
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"lm_head.bias": None}, r"has no tensor lm_head\.bias"),
+        ({"extra.weight": torch.ones(1)}, r"holds extra\.weight"),
+        ({"lm_head.bias": torch.ones(7)}, r"shape \(7,\), but config.json implies \(500,\)"),
+    ],
+)
+def test_loading_is_as_strict_as_for_the_families(saved, tmp_path, changes, complaint):
+    edit_tensors(save_tiny(tmp_path, "phi"), changes)
+    with pytest.raises(StartError, match=complaint):
+        check_logprobs(tmp_path, saved("phi")[1])
+
+
+FEW = {"num_hidden_layers": 2}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "complaint"),
+    [
+        ("t5", {}, "encoder-decoder"),
+        ("vit", {}, "not a decoder that generates text"),
+        ("bert", FEW, "not causal"),
+        ("mamba", FEW, "state-space"),
+        ("jamba", {}, "state-space"),
+        ("bloom", FEW, "does not use transformers' attention interface"),
+        ("gptj", FEW, "does not use transformers' attention interface"),
+        ("gpt_oss", FEW, "its attention takes s_aux"),
+        ("deepseek_v3", FEW, "not of one even size"),
+        ("phi", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),
+    ],
+)
+def test_what_cannot_be_served_is_named_from_its_config(tmp_path, model_type, settings, complaint):
+    AutoConfig.for_model(model_type, **settings).save_pretrained(tmp_path)
+    with pytest.raises(StartError, match=f"^This {model_type} model cannot be served.*{complaint}"):
+        read_architecture(tmp_path)
+
+
+def test_longrope_is_served_up_to_where_it_would_switch(tmp_path):
+    factors = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
+    settings = {"rope_parameters": factors, "max_position_embeddings": 131072}
+    AutoConfig.for_model("phi3", **FEW, **settings).save_pretrained(tmp_path)
+    assert read_architecture(tmp_path).max_positions == 4096
+
+
+def test_what_only_the_families_can_do_is_refused(saved):
+    folder, _ = saved("phi")
+    with pytest.raises(StartError, match="Use --num-shard 1"):
+        partition(read_architecture(folder), 2, 0)
+    for options in ModelOptions(quantize="int8"), ModelOptions(rope_factor=2):
+        with pytest.raises(StartError, match="only for Plimsoll's own families"):
+            read_architecture(folder, options)
+
+
+OWN_CODE = """
+from pathlib import Path
+from transformers import PhiConfig, PhiForCausalLM
+
+Path({witness!r}).touch()
+
+class OwnConfig(PhiConfig):
+    model_type = "own"
+
+class OwnModel(PhiForCausalLM):
+    config_class = OwnConfig
+"""
+
+
+def test_a_models_own_code_runs_only_when_it_is_trusted(saved, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
+    folder, witness = save_tiny(tmp_path / "own", "phi"), tmp_path / "has run"
+    (folder / "own.py").write_text(OWN_CODE.format(witness=str(witness)))
+    edit_json(folder / "config.json", model_type="own")
+    with pytest.raises(StartError, match="does not know it"):
+        read_architecture(folder)
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    edit_json(folder / "config.json", auto_map=classes)
+    with pytest.raises(StartError, match="needs --trust-remote-code"):
+        read_architecture(folder)
+    assert not witness.exists()
+    check_logprobs(folder, saved("phi")[1], options=ModelOptions(trusts_remote_code=True))
+    assert witness.exists()
