@@ -7,12 +7,12 @@ import os
 import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 from plimsoll_launcher import hub
 from plimsoll_launcher.fetched import Described, FetchConfig, Fetched
+from plimsoll_launcher.tokenizer import load_tokenizer
 from plimsoll_proto.control import run_child
-from plimsoll_proto.errors import StartError, describe
+from plimsoll_proto.errors import StartError
 from plimsoll_router.config import TextConfig
 from plimsoll_shard.models.architecture import read_architecture
 from plimsoll_shard.weights.config_file import read_json
@@ -24,11 +24,15 @@ def fetch(config: FetchConfig, launcher: Connection) -> None:
     if not config.shows_progress:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     source = config.source
-    folder = source.locate_config(hub.TEXT_FILES)
+    folder = source.locate_config(*hub.TEXT_FILES)
     sha = None if source.is_local else folder.name
     launcher.send(Described(folder, sha, read_architecture(folder, config.options)))
     launcher.recv()  # the launcher has found that the model can be served
 
+    if not config.options.trusts_remote_code:
+        # transformers' own tokenizers need no torch, and load three times as fast without.
+        sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     text = resolve_text(folder, config)
     if config.needs_weights:
         source.download_weights(folder, config.options.allows_pickles)
@@ -36,20 +40,8 @@ def fetch(config: FetchConfig, launcher: Connection) -> None:
 
 
 def resolve_text(folder: Path, config: FetchConfig) -> TextConfig:
-    if not config.options.trusts_remote_code:
-        # transformers' own tokenizers need no torch, and load three times as fast without.
-        sys.modules["torch"] = None  # type: ignore[assignment]
-    os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=config.options.trusts_remote_code
-        )
-        backend = tokenizer.backend_tokenizer
-    except Exception as error:
-        reason = " ".join(describe(error).split())
-        raise StartError(f"The tokenizer in {folder} cannot be loaded: {reason}") from None
+    tokenizer = load_tokenizer(folder, config.options.trusts_remote_code)
+    backend = tokenizer.backend_tokenizer
     if backend.get_vocab_size(with_added_tokens=True) <= len(tokenizer.all_special_tokens):
         raise StartError(f"{folder} has no tokenizer files, such as tokenizer.json.")
     file = config.private_folder / "tokenizer.json"

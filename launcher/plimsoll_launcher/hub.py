@@ -51,9 +51,9 @@ class Source:
         # Unlike Path's, this is false for a link into a process that may not be looked at yet.
         return os.path.isdir(Path(self.model_id).expanduser())  # noqa: PTH112
 
-    def locate_config(self, others: list[str] | None = None) -> Path:
+    def locate_config(self, *others: str) -> Path:
         code = ["*.py"] * self.trusts_remote_code
-        return self._locate([*_CONFIG_FILES, *INDEX_FILES, *code, *(others or [])])
+        return self._locate([*_CONFIG_FILES, *INDEX_FILES, *code, *others], may_be_partial=True)
 
     def download_weights(self, folder: Path, allows_pickles: bool) -> None:
         """Into the folder that `locate_config` gave, and so of the same commit."""
@@ -82,7 +82,7 @@ class Source:
         if not self.is_local:
             raise StartError(f"--model-id is {self.model_id!r}, but there is no such folder.")
 
-    def _locate(self, files: list[str]) -> Path:
+    def _locate(self, files: list[str], may_be_partial: bool = False) -> Path:
         """The model's folder, with those of `files` in it that the model has."""
         model_id = self.model_id
         is_path = model_id.startswith(("/", ".", "~")) or model_id.count("/") > 1
@@ -112,6 +112,9 @@ class Source:
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             problem = "is neither a folder nor a model on the Hub. If it is private, set HF_TOKEN"
         except Exception as error:  # the HTTP library's errors share no base with the Hub's
+            # Offline, a cache that another program filled may lack files that are never read.
+            if may_be_partial and (cached := getattr(error, "snapshot_path", None)):
+                return Path(cached)
             reason = " ".join(str(error.__cause__ or error).split())
             problem = f"is not a folder, and could not be downloaded: {reason}"
         raise StartError(f"The model {model_id!r} {problem.rstrip('.')}.")

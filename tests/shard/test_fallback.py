@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 from transformers import AutoConfig
+from transformers.models.olmoe.modeling_olmoe import OlmoeExperts
 from transformers.models.phi import modeling_phi
 
 from plimsoll_proto.errors import StartError
@@ -55,12 +56,11 @@ def test_gemma_2_fails_without_what_it_asks_of_attention(saved, changes):
 
 
 def test_warmup_sends_every_row_to_the_same_experts(saved, monkeypatch):
-    from transformers.models.olmoe.modeling_olmoe import OlmoeExperts
-
     routings, forward = [], OlmoeExperts.forward
 
     def record(self, rows, chosen, weights):
-        routings.append((len(chosen), len(chosen.unique())))
+        if not chosen.is_meta:
+            routings.append((len(chosen), len(chosen.unique())))
         return forward(self, rows, chosen, weights)
 
     monkeypatch.setattr(OlmoeExperts, "forward", record)
@@ -105,7 +105,7 @@ FEW = {"num_hidden_layers": 2}
         ("mamba", FEW, "state-space"),
         ("jamba", {}, "state-space"),
         ("bloom", FEW, "does not use transformers' attention interface"),
-        ("gptj", FEW, "does not use transformers' attention interface"),
+        ("mpt", FEW, "does not use transformers' attention interface"),
         ("gpt_oss", FEW, "its attention takes s_aux"),
         ("deepseek_v3", FEW, "not of one even size"),
         ("phi", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),

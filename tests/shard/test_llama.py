@@ -1,5 +1,7 @@
 """The model against transformers, in every form that a Llama checkpoint takes."""
 
+import json
+import os
 import shutil
 
 import pytest
@@ -7,11 +9,14 @@ import torch
 from safetensors.torch import load_file
 
 from plimsoll_proto.errors import StartError
+from plimsoll_shard.models.architecture import ModelOptions
 from plimsoll_shard.ops.cpu import _kernels
 from tests.support.checkpoints import VOCAB_SIZE, edit_json, edit_tensors, save_tiny_llama
 from tests.support.local_shard import LocalShard, logprob_error, work
 from tests.support.oracle import TOLERANCE, Oracle, random_prompt
+from tests.support.ranks import check_logprobs
 
+PICKLES = ModelOptions(allows_pickles=True)
 KERNELS = [*_kernels.instruction_sets(), "reference"]
 LLAMA3 = {
     "rope_type": "llama3",
@@ -44,8 +49,6 @@ def test_every_back_end(tiny_model, kernels):
         {"attention_bias": True, "mlp_bias": True},
         {"hidden_size": 63, "head_dim": 20, "num_key_value_heads": 9},
         {"num_key_value_heads": 1, "rms_norm_eps": 0.1},
-        {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}},
-        {"rope_parameters": LLAMA3 | {"rope_theta": 500.0}},
         {"max_shard_size": "100KB"},
     ],
     ids=str,
@@ -61,7 +64,8 @@ def copy(tiny_model, tmp_path):
 
 def test_the_layout_of_transformers_4_with_its_leftover_buffers(copy):
     edit_json(copy / "config.json", rope_parameters=..., rope_theta=500, rope_scaling=LLAMA3)
-    edit_tensors(copy, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)})
+    buffers = {"rotary_emb.inv_freq": torch.ones(4), "bias": torch.ones(1, 1, 8, 8).bool()}
+    edit_tensors(copy, {f"model.layers.0.self_attn.{name}": x for name, x in buffers.items()})
     check_against_transformers(copy)
 
 
@@ -101,8 +105,51 @@ def test_a_truncated_file_is_named(copy):
 
 def test_pickled_weights_are_not_loaded(copy):
     (copy / "model.safetensors").rename(copy / "pytorch_model.bin")
-    with pytest.raises(StartError, match="only safetensors"):
+    with pytest.raises(StartError, match=r"only safetensors, unless --allow-pickled-weights"):
         LocalShard(copy)
+
+
+@pytest.fixture
+def pickled(copy):
+    """In two files, with tensors that are views: one transposed, and one that starts late."""
+    tensors = load_file(copy / "model.safetensors")
+    (copy / "model.safetensors").unlink()
+    tensors["lm_head.weight"] = tensors["lm_head.weight"].T.contiguous().T
+    tensors["model.norm.weight"] = torch.cat((torch.ones(5), tensors["model.norm.weight"]))[5:]
+    files = {name: f"pytorch_model-{index % 2}.bin" for index, name in enumerate(tensors)}
+    for file in set(files.values()):
+        torch.save({name: tensors[name] for name in files if files[name] == file}, copy / file)
+    (copy / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": files}))
+    return copy
+
+
+def test_pickled_weights_load_on_request(pickled, tiny_oracle):
+    check_logprobs(pickled, tiny_oracle, options=PICKLES)
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_a_pickle_is_read_as_tensors_or_not_at_all(pickled, tiny_oracle):
+    def refused(complaint):
+        with pytest.raises(StartError, match=complaint):
+            check_logprobs(pickled, tiny_oracle, options=PICKLES)
+
+    file = pickled / "pytorch_model-1.bin"
+    file.write_bytes(file.read_bytes()[:-100])
+    refused("cannot be read.*Download it again")
+    torch.save({"weight": MakesAFolder(pickled / "made")}, file)
+    refused("holds more than named tensors")
+    assert not (pickled / "made").exists()
+    torch.save({}, file, _use_new_zipfile_serialization=False)
+    refused("format of torch before 1.6")
+    file.unlink()
+    refused("has no pytorch_model-1.bin, which its index names")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -2,6 +2,7 @@
 
 import json
 
+import sentencepiece
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -67,6 +68,23 @@ def sentencepiece_tokenizer():
         ]
     )
     return _with_bos(tokenizer)
+
+
+def save_sentencepiece(folder, **options):
+    """With the settings of Llama 2's."""
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(CORPUS),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=VOCAB_SIZE - 8,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+            **options,
+        )
+    return sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
 
 
 def _with_bos(tokenizer):

@@ -16,10 +16,10 @@ def layouts(folder: Path, allows_pickles: bool) -> Iterator[list[str]]:
     Some repositories hold more than one, so nothing is found by a wildcard.
     """
     for name in _SAFETENSORS, *_gptq_names(folder), *[_PICKLE] * allows_pickles:
-        yield [name]
         if (index := folder / f"{name}.index.json").exists():
             weight_map = Config(read_json(index), index.name).section("weight_map")
             yield sorted(set(map(str, weight_map.values())))
+        yield [name]
 
 
 def weight_files(folder: Path, allows_pickles: bool) -> list[Path]:

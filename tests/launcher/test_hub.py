@@ -1,0 +1,110 @@
+"""Which files are downloaded, and what is said when they cannot be."""
+
+import os
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from plimsoll_launcher.hub import TEXT_FILES, Source
+from plimsoll_proto.errors import StartError
+from tests.support.checkpoints import save_tiny_llama
+from tests.support.hub import MODEL_ID, commit_of, serve_hub
+
+
+@pytest.fixture
+def start_hub(monkeypatch):
+    def start(**arguments):
+        hub = stack.enter_context(serve_hub(**arguments))
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        return hub
+
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    with ExitStack() as stack:
+        yield start
+
+
+@pytest.fixture
+def fetch(tmp_path):
+    def fetch(model_id=MODEL_ID, revision=None, token="none", allows_pickles=False, trusts=False):
+        source = Source(str(model_id), revision, tmp_path / "cache", token, trusts)
+        folder = source.locate_config(*TEXT_FILES)
+        source.download_weights(folder, allows_pickles)
+        return folder
+
+    return fetch
+
+
+def weights_among(names):
+    return {name for name in names if name.endswith((".safetensors", ".bin"))}
+
+
+def test_one_copy_of_the_weights_is_downloaded_and_no_code(start_hub, fetch, tmp_path):
+    folder = save_tiny_llama(tmp_path / "model", max_shard_size="200KB")
+    shards = weights_among(path.name for path in folder.iterdir())
+    for name in "consolidated.safetensors", "pytorch_model.bin", "modeling.py":
+        (folder / name).write_text("another")
+    hub = start_hub(main=folder)
+    fetch(allows_pickles=True)
+    assert len(shards) > 1
+    assert weights_among(hub.downloads) == shards
+    assert "chat_template.jinja" in hub.downloads
+    assert "modeling.py" not in hub.downloads
+    assert (fetch(trusts=True) / "modeling.py").exists()
+
+
+def test_pickles_are_downloaded_only_on_request(start_hub, fetch, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    hub = start_hub(main=folder)
+    with pytest.raises(StartError, match="--allow-pickled-weights"):
+        fetch()
+    assert not weights_among(hub.downloads)
+    assert (fetch(allows_pickles=True) / "pytorch_model.bin").exists()
+
+
+def test_a_revision_is_fetched_and_then_found_offline(
+    start_hub, fetch, tiny_model, tmp_path, monkeypatch
+):
+    other = shutil.copytree(tiny_model, tmp_path / "other")
+    (other / "model.safetensors").write_text("other weights")
+    start_hub(main=tiny_model, other=other)
+    folder = fetch(revision="other")
+    assert folder.name == commit_of("other")
+    assert (folder / "model.safetensors").read_text() == "other weights"
+    with pytest.raises(StartError, match="has no revision 'third'"):
+        fetch(revision="third")
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    (folder / "generation_config.json").unlink()
+    assert fetch(revision="other") == folder
+    with pytest.raises(StartError, match=r"could not be downloaded.*HF_HUB_OFFLINE"):
+        fetch()
+
+
+def test_a_gated_model_asks_for_a_token(start_hub, fetch, tiny_model):
+    start_hub(main=tiny_model, token="granted")
+    with pytest.raises(StartError, match=r"is gated\. Accept its terms .* set HF_TOKEN"):
+        fetch()
+    assert (fetch(token="granted") / "model.safetensors").exists()
+    with pytest.raises(StartError, match="neither a folder nor a model"):
+        fetch("harbour/another")
+
+
+def test_a_modelcars_link_is_waited_for_and_not_resolved(fetch, tiny_model, tmp_path, monkeypatch):
+    link, target = tmp_path / "models", Path(f"/proc/{os.getpid()}/root{tiny_model}")
+    monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
+    monkeypatch.setattr("time.sleep", lambda _: link.symlink_to(target))
+    with pytest.raises(StartError, match="no such folder"):
+        fetch(link)
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "present")
+    assert fetch(link) == link
+
+    monkeypatch.setattr("plimsoll_launcher.hub._MOUNT_SECONDS", 0)
+    with pytest.raises(StartError, match="no such folder"):
+        fetch(tmp_path / "never")

@@ -1,0 +1,73 @@
+"""As much of the Hugging Face Hub as a download uses, on the loopback address."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+MODEL_ID = "harbour/model"
+
+
+def commit_of(revision):
+    return hashlib.sha1(revision.encode()).hexdigest()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, self.path.partition("?")[0]
+        match = re.fullmatch(rf"(?:/api/models)?/{MODEL_ID}/(\w+)/([^/]+)/?(.*)", path)
+        if not match:
+            return self._reply(404, error="RepoNotFound")
+        action, revision, name = match.groups()
+        commit = commit_of(revision) if commit_of(revision) in hub.folders else revision
+        if commit not in hub.folders:
+            return self._reply(404, error="RevisionNotFound")
+        files = {file.name: file.read_bytes() for file in hub.folders[commit].iterdir()}
+        if action == "revision":
+            siblings = [{"rfilename": name} for name in files]
+            info = {"id": MODEL_ID, "sha": commit, "siblings": siblings}
+            return self._reply(200, json.dumps(info).encode())
+        if action == "tree":
+            tree = [
+                {"type": "file", "path": name, "size": len(body), "oid": _digest(body)}
+                for name, body in files.items()
+            ]
+            return self._reply(200, json.dumps(tree).encode())
+        if hub.token and self.headers["authorization"] != f"Bearer {hub.token}":
+            return self._reply(401, error="GatedRepo")
+        hub.downloads.add(name)
+        return self._reply(200, files[name], commit=commit)
+
+    do_HEAD = do_GET  # noqa: N815
+
+    def log_message(self, *_):
+        pass
+
+    def _reply(self, status, body=b"", error="", commit=""):
+        self.send_response(status)
+        headers = {"x-error-code": error, "x-repo-commit": commit, "etag": _digest(body)}
+        for name, value in (headers | {"content-length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+def _digest(body):
+    return hashlib.sha1(body).hexdigest()
+
+
+@contextmanager
+def serve_hub(token=None, **branches):
+    """Each branch is a folder. With a token, the model is gated."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
+        hub.folders = {commit_of(name): folder for name, folder in branches.items()}
+        hub.token, hub.downloads = token, set()
+        hub.url = f"http://127.0.0.1:{hub.server_port}"
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
