@@ -3,7 +3,7 @@ BIN := .venv/bin
 PROTOS := $(wildcard proto/plimsoll_proto/*.proto)
 KERNELS := CMakeLists.txt $(wildcard shard/csrc/*)
 
-.PHONY: setup serve test soak compat lint format stubs check-stubs docs
+.PHONY: setup serve test soak compat cuda-check gpu-check deploy-check lint format stubs check-stubs docs
 
 setup: .venv/installed
 
@@ -26,7 +26,17 @@ test: setup
 soak: setup
 	$(BIN)/pytest -m soak -s
 
-compat: setup .compat/libraries/installed .compat/benchmarks/installed $(if $(shell command -v grpcurl),,.compat/grpcurl/bin/grpcurl)
+cuda-check: setup
+	$(BIN)/pytest -m cuda --numprocesses 2 tests/cuda
+
+gpu-check: setup
+	$(BIN)/python -m plimsoll_launcher.gpu_check
+
+deploy-check: setup
+	tests/deploy/install-programs
+	$(BIN)/pytest -m deploy tests/deploy
+
+compat: setup .compat/quantizers/installed .compat/libraries/installed .compat/benchmarks/installed $(if $(shell command -v grpcurl),,.compat/grpcurl/bin/grpcurl)
 	$(BIN)/pytest -m compat -rP --show-capture=stdout tests/compat
 
 # $(call environment,NAME)
@@ -40,6 +50,11 @@ environment = $(BIN)/python -m venv --clear .compat/$(1) && \
 .compat/libraries/installed: tests/compat/libraries.txt tests/compat/adapter.txt | .venv/dependencies
 	$(call environment,libraries)
 	$(@D)/bin/pip install --no-deps --requirement tests/compat/adapter.txt
+	touch $@
+
+# The packers of GPTQ's and AWQ's makers, which run on our torch.
+.compat/quantizers/installed: tests/compat/quantizers.txt | .venv/dependencies
+	$(BIN)/pip install --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@
 
 .compat/grpcurl/bin/grpcurl:

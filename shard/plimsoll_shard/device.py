@@ -13,6 +13,7 @@ from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit, process_memory, trim_heap
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.graphs import Capture
+from plimsoll_shard.group import Group
 from plimsoll_shard.memory.meter import DeviceMemory
 from plimsoll_shard.memory.pages import map_pages
 from plimsoll_shard.memory.pool import BlockShape
@@ -25,10 +26,13 @@ log = logging.getLogger(__name__)
 
 class Device(Protocol):
     name: str
-    memory: DeviceMemory
+    place: torch.device
     graph_sizes: list[int]
 
-    def create_backend(self) -> Backend: ...
+    @property
+    def memory(self) -> DeviceMemory: ...
+
+    def create_backend(self, group: Group) -> Backend: ...
 
     def create_transfer(self, shape: BlockShape) -> Transfer: ...
 
@@ -78,13 +82,16 @@ class HostMemory:
 
 
 class CpuDevice:
+    place = torch.device("cpu")
+
     def __init__(self, config: ShardConfig) -> None:
         self.name = f"this {platform.machine()} processor"
-        self.memory: DeviceMemory = HostMemory(config.host_limit, config.shard_count)
+        neighbours = config.neighbours or range(config.shard_count)
+        self.memory: DeviceMemory = HostMemory(config.host_limit, len(neighbours))
         self.graph_sizes: list[int] = []  # calls to a processor's kernels are cheap enough
         self._config = config
 
-    def create_backend(self) -> Backend:
+    def create_backend(self, group: Group) -> Backend:
         config = self._config
         dtype: torch.dtype = getattr(torch, config.dtype)
         if config.kernels != "reference":
@@ -95,7 +102,7 @@ class CpuDevice:
                     raise StartError(f"The compiled kernels do not load: {error}") from None
                 log.warning(f"The compiled kernels do not load ({error}): expect a slow server.")
         torch.set_num_threads(config.threads)
-        return ReferenceBackend(dtype, torch.device("cpu"))
+        return ReferenceBackend(dtype, self.place)
 
     def create_transfer(self, shape: BlockShape) -> Transfer:
         return HostTransfer()
@@ -121,11 +128,16 @@ class CpuDevice:
             raise StartError(
                 f"--kernels is {chosen}, but {self.name} runs only {', '.join(supported)}."
             )
-        # torch's own threads would spin on the cores that the kernels need.
-        torch.set_num_threads(1)
+        # torch's own threads would spin on the cores that the kernels need, so they are only for
+        # a model whose products are torch's.
+        torch.set_num_threads(1 if config.architecture.is_native else config.threads)
         _kernels.set_thread_count(config.threads)
         return CpuBackend(dtype, chosen, config.demand.step_tokens)
 
 
 def open_device(config: ShardConfig) -> Device:
-    return CpuDevice(config)
+    if config.gpu is None:
+        return CpuDevice(config)
+    from plimsoll_shard.gpu.device import GpuDevice
+
+    return GpuDevice(config, config.gpu)

@@ -42,7 +42,7 @@ class Runner:
         kv_heads = len(partition(shape, group.size, group.rank).kv_heads)
         elements = backend.block_elements(shape.head_size)
         self.block_shape = BlockShape(shape.layers, kv_heads, elements, backend.dtype)
-        self._model = model
+        self._model, self._settle = model, backend.settle
         self._group = group
         self._memory = device.memory
         self._transfer = transfer = device.create_transfer(self.block_shape)
@@ -128,7 +128,9 @@ class Runner:
         self.pool.token_ids[self._block_tables[slots, indexes], offsets] = token_ids
         rotation = self._model.rotary(positions)
         batch = Batch(spans, self._block_tables, positions, rotation, crowds_experts)
-        return self._model(token_ids, batch, self.pool.layers)
+        residual = self._model(token_ids, batch, self.pool.layers)
+        self._settle()
+        return residual
 
     def _score_prompt(self, residual: Tensor, scoring: pb.PromptScoring) -> list[ScoredRows]:
         scores = []

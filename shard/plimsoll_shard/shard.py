@@ -5,10 +5,12 @@ import time
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.errors import StartError, describe
+from plimsoll_proto.sizes import format_size
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.device import Device
 from plimsoll_shard.group import Group
 from plimsoll_shard.memory.meter import Meter
+from plimsoll_shard.memory.shortage import shortage_as_memory_error
 from plimsoll_shard.memory.warmup import GroupRestartError, Warmup
 from plimsoll_shard.models.loading import load_model
 from plimsoll_shard.ops.probe import probe_kernels
@@ -19,31 +21,44 @@ log = logging.getLogger(__name__)
 
 class Shard:
     def __init__(self, config: ShardConfig, device: Device) -> None:
-        began = time.perf_counter()
         self._config = config
         self._device = device
-        self._meter = meter = Meter(device.memory)
+        self._meter = Meter(device.memory)
+        self._group = Group(device.place)
+        try:
+            with shortage_as_memory_error():
+                self.runner = self._load()
+        except MemoryError as error:
+            limit = device.memory.limit
+            raise StartError(
+                f"Not enough memory to load shard {config.rank}: {limit.source} allows "
+                f"{format_size(limit.bytes)} ({error}). Use more shards, or quantized weights."
+            ) from None
+
+    def _load(self) -> Runner:
+        began = time.perf_counter()
+        config, device, meter, group = self._config, self._device, self._meter, self._group
         with meter.count("runtime"):
-            probe_kernels(device.create_backend(), config.architecture, device.name)
-        backend = device.create_backend()
-        self._group = group = Group(backend.device)
+            probe_kernels(device.create_backend(group), config, device.name)
         with meter.count("collectives"):
             group.join(config)
             group.exercise()
+        backend = device.create_backend(group)
         with meter.count("weights"):
             model = load_model(config.folder, config.architecture, backend, group)
         with meter.count("scratch"):
-            self.runner = Runner(model, config.architecture, backend, device, group, config.demand)
+            runner = Runner(model, config.architecture, backend, device, group, config.demand)
         threads = f"{config.threads} thread{'s' * (config.threads > 1)}"
         log.info(
             f"Loaded in {time.perf_counter() - began:.1f} s: {config.dtype}, "
-            f"{backend.name} back end, {threads}"
+            f"{backend.name} back end, {device.name if config.gpu else threads}"
         )
+        return runner
 
     def warm_up(self, request: pb.WarmupRequest) -> pb.WarmupReply:
         try:
             warmup = Warmup(
-                self.runner, self._device, self._group, self._meter, self._config.demand, request
+                self.runner, self._device, self._group, self._meter, self._config, request
             )
             return pb.WarmupReply(capacity=warmup.run())
         except GroupRestartError as restart:

@@ -1,6 +1,7 @@
 """A shard and a scheduler in the test's own process, for matrices too wide to start servers for."""
 
 from array import array
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -35,18 +36,20 @@ def shard_config(
 
 
 class LocalShard:
-    def __init__(self, folder, **options):
+    def __init__(self, folder, gpu=None, batch_size=None, **options):
         config = shard_config(folder, **options)
+        demand = replace(config.demand, batch_size=batch_size or config.demand.batch_size)
+        config = replace(config, demand=demand, gpu=gpu)
         self._shard = Shard(config, open_device(config))
         reply = self._shard.warm_up(pb.WarmupRequest())
         assert reply.HasField("capacity"), reply
-        demand = config.demand
+        self.runner, self.capacity = self._shard.runner, reply.capacity
         self._scheduler = Scheduler(reply.capacity, demand.step_tokens, demand.batch_size)
 
     def run(self, works):
         calls = [self._scheduler.add(work) for work in works]
         while step := self._scheduler.plan():
-            self._scheduler.complete(self._shard.runner.run(step.plan))
+            self._scheduler.complete(self.runner.run(step.plan))
         return [sequence for call in calls for sequence in call.sequences]
 
 

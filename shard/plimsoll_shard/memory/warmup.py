@@ -6,6 +6,7 @@ they have exchanged, so that they take the same one.
 
 import logging
 from collections.abc import Callable
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -13,18 +14,18 @@ from torch import Tensor
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.sizes import MIB, ceil_div, format_size
-from plimsoll_shard.config import BLOCK_TOKENS, Demand
+from plimsoll_shard.config import BLOCK_TOKENS, ShardConfig
 from plimsoll_shard.device import Device
 from plimsoll_shard.group import Group
 from plimsoll_shard.memory.budget import Budget, safety_margin
 from plimsoll_shard.memory.meter import Meter
 from plimsoll_shard.memory.pool import Pool
+from plimsoll_shard.memory.shortage import shortage_as_memory_error
 from plimsoll_shard.memory.worst_steps import WorstSteps
 from plimsoll_shard.runner import Runner
 
 log = logging.getLogger(__name__)
 
-_OUT_OF_MEMORY = (torch.OutOfMemoryError, MemoryError)
 _SLICE_BYTES = 32 * MIB
 
 
@@ -42,7 +43,7 @@ class Warmup:
         device: Device,
         group: Group,
         meter: Meter,
-        demand: Demand,
+        config: ShardConfig,
         request: pb.WarmupRequest,
     ) -> None:
         self._runner = runner
@@ -50,26 +51,29 @@ class Warmup:
         self._memory = device.memory
         self._group = group
         self._meter = meter
-        self._demand = demand
-        self._request = request
+        self._demand = demand = config.demand
+        self._neighbours = config.neighbours or range(group.size)
         self._steps = WorstSteps(demand, request, runner.vocab_size)
+        # Only rank 0's machine has a router.
+        self._request = request if 0 in self._neighbours else pb.WarmupRequest()
+        self._max_blocks = request.max_blocks if request.HasField("max_blocks") else None
         self._block_bytes = runner.block_shape.bytes
         self._graph_sizes = list(device.graph_sizes) if runner.is_capturable else []
         self._padding_blocks = 1 if self._graph_sizes else 0
-        all_ranks_block = sum(group.exchange(self._block_bytes))
-        self._swap_blocks = demand.swap_bytes // all_ranks_block
+        machine_block = self._on_this_machine(self._block_bytes)
+        self._swap_blocks = min(group.exchange(demand.swap_bytes // machine_block))
         self._beside_shards = {
-            "router": request.router_bytes,
-            "requests": request.request_bytes,
-            "swap": self._swap_blocks * all_ranks_block,
+            "router": self._request.router_bytes,
+            "requests": self._request.request_bytes,
+            "swap": self._swap_blocks * machine_block,
         }
 
     def run(self) -> pb.Capacity:
         self._measure_on_a_small_pool()
         budget = self._budget()
         blocks = min(self._group.exchange(budget.pool_blocks(self._demand)))
-        if self._request.HasField("max_blocks"):
-            blocks = min(blocks, self._request.max_blocks)
+        if self._max_blocks is not None:
+            blocks = min(blocks, self._max_blocks)
         while True:
             budget.require(self._demand.shortest_context, blocks)
             context = min(self._demand.longest_context, blocks * BLOCK_TOKENS)
@@ -109,7 +113,7 @@ class Warmup:
             self._run_worst_steps(context)
             self._meter.terms["scratch"] += max(0, memory.peak() - before)
             self._measure_graphs()
-        except _OUT_OF_MEMORY as error:
+        except MemoryError as error:
             raise StartError(
                 f"Not enough memory for one step of {demand.step_tokens:,} tokens: "
                 f"{format_size(sum(budget.terms.values()))} is taken before it begins, and "
@@ -121,7 +125,7 @@ class Warmup:
     def _measure_graphs(self) -> None:
         """Graphs only add speed, so they give way where the server could not start with them."""
         sizes, terms = self._graph_sizes, self._meter.terms
-        with self._meter.count("graphs"), torch.inference_mode():
+        with self._meter.count("graphs"), shortage_as_memory_error(), torch.inference_mode():
             self._runner.graphs.rehearse(sizes)
         lasting = terms["graphs"] + self._padding_blocks * self._block_bytes
         while sizes:
@@ -130,7 +134,7 @@ class Warmup:
                 with self._meter.count("graphs"):
                     self._capture_graphs()
                 has_failed = False
-            except _OUT_OF_MEMORY:
+            except MemoryError:
                 has_failed = True
             room = self._budget().blocks_that_fit() * BLOCK_TOKENS
             if not any(self._group.exchange(has_failed or room < self._demand.shortest_context)):
@@ -143,6 +147,7 @@ class Warmup:
                 log.warning(f"The graph for batches of {dropped} does not fit. Trying {kept}.")
         terms["graphs"] = lasting
 
+    @shortage_as_memory_error()
     @torch.inference_mode()
     def _capture_graphs(self) -> None:
         if self._graph_sizes:
@@ -157,7 +162,7 @@ class Warmup:
             swap = self._claim(self._swap_blocks, self._device.allocate_swap)
             self._runner.swap = swap.view(self._swap_blocks, self._block_bytes)
             excess = 0
-        except _OUT_OF_MEMORY:
+        except MemoryError:
             excess = a_guess
         if excess := max(self._group.exchange(excess)):
             return excess
@@ -166,7 +171,7 @@ class Warmup:
             self._memory.reset_peak()
             self._capture_graphs()
             self._run_worst_steps(context)
-        except _OUT_OF_MEMORY as error:
+        except MemoryError as error:
             if self._group.size > 1:
                 raise GroupRestartError(blocks - a_guess) from error
             return a_guess
@@ -186,6 +191,7 @@ class Warmup:
         memory = self._claim(blocks + self._padding_blocks, self._device.allocate)
         self._runner.use_pool(Pool(self._runner.block_shape, memory))
 
+    @shortage_as_memory_error()
     def _claim(self, blocks: int, allocate: Callable[[int], Tensor]) -> Tensor:
         """Write to all of a pool, so that it is really held.
 
@@ -194,16 +200,20 @@ class Warmup:
         memory = allocate(blocks * self._block_bytes)
         for piece in memory.split(_SLICE_BYTES):
             if self._memory.is_host:
-                needed = len(piece) * self._group.size + self._request.request_bytes
+                needed = len(piece) * len(self._neighbours) + self._request.request_bytes
                 if self._memory.available() < needed:
                     raise MemoryError("other programs have taken memory since the start")
             piece.zero_()
         return memory
 
+    @shortage_as_memory_error()
     def _run_worst_steps(self, context: int) -> None:
         runner = self._runner
         blocks = runner.pool.blocks - self._padding_blocks
-        for plan in self._steps.plans(context, blocks, len(runner.swap)):
+        plans = self._steps.plans(context, blocks, len(runner.swap))
+        if not self._memory.is_host:
+            plans = chain(plans, self._steps.of_each_size(context, blocks, self._graph_sizes))
+        for plan in plans:
             # The messages take memory too, in both of their forms.
             masks = pb.StepMasks.FromString(self._steps.masks(plan).SerializeToString()).masks
             runner.run(pb.StepPlan.FromString(plan.SerializeToString()), masks).SerializeToString()
@@ -222,4 +232,8 @@ class Warmup:
 
     def _across_ranks(self, size: int) -> int:
         """What counts against this rank's limit, when each rank uses its own `size`."""
-        return sum(self._group.exchange(size)) if self._memory.is_host else size
+        return self._on_this_machine(size) if self._memory.is_host else size
+
+    def _on_this_machine(self, size: int) -> int:
+        sizes = self._group.exchange(size)
+        return sum(sizes[rank] for rank in self._neighbours)

@@ -43,8 +43,8 @@ class WorstSteps:
         fullest_chunk = min(step_tokens, context)
         yield self._plan([(context, fullest_chunk)], blocks)
 
-        # The widest batch, with the budget that is left spent on prompts. Rows are sampled one
-        # by one, so one long past is as costly in memory as many, and far quicker.
+        # The widest batch, with the budget that is left spent on prompts. Short pasts are padded
+        # to the longest, so one long past is as costly in memory as many, and far quicker.
         spans, left = [(context, 1)], step_tokens - batch_size
         for _ in range(batch_size - 1):
             length = 1 + min(left, context - 1)
@@ -60,21 +60,46 @@ class WorstSteps:
             plan.swap_in.append(copy)
         yield plan
 
+        if self._demand.draft_tokens:
+            yield self._most_drafts(context, blocks)
+
+    def of_each_size(self, context: int, blocks: int, batches: list[int]) -> Iterator[pb.StepPlan]:
+        """A GPU picks kernels by a step's size, and loads each, like a graph, at its first use."""
+        step_tokens, batch_size = self._demand.step_tokens, self._demand.batch_size
+        sizes = [min(2**power, step_tokens) for power in range(step_tokens.bit_length() + 1)]
+        for size in sorted({min(size, batch_size) for size in [*sizes, *batches]}):
+            yield self._plan([(1, 1)] * size, blocks, pb.Sampling())
+        for size in sorted(set(sizes)):
+            lengths = [min(context, size - start) for start in range(0, size, context)]
+            yield self._plan([(n, n) for n in lengths[:batch_size]], blocks, pb.Sampling())
+
+    def _most_drafts(self, context: int, blocks: int) -> pb.StepPlan:
+        demand = self._demand
+        length = min(1 + demand.draft_tokens, context, demand.step_tokens)
+        count = min(demand.batch_size, demand.step_tokens // length)
+        options = pb.Sampling(logprobs=pb.LOGPROBS_RAW, top_tokens=self._top_tokens)
+        plan = self._plan([(length, length)] * count, blocks, options)
+        plan.drafts.extend([length - 1] * count)
+        return plan
+
     def masks(self, plan: pb.StepPlan) -> pb.StepMasks:
         return pb.StepMasks(masks=[b"\xff" * ceil_div(self._vocab_size, 8)] * len(plan.slot_starts))
 
-    def _plan(self, spans: list[tuple[int, int]], blocks: int) -> pb.StepPlan:
-        """Each span is given by its end and its length."""
+    def _plan(
+        self, spans: list[tuple[int, int]], blocks: int, options: pb.Sampling | None = None
+    ) -> pb.StepPlan:
+        """Each span is given by its end and its length. Without options, it asks for everything."""
+        sampling = self._every_option if options is None else options
         plan = pb.StepPlan(sampling_spans=range(len(spans)), crowds_experts=True)
         for slot, (end, length) in enumerate(spans):
-            plan.slot_starts.add(slot=slot, prompt_length=1, seed=slot, sampling=self._every_option)
+            plan.slot_starts.add(slot=slot, prompt_length=1, seed=slot, sampling=sampling)
             for index in range(ceil_div(end, BLOCK_TOKENS)):
                 plan.table_writes.extend((slot, index, (slot + index) % blocks))
             row = len(plan.token_ids)
             token_ids = [(row + i) % self._vocab_size for i in range(length)]
             plan.spans.extend((slot, end - length, length))
             plan.token_ids.extend(token_ids)
-            if length > 1:
+            if length > 1 and options is None:
                 plan.prompt_scorings.add(
                     first_row=row, token_ids=token_ids[1:], top_tokens=self._top_tokens
                 )

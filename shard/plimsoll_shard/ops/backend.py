@@ -84,6 +84,10 @@ Transform = Callable[[Tensor], Tensor]
 Attention = Callable[[Tensor, Batch, Tensor], Tensor]
 
 
+# Takes (residual, batch, each layer's cache).
+Stack = Callable[[Tensor, Batch, list[Tensor]], None]
+
+
 class Projection(Protocol):
     def add_to(self, residual: Tensor, activations: Tensor) -> None: ...
 
@@ -113,6 +117,9 @@ class Backend(Protocol):
 
     def settle(self) -> None:
         """An addition to the residual may be put off until its next norm, or until this."""
+
+    def record(self, layers: Stack) -> Stack:
+        """The same work, perhaps faster. `layers` only calls operations, the same at each step."""
 
     def block_elements(self, head_size: int) -> int:
         """The size of one head's keys and values in one block. Their order is the back end's."""

@@ -1,0 +1,97 @@
+"""What is checked and measured through a server."""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from plimsoll_launcher.bench.measure import measure
+from plimsoll_launcher.bench.target import Target
+from plimsoll_launcher.bench.workloads import RequestOptions, Workload, random_prompt
+from plimsoll_launcher.bench.worst_case import send_worst_case
+from plimsoll_launcher.gpu_check.scale import Scale
+from plimsoll_launcher.gpu_check.server import call
+from plimsoll_proto.sizes import format_size
+
+# One stream, a batch that its graph has to pad, and a wider one.
+_BATCHES = 1, 3, 11
+# Rounding moves a logprob of these weights by about 0.01, and any mistake by about 1.
+_TOLERATED_ERROR = 0.05
+_LEAST_FULLNESS = 0.9
+
+
+class Reply(NamedTuple):
+    prompt: list[int]
+    tokens: list[int]
+    logprobs: list[float]
+
+
+class Speeds(NamedTuple):
+    """In tokens a second."""
+
+    one_stream: float
+    many_streams: float
+    prompts: float
+
+
+def decode(url: str, scale: Scale) -> list[Reply]:
+    replies, length = [], min(40, scale.context // 8)
+    for batch in _BATCHES:
+        prompts = [random_prompt(length + row, scale.vocab_size) for row in range(batch)]
+        body = {
+            "prompt": prompts,
+            "max_tokens": length,
+            "temperature": 1,
+            "ignore_eos": True,
+            "logprobs": 0,
+            "return_tokens_as_token_ids": True,
+        }
+        for choice in call(f"{url}/v1/completions", body)["choices"]:
+            scores = choice["logprobs"]
+            tokens = [int(token.removeprefix("token_id:")) for token in scores["tokens"]]
+            replies.append(Reply(prompts[choice["index"]], tokens, scores["token_logprobs"]))
+    return replies
+
+
+def compare_with_eager(url: str, replies: list[Reply]) -> str:
+    """Have the server score the same tokens as a prompt, which no graph ever runs."""
+    errors = []
+    for prompt, tokens, logprobs in replies:
+        body = {"prompt": prompt + tokens, "max_tokens": 0, "echo": True, "logprobs": 0}
+        scores = call(f"{url}/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"]
+        errors.append(
+            fmean(abs(a - b) for a, b in zip(logprobs, scores[len(prompt) :], strict=True))
+        )
+    assert max(errors) < _TOLERATED_ERROR, f"a reply's logprobs are off by {max(errors):.3f}"
+    return f"logprobs differ by {fmean(errors):.4f}"
+
+
+def check_memory(url: str, scale: Scale) -> str:
+    info = call(f"{url}/info")
+    limit = info["memory_limit"]
+    outcome = send_worst_case(Target.parse(url), scale.vocab_size, scale.worst_case_seconds)
+    assert not outcome.failures, f"the worst traffic failed: {outcome.failures}"
+    assert outcome.least_headroom is not None, "the server reported no headroom"
+    used = limit - outcome.least_headroom
+    margin = info["memory"]["margin"]
+    assert used > _LEAST_FULLNESS * (limit - margin), f"only {format_size(used)} was in use"
+    return (
+        f"a pool of {info['max_batch_total_tokens']:,} tokens, and never less than "
+        f"{format_size(outcome.least_headroom)} free of {format_size(limit)}"
+    )
+
+
+def measure_speeds(url: str, scale: Scale) -> Speeds:
+    short, long = max(2, scale.context // 128), scale.context // 4
+    reply = (4 * short,) * 2
+    workloads = [
+        Workload("one stream", 1, 1, (short, short), reply),
+        Workload("many streams", short, short, (short, short), reply),
+        Workload("prompts", 4, 8, (long, long), (1, 1), judged_by="prompt"),
+    ]
+    results = measure([Target.parse(url)], workloads, RequestOptions(vocab_size=scale.vocab_size))
+    assert not any(result.failures for result in results), [r.failures for r in results]
+    one, many, prompts = (result.medians for result in results if result.medians)
+    return Speeds(
+        one.output_tokens_per_second,
+        many.output_tokens_per_second,
+        prompts.prompt_tokens_per_second,
+    )

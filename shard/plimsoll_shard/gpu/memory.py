@@ -1,0 +1,81 @@
+"""A GPU's memory as its driver reports it, so that the context, NCCL and graphs count."""
+
+import math
+import time
+
+import pynvml
+import torch
+
+from plimsoll_proto.host import MemoryLimit
+from plimsoll_shard.config import GpuConfig
+from plimsoll_shard.memory.budget import safety_margin
+
+_HEADROOM_SECONDS = 1
+
+
+def free_memory(uuid: str) -> int | None:
+    """Read without a CUDA context. A MIG slice and some sandboxes do not allow it."""
+    try:
+        pynvml.nvmlInit()
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+            return int(pynvml.nvmlDeviceGetMemoryInfo(handle).free)
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return None
+
+
+class GpuMemory:
+    """The driver gives only the card's totals, so what is ours is how far they have moved."""
+
+    is_host = False
+
+    def __init__(self, config: GpuConfig, name: str, free_before_context: int | None) -> None:
+        self._index = config.index
+        free, self._total = torch.cuda.mem_get_info(self._index)
+        # Without the earlier reading, all that is in use has to be taken for our context.
+        self._room = min(max(free_before_context or self._total, free), self._total)
+        self._context = self._beside_torch = self._room - free
+        kept_free = int((1 - config.memory_fraction) * self._total)
+        source = "--cuda-memory-fraction" if kept_free else f"GPU {config.index}, {name}"
+        self.limit = MemoryLimit(max(0, self._room - kept_free), source)
+        if config.memory_limit is not None and config.memory_limit < self.limit.bytes:
+            self.limit = MemoryLimit(config.memory_limit, "--memory-limit")
+        self._headroom, self._headroom_read_at = 0, -math.inf
+
+    def used(self) -> int:
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved(self._index) + self._most_beside_torch()
+
+    def peak(self) -> int:
+        return torch.cuda.max_memory_reserved(self._index) + self._most_beside_torch()
+
+    def reset_peak(self) -> None:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self._index)
+
+    def available(self) -> int:
+        return torch.cuda.mem_get_info(self._index)[0]
+
+    def headroom(self) -> int:
+        if time.monotonic() > self._headroom_read_at + _HEADROOM_SECONDS:
+            self._headroom = self.limit.bytes - (self._room - self.available())
+            self._headroom_read_at = time.monotonic()
+        return self._headroom
+
+    def reclaim(self) -> None:
+        torch.cuda.synchronize(self._index)
+        torch.cuda.empty_cache()
+        self._beside_torch = self._context
+
+    def confine_torch(self) -> None:
+        """Have torch empty its cache before it takes the room that the driver may still need."""
+        share = self.limit.bytes - self._most_beside_torch() - safety_margin(self.limit.bytes) // 4
+        torch.cuda.set_per_process_memory_fraction(max(0, share) / self._total, self._index)
+
+    def _most_beside_torch(self) -> int:
+        """It never falls by itself, since that may only be another program freeing its own."""
+        now = self._room - self.available() - torch.cuda.memory_reserved(self._index)
+        self._beside_torch = max(self._beside_torch, now)
+        return self._beside_torch
