@@ -1,0 +1,46 @@
+{{/* The variable that each of `secrets` becomes. */}}
+{{- define "plimsoll.secretVariables" -}}
+hubToken: HF_TOKEN
+apiKey: API_KEY
+group: GROUP_SECRET
+{{- end }}
+
+{{/* The data of the chart's own Secret, or nothing if it needs none. */}}
+{{- define "plimsoll.secretData" -}}
+{{- range $name, $secret := .Values.secrets }}
+{{- with $secret.value }}
+{{ $name }}: {{ b64enc . | quote }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "plimsoll.env" -}}
+{{- $env := dict "PORT" 8080 "GRPC_PORT" 8033 "MODEL_ID" .Values.model.id -}}
+{{- $_ := set $env "DEVICE" (include "plimsoll.device" .) -}}
+{{- $_ = set $env "GRACEFUL_TERMINATION_TIMEOUT" .Values.drainSeconds -}}
+{{- with .Values.model.revision }}{{ $_ = set $env "REVISION" . }}{{ end -}}
+{{- with .Values.model.name }}{{ $_ = set $env "SERVED_MODEL_NAME" . }}{{ end -}}
+{{- if isAbs .Values.model.id }}{{ $_ = set $env "HF_HUB_OFFLINE" 1 }}{{ end -}}
+
+{{- if .Values.grpcTls.secretName -}}
+{{- $_ = set $env "TLS_CERT_PATH" "/tls/tls.crt" -}}
+{{- $_ = set $env "TLS_KEY_PATH" "/tls/tls.key" -}}
+{{- if .Values.grpcTls.verifyClients }}{{ $_ = set $env "TLS_CLIENT_CA_CERT_PATH" "/tls/ca.crt" }}{{ end -}}
+{{- end -}}
+
+{{- range $name, $variable := include "plimsoll.secretVariables" . | fromYaml -}}
+{{- with get $.Values.secrets $name -}}
+{{- $source := ternary (dict "name" (include "plimsoll.name" $) "key" $name) . (hasKey . "value") -}}
+{{- $_ = set $env $variable (dict "valueFrom" (dict "secretKeyRef" $source)) -}}
+{{- end -}}
+{{- end -}}
+
+{{- range $name, $value := mergeOverwrite $env .Values.env }}
+{{- if kindIs "map" $value }}
+- {{ merge (dict "name" $name) $value | toJson }}
+{{- else if not (kindIs "invalid" $value) }}
+{{- /* As JSON, since Helm would print 2000000 as 2e+06. */}}
+- {name: {{ quote $name }}, value: {{ ternary $value (toJson $value) (kindIs "string" $value) | toJson }}}
+{{- end }}
+{{- end }}
+{{- end }}

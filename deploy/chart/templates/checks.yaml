@@ -1,0 +1,101 @@
+{{- /* Renders nothing. It refuses values that are each valid, but missing or at odds together. */ -}}
+{{- with .Values -}}
+
+{{- if not .image.repository -}}
+{{- fail "image.repository is required. No image of Plimsoll is published: build deploy/Containerfile, push it to your registry, and name it here." -}}
+{{- end -}}
+{{- if regexMatch "[:@][^/]*$" .image.repository -}}
+{{- fail "image.repository has a tag or digest. Put that in image.tag." -}}
+{{- end -}}
+{{- if and .gpus (hasSuffix "-cpu" .image.tag) -}}
+{{- fail "image.tag names the CPU image, but gpus is not 0." -}}
+{{- end -}}
+
+{{- $isOnVolume := hasPrefix "/models/" (printf "%s/" .model.id) -}}
+{{- if and .model.volume (not $isOnVolume) -}}
+{{- fail "model.volume is mounted at /models, so model.id must be /models or a folder under it. For a volume that keeps downloads, use model.cache." -}}
+{{- end -}}
+{{- if and (isAbs .model.id) .model.revision -}}
+{{- fail "model.revision is for a model on the Hub, but model.id is a folder." -}}
+{{- end -}}
+
+{{- $limits := .resources.limits | default dict -}}
+{{- if or (hasKey $limits .gpuResource) (hasKey (.resources.requests | default dict) .gpuResource) -}}
+{{- fail (printf "resources has %s. Set gpus instead." .gpuResource) -}}
+{{- end -}}
+{{- if and (not .gpus) (not (and $limits.memory $limits.cpu)) -}}
+{{- fail "With gpus 0, set resources.limits.memory and resources.limits.cpu. The server sizes its KV pool and its threads by them." -}}
+{{- end -}}
+
+{{- $instead := dict
+  "MODEL_ID" "model.id" "REVISION" "model.revision" "SERVED_MODEL_NAME" "model.name"
+  "PORT" "service.port" "GRPC_PORT" "service.grpcPort" "DEVICE" "gpus" "NUM_NODES" "nodes"
+  "GRACEFUL_TERMINATION_TIMEOUT" "drainSeconds" "HF_API_TOKEN" "secrets.hubToken"
+  "HUGGING_FACE_HUB_TOKEN" "secrets.hubToken" -}}
+{{- range $name, $variable := include "plimsoll.secretVariables" $ | fromYaml -}}
+{{- $_ := set $instead $variable (printf "secrets.%s" $name) -}}
+{{- end -}}
+{{- range $variable, $_ := .env -}}
+{{- with get $instead $variable -}}
+{{- fail (printf "env has %s. Set %s instead." $variable .) -}}
+{{- end -}}
+{{- if and $.Values.grpcTls.secretName (hasPrefix "TLS_" $variable) -}}
+{{- fail (printf "env has %s, which grpcTls sets. Use one or the other." $variable) -}}
+{{- end -}}
+{{- end -}}
+{{- range $label, $_ := .podLabels -}}
+{{- if hasKey (include "plimsoll.servers" $ | fromYaml) $label -}}
+{{- fail (printf "podLabels has %s, which the chart selects its pods by." $label) -}}
+{{- end -}}
+{{- end -}}
+
+{{- range $name, $secret := .secrets -}}
+{{- if not (has (keys $secret | sortAlpha | join " ") (list "" "value" "key name")) -}}
+{{- fail (printf "secrets.%s takes either a value, or the name and key of a Secret." $name) -}}
+{{- end -}}
+{{- end -}}
+{{- if and (gt (int .nodes) 1) (not .secrets.group) -}}
+{{- fail "Several nodes need secrets.group. Run `kubectl create secret generic plimsoll-group --from-literal=secret=$(openssl rand -hex 32)`, and set it to {name: plimsoll-group, key: secret}." -}}
+{{- end -}}
+{{- if and .secrets.group.value (lt (len (.secrets.group.value | default "")) 16) -}}
+{{- fail "secrets.group.value must have at least 16 characters." -}}
+{{- end -}}
+{{- if and .grpcTls.verifyClients (not .grpcTls.secretName) -}}
+{{- fail "grpcTls.verifyClients needs grpcTls.secretName." -}}
+{{- end -}}
+
+{{- if regexMatch "^0+%? 0+%?$" (printf "%v %v" .rollout.maxSurge .rollout.maxUnavailable) -}}
+{{- fail "rollout.maxSurge and rollout.maxUnavailable are both 0, so no pod could ever be replaced." -}}
+{{- end -}}
+{{- if eq (int .service.port) (int .service.grpcPort) -}}
+{{- fail "service.port and service.grpcPort must differ." -}}
+{{- end -}}
+{{- if and .networkPolicy.from (not .networkPolicy.enabled) -}}
+{{- fail "networkPolicy.from would keep nobody out, since networkPolicy.enabled is false." -}}
+{{- end -}}
+{{- if and .ingress.enabled .route.enabled -}}
+{{- fail "Enable ingress or route, not both. OpenShift makes a Route of an Ingress." -}}
+{{- end -}}
+{{- if and .ingress.enabled (not .ingress.host) -}}
+{{- fail "ingress.enabled needs ingress.host." -}}
+{{- end -}}
+{{- if and .inferencePool.enabled (not .inferencePool.endpointPicker.name) -}}
+{{- fail "inferencePool.enabled needs inferencePool.endpointPicker.name, the picker's Service." -}}
+{{- end -}}
+
+{{- if and (or .alerts.enabled .autoscaling.enabled) (not .serviceMonitor.enabled) -}}
+{{- fail "alerts and autoscaling need serviceMonitor.enabled, since they query the series that it collects." -}}
+{{- end -}}
+{{- if .autoscaling.enabled -}}
+{{- if not .autoscaling.prometheusUrl -}}
+{{- fail "autoscaling.enabled needs autoscaling.prometheusUrl." -}}
+{{- end -}}
+{{- if gt (int .autoscaling.minReplicas) (int .autoscaling.maxReplicas) -}}
+{{- fail "autoscaling.minReplicas is more than autoscaling.maxReplicas." -}}
+{{- end -}}
+{{- if ne (int .replicas) 1 -}}
+{{- fail "replicas has no effect with autoscaling. Set autoscaling.minReplicas instead." -}}
+{{- end -}}
+{{- end -}}
+
+{{- end -}}

@@ -1,0 +1,18 @@
+{{- if eq (int .Values.nodes) 1 }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "plimsoll.metadata" . | nindent 2 }}
+spec:
+  {{- if not .Values.autoscaling.enabled }}
+  replicas: {{ .Values.replicas }}
+  {{- end }}
+  {{- /* The image has to be pulled before the pod's own time starts. */}}
+  progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
+  strategy:
+    type: RollingUpdate
+    rollingUpdate: {{- toYaml .Values.rollout | nindent 6 }}
+  selector:
+    matchLabels: {{- include "plimsoll.servers" . | nindent 6 }}
+  template: {{- include "plimsoll.pod" (list . "server") | nindent 4 }}
+{{- end }}

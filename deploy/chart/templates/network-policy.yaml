@@ -1,0 +1,23 @@
+{{- if .Values.networkPolicy.enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "plimsoll.metadata" . | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "plimsoll.pods" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    - ports:
+        - {protocol: TCP, port: 8080}
+        - {protocol: TCP, port: 8033}
+      {{- with .Values.networkPolicy.from }}
+      from: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    {{- if gt (int .Values.nodes) 1 }}
+    {{- /* Shards, torch and NCCL take free ports, and the last two ask for no password. */}}
+    - from:
+        - podSelector:
+            matchLabels: {{- include "plimsoll.pods" . | nindent 14 }}
+    {{- end }}
+{{- end }}

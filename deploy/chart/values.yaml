@@ -1,0 +1,159 @@
+# One release serves one model. examples/ has values for the usual shapes.
+
+image:
+  # Required. No image is published: build deploy/Containerfile and push it to your registry.
+  repository: ""
+  # Default: the chart's version, then -cuda or -cpu. It may end in @sha256:...
+  tag: ""
+  pullPolicy: IfNotPresent
+imagePullSecrets: []
+
+model:
+  # A model on the Hugging Face Hub, or a folder, such as one under /models.
+  id: HuggingFaceTB/SmolLM2-135M-Instruct
+  # Its branch, tag or commit on the Hub.
+  revision: ""
+  # Its name in replies. Default: its id.
+  name: ""
+  # A volume that holds the model, mounted read-only at /models. Any volume source will do, such as
+  # {persistentVolumeClaim: {claimName: models}}.
+  volume: {}
+  # A volume source for downloads, mounted at /data. Default: an emptyDir, which ends with the pod.
+  cache: {}
+
+# Copies of the server. Each is one pod, or one group of pods.
+replicas: 1
+# Pods in one copy. More than one needs the LeaderWorkerSet controller, and secrets.group.
+nodes: 1
+# GPUs in each pod, with a shard on each. 0 serves on CPUs.
+gpus: 1
+gpuResource: nvidia.com/gpu
+# Of each pod, without its GPUs. On CPUs, the limits decide the KV pool's size and the threads.
+resources:
+  requests:
+    cpu: 2
+  limits:
+    memory: 16Gi
+# The size of /dev/shm, which NCCL uses between the GPUs of a pod.
+sharedMemory: 1Gi
+
+# Any variable of docs/configuration.md, or of NCCL or OpenTelemetry: a value, or {valueFrom: ...}.
+env:
+  HOSTNAME: 0.0.0.0
+  JSON_OUTPUT: true
+
+# Each is a key of a Secret of yours, {name: my-secret, key: token}, or else {value: ...}, which the
+# chart puts in a Secret. Nothing is generated, so every rendering is the same.
+secrets:
+  # For gated and private models.
+  hubToken: {}
+  # The bearer token that clients must send.
+  apiKey: {}
+  # What the pods of a group know each other by. At least 16 characters.
+  group: {}
+
+grpcTls:
+  # A Secret with tls.crt and tls.key, for the gRPC port.
+  secretName: ""
+  # Require clients to have a certificate from the authority in that Secret's ca.crt.
+  verifyClients: false
+
+# How long a pod may take to download, load and warm up, before it is restarted.
+startupSeconds: 600
+# How long running requests get to finish when a pod is told to stop.
+drainSeconds: 90
+# In copies. The default keeps every copy serving, and needs room in the cluster for one more.
+rollout:
+  maxSurge: 1
+  maxUnavailable: 0
+disruptionBudget:
+  enabled: true
+  maxUnavailable: 1
+
+service:
+  type: ClusterIP
+  port: 8080
+  grpcPort: 8033
+  annotations: {}
+
+# Opens the HTTP and gRPC ports, and keeps the shards' ports to the release's own pods.
+networkPolicy:
+  enabled: true
+  # Who may call, as NetworkPolicy peers. Remember Prometheus and the ingress. Default: anyone.
+  from: []
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecretName: ""
+  annotations: {}
+
+# OpenShift's. It ends TLS with the cluster's certificate.
+route:
+  enabled: false
+  # Default: one that OpenShift chooses.
+  host: ""
+  annotations:
+    # A reply that is not streamed is silent until it is whole.
+    haproxy.router.openshift.io/timeout: 10m
+    haproxy.router.openshift.io/balance: leastconn
+    haproxy.router.openshift.io/disable_cookies: "true"
+
+# For the Gateway API inference extension.
+inferencePool:
+  enabled: false
+  # The Service of an endpoint picker in this namespace, which the chart does not install.
+  endpointPicker:
+    name: ""
+    port: 9002
+    failureMode: FailOpen
+
+# These two are for the Prometheus operator. Their labels are those that your Prometheus selects by.
+serviceMonitor:
+  enabled: false
+  labels: {}
+alerts:
+  enabled: false
+  labels: {}
+
+# A ConfigMap for Grafana's sidecar. One release's dashboard shows them all.
+dashboard:
+  enabled: false
+  labels:
+    grafana_dashboard: "1"
+
+# With KEDA, in place of `replicas`.
+autoscaling:
+  enabled: false
+  minReplicas: 1
+  maxReplicas: 4
+  prometheusUrl: ""
+  # For a Prometheus that wants a bearer token: a TriggerAuthentication in this namespace.
+  triggerAuthentication: ""
+  # For each copy. There are as many copies as it takes to meet all three.
+  targets:
+    waiting: 5
+    running: 64
+    poolUse: 0.8
+
+# The rest go into the pod as they are.
+podLabels: {}
+podAnnotations: {}
+# runAsUser and fsGroup are left unset, for OpenShift to fill in.
+podSecurityContext:
+  runAsNonRoot: true
+  seccompProfile:
+    type: RuntimeDefault
+serviceAccountName: ""
+priorityClassName: ""
+runtimeClassName: ""
+nodeSelector: {}
+tolerations: []
+affinity: {}
+topologySpreadConstraints: []
+volumes: []
+volumeMounts: []
+
+# The name of the Service and the rest. Default: the release's, with -plimsoll unless it has that.
+fullnameOverride: ""

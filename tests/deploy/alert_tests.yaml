@@ -1,0 +1,117 @@
+# For `promtool test rules`. Each alert has a job that sets it off and one that comes close.
+rule_files: [../../deploy/chart/files/alerts.yaml]
+evaluation_interval: 1m
+
+tests:
+  - name: readiness
+    interval: 1m
+    input_series:
+      - {series: 'up{job="loading-plimsoll", pod="a"}', values: 1x40}
+      - {series: 'plimsoll_ready{job="loading-plimsoll", pod="a"}', values: 0x15 1x25}
+      - {series: 'up{job="dead-plimsoll", pod="b"}', values: 0x40}
+      - {series: 'up{job="half-plimsoll", pod="c"}', values: 0x40}
+      - {series: 'up{job="half-plimsoll", pod="d"}', values: 1x40}
+      - {series: 'plimsoll_ready{job="half-plimsoll", pod="d"}', values: 1x40}
+      - {series: 'up{job="other", pod="e"}', values: 0x40}
+    promql_expr_test:
+      - expr: &firing count by (alertname, job, pod) (ALERTS{alertstate="firing"})
+        eval_time: 4m
+      - expr: *firing
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{alertname="PlimsollUnavailable", job="loading-plimsoll"}', value: 1}
+          - {labels: '{alertname="PlimsollUnavailable", job="dead-plimsoll"}', value: 1}
+      - expr: *firing
+        eval_time: 31m
+        exp_samples:
+          - {labels: '{alertname="PlimsollUnavailable", job="dead-plimsoll"}', value: 1}
+          - {labels: '{alertname="PlimsollPodNotReady", job="dead-plimsoll", pod="b"}', value: 1}
+          - {labels: '{alertname="PlimsollPodNotReady", job="half-plimsoll", pod="c"}', value: 1}
+
+  - name: no pod at all
+    interval: 1m
+    input_series:
+      - {series: 'up{job="other"}', values: 1x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 6m
+        exp_samples:
+          - {labels: '{alertname="PlimsollUnavailable"}', value: 1}
+
+  - name: restarts
+    interval: 1m
+    input_series:
+      - {series: 'up{job="plimsoll", pod="a"}', values: 1x20}
+      - {series: 'plimsoll_ready{job="plimsoll", pod="a"}', values: 1 0 1 0 1 0 1x10}
+      - {series: 'plimsoll_ready{job="plimsoll", pod="b"}', values: 0 1 0 1 0 1 1x10}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="PlimsollPodRestarting", job="plimsoll", pod="a"}', value: 1}
+
+  - name: failures
+    interval: 1m
+    input_series:
+      - &up {series: 'up{job="plimsoll"}', values: 1x30}
+      - &ready {series: 'plimsoll_ready{job="plimsoll"}', values: 1x30}
+      - {series: 'tgi_request_count{job="broken-plimsoll"}', values: 0+1000x30}
+      - {series: 'tgi_request_failure{job="broken-plimsoll", err="generation"}', values: 0+6x30}
+      - {series: 'tgi_request_failure{job="broken-plimsoll", err="incomplete"}', values: 0+6x30}
+      - {series: 'tgi_request_count{job="full-plimsoll"}', values: 0+1000x30}
+      - {series: 'tgi_request_failure{job="full-plimsoll", err="overloaded"}', values: 0+11x30}
+      - {series: 'tgi_request_count{job="plimsoll"}', values: 0+1000x30}
+      - {series: 'tgi_request_failure{job="plimsoll", err="generation"}', values: 0+9x30}
+      - {series: 'tgi_request_failure{job="plimsoll", err="overloaded"}', values: 0+9x30}
+      - {series: 'tgi_request_failure{job="plimsoll", err="validation"}', values: 0+400x30}
+      - {series: 'tgi_request_failure{job="plimsoll", err="dropped"}', values: 0+400x30}
+      - {series: 'tgi_request_count{job="idle-plimsoll"}', values: 0x30}
+      - {series: 'tgi_request_failure{job="idle-plimsoll", err="generation"}', values: 0x30}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 9m
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="PlimsollRequestsFailing", job="broken-plimsoll"}', value: 1}
+          - {labels: '{alertname="PlimsollOverloaded", job="full-plimsoll"}', value: 1}
+
+  - name: queue
+    interval: 1m
+    input_series:
+      - *up
+      - *ready
+      - {series: 'tgi_request_queue_duration_bucket{job="slow-plimsoll", le="10"}', values: 0+94x30}
+      - {series: 'tgi_request_queue_duration_bucket{job="slow-plimsoll", le="20"}', values: 0+100x30}
+      - {series: 'tgi_request_queue_duration_bucket{job="slow-plimsoll", le="+Inf"}', values: 0+100x30}
+      - {series: 'tgi_request_queue_duration_bucket{job="plimsoll", le="10"}', values: 0+96x30}
+      - {series: 'tgi_request_queue_duration_bucket{job="plimsoll", le="20"}', values: 0+100x30}
+      - {series: 'tgi_request_queue_duration_bucket{job="plimsoll", le="+Inf"}', values: 0+100x30}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 15m
+        exp_samples:
+          - {labels: '{alertname="PlimsollQueueSlow", job="slow-plimsoll"}', value: 1}
+
+  - name: memory
+    interval: 1m
+    input_series:
+      - *up
+      - *ready
+      - {series: 'plimsoll_prompt_tokens_total{job="tight-plimsoll"}', values: 0+50x30}
+      - {series: 'plimsoll_generated_tokens_total{job="tight-plimsoll"}', values: 0+50x30}
+      - {series: 'plimsoll_recomputed_tokens_total{job="tight-plimsoll"}', values: 0+21x30}
+      - {series: 'plimsoll_memory_bytes{job="tight-plimsoll", term="margin"}', values: 100x30}
+      - {series: 'plimsoll_memory_headroom_bytes{job="tight-plimsoll"}', values: 24x30}
+      - {series: 'plimsoll_prompt_tokens_total{job="plimsoll"}', values: 0+50x30}
+      - {series: 'plimsoll_generated_tokens_total{job="plimsoll"}', values: 0+50x30}
+      - {series: 'plimsoll_recomputed_tokens_total{job="plimsoll"}', values: 0+19x30}
+      - {series: 'plimsoll_memory_bytes{job="plimsoll", term="margin"}', values: 100x30}
+      - {series: 'plimsoll_memory_bytes{job="plimsoll", term="weights"}', values: 9000x30}
+      - {series: 'plimsoll_memory_headroom_bytes{job="plimsoll"}', values: 26x30}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="PlimsollRecomputing", job="tight-plimsoll"}', value: 1}
+          - {labels: '{alertname="PlimsollMemoryMarginSpent", job="tight-plimsoll"}', value: 1}

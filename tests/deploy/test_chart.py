@@ -1,0 +1,227 @@
+"""What Helm renders, and what it refuses."""
+
+import copy
+import json
+import re
+import tomllib
+
+import pytest
+import yaml
+
+from plimsoll_launcher.settings import Settings, variables
+from tests.deploy.chart import (
+    CHART,
+    EXAMPLES,
+    GROUP,
+    VARIANTS,
+    container,
+    container_port,
+    helm,
+    of_kind,
+    only,
+    pod_templates,
+    render,
+    selects,
+    workload,
+)
+from tests.deploy.programs import RefusedError
+from tests.support.server import ROOT
+
+pytestmark = pytest.mark.deploy
+DEFAULTS = yaml.safe_load((CHART / "values.yaml").read_text())
+FREE_FORM = {"annotations", "env", "labels", "limits", "podSecurityContext", "requests"}
+SCALED = {
+    "serviceMonitor": {"enabled": True},
+    "autoscaling": {"enabled": True, "prometheusUrl": "http://prometheus:9090"},
+}
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def values(request):
+    return VARIANTS[request.param]
+
+
+@pytest.fixture(scope="module")
+def objects(values):
+    return render(values)
+
+
+def environment(objects):
+    return {each["name"]: each.get("value") for each in container(pod_templates(objects)[0])["env"]}
+
+
+def test_it_passes_lint(values):
+    assert "0 chart(s) failed" in helm("lint", "--strict", values=values)
+
+
+def test_every_rendering_is_the_same(values, objects):
+    assert render(values) == objects
+
+
+def test_traffic_goes_to_servers_and_policies_cover_workers_too(objects):
+    server, *workers = pod_templates(objects)
+    service = only(objects, "Service")
+    pools = [each["spec"]["selector"]["matchLabels"] for each in of_kind(objects, "InferencePool")]
+    for labels in (service["spec"]["selector"], *pools):
+        assert selects(labels, server)
+        assert not any(selects(labels, worker) for worker in workers)
+    for selector in (
+        only(objects, "NetworkPolicy")["spec"]["podSelector"],
+        only(objects, "PodDisruptionBudget")["spec"]["selector"],
+    ):
+        assert all(selects(selector["matchLabels"], pod) for pod in (server, *workers))
+
+
+def test_only_the_pods_of_a_group_reach_beyond_the_public_ports(objects):
+    server, *workers = pod_templates(objects)
+    public, *others = only(objects, "NetworkPolicy")["spec"]["ingress"]
+    targets = [port["targetPort"] for port in only(objects, "Service")["spec"]["ports"]]
+    assert [port["port"] for port in public["ports"]] == [
+        container_port(server, t) for t in targets
+    ]
+    ours = {"app.kubernetes.io/name": "plimsoll", "app.kubernetes.io/instance": "llm"}
+    assert others == [{"from": [{"podSelector": {"matchLabels": ours}}]} for _ in workers]
+
+
+def test_objects_refer_to_what_exists(objects):
+    service, scalable = only(objects, "Service"), workload(objects)
+    name = service["metadata"]["name"]
+    http = service["spec"]["ports"][0]
+    for route in of_kind(objects, "Route"):
+        assert route["spec"]["to"]["name"] == name
+        assert route["spec"]["port"]["targetPort"] == http["name"]
+    for ingress in of_kind(objects, "Ingress"):
+        (path,) = ingress["spec"]["rules"][0]["http"]["paths"]
+        assert path["backend"]["service"] == {"name": name, "port": {"name": http["name"]}}
+    for pool in of_kind(objects, "InferencePool"):
+        number = container_port(pod_templates(objects)[0], http["targetPort"])
+        assert pool["spec"]["targetPorts"] == [{"number": number}]
+    for scaler in of_kind(objects, "ScaledObject"):
+        target = {key: scalable[key] for key in ("apiVersion", "kind")}
+        assert scaler["spec"]["scaleTargetRef"] == target | {"name": scalable["metadata"]["name"]}
+    # An upgrade must not undo the autoscaler's work.
+    assert ("replicas" in scalable["spec"]) != bool(of_kind(objects, "ScaledObject"))
+    # A LeaderWorkerSet makes a Service of its own name.
+    assert scalable["kind"] == "Deployment" or scalable["metadata"]["name"] != name
+
+
+def test_every_variable_is_one_that_plimsoll_reads(values, objects):
+    known = {key for name in Settings.model_fields for key in variables(name)} | {"HF_HUB_OFFLINE"}
+    assert environment(objects).keys() - values.get("env", {}).keys() <= known
+
+
+@pytest.mark.parametrize("values", [{}, EXAMPLES["openshift"], EXAMPLES["several-nodes"]])
+def test_openshift_is_left_to_choose_the_user(values):
+    for pod in pod_templates(render(values)):
+        contexts = pod["spec"]["securityContext"] | container(pod)["securityContext"]
+        assert not contexts.keys() & {"runAsUser", "runAsGroup", "fsGroup", "seLinuxOptions"}
+
+
+@pytest.mark.parametrize(
+    ("example", "device", "gpus"), [("several-gpus", "cuda", 4), ("cpu", "cpu", None)]
+)
+def test_gpus_choose_the_image_the_device_and_the_resource(example, device, gpus):
+    objects = render(EXAMPLES[example])
+    server = container(pod_templates(objects)[0])
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert server["image"] == f"localhost/plimsoll:{version}-{device}"
+    assert server["resources"]["limits"].get("nvidia.com/gpu") == gpus
+    assert environment(objects)["DEVICE"] == device
+
+
+def test_variables_arrive_as_they_were_written():
+    odd = 'a: "b" # {{ c }} \\ 船\n'
+    given = {"PAYLOAD_LIMIT": 20_000_000, "ROPE_FACTOR": 1.5, "JSON_OUTPUT": False, "ODD": odd}
+    given |= {"HF_HUB_OFFLINE": 0, "HOSTNAME": None, "NCCL_DEBUG": None}
+    found = environment(render({"env": given, "model": {"id": "/model", "revision": ""}}))
+    expected = ["20000000", "1.5", "false", odd, "0", None, None]
+    assert [found.get(name) for name in given] == expected
+
+
+def test_a_secret_is_only_in_the_secret_and_changing_it_replaces_the_pods():
+    old, new = (render({"secrets": {"apiKey": {"value": key}}}) for key in ("old-key", "new-key"))
+    assert "old-key" not in json.dumps(old)
+    assert pod_templates(old) != pod_templates(new)
+    assert not of_kind(render(EXAMPLES["one-gpu"]), "Secret")
+
+
+def test_any_release_name_leaves_room_for_a_groups_suffixes():
+    releases = ["plimsoll", "llama-3.1", "llama-3-1", "70b", "a" * 52 + "b", "a" * 52 + "c"]
+    names = {workload(render(GROUP, release))["metadata"]["name"] for release in releases}
+    assert len(names) == len(releases)
+    # A StatefulSet's name has at most 52 characters, and a group's adds its number.
+    assert all(re.fullmatch(r"[a-z][-a-z0-9]{,51}", f"{name}-9999") for name in names), names
+
+
+def test_the_dashboard_is_the_file():
+    (text,) = only(render(EXAMPLES["several-gpus"]), "ConfigMap")["data"].values()
+    assert text == (CHART / "files/dashboard.json").read_text()
+
+
+def sections(values, *path):
+    """The mappings whose keys are the chart's own."""
+    yield path
+    for key, value in values.items():
+        if isinstance(value, dict) and (value or path == ("secrets",)) and key not in FREE_FORM:
+            yield from sections(value, *path, key)
+
+
+@pytest.mark.parametrize("path", list(sections(DEFAULTS)), ids=".".join)
+def test_a_misspelt_key_is_refused(path):
+    values = section = copy.deepcopy(DEFAULTS) | {"image": {}}
+    for key in path:
+        section = section[key]
+    section["misspelt"] = True
+    with pytest.raises(RefusedError, match="misspelt"):
+        render(values)
+
+
+def scaled(**autoscaling):
+    return SCALED | {"autoscaling": SCALED["autoscaling"] | autoscaling}
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"image": {"repository": ""}}, "No image of Plimsoll is published"),
+        ({"image": {"repository": "localhost:5000/plimsoll:1"}}, "Put that in image.tag"),
+        ({"image": {"tag": "0.1.0-cpu"}}, "but gpus is not 0"),
+        ({"model": {"volume": {"emptyDir": {}}}}, "model.id must be /models"),
+        ({"model": {"volume": {"claimName": "models"}}}, "model.volume.claimName"),
+        ({"model": {"id": "/model", "revision": "main"}}, "model.id is a folder"),
+        ({"gpus": -1}, "gpus"),
+        ({"gpus": 0}, "set resources.limits.memory and resources.limits.cpu"),
+        ({"resources": {"limits": {"nvidia.com/gpu": 2}}}, "Set gpus instead"),
+        ({"sharedMemory": "1GiB"}, "sharedMemory"),
+        ({"env": {"PORT": 80}}, "Set service.port instead"),
+        ({"env": {"API_KEY": "key"}}, "Set secrets.apiKey instead"),
+        ({"env": [{"name": "DTYPE", "value": "float16"}]}, "env"),
+        ({"env": {"TLS_KEY_PATH": "/key"}, "grpcTls": {"secretName": "a"}}, "which grpcTls sets"),
+        ({"podLabels": {"app.kubernetes.io/name": "x"}}, "selects its pods by"),
+        ({"secrets": {"apiKey": {"value": ""}}}, "secrets.apiKey.value"),
+        ({"secrets": {"apiKey": {"name": "keys"}}}, "either a value, or the name and key"),
+        ({"secrets": {"apiKey": {"name": "a", "key": "b", "value": "c"}}}, "either a value"),
+        ({"nodes": 2}, "Several nodes need secrets.group"),
+        ({"nodes": 2, "secrets": {"group": {"value": "short"}}}, "at least 16 characters"),
+        ({"grpcTls": {"verifyClients": True}}, "needs grpcTls.secretName"),
+        ({"rollout": {"maxSurge": "0%"}}, "both 0"),
+        ({"service": {"port": 8033}}, "must differ"),
+        ({"networkPolicy": {"enabled": False, "from": [{"podSelector": {}}]}}, "keep nobody out"),
+        ({"ingress": {"enabled": True}}, "needs ingress.host"),
+        ({"ingress": {"enabled": True, "host": "a"}, "route": {"enabled": True}}, "not both"),
+        ({"inferencePool": {"enabled": True}}, "endpointPicker.name"),
+        ({"alerts": {"enabled": True}}, "need serviceMonitor.enabled"),
+        (scaled(prometheusUrl=""), "needs autoscaling.prometheusUrl"),
+        (scaled(minReplicas=0), "minReplicas"),
+        (scaled(minReplicas=5), "more than autoscaling.maxReplicas"),
+        (SCALED | {"replicas": 3}, "Set autoscaling.minReplicas instead"),
+    ],
+)
+def test_values_that_cannot_work_are_refused(values, message):
+    with pytest.raises(RefusedError, match=message):
+        render(values)
+
+
+def test_the_manual_names_every_value():
+    manual = (ROOT / "docs/deployment.md").read_text()
+    assert [key for key in DEFAULTS if not re.search(rf"`{key}[`.]", manual)] == []

@@ -1,0 +1,101 @@
+"""As much of the Containerfile as can be checked without building it."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from plimsoll_launcher.reading import read_settings
+from tests.deploy import image
+from tests.deploy.pod import Pod
+from tests.deploy.programs import DEPLOY
+from tests.support.server import COMMAND, ROOT, greedy
+
+pytestmark = pytest.mark.deploy
+
+
+def _script(path, text):
+    path.write_text(f"#!/bin/sh\n{text}\n")
+    path.chmod(0o755)
+    return path
+
+
+def test_what_it_copies_builds_the_whole_wheel(tmp_path):
+    patterns = (ROOT / ".containerignore").read_text().split()
+    anywhere = [pattern.removeprefix("**/") for pattern in patterns if pattern.startswith("**/")]
+    source = tmp_path / "source"
+    source.mkdir()
+    for names, destination in image.copies("wheel"):
+        for name in names:
+            assert not any(Path(name).match(pattern) for pattern in patterns)
+            if (ROOT / name).is_dir():
+                ignore = shutil.ignore_patterns(*anywhere)
+                shutil.copytree(ROOT / name, source / destination, ignore=ignore)
+            else:
+                shutil.copy(ROOT / name, source / destination)
+    build = [sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", source]
+    environment = os.environ | {
+        "PATH": f"{COMMAND.parent}:{os.environ['PATH']}",
+        "CMAKE_CXX_COMPILER_LAUNCHER": _script(tmp_path / "unoptimised", 'exec "$@" -O0'),
+    }
+    subprocess.run(build, check=True, cwd=tmp_path, env=environment)
+
+    (wheel,) = tmp_path.glob("*.whl")
+    packed = set(zipfile.ZipFile(wheel).namelist())
+    modules = {
+        Path(*each.relative_to(ROOT).parts[1:]) for each in ROOT.glob("*/plimsoll_*/**/*.py")
+    }
+    assert modules
+    assert set(map(str, modules)) <= packed
+    assert len([name for name in packed if name.endswith(".so")]) == 1
+
+
+@pytest.mark.parametrize("stage", ["cpu", "cuda"])
+def test_its_user_is_one_that_kubernetes_can_tell_is_not_root(stage):
+    assert int(image.instructions(stage, "USER")[-1].split(":")[0]) > 0
+
+
+@pytest.mark.parametrize(
+    ("hostname", "address"),
+    [
+        ("3f9a1c77b2d0", "0.0.0.0"),
+        ("123456789012", "0.0.0.0"),
+        ("gpu.rack.example.com", "0.0.0.0"),
+        ("", "0.0.0.0"),
+        ("127.0.0.1", "127.0.0.1"),
+        ("::", "::"),
+    ],
+)
+def test_the_entry_point_opens_the_ports_unless_given_an_address(tmp_path, hostname, address):
+    _script(tmp_path / "plimsoll", 'printf "%s\\n" "$HOSTNAME" "$@"')
+    environment = {"PATH": tmp_path, "HOSTNAME": hostname}
+    output = subprocess.check_output([DEPLOY / "entrypoint.sh", "a b", "-p"], env=environment)
+    passed, *arguments = output.decode().splitlines()
+    assert arguments == ["serve", "a b", "-p"]
+    settings, warnings = read_settings({}, {"HOSTNAME": passed})
+    assert (settings.hostname, warnings) == (address, [])
+
+
+def test_it_serves_from_tgis_cache_on_tgis_port_with_flags_as_arguments(tiny_model, tmp_path):
+    cached, commit = tmp_path / "cache/hub/models--someone--tiny", "a" * 40
+    shutil.copytree(tiny_model, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs/main").write_text(commit)
+    arguments = (
+        "--model-id someone/tiny --hostname 127.0.0.1 --grpc-port 0 --max-batch-total-tokens 256"
+    )
+    server = {
+        "args": arguments.split(),
+        "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}],
+        "startupProbe": {"httpGet": {"path": "/health", "port": 80}},
+        "volumeMounts": [{"name": name, "mountPath": f"/{name}"} for name in ("data", "tmp")],
+    }
+    volumes = [{"name": "data"}, {"name": "tmp", "emptyDir": {}}]
+    template = {"spec": {"containers": [server], "volumes": volumes}}
+    with Pod(template, tmp_path, {"/data": tmp_path / "cache"}) as pod:
+        pod.wait_until_started()
+        assert pod.post("/v1/completions", **greedy([5], 3))["model"] == "someone/tiny"
