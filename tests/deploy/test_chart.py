@@ -158,6 +158,18 @@ def test_the_dashboard_is_the_file():
     assert text == (CHART / "files/dashboard.json").read_text()
 
 
+def blanked(values):
+    return {
+        key: None if value in ("", [], {}) else blanked(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+    }
+
+
+def test_a_key_left_blank_is_the_same_as_an_empty_one():
+    assert render(blanked(DEFAULTS) | {"image": {"tag": None}}) == render({})
+    assert "HOSTNAME" not in environment(render({"env": None}))
+
+
 def sections(values, *path):
     """The mappings whose keys are the chart's own."""
     yield path

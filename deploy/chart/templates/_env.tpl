@@ -18,6 +18,7 @@ group: GROUP_SECRET
 {{- $env := dict "PORT" 8080 "GRPC_PORT" 8033 "MODEL_ID" .Values.model.id -}}
 {{- $_ := set $env "DEVICE" (include "plimsoll.device" .) -}}
 {{- $_ = set $env "GRACEFUL_TERMINATION_TIMEOUT" .Values.drainSeconds -}}
+{{- $_ = set $env "STARTUP_TIMEOUT" .Values.startupSeconds -}}
 {{- with .Values.model.revision }}{{ $_ = set $env "REVISION" . }}{{ end -}}
 {{- with .Values.model.name }}{{ $_ = set $env "SERVED_MODEL_NAME" . }}{{ end -}}
 {{- if isAbs .Values.model.id }}{{ $_ = set $env "HF_HUB_OFFLINE" 1 }}{{ end -}}
@@ -35,7 +36,7 @@ group: GROUP_SECRET
 {{- end -}}
 {{- end -}}
 
-{{- range $name, $value := mergeOverwrite $env .Values.env }}
+{{- range $name, $value := mergeOverwrite $env (.Values.env | default dict) }}
 {{- if kindIs "map" $value }}
 - {{ merge (dict "name" $name) $value | toJson }}
 {{- else if not (kindIs "invalid" $value) }}

@@ -7,7 +7,7 @@
 {{- if regexMatch "[:@][^/]*$" .image.repository -}}
 {{- fail "image.repository has a tag or digest. Put that in image.tag." -}}
 {{- end -}}
-{{- if and .gpus (hasSuffix "-cpu" .image.tag) -}}
+{{- if and .gpus (hasSuffix "-cpu" (toString .image.tag)) -}}
 {{- fail "image.tag names the CPU image, but gpus is not 0." -}}
 {{- end -}}
 
@@ -57,7 +57,7 @@
 {{- if and (gt (int .nodes) 1) (not .secrets.group) -}}
 {{- fail "Several nodes need secrets.group. Run `kubectl create secret generic plimsoll-group --from-literal=secret=$(openssl rand -hex 32)`, and set it to {name: plimsoll-group, key: secret}." -}}
 {{- end -}}
-{{- if and .secrets.group.value (lt (len (.secrets.group.value | default "")) 16) -}}
+{{- if regexMatch "^.{1,15}$" (dig "group" "value" "" .secrets) -}}
 {{- fail "secrets.group.value must have at least 16 characters." -}}
 {{- end -}}
 {{- if and .grpcTls.verifyClients (not .grpcTls.secretName) -}}
