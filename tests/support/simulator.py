@@ -12,11 +12,13 @@ from itertools import accumulate
 from plimsoll_proto import NO_TOKEN
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.scheduling.scheduler import Scheduler
-from plimsoll_router.scheduling.sequence import Call, Finish, Prompt, Work
+from plimsoll_router.scheduling.sequence import Call, Finish, Grammar, Prompt, Work
 
 VOCABULARY = 5
 END_TOKEN, STOP_PAIR = 0, (1, 1)
 MAX_STEPS = 20_000
+# What some prompts and replies mostly repeat, so that drafts come true, stops and all.
+REFRAIN = 2, 3, 4, 2, 2, 1, 1, 3, 3, 2, 4, 4, 1, 2, END_TOKEN, 4
 
 
 def triples(values):
@@ -24,12 +26,15 @@ def triples(values):
 
 
 def extend_hash(past, token):
-    return hash((past, token))
+    """Its lowest bits count the tokens."""
+    return hash((past, token)) >> 10 << 10 | (past + 1) % 1024
 
 
 def next_token(past, seed):
     """Half of all seeds sample, and the rest are greedy, so that outputs are shared too."""
     draw = hash((past, seed if seed % 2 else 0)) // 7
+    if seed % 8 >= 3 and draw % 12:
+        return REFRAIN[past % len(REFRAIN)]
     return NO_TOKEN if draw % 499 == 0 else draw % 23 and 1 + draw % (VOCABULARY - 1)
 
 
@@ -43,6 +48,7 @@ class Truth:
     def __init__(self, work, index):
         prompt, limit = work.prompts[index // work.choices]
         seed = work.seed + index % work.choices
+        self.is_masked = work.grammar is not None
         self.hashes = list(accumulate(prompt, extend_hash, initial=0))[1:]
         self.prompt_logprobs = list(map(logprob, self.hashes, prompt[1:]))
         self.output, self.logprobs, self.finish = [], [], None
@@ -110,25 +116,37 @@ class FakeShard:
                 rows.append(extend_hash(self._read(slot, position - 1) if position else 0, token))
                 self._pool[block][offset] = rows[-1]
         assert next(tokens, None) is None
-        for slot, start, length in spans:
-            context = [self._read(slot, position) for position in range(start + length)]
-            assert context == self._truths[slot].hashes[: start + length]
-        return self._result(plan, spans, rows)
+        counts = plan.drafts or [0] * len(plan.sampling_spans)
+        drafts = dict(zip(plan.sampling_spans, counts, strict=True))
+        for index, (slot, start, length) in enumerate(spans):
+            known = start + length - drafts.get(index, 0)
+            context = [self._read(slot, position) for position in range(known)]
+            assert start < known
+            assert context == self._truths[slot].hashes[:known]
+        return self._result(plan, spans, rows, drafts)
 
-    def _result(self, plan, spans, rows):
+    def _result(self, plan, spans, rows, drafts):
         result = pb.StepResult(number=plan.number)
         for scoring in plan.prompt_scorings:
             scores = result.prompt_scores.add()
             for past, token in zip(rows[scoring.first_row :], scoring.token_ids, strict=False):
                 _add_score(scores, past, token, scoring.top_tokens)
-        for slot, start, length in (spans[index] for index in plan.sampling_spans):
-            past, options = self._read(slot, start + length - 1), self._starts[slot]
-            token = next_token(past, options.seed)
-            result.token_ids.append(token)
-            self._last_tokens[slot] = max(token, 0)
-            if options.sampling.logprobs:
-                _add_score(result.scores, past, token, options.sampling.top_tokens)
+        for index, drafted in drafts.items():
+            slot, start, length = spans[index]
+            for position in range(start + length - 1 - drafted, start + length):
+                past, options = self._read(slot, position), self._starts[slot]
+                token = next_token(past, options.seed)
+                result.token_ids.append(token)
+                self._last_tokens[slot] = max(token, 0)
+                if options.sampling.logprobs:
+                    _add_score(result.scores, past, token, options.sampling.top_tokens)
+            if drafted:
+                assert not self._truths[slot].is_masked
+                del self._last_tokens[slot]
         return result
+
+    def block(self, block):
+        return self._pool[block]
 
     def _place(self, slot, position):
         return self._tables[slot][position // self._size], position % self._size
@@ -148,21 +166,28 @@ def _add_score(scores, past, token, top_tokens):
 class Simulation:
     def __init__(self, seed):
         self.random = pick = random.Random(seed)
+        # Drafts need few calls, room to spare and text that repeats, so some runs favour those.
+        self.favours_drafts = pick.random() < 0.3
+        self.draft_tokens = pick.choice([1, 3, 9] if self.favours_drafts else [0, 0, 4])
         block_tokens, blocks = pick.choice([1, 2, 4, 8]), pick.randint(2, 14)
+        if self.favours_drafts:
+            blocks = pick.randint(50, 160) // block_tokens
         pool_tokens = blocks * block_tokens
+        contexts = [pool_tokens, pick.randint(2, pool_tokens)]
         self.capacity = pb.Capacity(
             block_tokens=block_tokens,
             blocks=blocks,
             swap_blocks=pick.choice([0, 0, 1, blocks // 2, 4 * blocks]),
-            max_total_tokens=pick.choice([pool_tokens, pick.randint(2, pool_tokens)]),
+            max_total_tokens=pick.randint(30, 42) if self.favours_drafts else pick.choice(contexts),
         )
-        self.step_tokens = pick.randint(1, 24)
+        self.step_tokens = pick.randint(1, 200 if self.favours_drafts else 24)
         self.batch_size = pick.randint(1, min(8, self.step_tokens))
         caches_prefixes = pick.random() < 0.85
         self.scheduler = Scheduler(
-            self.capacity, self.step_tokens, self.batch_size, caches_prefixes
+            self.capacity, self.step_tokens, self.batch_size, caches_prefixes, self.draft_tokens
         )
         self.shard = FakeShard(self.capacity, self.batch_size)
+        self._watch_the_cache()
         # A calm run has exact limits and well-behaved clients, so nothing may ever be parked.
         self.is_calm = pick.random() < 0.2
         if not self.is_calm and pick.random() < 0.6:
@@ -173,7 +198,7 @@ class Simulation:
 
     def run(self):
         pick, scheduler = self.random, self.scheduler
-        to_come, burstiness = pick.randint(1, 20), pick.random()
+        to_come, burstiness = pick.randint(1, 6 if self.favours_drafts else 20), pick.random()
         for _ in range(MAX_STEPS):
             live = [call for call in self.calls if call.unfinished]
             if not (to_come or live or self.in_flight):
@@ -183,15 +208,35 @@ class Simulation:
                 to_come -= 1
             if live and not self.is_calm:
                 self._misbehave(pick.choice(live))
-            while pick.random() < 0.9 and (step := scheduler.plan()):
-                self._send(step)
+            while pick.random() < 0.9 and self._plan():
+                pass
             while self.in_flight and pick.random() < 0.6:  # else the reply is late
-                self._note_endings(scheduler.complete(self.in_flight.popleft()))
-                scheduler.audit()
+                self._complete()
         else:
             raise AssertionError("it never ends")
         self._check_outcome()
         return self.seen + Counter(vars(scheduler.totals))
+
+    def _watch_the_cache(self):
+        """A wrong block is a fault even if nobody comes to share it."""
+        blocks, self.offers = self.scheduler.blocks, []
+        publish, size = blocks.publish, blocks.block_tokens
+
+        def note_offers(sequence):
+            first = sequence.published
+            publish(sequence)
+            for index in range(first, sequence.published):
+                hashes = self._truth(sequence).hashes[index * size : (index + 1) * size]
+                self.offers.append((blocks._digest(sequence, index), hashes))
+
+        blocks.publish = note_offers
+
+    def _audit(self):
+        self.scheduler.audit()
+        while self.offers:
+            digest, hashes = self.offers.pop()
+            block = self.scheduler.blocks.ledger.find(digest)
+            assert block is None or self.shard.block(block) == hashes, "the cache is wrong"
 
     def _mislead_admission(self):
         """Give it a past of very short replies, so that it admits too many and has to park."""
@@ -209,6 +254,8 @@ class Simulation:
         for _ in range(pick.choice([1, 1, 1, 3])):
             length = pick.randint(1, max(1, (total - 1) // pick.choice([1, 2, 4])))
             shared = pick.choice(self.stems)[: pick.randint(0, length)]
+            if self.favours_drafts and pick.random() < 0.8:
+                shared = list(2 * REFRAIN)[: (length := pick.randint(12, 22))]
             tokens = array("i", shared + self._tokens(length - len(shared)))
             prompts.append(
                 Prompt(tokens, pick.choice([total - length, pick.randint(0, total - length)]))
@@ -224,6 +271,7 @@ class Simulation:
             end_tokens=frozenset([END_TOKEN] if may_stop and pick.random() < 0.8 else []),
             make_stop_check=make_stop_check if may_stop and pick.random() < 0.5 else None,
             scores_prompt=is_scored and pick.random() < 0.6,
+            grammar=Grammar(0, "", "", "") if pick.random() < 0.1 else None,
         )
 
     def _misbehave(self, call):
@@ -231,15 +279,49 @@ class Simulation:
         if call.is_paused and chance < 0.3:
             self.scheduler.resume(call)
         elif chance > 0.99:
-            self._note_endings(self.scheduler.end(call, Finish.CANCELLED))
-            self.cancelled.add(call)
-            self.seen["hang_ups"] += 1
+            self._hang_up(call)
         elif chance > 0.94:
             self.seen["parked_by_stalls"] += sum(s.slot is not None for s in call.sequences)
             self.scheduler.pause(call)
 
+    def _hang_up(self, call):
+        self._note_endings(self.scheduler.end(call, Finish.CANCELLED))
+        self.cancelled.add(call)
+        self.seen["hang_ups"] += 1
+
+    def _plan(self):
+        scheduler, parked = self.scheduler, self.scheduler.totals.parked
+        step = scheduler.plan()
+        if step:
+            self._send(step)
+        if any(each.drafts for each in scheduler.in_flight):
+            assert scheduler.totals.parked == parked, "one was parked for a draft"
+        return step
+
+    def _complete(self):
+        drafts = self.scheduler.in_flight[0].drafts
+        if drafts and not self.is_calm and self.random.random() < 0.03:
+            self._hang_up(next(iter(drafts)).call)
+        live = {s: len(s.output) for s in drafts if s.finish is None}
+        self.seen["drafts_of_the_parked"] += sum(sequence.slot is None for sequence in live)
+        self._note_endings(self.scheduler.complete(self.in_flight.popleft()))
+        for sequence, before in live.items():
+            news = sequence.output[before:]
+            if sequence.finish is None:
+                self.seen["drafts_rejected"] += len(news) <= len(drafts[sequence])
+                assert len(sequence.blocks) == self.scheduler.blocks.needed_for(sequence.computed)
+            elif news == drafts[sequence][: len(news)]:
+                self.seen[f"{sequence.finish.name.lower()}_inside_a_draft"] += 1
+        self._audit()
+
     def _send(self, step):
         plan, scheduler = step.plan, self.scheduler
+        assert max(plan.drafts, default=0) <= self.draft_tokens
+        if len(scheduler.in_flight) == 2:
+            first = scheduler.in_flight[0]
+            assert not first.drafts.keys() & step.sampled
+            assert not step.drafts.keys() & first.sampled
+        self.seen["drafts_side_by_side"] += len(step.drafts) > 1
         assert 0 < len(plan.token_ids) <= self.step_tokens
         for _, start, length in triples(plan.spans):
             assert start + length <= self.capacity.max_total_tokens
@@ -249,7 +331,7 @@ class Simulation:
         self.in_flight.append(self.shard.run(plan, map(self._truth, step.admitted)))
         assert len(self.in_flight) <= 2
         self.seen["swap_ins"] += len(plan.swap_in)
-        scheduler.audit()
+        self._audit()
 
     def _truth(self, sequence):
         if sequence not in self.truths:

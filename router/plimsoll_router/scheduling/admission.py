@@ -48,6 +48,16 @@ def _may_end_early(sequence: Sequence) -> bool:
     return bool(sequence.call.work.end_tokens or sequence.call.work.make_stop_check)
 
 
+def prompt_budget(step_tokens: int, decoding: int, wanting: int) -> int:
+    """What prompts may have of a step, while so many sequences decode and so many want to begin.
+
+    A full step clears a backlog soonest, but stalls every stream. Once there are more than two
+    streams for each prompt, there are steps enough to ride on, and prompts yield up to half.
+    """
+    share = max(2 * step_tokens * wanting // max(1, decoding), ceil_div(step_tokens, 2))
+    return min(share, step_tokens - decoding)
+
+
 class Admission:
     def __init__(self, blocks: Blocks, step_tokens: int) -> None:
         self.lengths = RecentLengths()
@@ -61,14 +71,29 @@ class Admission:
     def count_out(self, sequence: Sequence) -> None:
         self._worst_case -= self._most_blocks(sequence)
 
+    def surely_fits(self, candidate: Sequence) -> bool:
+        return self._worst_case + self._most_blocks(candidate) <= self._blocks.ledger.size
+
     def fits(
         self, candidate: Sequence, matched: list[int], running: list[Sequence], budget: int
     ) -> bool:
         """Asked with `budget` left in the step, once all that run have closed their gaps in it."""
         size = self._blocks.ledger.size
-        if self._worst_case + self._most_blocks(candidate) <= size:
+        return (
+            self.surely_fits(candidate)
+            or self._projected_peak(candidate, matched, running, budget) <= size
+        )
+
+    def allows_drafts(self, running: list[Sequence], longest: int) -> bool:
+        """Drafts change who ends first, so all must fit at once, and have room for two steps."""
+        size, needed = self._blocks.ledger.size, 0
+        if self._worst_case <= size:
             return True
-        return self._projected_peak(candidate, matched, running, budget) <= size
+        for sequence in running:
+            soon = sequence.produced + longest + STEPS_IN_FLIGHT
+            samples = min(max(self.lengths.expected(sequence), soon), sequence.samples_allowed)
+            needed += self._blocks.needed_for(len(sequence.prompt) + samples - 1)
+        return needed <= size
 
     def _projected_peak(
         self, candidate: Sequence, matched: list[int], running: list[Sequence], budget: int
@@ -93,7 +118,8 @@ class Admission:
             rows.append((sequence.computed, left, left, in_common(sequence.blocks)))
         left = self.lengths.expected(candidate) - candidate.produced - 1
         beyond_this_step = max(0, candidate.confirmed - len(matched) * block_tokens - budget)
-        prefill_steps = ceil_div(beyond_this_step, self._step_tokens - len(running))
+        least_budget = prompt_budget(self._step_tokens, len(running), wanting=1)
+        prefill_steps = ceil_div(beyond_this_step, least_budget)
         rows.append((candidate.confirmed, left, prefill_steps + left, borrowed))
 
         tokens, growth, last_step, shared_by_each = np.array(rows).T

@@ -64,6 +64,12 @@ class Blocks:
         for _ in range(count):
             self._append(sequence, self.ledger.take(), plan)
 
+    def trim(self, sequence: Sequence) -> None:
+        """Take back the blocks that hold nothing but drafts."""
+        needed = self.needed_for(sequence.computed)
+        self.ledger.release(sequence.blocks[needed:])
+        del sequence.blocks[needed:]
+
     def publish(self, sequence: Sequence) -> None:
         """Offer the cache each block that is full, and whose tokens the router has seen."""
         full = min(sequence.computed, sequence.confirmed) // self.block_tokens
@@ -77,6 +83,7 @@ class Blocks:
 
     def swap_out(self, sequence: Sequence, plan: pb.StepPlan) -> None:
         """Copy as many of its leading blocks to the host as there is room for."""
+        self.trim(sequence)
         for block in sequence.blocks[: len(self._free_host_blocks)]:
             sequence.host_blocks.append(self._free_host_blocks.pop())
             plan.swap_out.add(device_block=block, host_block=sequence.host_blocks[-1])

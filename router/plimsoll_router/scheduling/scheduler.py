@@ -4,20 +4,23 @@ It cannot deadlock: a sequence that is not running holds no block, the youngest 
 to give way, and no sequence may be longer than the pool. So the oldest can always go on.
 """
 
-from bisect import bisect_left, insort
+from __future__ import annotations
+
+from array import array
+from bisect import insort
 from collections import deque
+from collections.abc import Collection
 from dataclasses import dataclass
 from itertools import count
-from operator import attrgetter
 
 from plimsoll_proto import MAX_TABLE_WRITES, NO_TOKEN
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.scheduling.admission import STEPS_IN_FLIGHT, Admission
+from plimsoll_router.scheduling.admission import STEPS_IN_FLIGHT, Admission, prompt_budget
 from plimsoll_router.scheduling.blocks import Blocks
+from plimsoll_router.scheduling.drafts import Drafter, draft_allowance
+from plimsoll_router.scheduling.queue import SENIORITY, Queue, discard_from
 from plimsoll_router.scheduling.sequence import Call, Finish, Sequence, Work
 from plimsoll_router.scheduling.step import Step
-
-_SENIORITY = attrgetter("seniority")
 
 
 @dataclass
@@ -45,14 +48,15 @@ class Scheduler:
         self.blocks = Blocks(capacity, caches_prefixes)
         self.admission = Admission(self.blocks, step_tokens)
         self.totals = Totals()
-        # Both are in order of seniority.
-        self.running: list[Sequence] = []
-        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []  # in order of seniority
+        self.waiting = Queue()
         self.queued = 0  # sequences that have never run, made yet or not
         self.parked = 0  # sequences that have run and will again
         self._max_total_tokens = capacity.max_total_tokens
         self._step_tokens = step_tokens
         self._free_slots = list(reversed(range(batch_size)))
+        self._draft_tokens = draft_tokens
+        self._drafters: dict[int, Drafter] = {}  # by slot
         self._arrivals = count()
         self.in_flight: deque[Step] = deque()
         # Open between plans too: pausing a call adds its swaps here.
@@ -62,7 +66,7 @@ class Scheduler:
         assert all(0 < len(p) <= self._max_total_tokens - new for p, new in work.prompts)
         call = Call(work, next(self._arrivals))
         self.queued += work.sequence_count
-        self._queue_next(call)
+        self.waiting.arrive(call)
         return call
 
     def pause(self, call: Call) -> None:
@@ -72,14 +76,14 @@ class Scheduler:
             for sequence in call.sequences:
                 if sequence.slot is not None:
                     self._park(sequence)
-                _discard(self.waiting, sequence)
+                self.waiting.discard(sequence)
 
     def resume(self, call: Call) -> None:
         if call.is_paused:
             call.is_paused = False
             for sequence in call.sequences:
                 if sequence.finish is None:
-                    insort(self.waiting, sequence, key=_SENIORITY)
+                    self.waiting.put_back(sequence)
 
     def end(self, call: Call, finish: Finish) -> list[Sequence]:
         """End whatever is left of a call, and return that."""
@@ -94,8 +98,8 @@ class Scheduler:
         """The next step, if there is work and room for one more in flight."""
         if len(self.in_flight) == STEPS_IN_FLIGHT:
             return None
-        self._advance_running()
-        self._admit()
+        unverified = self.in_flight[0].drafts if self.in_flight else {}
+        self._admit(self._advance_running(unverified), unverified)
         step = self._step
         if not step.token_ids:
             assert self.in_flight or not (self.running or self.waiting), "deadlock"
@@ -111,77 +115,131 @@ class Scheduler:
         """Take in the oldest step's result. Return the sequences that have news."""
         step = self.in_flight.popleft()
         assert result.number == step.plan.number
-        for sequence, scores in zip(step.scored, result.prompt_scores, strict=True):
-            assert sequence.prompt_scores is not None
-            rows, tops = range(len(scores.logprobs)), range(len(scores.top_ids))
-            sequence.prompt_scores.extend(scores, rows, tops)
-
-        news = []
-        rows = tops = range(0)
-        for sequence, token in zip(step.sampled, result.token_ids, strict=True):
+        assert len(result.token_ids) == len(step.sampled) + sum(step.plan.drafts)
+        news, tokens = [], iter(result.token_ids[:])
+        for sequence, token in zip(step.sampled, tokens, strict=False):
             sequence.pending -= 1
-            if sequence.scores is not None:
-                rows = range(rows.stop, rows.stop + 1)
-                tops = range(tops.stop, tops.stop + sequence.call.work.sampling.top_tokens)
-            if sequence.finish is not None:
-                continue  # it ended while this step was in flight
-            news.append(sequence)
-            if token == NO_TOKEN:
-                self._release(sequence, Finish.ERROR)
-            elif sequence.max_new_tokens == 0:
-                self._release(sequence, Finish.LENGTH)
-            else:
-                if sequence.scores is not None:
-                    sequence.scores.extend(result.scores, rows, tops)
+            if sequence.finish is None:  # or it ended while this step was in flight
+                news.append(sequence)
                 self._accept(sequence, token)
+            if sequence in step.drafts:
+                self._verify(sequence, [(guess, next(tokens)) for guess in step.drafts[sequence]])
+        step.log_scores(result)
         return news
 
     def audit(self) -> None:
         self.blocks.ledger.audit([sequence.blocks for sequence in self.running])
 
-    def _advance_running(self) -> None:
-        # Decodes come first: prompts share what they leave of the budget.
-        spare = self._step_tokens - sum(sequence.gap == 1 for sequence in self.running)
+    def _advance_running(self, unverified: Collection[Sequence]) -> int:
+        """Decodes come first. Return what is left of the prompts' part of the budget."""
+        prompts = sum(sequence.gap > 1 for sequence in self.running if not sequence.pending)
+        wanting = prompts + self.queued + self.parked
+        spare = prompt_budget(self._step_tokens, len(self.running) - prompts, wanting)
+        allowance = 0 if prompts else self._draft_allowance()
         # Parking shortens the list from its end, which this loop has not reached.
         for sequence in self.running:
-            length = sequence.gap
-            if length > 1:
+            if sequence in unverified:
+                continue
+            if allowance and (draft := self._draft(sequence, allowance)):
+                # It has to know its last token. And drafts that share a step read the weights once.
+                if not (sequence.pending or unverified):
+                    self._advance_with_draft(sequence, draft)
+            elif sequence.pending:
+                self._decode(sequence)
+            elif sequence.gap == 1:
+                self._advance(sequence, 1)
+            else:
                 self.blocks.reuse(sequence, self.blocks.match(sequence), self._step.plan)
-                length = min(sequence.gap, spare)
-                spare -= length
-            if length:
-                self._advance(sequence, length)
+                if length := min(sequence.gap, spare):
+                    spare -= length
+                    self._advance(sequence, length)
+        return spare
 
-    def _admit(self) -> None:
+    def _admit(self, spare: int, unverified: Collection[Sequence]) -> None:
         writes = self._step.plan.table_writes
-        while self.waiting and self._free_slots and len(writes) < 3 * MAX_TABLE_WRITES:
-            sequence, budget = self.waiting[0], self._step_tokens - len(self._step.token_ids)
-            # One that was parked with a step in flight waits for that token.
-            if budget == 0 or sequence.pending:
+        while spare and self.waiting and self._free_slots and len(writes) < 3 * MAX_TABLE_WRITES:
+            sequence = self.waiting.head
+            # One that was parked with a step in flight waits for that token. And a projection
+            # waits for drafts, since it cannot know how far they will get.
+            if sequence.pending or (unverified and not self.admission.surely_fits(sequence)):
                 return
             matched = self.blocks.match(sequence)
-            if not self.admission.fits(sequence, matched, self.running, budget):
+            if not self.admission.fits(sequence, matched, self.running, spare):
                 return
-            self._start(self.waiting.pop(0))
+            self._start(sequence)
             self.blocks.reuse(sequence, matched, self._step.plan)
             self.blocks.swap_in(sequence, self._step.plan)
-            self._advance(sequence, min(sequence.gap, budget))
+            length = min(sequence.gap, spare)
+            spare -= length
+            self._advance(sequence, length)
+
+    def _decode(self, sequence: Sequence) -> None:
+        """Nearly every token comes this way, so it looks at blocks only at the end of one."""
+        if len(sequence.output) + sequence.pending == sequence.samples_allowed:
+            return
+        if sequence.computed % self.blocks.block_tokens == 0:
+            self.blocks.publish(sequence)
+            if not self._make_room(sequence, 1):
+                return
+        self._step.decode(sequence)
+        sequence.most_computed = sequence.computed
 
     def _advance(self, sequence: Sequence, length: int) -> None:
         start, stop = sequence.computed, sequence.computed + length
-        if missing := self.blocks.needed_for(stop) - len(sequence.blocks):
-            while self.blocks.ledger.available < missing:
-                self._park(self.running[-1])
-                if sequence.slot is None:
-                    return
-            self.blocks.grow(sequence, missing, self._step.plan)
-        self._step.compute(sequence, length, samples=length == sequence.gap)
+        if not self._make_room(sequence, length):
+            return
+        self._step.compute(sequence, length)
         self.blocks.publish(sequence)
         if start < sequence.most_computed:
             self.totals.recomputed_tokens += min(stop, sequence.most_computed) - start
         sequence.most_computed = max(sequence.most_computed, stop)
 
+    def _make_room(self, sequence: Sequence, length: int) -> bool:
+        """For so many more tokens. False if the sequence had to give way itself."""
+        missing = self.blocks.needed_for(sequence.computed + length) - len(sequence.blocks)
+        while self.blocks.ledger.available < missing:
+            self._park(self.running[-1])
+            if sequence.slot is None:
+                return False
+        self.blocks.grow(sequence, missing, self._step.plan)
+        return True
+
+    def _draft_allowance(self) -> int:
+        """Drafts take only what nobody else wants, of the step and of the pool."""
+        if not (self._draft_tokens and self.running) or (self.waiting and self._free_slots):
+            return 0
+        longest = draft_allowance(self._draft_tokens, self._step_tokens, len(self.running))
+        return longest if longest and self.admission.allows_drafts(self.running, longest) else 0
+
+    def _draft(self, sequence: Sequence, allowance: int) -> array[int] | None:
+        longest = min(allowance, sequence.samples_allowed - sequence.produced - 1)
+        # A grammar's mask is known for one position only.
+        if longest < 1 or not sequence.output or sequence.call.work.grammar is not None:
+            return None
+        assert sequence.slot is not None
+        return self._drafters[sequence.slot].draft(sequence, longest)
+
+    def _advance_with_draft(self, sequence: Sequence, draft: array[int]) -> None:
+        self._advance(sequence, 1)
+        self._make_room(sequence, len(draft))  # which parks nobody: admission has seen to that
+        self._step.add_draft(draft)
+        self.totals.drafted_tokens += len(draft)
+
+    def _verify(self, sequence: Sequence, guesses: list[tuple[int, int]]) -> None:
+        """Each is a drafted token and the one sampled after it, which stands if the guess does."""
+        for guess, token in guesses:
+            if sequence.finish is not None or guess != sequence.output[-1]:
+                break
+            self.totals.accepted_tokens += 1
+            if sequence.slot is not None:  # or it was parked, with what was known then
+                sequence.most_computed = sequence.computed = sequence.confirmed
+            self._accept(sequence, token)
+        self.blocks.trim(sequence)
+
     def _accept(self, sequence: Sequence, token: int) -> None:
+        if token == NO_TOKEN or sequence.max_new_tokens == 0:
+            self._release(sequence, Finish.ERROR if token == NO_TOKEN else Finish.LENGTH)
+            return
         sequence.output.append(token)
         self.totals.generated_tokens += 1
         if token in sequence.call.work.end_tokens:
@@ -195,18 +253,15 @@ class Scheduler:
         self.admission.lengths.record(sequence)
         self._release(sequence, finish)
 
-    def _queue_next(self, call: Call) -> None:
-        if sequence := call.next_sequence():
-            insort(self.waiting, sequence, key=_SENIORITY)
-
     def _start(self, sequence: Sequence) -> None:
         if sequence.most_computed:
             self.parked -= 1
         else:
             self.queued -= 1
-            self._queue_next(sequence.call)
+        self.waiting.take(sequence)
         sequence.slot = self._free_slots.pop()
-        insort(self.running, sequence, key=_SENIORITY)
+        self._drafters[sequence.slot] = Drafter()
+        insort(self.running, sequence, key=SENIORITY)
         self.admission.count_in(sequence)
         self._step.start_slot(sequence)
 
@@ -216,13 +271,13 @@ class Scheduler:
         self.totals.parked += 1
         self.parked += 1
         self._vacate(sequence)
-        insort(self.waiting, sequence, key=_SENIORITY)
+        self.waiting.put_back(sequence)
 
     def _vacate(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
         self._free_slots.append(sequence.slot)
         sequence.slot = None
-        _discard(self.running, sequence)
+        discard_from(self.running, sequence)
         self.admission.count_out(sequence)
         self.blocks.release_device(sequence)
 
@@ -235,15 +290,9 @@ class Scheduler:
             self.parked -= 1
         else:
             self.queued -= 1
-        _discard(self.waiting, sequence)
+        self.waiting.discard(sequence)
         self.blocks.release_host(sequence)
         sequence.finish, sequence.stop_check = finish, None
         sequence.call.unfinished -= 1
         self.totals.prompt_tokens += min(sequence.most_computed, len(sequence.prompt))
         self.totals.cached_tokens += sequence.cached_tokens
-
-
-def _discard(ordered: list[Sequence], sequence: Sequence) -> None:
-    index = bisect_left(ordered, sequence.seniority, key=_SENIORITY)
-    if index < len(ordered) and ordered[index] is sequence:
-        del ordered[index]

@@ -71,12 +71,18 @@ class ScoreLog:
 
 
 class Sequence:
-    """Progress is two counts, tokens known and tokens computed. Steps in flight count as done."""
+    """Progress is two counts, tokens known and tokens computed.
+
+    Steps in flight count as done, but their drafts do not: those count once they are accepted.
+    """
 
     def __init__(self, call: Call, index: int) -> None:
         work = call.work
         self.call, self.index = call, index
+        self.seniority = call.arrival, index
         self.prompt, self.max_new_tokens = work.prompts[index // work.choices]
+        # One that only scores its prompt still ends on a sampled token, which is dropped.
+        self.samples_allowed = self.max_new_tokens or 1
         self.seed = (work.seed + index % work.choices) % 2**64
         self.stop_check = work.make_stop_check() if work.make_stop_check else None
 
@@ -99,10 +105,6 @@ class Sequence:
         self.swapped_tokens = 0
 
     @property
-    def seniority(self) -> tuple[int, int]:
-        return self.call.arrival, self.index
-
-    @property
     def confirmed(self) -> int:
         return len(self.prompt) + len(self.output)
 
@@ -111,14 +113,9 @@ class Sequence:
         return len(self.output) + self.pending
 
     @property
-    def samples_allowed(self) -> int:
-        """One that only scores its prompt still ends on a sampled token, which is dropped."""
-        return self.max_new_tokens or 1
-
-    @property
     def gap(self) -> int:
         """How many tokens have to be computed before the next one can be sampled."""
-        produced = len(self.output) + self.pending
+        produced = self.produced
         if produced >= self.samples_allowed:
             return 0
         return len(self.prompt) + produced - self.computed

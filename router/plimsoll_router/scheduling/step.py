@@ -1,5 +1,9 @@
 """One step: the plan that the shards get, and who is waiting for its result."""
 
+from __future__ import annotations
+
+from array import array
+
 from plimsoll_proto import NO_TOKEN
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.scheduling.sequence import Sequence
@@ -13,6 +17,7 @@ class Step:
         self.sampled: list[Sequence] = []
         self.masked: list[Sequence] = []
         self.scored: list[Sequence] = []
+        self.drafts: dict[Sequence, array[int]] = {}
         # Gathered in lists, which are much quicker to append to than a message's fields.
         self.token_ids: list[int] = []
         self._spans: list[int] = []
@@ -27,29 +32,57 @@ class Step:
             sampling=sequence.call.work.sampling,
         )
 
-    def compute(self, sequence: Sequence, length: int, samples: bool) -> None:
-        """Add a sequence's next tokens to the plan, and count them as computed."""
-        assert sequence.slot is not None
+    def compute(self, sequence: Sequence, length: int) -> None:
+        """Add a sequence's next confirmed tokens to the plan, and count them as computed."""
         start, stop = sequence.computed, sequence.computed + length
-        if sequence.pending:
-            self.token_ids.append(NO_TOKEN)
-        else:
-            self._score_prompt(sequence, stop)
-            self.token_ids += sequence.tokens(start, stop)
-            self.is_prefill |= length > 1 or start < len(sequence.prompt)
+        self._score_prompt(sequence, stop)
+        self.token_ids += sequence.tokens(start, stop)
+        self.is_prefill |= length > 1 or start < len(sequence.prompt)
+        self._add_span(sequence, length, samples=stop == sequence.confirmed)
+
+    def decode(self, sequence: Sequence) -> None:
+        """Likewise for the token that a step in flight will leave on the shard."""
+        self.token_ids.append(NO_TOKEN)
+        self._add_span(sequence, 1, samples=True)
+
+    def add_draft(self, draft: array[int]) -> None:
+        """To the last span, which samples."""
+        self.drafts[self.sampled[-1]] = draft
+        self.token_ids += draft
+        self._spans[-1] += len(draft)
+
+    def seal(self) -> None:
+        self.plan.spans.extend(self._spans)
+        self.plan.token_ids.extend(self.token_ids)
+        self.plan.sampling_spans.extend(self._sampling_spans)
+        if self.drafts:
+            self.plan.drafts.extend(len(self.drafts.get(each, ())) for each in self.sampled)
+
+    def log_scores(self, result: pb.StepResult) -> None:
+        """Give the sequences the scores of their prompts, and of the tokens that they kept."""
+        for sequence, scores in zip(self.scored, result.prompt_scores, strict=True):
+            assert sequence.prompt_scores is not None
+            rows, tops = range(len(scores.logprobs)), range(len(scores.top_ids))
+            sequence.prompt_scores.extend(scores, rows, tops)
+        row = top = 0
+        for sequence in self.sampled:
+            if (log := sequence.scores) is not None:
+                kept = len(sequence.output) - len(log.logprobs)
+                width = sequence.call.work.sampling.top_tokens
+                log.extend(result.scores, range(row, row + kept), range(top, top + kept * width))
+                sampled = 1 + len(self.drafts.get(sequence, ()))
+                row, top = row + sampled, top + sampled * width
+
+    def _add_span(self, sequence: Sequence, length: int, samples: bool) -> None:
+        assert sequence.slot is not None
         if samples:
             self._sampling_spans.append(len(self._spans) // 3)
             self.sampled.append(sequence)
             if sequence.call.work.grammar is not None:
                 self.masked.append(sequence)
             sequence.pending += 1
-        self._spans += sequence.slot, start, length
-        sequence.computed = stop
-
-    def seal(self) -> None:
-        self.plan.spans.extend(self._spans)
-        self.plan.token_ids.extend(self.token_ids)
-        self.plan.sampling_spans.extend(self._sampling_spans)
+        self._spans += sequence.slot, sequence.computed, length
+        sequence.computed += length
 
     def _score_prompt(self, sequence: Sequence, stop: int) -> None:
         stop = min(stop, len(sequence.prompt) - 1)

@@ -11,6 +11,12 @@ HARD_CASES = (
     "parked_for_room",
     "cached_tokens",
     "recomputed_tokens",
+    "accepted_tokens",
+    "drafts_rejected",
+    "drafts_side_by_side",
+    "drafts_of_the_parked",
+    "end_token_inside_a_draft",
+    "stop_string_inside_a_draft",
 )
 
 
@@ -34,12 +40,20 @@ def _swap_out_without_copying(self, sequence, plan, swap_out=Blocks.swap_out):
     swap_out(self, sequence, type(plan)())
 
 
+def _cache_a_token_that_was_not_computed(self, sequence, release=Blocks.release_device):
+    if sequence.confirmed <= len(sequence.blocks) * self.block_tokens and sequence.output:
+        sequence.computed = sequence.confirmed
+    release(self, sequence)
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "fault"),
     [
         (Blocks, "_digest", _digest_without_parent),
         (Ledger, "release", _release_all_but_one),
         (Blocks, "swap_out", _swap_out_without_copying),
+        (Blocks, "trim", lambda *_: None),
+        (Blocks, "release_device", _cache_a_token_that_was_not_computed),
     ],
 )
 def test_the_simulator_notices_a_planted_fault(monkeypatch, owner, name, fault):

@@ -1,0 +1,119 @@
+"""`--speculate` on real shards: it changes how soon tokens come, and nothing else."""
+
+import time
+from statistics import median
+
+import pytest
+
+from tests.support.checkpoints import REAL_MODEL, VOCAB_SIZE
+from tests.support.oracle import random_prompt
+from tests.support.server import Server, scored, tokens_and_logprobs
+
+DRAFTED, ACCEPTED = "plimsoll_drafted_tokens_total", "plimsoll_accepted_tokens_total"
+OPTIONS = {
+    "greedy": {},
+    "sampled": {"temperature": 0.3, "top_p": 0.9, "seed": 1},
+    "penalised": {"repetition_penalty": 1.02, "frequency_penalty": 0.02, "presence_penalty": 0.1},
+    "all at once": {"temperature": 0.3, "seed": 2, "frequency_penalty": 0.01, "logprobs": 3},
+}
+
+
+def repetitive(seed, options):
+    """A random model repeats itself if it has only a few tokens to choose from."""
+    bias = dict.fromkeys(range(300 + seed, 303 + seed), 30)
+    return scored(random_prompt(20 + seed, VOCAB_SIZE, seed), 150, logit_bias=bias) | options
+
+
+def check_same(reply, expected):
+    tokens, logprobs = tokens_and_logprobs(expected)
+    assert tokens_and_logprobs(reply) == (tokens, pytest.approx(logprobs, abs=1e-4))
+    ours, theirs = (each["choices"][0] for each in (reply, expected))
+    assert (ours["text"], ours["finish_reason"]) == (theirs["text"], theirs["finish_reason"])
+    tops = [pytest.approx(top, abs=1e-4) for top in theirs["logprobs"]["top_logprobs"]]
+    assert ours["logprobs"]["top_logprobs"] == tops
+
+
+@pytest.fixture(scope="module", params=[1, 2], ids=["1 shard", "2 shards"])
+def drafting(tiny_model, request):
+    flags = {"speculate": 5, "num_shard": request.param, "max_batch_total_tokens": 4096}
+    with Server(tiny_model, **flags) as server:
+        yield server
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_tokens_and_logprobs_are_the_same_with_drafts(drafting, tiny_server, name):
+    before = drafting.metric(DRAFTED), drafting.metric(ACCEPTED)
+    bodies = [repetitive(seed, OPTIONS[name]) for seed in range(4)]
+    replies = [drafting.post("/v1/completions", **bodies[0])]
+    replies += [reply for _, reply in drafting.post_all("/v1/completions", bodies[1:])]
+    for body, reply in zip(bodies, replies, strict=True):
+        check_same(reply, tiny_server.post("/v1/completions", **body))
+    assert 0 < drafting.metric(ACCEPTED) - before[1] < drafting.metric(DRAFTED) - before[0]
+
+
+@pytest.mark.parametrize("count", range(20, 26))
+def test_a_reply_ends_where_it_should_inside_a_draft(drafting, tiny_server, count):
+    drafted = drafting.metric(DRAFTED)
+    body = scored([5, 6], 60, logit_bias={300: 50})
+    piece = tiny_server.post("/v1/completions", **body | {"max_tokens": 1})["choices"][0]["text"]
+    ends = {"logit_bias": {300: 50, 9: 100}, "stop_token_ids": [9], "min_tokens": count - 1}
+    for ending in {"stop": count * piece}, {"max_tokens": count}, ends:
+        reply = drafting.post("/v1/completions", **body | ending)
+        check_same(reply, tiny_server.post("/v1/completions", **body | ending))
+        assert reply["usage"]["completion_tokens"] == count
+    assert drafting.metric(DRAFTED) > drafted
+    events = drafting.stream("/v1/completions", **body, stream=True)
+    assert [event["choices"][0]["text"] for event in events[:-1]] == 60 * [piece]
+
+
+CODE = """def summarize_orders(orders, tax_rate):
+    subtotal = sum(order.price * order.quantity for order in orders)
+    discount = 0.1 * subtotal if len(orders) > 10 else 0
+    shipping = 0 if subtotal > 100 else 7.5
+    tax = round((subtotal - discount) * tax_rate, 2)
+    heaviest = max(orders, key=lambda order: order.weight)
+    return {"total": subtotal - discount + shipping + tax, "heaviest": heaviest.name}
+"""
+LETTER = """Dear customer, thank you for your order of three oak chairs and one kitchen table. \
+The chairs will leave our workshop on Monday morning, but the table needs another coat of oil and \
+will follow two days later. Our driver will call you an hour before he arrives. Please keep the \
+hallway clear, and tell us within a week if anything was damaged on the way."""
+# Each is a question and the start of its answer.
+REPEATING = [
+    (f"Rename this function to total_of_orders:\n\n{CODE}", "def total_of_orders(orders,"),
+    (f"Copy this letter, with client in place of customer:\n\n{LETTER}", "Dear client, thank"),
+]
+NOVEL = [
+    ("Why is the sky blue?", "The"),
+    ("Write a story about a lighthouse keeper.", "Once"),
+    ("How do I bake bread at home?", "To"),
+]
+
+
+@pytest.mark.soak
+def test_the_speed_of_one_stream_with_and_without_drafts():
+    """Prints the ratios, which mean something only on a quiet machine."""
+
+    def ask(server, question, start):
+        messages = [{"role": "user", "content": question}, {"role": "assistant", "content": start}]
+        options = {"continue_final_message": True, "add_generation_prompt": False}
+        began = time.perf_counter()
+        reply = server.post(
+            "/v1/chat/completions", messages=messages, temperature=0, max_tokens=128, **options
+        )
+        return time.perf_counter() - began, reply["choices"][0]["message"]["content"]
+
+    flags = {"max_total_tokens": 1024, "max_batch_total_tokens": 4096, "no_prefix_caching": True}
+    with Server(REAL_MODEL, **flags) as plain, Server(REAL_MODEL, speculate=8, **flags) as drafting:
+        for name, questions in ("repeats its prompt", REPEATING), ("does not", NOVEL):
+            before, ratios = [drafting.metric(DRAFTED), drafting.metric(ACCEPTED)], []
+            for _ in range(5):
+                pairs = [(ask(plain, *each), ask(drafting, *each)) for each in questions]
+                assert [slow[1] for slow, _ in pairs] == [quick[1] for _, quick in pairs]
+                ratios.append(sum(slow[0] for slow, _ in pairs) / sum(q[0] for _, q in pairs))
+            drafted, accepted = drafting.metric(DRAFTED), drafting.metric(ACCEPTED)
+            print(
+                f"A reply that {name}: {median(ratios):.2f} times the speed, prompt included "
+                f"({min(ratios):.2f} to {max(ratios):.2f}), "
+                f"{accepted - before[1]:.0f} of {drafted - before[0]:.0f} drafted tokens accepted"
+            )
