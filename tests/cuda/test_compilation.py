@@ -10,6 +10,9 @@ from pathlib import Path
 import pytest
 
 from plimsoll_shard.ops import cuda
+from tests.support.checkpoints import save_tiny
+from tests.support.quantized import save_quantized
+from tests.support.server import ROOT
 
 pytestmark = pytest.mark.cuda
 
@@ -28,6 +31,14 @@ CASES = [
 ]
 
 
+def run_script(name, *arguments):
+    command = [sys.executable, "-m", f"tests.cuda.{name}", *map(str, arguments)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    return json.loads(run.stdout)
+
+
 def launched_kernels():
     """By name: whatever is defined with triton.jit, and given a grid somewhere."""
     source = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
@@ -37,15 +48,19 @@ def launched_kernels():
 
 @pytest.mark.parametrize(("gpu", "dtype"), CASES)
 def test_every_kernel_compiles_and_fits(gpu, dtype):
-    script = Path(__file__).with_name("compile_kernels.py")
-    command = [sys.executable, script, dtype, *map(str, GPUS[gpu])]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    kernels = json.loads(run.stdout)
+    kernels = run_script("compile_kernels", dtype, *GPUS[gpu])
     assert {kernel["name"] for kernel in kernels} == launched_kernels()
     for kernel in kernels:
         assert kernel["machine_code"] > 0
         assert kernel["shared_memory"] <= GPUS[gpu][-1], kernel
         if kernel["name"] == "attend":
             assert kernel["has_tensor_cores"] == (gpu != "T4" and dtype != "float32")
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_a_step_reads_nothing_from_the_device_and_compiles_nothing_new(tmp_path, family):
+    source = save_tiny(tmp_path / "source", family, intermediate_size=96)
+    kernels = run_script("launches", save_quantized(source, tmp_path / "gptq", reorders=True, group_size=24))
+    assert kernels["warmup"] > 10
+    assert kernels["sizes"] > 20
+    assert kernels["later"] == []

@@ -109,7 +109,7 @@ def rotate_and_cache(
 
     place = tl.load(row_places + row)
     block = kv_head.to(tl.int64) * block_count + place // _BLOCK_TOKENS
-    key = cache + (2 * _BLOCK_TOKENS * block + place % _BLOCK_TOKENS) * size
+    key = cache + (block * 2 * _BLOCK_TOKENS + place % _BLOCK_TOKENS) * size
     source = qkv + (group * kv_heads + kv_head) * size
     one = tl.zeros((1, 1), tl.int32)
     _rotate(source + one, key + one, one == 0, rotation, key_norm, epsilon, size // 2, side // 2)
@@ -169,7 +169,7 @@ def attend(
         seen = at + tl.arange(0, tile_keys)
         blocks = tl.load(table + seen // _BLOCK_TOKENS, mask=seen < stop, other=0)
         blocks = kv_head.to(tl.int64) * block_count + blocks
-        places = ((2 * _BLOCK_TOKENS * blocks + seen % _BLOCK_TOKENS) * size)[:, None] + channels
+        places = ((blocks * 2 * _BLOCK_TOKENS + seen % _BLOCK_TOKENS) * size)[:, None] + channels
         # What lies past the end is never loaded: it may be NaN, which a weight of 0 would keep.
         is_written = (seen < stop)[:, None] & (channels < size)
         keys = tl.load(cache + places, mask=is_written, other=0)

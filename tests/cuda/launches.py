@@ -1,0 +1,64 @@
+"""Warms a shard up and serves varied traffic on tensors that hold no data. Prints, as JSON, the
+kernels that Triton would have compiled during each. Run without TRITON_INTERPRET.
+
+Reading such a tensor raises an error, and so does mixing it with one of the host's.
+"""
+
+import json
+import random
+import sys
+from dataclasses import replace
+
+import torch
+import triton
+from triton.runtime import driver
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_router.scheduling.scheduler import Scheduler
+from plimsoll_shard import shard as shard_module
+from plimsoll_shard.config import Demand, GpuConfig
+from plimsoll_shard.device import open_device
+from plimsoll_shard.gpu.transfer import GpuTransfer
+from plimsoll_shard.group import Group
+from tests.cuda.compile_kernels import AbsentDriver
+from tests.support.injected import fake_cuda
+from tests.support.local_shard import shard_config, work
+
+OPTIONS = {
+    "temperature": 0.7,
+    "top_p": 0.9,
+    "repetition_penalty": 1.1,
+    "share_penalty": 0.1,
+    "presence_penalty": 0.1,
+    "frequency_penalty": 0.1,
+    "top_tokens": 3,
+    "is_masked": True,
+}
+
+wanted = set()
+driver.set_active(AbsentDriver((9, 0)))
+triton.knobs.runtime.jit_cache_hook = lambda fn, key, **_: wanted.add(f"{fn.name} {key}") or True
+fake_cuda.install(fake_cuda.Card(capability=9.0, place="meta", has_stale_graphs=True))
+# These are the only reads: the probe's, warmup's figures, and results that have been waited for.
+shard_module.probe_kernels = lambda *_: None
+Group.exchange = lambda group, value: [value]
+GpuTransfer.download = lambda _, tensor: torch.ones(tensor.shape, dtype=tensor.dtype)
+
+demand = Demand(300, 70, 700, 700, max_pool_tokens=20_000, swap_bytes=2**20, draft_tokens=3)
+config = replace(shard_config(sys.argv[1], "bfloat16"), demand=demand, gpu=GpuConfig(0, (1, 4)))
+GpuTransfer.swap_out = GpuTransfer.swap_in = lambda *_: None
+shard = shard_module.Shard(config, open_device(config))
+reply = shard.warm_up(pb.WarmupRequest(max_top_tokens=3, max_biased_tokens=5))
+assert reply.HasField("capacity"), reply
+during_warmup, pick = set(wanted), random.Random(0)
+
+scheduler, sizes = Scheduler(reply.capacity, 300, 70, draft_tokens=3), set()
+for crowd in 1, 2, 3, 5, 11, 23, 70:
+    for _ in range(crowd):
+        options = {name: value for name, value in OPTIONS.items() if pick.random() < 0.3}
+        prompt = pick.choices(range(9), k=round(600 ** pick.random()))
+        scheduler.add(work(prompt, pick.randint(1, 9), scores_prompt=pick.random() < 0.3, **options))
+    while step := scheduler.plan():
+        sizes.add(len(step.plan.token_ids))
+        scheduler.complete(shard.runner.run(step.plan, [b"\xff" * 63] * 70))
+print(json.dumps({"warmup": len(during_warmup), "later": sorted(wanted - during_warmup), "sizes": len(sizes)}))

@@ -1,0 +1,60 @@
+"""Whole models through the cuda back end and the GPU's device, with graphs, against transformers."""
+
+import pytest
+
+from plimsoll_shard.config import GpuConfig
+from plimsoll_shard.models.architecture import read_architecture
+from tests.support.checkpoints import VOCAB_SIZE, save_tiny
+from tests.support.local_shard import LocalShard, work
+from tests.support.oracle import TOLERANCE, Oracle, random_prompt
+from tests.support.quantized import save_quantized
+
+pytestmark = pytest.mark.cuda
+
+SMALL = {"hidden_size": 32, "intermediate_size": 24, "num_attention_heads": 4, "head_dim": 8}
+LIMITS = {"gpu": GpuConfig(0, (1, 3)), "step_tokens": 16, "batch_size": 3, "context": 48}
+
+
+def check(folder, oracle, tolerance=TOLERANCE, **options):
+    shard = LocalShard(folder, architecture=read_architecture(folder), **LIMITS | options)
+    prompts = [random_prompt(length, VOCAB_SIZE) for length in (1, 37)]
+    sequences = shard.run([work(prompt, 6, scores_prompt=True) for prompt in prompts])
+    for prompt, sequence in zip(prompts, sequences, strict=True):
+        ours = [*sequence.prompt_scores.logprobs, *sequence.scores.logprobs]
+        assert ours == pytest.approx(oracle.logprobs_of([*prompt, *sequence.output]), abs=tolerance)
+        if tolerance == TOLERANCE:
+            oracle.check_greedy(prompt, sequence.output, sequence.scores.logprobs)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("llama", {}),
+        ("qwen3_moe", {"num_experts": 3, "num_experts_per_tok": 2}),
+        ("mistral", {"sliding_window": 9}),
+        ("gemma2", {"sliding_window": 9}),  # through the fallback
+    ],
+)
+def test_a_model_matches_transformers(torch_cuda, tmp_path, family, changes):
+    folder = save_tiny(tmp_path, family, num_key_value_heads=2, **SMALL | changes)
+    oracle = Oracle(folder)
+    oracle.model.set_attn_implementation("eager")  # the others leave out Gemma's soft cap
+    torch_cuda()
+    check(folder, oracle)
+
+
+def test_gptq_weights_in_float16(torch_cuda, tmp_path):
+    source = save_tiny(tmp_path / "source", "llama", num_key_value_heads=2, **SMALL)
+    twin = tmp_path / "twin"
+    folder = save_quantized(source, tmp_path / "gptq", group_size=8, reorders=True, twin=twin)
+    oracle = Oracle(twin)
+    torch_cuda()
+    check(folder, oracle, tolerance=0.03, dtype="float16")
+
+
+def test_graphs_that_do_not_replay_are_noticed(torch_cuda, tmp_path):
+    folder = save_tiny(tmp_path, "llama", num_key_value_heads=2, **SMALL)
+    oracle = Oracle(folder)
+    torch_cuda(has_stale_graphs=True)
+    with pytest.raises(AssertionError, match="approx"):
+        check(folder, oracle)

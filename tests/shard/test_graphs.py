@@ -1,0 +1,63 @@
+"""The part of graphs that is the same on any device, here with the CPU's kernels."""
+
+import pytest
+import torch
+
+from plimsoll_shard.device import CpuDevice
+from plimsoll_shard.graphs import choose_sizes
+from tests.support.checkpoints import VOCAB_SIZE
+from tests.support.local_shard import LocalShard, work
+from tests.support.oracle import random_prompt
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Gives the CPU graphs for 2, 4 and 7 rows. Lists the rows of each step that one has run."""
+    rows = []
+
+    def capture(step):
+        return lambda: (rows.append(len(result := step())), result)[1]
+
+    def open_with_graphs(device, config, plain=CpuDevice.__init__):
+        plain(device, config)
+        device.graph_sizes = [2, 4, 7]
+
+    monkeypatch.setattr(CpuDevice, "__init__", open_with_graphs)
+    monkeypatch.setattr(CpuDevice, "start_graphs", lambda _: capture)
+    return rows
+
+
+def staggered():
+    """Batches of 9 down to 1."""
+    prompts = [random_prompt(3 + row % 3, VOCAB_SIZE, seed=row) for row in range(9)]
+    return [work(prompt, 30 + row, temperature=1) for row, prompt in enumerate(prompts)]
+
+
+def test_padded_steps_give_what_plain_ones_do_to_the_bit(tiny_model, request):
+    plain = LocalShard(tiny_model).run(staggered())
+    replays = request.getfixturevalue("replays")
+    shard = LocalShard(tiny_model)
+    replays.clear()
+    for ours, expected in zip(shard.run(staggered()), plain, strict=True):
+        assert (ours.output, ours.scores.logprobs) == (expected.output, expected.scores.logprobs)
+    assert replays == [7, 7, 7, 4, 4, 2, 2]
+
+
+def test_padding_writes_only_to_a_block_that_no_request_can_have(tiny_model, replays):
+    shard = LocalShard(tiny_model)
+    pool = shard.runner.pool
+    assert pool.blocks == shard.capacity.blocks + 1
+    with torch.inference_mode():
+        pool.layers[0].zero_()
+    shard.run([work([5, 6], 4)])
+    written = pool.layers[0].any(dim=2).any(dim=0).nonzero().flatten().tolist()
+    assert len(written) == 2
+    assert written[-1] == shard.capacity.blocks
+
+
+@pytest.mark.parametrize(
+    ("wanted", "sizes"),
+    [((), []), ((8, 1, 8), [1, 8]), ((4, 32, 64), [4, 20]), (None, [1, 2, 4, 8, 16, 20])],
+)
+def test_no_graph_is_wider_than_the_widest_batch(wanted, sizes):
+    assert choose_sizes(wanted, batch_size=20) == sizes
