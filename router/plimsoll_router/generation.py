@@ -71,12 +71,16 @@ class Generation:
         """Have the reader get an update, even an empty one."""
         self._has_update.set()
 
-    def nudge_every(self, seconds: float) -> None:
-        def again() -> None:
-            self.nudge()
-            self.nudge_every(seconds)
+    def nudge_when_silent(self, seconds: float) -> None:
+        """From now on, at the end of each period of that length in which it has had no news."""
+        last = self.record.last
 
-        self._timer = asyncio.get_running_loop().call_later(seconds, again)
+        def look() -> None:
+            if self.record.last is last:
+                self.nudge()
+            self.nudge_when_silent(seconds)
+
+        self._timer = asyncio.get_running_loop().call_later(seconds, look)
 
     def report(self, sequence: Sequence, mark: Mark) -> None:
         """Take a step's news of one sequence."""

@@ -20,7 +20,7 @@ _EVENT_STREAM = {
     "x-accel-buffering": "no",
 }
 # Proxies give up on a stream that is silent, as one in the queue is, often after 30 seconds.
-_KEEP_ALIVE_SECONDS = 15
+_KEEP_ALIVE_SECONDS = 10
 
 
 class Answer(Protocol):
@@ -89,7 +89,7 @@ class Reply(ABC):
                 readers[sequence] = self.transcript.reader(sequence)
             return self.events(readers[sequence])
 
-        generation.nudge_every(_KEEP_ALIVE_SECONDS)
+        generation.nudge_when_silent(_KEEP_ALIVE_SECONDS)
         async for news in generation.updates():
             await client.write(chain.from_iterable(map(events, news)) if news else [b":\n\n"])
         await client.write(as_events(self.last_chunks(generation.call.sequences)))

@@ -1,3 +1,5 @@
+from unittest import mock
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -81,3 +83,22 @@ def test_stops_are_not_looked_for_before_min_tokens(pair):
     tokens = plain.encode("a mark, a line, a ship", add_special_tokens=False).ids
     pieces = stream(tokenizer, tokens, stop=(",",), min_tokens=len(first), is_continuation=False)
     assert "".join(pieces) == "a mark, a line"
+
+
+RUNS = st.lists(st.sampled_from([b" ", b"a", "é".encode(), "🦑".encode(), b"\xf0"]), max_size=4)
+
+
+@given(before=PARTS, runs=st.tuples(RUNS, RUNS), after=PARTS, is_continuation=st.booleans())
+def test_a_long_run_of_byte_tokens_is_never_given_to_the_tokenizer_whole(
+    pair, before, runs, after, is_continuation
+):
+    tokenizer, plain = pair
+    ids = {byte: token for token, byte in tokenizer.byte_values.items()}
+    run = b"".join([*runs[0], "船".encode() * 300, *runs[1]])
+    middle = [ids[byte] for byte in run] if ids else plain.encode(run.decode(errors="replace")).ids
+    tokens = tokens_of(plain, before) + middle + tokens_of(plain, after)
+    prompt = plain.encode("The").ids if is_continuation else []
+    with mock.patch.object(tokenizer, "decode", wraps=tokenizer.decode) as decode:
+        text = "".join(stream(tokenizer, tokens, is_continuation=is_continuation))
+        assert max((len(call.args[0]) for call in decode.call_args_list), default=0) < 100
+    assert plain.decode(prompt) + text == plain.decode(prompt + tokens)

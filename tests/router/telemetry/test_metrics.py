@@ -1,0 +1,149 @@
+import time
+from collections import defaultdict
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_router.scheduling.scheduler import Scheduler
+from plimsoll_router.scheduling.sequence import Prompt, Work
+from plimsoll_router.telemetry.series import Histogram, histograms
+from plimsoll_router.telemetry.steps import StepMetrics
+from tests.support.server import greedy
+
+PREFILL, DECODE = {"method": "prefill"}, {"method": "decode"}
+# Every series that TGI's Grafana dashboard selects, with the labels that it selects by.
+DASHBOARD = [
+    *((f"tgi_request_{name}", {}) for name in ("count", "success", "failure")),
+    *((f"tgi_batch_{name}", {}) for name in ("current_size", "current_max_tokens", "concat")),
+    ("tgi_queue_size", {}),
+    ("tgi_request_generated_tokens_sum", {}),
+    ("tgi_request_generated_tokens_count", {}),
+    *(
+        (f"tgi_request_{name}_bucket", {})
+        for name in ("duration", "queue_duration", "mean_time_per_token_duration")
+    ),
+    *(
+        (f"tgi_request_{name}_bucket", {})
+        for name in ("input_length", "generated_tokens", "skipped_tokens")
+    ),
+    ("tgi_batch_inference_duration_bucket", PREFILL),
+    *(
+        (f"tgi_batch_{stage}_duration_bucket", DECODE)
+        for stage in ("inference", "forward", "decode", "filter", "concat")
+    ),
+]
+
+
+class Scrape:
+    def __init__(self, text):
+        self.samples = defaultdict(list)
+        for family in text_string_to_metric_families(text):
+            for sample in family.samples:
+                self.samples[sample.name].append(sample)
+
+    def select(self, name, **labels):
+        return [s for s in self.samples[name] if labels.items() <= s.labels.items()]
+
+    def __call__(self, name, **labels):
+        return sum(sample.value for sample in self.select(name, **labels))
+
+
+def scrape(server):
+    return Scrape(server.http.get("/metrics").text)
+
+
+def test_tgis_dashboard_finds_its_series_in_tgis_buckets(tiny_server):
+    now = scrape(tiny_server)
+    assert [name for name, labels in DASHBOARD if not now.select(name, **labels)] == []
+
+    def edges(name):
+        *finite, last = [sample.labels["le"] for sample in now.select(f"{name}_bucket")]
+        assert last == "+Inf"
+        return finite
+
+    seconds = edges("tgi_request_duration")
+    assert list(map(float, seconds)) == pytest.approx([1e-4 * 1.5**k for k in range(1, 36)])
+    assert edges("tgi_batch_next_size") == [str(size) for size in range(1, 1025)]
+    for name, limit in ("input_length", 2047), ("generated_tokens", 2048), ("max_new_tokens", 2048):
+        expected = [limit * count / 100 for count in range(1, 101)]
+        assert list(map(float, edges(f"tgi_request_{name}"))) == pytest.approx(expected)
+    shape = {"block_size": "32", "num_gpu_blocks": str(16_384 // 32)}
+    assert now("vllm:cache_config_info", **shape) == now("plimsoll_ready") == 1
+
+
+def test_calls_are_counted_and_timed_once_each(tiny_server):
+    tiny_server.wait_until_idle()
+    before, began = scrape(tiny_server), time.monotonic()
+    tiny_server.stream("/v1/completions", **greedy([5] * 40, 30, n=2, stream=True))
+    chat = {"messages": [{"role": "user", "content": "Ahoy"}], "ignore_eos": True}
+    usage = tiny_server.post("/v1/chat/completions", max_tokens=7, **chat)["usage"]
+    assert tiny_server.http.post("/v1/chat/completions", json=chat | {"n": 0}).status_code == 400
+    tiny_server.post("/tokenize", inputs="not a call for text")
+    seconds = time.monotonic() - began
+    tiny_server.wait_until_idle()
+    after = scrape(tiny_server)
+
+    def added(name, **labels):
+        return after(name, **labels) - before(name, **labels)
+
+    assert (added("tgi_request_count"), added("tgi_request_success")) == (3, 2)
+    assert added("tgi_request_failure", err="validation") == added("tgi_request_failure") == 1
+    assert added("tgi_request_input_length_sum") == 2 * 40 + usage["prompt_tokens"]
+    assert added("tgi_request_generated_tokens_sum") == 67
+    assert added("tgi_request_generated_tokens_bucket", le="20.48") == 1
+    assert added("plimsoll_generated_tokens_total") == 67
+    assert added("tgi_request_skipped_tokens_bucket", le="0") == 67
+    assert added("plimsoll_time_between_tokens_seconds_count") == 67 - 3
+    assert added("tgi_batch_next_size_sum") == 3
+
+    steps = added("tgi_batch_inference_count")
+    assert added("tgi_batch_inference_success") == steps >= 37
+    for stage in "inference", "forward", "filter":
+        assert added(f"tgi_batch_{stage}_duration_count") == steps
+    stages = [added(f"tgi_request_{s}_duration_sum") for s in ("validation", "queue", "inference")]
+    assert min(stages) > 0
+    assert sum(stages) == pytest.approx(added("tgi_request_duration_sum"))
+    assert added("tgi_batch_inference_duration_sum") <= sum(stages) <= seconds
+
+    labels = {"gen_ai_provider_name": "plimsoll", "gen_ai_request_model": "tiny"}
+    for name in "time_to_first_token", "time_per_output_token":
+        for operation in "chat", "text_completion":
+            labels["gen_ai_operation_name"] = operation
+            assert added(f"gen_ai_server_{name}_seconds_count", **labels) == 1
+    whole = "gen_ai_server_request_duration_seconds_count"
+    assert added(whole) == 3
+    assert added(whole, gen_ai_operation_name="chat", error_type="validation") == 1
+
+
+def test_headroom_is_the_limit_less_what_the_processes_hold(tiny_server):
+    tiny_server.wait_until_idle()
+    time.sleep(1)  # a reading is kept for that long
+    now = scrape(tiny_server)
+    held = now("plimsoll_memory_limit_bytes") - now("plimsoll_memory_headroom_bytes")
+    each = [process.memory_info() for process in (tiny_server.process, *tiny_server.children())]
+    private = sum(info.rss - info.shared for info in each)
+    assert private + max(info.shared for info in each) < held < sum(info.rss for info in each)
+
+
+def test_a_step_with_drafts_counts_the_tokens_beyond_the_first():
+    scheduler = Scheduler(pb.Capacity(block_tokens=32, blocks=4, max_total_tokens=64), 64, 2)
+    call = scheduler.add(Work([Prompt([5], 20)], choices=2))
+    first, second = call.sequences[0], call.next_sequence()
+    metrics = StepMetrics(draft_tokens=3)
+    first.output.extend([7, 7, 7, 7])
+    second.output.extend([7, 7])
+    metrics.advanced([first, second], {first: 1, second: 1}, now=0)
+    now = Scrape(b"".join(metrics.series()).decode())
+    counts = [sample.value for sample in now.select("tgi_request_skipped_tokens_bucket")]
+    assert counts == [1, 1, 2, 2, 2]
+
+
+def test_any_model_name_can_be_a_label():
+    name = '100% "odd" \\ %s NaN\n船'
+    histogram = Histogram("wait", "Help", [1, 2], model=name)
+    for value in 1, 1.5, 9:
+        histogram.observe(value)
+    now = Scrape(b"".join(histograms(histogram)).decode())
+    assert [sample.value for sample in now.select("wait_bucket", model=name)] == [1, 2, 3]
+    assert (now("wait_count"), now("wait_sum")) == (3, 11.5)

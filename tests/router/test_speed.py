@@ -1,0 +1,141 @@
+"""What the router costs. These print their figures (`pytest -s`), and assert only on the replies.
+
+The figures mean something only on a quiet machine.
+"""
+
+import itertools
+import json
+import random
+import re
+import select
+import shutil
+import socket
+import time
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+from tests.support.checkpoints import save_tiny_llama
+from tests.support.injected.paced_shard import open_notes, recite
+from tests.support.server import PATIENCE, ROOT, Server, greedy, http_request
+
+pytestmark = pytest.mark.soak
+
+STREAMS, CALLS = 256, 1280
+PROSE = "".join(path.read_text() for path in sorted((ROOT / "docs").glob("*.md")))
+
+
+@pytest.fixture(scope="module")
+def paced(real_model, tmp_path_factory):
+    """A real server with a real tokenizer, whose shard only waits."""
+    folder = tmp_path_factory.mktemp("paced")
+    shape = {"hidden_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
+    save_tiny_llama(folder, vocab_size=49152, max_position_embeddings=1024, **shape)
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(real_model / name, folder)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    text = np.array(tokenizer.encode(PROSE).ids)
+    np.save(folder / "text.npy", text)
+    notes = open_notes(folder, "w+")
+    flags = {"max_batch_size": STREAMS, "max_batch_total_tokens": STREAMS * 1024}
+    with Server(folder, inject="paced_shard", env={"PACED_SHARD": folder}, **flags) as server:
+        yield server, tokenizer, text, *notes
+
+
+def cpu_seconds(server):
+    (router,) = server.children("plimsoll_router")
+    return sum(router.cpu_times()[:2])
+
+
+def read_streams(address, requests):
+    """Keep STREAMS going. It shares the cores, so it only notes what comes and when."""
+    unsent, reads, live = iter(enumerate(requests)), [[] for _ in requests], {}
+    poller = select.epoll()
+
+    def send_next(connection):
+        index, request = next(unsent, (None, None))
+        if request is None:
+            del live[connection.fileno()]
+            connection.close()
+        else:
+            live[connection.fileno()] = connection, reads[index]
+            connection.sendall(request)
+
+    for _ in range(STREAMS):
+        connection = socket.create_connection(address)
+        poller.register(connection, select.EPOLLIN)
+        send_next(connection)
+    while live:
+        ready = poller.poll(PATIENCE)
+        assert ready
+        for descriptor, _ in ready:
+            connection, noted = live[descriptor]
+            data = connection.recv(65536)
+            assert data
+            noted.append((time.monotonic(), data))
+            if data.endswith(b"\r\n0\r\n\r\n") or data == b"0\r\n\r\n":
+                send_next(connection)
+        time.sleep(0.0005)  # or it would be woken for each write
+    poller.close()
+    return reads
+
+
+def events_and_times(noted):
+    whole = b"".join(data for _, data in noted)
+    ends = np.cumsum([len(data) for _, data in noted])
+    found = list(re.finditer(rb"data: (\{.*)\n\n", whole))
+    times = np.array([at for at, _ in noted])[np.searchsorted(ends, [m.end() for m in found])]
+    return [json.loads(match[1]) for match in found], times
+
+
+def test_256_streams_from_a_shard_that_answers_in_5_ms(paced):
+    server, tokenizer, text, steps, firsts = paced
+    generator = random.Random(0)
+    bodies = []
+    for seed in range(CALLS):
+        start = generator.randrange(len(PROSE) - 300)
+        prompt, count = PROSE[start : start + 300], generator.randint(128, 384)
+        bodies.append(greedy(prompt, count, stream=True, seed=seed))
+    before = cpu_seconds(server)
+    reads = read_streams(server.address, [http_request("/v1/completions", b) for b in bodies])
+    spent = cpu_seconds(server) - before
+
+    delays = []
+    for seed, (body, noted) in enumerate(zip(bodies, reads, strict=True)):
+        events, times = events_and_times(noted)
+        places = np.arange(body["max_tokens"])
+        expected = recite(text, seed, len(tokenizer.encode(body["prompt"]).ids) + places)
+        assert len(events) == len(expected)
+        assert "".join(e["choices"][0]["text"] for e in events) == tokenizer.decode(expected)
+        delays.append(times - steps[firsts[seed] + places, 1])
+    assert server.metric("plimsoll_parkings_total") == 0  # so each step gave each stream a token
+
+    delays = 1000 * np.concatenate(delays)
+    began, ended, tokens = steps[firsts[STREAMS - 1] : firsts[CALLS - 1]].T
+    seconds = ended[-1] - began[0]
+    print(
+        f"\nshard {(ended - began).sum() / seconds:.1%} busy, {tokens.mean():.0f} tokens a step, "
+        f"{tokens.sum() / seconds:,.0f} a second\n"
+        f"delivered in {np.median(delays):.1f} ms, {np.percentile(delays, 99):.1f} at p99, "
+        f"{len(delays) / sum(map(len, reads)):.1f} tokens a read\n"
+        f"router: {1e6 * spent / len(delays):.1f} us of processor time a token"
+    )
+
+
+def test_a_scrape_every_50_ms_while_every_histogram_changes(paced):
+    server, seeds, rounds = paced[0], itertools.count(CALLS), 200
+
+    def cost(scrapes):
+        before = cpu_seconds(server)
+        for _ in range(rounds):
+            server.post("/v1/completions", **greedy("The line", 2, seed=next(seeds)))
+            for _ in range(scrapes):
+                assert server.http.get("/metrics").text.count("_bucket{") > 1500
+        return (cpu_seconds(server) - before) / rounds
+
+    alone, one, many = cost(0), cost(1), cost(5)
+    print(
+        f"\na scrape: {1000 * (one - alone):.2f} ms of processor time after a call, "
+        f"{1000 * (many - one) / 4:.2f} ms after another scrape"
+    )
