@@ -23,6 +23,7 @@ from tests.support.server import PATIENCE, ROOT, Server, greedy, http_request
 pytestmark = pytest.mark.soak
 
 STREAMS, CALLS = 256, 1280
+USAGE = {"include_usage": True}
 PROSE = "".join(path.read_text() for path in sorted((ROOT / "docs").glob("*.md")))
 
 
@@ -96,19 +97,19 @@ def test_256_streams_from_a_shard_that_answers_in_5_ms(paced):
     for seed in range(CALLS):
         start = generator.randrange(len(PROSE) - 300)
         prompt, count = PROSE[start : start + 300], generator.randint(128, 384)
-        bodies.append(greedy(prompt, count, stream=True, seed=seed))
+        bodies.append(greedy(prompt, count, stream=True, seed=seed, stream_options=USAGE))
     before = cpu_seconds(server)
     reads = read_streams(server.address, [http_request("/v1/completions", b) for b in bodies])
     spent = cpu_seconds(server) - before
 
     delays = []
     for seed, (body, noted) in enumerate(zip(bodies, reads, strict=True)):
-        events, times = events_and_times(noted)
+        (*events, last), times = events_and_times(noted)
         places = np.arange(body["max_tokens"])
-        expected = recite(text, seed, len(tokenizer.encode(body["prompt"]).ids) + places)
+        expected = recite(text, seed, last["usage"]["prompt_tokens"] + places)
         assert len(events) == len(expected)
         assert "".join(e["choices"][0]["text"] for e in events) == tokenizer.decode(expected)
-        delays.append(times - steps[firsts[seed] + places, 1])
+        delays.append(times[:-1] - steps[firsts[seed] + places, 1])
     assert server.metric("plimsoll_parkings_total") == 0  # so each step gave each stream a token
 
     delays = 1000 * np.concatenate(delays)

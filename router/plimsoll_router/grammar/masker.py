@@ -7,7 +7,7 @@ import subprocess
 import time
 from array import array
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
+from hashlib import blake2b
 
 from plimsoll_proto.control import Failed, spawn_child
 from plimsoll_proto.errors import StartError
@@ -25,13 +25,12 @@ TIME_LIMIT_SECONDS = 2
 _START_SECONDS = 60
 _QUOTATION = re.compile(r"\s*\d*\s*\|")
 
-_Asked = tuple[Grammar, int | None, "array[int]"]
+_Asked = tuple[Grammar, tuple[int, int] | None, "array[int]"]
 
 
 class Masker:
     def __init__(self, config: WorkerConfig, logs: LogConfig) -> None:
         self._config, self._logs = config, logs
-        self._ids = count()
         # All talk with the process is on this thread, which also has to outlive it.
         self._thread = ThreadPoolExecutor(1, "grammars")
         self._turn_to_check = asyncio.Lock()
@@ -45,7 +44,10 @@ class Masker:
         return self._process.pid
 
     def register(self, constraint: Constraint) -> Grammar:
-        return Grammar(next(self._ids), constraint.field, constraint.syntax, constraint.source)
+        """Named by its text, so that the calls that share a schema compile it once."""
+        digest = blake2b(f"{constraint.syntax} {constraint.source}".encode(), digest_size=16)
+        id_ = int.from_bytes(digest.digest())
+        return Grammar(id_, constraint.field, constraint.syntax, constraint.source)
 
     async def check(self, grammar: Grammar) -> None:
         """Compile it and compute its first mask.
@@ -67,7 +69,9 @@ class Masker:
     async def masks(self, sequences: list[Sequence]) -> list[bytes | str]:
         """For each sequence, the tokens allowed next, or why its grammar cannot go on."""
         asked: list[_Asked] = [
-            (s.call.work.grammar, s.index, s.output[:]) for s in sequences if s.call.work.grammar
+            (s.call.work.grammar, (s.call.arrival, s.index), s.output[:])
+            for s in sequences
+            if s.call.work.grammar
         ]
         answers = await asyncio.wrap_future(self._thread.submit(self._answer, asked))
         return [_brief(answer) if isinstance(answer, Refusal) else answer for answer in answers]
@@ -75,15 +79,16 @@ class Masker:
     def _answer(self, asked: list[_Asked]) -> list[bytes | Refusal]:
         answers = self._ask([Question(grammar.id, index, ids) for grammar, index, ids in asked])
         settled: list[bytes | Refusal] = []
-        refusals: dict[int, Refusal] = {}
+        refusals: dict[int | None, Refusal] = {}  # by call
         for (grammar, sequence, tokens), answer in zip(asked, answers, strict=True):
-            answer = answer or refusals.get(grammar.id)
+            call = sequence[0] if sequence else None
+            answer = answer or refusals.get(call)
             if answer is None:
                 source = grammar.syntax, grammar.source
                 (answer,) = self._ask([Question(grammar.id, sequence, tokens, source)])
             assert answer is not None
             if isinstance(answer, Refusal):
-                refusals[grammar.id] = answer
+                refusals[call] = answer
             settled.append(answer)
         return settled
 
@@ -98,17 +103,19 @@ class Masker:
         try:
             self._connection.send(questions)
             while len(answers) < len(questions) and self._connection.poll(TIME_LIMIT_SECONDS):
-                if isinstance(answer := self._connection.recv(), Failed):
+                if isinstance(some := self._connection.recv(), Failed):
                     raise EOFError
-                answers.append(answer)
+                answers += some
         except (EOFError, OSError):
             pass
         if len(answers) < len(questions):
             log.warning("A grammar passed its limits. Replacing the grammar process.")
             self._process.kill()
             self._process.wait()
-            limits = f"{TIME_LIMIT_SECONDS} seconds or {format_size(self._config.memory)}"
-            answers.append(Refusal(f"it is too complex, and takes more than {limits}"))
+            # Of several, any could be to blame. They will be asked again one by one.
+            if len(questions) - len(answers) == 1:
+                limits = f"{TIME_LIMIT_SECONDS} seconds or {format_size(self._config.memory)}"
+                answers.append(Refusal(f"it is too complex, and takes more than {limits}"))
         return answers + [None] * (len(questions) - len(answers))
 
     def _start(self) -> None:

@@ -18,7 +18,8 @@ class Question(NamedTuple):
     """Which tokens may follow these? It says all there is to know, so the worker may forget."""
 
     grammar_id: int
-    sequence: int | None
+    # Its call's number and its own. None asks for the grammar's first mask.
+    sequence: tuple[int, int] | None
     tokens: "array[int]"
     # (syntax, source). Sent only when the worker has answered None, which means it lacks it.
     grammar: tuple[str, str] | None = None

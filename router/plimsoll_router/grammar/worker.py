@@ -4,7 +4,9 @@ A grammar is a program written by a client. Nothing can interrupt it or cap its 
 router, so it runs here, under a limit that the kernel enforces, where it can be killed.
 """
 
+import os
 import resource
+import time
 from collections import OrderedDict
 from multiprocessing.connection import Connection
 
@@ -16,6 +18,9 @@ from plimsoll_proto.host import process_memory, trim_heap
 from plimsoll_router.grammar.messages import Answer, Question, Refusal, WorkerConfig
 
 _MAX_MATCHERS = 4096
+# Each message wakes the router, which costs more than a mask. Slow answers are not held back.
+_ANSWERS_AT_ONCE = 32
+_HOLD_SECONDS = 0.02
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -27,7 +32,7 @@ class Matchers:
         self._mask_bytes = (config.vocab_size + 7) // 8
         # With how many tokens each has consumed, least recently used first. A grammar's own entry
         # has None for a sequence, and is what its sequences' matchers are copied from.
-        self._matchers: OrderedDict[tuple[int, int | None], tuple[LLMatcher, int]] = OrderedDict()
+        self._matchers: OrderedDict[tuple[int, object], tuple[LLMatcher, int]] = OrderedDict()
 
     def answer(self, question: Question) -> Answer:
         key, original = (question.grammar_id, question.sequence), (question.grammar_id, None)
@@ -78,12 +83,21 @@ def work(config: WorkerConfig, router: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_DATA, (at_rest["VmData"] + config.memory,) * 2)
     router.send(None)
 
+    sizes = os.open("/proc/self/statm", os.O_RDONLY)  # much quicker to read than `status`
+
     def is_crowded() -> bool:
-        return process_memory()["RssAnon"] > at_rest["RssAnon"] + config.memory // 2
+        _, resident, shared, *_ = map(int, os.pread(sizes, 256, 0).split())
+        private = (resident - shared) * resource.getpagesize()
+        return private > at_rest["RssAnon"] + config.memory // 2
 
     while True:
-        for question in router.recv():
-            router.send(matchers.answer(question))
+        questions, answers, sent_at = router.recv(), [], time.monotonic()
+        for question in questions:
+            answers.append(matchers.answer(question))
+            is_due = len(answers) == _ANSWERS_AT_ONCE or time.monotonic() > sent_at + _HOLD_SECONDS
+            if is_due or question is questions[-1]:
+                router.send(answers)
+                answers, sent_at = [], time.monotonic()
             # Half of the memory is kept free, so that a grammar that runs out has itself to blame.
             if question.grammar or len(question.tokens) % 16 == 0:
                 while is_crowded() and matchers.forget_half():

@@ -137,7 +137,11 @@ def test_one_trace_goes_from_the_caller_through_every_stage(voyage):
 def test_grpc_calls_refusals_and_the_callers_choice_not_to_sample(voyage):
     receiver = voyage[0]
     root, *stages = receiver.trace(GRPC)
-    assert (root.name, root.parent_span_id.hex(), len(stages)) == ("text_completion tiny", CALLER, 4)
+    assert (root.name, root.parent_span_id.hex(), len(stages)) == (
+        "text_completion tiny",
+        CALLER,
+        4,
+    )
     root, validation = receiver.trace(REFUSED)
     assert (attributes(root)["error.type"], validation.name) == ("validation", "validation")
     assert root.status.code == root.status.STATUS_CODE_ERROR
@@ -198,7 +202,7 @@ def test_over_http_with_the_standard_variables(monkeypatch):
 def test_a_silent_collector_costs_one_line_and_a_bounded_queue(monkeypatch, caplog, speaks_http):
     def spans_held():
         gc.collect()
-        return sum(isinstance(each, ReadableSpan) for each in gc.get_objects())
+        return sum(issubclass(type(each), ReadableSpan) for each in gc.get_objects())
 
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "0.3")
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
