@@ -10,7 +10,9 @@ import pytest
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.scheduling.scheduler import Scheduler
 from plimsoll_shard.device import open_device
+from plimsoll_shard.group import Group
 from plimsoll_shard.models.architecture import read_architecture
+from plimsoll_shard.models.loading import load_model
 from plimsoll_shard.shard import Shard
 from tests.support.local_shard import shard_config, work
 from tests.support.oracle import TOLERANCE, random_prompt
@@ -67,6 +69,16 @@ def run_on_ranks(folder, works, shards=1, options=None, changes=None, **settings
         while step := scheduler.plan():
             scheduler.complete(run(step.plan))
     return [sequence for call in calls for sequence in call.sequences]
+
+
+def measure_loading(config):
+    """The memory that a model keeps, and the most that loading it takes. For a fresh process."""
+    device = open_device(config)
+    backend, memory = device.create_backend(), device.memory
+    before = memory.used()
+    memory.reset_peak()
+    _model = load_model(config.folder, config.architecture, backend, Group(backend.device))
+    return memory.used() - before, memory.peak() - before
 
 
 def check_logprobs(folder, oracle, lengths=(1, 33, 150), **arguments):

@@ -1,0 +1,144 @@
+"""Other people's checkpoints on real servers, inside the memory promise."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file
+
+from plimsoll_proto.sizes import GIB, MIB
+from tests.support.checkpoints import (
+    CHAT_TEMPLATE,
+    VOCAB_SIZE,
+    edit_json,
+    edit_tensors,
+    save_sentencepiece,
+    save_tiny,
+)
+from tests.support.hub import MODEL_ID, commit_of, serve_hub
+from tests.support.oracle import Oracle, random_prompt
+from tests.support.quantized import save_quantized
+from tests.support.server import (
+    COMMAND,
+    Server,
+    clean_environment,
+    greedy,
+    scored,
+    tokens_and_logprobs,
+)
+from tests.support.traffic import MemoryWatch, every_option
+
+GPT2 = "openai-community/gpt2"
+
+
+def plan(model, **flags):
+    arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+    command = [COMMAND, "plan", "--json", "--model-id", model, *arguments]
+    return json.loads(subprocess.check_output(command, env=clean_environment()))
+
+
+def check_peak(watch, info):
+    """These requests are small, so they leave alone what is set aside for large ones."""
+    peak, allowed = watch.stop(), info["memory_limit"] - info["memory"]["requests"]
+    print(f"{peak / MIB:.0f} MiB of {allowed / MIB:.0f}", info["memory"])
+    assert peak < allowed
+
+
+@pytest.mark.parametrize("kernels", ["auto", pytest.param("reference", marks=pytest.mark.soak)])
+def test_a_mixtral_that_crowds_its_experts_takes_a_prompt_at_the_very_limit(tmp_path, kernels):
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 256}
+    sizes = {"hidden_size": 32, "intermediate_size": 8192, "max_position_embeddings": 2**17}
+    save_tiny(tmp_path, "mixtral", num_local_experts=8, **heads, **sizes)
+    routers = [f"model.layers.{layer}.block_sparse_moe.gate.weight" for layer in (0, 1)]
+    edit_tensors(tmp_path, {name: torch.zeros(8, 32) for name in routers})
+    flags = {"num_shard": 2, "max_batch_prefill_tokens": 1024, "max_concurrent_requests": 16}
+    planned = plan(tmp_path, **flags)["memory"]
+    limit = sum(planned.values()) - planned["pool"] - planned["margin"] + 128 * MIB
+
+    server = Server(tmp_path, memory_limit=limit, kernels=kernels, **flags)
+    watch = MemoryWatch(server.process)
+    with server:
+        info = server.info
+        longest = info["max_input_tokens"]
+        assert 1024 < longest == info["max_batch_total_tokens"] - 1, "memory sets the limit"
+        body = every_option(info, random_prompt(longest, VOCAB_SIZE), 1)
+        assert server.post("/v1/completions", **body)["usage"]["total_tokens"] == longest + 1
+        body["prompt"].append(5)
+        assert server.http.post("/v1/completions", json=body).status_code == 400
+        for seed in range(3):
+            server.post("/v1/completions", **greedy(random_prompt(50, VOCAB_SIZE, seed), 4))
+        server.wait_until_idle()
+    check_peak(watch, info)
+    print(planned)
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.soak)])
+def test_gpt2_runs_through_transformers(dtype):
+    folder = snapshot_download(GPT2, allow_patterns=["model.safetensors", "config.json", "tok*"])
+    flags = {"dtype": dtype, "max_batch_prefill_tokens": 128, "max_batch_size": 16}
+    server = Server(GPT2, memory_limit="1.5GiB", **flags)
+    watch = MemoryWatch(server.process)
+    with server:
+        info, oracle = server.info, Oracle(folder)
+        assert "gpt2 is not one of Plimsoll's own families" in server.log
+        assert info["max_total_tokens"] == 1024
+        prompts = [oracle.tokenizer.encode("A ship's hull is marked"), random_prompt(200, 50257)]
+        replies = server.post_all("/v1/completions", [scored(prompt, 6) for prompt in prompts])
+        if dtype == "float32":
+            for prompt, (_, reply) in zip(prompts, replies, strict=True):
+                oracle.check_greedy(prompt, *tokens_and_logprobs(reply))
+        else:  # torch keeps code for each size of product that it has seen in this type
+            for length in range(1, 129):
+                server.post("/v1/completions", **greedy(random_prompt(length, 50257), 1))
+            server.post("/v1/completions", **every_option(info, random_prompt(1023, 50257), 1))
+            planned = plan(GPT2, memory_limit="1.5GiB", **flags)
+            print(planned)
+            tokens = info["max_batch_total_tokens"]
+            assert planned["max_batch_total_tokens"] == pytest.approx(tokens, rel=0.1)
+    check_peak(watch, info)
+    assert info["memory_limit"] == 1.5 * GIB
+
+
+def test_an_old_checkpoint_in_a_read_only_folder(tmp_path):
+    """Pickled GPTQ weights, a sentencepiece model alone, and a context that a flag stretches."""
+    sizes = {"intermediate_size": 160, "max_position_embeddings": 64}
+    source, twin = save_tiny(tmp_path / "source", "llama", **sizes), tmp_path / "twin"
+    folder = save_quantized(source, tmp_path / "model", group_size=32, reorders=True, twin=twin)
+    torch.save(load_file(folder / "model.safetensors"), folder / "pytorch_model.bin")
+    for name in "model.safetensors", "tokenizer.json", "tokenizer_config.json":
+        (folder / name).unlink()
+    pieces = save_sentencepiece(folder)
+    assert (folder / "chat_template.jinja").read_text() == CHAT_TEMPLATE
+    edit_json(twin / "config.json", rope_parameters={"rope_type": "linear", "factor": 2.0})
+    folder.chmod(0o555)
+    before = {path: path.stat().st_mtime_ns for path in (folder, *folder.iterdir())}
+
+    flags = {"allow_pickled_weights": True, "rope_factor": 2, "max_batch_total_tokens": 512}
+    with Server(folder, env={"HF_HUB_OFFLINE": 1}, **flags) as server:
+        assert server.info["max_total_tokens"] == 128
+        text = "Grain, timber, coal and iron ore were weighed. " * 4
+        reply = server.post("/v1/completions", **scored(text, 4))
+        Oracle(twin).check_greedy([1, *pieces.encode(text)], *tokens_and_logprobs(reply))
+        chat = {"messages": [{"role": "user", "content": "Hello"}]}
+        templated = server.post("/chat_tokenize", **chat)["templated_text"]
+        assert templated == "<s>user: Hello</s>\nassistant:"
+    assert before == {path: path.stat().st_mtime_ns for path in (folder, *folder.iterdir())}
+    folder.chmod(0o755)
+
+
+@pytest.mark.soak
+def test_a_download_starts_only_for_a_model_that_can_be_served(tiny_model, tmp_path):
+    mamba = shutil.copytree(tiny_model, tmp_path / "mamba")
+    (mamba / "config.json").write_text('{"model_type": "mamba"}')
+    with serve_hub(token="granted", main=mamba, llama=tiny_model) as hub:
+        env = {"HF_ENDPOINT": hub.url, "HF_HOME": tmp_path / "home", "no_proxy": "127.0.0.1"}
+        assert "is gated" in Server(MODEL_ID, env=env).failure()
+        env["HF_TOKEN"] = "granted"
+        assert "mamba model cannot be served: it has state" in Server(MODEL_ID, env=env).failure()
+        assert "model.safetensors" not in hub.downloads
+        for more in {}, {"HF_HUB_OFFLINE": 1}:
+            with Server(MODEL_ID, env=env | more, revision="llama", memory_limit="1GiB") as server:
+                assert server.info["model_sha"] == commit_of("llama")

@@ -1,0 +1,61 @@
+"""What quantizing costs a real model in quality, and what loading it costs in memory."""
+
+import math
+import multiprocessing
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+from huggingface_hub import snapshot_download
+from transformers import AutoTokenizer
+
+from plimsoll_proto.sizes import MIB
+from plimsoll_shard.models.architecture import ModelOptions, read_architecture
+from tests.support.local_shard import shard_config, work
+from tests.support.quantized import save_quantized
+from tests.support.ranks import measure_loading, run_on_ranks
+
+pytestmark = pytest.mark.soak
+
+INT8 = ModelOptions(quantize="int8")
+# Chapters of Python's language reference.
+CHAPTERS = "execmodel", "objects", "exceptions", "comparisons", "import", "function", "try", "class"
+
+
+@pytest.fixture(scope="module")
+def folder():
+    patterns = ["*.json", "*.txt", "*.safetensors"]
+    return Path(snapshot_download("HuggingFaceTB/SmolLM2-360M-Instruct", allow_patterns=patterns))
+
+
+def test_int8_has_a_perplexity_within_a_hundredth_of_bfloat16(folder):
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    texts = [tokenizer.encode(topics[name])[:511] for name in CHAPTERS]
+
+    def perplexity(options):
+        works = [work(text, 1, scores_prompt=True) for text in texts]
+        sequences = run_on_ranks(folder, works, options=options, dtype="bfloat16", step_tokens=128)
+        logprobs = [each for sequence in sequences for each in sequence.prompt_scores.logprobs]
+        return math.exp(-sum(logprobs) / len(logprobs))
+
+    exact, rounded = perplexity(None), perplexity(INT8)
+    print(f"{sum(map(len, texts))} tokens: bfloat16 {exact:.3f}, int8 {rounded:.3f}")
+    assert exact != rounded == pytest.approx(exact, rel=0.01)
+
+
+@pytest.mark.parametrize("form", ["bfloat16", "int8", "gptq", "awq"])
+def test_loading_takes_the_weights_and_at_most_the_largest_tensor_more(folder, tmp_path, form):
+    if form in ("gptq", "awq"):
+        folder = save_quantized(folder, tmp_path / form, form, group_size=64)
+    model = read_architecture(folder, INT8 if form == "int8" else None)
+    config = shard_config(folder, dtype="bfloat16", architecture=model)
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
+        kept, peak = pool.apply(measure_loading, [config])
+    embedding = 2 * model.vocab_size * model.hidden_size
+    layers = 361_821_120 - embedding // 2
+    weights = embedding + layers * {"bfloat16": 2, "int8": 1}.get(form, 0.5 + 5 / 64)
+    print(
+        f"{form}: {weights / MIB:.0f} MiB in theory, {kept / MIB:.0f} kept, {peak / MIB:.0f} peak"
+    )
+    assert kept == pytest.approx(weights, rel=0.1)
+    assert peak <= weights + embedding
