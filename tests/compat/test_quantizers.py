@@ -49,6 +49,7 @@ def makers_packer(load):
             load("auto_round.utils.bit_packing")
             kind = load("auto_round_extension.torch.qlinear_torch").QuantLinear
             layer = kind(bits, group_size, inputs, outputs, bias=False)
+            layer.device = "cpu"
             layer.pack(linear, *arguments)
         else:
             load("auto_round.utils.bit_packing")

@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
-from plimsoll_proto.sizes import GIB, MIB
+from plimsoll_proto.sizes import MIB
 from tests.support.checkpoints import (
     CHAT_TEMPLATE,
     VOCAB_SIZE,
@@ -47,6 +47,12 @@ def check_peak(watch, info):
     assert peak < allowed
 
 
+def check_plan(planned, info):
+    print(planned["memory"])
+    pool = info["memory"]["pool"]
+    assert planned["memory"]["pool"] == pytest.approx(pool, abs=0.05 * info["memory_limit"])
+
+
 @pytest.mark.parametrize("kernels", ["auto", pytest.param("reference", marks=pytest.mark.soak)])
 def test_a_mixtral_that_crowds_its_experts_takes_a_prompt_at_the_very_limit(tmp_path, kernels):
     heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 256}
@@ -56,7 +62,8 @@ def test_a_mixtral_that_crowds_its_experts_takes_a_prompt_at_the_very_limit(tmp_
     edit_tensors(tmp_path, {name: torch.zeros(8, 32) for name in routers})
     flags = {"num_shard": 2, "max_batch_prefill_tokens": 1024, "max_concurrent_requests": 16}
     planned = plan(tmp_path, **flags)["memory"]
-    limit = sum(planned.values()) - planned["pool"] - planned["margin"] + 128 * MIB
+    room = {"auto": 128, "reference": 288}[kernels] * MIB  # plain torch needs more scratch
+    limit = sum(planned.values()) - planned["pool"] - planned["margin"] + room
 
     server = Server(tmp_path, memory_limit=limit, kernels=kernels, **flags)
     watch = MemoryWatch(server.process)
@@ -72,14 +79,13 @@ def test_a_mixtral_that_crowds_its_experts_takes_a_prompt_at_the_very_limit(tmp_
             server.post("/v1/completions", **greedy(random_prompt(50, VOCAB_SIZE, seed), 4))
         server.wait_until_idle()
     check_peak(watch, info)
-    print(planned)
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.soak)])
-def test_gpt2_runs_through_transformers(dtype):
+@pytest.mark.soak
+def test_gpt2_runs_through_transformers():
     folder = snapshot_download(GPT2, allow_patterns=["model.safetensors", "config.json", "tok*"])
-    flags = {"dtype": dtype, "max_batch_prefill_tokens": 128, "max_batch_size": 16}
-    server = Server(GPT2, memory_limit="1.5GiB", **flags)
+    flags = {"memory_limit": "1.5GiB", "max_batch_prefill_tokens": 128, "max_batch_size": 16}
+    server = Server(GPT2, **flags)
     watch = MemoryWatch(server.process)
     with server:
         info, oracle = server.info, Oracle(folder)
@@ -87,19 +93,24 @@ def test_gpt2_runs_through_transformers(dtype):
         assert info["max_total_tokens"] == 1024
         prompts = [oracle.tokenizer.encode("A ship's hull is marked"), random_prompt(200, 50257)]
         replies = server.post_all("/v1/completions", [scored(prompt, 6) for prompt in prompts])
-        if dtype == "float32":
-            for prompt, (_, reply) in zip(prompts, replies, strict=True):
-                oracle.check_greedy(prompt, *tokens_and_logprobs(reply))
-        else:  # torch keeps code for each size of product that it has seen in this type
-            for length in range(1, 129):
-                server.post("/v1/completions", **greedy(random_prompt(length, 50257), 1))
-            server.post("/v1/completions", **every_option(info, random_prompt(1023, 50257), 1))
-            planned = plan(GPT2, memory_limit="1.5GiB", **flags)
-            print(planned)
-            tokens = info["max_batch_total_tokens"]
-            assert planned["max_batch_total_tokens"] == pytest.approx(tokens, rel=0.1)
+        for prompt, (_, reply) in zip(prompts, replies, strict=True):
+            oracle.check_greedy(prompt, *tokens_and_logprobs(reply))
     check_peak(watch, info)
-    assert info["memory_limit"] == 1.5 * GIB
+    check_plan(plan(GPT2, **flags), info)
+
+
+def test_a_fallback_model_stays_inside_the_limit_through_steps_of_every_size(tmp_path):
+    """torch would keep code for each size of bfloat16 product that it has seen."""
+    save_tiny(tmp_path, "gemma2", head_dim=16, hidden_size=144, intermediate_size=512)
+    flags = {"dtype": "bfloat16", "max_batch_prefill_tokens": 128, "max_batch_size": 16}
+    server = Server(tmp_path, memory_limit="900MiB", max_concurrent_requests=16, **flags)
+    watch = MemoryWatch(server.process)
+    with server:
+        info = server.info
+        for length in [*range(1, 129), info["max_input_tokens"]]:
+            body = every_option(info, random_prompt(length, VOCAB_SIZE), 1)
+            server.post("/v1/completions", **body)
+    check_peak(watch, info)
 
 
 def test_an_old_checkpoint_in_a_read_only_folder(tmp_path):

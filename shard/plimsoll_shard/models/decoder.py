@@ -42,13 +42,18 @@ class Decoder:
         self.rotary = layers.rotary()
         self.embedding, self.head = layers.vocabulary("model.embed_tokens", "lm_head")
         self.layers = [_Layer(layers, index) for index in range(layers.model.layers)]
+        self.run_layers = layers.record(self._run_layers)
         self.norm = layers.norm("model.norm")
 
     def __call__(self, token_ids: Tensor, batch: Batch, caches: list[Tensor]) -> Tensor:
         residual = self.embedding.lookup(token_ids)
-        for layer, cache in zip(self.layers, caches, strict=True):
-            layer(residual, batch, cache)
+        self.run_layers(residual, batch, caches)
         return residual
 
     def logits(self, residual: Tensor, out: Tensor) -> None:
         self.head.project(self.norm(residual), out)
+
+    def _run_layers(self, residual: Tensor, batch: Batch, caches: list[Tensor]) -> None:
+        """This may only call the back end's operations, which are replayed without it."""
+        for layer, cache in zip(self.layers, caches, strict=True):
+            layer(residual, batch, cache)

@@ -1,5 +1,6 @@
 """From a folder to this rank's part of its model."""
 
+from importlib import import_module
 from pathlib import Path
 
 from plimsoll_shard.group import Group
@@ -9,6 +10,13 @@ from plimsoll_shard.models.model import Model
 from plimsoll_shard.models.parallel import Layers
 from plimsoll_shard.ops.backend import Backend
 from plimsoll_shard.weights.checkpoint import Checkpoint
+
+
+def import_runtime(architecture: Architecture) -> None:
+    """The code that `load_model` would import, so that it is not measured as weights."""
+    if architecture.fallback:
+        import_module("plimsoll_shard.models.fallback.model")
+        import_module("transformers.modeling_utils")
 
 
 def load_model(folder: Path, architecture: Architecture, backend: Backend, group: Group) -> Model:

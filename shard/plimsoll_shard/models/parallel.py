@@ -25,6 +25,7 @@ from plimsoll_shard.ops.backend import (
     Heads,
     Projection,
     Routing,
+    Stack,
     Transform,
     Vocabulary,
 )
@@ -44,6 +45,10 @@ class Layers:
         self._group = group
         self._own = partition(model, group.size, group.rank)
         self._needs_sums = group.size > 1 and not backend.sums_across_ranks
+
+    def record(self, layers: Stack) -> Stack:
+        """A back end may replay its own operations, but knows nothing of sums made here."""
+        return layers if self._needs_sums else self._backend.record(layers)
 
     def norm(self, name: str) -> Transform:
         weight = self._checkpoint.vector(f"{name}.weight", self.model.hidden_size)

@@ -17,6 +17,7 @@ from plimsoll_shard.ops.backend import (
     Heads,
     Knobs,
     Routing,
+    Stack,
     Transform,
 )
 from plimsoll_shard.weights.matrix import Matrix, Quantization
@@ -109,6 +110,9 @@ class ReferenceBackend:
 
     def settle(self) -> None:
         """Nothing is put off."""
+
+    def record(self, layers: Stack) -> Stack:
+        return layers
 
     def block_elements(self, head_size: int) -> int:
         return 2 * BLOCK_TOKENS * head_size
