@@ -66,6 +66,13 @@ struct Portion {
   // To any row.
   Range visible() const { return {visible(0).from, tokens.position + tokens.count}; }
 
+  // A token's heads lie far from the next token's, and may be in another core's cache.
+  INLINE void prefetch_heads(int first, int count) const {
+    for (int t = 0; t < tokens.count; ++t) {
+      for (int i = 0; i < count * size; i += 16) __builtin_prefetch(head(t, first) + i);
+    }
+  }
+
   void rotate_query(int row, float* rotated) const {
     rotate(row / group, kv_head * group + row % group, args.heads.query_norm, rotated);
   }
@@ -77,12 +84,15 @@ struct Portion {
 
   void write_cache() const {
     auto* rotated = static_cast<float*>(thread_scratch(padded * sizeof(float)));
+    const int key_head = args.heads.queries + kv_head, value_head = key_head + args.heads.kv;
+    prefetch_heads(key_head, 1);
+    prefetch_heads(value_head, 1);
     for (int t = 0; t < tokens.count; ++t) {
       const int position = tokens.position + t, offset = position % kBlockTokens;
       Stored* key = keys(position / kBlockTokens) + offset * kPack;
       Stored* value = values(position / kBlockTokens) + offset / kPack * kPack * padded;
-      rotate(t, args.heads.queries + kv_head, args.heads.key_norm, rotated);
-      const float* fresh = head(t, args.heads.queries + args.heads.kv + kv_head);
+      rotate(t, key_head, args.heads.key_norm, rotated);
+      const float* fresh = head(t, value_head);
       for (int i = 0; i < padded; i += kLanes) {
         const auto narrow_key = F::narrow(load(rotated + i));
         const auto narrow_value = F::narrow(load_some(fresh + i, size - i));

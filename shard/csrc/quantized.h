@@ -10,7 +10,7 @@
 namespace plimsoll {
 namespace {
 
-constexpr int kDirectRows = kAccumulators / 8;
+constexpr int kDirectRows = kAccumulators / 4;
 constexpr int kWordRowBytes = kPanel * sizeof(uint32_t);
 
 // The codes of one group, in a vector's worth of columns.
@@ -152,7 +152,6 @@ __attribute__((noinline)) void multiply_expanded(const Piece& piece,
 // Calls body(piece, its first input).
 template <class F, int Bits, class Body>
 INLINE void for_each_piece(const Weights& weights, int panel, const Body& body) {
-  constexpr int kPieceDepth = kPieceBytes / kGroupBytes<F> * F::kPack;
   constexpr int kScaleBytes = kPanel * sizeof(float), kInputBytes = kPanel * Bits / 8;
   constexpr int kHeaderBytes = kScaleBytes + kPanel * Codes<F, Bits>::kZeroBytes;
   const int64_t panel_bytes = weights.group_count * kHeaderBytes + weights.depth * kInputBytes;
@@ -163,7 +162,7 @@ INLINE void for_each_piece(const Weights& weights, int panel, const Body& body) 
     at += kHeaderBytes;
     for (const int end = first + weights.group_depths[group]; first < end; first += piece.depth) {
       piece.words = at;
-      piece.depth = min(kPieceDepth, end - first);
+      piece.depth = min(kPieceDepth<F>, end - first);
       body(piece, first);
       at += piece.depth * kInputBytes;
     }

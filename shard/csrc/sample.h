@@ -1,8 +1,8 @@
-// Choosing a token from a row of logits. Filters find their cut-off by bisection, so nothing sorts.
+// Choosing a token from a row of logits.
 #pragma once
 
+#include "cutoff.h"
 #include "kernels.h"
-#include "simd.h"
 #include "thread_pool.h"
 
 namespace plimsoll {
@@ -32,8 +32,7 @@ class Distribution {
  public:
   Distribution(float* logits, int count, float peak, float temperature)
       : logits_(logits), count_(count), padded_(round_up(count, kLanes)) {
-    weights_ = static_cast<float*>(thread_scratch(2 * sizeof(float) * padded_));
-    distances_ = weights_ + padded_;
+    weights_ = static_cast<float*>(thread_scratch(3 * sizeof(float) * (padded_ + kLanes)));
     for (int i = 0; i < padded_; i += kLanes) {
       const Floats scaled = (logit(i) - peak) / temperature;
       store_some(logits_ + i, scaled, count_ - i);
@@ -42,17 +41,13 @@ class Distribution {
   }
 
   void keep_top_k(float k) {
-    measure_from(0);
-    keep_within(reach(k, [](int) INLINE_LAMBDA { return splat(1); }));
+    keep_within(0, reach(0, k, [](int) INLINE_LAMBDA { return splat(1); }));
   }
 
   void keep_top_p(float p) { keep_mass_around(0, p); }
 
   // This comes before typical_p, so the largest logit is still there, and is 0.
-  void keep_min_p(float p) {
-    measure_from(0);
-    keep_within(-__builtin_logf(p));
-  }
+  void keep_min_p(float p) { keep_within(0, -__builtin_logf(p)); }
 
   void keep_typical(float p) {
     // A token's surprise differs from the entropy by as much as its logit does from the mean logit.
@@ -102,36 +97,29 @@ class Distribution {
   }
 
   // Every filter keeps the tokens whose logits lie within some distance of a centre.
-  void measure_from(float centre) {
-    for (int i = 0; i < padded_; i += kLanes) {
-      store(distances_ + i, max(centre - logit(i), logit(i) - centre));
-    }
+  INLINE Floats distance(float centre, int i) const {
+    return (Floats)((Words)(logit(i) - centre) & 0x7fffffff);
   }
 
-  // The least distance within which the tokens add up to `target`. Distances are not negative, so
-  // they are ordered as their bits are, and the answer can be settled a bit at a time.
+  // The least distance within which the tokens add up to `target`.
   template <class Amount>
-  float reach(float target, const Amount& amount) const {
-    constexpr uint32_t kInfinityBits = 0x7f800000;
-    uint32_t settled = 0;
-    for (uint32_t bit = 1u << 30; bit != 0 && settled < kInfinityBits; bit >>= 1) {
-      const uint32_t bits = settled | bit;
-      const float trial = load<float>(&bits);
-      const float nearer = sum(
-          [&](int i) INLINE_LAMBDA { return load(distances_ + i) < trial ? amount(i) : Floats{}; });
-      if (nearer < target || nearer == 0) settled = bits;
+  float reach(float centre, float target, const Amount& amount) const {
+    float *distances = weights_ + padded_, *amounts = distances + padded_ + kLanes;
+    for (int i = 0; i < padded_; i += kLanes) {
+      store(distances + i, distance(centre, i));
+      store(amounts + i, amount(i));
     }
-    return load<float>(&settled);
+    return Cutoff(distances, amounts, padded_).find(target);
   }
 
   void keep_mass_around(float centre, float share) {
-    measure_from(centre);
-    keep_within(reach(share * total(), [&](int i) INLINE_LAMBDA { return weight(i); }));
+    const auto mass = [&](int i) INLINE_LAMBDA { return weight(i); };
+    keep_within(centre, reach(centre, share * total(), mass));
   }
 
-  void keep_within(float distance) {
+  void keep_within(float centre, float reach) {
     for (int i = 0; i < padded_; i += kLanes) {
-      const Ints kept = load(distances_ + i) <= distance;
+      const Ints kept = distance(centre, i) <= reach;
       store(weights_ + i, kept ? weight(i) : Floats{});
       store_some(logits_ + i, kept ? logit(i) : splat(-kInfinity), count_ - i);
     }
@@ -140,12 +128,15 @@ class Distribution {
   float* logits_;
   int count_, padded_;
   float* weights_;
-  float* distances_;
 };
 
 inline void apply_mask(float* logits, int count, const uint8_t* mask) {
-  for (int i = 0; i < count; ++i) {
-    if (!(mask[i / 8] >> i % 8 & 1)) logits[i] = -kInfinity;
+  const Ints lane_bits = 1 << lane_numbers();
+  for (int i = 0; i < count; i += kLanes) {
+    const int left = count - i;
+    const int bits = mask[i / 8] >> i % 8 | (kLanes > 8 && left > 8 ? mask[i / 8 + 1] << 8 : 0);
+    const Floats logit = load_some(logits + i, left);
+    store_some(logits + i, (lane_bits & bits) != 0 ? logit : splat(-kInfinity), left);
   }
 }
 

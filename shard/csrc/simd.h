@@ -122,6 +122,23 @@ INLINE Floats exp(Floats x) {
   return x < -87.f ? Floats{} : series * (Floats)((Words)shifted << 23);
 }
 
+// 2^x for x <= 0. Exactly 0 below -127; NaN stays NaN. A rough result is good to one part in 10,000.
+template <bool IsRough = false>
+INLINE Floats exp2(Floats x) {
+  constexpr float kRounder = 12582912.f + 127;
+  x = max(splat(-127), x);
+  const Floats shifted = x + kRounder;
+  const Floats r = x - (shifted - kRounder);
+  Floats series;
+  if constexpr (IsRough) {
+    series = (r * 0.0550085679f + 0.242210963f) * r + 0.693282967f;
+  } else {
+    series = (r * 0.00132647234f + 0.00967151833f) * r + 0.055507338f;
+    series = (series * r + 0.24022242f) * r + 0.693146978f;
+  }
+  return (series * r + 1.f) * (Floats)((Words)shifted << 23);
+}
+
 INLINE Floats tanh(Floats x) { return 1.f - 2.f / (1.f + exp(min(splat(87), x + x))); }
 
 INLINE Floats silu(Floats x) { return x / (1.f + exp(min(splat(87), -x))); }

@@ -23,6 +23,7 @@ EXACT = ReferenceBackend(torch.float32, CPU)
 @pytest.fixture(autouse=True)
 def _seeded_and_threaded():
     torch.manual_seed(0)
+    torch.set_num_threads(1)  # as in a shard: torch's threads would spin on the kernels' cores
     _kernels.set_thread_count(3)
     yield
     _kernels.set_thread_count(1)
@@ -270,6 +271,28 @@ def test_sharing_a_long_context_among_threads_changes_no_bit(backend, window):
     assert torch.equal(attend(qkv, batch, cache), shared)
 
 
+def test_sequences_that_share_blocks_get_the_bits_that_each_gets_alone(backend):
+    pick, width, count = random.Random(0), 28, 60
+    tables = torch.arange((count + 1) * width, dtype=torch.int32).view(-1, width)
+    spans = []
+    for slot in range(count):
+        shared = pick.choice([0, 7, 8, 16, 16, 17, 24])
+        tables[slot, :shared] = tables[-1, :shared]
+        spans.append(
+            (slot, shared * BLOCK_TOKENS + pick.choice([0, 1, 70]), pick.choice([1, 1, 3]))
+        )
+    cache = torch.randn(2, tables.numel(), backend.block_elements(16)).to(backend.dtype)
+    attend = backend.attention(Heads(4, 2, 16, scale=0.25))
+
+    def run(spans, qkv):
+        batch = Batch(torch.tensor(spans).int(), tables, None, torch.ones(len(qkv), 16))
+        return attend(qkv, batch, cache).clone()
+
+    qkvs = [torch.randn(length, 8 * 16) for _, _, length in spans]
+    alone = [run([span], qkv) for span, qkv in zip(spans, qkvs, strict=True)]
+    assert torch.equal(run(spans, torch.cat(qkvs)), torch.cat(alone))
+
+
 def test_recorded_layers_follow_the_step_and_the_pool(backend):
     width, heads = 32, Heads(2, 1, 16, scale=0.25)
     embedding = backend.vocabulary(random_matrix(backend, 50, width))
@@ -316,14 +339,16 @@ def test_a_value_too_large_for_float16_saturates(instruction_set):
     assert torch.equal(attend_in_steps(backend, (1, 1, 2), [qkv], [(1,)]), expected)
 
 
-def sample(backend, logits, knobs):
+def sample(backend, logits, knobs, masks=None):
+    masks = torch.empty(0, 0) if masks is None else masks
     logits, tokens = logits.clone(), torch.empty(len(logits), dtype=torch.int32)
-    backend.sample(logits, torch.tensor(knobs, dtype=torch.float32), torch.empty(0, 0), tokens)
+    backend.sample(logits, torch.tensor(knobs, dtype=torch.float32), masks, tokens)
     return tokens.tolist(), logits
 
 
 @pytest.mark.parametrize("vocabulary", [1, 5, 67, 5003])
-def test_sampling(instruction_set, vocabulary):
+@pytest.mark.parametrize("has_ties", [False, True])
+def test_sampling(instruction_set, vocabulary, has_ties):
     pick = random.Random(0)
     knobs = [
         Knobs(
@@ -333,13 +358,17 @@ def test_sampling(instruction_set, vocabulary):
             typical_p=pick.choice([1, 1, 0.2, 0.9]),
             min_p=pick.choice([0, 0, 0.05, 1]),
             uniform=pick.randrange(1, 2**24) / 2**24,
+            mask=pick.choice([-1, 0, 1]),
         )
         for _ in range(200)
     ]
     logits = 3 * torch.randn(len(knobs), vocabulary)
     logits[:, 1::4] = -math.inf
-    tokens, left = sample(CpuBackend(torch.float32, instruction_set, 1), logits, knobs)
-    expected_tokens, expected_left = sample(EXACT, logits, knobs)
+    if has_ties:
+        logits = logits.mul(8).round() / 8
+    masks = torch.randint(256, (2, math.ceil(vocabulary / 8)), dtype=torch.uint8)
+    tokens, left = sample(CpuBackend(torch.float32, instruction_set, 1), logits, knobs, masks)
+    expected_tokens, expected_left = sample(EXACT, logits, knobs, masks)
     assert tokens == expected_tokens
     torch.testing.assert_close(left, expected_left)
 

@@ -1,6 +1,6 @@
 """The operations, as calls into the kernels on buffers that are allocated once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from plimsoll_shard.ops.backend import (
     HeadNorms,
     Heads,
     Routing,
+    Stack,
     Transform,
 )
 from plimsoll_shard.ops.cpu import _kernels
@@ -23,8 +24,6 @@ from plimsoll_shard.ops.cpu.packing import Packed, Packer, address
 from plimsoll_shard.weights.matrix import Matrix
 
 assert _kernels.BLOCK_TOKENS == BLOCK_TOKENS, "the kernels were built from other sources"
-
-Stack = Callable[[Tensor, Batch, list[Tensor]], None]
 
 
 class _Product:
