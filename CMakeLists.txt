@@ -31,4 +31,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_instruction_set(avx512_bf16 ${AVX512} -mavx512bf16)
 endif()
 
+nanobind_add_module(_exchange NOMINSIZE shard/csrc/collectives.cpp)
+
 install(TARGETS _kernels LIBRARY DESTINATION plimsoll_shard/ops/cpu)
+install(TARGETS _exchange LIBRARY DESTINATION plimsoll_shard/collectives)

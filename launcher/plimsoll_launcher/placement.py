@@ -122,6 +122,7 @@ def place(settings: Settings, environment: Mapping[str, str]) -> Placement:
     if gpus:
         log.info(f"Using {', '.join(f'{gpu.name} ({format_size(gpu.memory)})' for gpu in gpus)}")
         _check_shared_memory(len(gpus), environment)
+        settings = settings.with_gpu_defaults()
     elif settings.cuda_graphs or settings.gpu_share < 1:
         log.warning("The settings for CUDA graphs and GPU memory have no effect on the CPU.")
     return Placement(settings, shard_count, ranks, gpus)

@@ -57,7 +57,9 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> R
             raise StartError(
                 f"{source} asks for what Plimsoll does not have, so remove it: {help_}"
             )
-    return Reading(settings, warnings)
+    return Reading(
+        settings.with_gpu_defaults() if settings.device == "cuda" else settings, warnings
+    )
 
 
 def _look_up(

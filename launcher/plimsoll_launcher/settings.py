@@ -85,6 +85,7 @@ Port = Annotated[int, Field(ge=0, le=65535)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Cap = Annotated[int, Field(ge=0, lt=2**31)]
 Fraction = Annotated[float, Field(gt=0, le=1)]
+Patience = Annotated[float, Field(ge=2, le=86_400)]
 Context = Annotated[int, Field(ge=2)]
 Kernels = Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"]
 
@@ -106,6 +107,7 @@ def _refused(what: str, **spelling: Any) -> Any:
 _MODEL, _NETWORK, _MEMORY = Topic.MODEL, Topic.NETWORK, Topic.MEMORY
 _REQUESTS, _PROCESSES, _NODES = Topic.REQUESTS, Topic.PROCESSES, Topic.NODES
 _SHORTEST_SECRET = 16
+_GPU_STEP_TOKENS = 2048
 _CHUNKED = "Prompts are always computed in chunks, beside running decodes."
 _NO_WATERMARK = "Requests for a watermark are refused."
 _OWN_KERNELS = "Plimsoll has its own kernels."
@@ -196,6 +198,9 @@ class Settings(BaseModel):
     grpc_port: Port | None = _setting(
         _NETWORK, None, "The gRPC port. Default: 8033, or a free one if that is taken."
     )
+    grpc_health_port: Port | None = _setting(
+        _NETWORK, None, "Also serve gRPC health here, for the kubelet: no TLS, and no call limits."
+    )
     tls_cert_path: FilePath | None = _setting(
         _NETWORK, None, "A PEM certificate chain, for TLS on the gRPC port."
     )
@@ -239,7 +244,10 @@ class Settings(BaseModel):
         _MEMORY, None, "A cap on the KV pool. Default: what warmup finds room for."
     )
     max_batch_prefill_tokens: Count = _setting(
-        _MEMORY, 512, "The tokens in one step. Longer prompts are computed in chunks."
+        _MEMORY,
+        512,
+        "The tokens in one step. Longer prompts are computed in chunks. "
+        f"On GPUs it is {_GPU_STEP_TOKENS} unless set.",
     )
     max_batch_size: Count = _setting(_MEMORY, 256, "The most sequences that run at once.")
     prefix_caching: bool = _setting(
@@ -287,11 +295,14 @@ class Settings(BaseModel):
     shard_uds_path: Path | None = _setting(
         _PROCESSES, None, "The shards' sockets are this plus -RANK. Default: in a private folder."
     )
-    step_timeout: Annotated[float, Field(gt=0, le=86_400)] = _setting(
-        _PROCESSES, 60, "Seconds without progress after which a process counts as stuck."
+    step_timeout: Patience | None = _setting(
+        _PROCESSES,
+        None,
+        "Seconds without progress after which a process is stuck, and the server stops. "
+        "Default: 60, or on CPUs twice as long as warmup took, if that is more.",
     )
-    startup_timeout: Annotated[float, Field(gt=0, le=86_400)] = _setting(
-        _PROCESSES, 3600, "The same for each stage of a start: meeting, loading and warming up."
+    startup_timeout: Patience = _setting(
+        _PROCESSES, 3600, "The same while nodes meet, and while shards load and warm up."
     )
     otlp_endpoint: str | None = _setting(
         _PROCESSES, None, "Send traces to this OTLP collector, such as http://collector:4317."
@@ -319,7 +330,7 @@ class Settings(BaseModel):
     master_addr: str | None = _setting(
         _NODES,
         None,
-        "The leader's name or address. On one node, the shards otherwise meet in private.",
+        "The leader's name or address. The shards of one node meet only on loopback.",
         variables=("MASTER_ADDR", "LWS_LEADER_ADDRESS"),
     )
     master_port: Annotated[Port, Field(gt=0)] | None = _setting(
@@ -409,6 +420,11 @@ class Settings(BaseModel):
                 "on each, such as those of `openssl rand -hex 16`"
             )
         return self
+
+    def with_gpu_defaults(self) -> Self:
+        if "max_batch_prefill_tokens" in self.model_fields_set:
+            return self
+        return self.model_copy(update={"max_batch_prefill_tokens": _GPU_STEP_TOKENS})
 
     @property
     def gpu_share(self) -> float:

@@ -1,19 +1,24 @@
-"""Child processes: starting them, hearing from them, and stopping them as a group."""
+"""This machine's child processes and signals: starting, hearing from and stopping them."""
 
+import asyncio
 import contextlib
+import logging
 import os
 import signal
-import socket
-import time
-from collections import deque
-from multiprocessing.connection import wait
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from plimsoll_proto.control import Failed, spawn_child
-from plimsoll_proto.errors import StartError
+from plimsoll_launcher.watchdog import Vitals
+from plimsoll_proto.control import Failed, Ping, Pulse, spawn_child
+from plimsoll_proto.errors import StartError, describe
 from plimsoll_proto.logs import LogConfig
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
+# Is given the name of the process that failed, and the failure.
+Blame = Callable[[str, Failed], None]
 
 _DEFAULT_ENVIRONMENT = {
     # Otherwise glibc keeps freed memory for later, in amounts that depend on past traffic.
@@ -22,123 +27,157 @@ _DEFAULT_ENVIRONMENT = {
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",
     "GRPC_VERBOSITY": "ERROR",
-    # The shards are all on this machine, so their collectives should not listen beyond it.
-    "GLOO_SOCKET_IFNAME": "lo",
 }
-# When one child dies, the others fail moments later, and may be the first to be heard.
-_ECHO_SECONDS = 0.2
-
-
-class StopRequestedError(Exception):
-    def __init__(self, signal_number: int) -> None:
-        self.signal = signal.Signals(signal_number)
+_SECRETS = "API_KEY", "GROUP_SECRET"
+# A process that is stuck inside a GPU's driver does not die even of SIGKILL.
+_DYING_SECONDS = 20
 
 
 class Child:
     def __init__(
-        self, name: str, module: str, config: Any, logs: LogConfig, defaults: dict[str, str]
+        self,
+        name: str,
+        module: str,
+        config: Any,
+        logs: LogConfig,
+        files: Sequence[int],
+        environment: Mapping[str, str],
+        blame: Blame,
     ) -> None:
         self.name = name
-        self.inbox: deque[Any] = deque()
-        self.failure: str | None = None
         self.may_exit = False
-        environment = _DEFAULT_ENVIRONMENT | defaults | dict(os.environ)
-        environment.pop("API_KEY", None)
-        self.process, self.connection = spawn_child(name, module, config, logs, env=environment)
+        self.prefix = ""  # for the reason that it gives for failing
+        self.has_ended = asyncio.Event()
+        self.process, self._connection = spawn_child(
+            name, module, config, logs, files, env=environment
+        )
+        self._blame = blame
+        self._inbox: asyncio.Queue[Any] = asyncio.Queue()
+        self._pulse = Pulse()
+        self._silent_beats: int | None = None  # None when no ping is unanswered
+        self._patience = 0.0
+        self._reader = asyncio.create_task(self._read())
 
     def send(self, message: Any) -> None:
-        with contextlib.suppress(OSError):  # it has died, and the next read will say how
-            self.connection.send(message)
+        with contextlib.suppress(OSError):  # it has died, and the reader will say how
+            self._connection.send(message)
 
-    def read(self) -> None:
-        try:
-            message = self.connection.recv()
-        except (EOFError, OSError):
-            self.connection.close()
-            status = self.process.wait()
-            if status < 0:
-                hint = " (out of memory?)" if status == -signal.SIGKILL else ""
-                self.failure = f"The {self.name} process was killed by {_name(-status)}{hint}."
-            elif self.failure is None and (status or not self.may_exit):
-                self.failure = f"The {self.name} process exited with status {status}."
-        else:
-            if isinstance(message, Failed):
-                self.failure = message.reason
-            else:
-                self.inbox.append(message)
-
-    def kill(self) -> None:
-        self.process.kill()
-        self.process.wait()
-        self.connection.close()
-
-
-def _name(number: int) -> str:
-    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
-
-
-class Supervisor:
-    def __init__(self, logs: LogConfig) -> None:
-        self._logs = logs
-        self._children: list[Child] = []
-        self._signals, self._signal_writer = socket.socketpair()
-        self._signal_writer.setblocking(False)
-        signal.set_wakeup_fd(self._signal_writer.fileno())
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, lambda *_: None)
-
-    def spawn(self, name: str, module: str, config: Any, **defaults: str) -> Child:
-        """`defaults` are for its environment."""
-        self._children.append(Child(name, module, config, self._logs, defaults))
-        return self._children[-1]
-
-    def receive(self, child: Child, kind: type[T] | None = None) -> T:
-        """Wait for a child's next message. Raise if any child fails or a signal comes first."""
-        while not child.inbox:
-            self._listen(None)
-            if any(each.failure for each in self._children):
-                raise StartError(self._first_cause())
-        message: T = child.inbox.popleft()
+    async def receive(self, kind: type[T] | None = None) -> T:
+        message: T = await self._inbox.get()
         assert kind is None or isinstance(message, kind), message
         return message
 
-    def dismiss(self, children: list[Child]) -> None:
+    def ping(self, patience: float) -> Vitals:
+        """Called once a beat. It gives the answer to an earlier ping."""
+        # One at a time, or a stopped child's socket would fill up and stop this process too.
+        if self._silent_beats is None or patience != self._patience:
+            self._silent_beats, self._patience = 0, patience
+            self.send(Ping(patience))
+        else:
+            self._silent_beats += 1
+        return Vitals(self._pulse, self._silent_beats)
+
+    def kill(self) -> None:
+        self._reader.cancel()
+        self.process.kill()
+
+    async def wait(self) -> int:
+        while (status := self.process.poll()) is None:  # noqa: ASYNC110 (a thread could not be left)
+            await asyncio.sleep(0.01)
+        return status
+
+    async def _read(self) -> None:
+        loop, is_readable, has_failed = asyncio.get_running_loop(), asyncio.Event(), False
+        loop.add_reader(self._connection, is_readable.set)
+        try:
+            while True:
+                while not self._connection.poll():
+                    is_readable.clear()
+                    await is_readable.wait()
+                match message := self._connection.recv():
+                    case Pulse():
+                        self._pulse, self._silent_beats = message, None
+                    case Failed():
+                        has_failed = True
+                        self._blame(
+                            self.name, replace(message, reason=self.prefix + message.reason)
+                        )
+                    case _:
+                        self._inbox.put_nowait(message)
+        except (EOFError, OSError):
+            pass
+        finally:
+            loop.remove_reader(self._connection)
+            self._connection.close()
+        status = await self.wait()
+        if not has_failed and not (self.may_exit and status in (0, -signal.SIGTERM)):
+            self._blame(self.name, Failed(f"The {self.name} process {_ending(status)}."))
+        self.has_ended.set()
+
+
+def _ending(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
+    return f"was killed by {name}{' (out of memory?)' if name == 'SIGKILL' else ''}"
+
+
+class Supervisor:
+    def __init__(self, logs: LogConfig, blame: Blame) -> None:
+        self.signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
+        self._logs = logs
+        self._blame = blame
+        self._children: list[Child] = []
+        self._tasks: list[asyncio.Task[None]] = []
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(
+                    number, self.signals.put_nowait, number
+                )
+
+    def spawn(
+        self, name: str, module: str, config: Any, defaults: Mapping[str, str], *files: int
+    ) -> Child:
+        """`defaults` are for its environment, and it inherits `files`."""
+        environment = {**_DEFAULT_ENVIRONMENT, **defaults, **os.environ}
+        for key in _SECRETS:
+            environment.pop(key, None)
+        child = Child(name, module, config, self._logs, files, environment, self._blame)
+        self._children.append(child)
+        return child
+
+    def start(self, work: Coroutine[Any, Any, None]) -> None:
+        """Run it until `close`. If it raises, that is a failure like a child's."""
+
+        def report(task: asyncio.Task[None]) -> None:
+            if not task.cancelled() and (error := task.exception()):
+                if not isinstance(error, StartError):
+                    log.error("Stopping after an unexpected error", exc_info=error)
+                self._blame("launcher", Failed(describe(error)))
+
+        self._tasks.append(asyncio.create_task(work))
+        self._tasks[-1].add_done_callback(report)
+
+    async def dismiss(self, children: Sequence[Child]) -> None:
+        """They hold nothing that is worth saving."""
         for child in children:
             child.kill()
-            self._children.remove(child)
+        await first_of(asyncio.gather(*(c.wait() for c in children)), seconds=_DYING_SECONDS)
+        self._children = [child for child in self._children if child not in children]
 
-    def stop(self, router: Child, how: signal.Signals, seconds: float) -> None:
-        """Let the router answer its clients first. The others hold nothing worth saving."""
-        deadline = time.monotonic() + seconds
-        router.may_exit = True
-        router.process.send_signal(how)
-        while not router.connection.closed and (left := deadline - time.monotonic()) > 0:
-            try:
-                self._listen(left)
-            except StopRequestedError as again:
-                # `make` passes on the SIGTERM that its whole group was sent; only Ctrl-C hurries.
-                if again.signal == signal.SIGINT:
-                    router.process.send_signal(signal.SIGINT)
-        self.dismiss(list(self._children))
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await self.dismiss(self._children)
 
-    def _listen(self, seconds: float | None) -> None:
-        children = {c.connection: c for c in self._children if not c.connection.closed}
-        ready = wait([self._signals, *children], seconds)
-        if self._signals in ready:
-            raise StopRequestedError(self._signals.recv(1)[0])
-        for connection, child in children.items():
-            if connection in ready:
-                child.read()
 
-    def _first_cause(self) -> str:
-        failed: dict[Child, None] = {}
-        deadline = time.monotonic() + _ECHO_SECONDS
-        while True:
-            failed |= {child: None for child in self._children if child.failure}
-            if (left := deadline - time.monotonic()) <= 0:
-                break
-            self._listen(left)
-        # A death by signal is never an echo, and the router's loss of a shard always is.
-        first = min(failed, key=lambda c: ((c.process.returncode or 0) >= 0, c.name == "router"))
-        return str(first.failure)
+async def first_of(*waits: Awaitable[Any], seconds: float | None = None) -> None:
+    """Until one of them ends or raises, or the time is up. The others are cancelled."""
+    tasks = [asyncio.ensure_future(wait) for wait in waits]
+    try:
+        done, _ = await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()

@@ -8,7 +8,8 @@ import grpc
 
 from plimsoll_proto import GRPC_OPTIONS, shard_pb2_grpc
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_proto.links import ShardLinks
+from plimsoll_proto.errors import EchoError
+from plimsoll_proto.links import TOKEN_KEY, ShardLinks
 
 T = TypeVar("T")
 
@@ -16,7 +17,7 @@ T = TypeVar("T")
 _OPTIONS = (*GRPC_OPTIONS, ("grpc.enable_http_proxy", 0), ("grpc.enable_retries", 0))
 
 
-class ShardLostError(Exception):
+class ShardLostError(EchoError):
     def __init__(self, rank: int) -> None:
         super().__init__(f"the connection to shard {rank} was lost")
 
@@ -24,6 +25,7 @@ class ShardLostError(Exception):
 class Shards:
     def __init__(self, links: ShardLinks) -> None:
         addresses = links.addresses
+        self._metadata = ((TOKEN_KEY, links.token),)
         self._channels = [grpc.aio.insecure_channel(address, _OPTIONS) for address in addresses]
         self._stubs = [shard_pb2_grpc.ShardStub(channel) for channel in self._channels]
         # By whether the step is a prefill, a queue for each rank.
@@ -37,7 +39,7 @@ class Shards:
 
         async def ask(rank: int) -> pb.WarmupReply:
             try:
-                return await self._stubs[rank].Warmup(request)
+                return await self._stubs[rank].Warmup(request, metadata=self._metadata)
             except grpc.RpcError:
                 raise ShardLostError(rank) from None
 
@@ -66,8 +68,9 @@ class Shards:
         async def carry(rank: int, is_prefill: bool) -> NoReturn:
             nonlocal expected
             method = self._stubs[rank].Prefill if is_prefill else self._stubs[rank].Decode
+            plans = _drain(self._outboxes[is_prefill][rank])
             try:
-                async for result in method(_drain(self._outboxes[is_prefill][rank])):
+                async for result in method(plans, metadata=self._metadata):
                     early[result.number] = result
                     while expected in early:
                         on_result(early.pop(expected))

@@ -1,4 +1,16 @@
-from plimsoll_proto.control import run_child
-from plimsoll_shard.service import serve
+from multiprocessing.connection import Connection
 
-run_child(serve)
+from plimsoll_proto.control import run_child
+from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.progress import answer_pings
+
+
+def _main(config: ShardConfig, launcher: Connection) -> None:
+    answer_pings(launcher)
+    # Only now, since torch takes seconds to load, in which the launcher might die.
+    from plimsoll_shard.service import serve
+
+    serve(config, launcher)
+
+
+run_child(_main)

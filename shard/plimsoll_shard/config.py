@@ -1,6 +1,6 @@
 """What the launcher tells a shard. Importing this does not load torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from plimsoll_proto.host import MemoryLimit
@@ -38,11 +38,19 @@ class GpuConfig:
 
 
 @dataclass(frozen=True)
+class Remote:
+    """Of a shard that is not on the router's machine: where it listens, in place of its socket."""
+
+    host: str
+    token: str = field(repr=False)
+
+
+@dataclass(frozen=True)
 class ShardConfig:
     rank: int
     shard_count: int
     socket: Path
-    rendezvous: str  # a URL for torch.distributed
+    rendezvous: str  # where torch.distributed meets: a file:// or tcp:// URL
     folder: Path
     architecture: Architecture
     dtype: str
@@ -53,3 +61,10 @@ class ShardConfig:
     gpu: GpuConfig | None = None
     # The ranks on this machine, which share `host_limit`. None is all of them.
     neighbours: range | None = None
+    remote: Remote | None = None
+    # Files that it inherits: rank 0's listener for a tcp:// rendezvous, and, where all ranks are
+    # on this machine's processor, an empty file in memory for their collectives.
+    rendezvous_socket: int | None = None
+    shared_memory: int | None = None
+    # A last resort. The launcher's deadlines come sooner, and it can tell which rank is at fault.
+    collective_timeout: float = 1800

@@ -1,15 +1,35 @@
 """The ranks of one model, and the collectives among them."""
 
-from datetime import timedelta
+import logging
+import re
+from collections.abc import Callable
+from typing import ParamSpec, Protocol, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from plimsoll_proto.errors import EchoError
+from plimsoll_shard.collectives.distributed import Distributed
 from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.progress import progress
 
-# Long enough for one rank to finish loading well after another.
-_TIMEOUT = timedelta(minutes=30)
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# NCCL allocates for itself, and torch passes its failures on as errors of the back end.
+_LACK_OF_MEMORY = re.compile("out of memory|Failed to CUDA calloc")
+
+
+class Transport(Protocol):
+    """Tensors are contiguous."""
+
+    def sum(self, tensor: Tensor) -> None: ...
+
+    def broadcast(self, tensor: Tensor) -> None: ...
+
+    def gather(self, part: Tensor, parts: list[Tensor]) -> None: ...
 
 
 class Group:
@@ -18,31 +38,26 @@ class Group:
     def __init__(self, device: torch.device) -> None:
         self.rank, self.size = 0, 1
         self._device = device
+        self._transport: Transport | None = None
 
     def join(self, config: ShardConfig) -> None:
         self.rank, self.size = config.rank, config.shard_count
         if self.size > 1:
-            dist.init_process_group(
-                "nccl" if self._device.type == "cuda" else "gloo",
-                init_method=config.rendezvous,
-                rank=self.rank,
-                world_size=self.size,
-                timeout=_TIMEOUT,
-            )
+            self._transport = _together(_connect, config, self._device)
 
     def sum(self, tensor: Tensor) -> None:
-        if self.size > 1:
-            dist.all_reduce(tensor)
+        if self._transport:
+            _together(self._transport.sum, tensor)
 
     def broadcast(self, tensor: Tensor) -> None:
         """From rank 0."""
-        if self.size > 1:
-            dist.broadcast(tensor, src=0)
+        if self._transport:
+            _together(self._transport.broadcast, tensor)
 
     def gather(self, part: Tensor, parts: list[Tensor]) -> None:
         """To rank 0. The others pass an empty list."""
-        if self.size > 1:
-            dist.gather(part, parts or None, dst=0)
+        if self._transport:
+            _together(self._transport.gather, part, parts)
 
     def exchange(self, value: int) -> list[int]:
         """Every rank's value, on every rank."""
@@ -57,3 +72,26 @@ class Group:
         self.sum(tensor)
         self.broadcast(tensor)
         self.gather(tensor, [tensor.clone() for _ in range(self.size) if self.rank == 0])
+
+
+def _connect(config: ShardConfig, device: torch.device) -> Transport:
+    if config.shared_memory is not None:
+        try:
+            from plimsoll_shard.collectives.shared import SharedMemory
+        except ImportError as error:
+            log.warning(f"The compiled collectives do not load ({error}): expect a slow server.")
+        else:
+            size, seconds = config.shard_count, config.collective_timeout
+            return SharedMemory(config.shared_memory, config.rank, size, seconds)
+    return Distributed(config, device)
+
+
+def _together(collective: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+    progress.position += 1
+    try:
+        return collective(*arguments, **keywords)
+    except RuntimeError as error:
+        reason = " ".join(str(error).split())
+        if _LACK_OF_MEMORY.search(reason):
+            raise torch.OutOfMemoryError(reason) from error
+        raise EchoError(f"A collective failed: {reason}") from error

@@ -1,23 +1,27 @@
 """The shard's gRPC face. Calls arrive on gRPC's threads; all work is done on one, in plan order."""
 
 import gc
+import hmac
 import os
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import grpc
 
 from plimsoll_proto import GRPC_OPTIONS, shard_pb2_grpc
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_proto.control import Listening
+from plimsoll_proto.control import Listening, fail
 from plimsoll_proto.errors import StartError
+from plimsoll_proto.links import TOKEN_KEY, host_and_port
 from plimsoll_shard import device
 from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.progress import progress
 from plimsoll_shard.runner import Outcome
 from plimsoll_shard.shard import Shard
 
@@ -30,7 +34,10 @@ class PlanGapError(Exception):
 
 
 class Service(shard_pb2_grpc.ShardServicer):
-    def __init__(self, shard: Shard, sends_results: bool) -> None:
+    def __init__(
+        self, shard: Shard, sends_results: bool, on_failure: Callable[[Exception], NoReturn]
+    ) -> None:
+        self._on_failure = on_failure
         self._shard = shard
         self._sends_results = sends_results
         self._warmup_requests: SimpleQueue[pb.WarmupRequest] = SimpleQueue()
@@ -56,7 +63,14 @@ class Service(shard_pb2_grpc.ShardServicer):
 
         threading.Thread(target=receive, daemon=True).start()
         while True:
-            yield results.get()()
+            try:
+                # Every rank waits for its device: that is where a GPU's errors and hangs show.
+                result = results.get()()
+            except Exception as error:  # gRPC would end this call and carry on
+                self._on_failure(error)
+            progress.finished = max(progress.finished, result.number + 1)
+            if self._sends_results:
+                yield result
 
     Decode = Prefill
 
@@ -68,7 +82,9 @@ class Service(shard_pb2_grpc.ShardServicer):
         return pb.MasksEnded()
 
     def work(self) -> NoReturn:
-        self._warmup_replies.put(self._shard.warm_up(self._warmup_requests.get()))
+        reply = self._shard.warm_up(self._warmup_requests.get())
+        progress.position += 1
+        self._warmup_replies.put(reply)
         # A full collection over torch's objects would stall a step for a tenth of a second.
         gc.freeze()
         early = {}
@@ -80,30 +96,59 @@ class Service(shard_pb2_grpc.ShardServicer):
                     raise PlanGapError(f"got plan {plan.number} while waiting for plan {number}")
                 early[plan.number] = plan, results
             plan, results = early.pop(number)
-            outcome = self._shard.runner.start(plan, self._await_masks(number))
-            if self._sends_results:
-                results.put(outcome)
+            results.put(self._shard.runner.start(plan, self._await_masks(number)))
+            progress.position += 1
             number += 1
 
     def _await_masks(self, number: int) -> Iterator[bytes]:
+        progress.is_waiting = True
         masks = self._masks.get()
+        progress.is_waiting = False
         if masks.number != number:
             raise PlanGapError(f"got the masks of plan {masks.number} during plan {number}")
         yield from masks.masks
 
 
+class _TokenCheck(grpc.ServerInterceptor):
+    """Turns a call away before any of its messages is read."""
+
+    def __init__(self, token: str) -> None:
+        self._token = token.encode()
+
+    def intercept_service(self, continuation: Any, details: grpc.HandlerCallDetails) -> Any:
+        given = str(dict(details.invocation_metadata).get(TOKEN_KEY, ""))
+        if hmac.compare_digest(given.encode(), self._token):
+            return continuation(details)
+        return grpc.stream_stream_rpc_method_handler(
+            lambda _, context: context.abort(grpc.StatusCode.UNAUTHENTICATED, "Not of this group")
+        )
+
+
 def serve(config: ShardConfig, launcher: Connection) -> NoReturn:
-    service = Service(Shard(config, device.open_device(config)), sends_results=config.rank == 0)
-    server = grpc.server(ThreadPoolExecutor(max_workers=4), options=GRPC_OPTIONS)
+    shard = Shard(config, device.open_device(config))
+    service = Service(shard, sends_results=config.rank == 0, on_failure=partial(fail, launcher))
+    server = grpc.server(
+        ThreadPoolExecutor(max_workers=4),
+        interceptors=[_TokenCheck(config.remote.token)] if config.remote else [],
+        options=(*GRPC_OPTIONS, ("grpc.so_reuseport", 0)),
+    )
     shard_pb2_grpc.add_ShardServicer_to_server(service, server)
-    address = f"unix:{config.socket}"
+    address = _listen(server, config)
+    server.start()
+    progress.position += 1
+    launcher.send(Listening(address))
+    service.work()
+
+
+def _listen(server: grpc.Server, config: ShardConfig) -> str:
+    if config.remote:
+        host = config.remote.host
+        return host_and_port(host, server.add_insecure_port(host_and_port(host, 0)))
     # gRPC would replace the socket of a running server without a word.
     with socket.socket(socket.AF_UNIX) as trial:
         is_taken = trial.connect_ex(str(config.socket)) == 0
     if is_taken or not os.access(config.socket.parent, os.W_OK):
         reason = "another server is using it" if is_taken else "its folder cannot be written to"
         raise StartError(f"Cannot listen on {config.socket}: {reason}. See --shard-uds-path.")
-    server.add_insecure_port(address)
-    server.start()
-    launcher.send(Listening(address))
-    service.work()
+    server.add_insecure_port(address := f"unix:{config.socket}")
+    return address

@@ -2,16 +2,10 @@
 
 import json
 import shutil
-import socket
 
-from tests.support.server import COMMAND, Server, greedy
+from tests.support.server import COMMAND, Server, free_port, greedy
 
 LAUNCHER = [COMMAND.with_name("text-generation-launcher")]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def test_from_variables_alone(tiny_model):

@@ -146,6 +146,11 @@ def test_the_caps_and_graphs_reach_the_shard_only_when_set(place):
     assert place([L4], CUDA_GRAPHS="0").gpu_config(0).graph_sizes == ()
 
 
+def test_steps_are_longer_on_gpus_unless_set(place):
+    cases = place([]), place([L4]), place([L4], MAX_BATCH_PREFILL_TOKENS="512")
+    assert [case.settings.max_batch_prefill_tokens for case in cases] == [512, 2048, 512]
+
+
 def test_a_t4_gets_float16(place, model, caplog):
     assert place([L4]).choose_dtype(model) == "bfloat16"
     assert place([T4], DTYPE="bfloat16").choose_dtype(model) == "bfloat16"

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,11 @@ def wait_until(condition, what="the condition"):
         assert time.monotonic() < deadline, f"gave up waiting for {what}"
         time.sleep(0.02)
     return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def clean_environment():
@@ -91,6 +97,10 @@ class Server:
     def log(self):
         return self._log.read_text(errors="replace")
 
+    @property
+    def last_line(self):
+        return self.log.strip().splitlines()[-1]
+
     def wait_for_log(self, pattern):
         def found():
             has_exited = self.process.poll() is not None
@@ -115,7 +125,7 @@ class Server:
             wait_until(lambda: self.process.poll() is not None or "Ready after" in self.log)
             assert self.process.poll() not in (0, None), self.log
             assert "Ready after" not in self.log
-            return self.log.strip().splitlines()[-1]
+            return self.last_line
         finally:
             self.close()
 
@@ -124,6 +134,7 @@ class Server:
             self.http.close()
         if self.process.poll() is None:
             os.killpg(self.process.pid, signal.SIGINT)
+            os.killpg(self.process.pid, signal.SIGCONT)
             self.process.wait(PATIENCE)
 
     def post(self, path, **body):

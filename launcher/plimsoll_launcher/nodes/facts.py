@@ -1,0 +1,75 @@
+"""What must be the same on every node. Ranks that differed would hang, or add up to nonsense."""
+
+import hashlib
+import os
+from importlib.metadata import version
+from pathlib import Path
+
+from plimsoll_launcher.nodes.messages import Facts
+from plimsoll_launcher.placement import Placement
+from plimsoll_launcher.settings import flag
+from plimsoll_proto.errors import StartError
+from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.weights.files import weight_files
+
+# Memory limits may differ: warmup takes the smallest pool.
+_SETTINGS = (
+    "num_nodes",
+    "model_id",
+    "revision",
+    "dtype",
+    "quantize",
+    "rope_scaling",
+    "rope_factor",
+    "speculate",
+    "cuda_graphs",
+    "swap_space",
+    "max_total_tokens",
+    "max_input_tokens",
+    "max_input_length",
+    "max_batch_total_tokens",
+    "max_batch_prefill_tokens",
+    "max_batch_size",
+)
+_SAMPLE_BYTES = 64 * 1024
+
+
+def of_settings(placement: Placement) -> Facts:
+    settings = placement.settings
+    facts = {
+        "Plimsoll's version": version("plimsoll"),
+        "torch's version": version("torch"),
+        "--device": placement.device,
+        "--num-shard": placement.shard_count,
+        "--kernels": "reference" if settings.kernels == "reference" else "tuned",
+        **{flag(name): getattr(settings, name) for name in _SETTINGS},
+    }
+    return {name: "unset" if value is None else str(value) for name, value in facts.items()}
+
+
+def of_model(config: ShardConfig, allows_pickles: bool) -> Facts:
+    """A branch moves on the Hub, and a folder may hold another model on each machine."""
+    return {
+        "the dtype": config.dtype,
+        "the model's configuration": _digest(repr(config.architecture).encode()),
+        "the weights": _digest(b"".join(map(_sample, weight_files(config.folder, allows_pickles)))),
+    }
+
+
+def require_same(leader: Facts, worker: Facts, index: int) -> None:
+    for name, ours in leader.items():
+        if (theirs := worker.get(name)) != ours:
+            raise StartError(
+                f"The nodes differ in {name}: {ours} on node 0, and {theirs} on node {index}."
+            )
+
+
+def _sample(path: Path) -> bytes:
+    """From all through the file, so that a fine-tune of only some layers is likely to show."""
+    with path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        return b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, size * i // 16) for i in range(16))
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]

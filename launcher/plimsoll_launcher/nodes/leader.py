@@ -1,0 +1,161 @@
+"""Node 0, which may be the only one: the order in which everything starts and stops."""
+
+import asyncio
+import json
+import logging
+import signal
+import time
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from plimsoll_launcher.causes import Causes
+from plimsoll_launcher.nodes import network
+from plimsoll_launcher.nodes.crew import Crew
+from plimsoll_launcher.nodes.machine import Machine
+from plimsoll_launcher.nodes.messages import Serving
+from plimsoll_launcher.placement import Placement
+from plimsoll_launcher.router_config import model_config, router_config
+from plimsoll_launcher.supervisor import Supervisor, first_of
+from plimsoll_launcher.watchdog import Watchdog
+from plimsoll_proto.control import BEAT_SECONDS, Failed, Listening, Ready
+from plimsoll_proto.errors import StartError
+from plimsoll_proto.links import ShardLinks, host_and_port
+from plimsoll_router.listening import listen
+from plimsoll_shard.config import ShardConfig
+
+log = logging.getLogger(__name__)
+
+_STOP_SECONDS = 3
+_USUAL_STEP_TIMEOUT = 60
+
+
+class Leader:
+    def __init__(self, placement: Placement, private_folder: Path) -> None:
+        self._began = time.monotonic()
+        self._placement = placement
+        self._settings = settings = placement.settings
+        self._private_folder = private_folder
+        self._causes = Causes()
+        self._supervisor = supervisor = Supervisor(settings.logs, self._causes.add)
+        self._machine = Machine(placement, supervisor, private_folder)
+        self._crew = Crew(placement, supervisor, self._causes.add)
+        self._watchdog = Watchdog(settings.startup_timeout)
+        self._is_ready = False
+        # Python's own allocator keeps a whole MiB for one surviving object, so what a wave of
+        # small calls has freed could not be used for a wave of large ones.
+        self._router = supervisor.spawn(
+            "router", "plimsoll_router", router_config(placement), {"PYTHONMALLOC": "malloc"}
+        )
+
+    async def run(self) -> str | None:
+        """Until told to stop or until something fails. Returns the first cause of a failure."""
+        router, failure = self._router, None
+        self._supervisor.start(self._start())
+        self._supervisor.start(self._watch())
+        try:
+            await first_of(self._causes.raise_first(), self._drain_when_told())
+        except StartError as error:
+            failure = str(error)
+        # The router answers its clients before its shards go.
+        if failure and self._is_ready:
+            router.send(Failed(failure))
+        else:
+            router.process.send_signal(signal.SIGINT)
+        await first_of(router.has_ended.wait(), seconds=_STOP_SECONDS)
+        await first_of(self._crew.disband(failure), seconds=_STOP_SECONDS)
+        await self._supervisor.close()
+        return failure
+
+    async def _start(self) -> None:
+        router, machine, crew = self._router, self._machine, self._crew
+        url = (await router.receive(Listening)).address
+        log.info(f"Listening on {url}. /health is 503 until the model is ready.")
+        await crew.assemble()
+        model = await machine.prepare(router)
+        if self._settings.num_nodes > 1:
+            await crew.require_same(await machine.describe(model.shard))
+        for attempt in count():
+            self._start_shards(model.shard, attempt)
+            addresses = await machine.shard_addresses() + await crew.shard_addresses()
+            router.send(model_config(self._placement, model, ShardLinks(addresses, crew.token)))
+            warmup_began = time.monotonic()
+            message: object = await router.receive()
+            if isinstance(message, Ready):
+                self._watchdog.begin_serving(self._step_timeout(time.monotonic() - warmup_began))
+                self._is_ready = True
+                self._look()  # so that the shards know the new timeout
+                crew.tell(Serving())
+                self._announce(url, message)
+                return
+            crew.disown_shards()
+            await machine.dismiss_shards()
+
+    def _start_shards(self, config: ShardConfig, attempt: int) -> None:
+        settings, host = self._settings, self._crew.own_host
+        if not (settings.master_addr or settings.master_port):
+            config = replace(config, rendezvous=f"file://{self._private_folder}/meeting-{attempt}")
+            self._machine.start_shards(config, attempt, host)
+            return
+        if settings.num_nodes == 1:
+            listener = listen(host, network.meeting_port(settings), "--master-port")
+        else:
+            listener = listen(network.meeting_host(str(settings.master_addr)), 0, "--master-addr")
+        with listener:
+            port = listener.getsockname()[1]
+            url = f"tcp://{host_and_port(host, port)}"
+            config = replace(config, rendezvous=url, rendezvous_socket=listener.fileno())
+            self._machine.start_shards(config, attempt, host)
+        self._crew.launch(port)
+
+    def _step_timeout(self, warmup_seconds: float) -> float:
+        """A large model's step can take minutes on a processor. Warmup has run the slowest."""
+        slowest = 0 if self._placement.gpus else round(2 * warmup_seconds)
+        return self._settings.step_timeout or max(_USUAL_STEP_TIMEOUT, slowest)
+
+    async def _watch(self) -> None:
+        while True:
+            self._look()
+            await asyncio.sleep(BEAT_SECONDS)
+
+    def _look(self) -> None:
+        patience = self._watchdog.patience
+        shards = self._machine.ping_shards(patience) | self._crew.ping_shards(patience)
+        router = self._router.ping(patience) if self._is_ready else None
+        if problem := self._watchdog.look(shards, router):
+            self._causes.add("launcher", Failed(problem))
+
+    async def _drain_when_told(self) -> None:
+        signals, router = self._supervisor.signals, self._router
+
+        async def hurry() -> None:
+            # `make` passes on the SIGTERM that its whole group was sent; only Ctrl-C hurries.
+            while await signals.get() != signal.SIGINT:
+                pass
+
+        number = await signals.get()
+        log.info(f"Stopping on {number.name}")
+        if number == signal.SIGTERM:
+            router.may_exit = True
+            router.process.send_signal(number)
+            seconds = self._settings.graceful_termination_timeout + _STOP_SECONDS
+            await first_of(router.has_ended.wait(), hurry(), seconds=seconds)
+            if self._causes.is_any:
+                await self._causes.raise_first()
+
+    def _announce(self, url: str, ready: Ready) -> None:
+        cap = self._settings.max_batch_total_tokens
+        if cap is not None and cap > ready.pool_tokens:
+            log.warning(
+                f"--max-batch-total-tokens is {cap}, but there is room for {ready.pool_tokens}."
+            )
+        log.info(f"Ready after {time.monotonic() - self._began:.1f} s on {url}")
+        if not self._settings.json_output:
+            url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
+            body = {"inputs": "A Plimsoll line is", "parameters": {"max_new_tokens": 20}}
+            key = ' -H "Authorization: Bearer $API_KEY"' if self._settings.api_key else ""
+            print(
+                f"\nTry it:\n\n  curl -N {url}/generate_stream{key} "
+                f"-H 'Content-Type: application/json' -d '{json.dumps(body)}'\n",
+                flush=True,
+            )

@@ -1,0 +1,114 @@
+"""What every node does on its own machine: fetch the model, and run its share of the shards."""
+
+import asyncio
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from plimsoll_launcher import sizing
+from plimsoll_launcher.fetched import Described, FetchConfig, Fetched
+from plimsoll_launcher.nodes import facts, network
+from plimsoll_launcher.nodes.messages import Facts
+from plimsoll_launcher.placement import Placement
+from plimsoll_launcher.supervisor import Child, Supervisor
+from plimsoll_launcher.watchdog import Vitals
+from plimsoll_proto.control import Listening
+from plimsoll_proto.host import Host, MemoryLimit, process_memory
+from plimsoll_router.config import TextConfig
+from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.models.partition import share
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    shard: ShardConfig  # what all ranks have in common
+    sha: str | None
+    text: TextConfig
+
+
+class Machine:
+    def __init__(self, placement: Placement, supervisor: Supervisor, private_folder: Path) -> None:
+        self._placement = placement
+        self._settings = placement.settings
+        self._supervisor = supervisor
+        self._private_folder = private_folder
+        self._shards: dict[int, Child] = {}
+
+    async def prepare(self, *others: Child) -> LocalModel:
+        """`others` already run here, and share the machine's memory."""
+        settings, placement = self._settings, self._placement
+        config = FetchConfig.of(settings, self._private_folder)
+        fetcher = self._supervisor.spawn("download", "plimsoll_launcher.fetch", config, {})
+        fetcher.may_exit = True
+        described = await fetcher.receive(Described)
+        model = described.architecture
+        demand, dtype = sizing.resolve_demand(settings, model), placement.choose_dtype(model)
+        placement.refuse_if_hopeless(model, self._host_limit(others))
+        fetcher.send(None)
+        text = (await fetcher.receive(Fetched)).text
+        await self._supervisor.dismiss([fetcher])
+        shard = ShardConfig(
+            rank=0,
+            shard_count=placement.shard_count,
+            socket=Path(),
+            rendezvous="",
+            folder=settings.weights_cache_override or described.folder,
+            architecture=model,
+            dtype=dtype,
+            kernels=settings.kernels,
+            threads=1,
+            demand=demand,
+            host_limit=self._host_limit(others),
+            neighbours=placement.ranks,
+            collective_timeout=2 * max(settings.startup_timeout, settings.step_timeout or 0),
+        )
+        return LocalModel(shard, described.sha, text)
+
+    async def describe(self, config: ShardConfig) -> Facts:
+        return await asyncio.to_thread(facts.of_model, config, self._settings.allow_pickled_weights)
+
+    def start_shards(self, config: ShardConfig, attempt: int, own_host: str) -> None:
+        """`own_host` is this machine's address among the shards."""
+        placement, settings, cores = self._placement, self._settings, range(Host().cpu_count())
+        ranks, is_alone = placement.ranks, settings.num_nodes == 1
+        # NCCL would take the buffers of each algorithm only when some message first called for it.
+        environment = {"NCCL_RUNTIME_CONNECT": "0"}
+        if interface := network.interface_of(own_host):
+            environment["GLOO_SOCKET_IFNAME"] = interface
+        if is_alone:  # between machines, NCCL may know of a faster network than ours
+            environment["NCCL_SOCKET_IFNAME"] = "lo"
+        sockets = settings.shard_uds_path or self._private_folder / f"shard-{attempt}"
+        # It has no name, so it goes when the last shard does, however that ends.
+        with open(os.memfd_create("collectives"), "rb") as memory:  # noqa: PTH123
+            for index, rank in enumerate(ranks):
+                own = replace(
+                    config,
+                    rank=rank,
+                    socket=Path(f"{sockets}-{rank}"),
+                    threads=max(1, len(share(cores, len(ranks), index))),
+                    gpu=placement.gpu_config(rank),
+                    rendezvous_socket=config.rendezvous_socket if rank == 0 else None,
+                    shared_memory=memory.fileno() if is_alone and not placement.gpus else None,
+                )
+                files = filter(None, [own.rendezvous_socket, own.shared_memory])
+                self._shards[rank] = self._supervisor.spawn(
+                    f"shard {rank}", "plimsoll_shard", own, environment, *files
+                )
+                self._shards[rank].prefix = f"Shard {rank}: "
+
+    async def shard_addresses(self) -> list[str]:
+        """Once they have all loaded."""
+        return [(await shard.receive(Listening)).address for shard in self._shards.values()]
+
+    async def dismiss_shards(self) -> None:
+        shards, self._shards = self._shards, {}
+        await self._supervisor.dismiss(list(shards.values()))
+
+    def ping_shards(self, patience: float) -> dict[int, Vitals]:
+        return {rank: shard.ping(patience) for rank, shard in self._shards.items()}
+
+    def _host_limit(self, others: tuple[Child, ...]) -> MemoryLimit:
+        pids = os.getpid(), *(child.process.pid for child in others)
+        ours = sum(process_memory(pid).get("RssAnon", 0) for pid in pids)
+        requested = None if self._placement.gpus else self._settings.memory_limit
+        return Host().memory_limit(requested, ours)

@@ -1,0 +1,166 @@
+"""A node other than the first. It runs shards for its leader, and answers probes."""
+
+import asyncio
+import logging
+import signal
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+from aiohttp import web
+
+from plimsoll_launcher.nodes import facts, network
+from plimsoll_launcher.nodes.link import Link, LinkLostError, sign
+from plimsoll_launcher.nodes.machine import Machine
+from plimsoll_launcher.nodes.messages import (
+    End,
+    Launch,
+    Loaded,
+    Prepared,
+    Report,
+    Serving,
+    Signalled,
+    Trouble,
+)
+from plimsoll_launcher.placement import Placement
+from plimsoll_launcher.supervisor import Supervisor, first_of
+from plimsoll_proto.control import Failed, Ping
+from plimsoll_proto.errors import StartError
+from plimsoll_proto.links import host_and_port
+from plimsoll_router.listening import listen
+from plimsoll_shard.config import Remote
+
+log = logging.getLogger(__name__)
+
+_CONNECT_SECONDS = 5
+_RETRY_SECONDS = 0.5
+# Beyond the leader's drain, for it to stop its router and say so.
+_PARTING_SECONDS = 10
+
+
+class Worker:
+    def __init__(self, placement: Placement, private_folder: Path) -> None:
+        self._began = time.monotonic()
+        self._placement = placement
+        self._settings = placement.settings
+        self._supervisor = Supervisor(self._settings.logs, self._blame)
+        self._machine = Machine(placement, self._supervisor, private_folder)
+        self._link: Link | None = None
+        self._launches: asyncio.Queue[Launch] = asyncio.Queue()
+        self._attempt = 0
+        self._is_serving = self._is_stopping = False
+
+    async def run(self) -> str | None:
+        """Until the leader ends the group, or is lost. Returns the first cause of a failure."""
+        try:
+            await first_of(self._follow(), self._stop_when_told())
+        except StartError as error:
+            return str(error)
+        finally:
+            self._is_stopping = True
+            await self._supervisor.close()
+        return None
+
+    async def _follow(self) -> None:
+        url = await self._answer_probes()
+        log.info(f"Listening on {url}, for probes alone: node 0 takes the requests.")
+        link, session = await self._join()
+        self._link = link
+        self._supervisor.start(self._run_shards(link, session))
+        try:
+            while True:
+                match message := await link.receive():
+                    case Ping(patience):
+                        link.send(Report(self._attempt, self._machine.ping_shards(patience)))
+                    case Launch():
+                        self._launches.put_nowait(message)
+                    case Serving():
+                        self._is_serving = True
+                        log.info(f"Ready after {time.monotonic() - self._began:.1f} s on {url}")
+                    case End(None):
+                        log.info("Stopping with the leader")
+                        return
+                    case End(failure):
+                        raise StartError(failure)
+        except LinkLostError as error:
+            failure = f"Node 0, the leader, {error}."
+            self._blame("launcher", Failed(failure))  # for its log, in case it wakes
+            raise StartError(failure) from None
+        finally:
+            link.close()
+
+    async def _join(self) -> tuple[Link, str]:
+        """The leader's pod may not be running yet, or not be in DNS."""
+        settings, problems = self._settings, set()
+        host, port = str(settings.master_addr).strip("[]"), network.meeting_port(settings)
+        secret, ours = str(settings.group_secret), facts.of_settings(self._placement)
+        leader, deadline = host_and_port(host, port), self._began + settings.startup_timeout
+        while True:
+            link = None
+            try:
+                async with asyncio.timeout(_CONNECT_SECONDS):
+                    link = Link(*await asyncio.open_connection(host, port))
+                return link, await link.apply(secret, settings.node_index, ours)
+            except (OSError, UnicodeError) as error:
+                problem = str(error) or "it does not answer"
+            except LinkLostError as error:
+                problem = f"it {error}"
+            if link:
+                link.close()
+            if time.monotonic() > deadline:
+                raise StartError(
+                    f"The leader at {leader} was not reached in {settings.startup_timeout:g} s "
+                    f"(--startup-timeout): {problem}"
+                )
+            if problem not in problems:
+                log.info(f"Waiting for the leader at {leader}: {problem}")
+                problems.add(problem)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _run_shards(self, link: Link, session: str) -> NoReturn:
+        machine, token = self._machine, sign(str(self._settings.group_secret), "shards", session)
+        config = replace((await machine.prepare()).shard, remote=Remote(link.own_host, token))
+        link.send(Prepared(await machine.describe(config)))
+        while True:
+            launch = await self._launches.get()
+            await machine.dismiss_shards()
+            self._attempt = launch.attempt
+            url = f"tcp://{host_and_port(link.other_host, launch.rendezvous_port)}"
+            machine.start_shards(replace(config, rendezvous=url), launch.attempt, link.own_host)
+            addresses = await machine.shard_addresses()
+            log.info(f"The shards take the router's calls on {', '.join(addresses)}")
+            link.send(Loaded(addresses))
+
+    def _blame(self, _: str, failure: Failed) -> None:
+        assert self._link is not None
+        self._link.send(Trouble(self._attempt, failure))
+
+    async def _stop_when_told(self) -> None:
+        """The leader needs these shards for as long as it drains, and says when that is over."""
+
+        async def pass_on(link: Link, number: signal.Signals) -> NoReturn:
+            while True:
+                link.send(Signalled(number))
+                number = await self._supervisor.signals.get()
+
+        number = await self._supervisor.signals.get()
+        log.info(f"Stopping on {number.name}")
+        self._is_stopping = True
+        if self._link:
+            seconds = self._settings.graceful_termination_timeout + _PARTING_SECONDS
+            await first_of(pass_on(self._link, number), seconds=seconds)
+
+    async def _answer_probes(self) -> str:
+        async def answer(request: web.BaseRequest) -> web.Response:
+            if request.path in ("/health", "/ping"):
+                is_ready = self._is_serving and not self._is_stopping
+                return web.Response(status=200 if is_ready else 503)
+            if request.path == "/health/live":
+                return web.Response()
+            return web.Response(status=404, text="This node is a worker. Send requests to node 0.")
+
+        listener = listen(str(self._settings.hostname), self._settings.port, "--port")
+        server = web.Server(answer, access_log=None)
+        await asyncio.get_running_loop().create_server(server, sock=listener)
+        return f"http://{host_and_port(*listener.getsockname()[:2])}"

@@ -1,0 +1,52 @@
+"""The settings that the router gets: first enough to listen, and later the model."""
+
+from plimsoll_launcher.nodes.machine import LocalModel
+from plimsoll_launcher.placement import Placement
+from plimsoll_proto.links import ShardLinks
+from plimsoll_router.config import GrpcConfig, ModelConfig, RouterConfig, TraceConfig
+
+
+def router_config(placement: Placement) -> RouterConfig:
+    settings = placement.settings
+    assert settings.hostname is not None
+    return RouterConfig(
+        host=settings.hostname,
+        port=settings.port,
+        caps=settings.caps,
+        client_timeout=settings.client_timeout,
+        drain_seconds=settings.graceful_termination_timeout,
+        drain_delay=settings.drain_delay or 0,
+        traces=TraceConfig(settings.otlp_endpoint, settings.otlp_service_name),
+        grpc=GrpcConfig(
+            port=settings.grpc_port,
+            health_port=settings.grpc_health_port,
+            max_new_tokens=settings.max_new_tokens,
+            includes_stop_sequences=settings.default_include_stop_seqs,
+            tls_certificate=settings.tls_cert_path,
+            tls_key=settings.tls_key_path,
+            tls_client_authority=settings.tls_client_ca_cert_path,
+        ),
+        logs=settings.logs,
+        allowed_origins=settings.cors_allow_origin,
+        compute_type=settings.compute_type or placement.compute_type,
+        api_key=settings.api_key,
+    )
+
+
+def model_config(placement: Placement, model: LocalModel, shards: ShardLinks) -> ModelConfig:
+    settings, demand = placement.settings, model.shard.demand
+    return ModelConfig(
+        name=settings.served_model_name or settings.model_id,
+        sha=model.sha,
+        dtype=model.shard.dtype,
+        device=placement.device,
+        vocab_size=model.shard.architecture.vocab_size,
+        text=model.text,
+        longest_context=demand.longest_context,
+        max_input_tokens=settings.longest_input,
+        step_tokens=demand.step_tokens,
+        batch_size=demand.batch_size,
+        draft_tokens=demand.draft_tokens,
+        caches_prefixes=settings.prefix_caching,
+        shards=shards,
+    )

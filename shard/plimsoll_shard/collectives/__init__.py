@@ -1,0 +1,1 @@
+"""How the ranks' tensors travel: through shared memory, or by torch.distributed."""

@@ -1,0 +1,69 @@
+import asyncio
+
+import pytest
+
+from plimsoll_launcher.causes import Causes
+from plimsoll_launcher.watchdog import Vitals, Watchdog
+from plimsoll_proto.control import BEAT_SECONDS, Failed, Pulse
+from plimsoll_proto.errors import StartError
+
+BUSY, IDLE = Pulse(is_waiting=True), Pulse()
+
+
+def verdict(shards_at, router=BUSY, silent=None, beats=200):
+    """The seconds until the watchdog speaks, and what it says. `silent` never answers again."""
+    watchdog = Watchdog(startup_timeout=50)
+    if router:
+        watchdog.begin_serving(step_timeout=10)
+    for beat in range(beats):
+        shards = {r: Vitals(p, beat * (r == silent)) for r, p in enumerate(shards_at(beat))}
+        routers = router and Vitals(router, beat * (silent == "router"))
+        if problem := watchdog.look(shards, routers):
+            return beat * BEAT_SECONDS, problem
+    return None
+
+
+@pytest.mark.parametrize(
+    ("pulses", "blamed"),
+    [
+        ([Pulse(7)], "The shard 0 process is stuck"),
+        ([Pulse(8), Pulse(7), Pulse(8)], "The shard 1 process is stuck"),
+        ([Pulse(8, finished=2), Pulse(8, finished=1)], "The shard 1 process is stuck"),
+        ([Pulse(8), Pulse(8)], "Shards 0, 1 have made no progress"),
+    ],
+)
+def test_the_rank_that_is_behind_is_blamed(pulses, blamed):
+    seconds, problem = verdict(lambda _: pulses)
+    assert (seconds, problem.startswith(blamed), "--step-timeout" in problem) == (10, True, True)
+
+
+@pytest.mark.parametrize("router", [BUSY, IDLE])
+@pytest.mark.parametrize(("silent", "name"), [(0, "shard 0"), ("router", "router")])
+def test_a_silent_process_is_blamed_wherever_it_was(router, silent, name):
+    seconds, problem = verdict(lambda _: [Pulse(8), Pulse(7)], router, silent)
+    assert (seconds, problem.startswith(f"The {name} process is stuck")) == (10, True)
+
+
+def test_idle_slow_and_masked_steps_are_not_hangs():
+    assert verdict(lambda _: [Pulse(7), Pulse(7)], IDLE) is None
+    assert verdict(lambda beat: [Pulse(beat // 19)] * 2) is None
+    assert verdict(lambda _: [Pulse(7, is_waiting=True), Pulse(8)]) is None
+
+
+def test_a_start_gets_longer_and_a_download_has_no_limit():
+    seconds, problem = verdict(lambda _: [Pulse(5), Pulse(4)], router=None)
+    assert (seconds, "shard 1" in problem, "--startup-timeout" in problem) == (50, True, True)
+    assert verdict(lambda _: [], router=None) is None
+
+
+def test_the_first_cause_is_not_the_first_failure_heard():
+    async def hear():
+        causes = Causes()
+        causes.add("shard 0", Failed("a collective failed", is_echo=True))
+        causes.add("router", Failed("warmup failed"))
+        causes.add("shard 2", Failed("killed"))
+        causes.add("shard 1", Failed("aborted"))
+        await causes.raise_first()
+
+    with pytest.raises(StartError, match="killed"):
+        asyncio.run(hear())

@@ -1,0 +1,64 @@
+"""TROUBLE names a rank and what goes wrong there, as in "1 hangs_in_a_step".
+
+The process stays alive, and goes on answering its launcher.
+"""
+
+import os
+import threading
+import time
+
+RANK, TROUBLE = os.environ["TROUBLE"].split()
+FIRST_BAD_PLAN = 5
+
+
+def patch_shard():
+    from plimsoll_shard import runner, shard
+
+    plain_init, plain_load, plain_start = (
+        shard.Shard.__init__,
+        shard.load_model,
+        runner.Runner.start,
+    )
+    is_troubled = False
+
+    def happens(trouble):
+        return is_troubled and trouble == TROUBLE
+
+    def init(self, config, *arguments):
+        nonlocal is_troubled
+        is_troubled = config.rank == int(RANK)
+        plain_init(self, config, *arguments)
+
+    def load_model(*arguments):
+        if happens("hangs_in_loading"):
+            threading.Event().wait()
+        return plain_load(*arguments)
+
+    def start(self, plan, *arguments):
+        is_due = plan.number >= FIRST_BAD_PLAN
+        if happens("hangs_in_warmup") or (is_due and happens("hangs_in_a_step")):
+            threading.Event().wait()
+        if is_due and happens("raises_in_a_step"):
+            device_error()
+        outcome = plain_start(self, plan, *arguments)
+        return device_error if is_due and happens("raises_in_its_outcome") else outcome
+
+    shard.Shard.__init__, shard.load_model, runner.Runner.start = init, load_model, start
+
+
+def patch_router():
+    from plimsoll_router.grammar.masker import Masker
+
+    plain_answer, calls = Masker._answer, []
+
+    def answer(*arguments):
+        calls.append(None)
+        if TROUBLE == "waits_for_a_mask" and len(calls) == 3:
+            time.sleep(3 * float(os.environ["STEP_TIMEOUT"]))
+        return plain_answer(*arguments)
+
+    Masker._answer = answer
+
+
+def device_error():
+    raise RuntimeError("an illegal memory access was encountered")
