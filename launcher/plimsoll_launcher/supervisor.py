@@ -24,6 +24,9 @@ _DEFAULT_ENVIRONMENT = {
     # Otherwise glibc keeps freed memory for later, in amounts that depend on past traffic.
     "MALLOC_ARENA_MAX": "2",
     "MALLOC_MMAP_THRESHOLD_": "262144",
+    # Otherwise torch keeps code for each size of product that it has seen: 600 MiB in bfloat16.
+    "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16",
+    "LRU_CACHE_CAPACITY": "16",
     "TOKENIZERS_PARALLELISM": "false",
     "OPENBLAS_NUM_THREADS": "1",
     "GRPC_VERBOSITY": "ERROR",

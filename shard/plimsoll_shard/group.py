@@ -1,7 +1,6 @@
 """The ranks of one model, and the collectives among them."""
 
 import logging
-import re
 from collections.abc import Callable
 from typing import ParamSpec, Protocol, TypeVar
 
@@ -11,15 +10,13 @@ from torch import Tensor
 from plimsoll_proto.errors import EchoError
 from plimsoll_shard.collectives.distributed import Distributed
 from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.memory.shortage import shortage_as_memory_error
 from plimsoll_shard.progress import progress
 
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-# NCCL allocates for itself, and torch passes its failures on as errors of the back end.
-_LACK_OF_MEMORY = re.compile("out of memory|Failed to CUDA calloc")
 
 
 class Transport(Protocol):
@@ -89,9 +86,7 @@ def _connect(config: ShardConfig, device: torch.device) -> Transport:
 def _together(collective: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
     progress.position += 1
     try:
-        return collective(*arguments, **keywords)
+        with shortage_as_memory_error():
+            return collective(*arguments, **keywords)
     except RuntimeError as error:
-        reason = " ".join(str(error).split())
-        if _LACK_OF_MEMORY.search(reason):
-            raise torch.OutOfMemoryError(reason) from error
-        raise EchoError(f"A collective failed: {reason}") from error
+        raise EchoError(f"A collective failed: {' '.join(str(error).split())}") from error

@@ -76,5 +76,5 @@ def test_nccl_running_out_is_a_lack_of_memory(join):
 
     group = join(0, 2)
     group._transport.sum = all_reduce
-    with pytest.raises(torch.OutOfMemoryError):
+    with pytest.raises(MemoryError):
         group.exchange(1)
