@@ -95,7 +95,8 @@ class _Router:
         if service.is_ready and not any(task.done() for task in hurry):
             drain = asyncio.create_task(self._drain(http))
             await _first_of({*hurry, drain}, config.drain_seconds)
-            drain.cancel()
+            if not drain.cancel():
+                drain.result()
 
         failure = model.exception() if model.done() else None
         await self._enter(Phase.DRAINING if failure is None else Phase.FAILED)

@@ -35,6 +35,7 @@ class Service:
         self.model: Model | None = None
         self.phase = Phase.LOADING
         self.calls = Calls(traces)
+        self._turn = asyncio.Lock()
         self._small_lane = ThreadPoolExecutor(1, "small-bodies")
         self._large_lane = ThreadPoolExecutor(1, "large-bodies")
 
@@ -61,6 +62,13 @@ class Service:
         return key is None or (
             scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), key.encode())
         )
+
+    async def take_turn(self) -> None:
+        """Between the pieces of a long unary reply. However many there are, one goes on at a time,
+        so that a turn of the event loop stays short for the steps and the probes.
+        """
+        async with self._turn:
+            await asyncio.sleep(0)
 
     async def prepare(self, body_bytes: int, work: Callable[[], T]) -> T:
         """Parse, check and tokenize off the event loop, one body at a time in each lane.

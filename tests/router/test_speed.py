@@ -3,7 +3,7 @@
 The figures mean something only on a quiet machine.
 """
 
-import itertools
+import ctypes
 import json
 import random
 import re
@@ -44,9 +44,12 @@ def paced(real_model, tmp_path_factory):
         yield server, tokenizer, text, *notes
 
 
-def cpu_seconds(server):
+def cpu_clock(server):
+    """Reads the router's processor time, to the nanosecond."""
     (router,) = server.children("plimsoll_router")
-    return sum(router.cpu_times()[:2])
+    clock = ctypes.c_int()
+    assert ctypes.CDLL(None).clock_getcpuclockid(router.pid, ctypes.byref(clock)) == 0
+    return lambda: time.clock_gettime(clock.value)
 
 
 def read_streams(address, requests):
@@ -98,9 +101,10 @@ def test_256_streams_from_a_shard_that_answers_in_5_ms(paced):
         start = generator.randrange(len(PROSE) - 300)
         prompt, count = PROSE[start : start + 300], generator.randint(128, 384)
         bodies.append(greedy(prompt, count, stream=True, seed=seed, stream_options=USAGE))
-    before = cpu_seconds(server)
+    cpu_seconds = cpu_clock(server)
+    before = cpu_seconds()
     reads = read_streams(server.address, [http_request("/v1/completions", b) for b in bodies])
-    spent = cpu_seconds(server) - before
+    spent = cpu_seconds() - before
 
     delays = []
     for seed, (body, noted) in enumerate(zip(bodies, reads, strict=True)):
@@ -124,19 +128,18 @@ def test_256_streams_from_a_shard_that_answers_in_5_ms(paced):
     )
 
 
-def test_a_scrape_every_50_ms_while_every_histogram_changes(paced):
-    server, seeds, rounds = paced[0], itertools.count(CALLS), 200
-
-    def cost(scrapes):
-        before = cpu_seconds(server)
-        for _ in range(rounds):
-            server.post("/v1/completions", **greedy("The line", 2, seed=next(seeds)))
-            for _ in range(scrapes):
-                assert server.http.get("/metrics").text.count("_bucket{") > 1500
-        return (cpu_seconds(server) - before) / rounds
-
-    alone, one, many = cost(0), cost(1), cost(5)
-    print(
-        f"\na scrape: {1000 * (one - alone):.2f} ms of processor time after a call, "
-        f"{1000 * (many - one) / 4:.2f} ms after another scrape"
-    )
+def test_a_scrape_every_50_ms(paced):
+    server, cpu_seconds = paced[0], cpu_clock(paced[0])
+    costs = {"after a call, which changes most histograms": [], "after another scrape": []}
+    for _ in range(50):
+        server.post("/v1/completions", **greedy("The line", 2, seed=CALLS))
+        time.sleep(0.01)
+        for each in costs.values():
+            before = cpu_seconds()
+            assert server.http.get("/metrics").text.count("_bucket{") > 1500
+            time.sleep(0.05)
+            each.append(1000 * (cpu_seconds() - before))
+    for when, each in costs.items():
+        print(
+            f"\na scrape {when}: {np.median(each):.2f} ms of processor time, least {min(each):.2f}"
+        )

@@ -26,7 +26,7 @@ class Client:
         self.has_started = False
         self._generations: list[Generation] = []
         self._receive, self._send = receive, send
-        self._has_hung_up = False
+        self._has_hung_up = self._is_unary = False
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -65,12 +65,14 @@ class Client:
             if len(buffer) >= WRITE_BYTES or count % _PIECES_AT_ONCE == 0:
                 await self._send({"type": "http.response.body", "body": buffer, "more_body": True})
                 buffer = bytearray()
-                await asyncio.sleep(0)  # a long reply must not hold up the steps
+                # A stream that waited for a turn would fall behind its own steps, and be parked.
+                await (self.service.take_turn() if self._is_unary else asyncio.sleep(0))
                 if self._has_hung_up:
                     raise HungUpError
         await self._send({"type": "http.response.body", "body": buffer, "more_body": not is_last})
 
     async def write_json(self, status: int, headers: dict[str, str], value: Any) -> None:
+        self._is_unary = True
         pieces, head = lazy_json.pieces(value), bytearray()
         for count, piece in enumerate(pieces, 1):
             head += piece

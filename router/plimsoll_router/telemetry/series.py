@@ -64,9 +64,9 @@ class Histogram:
         own = tuple(labels.items())
         edges = [*(repr(bound).removesuffix(".0") for bound in bounds), "+Inf"]
         buckets = [("_bucket", (*own, ("le", edge))) for edge in edges]
-        self.heading, self._form = _form(
-            "histogram", name, help_, [*buckets, ("_count", own), ("_sum", own)]
-        )
+        lines = [*buckets, ("_count", own), ("_sum", own)]
+        self.heading, form = _form("histogram", name, help_, lines)
+        self._form = form.replace(b" %a\n", b" %d\n", len(lines) - 1)  # which is quicker
 
     def observe(self, value: float, times: int = 1) -> None:
         self._counts[bisect_left(self._bounds, value)] += times

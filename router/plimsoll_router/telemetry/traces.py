@@ -41,7 +41,8 @@ class Traces:
         self._tracer = self._provider.get_tracer("plimsoll")
         self._propagator = TraceContextTextMapPropagator()
         # From here on it would log each retry, each dropped span and each client's bad header.
-        logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)
+        if not log.isEnabledFor(logging.DEBUG):
+            logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)
         log.info(f"Sending traces by OTLP over {'HTTP' if collector.speaks_http else 'gRPC'}")
 
     def add(self, record: CallRecord, model: str | None) -> str:
@@ -138,5 +139,5 @@ class _Exporter(SpanExporter):
         result = self._inner.export(spans)
         if result is SpanExportResult.FAILURE and time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + _COMPLAINT_SECONDS
-            log.warning("The OTLP collector is not taking traces, so they are being dropped.")
+            log.warning("The OTLP collector is not taking traces. LOG_LEVEL=debug says why.")
         return result

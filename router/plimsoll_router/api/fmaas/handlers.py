@@ -45,14 +45,14 @@ class _Rpc:
     ) -> None:
         self.config = service.config.grpc
         self.model = service.ready_model()
-        self._service, self._context, self._reads = service, context, reads
+        self.service, self._context, self._reads = service, context, reads
         self._record = record
 
     def charge(self) -> Charge:
-        return Charge(self._service.budget)
+        return Charge(self.service.budget)
 
     async def read(self, kind: type[M], translate: Callable[[Model, M], T]) -> T:
-        config = self._service.config
+        config = self.service.config
         with self.charge() as charge:
             charge.add(CALL_BYTES)
             async with self._reads:
@@ -71,7 +71,7 @@ class _Rpc:
                     raise errors.MalformedBodyError(f"This is not a {kind.__name__}") from None
                 return translate(self.model, message)
 
-            return await self._service.prepare(len(data), parse)
+            return await self.service.prepare(len(data), parse)
 
     async def _read_or_give_way(self) -> object:
         reading = asyncio.ensure_future(self._context.read())
@@ -87,7 +87,7 @@ class _Rpc:
         with self.charge() as charge:
             charge.add(2 * len(data))  # gRPC makes a copy
             try:
-                async with asyncio.timeout(self._service.config.client_timeout):
+                async with asyncio.timeout(self.service.config.client_timeout):
                     await self._context.write(data)
             except (grpc.aio.InternalError, asyncio.InvalidStateError):
                 raise errors.HungUpError from None
@@ -123,7 +123,7 @@ async def _generate(rpc: _Rpc) -> None:
             for sequence in await generation.result():
                 parts.append(call.serialised(sequence))
                 charge.add(len(parts[-1]))
-                await asyncio.sleep(0)
+                await rpc.service.take_turn()
             return await rpc.write(b"".join(parts))
 
 
