@@ -25,7 +25,7 @@ SMALL_BODY_BYTES = 64 * KIB
 # For compiled grammars and their state. The kernel holds the grammar process to this.
 GRAMMAR_BYTES = 32 * MIB
 # With traces on: for the 2,048 spans that may wait for the collector, and the 512 on their way.
-TRACE_BYTES = 12 * MIB
+TRACE_BYTES = 28 * MIB
 
 # Parsing a body and tokenizing its text take up to this many times its size. One call of the
 # tokenizer also takes this much for each token, and is never given much more than a context.

@@ -40,10 +40,12 @@ class Pacer:
 
     def _wake_some(self, streams: list[Stream], first: int, began: float) -> None:
         if first < len(streams):
-            for stream in streams[first : first + _AT_ONCE]:
-                stream.wake()
-            # This comes after their tasks, and after a look at the sockets if there are more.
-            self._loop.call_soon(self._wake_some, streams, first + _AT_ONCE, began)
+            try:
+                for stream in streams[first : first + _AT_ONCE]:
+                    stream.wake()
+            finally:
+                # This comes after their tasks, and after a look at the sockets.
+                self._loop.call_soon(self._wake_some, streams, first + _AT_ONCE, began)
             return
         seconds = time.monotonic() - began
         self._on_round(seconds)

@@ -11,9 +11,14 @@ import select
 import shutil
 import socket
 import time
+import timeit
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import numpy as np
 import pytest
+from grpc_health.v1 import health_pb2
+from grpc_health.v1.health_pb2_grpc import HealthStub
 from tokenizers import Tokenizer
 
 from tests.support.checkpoints import save_tiny_llama
@@ -143,3 +148,31 @@ def test_a_scrape_every_50_ms(paced):
         print(
             f"\na scrape {when}: {np.median(each):.2f} ms of processor time, least {min(each):.2f}"
         )
+
+
+def test_probes_while_streams_run_and_long_replies_overload_the_router(paced):
+    server = paced[0]
+    streams = [http_request("/v1/completions", greedy("x", 300, stream=True))] * 2 * STREAMS
+    long = {"tokens": list(range(100, 20_000))}
+    channel = grpc.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)])
+
+    def ask_http():
+        with socket.create_connection(server.address) as connection:
+            connection.sendall(b"GET /health/live HTTP/1.1\r\n\r\n")
+            assert connection.recv(12) == b"HTTP/1.1 200"
+
+    def ask_grpc():
+        reply = HealthStub(channel).Check(health_pb2.HealthCheckRequest(service="readiness"))
+        assert reply.status == reply.SERVING
+
+    slowest = {ask_http: 0, ask_grpc: 0}
+    with channel, ThreadPoolExecutor(2) as pool:
+        reading = pool.submit(read_streams, server.address, streams)
+        lookups = pool.submit(server.post_all, "/detokenize", [long] * 200)
+        while not (reading.done() and lookups.done()):
+            for ask, seconds in slowest.items():
+                slowest[ask] = max(seconds, timeit.timeit(ask, number=1))
+            time.sleep(0.05)
+    assert all(b"[DONE]" in b"".join(data for _, data in noted) for noted in reading.result())
+    assert {status for status, _ in lookups.result()} <= {200, 429}
+    print(f"\nslowest probe: HTTP {slowest[ask_http]:.3f} s, gRPC {slowest[ask_grpc]:.3f} s")
