@@ -27,7 +27,7 @@ soak: setup
 	$(BIN)/pytest -m soak -s
 
 cuda-check: setup
-	$(BIN)/pytest -m cuda --numprocesses 2 tests/cuda
+	$(BIN)/pytest --numprocesses 2 tests/cuda
 
 gpu-check: setup
 	$(BIN)/python -m plimsoll_launcher.gpu_check

@@ -12,7 +12,7 @@ from plimsoll_shard.group import Group
 from plimsoll_shard.memory.meter import Meter
 from plimsoll_shard.memory.shortage import shortage_as_memory_error
 from plimsoll_shard.memory.warmup import GroupRestartError, Warmup
-from plimsoll_shard.models.loading import load_model
+from plimsoll_shard.models.loading import import_runtime, load_model
 from plimsoll_shard.ops.probe import probe_kernels
 from plimsoll_shard.runner import Runner
 
@@ -39,6 +39,7 @@ class Shard:
         began = time.perf_counter()
         config, device, meter, group = self._config, self._device, self._meter, self._group
         with meter.count("runtime"):
+            import_runtime(config.architecture)
             probe_kernels(device.create_backend(group), config, device.name)
         with meter.count("collectives"):
             group.join(config)

@@ -57,8 +57,14 @@ for crowd in 1, 2, 3, 5, 11, 23, 70:
     for _ in range(crowd):
         options = {name: value for name, value in OPTIONS.items() if pick.random() < 0.3}
         prompt = pick.choices(range(9), k=round(600 ** pick.random()))
-        scheduler.add(work(prompt, pick.randint(1, 9), scores_prompt=pick.random() < 0.3, **options))
+        scheduler.add(
+            work(prompt, pick.randint(1, 9), scores_prompt=pick.random() < 0.3, **options)
+        )
     while step := scheduler.plan():
         sizes.add(len(step.plan.token_ids))
         scheduler.complete(shard.runner.run(step.plan, [b"\xff" * 63] * 70))
-print(json.dumps({"warmup": len(during_warmup), "later": sorted(wanted - during_warmup), "sizes": len(sizes)}))
+print(
+    json.dumps(
+        {"warmup": len(during_warmup), "later": sorted(wanted - during_warmup), "sizes": len(sizes)}
+    )
+)

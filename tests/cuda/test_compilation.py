@@ -14,8 +14,6 @@ from tests.support.checkpoints import save_tiny
 from tests.support.quantized import save_quantized
 from tests.support.server import ROOT
 
-pytestmark = pytest.mark.cuda
-
 # Compute capability, processors, and the shared memory that one block may have.
 GPUS = {
     "T4": (7, 5, 40, 64 * 1024),
@@ -60,7 +58,9 @@ def test_every_kernel_compiles_and_fits(gpu, dtype):
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_a_step_reads_nothing_from_the_device_and_compiles_nothing_new(tmp_path, family):
     source = save_tiny(tmp_path / "source", family, intermediate_size=96)
-    kernels = run_script("launches", save_quantized(source, tmp_path / "gptq", reorders=True, group_size=24))
+    kernels = run_script(
+        "launches", save_quantized(source, tmp_path / "gptq", reorders=True, group_size=24)
+    )
     assert kernels["warmup"] > 10
     assert kernels["sizes"] > 20
     assert kernels["later"] == []

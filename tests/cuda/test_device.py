@@ -16,8 +16,6 @@ from tests.support.checkpoints import save_tiny_llama
 from tests.support.injected.fake_cuda import CONTEXT_BYTES, MIB, Card
 from tests.support.local_shard import shard_config
 
-pytestmark = pytest.mark.cuda
-
 ROOM = Card.total - Card.others
 
 
@@ -49,14 +47,18 @@ def test_a_card_that_cannot_do_it_is_named(torch_cuda, configure, capability, dt
         open_device(configure(dtype))
 
 
-def test_a_missing_kernel_is_reported_before_any_weights_are_read(torch_cuda, configure, monkeypatch):
+def test_a_missing_kernel_is_reported_before_any_weights_are_read(
+    torch_cuda, configure, monkeypatch
+):
     def no_image(*_, **__):
         raise RuntimeError("Triton Error [CUDA]: no kernel image is available")
 
     torch_cuda()
     monkeypatch.setattr(attention_kernels, "attend", {(1, 3, 1): no_image})
     config = replace(configure(), folder=configure().folder / "nothing here")
-    with pytest.raises(StartError, match=r"attention kernel .* on Imaginary T4 .* no kernel") as error:
+    with pytest.raises(
+        StartError, match=r"attention kernel .* on Imaginary T4 .* no kernel"
+    ) as error:
         Shard(config, open_device(config))
     assert "memory" not in str(error.value)
 
@@ -67,12 +69,20 @@ def test_a_missing_kernel_is_reported_before_any_weights_are_read(torch_cuda, co
         ({}, {}, ROOM, "GPU 0, Imaginary T4", CONTEXT_BYTES),
         ({}, {"memory_limit": 30 * MIB}, 30 * MIB, "--memory-limit", CONTEXT_BYTES),
         ({}, {"memory_limit": 2**40}, ROOM, "GPU 0, Imaginary T4", CONTEXT_BYTES),
-        ({}, {"memory_fraction": 1 - 2**-11}, ROOM - 8 * MIB, "--cuda-memory-fraction", CONTEXT_BYTES),
+        (
+            {},
+            {"memory_fraction": 1 - 2**-11},
+            ROOM - 8 * MIB,
+            "--cuda-memory-fraction",
+            CONTEXT_BYTES,
+        ),
         # Others' memory cannot be told from our context, so it is on both sides of the account.
         ({"has_nvml": False}, {}, Card.total, "GPU 0, Imaginary T4", Card.others + CONTEXT_BYTES),
     ],
 )
-def test_the_limit_is_what_the_driver_has_left(torch_cuda, configure, card, gpu, limit, source, context):
+def test_the_limit_is_what_the_driver_has_left(
+    torch_cuda, configure, card, gpu, limit, source, context
+):
     torch_cuda(**card)
     memory = open_device(configure(**gpu)).memory
     assert (memory.limit.bytes, memory.limit.source, memory.used()) == (limit, source, context)
@@ -123,7 +133,10 @@ def test_graphs_that_do_not_fit_are_dropped_from_the_largest(
         (torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2 MiB."), MemoryError),
         (torch.AcceleratorError("CUDA error: out of memory"), MemoryError),
         (RuntimeError("CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`"), MemoryError),
-        (torch.distributed.DistBackendError("Last error:\nCuda failure 2 'out of memory'"), MemoryError),
+        (
+            torch.distributed.DistBackendError("Last error:\nCuda failure 2 'out of memory'"),
+            MemoryError,
+        ),
         (torch.AcceleratorError("CUDA error: an illegal memory access"), torch.AcceleratorError),
         (RuntimeError("out of resource: shared memory, Required: 70000"), RuntimeError),
     ],

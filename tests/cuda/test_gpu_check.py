@@ -5,11 +5,7 @@ import re
 import subprocess
 import sys
 
-import pytest
-
 from tests.support.server import ROOT, clean_environment
-
-pytestmark = pytest.mark.cuda
 
 TINY = """
 import sys

@@ -16,8 +16,6 @@ from plimsoll_shard.ops.cuda.tiles import Gpu
 from plimsoll_shard.ops.cuda.workspace import Workspace
 from plimsoll_shard.weights.matrix import Matrix
 
-pytestmark = pytest.mark.cuda
-
 # With few processors, so that some steps are split and some are not.
 T4, L4, H100 = Gpu((7, 5), 2, 65_536), Gpu((8, 9), 3, 101_376), Gpu((9, 0), 4, 232_448)
 SETUPS = {"T4 float32": (T4, torch.float32), "L4": (L4, torch.half), "H100": (H100, torch.half)}

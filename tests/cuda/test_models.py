@@ -1,4 +1,4 @@
-"""Whole models through the cuda back end and the GPU's device, with graphs, against transformers."""
+"""Whole models through the cuda back end, its device and graphs, against transformers."""
 
 import pytest
 
@@ -9,15 +9,13 @@ from tests.support.local_shard import LocalShard, work
 from tests.support.oracle import TOLERANCE, Oracle, random_prompt
 from tests.support.quantized import save_quantized
 
-pytestmark = pytest.mark.cuda
-
 SMALL = {"hidden_size": 32, "intermediate_size": 24, "num_attention_heads": 4, "head_dim": 8}
-LIMITS = {"gpu": GpuConfig(0, (1, 3)), "step_tokens": 16, "batch_size": 3, "context": 48}
+LIMITS = {"gpu": GpuConfig(0, (1, 3)), "step_tokens": 8, "batch_size": 3, "context": 48}
 
 
 def check(folder, oracle, tolerance=TOLERANCE, **options):
     shard = LocalShard(folder, architecture=read_architecture(folder), **LIMITS | options)
-    prompts = [random_prompt(length, VOCAB_SIZE) for length in (1, 37)]
+    prompts = [random_prompt(length, VOCAB_SIZE) for length in (1, 29)]
     sequences = shard.run([work(prompt, 6, scores_prompt=True) for prompt in prompts])
     for prompt, sequence in zip(prompts, sequences, strict=True):
         ours = [*sequence.prompt_scores.logprobs, *sequence.scores.logprobs]

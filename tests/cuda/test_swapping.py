@@ -4,14 +4,11 @@ import random
 from collections import deque
 from contextlib import contextmanager
 
-import pytest
 import torch
 
 from plimsoll_shard.gpu.transfer import GpuTransfer
 from plimsoll_shard.memory.pool import BlockShape, Pool
 from plimsoll_shard.transfer import HostTransfer
-
-pytestmark = pytest.mark.cuda
 
 SHAPE, BLOCKS = BlockShape(2, 1, 4, torch.int16), 5
 
@@ -69,7 +66,11 @@ def shuffle_blocks(transfer, seed):
     for step in range(1, 20):
         for move in transfer.swap_out, transfer.swap_in:
             count = pick.randrange(4)
-            move(pool, swap, list(zip(*(pick.sample(range(BLOCKS), count) for _ in "ab"), strict=True)))
+            move(
+                pool,
+                swap,
+                list(zip(*(pick.sample(range(BLOCKS), count) for _ in "ab"), strict=True)),
+            )
         pool.unpack(pick.randrange(BLOCKS), torch.full((SHAPE.bytes,), step, dtype=torch.uint8))
     return memory, swap
 

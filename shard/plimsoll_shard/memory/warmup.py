@@ -108,7 +108,7 @@ class Warmup:
             self._claim_pool(blocks)
             before = memory.used()
             # What a first run needs only once, such as a compiler's memory, is not counted.
-            self._run_worst_steps(context=2)
+            self._run_worst_steps(context=2, tries_each_size=False)
             memory.reset_peak()
             self._run_worst_steps(context)
             self._meter.terms["scratch"] += max(0, memory.peak() - before)
@@ -207,11 +207,11 @@ class Warmup:
         return memory
 
     @shortage_as_memory_error()
-    def _run_worst_steps(self, context: int) -> None:
+    def _run_worst_steps(self, context: int, tries_each_size: bool = True) -> None:
         runner = self._runner
         blocks = runner.pool.blocks - self._padding_blocks
         plans = self._steps.plans(context, blocks, len(runner.swap))
-        if not self._memory.is_host:
+        if tries_each_size and not self._memory.is_host:
             plans = chain(plans, self._steps.of_each_size(context, blocks, self._graph_sizes))
         for plan in plans:
             # The messages take memory too, in both of their forms.

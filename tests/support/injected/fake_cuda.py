@@ -14,6 +14,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+from tests.support.interpreter import interpret_kernels
+
 MIB = 2**20
 CONTEXT_BYTES = 3 * MIB
 
@@ -213,6 +215,7 @@ def card_of_the_environment():
 
 
 def patch_shard():
+    interpret_kernels()
     install(card_of_the_environment())
 
 
