@@ -247,6 +247,7 @@ def test_the_worst_case_is_survived(tiny_model, tmp_path, capsys):
     assert outcome["statuses"]["the longest context"] == {"200": 1}
     assert outcome["statuses"]["the widest batch"]["200"] == 8
     assert "200" in outcome["statuses"]["the largest bodies"]
+    assert 0 < outcome["least_headroom"] < outcome["memory_limit"]
 
 
 def test_the_worst_case_reports_errors_a_passed_limit_and_endless_refusals(tiny_server):

@@ -25,7 +25,9 @@ def results_as_json(results: list[Result], options: RequestOptions) -> dict[str,
 
 def show_results(results: list[Result], console: Console) -> None:
     has_ratios = len({result.server for result in results}) > 1
-    table = Table("Workload", "Clients", "Server", box=box.SIMPLE_HEAD, padding=0, show_edge=False)
+    table = Table(box=box.SIMPLE_HEAD, padding=0, show_edge=False)
+    table.add_column("Workload\n× clients", no_wrap=True)
+    table.add_column("Server", overflow="fold")
     headers = ["Tokens/s", "Spread", *has_ratios * ["Ratio"], "First token\np50, p99 ms"]
     for header in *headers, "Token gap\np50, p99 ms":
         table.add_column(header, justify="right", no_wrap=True)
@@ -41,7 +43,7 @@ def show_results(results: list[Result], console: Console) -> None:
                 f"{medians.first_token_p50_ms:,.0f} {medians.first_token_p99_ms:6,.0f}",
                 f"{medians.token_gap_p50_ms:,.1f} {medians.token_gap_p99_ms:6,.1f}",
             ]
-        table.add_row(workload.name, str(workload.clients), Text(result.server), *map(Text, cells))
+        table.add_row(*map(Text, [f"{workload.name} × {workload.clients}", result.server, *cells]))
     console.print(table)
     if has_ratios:
         console.print(Text(f"\nRatio is the throughput of {results[0].server} over that server's."))

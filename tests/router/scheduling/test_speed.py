@@ -15,7 +15,7 @@ from plimsoll_router.scheduling import admission, drafts
 from plimsoll_router.scheduling import scheduler as scheduling
 from plimsoll_router.scheduling.scheduler import Scheduler
 from plimsoll_router.scheduling.sequence import Call, Prompt, Work
-from tests.support.simulator import triples
+from tests.support.simulated_shard import triples
 
 VOCAB_SIZE = 2**20
 POOL = pb.Capacity(block_tokens=32, blocks=8192, max_total_tokens=2**17)
