@@ -11,10 +11,6 @@ BACKLOG = 4096
 _SEND_BUFFER_BYTES = 32 * KIB
 
 
-def host_and_port(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
 def listen(host: str, port: int, flag: str) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET

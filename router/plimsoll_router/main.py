@@ -17,13 +17,14 @@ import uvicorn
 import uvloop
 
 from plimsoll_proto.control import Listening, Ready
+from plimsoll_proto.links import host_and_port
 from plimsoll_router.api.app import create_app
 from plimsoll_router.api.connection import BoundedHttpProtocol
 from plimsoll_router.api.fmaas.server import GrpcServer
 from plimsoll_router.api.spare import SpareConnections
 from plimsoll_router.config import RouterConfig
 from plimsoll_router.errors import GenerationError
-from plimsoll_router.listening import BACKLOG, host_and_port, listen
+from plimsoll_router.listening import BACKLOG, listen
 from plimsoll_router.model import start_model
 from plimsoll_router.pulse import answer_pings
 from plimsoll_router.service import Phase, Service

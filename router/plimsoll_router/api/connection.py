@@ -109,6 +109,9 @@ class BoundedHttpProtocol(HttpToolsProtocol):
             self._stop_timer(name)
         self._spares.discard(self)
         self._release()
+        # Its memory should go with its charge. After a reset, uvicorn leaves this timer running.
+        self._unset_keepalive_if_required()
+        self.cycle = cast(Any, None)
 
     def give_way(self) -> None:
         is_answering = self.cycle is not None and not self.cycle.response_complete

@@ -12,10 +12,11 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from plimsoll_proto.errors import StartError
+from plimsoll_proto.links import host_and_port
 from plimsoll_proto.sizes import KIB
 from plimsoll_router.api.fmaas.handlers import SERVICE_NAME, create_handler
 from plimsoll_router.config import GrpcConfig
-from plimsoll_router.listening import host_and_port, listen
+from plimsoll_router.listening import listen
 from plimsoll_router.service import Service
 
 log = logging.getLogger(__name__)
