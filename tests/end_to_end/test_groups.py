@@ -146,7 +146,8 @@ def test_a_node_does_not_wait_for_ever(tiny_model, index, complaint):
 @soak
 @pytest.mark.parametrize(("size", "shards"), [(1, 3), (2, 3), (3, 3)])
 def test_other_layouts_give_the_same_tokens(tiny_model, tiny_server, size, shards):
-    with ready(*group(tiny_model, size, shards)) as (leader, *_):
+    # A short form of 127.0.0.1 that the leader takes for a name, as it would be in a cluster.
+    with ready(*group(tiny_model, size, shards, master_addr="127.1")) as (leader, *_):
         check_gives_the_tokens_of(tiny_server, leader)
 
 
