@@ -66,7 +66,8 @@ class GpuDevice:
         return CudaBackend(Workspace(gpu, dtype, self.place, config.demand.step_tokens, group.sum))
 
     def create_transfer(self, shape: BlockShape) -> GpuTransfer:
-        rows = max(2, _STAGING_BYTES // shape.bytes) if self._config.demand.swap_bytes else 0
+        staged = min(_STAGING_BYTES, self._config.demand.swap_bytes)
+        rows = max(2, staged // shape.bytes) if staged else 0
         return GpuTransfer(self._stream, self.allocate(rows * shape.bytes).view(rows, shape.bytes))
 
     def allocate(self, size: int) -> Tensor:
