@@ -101,10 +101,11 @@ class Layers:
         old_name, count = f"{layer}.block_sparse_moe", mixture.experts
         name = old_name if f"{old_name}.gate" in self._linears else f"{layer}.mlp"
         router = self._linears.floats(f"{name}.gate", self._by_output(count, range(count)))
-        local = self._backend.experts(
-            Routing(router, mixture.per_token, mixture.normalises),
-            [self._expert(f"{name}.experts", mixture, index) for index in range(count)],
-        )
+        experts = [self._expert(f"{name}.experts", mixture, index) for index in range(count)]
+        if len({matrix.quantization is None for expert in experts for matrix in expert}) > 1:
+            raise StartError(f"Only some of {name}.experts are quantized. All or none must be.")
+        routing = Routing(router, mixture.per_token, mixture.normalises)
+        local = self._backend.experts(routing, experts)
         return _Summed(local, self._group) if self._needs_sums else local
 
     def vocabulary(self, embedding: str, head: str) -> tuple[Vocabulary, Vocabulary]:

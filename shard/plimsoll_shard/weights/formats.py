@@ -69,7 +69,9 @@ def _gptq(settings: Config, group_size: int) -> QuantizedFormat:
     settings.allow("bits", (4, 8))
     settings.allow("pack_dtype", ("int32",))
     settings.allow("is_marlin_format", (False,))
-    settings.allow("dynamic", ({},))
+    # A pattern that starts with a minus leaves layers in floats, which their tensors show.
+    if not all(pattern.startswith("-:") for pattern in settings.section("dynamic")):
+        raise settings.complaint("dynamic", "but all quantized layers must be alike")
     key = "checkpoint_format" if "checkpoint_format" in settings else "format"
     settings.allow(key, ("gptq", "gptq_v2"))
     zero_offset = 0 if settings.get(key) == "gptq_v2" else 1

@@ -68,7 +68,9 @@ def _list_pickle(path: Path) -> dict[str, Stored]:
     with path.open("rb") as file:
         if file.read(1) == pickle.PROTO:
             raise StartError(f"{path} is in the format of torch before 1.6. Save it again.")
-    zipfile.ZipFile(path).close()
+    with zipfile.ZipFile(path) as archive:
+        if any(entry.compress_type != zipfile.ZIP_STORED for entry in archive.infolist()):
+            raise StartError(f"{path} was compressed after torch saved it. Save it again.")
     try:
         tensors = torch.load(path, map_location="meta", weights_only=True)
     except pickle.UnpicklingError:
