@@ -22,7 +22,7 @@ _SHARD_BYTES = 160 * MIB
 _LIBRARY_BYTES = 85 * MIB
 _STEP_BYTES = 12 * MIB
 # transformers' code, and how many results of one size its layers hold at a time.
-_FALLBACK_BYTES = 130 * MIB
+_FALLBACK_BYTES = 200 * MIB
 _FALLBACK_COPIES = 4
 # The launcher and the router, and the tokenizer in it.
 _ROUTER_BYTES = 98 * MIB

@@ -106,6 +106,7 @@ FEW = {"num_hidden_layers": 2}
         ("jamba", {}, "state-space"),
         ("bloom", FEW, "does not use transformers' attention interface"),
         ("mpt", FEW, "does not use transformers' attention interface"),
+        ("falcon", FEW | {"alibi": True}, "attention"),
         ("gpt_oss", FEW, "its attention takes s_aux"),
         ("deepseek_v3", FEW, "not of one even size"),
         ("phi", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "'dynamic'"),

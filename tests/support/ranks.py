@@ -1,11 +1,13 @@
 """Real ranks in processes of their own, forked from one that has already imported torch."""
 
+import ctypes
 import multiprocessing
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
+import torch
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.scheduling.scheduler import Scheduler
@@ -17,6 +19,7 @@ from plimsoll_shard.shard import Shard
 from tests.support.local_shard import shard_config, work
 from tests.support.oracle import TOLERANCE, random_prompt
 
+_M_MMAP_THRESHOLD = -3
 _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload([__name__])
 
@@ -73,11 +76,12 @@ def run_on_ranks(folder, works, shards=1, options=None, changes=None, **settings
 
 def measure_loading(config):
     """The memory that a model keeps, and the most that loading it takes. For a fresh process."""
-    device = open_device(config)
-    backend, memory = device.create_backend(), device.memory
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 262144)  # as the launcher sets it
+    device, group = open_device(config), Group(torch.device("cpu"))
+    backend, memory = device.create_backend(group), device.memory
     before = memory.used()
     memory.reset_peak()
-    _model = load_model(config.folder, config.architecture, backend, Group(backend.device))
+    _model = load_model(config.folder, config.architecture, backend, group)
     return memory.used() - before, memory.peak() - before
 
 
