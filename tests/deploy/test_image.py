@@ -1,6 +1,7 @@
 """As much of the Containerfile as can be checked without building it."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -51,7 +52,9 @@ def test_what_it_copies_builds_the_whole_wheel(tmp_path):
     }
     assert modules
     assert set(map(str, modules)) <= packed
-    assert len([name for name in packed if name.endswith(".so")]) == 1
+    extensions = re.findall(r"nanobind_add_module\((\w+)", (ROOT / "CMakeLists.txt").read_text())
+    built = {Path(name).name.split(".")[0] for name in packed if name.endswith(".so")}
+    assert built == set(extensions) >= {"_kernels"}
 
 
 @pytest.mark.parametrize("stage", ["cpu", "cuda"])
