@@ -137,7 +137,7 @@ void attend_company(const AttentionArgs& args, const Company& company, int kv_he
 // Makes a task of each segment, as many at a time as the workspace holds. Returns false, having
 // done nothing, where there is nothing to share or no room.
 template <class F, class Portions>
-bool attend_together(int count, const Portions& portion_at, void* workspace) {
+bool attend_by_segment(int count, const Portions& portion_at, void* workspace) {
   int rows = 0, most = 0;
   for (int p = 0; p < count; ++p) {
     const Range segments = segments_of(portion_at(p).visible());
@@ -159,7 +159,8 @@ bool attend_together(int count, const Portions& portion_at, void* workspace) {
       if (segments.from + done + way >= segments.to) return;
       Queries<F> queries(portion.rows, portion.padded);
       queries.append(portion);
-      const Segment<F> segment(portion, segments.from + done + way, {portion_at((p + 1) % count), 0});
+      const Sequel<F> sequel(portion_at((p + 1) % count), 0);
+      const Segment<F> segment(portion, segments.from + done + way, sequel);
       for_each_tile(portion.rows, [&](auto height, int row) {
         segment.template attend<decltype(height)::value>(row, queries[row], parts(p, way)[row]);
       });
@@ -192,7 +193,7 @@ void attention(const AttentionArgs& args) {
   part_count = cut_spans(args.batch, tokens, parts);
   const int count = part_count * args.heads.kv, threads = thread_count();
   const bool is_few = threads > 1 && count < kPortionsPerThread * threads;
-  if (is_few && attend_together<F>(count, portion_at, args.workspace)) return;
+  if (is_few && attend_by_segment<F>(count, portion_at, args.workspace)) return;
 
   // Companies must leave enough tasks for the threads. A window hides what sequences share.
   const int fair_share = args.rows * args.heads.kv / (kPortionsPerThread * threads);

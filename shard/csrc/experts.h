@@ -122,7 +122,7 @@ void experts(const ExpertsArgs& args) {
   parallel_for_rows(choice_count, [&](int i) {
     const Choice& choice = at.choices[i];
     const Weights& weights = mixture.gate_ups[choice.expert];
-    // Products read 16-bit activations in pairs, so a row of odd length ends in a zero.
+    // Products with bfloat16 weights read in pairs, so a row of odd length ends in a zero.
     if (weights.depth % 2) inputs(choice.place)[weights.depth] = 0;
     if (weights.outputs % 2) hidden(choice.place)[weights.outputs] = 0;
     const auto* input = static_cast<const typename F::Activation*>(args.input);

@@ -2,7 +2,7 @@
 //
 // A code less its zero is a small whole number, which every format holds exactly. So the products
 // are taken with those, and each piece of a group is scaled afterwards, in float32. A few rows
-// expand the codes in registers, and more share a piece expanded in the cache. The sums are the same.
+// expand the codes in registers, and more share a piece expanded in the cache, to the same bits.
 #pragma once
 
 #include "dense.h"
@@ -10,6 +10,7 @@
 namespace plimsoll {
 namespace {
 
+// Up to this many rows expand the codes in registers.
 constexpr int kDirectRows = kAccumulators / 4;
 constexpr int kWordRowBytes = kPanel * sizeof(uint32_t);
 

@@ -122,7 +122,7 @@ INLINE Floats exp(Floats x) {
   return x < -87.f ? Floats{} : series * (Floats)((Words)shifted << 23);
 }
 
-// 2^x for x <= 0. Exactly 0 below -127; NaN stays NaN. A rough result is good to one part in 10,000.
+// 2^x for x <= 0. Exactly 0 below -127; NaN stays NaN. A rough result is good to 1 in 10,000.
 template <bool IsRough = false>
 INLINE Floats exp2(Floats x) {
   constexpr float kRounder = 12582912.f + 127;

@@ -9,8 +9,8 @@ namespace plimsoll {
 void set_thread_count(int count);
 int thread_count();
 
-// Runs task(context, i) for each i below count. Each thread takes a contiguous range in order,
-// so that it can prefetch, and then helps with the others', so that a preempted thread costs little.
+// Runs task(context, i) for each i below count. Each thread takes a contiguous range in order, so
+// that it can prefetch, and then helps with the others', so that a preempted thread costs little.
 void run_tasks(int count, void (*task)(const void*, int), const void* context);
 
 // Memory private to the calling thread, aligned to a cache line, valid until its next call.

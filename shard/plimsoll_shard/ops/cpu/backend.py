@@ -157,7 +157,7 @@ class CpuBackend:
         return 2 * BLOCK_TOKENS * round_up(head_size, _kernels.HEAD_ALIGNMENT)
 
     def rms_norm(self, weight: Tensor, epsilon: float) -> Transform:
-        buffer = self._buffer("norm", len(weight), self._activations)
+        buffer = self._activation_buffer("norm", len(weight))
 
         def normalise(residual: Tensor) -> Tensor:
             rows, width = residual.shape
@@ -177,16 +177,17 @@ class CpuBackend:
         return normalise
 
     def linear(self, matrix: Matrix) -> Transform:
-        return self._transform([matrix], Epilogue.store, torch.float32)
+        return self._transform([matrix], Epilogue.store, self._buffer("linear", matrix.rows))
 
     def gated_linear(self, gate: Matrix, up: Matrix) -> Transform:
-        return self._transform([gate, up], Epilogue.gate, self._activations)
+        buffer = self._activation_buffer("gate", gate.rows)
+        return self._transform([gate, up], Epilogue.gate, buffer)
 
     def projection(self, matrix: Matrix) -> _Product:
         return self._product([matrix])
 
     def vocabulary(self, matrix: Matrix) -> _Vocabulary:
-        residual = self._buffer("residual", matrix.columns, torch.float32)
+        residual = self._buffer("residual", matrix.columns)
         return _Vocabulary(self._kernels, self._workspace, self._packer.pack(matrix), residual)
 
     def experts(self, routing: Routing, experts: Sequence[Expert]) -> _Experts:
@@ -195,7 +196,7 @@ class CpuBackend:
         return layer
 
     def attention(self, heads: Heads, norms: HeadNorms | None = None) -> Attention:
-        buffer = self._buffer("attention", heads.queries * heads.size, self._activations)
+        buffer = self._activation_buffer("attention", heads.queries * heads.size)
         self._workspace.reserve(self._kernels.attention_workspace(self._max_rows))
         shape = heads.queries, heads.kv, heads.size, heads.scale, heads.window, heads.softcap
 
@@ -235,14 +236,18 @@ class CpuBackend:
         self._workspace.reserve(self._max_rows * row_bytes)
         return _Product(self._kernels, self._workspace, packed)
 
-    def _transform(
-        self, matrices: list[Matrix], epilogue: Epilogue, dtype: torch.dtype
-    ) -> Transform:
-        multiply = self._product(matrices).multiply
-        take = self._buffer(epilogue.name, matrices[0].rows, dtype).take
+    def _transform(self, matrices: list[Matrix], epilogue: Epilogue, out: Buffer) -> Transform:
+        multiply, take = self._product(matrices).multiply, out.take
         return lambda activations: multiply(activations, take(activations.shape[0]), epilogue)
 
-    def _buffer(self, role: str, width: int, dtype: torch.dtype) -> Buffer:
+    def _activation_buffer(self, role: str, width: int) -> Buffer:
+        # Products with bfloat16 weights read in pairs, so a row of odd width ends in a zero.
+        return self._buffer(role, width, self._activations, multiple=2)
+
+    def _buffer(
+        self, role: str, width: int, dtype: torch.dtype = torch.float32, multiple: int = 1
+    ) -> Buffer:
         if (role, width) not in self._buffers:
-            self._buffers[role, width] = Buffer(self._max_rows, width, dtype)
+            stride = round_up(width, multiple)
+            self._buffers[role, width] = Buffer(self._max_rows, width, stride, dtype)
         return self._buffers[role, width]

@@ -3,15 +3,12 @@
 import torch
 from torch import Tensor
 
-from plimsoll_proto.sizes import round_up
-
 
 class Buffer:
     """Room for one kind of result."""
 
-    def __init__(self, max_rows: int, width: int, dtype: torch.dtype) -> None:
-        # Products read 16-bit activations in pairs, so a row of odd width ends in a zero.
-        self.stride = round_up(width, 2) if dtype == torch.bfloat16 else width
+    def __init__(self, max_rows: int, width: int, stride: int, dtype: torch.dtype) -> None:
+        self.stride = stride
         self._whole = torch.zeros(max_rows, self.stride, dtype=dtype)[:, :width]
         self._view, self._rows = self._whole, max_rows
 

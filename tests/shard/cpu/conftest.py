@@ -1,0 +1,26 @@
+"""Each instruction set that this machine runs, in each format."""
+
+import pytest
+import torch
+
+from plimsoll_shard.ops.cpu import _kernels
+from plimsoll_shard.ops.cpu.backend import CpuBackend
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_threaded():
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # as in a shard: torch's threads would spin on the kernels' cores
+    _kernels.set_thread_count(3)
+    yield
+    _kernels.set_thread_count(1)
+
+
+@pytest.fixture(params=_kernels.instruction_sets())
+def instruction_set(request):
+    return request.param
+
+
+@pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32], ids=str)
+def backend(request, instruction_set):
+    return CpuBackend(request.param, instruction_set, max_rows=700)
