@@ -8,6 +8,7 @@ from contextlib import ExitStack
 
 import grpc
 import httpx
+import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -65,13 +66,20 @@ def open_stream(server, stack):
 def test_from_a_long_load_to_a_drain_that_cuts_no_stream(tiny_model):
     flags = {"max_batch_total_tokens": 2048, "api_key": "Sesame", "drain_delay": 5}
     server = Server(tiny_model, **flags)
-    server.url = server.wait_for_log(r"Listening on (\S+)\. ")[1]
-    (shard,) = wait_until(lambda: server.children("plimsoll_shard"))
-    shard.suspend()
+
+    def shards():
+        with contextlib.suppress(psutil.NoSuchProcess):  # the download's process is ending
+            return server.children("plimsoll_shard")
+
     try:
+        server.url = server.wait_for_log(r"Listening on (\S+)\. ")[1]
+        (shard,) = wait_until(shards)
+        shard.suspend()
         while_loading = probes(server), httpx.get(f"{server.url}/metrics", trust_env=False).text
-    finally:
         shard.resume()
+    except BaseException:
+        server.close()
+        raise
 
     with server, ExitStack() as stack:
         assert while_loading[0] == ONLY_ALIVE
