@@ -152,7 +152,8 @@ def test_a_scrape_every_50_ms(paced):
 
 def test_probes_while_streams_run_and_long_replies_overload_the_router(paced):
     server = paced[0]
-    streams = [http_request("/v1/completions", greedy("x", 300, stream=True))] * 2 * STREAMS
+    body = greedy("x", 300, stream=True, seed=CALLS)
+    streams = [http_request("/v1/completions", body)] * 2 * STREAMS
     long = {"tokens": list(range(100, 20_000))}
     channel = grpc.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)])
 
