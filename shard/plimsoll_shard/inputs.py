@@ -30,5 +30,7 @@ def pack_inputs(spans: Integers, token_ids: Integers) -> Integers:
 
 
 def unpack_inputs(packed: Tensor, span_count: int) -> Inputs:
-    spans, by_row = packed[: 3 * span_count], packed[3 * span_count :]
-    return Inputs(spans.view(-1, 3), *by_row.view(len(Inputs._fields) - 1, -1))
+    columns = len(Inputs._fields) - 1
+    rows = (packed.shape[0] - 3 * span_count) // columns
+    spans, *by_row = packed.split_with_sizes([3 * span_count] + [rows] * columns)
+    return Inputs(spans.view(-1, 3), *by_row)

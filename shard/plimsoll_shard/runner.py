@@ -1,6 +1,7 @@
 """Carries out one step plan. Warmup's steps and the router's take this same path."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, zip_longest
 
 import numpy as np
 import torch
@@ -86,9 +87,7 @@ class Runner:
         prompt_scores = [self._score_prompt(residual, scoring) for scoring in plan.prompt_scorings]
         tokens, scores = None, list[ScoredRows]()
         if plan.sampling_spans:
-            tokens = self._transfer.download(
-                self._sample(residual, plan, spans, iter(masks), scores)
-            )
+            tokens = self._transfer.download(self._sample(residual, plan, iter(masks), scores))
         number, wait = plan.number, self._transfer.end_step()
 
         def outcome() -> pb.StepResult:
@@ -124,7 +123,8 @@ class Runner:
 
     def _forward(self, packed: Tensor, span_count: int, crowds_experts: bool = False) -> Tensor:
         spans, token_ids, slots, positions, indexes, offsets = unpack_inputs(packed, span_count)
-        token_ids = torch.where(token_ids == NO_TOKEN, self._last_tokens[slots], token_ids)
+        last_tokens = self._last_tokens.index_select(0, slots)
+        token_ids = torch.where(token_ids == NO_TOKEN, last_tokens, token_ids)
         self.pool.token_ids[self._block_tables[slots, indexes], offsets] = token_ids
         rotation = self._model.rotary(positions)
         batch = Batch(spans, self._block_tables, positions, rotation, crowds_experts)
@@ -142,33 +142,21 @@ class Runner:
         return scores
 
     def _sample(
-        self,
-        residual: Tensor,
-        plan: pb.StepPlan,
-        spans: Integers,
-        masks: Iterator[bytes],
-        scores: list[ScoredRows],
+        self, residual: Tensor, plan: pb.StepPlan, masks: Iterator[bytes], scores: list[ScoredRows]
     ) -> Tensor:
-        sampling = plan.sampling_spans[:]
-        slots, starts, lengths = spans[sampling].T
-        rows, lengths = spans[:, 2].cumsum()[sampling] - 1, starts + lengths
-        if plan.drafts:
-            counts = _integers(plan.drafts) + 1
-            to_go = counts.cumsum().repeat(counts) - 1 - np.arange(counts.sum())
-            slots, rows, lengths = (column.repeat(counts) for column in (slots, rows, lengths))
-            rows, lengths = rows - to_go, lengths - to_go
-        device_slots, device_rows = self._upload(np.stack((slots, rows)))
+        rows, slots, lengths = zip(*_sampled_rows(plan), strict=True)
+        if rows[-1] >= len(rows):  # in a decode step, they are all the rows there are
+            residual = residual.index_select(0, self._upload(np.array(rows)))
         tokens = self._last_tokens.new_empty(len(rows))
         for first in range(0, len(rows), LOGIT_ROWS):
-            part = slice(first, first + LOGIT_ROWS)
-            logits = self._project(residual[device_rows[part]])
+            part = slice(first, min(first + LOGIT_ROWS, len(rows)))
+            logits = self._project(residual[part])
             if self._group.rank == 0:
-                options = map(self._options.__getitem__, slots[part].tolist())
-                owners = list(map(Row, options, lengths[part].tolist()))
+                owners = list(map(Row, map(self._options.__getitem__, slots[part]), lengths[part]))
                 scores += self._sampler.sample(logits, owners, masks, tokens[part], first)
         self._group.broadcast(tokens)
         # A sequence whose logits failed may have a step in flight, which needs some token.
-        self._last_tokens[device_slots] = tokens.clamp(min=0)
+        self._last_tokens.index_copy_(0, self._upload(np.array(slots)), tokens.clamp(min=0))
         return tokens
 
     def _read_pasts(self, slots: Tensor, length: int) -> Tensor:
@@ -180,6 +168,18 @@ class Runner:
         logits = self._logits[: len(residual)]
         self._model.logits(residual, logits)
         return logits
+
+
+def _sampled_rows(plan: pb.StepPlan) -> list[tuple[int, int, int]]:
+    """Of each row that is sampled: its index, its slot, and the count of tokens up to it."""
+    spans = plan.spans[:]
+    slots, starts, lengths = spans[0::3], spans[1::3], spans[2::3]
+    ends = list(accumulate(lengths))
+    return [
+        (ends[span] - 1 - back, slots[span], starts[span] + lengths[span] - back)
+        for span, drafts in zip_longest(plan.sampling_spans[:], plan.drafts[:], fillvalue=0)
+        for back in range(drafts, -1, -1)
+    ]
 
 
 def _integers(values: Sequence[int]) -> Integers:

@@ -4,7 +4,7 @@ import logging
 import time
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_proto.errors import StartError, describe
+from plimsoll_proto.errors import EchoError, StartError, describe
 from plimsoll_proto.sizes import format_size
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.device import Device
@@ -64,6 +64,8 @@ class Shard:
             return pb.WarmupReply(capacity=warmup.run())
         except GroupRestartError as restart:
             return pb.WarmupReply(restart=pb.Restart(max_blocks=restart.max_blocks))
+        except EchoError:
+            raise
         except StartError as error:
             return pb.WarmupReply(failure=str(error))
         except Exception as error:
