@@ -27,6 +27,6 @@ class Workspace:
 
     def reserve(self, size: int) -> None:
         if size > len(self._bytes):
-            self._bytes.set_()  # so that the old and the new are never both held
+            del self._bytes  # so that the old and the new are never both held
             self._bytes = torch.zeros(size, dtype=torch.uint8)
             self.address = self._bytes.data_ptr()
