@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from plimsoll_proto.sizes import MIB
 from tests.support.checkpoints import (
     CHAT_TEMPLATE,
+    GPT2,
     VOCAB_SIZE,
     edit_json,
     edit_tensors,
@@ -30,8 +31,6 @@ from tests.support.server import (
     tokens_and_logprobs,
 )
 from tests.support.traffic import MemoryWatch, every_option
-
-GPT2 = "openai-community/gpt2"
 
 
 def plan(model, **flags):

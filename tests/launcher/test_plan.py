@@ -22,9 +22,8 @@ PARAMETERS = 70_553_706_496
 
 @pytest.fixture
 def plan(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_70B))
-
-    def run(flags):
+    def run(flags, **changes):
+        (tmp_path / "config.json").write_text(json.dumps(LLAMA_3_70B | changes))
         command = [COMMAND, "plan", "--model-id", tmp_path, *flags.split()]
         return subprocess.run(command, env=clean_environment(), capture_output=True, text=True)
 
@@ -54,6 +53,32 @@ def test_a_model_that_does_not_fit_is_drawn_with_the_shards_it_needs(plan):
 def test_more_shards_do_not_help_on_a_cpu(plan):
     answer = json.loads(plan("--memory-limit 64GiB --json").stdout)
     assert (answer["fits"], answer["fewest_shards"], answer["note"]) == (False, None, None)
+
+
+MIXTRAL_8X7B = {
+    "model_type": "mixtral",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_local_experts": 8,
+    "vocab_size": 32000,
+}
+VOCABULARY = 2 * 128256 * 8192
+GPTQ = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128}}
+
+
+@pytest.mark.parametrize(
+    ("flags", "changes", "weights"),
+    [
+        ("", MIXTRAL_8X7B, 2 * 46_702_792_704),
+        ("--quantize eetq", {}, PARAMETERS + VOCABULARY),
+        ("", GPTQ, (PARAMETERS - VOCABULARY) * (0.5 + 5 / 128) + 2 * VOCABULARY),
+    ],
+)
+def test_experts_and_quantized_weights_are_counted(plan, flags, changes, weights):
+    answer = json.loads(plan(f"--memory-limit 256GiB --json {flags}", **changes).stdout)
+    assert answer["memory"]["weights"] == pytest.approx(weights, rel=1e-3)
 
 
 def test_a_gpu_needs_its_memory_given(plan):

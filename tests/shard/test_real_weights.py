@@ -1,7 +1,6 @@
 """What quantizing costs a real model in quality, and what loading it costs in memory."""
 
 import math
-import multiprocessing
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -11,6 +10,7 @@ from transformers import AutoTokenizer
 
 from plimsoll_proto.sizes import MIB
 from plimsoll_shard.models.architecture import ModelOptions, read_architecture
+from tests.support.checkpoints import GPT2
 from tests.support.local_shard import shard_config, work
 from tests.support.quantized import save_quantized
 from tests.support.ranks import measure_loading, run_on_ranks
@@ -49,8 +49,7 @@ def test_loading_takes_the_weights_and_at_most_the_largest_tensor_more(folder, t
         folder = save_quantized(folder, tmp_path / form, form, group_size=64)
     model = read_architecture(folder, INT8 if form == "int8" else None)
     config = shard_config(folder, dtype="bfloat16", architecture=model)
-    with multiprocessing.get_context("forkserver").Pool(1) as pool:
-        kept, peak = pool.apply(measure_loading, [config])
+    kept, peak = measure_loading(config)
     embedding = 2 * model.vocab_size * model.hidden_size
     layers = 361_821_120 - embedding // 2
     weights = embedding + layers * {"bfloat16": 2, "int8": 1}.get(form, 0.5 + 5 / 64)
@@ -59,3 +58,12 @@ def test_loading_takes_the_weights_and_at_most_the_largest_tensor_more(folder, t
     )
     assert kept == pytest.approx(weights, rel=0.1)
     assert peak <= weights + embedding
+
+
+def test_transformers_loads_a_model_without_a_second_copy():
+    folder = snapshot_download(GPT2, allow_patterns=["config.json", "model.safetensors"])
+    kept, peak = measure_loading(shard_config(folder))
+    print(f"gpt2: {kept / MIB:.0f} MiB kept, {peak / MIB:.0f} peak")
+    weights, embedding = 4 * 124_439_808, 4 * 50257 * 768
+    assert kept == pytest.approx(weights, rel=0.1)
+    assert peak <= 1.1 * weights + embedding

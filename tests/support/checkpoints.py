@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
 VOCAB_SIZE = 500
 END_TOKEN = 2
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]

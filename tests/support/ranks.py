@@ -14,7 +14,7 @@ from plimsoll_router.scheduling.scheduler import Scheduler
 from plimsoll_shard.device import open_device
 from plimsoll_shard.group import Group
 from plimsoll_shard.models.architecture import read_architecture
-from plimsoll_shard.models.loading import load_model
+from plimsoll_shard.models.loading import import_runtime, load_model
 from plimsoll_shard.shard import Shard
 from tests.support.local_shard import shard_config, work
 from tests.support.oracle import TOLERANCE, random_prompt
@@ -75,7 +75,13 @@ def run_on_ranks(folder, works, shards=1, options=None, changes=None, **settings
 
 
 def measure_loading(config):
-    """The memory that a model keeps, and the most that loading it takes. For a fresh process."""
+    """The memory that a model keeps, and the most that loading it takes."""
+    with _FORKS.Pool(1) as pool:
+        return pool.apply(_measure_loading, [config])
+
+
+def _measure_loading(config):
+    import_runtime(config.architecture)
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 262144)  # as the launcher sets it
     device, group = open_device(config), Group(torch.device("cpu"))
     backend, memory = device.create_backend(group), device.memory
