@@ -39,6 +39,9 @@ log = logging.getLogger(__name__)
 _LAST_WORDS_SECONDS = 1
 _FLUSH_SECONDS = 1
 _POLL_SECONDS = 0.02
+# libuv accepts one connection from a socket in each turn of the loop, and a probe may be behind
+# hundreds. So it is given this many copies of the socket.
+_ACCEPTS_A_TURN = 32
 # Python's own 5 ms is as long as a GPU's step, and each turn of the loop may wait for a thread.
 _THREAD_SWITCH_SECONDS = 0.0005
 
@@ -87,7 +90,8 @@ class _Router:
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, interrupt.set)
         listener = listen(config.host, config.port, "--port")
         await self._grpc.start()
-        http = asyncio.create_task(self._http.serve([listener]))
+        copies = [listener.dup() for _ in range(_ACCEPTS_A_TURN - 1)]
+        http = asyncio.create_task(self._http.serve([listener, *copies]))
         self._launcher.send(Listening(f"http://{host_and_port(*listener.getsockname()[:2])}"))
 
         model = asyncio.create_task(self._run_model())

@@ -3,8 +3,11 @@ import threading
 import weakref
 from types import SimpleNamespace
 
+import httpx
+
 from plimsoll_launcher.reading import read_settings
-from plimsoll_router.service import Service
+from plimsoll_router.api.app import create_app
+from plimsoll_router.service import Phase, Service
 
 
 def test_a_call_cancelled_while_it_waits_for_a_thread_lets_go_of_its_body():
@@ -26,3 +29,16 @@ def test_a_call_cancelled_while_it_waits_for_a_thread_lets_go_of_its_body():
         await busy
 
     asyncio.run(run())
+
+
+def test_liveness_fails_only_once_the_model_has():
+    caps = read_settings({}, {}).settings.caps
+    service = Service(SimpleNamespace(caps=caps, allowed_origins=[], api_key="Sesame"))
+
+    async def passes(path, phase):
+        service.phase = phase
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(create_app(service))) as client:
+            return (await client.get(f"http://router{path}")).status_code == 200
+
+    assert [p for p in Phase if not asyncio.run(passes("/health/live", p))] == [Phase.FAILED]
+    assert [p for p in Phase if asyncio.run(passes("/health", p))] == [Phase.READY]

@@ -135,19 +135,23 @@ def test_256_streams_from_a_shard_that_answers_in_5_ms(paced):
 
 def test_a_scrape_every_50_ms(paced):
     server, cpu_seconds = paced[0], cpu_clock(paced[0])
-    costs = {"after a call, which changes most histograms": [], "after another scrape": []}
+    paths = {
+        "a scrape after a call, which changes most histograms": "/metrics",
+        "a scrape after another": "/metrics",
+        "for comparison, a probe": "/health",
+    }
+    costs = {what: [] for what in paths}
     for _ in range(50):
         server.post("/v1/completions", **greedy("The line", 2, seed=CALLS))
-        time.sleep(0.01)
-        for each in costs.values():
+        time.sleep(0.05)
+        for what, path in paths.items():
             before = cpu_seconds()
-            assert server.http.get("/metrics").text.count("_bucket{") > 1500
-            time.sleep(0.05)
-            each.append(1000 * (cpu_seconds() - before))
-    for when, each in costs.items():
-        print(
-            f"\na scrape {when}: {np.median(each):.2f} ms of processor time, least {min(each):.2f}"
-        )
+            assert server.http.get(path).status_code == 200
+            time.sleep(0.002)
+            costs[what].append(1000 * (cpu_seconds() - before))
+            time.sleep(0.048)
+    for what, each in costs.items():
+        print(f"\n{what}: {np.median(each):.2f} ms of processor time, least {min(each):.2f}")
 
 
 def test_probes_while_streams_run_and_long_replies_overload_the_router(paced):
