@@ -4,7 +4,7 @@ import logging
 import re
 import runpy
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,7 +22,7 @@ from plimsoll_shard.models.partition import share
 log = logging.getLogger(__name__)
 
 _BFLOAT16_CAPABILITY = 8.0
-_DEVICE_LIST = re.compile(r"((\d[\d:]*|GPU-[^,]+|MIG-[^,]+)(,|$))+")
+_DEVICE_LIST = re.compile(r"((\d+|GPU-[^,]+|MIG-[^,]+)(,|$))+")
 # NCCL's buffers between two GPUs that cannot reach each other's memory take about this much.
 _LEAST_SHARED_MEMORY_PER_GPU = 16 * MIB
 
@@ -102,7 +102,8 @@ class Placement:
         return limit
 
 
-def place(settings: Settings, environment: Mapping[str, str]) -> Placement:
+def place(settings: Settings, environment: MutableMapping[str, str]) -> Placement:
+    """`environment` is this process's own, which may be narrowed to the GPUs that it was given."""
     gpus, nodes = _usable_gpus(settings, environment), settings.num_nodes
     if "num_shard" in settings.model_fields_set:
         shard_count = settings.num_shard
@@ -128,7 +129,7 @@ def place(settings: Settings, environment: Mapping[str, str]) -> Placement:
     return Placement(settings, shard_count, ranks, gpus)
 
 
-def _usable_gpus(settings: Settings, environment: Mapping[str, str]) -> list[Gpu]:
+def _usable_gpus(settings: Settings, environment: MutableMapping[str, str]) -> list[Gpu]:
     if settings.device == "cpu":
         return []
     try:
@@ -147,9 +148,11 @@ def _usable_gpus(settings: Settings, environment: Mapping[str, str]) -> list[Gpu
         problem = f"--kernels is {settings.kernels}, which the {gpus[0].name} does not run"
         return _do_without(settings, problem)
     # The container's runtime applies this one, but a privileged container sees every card.
-    granted = environment.get("NVIDIA_VISIBLE_DEVICES", "")
-    if chosen is None and _DEVICE_LIST.fullmatch(granted):
-        return gpus[: len(granted.strip(",").split(","))]
+    granted = environment.get("NVIDIA_VISIBLE_DEVICES", "").strip(",")
+    if chosen is None and _DEVICE_LIST.fullmatch(granted) and len(gpus) > len(granted.split(",")):
+        # The runtime numbers the cards in that order, and CUDA by their speed.
+        environment.update(CUDA_VISIBLE_DEVICES=granted, CUDA_DEVICE_ORDER="PCI_BUS_ID")
+        return _usable_gpus(settings, environment)
     return gpus
 
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from plimsoll_launcher.watchdog import Vitals
 from plimsoll_proto.control import Failed, Ping, Pulse, spawn_child
 from plimsoll_proto.errors import StartError, describe
+from plimsoll_proto.host import processor_time
 from plimsoll_proto.logs import LogConfig
 
 log = logging.getLogger(__name__)
@@ -59,6 +60,7 @@ class Child:
         self._pulse = Pulse()
         self._silent_beats: int | None = None  # None when no ping is unanswered
         self._patience = 0.0
+        self._processor_time = self._idle_beats = 0
         self._reader = asyncio.create_task(self._read())
 
     def send(self, message: Any) -> None:
@@ -79,6 +81,12 @@ class Child:
         else:
             self._silent_beats += 1
         return Vitals(self._pulse, self._silent_beats)
+
+    def count_idle_beats(self) -> int:
+        """Called once a beat, for one that answers no pings. However slow its work, it runs."""
+        before, self._processor_time = self._processor_time, processor_time(self.process.pid)
+        self._idle_beats = self._idle_beats + 1 if self._processor_time == before else 0
+        return self._idle_beats
 
     def kill(self) -> None:
         self._reader.cancel()

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -31,6 +32,15 @@ def read_figures(path: Path) -> dict[str, int]:
 
 def process_memory(pid: int | str = "self") -> dict[str, int]:
     return read_figures(Path(f"/proc/{pid}/status"))
+
+
+def processor_time(pid: int) -> int:
+    """Nanoseconds that all its threads have run, or 0 once it is gone. /proc has only ticks."""
+    clock = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0:
+            return time.clock_gettime_ns(clock.value)
+    return 0
 
 
 def trim_heap() -> None:

@@ -5,6 +5,7 @@ import re
 import signal
 import socket
 import subprocess
+import sys
 
 import httpx
 import pytest
@@ -40,6 +41,24 @@ def test_it_listens_before_the_model_is_ready_and_can_be_stopped_then(tiny_model
     assert httpx.post(f"{url}/v1/completions", json=ENDLESS).status_code == 503
     server.close()
     assert (server.process.returncode, server.survivors()) == (0, [])
+
+
+def test_a_containers_first_process_obeys_an_early_sigterm():
+    as_first = "unshare", "--user", "--pid", "--fork"
+    if subprocess.run([*as_first, "true"]).returncode:
+        pytest.skip("this machine allows no namespaces")
+    program = "import signal, plimsoll_launcher; signal.raise_signal(signal.SIGTERM); exit(3)"
+    assert subprocess.run([*as_first, sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "module"), [("router", "plimsoll_router"), ("download", "plimsoll_launcher.fetch")]
+)
+def test_a_process_that_stops_before_the_shards_start_is_named(tiny_model, name, module):
+    server = Server(tiny_model, startup_timeout=2, **SMALL)
+    wait_until(lambda: server.children(module))[0].suspend()
+    assert f"The {name} process is stuck: silent for 2 s (--startup-timeout)" in server.failure()
+    assert server.survivors() == []
 
 
 def test_sigterm_lets_a_running_stream_finish(tiny_model):
@@ -82,6 +101,16 @@ def test_variables_configure_it_and_the_printed_command_works(tiny_model):
         assert re.match(
             r'data: \{"index":1,', subprocess.check_output(command, shell=True, text=True)
         )
+
+
+def test_one_shard_leaves_the_master_port_to_others(tiny_model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        server = Server(tiny_model, master_port=taken.getsockname()[1], **SMALL)
+        try:
+            wait_until(lambda: "in use" in server.log or server.children("plimsoll_shard"))
+            assert "in use" not in server.log
+        finally:
+            server.close()
 
 
 def test_a_port_that_is_taken(tiny_model):

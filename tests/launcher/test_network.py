@@ -1,7 +1,10 @@
+import asyncio
 import socket
 
 import psutil
+import pytest
 
+from plimsoll_launcher.nodes import link as links
 from plimsoll_launcher.nodes.network import interface_of, meeting_host
 
 
@@ -20,3 +23,27 @@ def test_a_leader_on_loopback_listens_only_there():
         "::1",
     ]
     assert meeting_host("leader-0.group.default") in ("::", "0.0.0.0")
+
+
+@pytest.mark.parametrize(
+    ("startup_timeout", "is_serving", "seconds"),
+    [(3600, False, 60), (30, False, 15), (30, True, 4)],
+)
+def test_a_node_may_be_silent_for_longer_while_it_starts(
+    monkeypatch, startup_timeout, is_serving, seconds
+):
+    beats, plain_timeout = [], asyncio.timeout
+    monkeypatch.setattr(asyncio, "timeout", lambda beat: beats.append(beat) or plain_timeout(0))
+
+    async def hear_nothing(address):
+        link = links.Link(*await asyncio.open_connection(*address))
+        link.begin_starting(startup_timeout)
+        if is_serving:
+            link.begin_serving()
+        with pytest.raises(links.LinkLostError, match=f"silent for {seconds} s"):
+            await link.receive()
+        link.close()
+
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        asyncio.run(hear_nothing(silent.getsockname()))
+    assert sum(beats) == seconds

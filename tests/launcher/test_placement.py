@@ -40,6 +40,8 @@ def place(monkeypatch, caplog):
         def visible_gpus():
             if isinstance(gpus, Exception):
                 raise gpus
+            if chosen := environment.get("CUDA_VISIBLE_DEVICES"):
+                return [gpus[int(name.removeprefix("GPU-"))] for name in chosen.split(",")]
             return gpus
 
         monkeypatch.setattr(placement, "visible_gpus", visible_gpus)
@@ -89,7 +91,7 @@ def test_the_build_of_torch_is_read_rightly():
         (2, {"SHARDED": "false", "NUM_SHARD": "2"}, "2-nvidia-l4", [0, 1]),
         (2, {"NUM_SHARD": "1"}, "1-nvidia-l4", [0]),
         (2, TWO_NODES, "4-nvidia-l4", [2, 3]),
-        (3, {"NVIDIA_VISIBLE_DEVICES": "GPU-a1,GPU-b2"}, "2-nvidia-l4", [0, 1]),
+        (3, {"NVIDIA_VISIBLE_DEVICES": "GPU-1,GPU-2"}, "2-nvidia-l4", [0, 1]),
         (2, {"NVIDIA_VISIBLE_DEVICES": "0", "CUDA_VISIBLE_DEVICES": "0,1"}, "2-nvidia-l4", [0, 1]),
         (2, {"NVIDIA_VISIBLE_DEVICES": "all"}, "2-nvidia-l4", [0, 1]),
         (2, {"NVIDIA_VISIBLE_DEVICES": "void"}, "2-nvidia-l4", [0, 1]),
@@ -128,6 +130,13 @@ def test_an_unusable_gpu_is_a_warning_unless_asked_for(place, caplog, gpus, opti
     assert f"Serving on the CPU, because {problem}" in caplog.text
     with pytest.raises(StartError, match=f"--device is cuda, but {problem}"):
         place(gpus, DEVICE="cuda", **options)
+
+
+@pytest.mark.parametrize("granted", ["2", "GPU-2"])
+def test_a_privileged_container_takes_the_card_that_it_was_given(place, granted):
+    assert place([T4, T4, L4], NVIDIA_VISIBLE_DEVICES=granted).gpus == [L4]
+    # In any other, that card is the only one, and has the number 0.
+    assert place([L4], NVIDIA_VISIBLE_DEVICES=granted).gpus == [L4]
 
 
 def test_small_shared_memory_matters_only_where_nccl_uses_it(place, caplog):

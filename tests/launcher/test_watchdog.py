@@ -10,14 +10,14 @@ from plimsoll_proto.errors import StartError
 BUSY, IDLE = Pulse(is_waiting=True), Pulse()
 
 
-def verdict(shards_at, router=BUSY, silent=None, beats=200):
+def verdict(shards_at, router=BUSY, silent=None, is_serving=True):
     """The seconds until the watchdog speaks, and what it says. `silent` never answers again."""
     watchdog = Watchdog(startup_timeout=50)
-    if router:
+    if is_serving:
         watchdog.begin_serving(step_timeout=10)
-    for beat in range(beats):
+    for beat in range(200):
         shards = {r: Vitals(p, beat * (r == silent)) for r, p in enumerate(shards_at(beat))}
-        routers = router and Vitals(router, beat * (silent == "router"))
+        routers = Vitals(router, beat * (silent == "router"))
         if problem := watchdog.look(shards, routers):
             return beat * BEAT_SECONDS, problem
     return None
@@ -51,9 +51,15 @@ def test_idle_slow_and_masked_steps_are_not_hangs():
 
 
 def test_a_start_gets_longer_and_a_download_has_no_limit():
-    seconds, problem = verdict(lambda _: [Pulse(5), Pulse(4)], router=None)
+    seconds, problem = verdict(lambda _: [Pulse(5), Pulse(4)], is_serving=False)
     assert (seconds, "shard 1" in problem, "--startup-timeout" in problem) == (50, True, True)
-    assert verdict(lambda _: [], router=None) is None
+    assert verdict(lambda _: [], is_serving=False) is None
+
+
+@pytest.mark.parametrize("shards", [[], [Pulse(5), Pulse(4)]])
+def test_a_router_that_stops_during_the_start_is_blamed(shards):
+    _, problem = verdict(lambda _: shards, silent="router", is_serving=False)
+    assert problem == "The router process is stuck: silent for 50 s (--startup-timeout)."
 
 
 def test_the_first_cause_is_not_the_first_failure_heard():

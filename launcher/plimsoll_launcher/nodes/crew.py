@@ -16,6 +16,7 @@ from plimsoll_launcher.nodes.messages import (
     Launch,
     Message,
     Report,
+    Serving,
     Signalled,
     Trouble,
 )
@@ -81,7 +82,7 @@ class Crew:
             facts.require_same(ours, (await worker.inbox.get()).facts, index)
 
     def launch(self, rendezvous_port: int) -> None:
-        self.tell(Launch(self._attempt, rendezvous_port))
+        self._tell(Launch(self._attempt, rendezvous_port))
 
     async def shard_addresses(self) -> list[str]:
         loaded = [await self._workers[index].inbox.get() for index in sorted(self._workers)]
@@ -94,18 +95,23 @@ class Crew:
             worker.shards = {}
 
     def ping_shards(self, patience: float) -> dict[int, Vitals]:
-        self.tell(Ping(patience))
+        self._tell(Ping(patience))
         return {rank: each for w in self._workers.values() for rank, each in w.shards.items()}
 
-    def tell(self, message: Message) -> None:
+    def begin_serving(self) -> None:
+        self._tell(Serving())
         for worker in self._workers.values():
-            worker.link.send(message)
+            worker.link.begin_serving()
 
     async def disband(self, failure: str | None) -> None:
         """Wait until each has hung up: closing first could throw the message away."""
-        self.tell(End(failure))
+        self._tell(End(failure))
         for worker in list(self._workers.values()):
             await worker.has_left.wait()
+
+    def _tell(self, message: Message) -> None:
+        for worker in self._workers.values():
+            worker.link.send(message)
 
     async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(reader, writer)
@@ -127,6 +133,7 @@ class Crew:
             link.send(End(str(error)))
             raise
         log.info(f"Node {index} has joined from {link.other_host}")
+        link.begin_starting(self._settings.startup_timeout)
         self._workers[index] = worker
         if len(self._workers) + 1 == self._settings.num_nodes:
             self._is_complete.set()

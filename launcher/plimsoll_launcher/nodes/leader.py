@@ -13,12 +13,11 @@ from plimsoll_launcher.causes import Causes
 from plimsoll_launcher.nodes import network
 from plimsoll_launcher.nodes.crew import Crew
 from plimsoll_launcher.nodes.machine import Machine
-from plimsoll_launcher.nodes.messages import Serving
 from plimsoll_launcher.placement import Placement
 from plimsoll_launcher.router_config import model_config, router_config
 from plimsoll_launcher.supervisor import Supervisor, first_of
-from plimsoll_launcher.watchdog import Watchdog
-from plimsoll_proto.control import BEAT_SECONDS, Failed, Listening, Ready
+from plimsoll_launcher.watchdog import Vitals, Watchdog
+from plimsoll_proto.control import BEAT_SECONDS, Failed, Listening, Pulse, Ready
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.links import ShardLinks, host_and_port
 from plimsoll_router.listening import listen
@@ -85,7 +84,7 @@ class Leader:
                 self._watchdog.begin_serving(self._step_timeout(time.monotonic() - warmup_began))
                 self._is_ready = True
                 self._look()  # so that the shards know the new timeout
-                crew.tell(Serving())
+                crew.begin_serving()
                 self._announce(url, message)
                 return
             crew.disown_shards()
@@ -93,7 +92,7 @@ class Leader:
 
     def _start_shards(self, config: ShardConfig, attempt: int) -> None:
         settings, host = self._settings, self._crew.own_host
-        if not (settings.master_addr or settings.master_port):
+        if config.shard_count == 1 or not (settings.master_addr or settings.master_port):
             config = replace(config, rendezvous=f"file://{self._private_folder}/meeting-{attempt}")
             self._machine.start_shards(config, attempt, host)
             return
@@ -121,7 +120,10 @@ class Leader:
     def _look(self) -> None:
         patience = self._watchdog.patience
         shards = self._machine.ping_shards(patience) | self._crew.ping_shards(patience)
-        router = self._router.ping(patience) if self._is_ready else None
+        if self._is_ready:
+            router = self._router.ping(patience)
+        else:  # it answers no pings yet, and is always waiting for the shards
+            router = Vitals(Pulse(is_waiting=True), self._router.count_idle_beats())
         if problem := self._watchdog.look(shards, router):
             self._causes.add("launcher", Failed(problem))
 

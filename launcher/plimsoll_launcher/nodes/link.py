@@ -8,6 +8,7 @@ import contextlib
 import hmac
 import ipaddress
 import secrets
+from itertools import count
 from typing import TypeVar
 
 from plimsoll_launcher.nodes.messages import (
@@ -26,6 +27,8 @@ T = TypeVar("T")
 
 # A machine that loses power closes no connections, so silence is all there is to notice.
 _SILENT_SECONDS = 4
+# No request waits on a start, and its downloads and loading crowd the network, disk and memory.
+_SILENT_SECONDS_AT_START = 60
 
 
 class LinkLostError(Exception):
@@ -37,14 +40,23 @@ class Link:
         self._reader, self._writer = reader, writer
         self.own_host = _host(writer, "sockname")
         self.other_host = _host(writer, "peername")
+        self._patience: float = _SILENT_SECONDS
+
+    def begin_starting(self, startup_timeout: float) -> None:
+        # Before the watchdog, which would blame the shards that it no longer hears of.
+        self._patience = max(_SILENT_SECONDS, min(_SILENT_SECONDS_AT_START, startup_timeout / 2))
+
+    def begin_serving(self) -> None:
+        self._patience = _SILENT_SECONDS
 
     def send(self, message: Message) -> None:
         if not self._writer.is_closing():
             self._writer.write(encode(message))
 
     async def receive(self) -> Message:
+        beats = count()
         try:
-            for _ in range(round(_SILENT_SECONDS / BEAT_SECONDS)):
+            while next(beats) * BEAT_SECONDS < self._patience:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(BEAT_SECONDS):
                         return decode(await self._reader.readuntil())
@@ -54,7 +66,7 @@ class Link:
             raise LinkLostError("closed its connection without a word") from None
         except (ValueError, asyncio.LimitOverrunError):
             raise LinkLostError("sent what no Plimsoll launcher would") from None
-        raise LinkLostError(f"has been silent for {_SILENT_SECONDS} s")
+        raise LinkLostError(f"has been silent for {self._patience:g} s")
 
     def close(self) -> None:
         self._writer.close()

@@ -12,7 +12,8 @@ from plimsoll_launcher.nodes.messages import Facts
 from plimsoll_launcher.placement import Placement
 from plimsoll_launcher.supervisor import Child, Supervisor
 from plimsoll_launcher.watchdog import Vitals
-from plimsoll_proto.control import Listening
+from plimsoll_proto.control import BEAT_SECONDS, Listening
+from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit, process_memory
 from plimsoll_router.config import TextConfig
 from plimsoll_shard.config import ShardConfig
@@ -40,6 +41,7 @@ class Machine:
         config = FetchConfig.of(settings, self._private_folder)
         fetcher = self._supervisor.spawn("download", "plimsoll_launcher.fetch", config, {})
         fetcher.may_exit = True
+        self._supervisor.start(self._watch_download(fetcher))
         described = await fetcher.receive(Described)
         model = described.architecture
         demand, dtype = sizing.resolve_demand(settings, model), placement.choose_dtype(model)
@@ -106,6 +108,16 @@ class Machine:
 
     def ping_shards(self, patience: float) -> dict[int, Vitals]:
         return {rank: shard.ping(patience) for rank, shard in self._shards.items()}
+
+    async def _watch_download(self, fetcher: Child) -> None:
+        """It may take as long as it needs, so long as it runs at all."""
+        patience = self._settings.startup_timeout
+        while fetcher.process.poll() is None:
+            if fetcher.count_idle_beats() * BEAT_SECONDS >= patience:
+                raise StartError(
+                    f"The download process is stuck: silent for {patience:g} s (--startup-timeout)."
+                )
+            await asyncio.sleep(BEAT_SECONDS)
 
     def _host_limit(self, others: tuple[Child, ...]) -> MemoryLimit:
         pids = os.getpid(), *(child.process.pid for child in others)

@@ -66,6 +66,7 @@ class Worker:
         url = await self._answer_probes()
         log.info(f"Listening on {url}, for probes alone: node 0 takes the requests.")
         link, session = await self._join()
+        link.begin_starting(self._settings.startup_timeout)
         self._link = link
         self._supervisor.start(self._run_shards(link, session))
         try:
@@ -76,6 +77,7 @@ class Worker:
                     case Launch():
                         self._launches.put_nowait(message)
                     case Serving():
+                        link.begin_serving()
                         self._is_serving = True
                         log.info(f"Ready after {time.monotonic() - self._began:.1f} s on {url}")
                     case End(None):
