@@ -50,6 +50,21 @@ tests:
         exp_samples:
           - {labels: '{alertname="PlimsollPodRestarting", job="plimsoll", pod="a"}', value: 1}
 
+  - name: a group that is made again and again
+    interval: 1m
+    input_series:
+      - {series: 'up{job="plimsoll", pod="a"}', values: 1x20}
+      - {series: 'plimsoll_ready{job="plimsoll", pod="a", instance="1"}', values: 0 1 stale}
+      - {series: 'plimsoll_ready{job="plimsoll", pod="a", instance="2"}', values: _x2 0 1 stale}
+      - {series: 'plimsoll_ready{job="plimsoll", pod="a", instance="3"}', values: _x4 0 1 stale}
+      - {series: 'plimsoll_ready{job="plimsoll", pod="a", instance="4"}', values: _x8 0 1x10}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 8m, exp_samples: []}
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="PlimsollPodRestarting", job="plimsoll", pod="a"}', value: 1}
+
   - name: failures
     interval: 1m
     input_series:

@@ -126,7 +126,11 @@ def prometheus(objects, tiny_model, tmp_path_factory):
         }
         (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
         (folder / "rules.yaml").write_text(yaml.safe_dump(only(objects, "PrometheusRule")["spec"]))
-        options = "--config.file=prometheus.yml", f"--web.listen-address={address}"
+        options = (
+            "--config.file=prometheus.yml",
+            f"--web.listen-address={address}",
+            "--storage.tsdb.path=data",  # Debian's default is the system's, with earlier runs in it
+        )
         stack.enter_context(daemon("prometheus", folder, f"http://{address}/-/ready", *options))
         prometheus = Prometheus(f"http://{address}")
         pod.wait_until_started()

@@ -24,8 +24,11 @@ groups:
           summary: A pod has not been ready for half an hour.
           description: Its log says whether it is loading the model, waiting for its group, or failing.
 
+      # A group's pod is made again under its old name. Its new address starts a new series.
       - alert: PlimsollPodRestarting
-        expr: sum by (namespace, job, pod) (resets(plimsoll_ready{job=~".*plimsoll.*"}[1h])) >= 3
+        expr: >-
+          sum by (namespace, job, pod) (resets(plimsoll_ready{job=~".*plimsoll.*"}[1h])) >= 3
+          or sum by (namespace, job, pod) (max_over_time(plimsoll_ready{job=~".*plimsoll.*"}[1h])) > 3
         labels: {severity: warning}
         annotations:
           summary: A pod has stopped serving three times in an hour.
