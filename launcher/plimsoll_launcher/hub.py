@@ -1,8 +1,11 @@
 """Finding a model's files: in a folder, in the cache, or on the Hugging Face Hub."""
 
+import glob
 import logging
 import os
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -63,9 +66,9 @@ class Source:
 
         if not (self.is_local or any(map(has, layouts(folder, allows_pickles)))):
             log.info(f"Downloading the weights of {self.model_id}")
-            began = time.monotonic()
-            for names in layouts(folder, allows_pickles):
-                replace(self, revision=folder.name)._locate(names)
+            began, commit = time.monotonic(), replace(self, revision=folder.name)
+            for names in layouts(folder, allows_pickles, commit._list_files):
+                commit._locate([glob.escape(name) for name in names])
                 if has(names):
                     log.info(f"Downloaded in {time.monotonic() - began:.0f} s")
                     break
@@ -93,18 +96,38 @@ class Source:
             return Path(model_id).expanduser().absolute()
 
         # This takes a while to import, and is not needed for a folder.
-        from huggingface_hub import errors, snapshot_download
+        from huggingface_hub import snapshot_download
+
+        with self._asking_the_hub():
+            try:
+                return Path(
+                    snapshot_download(
+                        model_id,
+                        revision=self.revision,
+                        cache_dir=self.cache,
+                        token=self.token,
+                        allow_patterns=files,
+                    )
+                )
+            except Exception as error:
+                # Offline, a cache that another program filled may lack files that are never read.
+                if may_be_partial and (cached := getattr(error, "snapshot_path", None)):
+                    return Path(cached)
+                raise
+
+    def _list_files(self) -> list[str]:
+        from huggingface_hub import HfApi
+
+        with self._asking_the_hub():
+            return HfApi(token=self.token).list_repo_files(self.model_id, revision=self.revision)
+
+    @contextmanager
+    def _asking_the_hub(self) -> Iterator[None]:
+        from huggingface_hub import errors
 
         try:
-            return Path(
-                snapshot_download(
-                    model_id,
-                    revision=self.revision,
-                    cache_dir=self.cache,
-                    token=self.token,
-                    allow_patterns=files,
-                )
-            )
+            yield
+            return
         except errors.GatedRepoError:
             problem = "is gated. Accept its terms on the Hub, and set HF_TOKEN"
         except errors.RevisionNotFoundError:
@@ -112,9 +135,6 @@ class Source:
         except (errors.RepositoryNotFoundError, errors.HFValidationError):
             problem = "is neither a folder nor a model on the Hub. If it is private, set HF_TOKEN"
         except Exception as error:  # the HTTP library's errors share no base with the Hub's
-            # Offline, a cache that another program filled may lack files that are never read.
-            if may_be_partial and (cached := getattr(error, "snapshot_path", None)):
-                return Path(cached)
             reason = " ".join(str(error.__cause__ or error).split())
             problem = f"is not a folder, and could not be downloaded: {reason}"
-        raise StartError(f"The model {model_id!r} {problem.rstrip('.')}.")
+        raise StartError(f"The model {self.model_id!r} {problem.rstrip('.')}.")

@@ -1,5 +1,6 @@
 """Which files are downloaded, and what is said when they cannot be."""
 
+import json
 import os
 import shutil
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from huggingface_hub import constants
 
 from plimsoll_launcher.hub import TEXT_FILES, Source
 from plimsoll_proto.errors import StartError
+from plimsoll_shard.weights.files import weight_files
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.hub import MODEL_ID, commit_of, serve_hub
 
@@ -108,3 +110,47 @@ def test_a_modelcars_link_is_waited_for_and_not_resolved(fetch, tiny_model, tmp_
     monkeypatch.setattr("plimsoll_launcher.hub._MOUNT_SECONDS", 0)
     with pytest.raises(StartError, match="no such folder"):
         fetch(tmp_path / "never")
+
+
+SHARDS = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"]
+VICUNAS = ["vicuna-4bit[128g].act-order.safetensors", "vicuna-4bit.no-act-order.safetensors"]
+
+
+@pytest.fixture(params=["folder", "hub"])
+def choose(request, start_hub, fetch, tmp_path):
+    """Which of a model's files are taken for its weights."""
+
+    def choose(*names, index=None):
+        folder = tmp_path / "model"
+        folder.mkdir()
+        for name in "config.json", *names:
+            (folder / name).write_text("{}")
+        if index:
+            weight_map = json.dumps({"weight_map": dict(enumerate(index))})
+            (folder / "model.safetensors.index.json").write_text(weight_map)
+        if request.param == "folder":
+            return [path.name for path in weight_files(fetch(folder), False)]
+        hub = start_hub(main=folder)
+        chosen = [path.name for path in weight_files(fetch(), False)]
+        assert weights_among(hub.downloads) == set(chosen)
+        return chosen
+
+    return choose
+
+
+@pytest.mark.parametrize("names", [SHARDS, VICUNAS[:1]])
+def test_the_only_set_of_weights_is_found_whatever_its_name(choose, names):
+    assert choose(*names, "consolidated.safetensors", "adapter_model.safetensors") == names
+
+
+def test_a_whole_file_comes_before_shards_as_in_transformers(choose):
+    assert choose("model.safetensors", *SHARDS, index=SHARDS) == ["model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("names", "complaint"),
+    [(VICUNAS, "several sets of weights.*no-act-order"), (SHARDS[:1], f"has no {SHARDS[1]}")],
+)
+def test_weights_are_not_guessed_at(choose, names, complaint):
+    with pytest.raises(StartError, match=complaint):
+        choose(*names)

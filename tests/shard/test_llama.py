@@ -149,7 +149,7 @@ def test_a_pickle_is_read_as_tensors_or_not_at_all(pickled, tiny_oracle):
     torch.save({}, file, _use_new_zipfile_serialization=False)
     refused("format of torch before 1.6")
     file.unlink()
-    refused("has no pytorch_model-1.bin, which its index names")
+    refused("has no pytorch_model-1.bin, a part of its weights")
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -6,6 +6,7 @@ import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 MODEL_ID = "harbour/model"
 
@@ -16,7 +17,7 @@ def commit_of(revision):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        hub, path = self.server, self.path.partition("?")[0]
+        hub, path = self.server, unquote(self.path.partition("?")[0])
         match = re.fullmatch(rf"(?:/api/models)?/{MODEL_ID}/(\w+)/([^/]+)/?(.*)", path)
         if not match:
             return self._reply(404, error="RepoNotFound")
