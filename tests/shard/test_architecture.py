@@ -77,6 +77,14 @@ def test_scaling_stretches_the_context(tiny_model, tmp_path, saved, kind, factor
     assert (model.rope.kind, model.rope.scaling["factor"], model.max_positions) == expected
 
 
+def test_scaling_added_to_a_newer_file_keeps_its_base(tiny_model, tmp_path):
+    shutil.copy(tiny_model / "config.json", tmp_path)
+    newer = {"rope_theta": ..., "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+    edit_json(tmp_path / "config.json", rope_scaling=YARN, **newer)
+    rope = read_architecture(tmp_path).rope
+    assert (rope.kind, rope.theta) == ("yarn", 1e6)
+
+
 @pytest.mark.parametrize(("query_heads", "kv_heads"), [(9, 3), (28, 4), (8, 8), (5, 1), (15, 5)])
 def test_any_shard_count_gives_each_query_head_one_owner(tiny_model, query_heads, kv_heads):
     model = replace(read_architecture(tiny_model), query_heads=query_heads, kv_heads=kv_heads)

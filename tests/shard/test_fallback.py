@@ -164,3 +164,10 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(saved, tmp_path, monkeyp
     assert not witness.exists()
     check_logprobs(folder, saved("phi")[1], options=ModelOptions(trusts_remote_code=True))
     assert witness.exists()
+
+
+def test_trust_does_not_replace_a_model_that_transformers_knows(saved, tmp_path):
+    folder = save_tiny(tmp_path, "phi")
+    classes = {"AutoConfig": "first.Config", "AutoModelForCausalLM": "first.Model"}
+    edit_json(folder / "config.json", auto_map=classes)
+    check_logprobs(folder, saved("phi")[1], options=ModelOptions(trusts_remote_code=True))

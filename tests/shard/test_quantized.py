@@ -107,6 +107,13 @@ def test_a_checkpoint_as_autogptq_left_it(quantize):
     check_logprobs(folder, oracle)
 
 
+def test_activation_order_needs_no_g_idx_where_a_row_is_one_group(quantize):
+    folder, oracle = quantize(group_size=-1, reorders=True)
+    names = [name for name in load_file(folder / "model.safetensors") if name.endswith("g_idx")]
+    edit_tensors(folder, dict.fromkeys(names))
+    check_logprobs(folder, oracle)
+
+
 def test_a_checkpoint_as_autoawq_left_it(quantize):
     folder, oracle = quantize(**FORMATS["awq"])
     edit_json(folder / "config.json", quantization_config=...)

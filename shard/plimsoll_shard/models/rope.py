@@ -26,12 +26,15 @@ def read_rope(config: Config, kind: str | None, factor: float | None) -> tuple[R
     """Also return the longest context. `kind` and `factor` are the user's, and win."""
     positions = config.count("max_position_embeddings", 2048)
     # transformers 5 gathers the rotary settings in one place; before, they were in two.
-    own = config.section("rope_scaling") or config.section("rope_parameters")
+    gathered = config.section("rope_parameters")
+    own = config.section("rope_scaling") or gathered
     defaults = {_ORIGINAL: positions, "beta_fast": 32, "beta_slow": 1}
     settings = Config(defaults | config | own)
     settings.allow("partial_rotary_factor", (1,))
     settings.allow("rope_interleaved", (False,))
-    theta, original = settings.number("rope_theta", 10_000), settings.count(_ORIGINAL)
+    # Adding rope_scaling to a newer file, as Qwen's instructions say, must not lose its base.
+    theta = settings.number("rope_theta", gathered.number("rope_theta", 10_000))
+    original = settings.count(_ORIGINAL)
 
     if kind or factor:
         kind, factor = kind or "linear", factor or 1

@@ -28,8 +28,8 @@ class Linears:
             )
         if self._packing and not is_packed:
             raise StartError(
-                f"The checkpoint holds no {self._packing.name} weights. "
-                "Only --quantize int8 quantizes at load."
+                f"The checkpoint holds no {self._packing.name} weights. Remove the flag or the "
+                "file that says it does: only --quantize int8 quantizes at load."
             )
 
     def __contains__(self, name: str) -> bool:

@@ -31,7 +31,7 @@ def read_packed(checkpoint: Checkpoint, name: str, layout: QuantizedFormat, part
     scales = checkpoint.claim(f"{name}.scales", (group_count, outputs))
 
     groups = torch.arange(inputs) // group_size
-    if layout.is_reordered or f"{name}.g_idx" in checkpoint:
+    if (layout.is_reordered and group_count > 1) or f"{name}.g_idx" in checkpoint:
         groups = checkpoint.claim(f"{name}.g_idx", (inputs,), ("I32", "I64"))[...].long()
         if groups.min() < 0 or groups.max() >= group_count:
             raise StartError(f"{name}.g_idx names a group that {name}.scales does not have.")

@@ -1,5 +1,6 @@
 """Finds what a model asks of attention by running it on shapes alone, before any weights exist."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +36,14 @@ def trace(folder: Path, stored: Config, options: ModelOptions) -> Architecture:
 
 
 def _describe(folder: Path, stored: Config, options: ModelOptions) -> Architecture:
+    if stored["model_type"] in transformers.CONFIG_MAPPING:
+        # Phi-3 and others still ship their first code, which bypasses the attention interface.
+        options = replace(options, trusts_remote_code=False)
+    elif "auto_map" not in stored:
+        raise _UnservableError(f"transformers {transformers.__version__} does not know it")
+    elif not options.trusts_remote_code:
+        raise _UnservableError("it runs code of its own, which needs --trust-remote-code")
     is_trusted = options.trusts_remote_code
-    if stored["model_type"] not in transformers.CONFIG_MAPPING:
-        if "auto_map" not in stored:
-            raise _UnservableError(f"transformers {transformers.__version__} does not know it")
-        if not is_trusted:
-            raise _UnservableError("it runs code of its own, which needs --trust-remote-code")
     config = interface.read_config(folder, is_trusted)
     if config.is_encoder_decoder:
         raise _UnservableError("it is an encoder-decoder, and only decoders are served")
