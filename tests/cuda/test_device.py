@@ -1,5 +1,6 @@
 """What the GPU's device makes of a card: its age, its memory, and kernels that do not run."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -54,7 +55,7 @@ def test_a_missing_kernel_is_reported_before_any_weights_are_read(
         raise RuntimeError("Triton Error [CUDA]: no kernel image is available")
 
     torch_cuda()
-    monkeypatch.setattr(attention_kernels, "attend", {(1, 3, 1): no_image})
+    monkeypatch.setattr(attention_kernels, "attend", defaultdict(lambda: no_image))
     config = replace(configure(), folder=configure().folder / "nothing here")
     with pytest.raises(
         StartError, match=r"attention kernel .* on Imaginary T4 .* no kernel"

@@ -16,7 +16,7 @@ from tests.support.injected.fake_cuda import patch_launcher
 patch_launcher()
 flags = "--max-batch-size 4 --max-concurrent-requests 6 --max-client-batch-size 11"
 flags += " --max-best-of 1 --payload-limit 20000 --cuda-graphs 1,4"
-sys.exit(check_gpus(Scale(2, 32, 64, 2, 1, 300, 24, 8, tuple(flags.split()), 2**16, 32, 1200)))
+sys.exit(check_gpus(Scale(2, 32, 64, 2, 1, 300, 72, 8, tuple(flags.split()), 2**16, 32, 1200)))
 """
 
 

@@ -4,13 +4,14 @@ The interpreter's bfloat16 products are wrong, so the 16-bit cases are in float1
 """
 
 import math
+import random
 
 import pytest
 import torch
 
 from plimsoll_launcher.gpu_check.kernels import Codes, Comparison
-from plimsoll_shard.ops.backend import Expert, Heads, Routing
-from plimsoll_shard.ops.cuda import products, sampling
+from plimsoll_shard.ops.backend import Batch, Expert, Heads, Routing
+from plimsoll_shard.ops.cuda import attention, layout, products, sampling
 from plimsoll_shard.ops.cuda.backend import CudaBackend
 from plimsoll_shard.ops.cuda.tiles import Gpu
 from plimsoll_shard.ops.cuda.workspace import Workspace
@@ -94,13 +95,40 @@ RAGGED_STEPS = [(70, 1, 0), (1, 30, 0), (1, 1, 1), (1, 0, 0), (66, 1, 2), (2, 0,
     ],
     ids=str,
 )
-def test_attention(compare, heads, has_norms):
+def test_attention(compare, heads, has_norms, monkeypatch):
+    # So that these short contexts are split, into more parts than are merged at once.
+    monkeypatch.setattr(layout, "_LEAST_SHARE", 16)
+    monkeypatch.setattr(attention, "_MERGED_LINES", 2)
     compare.attention(heads, RAGGED_STEPS, has_norms)
 
 
 def test_attention_over_more_spans_and_rows_than_one_piece_of_the_layout():
     compare = Comparison(create_backend(H100, torch.half))
     compare.attention(Heads(1, 1, 16, 1 / 4), [(1,) * 258 + (300, 2)])
+
+
+@pytest.mark.parametrize("window", [0, 5000])
+def test_jobs_cover_each_context_once_and_none_has_much_more_than_its_share(window):
+    pick, division = random.Random(0), layout.Division(4, window, shares=50)
+    layouts = layout.Layouts(Workspace(H100, torch.half, torch.device("cpu"), 600, None))
+    layouts.reserve(division)
+    spans = [(slot, pick.randrange(300), pick.choice([1, 1, 6])) for slot in range(20)]
+    spans[7] = 7, 100_000, 1
+    positions = [position for _, start, n in spans for position in range(start, start + n)]
+    tables = torch.zeros(20, 4000, dtype=torch.int32)
+    batch = Batch(torch.tensor(spans).int(), tables, torch.tensor(positions), None)
+    jobs = [job for job in layouts.of(batch, division).jobs.tolist() if job[3] > 0]
+
+    for row, position in enumerate(positions):
+        own = [range(job[4], job[5]) for job in jobs if job[1] <= row < job[1] + job[3]]
+        first = max(0, position + 1 - window) if window else 0
+        assert [k for keys in own for k in keys if first <= k <= position] == [
+            *range(first, position + 1)
+        ]
+    costs, parts = [job[5] - job[4] for job in jobs], [job[6] for job in jobs if job[6] >= 0]
+    assert max(costs) < sum(costs) / division.shares + 128
+    assert len(set(parts)) == len(parts) > 10
+    assert max(parts) < 2 * division.shares
 
 
 @pytest.mark.parametrize("tokens", [1, 5, 67, 300])
@@ -111,7 +139,7 @@ def test_sampling(monkeypatch, tokens):
 
 def test_the_comparison_notices_a_window_that_is_one_too_long():
     backend = create_backend(L4, torch.half)
-    attention = backend.attention
-    backend.attention = lambda heads, norms: attention(Heads(2, 1, 16, 1 / 4, window=34), norms)
+    plain = backend.attention
+    backend.attention = lambda heads, norms: plain(Heads(2, 1, 16, 1 / 4, window=34), norms)
     with pytest.raises(AssertionError, match="are off by"):
         Comparison(backend).attention(Heads(2, 1, 16, 1 / 4, window=33), RAGGED_STEPS)

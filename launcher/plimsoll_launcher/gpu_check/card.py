@@ -36,11 +36,11 @@ def check_kernels(model: Path, dtype: str, scale: Scale) -> None:
     compare.vocabulary(scale.vocab_size // 8, width)
     compare.feed_forward([1, 3, rows], width, inner)
     for codes in Codes(4, 128, is_reordered=True), Codes(8, width):
-        compare.feed_forward([1, 7, min(rows, 31), rows], width, width, codes)
+        compare.feed_forward([1, 7, min(rows, 31), rows], width, 3 * width // 2, codes)
     for routed in None, Codes(4, 128):
         compare.experts([1, min(rows, 24), rows], width, inner // 8, 8, 2, routed)
     heads = Heads(scale.query_heads, scale.kv_heads, size, size**-0.5)
-    steps = [(rows, 0, 0), (rows - 5, 2, 3), (1, 1, 1), (1, 0, 0), (3, rows // 2, 1)]
+    steps = [(rows, 0, 0), (rows - 5, 2, 3), (1, 1, 1), (1, 0, 0), (7, 0, 0), (3, rows // 2, 1)]
     compare.attention(heads, steps)
     compare.attention(Heads(7, 1, size, 0.1, window=rows // 3, softcap=5), steps, has_norms=True)
     compare.sampling(min(rows, 64), scale.vocab_size)

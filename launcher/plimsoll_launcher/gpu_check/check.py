@@ -106,6 +106,7 @@ class _Check:
             f"{limits.operations_per_second / 1e12:,.1f} TFLOP/s in {self._dtype}",
             f"one stream: {speeds.one_stream:,.1f} tokens/s, {speeds.one_stream / decode:.0%} of "
             f"the bandwidth limit of {decode:,.1f} (the aim is {_BANDWIDTH_AIM:.0%})",
+            f"one stream with top-p: {speeds.one_sampled_stream:,.1f} tokens/s",
             f"many streams: {speeds.many_streams:,.0f} tokens/s",
             f"prompts: {speeds.prompts:,.0f} tokens/s, {speeds.prompts / prefill:.0%} of the "
             f"arithmetic limit of {prefill:,.0f}",

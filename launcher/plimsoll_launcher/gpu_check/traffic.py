@@ -28,12 +28,13 @@ class Speeds(NamedTuple):
     """In tokens a second."""
 
     one_stream: float
+    one_sampled_stream: float
     many_streams: float
     prompts: float
 
 
 def decode(url: str, scale: Scale) -> list[Reply]:
-    replies, length = [], min(40, scale.context // 8)
+    replies, length = [], min(40, scale.context // 32)
     for batch in _BATCHES:
         prompts = [random_prompt(length + row, scale.vocab_size) for row in range(batch)]
         body = {
@@ -82,16 +83,15 @@ def check_memory(url: str, scale: Scale) -> str:
 def measure_speeds(url: str, scale: Scale) -> Speeds:
     short, long = max(2, scale.context // 128), scale.context // 4
     reply = (4 * short,) * 2
-    workloads = [
-        Workload("one stream", 1, 1, (short, short), reply),
-        Workload("many streams", short, short, (short, short), reply),
-        Workload("prompts", 4, 8, (long, long), (1, 1), judged_by="prompt"),
-    ]
-    results = measure([Target.parse(url)], workloads, RequestOptions(vocab_size=scale.vocab_size))
-    assert not any(result.failures for result in results), [r.failures for r in results]
-    one, many, prompts = (result.medians for result in results if result.medians)
-    return Speeds(
-        one.output_tokens_per_second,
-        many.output_tokens_per_second,
-        prompts.prompt_tokens_per_second,
-    )
+    one = Workload("one stream", 1, 1, (short, short), reply)
+    many = Workload("many streams", short, short, (1, 4 * short), reply)
+    prompts = Workload("prompts", 4, 4, (long, long), (1, 1), judged_by="prompt")
+
+    def speed(workload: Workload, temperature: float = 0) -> float:
+        options = RequestOptions(temperature=temperature, top_p=0.9, vocab_size=scale.vocab_size)
+        (result,) = measure([Target.parse(url)], [workload], options)
+        assert result.medians, result.failures
+        assert not result.failures, result.failures
+        return result.throughput(result.medians)
+
+    return Speeds(speed(one), speed(one, temperature=0.7), speed(many), speed(prompts))

@@ -1,49 +1,18 @@
-"""Launches the attention kernels. Their grids follow from the numbers of rows and spans alone."""
-
-from typing import NamedTuple
+"""Launches the attention kernels."""
 
 import torch
 from torch import Tensor
-from triton import next_power_of_2
+from triton import cdiv, next_power_of_2
 
 from plimsoll_shard.ops.backend import Batch, HeadNorms, Heads
 from plimsoll_shard.ops.cuda import attention_kernels as kernels
-from plimsoll_shard.ops.cuda.tiles import padded
+from plimsoll_shard.ops.cuda.layout import Division, Layouts
+from plimsoll_shard.ops.cuda.tiles import Tile, padded
 from plimsoll_shard.ops.cuda.workspace import Workspace
 
-# A step with few tiles splits each context, so as to give every processor this many programs.
-_PROGRAMS_PER_PROCESSOR = 4
-_MOST_SPLITS = 64
-_MOST_SPLIT_ROWS = 1024
-
-
-class _Layout(NamedTuple):
-    row_places: Tensor
-    tiles: Tensor
-
-
-class Layouts:
-    """Works out a step's layout once, for all layers."""
-
-    def __init__(self, workspace: Workspace) -> None:
-        self._row_places = workspace.buffer("row places", workspace.max_rows, torch.int32)
-        self._tiles = workspace.buffer("tiles", 4 * workspace.max_rows, torch.int32)
-        self._latest: tuple[Batch, int, _Layout] | None = None
-
-    def of(self, batch: Batch, tile_tokens: int) -> _Layout:
-        if self._latest and self._latest[0] is batch and self._latest[1] == tile_tokens:
-            return self._latest[2]
-        rows, spans = len(batch.positions), len(batch.spans)
-        tiles = self._tiles.take(spans + (rows - spans) // tile_tokens, 4)
-        layout = _Layout(self._row_places.take(rows, 1), tiles)
-        tables = batch.block_tables
-        kernels.lay_out[spans,](batch.spans, tables, tables.stride(0), *layout, tile_tokens)
-        self._latest = batch, tile_tokens, layout
-        return layout
-
-    def forget(self) -> None:
-        """A batch that was made during a capture keeps the graphs' memory alive."""
-        self._latest = None
+# Contexts are split until no program has more than its share, if each processor had this many.
+_PROGRAMS_PER_PROCESSOR = 3
+_MERGED_LINES = 32
 
 
 class PagedAttention:
@@ -51,11 +20,14 @@ class PagedAttention:
         self, workspace: Workspace, layouts: Layouts, heads: Heads, norms: HeadNorms | None
     ) -> None:
         self._heads, self._layouts = heads, layouts
-        self._programs = _PROGRAMS_PER_PROCESSOR * workspace.gpu.processors
-        self._tiles = {
-            is_decode: workspace.gpu.attention_tile(heads, workspace.dtype, is_decode)
-            for is_decode in (False, True)
-        }
+        self._group = heads.queries // heads.kv
+        shares = cdiv(_PROGRAMS_PER_PROCESSOR * workspace.gpu.processors, heads.kv)
+        self._tilings: dict[bool, tuple[Tile, Division]] = {}
+        for is_decode in False, True:
+            tile = workspace.gpu.attention_tile(heads, workspace.dtype, is_decode)
+            division = Division(1 if is_decode else tile.rows // self._group, heads.window, shares)
+            self._tilings[is_decode] = tile, division
+            layouts.reserve(division)
         self._norms: tuple[Tensor | None, Tensor | None, float] = None, None, 0.0
         if norms is not None:
             query, key = (weight.to(workspace.device) for weight in (norms.query, norms.key))
@@ -63,19 +35,17 @@ class PagedAttention:
         width = heads.queries * heads.size
         self._queries = workspace.buffer("queries", workspace.max_rows * width)
         self._out = workspace.buffer("attention", workspace.max_rows * width)
-        self._parts = workspace.buffer("parts", _MOST_SPLIT_ROWS * width, torch.float32)
-        self._weights = workspace.buffer("weights", _MOST_SPLIT_ROWS * heads.queries, torch.float32)
+        self._lines = 2 * shares * self._tilings[False][1].tile_tokens * heads.queries
+        self._parts = workspace.buffer("parts", self._lines * heads.size, torch.float32)
+        self._weights = workspace.buffer("part weights", self._lines, torch.float32)
 
     def __call__(self, qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
         heads, rows, block_count = self._heads, len(qkv), cache.shape[1]
-        group, side, width = (
-            heads.queries // heads.kv,
-            padded(heads.size),
-            heads.queries * heads.size,
-        )
-        tile = self._tiles[rows == len(batch.spans)]
-        row_places, tiles = self._layouts.of(batch, tile.rows // group)
+        side, width = padded(heads.size), heads.queries * heads.size
+        tile, division = self._tilings[rows == len(batch.spans)]
+        row_places, jobs, joins = self._layouts.of(batch, division)
         queries, out = self._queries.take(rows, width), self._out.take(rows, width)
+        parts = self._parts.take(self._lines, heads.size), self._weights.take(self._lines, 1)
         kernels.rotate_and_cache[rows, heads.kv](
             qkv.contiguous(),
             batch.rotation.contiguous(),
@@ -85,39 +55,44 @@ class PagedAttention:
             cache,
             block_count,
             heads.kv,
-            group,
-            next_power_of_2(group),
+            self._group,
+            next_power_of_2(self._group),
             heads.size,
             side,
             num_warps=2,
         )
-        wanted = self._programs // (len(tiles) * heads.kv)
-        splits = max(1, min(wanted, _MOST_SPLITS, _MOST_SPLIT_ROWS // rows))
-        parts = self._parts.take(_MOST_SPLIT_ROWS, width)
-        weights = self._weights.take(_MOST_SPLIT_ROWS, heads.queries)
-        kernels.attend[len(tiles), heads.kv, splits](
+        kernels.attend[len(jobs), heads.kv](
             queries,
-            tiles,
+            jobs,
             batch.block_tables,
             batch.block_tables.stride(0),
             cache,
             block_count,
             out,
-            parts,
-            weights,
+            *parts,
             heads.scale,
             heads.softcap,
             heads.window,
             heads.kv,
-            group,
+            self._group,
             heads.size,
             side,
+            division.tile_tokens,
             tile.rows,
             tile.columns,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
-        if splits > 1:
-            grid = (rows * heads.queries,)
-            kernels.merge[grid](parts, weights, splits, out, _MOST_SPLITS, heads.size, side)
+        token_side = next_power_of_2(division.tile_tokens)
+        kernels.merge[len(joins), heads.queries](
+            joins,
+            *parts,
+            out,
+            heads.queries,
+            heads.size,
+            side,
+            division.tile_tokens,
+            token_side,
+            max(1, _MERGED_LINES // token_side),
+        )
         return out

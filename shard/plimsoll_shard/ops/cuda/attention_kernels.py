@@ -4,53 +4,12 @@ import triton
 import triton.language as tl
 
 from plimsoll_shard import config
+from plimsoll_shard.ops.cuda.layout import JOB_FIELDS, JOIN_FIELDS
 
 _BLOCK_TOKENS = tl.constexpr(config.BLOCK_TOKENS)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # Stands in for the largest of no scores. Unlike -inf, it can be subtracted from itself.
 _NO_SCORE = tl.constexpr(-1e30)
-_PIECE = tl.constexpr(256)
-
-
-@triton.jit(do_not_specialize=["spans"])
-def lay_out(
-    spans: tl.tensor,
-    block_tables: tl.tensor,
-    table_width: tl.tensor,
-    row_places: tl.tensor,
-    tiles: tl.tensor,
-    tile_tokens: tl.constexpr,
-) -> None:
-    """For one span, write where its rows go in the cache, and cut it into tiles.
-
-    A tile is a slot, a first row, a first position and a count of tokens. Each span has one tile,
-    and one more for each multiple of `tile_tokens` that its further rows pass. So the number of
-    tiles follows from the numbers of rows and spans alone, and a few of them are empty.
-    """
-    span = tl.program_id(0)
-    slot, start = tl.load(spans + 3 * span), tl.load(spans + 3 * span + 1)
-    length = tl.load(spans + 3 * span + 2)
-    lanes = tl.arange(0, _PIECE)
-    first_row = 0
-    for at in range(0, span, _PIECE):
-        first_row += tl.sum(tl.load(spans + 3 * (at + lanes) + 2, mask=at + lanes < span, other=0))
-
-    table = block_tables + slot.to(tl.int64) * table_width
-    for at in range(0, length, _PIECE):
-        positions, inside = start + at + lanes, at + lanes < length
-        blocks = tl.load(table + positions // _BLOCK_TOKENS, mask=inside, other=0)
-        places = blocks * _BLOCK_TOKENS + positions % _BLOCK_TOKENS
-        tl.store(row_places + first_row + at + lanes, places, mask=inside)
-
-    extra_before = (first_row - span) // tile_tokens
-    count = 1 + (first_row - span + length - 1) // tile_tokens - extra_before
-    for at in range(0, count, _PIECE):
-        tile, inside = tiles + 4 * (span + extra_before + at + lanes), at + lanes < count
-        skipped = (at + lanes) * tile_tokens
-        tl.store(tile, slot, mask=inside)
-        tl.store(tile + 1, first_row + skipped, mask=inside)
-        tl.store(tile + 2, start + skipped, mask=inside)
-        tl.store(tile + 3, tl.minimum(length - skipped, tile_tokens), mask=inside)
 
 
 @triton.jit
@@ -121,7 +80,7 @@ def rotate_and_cache(
 @triton.jit(do_not_specialize=["block_count"])
 def attend(
     queries: tl.tensor,
-    tiles: tl.tensor,
+    jobs: tl.tensor,
     block_tables: tl.tensor,
     table_width: tl.tensor,
     cache: tl.tensor,
@@ -136,31 +95,24 @@ def attend(
     group: tl.constexpr,
     size: tl.constexpr,
     side: tl.constexpr,
+    tile_tokens: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_keys: tl.constexpr,
 ) -> None:
-    """One tile's queries, of one KV head, over one split of their context."""
+    """One job, for one KV head."""
     # The last tiles of a prompt have the most keys, so they are started first.
-    tile = tiles + 4 * (tl.num_programs(0) - 1 - tl.program_id(0))
-    kv_head, split, splits = tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    count = tl.load(tile + 3)
+    job, kv_head = jobs + JOB_FIELDS * (tl.num_programs(0) - 1 - tl.program_id(0)), tl.program_id(1)
+    count = tl.load(job + 3)
     if count <= 0:
         return
-    table = block_tables + tl.load(tile).to(tl.int64) * table_width
-    first_position = tl.load(tile + 2)
+    table = block_tables + tl.load(job).to(tl.int64) * table_width
+    first_position, start, stop = tl.load(job + 2), tl.load(job + 4), tl.load(job + 5)
     tokens, members = tl.arange(0, tile_rows) // group, tl.arange(0, tile_rows) % group
     positions = first_position + tokens
-    heads = ((tl.load(tile + 1) + tokens).to(tl.int64) * kv_heads + kv_head) * group + members
+    heads = ((tl.load(job + 1) + tokens).to(tl.int64) * kv_heads + kv_head) * group + members
     channels = tl.arange(0, side)[None, :]
     is_query = (tokens < count)[:, None] & (channels < size)
     query = tl.load(queries + heads[:, None] * size + channels, mask=is_query, other=0)
-
-    start, stop = 0, first_position + count
-    if window:
-        start = tl.maximum(first_position + 1 - window, 0) // tile_keys * tile_keys
-    share = tl.cdiv(tl.cdiv(stop - start, tile_keys), splits) * tile_keys
-    start += split * share
-    stop = tl.minimum(stop, start + share)
 
     highest = tl.full((tile_rows,), _NO_SCORE, tl.float32)
     total = tl.zeros((tile_rows,), tl.float32)
@@ -180,7 +132,7 @@ def attend(
             scores = (2 * tl.sigmoid(scores * (2 * scale / softcap)) - 1) * (softcap * _LOG2_E)
         else:
             scores *= scale * _LOG2_E
-        is_visible = seen[None, :] <= positions[:, None]
+        is_visible = seen[None, :] <= tl.minimum(positions, stop - 1)[:, None]
         if window:
             is_visible &= seen[None, :] > positions[:, None] - window
         scores = tl.where(is_visible, scores, -float("inf"))
@@ -193,30 +145,48 @@ def attend(
 
     total = tl.where(total == 0, 1.0, total)
     mixed /= total[:, None]
-    if splits == 1:
+    part = tl.load(job + 6)
+    if part < 0:
         tl.store(out + heads[:, None] * size + channels, mixed, mask=is_query)
     else:
-        part = heads * splits + split
-        tl.store(parts + part[:, None] * size + channels, mixed, mask=is_query)
-        tl.store(part_weights + part, highest + tl.log2(total), mask=tokens < count)
+        lines = ((part * tile_tokens + tokens) * kv_heads + kv_head) * group + members
+        tl.store(parts + lines[:, None] * size + channels, mixed, mask=is_query)
+        tl.store(part_weights + lines, highest + tl.log2(total), mask=tokens < count)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
 def merge(
+    joins: tl.tensor,
     parts: tl.tensor,
     part_weights: tl.tensor,
-    splits: tl.tensor,
     out: tl.tensor,
-    most_splits: tl.constexpr,
+    heads: tl.constexpr,
     size: tl.constexpr,
     side: tl.constexpr,
+    tile_tokens: tl.constexpr,
+    token_side: tl.constexpr,
+    parts_at_once: tl.constexpr,
 ) -> None:
-    """Join the splits of one row's head. Their weights come as logarithms to base 2."""
-    head, channels = tl.program_id(0), tl.arange(0, side)
-    part, is_part = head * splits + tl.arange(0, most_splits), tl.arange(0, most_splits) < splits
-    logs = tl.load(part_weights + part, mask=is_part, other=-float("inf"))
-    weights = tl.exp2(logs - tl.max(logs))
-    inside = is_part[:, None] & (channels < size)[None, :]
-    values = tl.load(parts + part[:, None] * size + channels[None, :], mask=inside, other=0)
-    mixed = tl.sum(values * weights[:, None], axis=0) / tl.sum(weights)
-    tl.store(out + head * size + channels, mixed, mask=channels < size)
+    """Join one head's parts of one tile. Their weights come as logarithms to base 2."""
+    join, head = joins + JOIN_FIELDS * tl.program_id(0), tl.program_id(1)
+    count = tl.load(join + 1)
+    if count <= 0:
+        return
+    part_count, tokens, channels = tl.load(join + 2), tl.arange(0, token_side), tl.arange(0, side)
+    highest = tl.full((token_side,), _NO_SCORE, tl.float32)
+    total = tl.zeros((token_side,), tl.float32)
+    mixed = tl.zeros((token_side, side), tl.float32)
+    for at in range(0, part_count, parts_at_once):
+        some = (at + tl.arange(0, parts_at_once))[:, None]
+        lines = ((2 * tl.program_id(0) + some) * tile_tokens + tokens[None, :]) * heads + head
+        is_line = (some < part_count) & (tokens < count)[None, :]
+        logs = tl.load(part_weights + lines, mask=is_line, other=_NO_SCORE)
+        inside = is_line[:, :, None] & (channels < size)[None, None, :]
+        values = tl.load(parts + lines[:, :, None] * size + channels[None, None, :], inside, 0)
+        raised = tl.maximum(highest, tl.max(logs, axis=0))
+        weights, fading = tl.exp2(logs - raised[None, :]), tl.exp2(highest - raised)
+        highest, total = raised, total * fading + tl.sum(weights, axis=0)
+        mixed = mixed * fading[:, None] + tl.sum(values * weights[:, :, None], axis=0)
+    lines = (tl.load(join) + tokens).to(tl.int64) * heads + head
+    is_result = (tokens < count)[:, None] & (channels < size)[None, :]
+    tl.store(out + lines[:, None] * size + channels[None, :], mixed / total[:, None], is_result)

@@ -16,8 +16,9 @@ from plimsoll_shard.ops.backend import (
     Transform,
 )
 from plimsoll_shard.ops.cuda import rows, sampling
-from plimsoll_shard.ops.cuda.attention import Layouts, PagedAttention
+from plimsoll_shard.ops.cuda.attention import PagedAttention
 from plimsoll_shard.ops.cuda.experts import RoutedExperts
+from plimsoll_shard.ops.cuda.layout import Layouts
 from plimsoll_shard.ops.cuda.products import Product
 from plimsoll_shard.ops.cuda.workspace import Workspace
 from plimsoll_shard.weights.matrix import Matrix

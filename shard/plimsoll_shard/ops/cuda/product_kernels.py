@@ -67,6 +67,7 @@ def multiply(
     shared_by: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_outputs: tl.constexpr,
+    stages: tl.constexpr,
 ) -> None:
     """One tile of `out`. Each row of activations is `shared_by` consecutive rows of it.
 
@@ -93,7 +94,8 @@ def multiply(
     sums = tl.zeros(
         (tile_outputs, run) if tile_rows == 1 else (tile_rows, tile_outputs), tl.float32
     )
-    for at in range(0, depth, run):
+    # The launch's own `num_stages` applies only to loops that have a dot in them.
+    for at in tl.range(0, depth, run, num_stages=stages):
         columns = at + tl.arange(0, run)[None, :]
         inside = is_row[:, None] & (columns < depth)
         x = tl.load(activations + rows // shared_by * depth + columns, mask=inside, other=0)

@@ -101,8 +101,8 @@ class Product:
             rows // len(activations),
             tile.rows,
             tile.columns,
+            tile.stages,
             num_warps=tile.warps,
-            num_stages=tile.stages,
         )
 
     def _expand_and_multiply(self, activations: Tensor, out: Tensor) -> None:

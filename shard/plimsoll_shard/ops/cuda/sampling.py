@@ -141,21 +141,34 @@ def _reach(
 ) -> tl.tensor:
     """The least distance within which the tokens' number, or weight, comes to `target`.
 
-    Distances are ordered as their bits are, so the answer is settled a bit at a time.
+    Distances are ordered as their bits are, so each pass tries three and settles two bits.
     """
-    settled, bit = tl.full((), 0, tl.int32), tl.full((), 1 << 30, tl.int32)
-    while (bit > 0) & (settled < _INFINITY_BITS):
-        trial = (settled | bit).to(tl.float32, bitcast=True)
-        amounts = tl.zeros((piece,), tl.float32)
-        for at in range(0, width, piece):
+    settled = tl.full((), 0, tl.int32)
+    for turn in range(16):
+        step = tl.full((), 1, tl.int32) << tl.maximum(29 - 2 * turn, 0)
+        first = settled + tl.minimum(step, -settled + _INFINITY_BITS)
+        second = first + tl.minimum(step, -first + _INFINITY_BITS)
+        third = second + tl.minimum(step, -second + _INFINITY_BITS)
+        near = tl.zeros((piece,), tl.float32)
+        middle, far = near, near
+        for at in tl.range(0, width, piece, loop_unroll_factor=4):
             values = _load(row, at, width, piece)
-            amounts += tl.where(
-                tl.abs(values - centre) < trial, tl.exp(values) if by_weight else 1.0, 0.0
-            )
-        nearer = tl.sum(amounts)
-        settled = tl.where((nearer < target) | (nearer == 0), settled | bit, settled)
-        bit >>= 1
+            distances = tl.abs(values - centre).to(tl.int32, bitcast=True)
+            amounts = tl.exp(values) if by_weight else tl.full((piece,), 1, tl.float32)
+            near += tl.where(distances < first, amounts, 0.0)
+            middle += tl.where(distances < second, amounts, 0.0)
+            far += tl.where(distances < third, amounts, 0.0)
+        settled = tl.where(_falls_short(near, target), first, settled)
+        settled = tl.where(_falls_short(middle, target), second, settled)
+        settled = tl.where(_falls_short(far, target), third, settled)
     return settled.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _falls_short(amounts: tl.tensor, target: tl.tensor) -> tl.tensor:
+    """Even a target of 0 takes one token."""
+    total = tl.sum(amounts)
+    return (total < target) | (total == 0)
 
 
 @triton.jit

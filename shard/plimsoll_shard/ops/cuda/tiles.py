@@ -38,16 +38,18 @@ class Gpu:
         is_roomy = self.shared_memory >= 160 * 1024
         rows = max(group, LEAST_SIDE if is_decode else 128 if is_roomy and size <= 128 else 64)
         columns = 64 if size <= 128 else 32
-        return Tile(rows, columns, 8 if rows * size > 8192 else 4, 3 if is_roomy else 2)
+        # Reading the block table takes up a stage, so it takes five to have two tiles of keys.
+        stages = 2 if not is_roomy else 5 if is_decode else 3
+        return Tile(rows, columns, 8 if rows * size > 8192 else 4, stages)
 
     def product_tile(self, rows_per_matrix: int, dtype: torch.dtype) -> Tile:
         """Rows are of activations, and columns are outputs. A tile of one row needs no dot."""
         is_fast = self.has_fast_dot(dtype)
         if rows_per_matrix <= (1 if is_fast else 4):
-            return Tile(1, 16, 4, 3)
+            return Tile(1, 16, 4, 5 if is_fast else 1)
         if not is_fast:
             return Tile(LEAST_SIDE, 32, 4, 1)
-        return Tile(LEAST_SIDE, 32, 4, 3) if rows_per_matrix <= LEAST_SIDE else Tile(64, 128, 8, 3)
+        return Tile(LEAST_SIDE, 32, 4, 5) if rows_per_matrix <= LEAST_SIDE else Tile(64, 128, 8, 3)
 
     def rows_worth_expanding(self, dtype: torch.dtype) -> int:
         """From here on it is quicker to write quantized weights out in full, for cuBLAS."""
