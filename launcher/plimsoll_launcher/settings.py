@@ -166,9 +166,7 @@ class Settings(BaseModel):
         "Force avx512_bf16, avx512, avx2 or portable kernels, or plain torch with reference.",
         variables=("PLIMSOLL_KERNELS",),
     )
-    trust_remote_code: bool = _setting(
-        _MODEL, False, "Let the model's own tokenizer and configuration code run."
-    )
+    trust_remote_code: bool = _setting(_MODEL, False, "Let the model's own code run.")
     allow_pickled_weights: bool = _setting(
         _MODEL, False, "Load pytorch_model.bin, as tensors only, where there are no safetensors."
     )

@@ -5,10 +5,14 @@ import json
 import re
 import shutil
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import pytest
 
+from plimsoll_launcher.bench.costly_requests import CostlyRequests
+from plimsoll_launcher.bench.target import Target
+from plimsoll_launcher.bench.worst_case import send_worst_case
 from plimsoll_proto.host import process_memory
 from plimsoll_proto.sizes import GIB, MIB
 from tests.support.checkpoints import REAL_MODEL, VOCAB_SIZE, save_tiny_llama
@@ -17,8 +21,6 @@ from tests.support.server import COMMAND, Server, clean_environment, greedy
 from tests.support.traffic import (
     MemoryWatch,
     hold_connections,
-    largest_bodies,
-    send_the_worst,
     send_with_hang_ups,
 )
 
@@ -40,12 +42,14 @@ def test_the_worst_traffic_comes_close_to_the_limit_and_stays_under_it(real_mode
         for term in "weights", "scratch", "runtime", "router", "requests", "pool":
             assert re.search(rf"\n  {term} +{round(info['memory'][term] / MIB)} MiB", server.log)
 
-        statuses = send_the_worst(server, vocab_size=49152)
+        outcome = send_worst_case(Target.parse(server.url), vocab_size=49152)
+        statuses = sum(map(Counter, outcome.statuses.values()), Counter())
         server.wait_until_idle()
         assert server.http.get("/health").status_code == 200
     peak = watch.stop()
     planned = planned_tokens(REAL_MODEL, "--memory-limit", "1.5GiB", "--num-shard", shards)
     print(f"{peak / MIB:.0f} MiB, {statuses}, {planned=}, {info['max_batch_total_tokens']=}")
+    assert outcome.failures == {}
     assert statuses.keys() == {200, 400, 422, 429}
     assert 0.8 * 1.5 * GIB <= peak < 1.5 * GIB
     assert planned == pytest.approx(info["max_batch_total_tokens"], rel=0.1)
@@ -81,8 +85,12 @@ def test_nothing_takes_the_router_past_its_share(real_model, tmp_path):
             server.wait_until_idle()
 
         connections = hold_connections(server, 400, b"{}")
-        for path, body in largest_bodies(info):
-            assert server.http.post(path, content=body).status_code in (200, 400, 422)
+        for request in CostlyRequests(info, 400).largest_bodies():
+            assert server.http.post(request.path, content=request.body).status_code in (
+                200,
+                400,
+                422,
+            )
         for connection in connections:
             connection.close()
         server.wait_until_idle()

@@ -9,6 +9,7 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
+from plimsoll_launcher.bench.costly_requests import CostlyRequests
 from plimsoll_proto.sizes import MIB
 from tests.support.checkpoints import (
     CHAT_TEMPLATE,
@@ -30,7 +31,7 @@ from tests.support.server import (
     scored,
     tokens_and_logprobs,
 )
-from tests.support.traffic import MemoryWatch, every_option
+from tests.support.traffic import MemoryWatch
 
 
 def plan(model, **flags):
@@ -70,7 +71,7 @@ def test_a_mixtral_that_crowds_its_experts_takes_a_prompt_at_the_very_limit(tmp_
         info = server.info
         longest = info["max_input_tokens"]
         assert 1024 < longest == info["max_batch_total_tokens"] - 1, "memory sets the limit"
-        body = every_option(info, random_prompt(longest, VOCAB_SIZE), 1)
+        body = CostlyRequests(info, VOCAB_SIZE).every_option(longest, 1)
         assert server.post("/v1/completions", **body)["usage"]["total_tokens"] == longest + 1
         body["prompt"].append(5)
         assert server.http.post("/v1/completions", json=body).status_code == 400
@@ -107,7 +108,7 @@ def test_a_fallback_model_stays_inside_the_limit_through_steps_of_every_size(tmp
     with server:
         info = server.info
         for length in [*range(1, 129), info["max_input_tokens"]]:
-            body = every_option(info, random_prompt(length, VOCAB_SIZE), 1)
+            body = CostlyRequests(info, VOCAB_SIZE).every_option(length, 1)
             server.post("/v1/completions", **body)
     check_peak(watch, info)
 

@@ -1,6 +1,7 @@
 """Quantized weights, against transformers running the same rounded weights in float32."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -128,6 +129,12 @@ def test_the_flag_names_a_format_that_no_file_does(quantize):
     check_logprobs(folder, oracle, options=ModelOptions(quantize="marlin"))
     with pytest.raises(StartError, match="Name their format with --quantize gptq"):
         check_logprobs(folder, oracle)
+
+
+def test_a_stray_settings_file_does_not_stop_a_float_model(tiny_model, tiny_oracle, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 128}')
+    check_logprobs(folder, tiny_oracle)
 
 
 def test_the_flag_does_not_make_gptq_weights(tiny_model, tiny_oracle):

@@ -50,6 +50,13 @@ def is_alive(process):
         return False
 
 
+def command_of(process):
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:  # a zombie is one too
+        return []
+
+
 class Server:
     """Flags are keywords. `inject` names a module of tests/support/injected for the children."""
 
@@ -114,7 +121,7 @@ class Server:
         """In the order they were started."""
         children = sorted(self.process.children(recursive=True), key=lambda child: child.pid)
         self._seen.update(children)
-        return [child for child in children if module is None or module in child.cmdline()]
+        return [child for child in children if module is None or module in command_of(child)]
 
     def survivors(self):
         return [child for child in self._seen if is_alive(child)]

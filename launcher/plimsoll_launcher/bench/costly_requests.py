@@ -34,7 +34,7 @@ class CostlyRequests:
 
     def longest_context(self) -> Request:
         length = self._info["max_input_tokens"]
-        body = self._every_option(length, self._info["max_total_tokens"] - length)
+        body = self.every_option(length, self._info["max_total_tokens"] - length)
         return Request("the longest context", orjson.dumps(body))
 
     def widest_batch(self) -> Iterator[Request]:
@@ -45,7 +45,7 @@ class CostlyRequests:
             ceil_div(calls, info["max_concurrent_requests"]), info["max_client_batch_size"]
         )
         for _ in range(ceil_div(calls, prompts)):
-            body = self._every_option(1, min(6, info["max_total_tokens"] - 1))
+            body = self.every_option(1, min(6, info["max_total_tokens"] - 1))
             body |= {"prompt": prompts * [body["prompt"]], "n": choices}
             yield Request("the widest batch", orjson.dumps(body))
 
@@ -93,7 +93,7 @@ class CostlyRequests:
         messages = filling({"role": "user", "content": "🚢" + "a" * 30})
         yield request("v1/chat/completions", messages=messages, max_tokens=1)
 
-    def _every_option(self, prompt_tokens: int, output_tokens: int) -> dict[str, Any]:
+    def every_option(self, prompt_tokens: int, output_tokens: int) -> dict[str, Any]:
         stops = range(self._info["max_stop_sequences"])
         return {
             "prompt": random_prompt(prompt_tokens, self._vocab_size),

@@ -40,7 +40,7 @@ class Layers:
     ) -> None:
         self.model = model
         self._checkpoint = checkpoint
-        self._linears = Linears(checkpoint, model.quantized)
+        self._linears = Linears(checkpoint, model.quantized, bool(model.options.quantize))
         self._backend = backend
         self._group = group
         self._own = partition(model, group.size, group.rank)

@@ -1,5 +1,6 @@
 """A part of a linear layer's matrix, from whichever form the checkpoint holds it in."""
 
+import logging
 from dataclasses import replace
 
 import torch
@@ -12,11 +13,16 @@ from plimsoll_shard.weights.matrix import Matrix, Part, Quantization, as_slice
 from plimsoll_shard.weights.packed import read_packed
 from plimsoll_shard.weights.stored import Stored
 
+log = logging.getLogger(__name__)
+
 _INT8_ZERO = 128
 
 
 class Linears:
-    def __init__(self, checkpoint: Checkpoint, quantized: QuantizedFormat | None) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, quantized: QuantizedFormat | None, is_asked: bool = False
+    ) -> None:
+        """`is_asked` is whether the user named the format, and not a file."""
         self._checkpoint = checkpoint
         self._rounds = quantized is not None and quantized.name == "int8"
         self._packing = None if self._rounds else quantized
@@ -27,10 +33,10 @@ class Linears:
                 "Name their format with --quantize gptq or --quantize awq."
             )
         if self._packing and not is_packed:
-            raise StartError(
-                f"The checkpoint holds no {self._packing.name} weights. Remove the flag or the "
-                "file that says it does: only --quantize int8 quantizes at load."
-            )
+            problem = f"The checkpoint holds no {self._packing.name} weights"
+            if is_asked:
+                raise StartError(f"{problem}. Only --quantize int8 quantizes at load.")
+            log.warning(f"{problem}, whatever its settings say. Loading it as it is.")
 
     def __contains__(self, name: str) -> bool:
         return f"{name}.weight" in self._checkpoint or f"{name}.qweight" in self._checkpoint

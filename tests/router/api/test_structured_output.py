@@ -8,6 +8,7 @@ import jsonschema
 import pytest
 import tokenizers
 
+from plimsoll_launcher.bench.costly_requests import exploding_grammar
 from tests.support.checkpoints import (
     VOCAB_SIZE,
     save_tiny_llama,
@@ -23,7 +24,6 @@ from tests.support.server import (
     tokens_and_logprobs,
     wait_until,
 )
-from tests.support.traffic import EXPLODING_GRAMMAR
 
 SHIP = {
     "type": "object",
@@ -187,7 +187,7 @@ def test_a_grammar_that_takes_too_much_is_refused_and_harms_no_other(tiny_server
     with tiny_server.http.stream(
         "POST", "/v1/completions", json=long | {"stream": True}
     ) as running:
-        body = {"prompt": "x", "guided_grammar": EXPLODING_GRAMMAR}
+        body = {"prompt": "x", "guided_grammar": exploding_grammar()}
         refusal = tiny_server.http.post("/v1/completions", json=body)
         chunks = [
             json.loads(line[6:]) for line in running.iter_lines() if line.startswith("data: {")

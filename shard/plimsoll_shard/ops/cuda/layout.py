@@ -135,12 +135,12 @@ def _divide(
 ) -> None:
     """For one tile. It has one job, and a job and a join for each share's end that it passes."""
     index, tile_count, lanes = tl.program_id(0), tl.num_programs(0), tl.arange(0, _PIECE)
-    before, total = tl.full((), 0, tl.int64), tl.full((), 0, tl.int64)
+    earlier, every = tl.zeros((_PIECE,), tl.int64), tl.zeros((_PIECE,), tl.int64)
     for at in range(0, tile_count, _PIECE):
         _, counts = _keys(tiles + (at + lanes) * _TILE_FIELDS, at + lanes < tile_count, window)
-        before += tl.sum(tl.where(at + lanes < index, counts, 0))
-        total += tl.sum(counts)
-    share = tl.cdiv(total, shares * least_share) * least_share
+        earlier += tl.where(at + lanes < index, counts, 0)
+        every += counts
+    before, share = tl.sum(earlier), tl.cdiv(tl.sum(every), shares * least_share) * least_share
 
     tile = tiles + index * _TILE_FIELDS
     start, keys = _keys(tile, index < tile_count, window)
