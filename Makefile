@@ -21,7 +21,7 @@ serve: setup
 	@exec $(BIN)/plimsoll serve
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 soak: setup
 	$(BIN)/pytest -m soak -s
