@@ -26,8 +26,8 @@ class Pacer:
         self._loop = asyncio.get_running_loop()
 
     def start(self, on_round: Callable[[float], None]) -> None:
-        """See to what is due. `on_round` is told how many seconds each round took."""
-        self._on_round = on_round
+        """See to what is due. `on_round` is told how many seconds the next round took."""
+        self._on_next_round = on_round
         if not self._is_busy:
             self._begin_round()
 
@@ -36,6 +36,7 @@ class Pacer:
         if self.due:
             streams = list(self.due)
             self.due.clear()
+            self._on_round = self._on_next_round
             self._wake_some(streams, 0, time.monotonic())
 
     def _wake_some(self, streams: list[Stream], first: int, began: float) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import resource
+import signal
 import socket
 from contextlib import ExitStack
 
@@ -117,6 +118,25 @@ def test_from_a_long_load_to_a_drain_that_cuts_no_stream(tiny_model):
             assert [reply.generated_token_count for reply in rpc] == list(range(1, TOKENS + 1))
         assert (server.process.wait(), server.survivors()) == (0, [])
         assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize(
+    "how", [signal.SIGSTOP, pytest.param(signal.SIGKILL, marks=pytest.mark.soak)]
+)
+def test_liveness_fails_when_a_shard_is_stuck_or_lost(tiny_model, how):
+    """The port closes soon after, so this watches where a probe would have to be lucky."""
+    with (
+        Server(tiny_model, max_batch_total_tokens=2048, step_timeout=3) as server,
+        connect(server.grpc_address) as channel,
+    ):
+        states = health_pb2.HealthCheckResponse
+        request = health_pb2.HealthCheckRequest(service="liveness")
+        changes = health_pb2_grpc.HealthStub(channel).Watch(request, timeout=PATIENCE)
+        assert next(changes).status == states.SERVING
+        (shard,) = server.children("plimsoll_shard")
+        shard.send_signal(how)
+        assert next(changes).status == states.NOT_SERVING
+        assert (server.process.wait(), server.survivors()) == (1, [])
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,8 @@ _EVENT_STREAM = {
     "x-accel-buffering": "no",
 }
 # Proxies give up on a stream that is silent, as one in the queue is, often after 30 seconds.
-_KEEP_ALIVE_SECONDS = 10
+# A silence can last two of these periods.
+_KEEP_ALIVE_SECONDS = 7.5
 
 
 class Answer(Protocol):

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from plimsoll_router.errors import CallError
+from plimsoll_router.errors import CallError, HungUpError
 from plimsoll_router.telemetry.record import CallRecord
 from plimsoll_router.telemetry.replies import ReplyMetrics
 from plimsoll_router.telemetry.series import several, single
@@ -40,6 +40,10 @@ class Calls:
             record.outcome = "success"
         except CallError as error:
             record.outcome = _FAILURE_LABELS.get(error.kind, error.kind)
+            raise
+        except Exception as error:
+            if not isinstance(error, HungUpError | TimeoutError):
+                record.outcome = "incomplete"  # a bug here, which the alerts have to see
             raise
         finally:
             self.in_progress -= 1
