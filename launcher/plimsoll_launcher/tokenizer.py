@@ -30,7 +30,7 @@ def _load(folder: Path, settings: dict[str, Any], trusts_remote_code: bool) -> A
     name = settings.get("tokenizer_class")
     if name in _PLAIN_SENTENCEPIECE:
         return PreTrainedTokenizerFast.from_pretrained(folder)
-    options = {}
+    options: dict[str, Any] = {}
     is_sentencepiece = (folder / "tokenizer.model").exists()
     if is_sentencepiece and name in _LLAMA and not (folder / "tokenizer.json").exists():
         # Such files were written when this was the default, and the models expect it.
