@@ -108,8 +108,16 @@ struct BFloat16 : BFloat16Storage {
 struct BFloat16 : BFloat16Storage, FloatActivations {
   static constexpr int kParts = 2;
   static INLINE Factor columns(const Stored* from, int part) {
-    const Words pairs = load<Words>(from);
-    return (Floats)(part == 0 ? pairs << 16 : pairs & 0xffff0000);
+    Words pairs = load<Words>(from);
+    if (part == 0) return (Floats)(pairs << 16);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // A tile leaves no register for the mask, and GCC would rather spill a sum.
+    static const Words kHighHalves = Words{} + 0xffff0000;
+    asm("vpand %1, %0, %0" : "+x"(pairs) : "m"(kHighHalves));
+    return (Floats)pairs;
+#else
+    return (Floats)(pairs & 0xffff0000);
+#endif
   }
 };
 #endif

@@ -17,14 +17,19 @@ constexpr int kWordRowBytes = kPanel * sizeof(uint32_t);
 // The codes of one group, in a vector's worth of columns.
 template <class F, int Bits>
 class Codes {
+  // Two ways that take the zero from four codes at once, as bytes.
+  static constexpr bool kIsLookedUp = F::kPack == 2 && Bits == 4;
+  static constexpr bool kIsShuffled = kLanes == 8 && Bits == 4;
+
  public:
+  static constexpr float kOne = kIsShuffled ? 0x1p24f : 1;  // what 1 is expanded to
   static constexpr int kPerWord = 32 / Bits;
   static constexpr int kZeroBytes = Bits / 4;
 
   Codes() = default;
 
   INLINE explicit Codes(const char* zeros) {
-    if constexpr (kIsLookedUp) {
+    if constexpr (kIsLookedUp || kIsShuffled) {
       zeros_ = widen_bytes(zeros) * 0x01010101;
     } else if constexpr (Bits == 4) {
       zeros_ = widen_bytes(zeros) | kWhole;
@@ -35,7 +40,21 @@ class Codes {
 
   // The factors for the packed group of inputs that starts at a word's code number `index`.
   INLINE typename F::Factor expand(Words words, int index) const {
-    if constexpr (F::kPack == 1) {
+    if constexpr (kIsShuffled) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+      const Words nibbles = words >> index / 2 % 2 * 4 & 0x0f0f0f0f;
+      const __m256i bytes = _mm256_sub_epi8((__m256i)nibbles, (__m256i)zeros_);
+      // As a word's highest byte, it keeps its sign.
+      const uint32_t place = index % 2 * 2 + index / 4;
+      constexpr Words kFirst = Words{0, 4, 8, 12, 0, 4, 8, 12} << 24 | 0x808080;
+      static constexpr Words kChoices[4] = {kFirst, kFirst + (1 << 24), kFirst + (2 << 24),
+                                            kFirst + (3 << 24)};
+      Ints highest;
+      // Left to itself, GCC does all of these first, and spills the results.
+      asm volatile("vpshufb %2, %1, %0" : "=x"(highest) : "x"(bytes), "m"(kChoices[place]));
+      return __builtin_convertvector(highest, Floats);
+#endif
+    } else if constexpr (F::kPack == 1) {
       return centred(words, index);
     } else if constexpr (!kIsLookedUp) {
       const Words first = (Words)centred(words, index), second = (Words)centred(words, index + 1);
@@ -56,7 +75,6 @@ class Codes {
   }
 
  private:
-  static constexpr bool kIsLookedUp = F::kPack == 2 && Bits == 4;
   static constexpr uint32_t kWhole = 0x4b000000;  // 2^23, whose lowest bit counts 1
 
   INLINE Floats centred(Words words, int index) const {
@@ -75,10 +93,10 @@ struct Piece {
   int depth;
 };
 
-template <class F, int Rows, int Vectors>
+template <int Bits, class F, int Rows, int Vectors>
 INLINE void add_scaled(const Tile<F, Rows, Vectors>& tile, const float* scales, float* sums) {
   UNROLL for (int v = 0; v < Vectors; ++v) {
-    const Floats scale = load(scales + v * kLanes);
+    const Floats scale = load(scales + v * kLanes) / Codes<F, Bits>::kOne;
     UNROLL for (int r = 0; r < Rows; ++r) {
       float* sum = sums + r * kPanel + v * kLanes;
       store(sum, Float32::multiply_add(load(sum), tile.sums[r][v], scale));
@@ -90,7 +108,9 @@ template <class F, int Bits, int Rows>
 INLINE void multiply_codes(const Piece& piece, const typename F::Activation* input, int64_t stride,
                            float* sums) {
   using C = Codes<F, Bits>;
-  constexpr int kVectors = 4, kWidth = kVectors * kLanes;
+  constexpr int kVectors = Rows > 1 && kAccumulators < 24 ? 2 : 4, kWidth = kVectors * kLanes;
+  // In the order of memory, although each pass reads only a part of each row of words.
+  Prefetcher ahead{piece.words + kStreamAhead, kVectors * sizeof(Words)};
   for (int column = 0; column < kPanel; column += kWidth) {
     C codes[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -100,7 +120,7 @@ INLINE void multiply_codes(const Piece& piece, const typename F::Activation* inp
     tile.clear();
     const char* at = piece.words + column * sizeof(uint32_t);
     for (int i = 0; i < piece.depth; i += C::kPerWord, at += kWordRowBytes) {
-      Prefetcher{at + kStreamAhead, 0}.advance<kVectors * sizeof(Words) / 64>();
+      ahead.advance<ceil_div(kVectors * sizeof(Words), 64)>();
       Words words[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) words[v] = load<Words>(at + v * sizeof(Words));
       UNROLL for (int j = 0; j < C::kPerWord; j += F::kPack) {
@@ -108,7 +128,7 @@ INLINE void multiply_codes(const Piece& piece, const typename F::Activation* inp
                          [&](int v) INLINE_LAMBDA { return codes[v].expand(words[v], j); });
       }
     }
-    add_scaled(tile, piece.scales + column, sums + column);
+    add_scaled<Bits>(tile, piece.scales + column, sums + column);
   }
 }
 
@@ -129,7 +149,7 @@ void expand_piece(const Piece& piece, typename F::Stored* expanded) {
   }
 }
 
-template <class F, int Rows>
+template <class F, int Bits, int Rows>
 __attribute__((noinline)) void multiply_expanded(const Piece& piece,
                                                  const typename F::Stored* expanded,
                                                  const typename F::Activation* input,
@@ -145,7 +165,7 @@ __attribute__((noinline)) void multiply_expanded(const Piece& piece,
       tile.add(input + i, stride,
                [&](int v) INLINE_LAMBDA { return weights + v * kLanes * F::kPack; });
     }
-    add_scaled(tile, piece.scales + column, sums + column);
+    add_scaled<Bits>(tile, piece.scales + column, sums + column);
   }
   ahead.next += ahead.stride * (piece.depth / F::kPack);
 }
@@ -188,8 +208,8 @@ void multiply_quantized(const Weights& weights, int panel, const typename F::Act
     expand_piece<F, Bits>(piece, expanded);
     Prefetcher ahead{piece.words + max(kStreamAhead, piece.depth * kPanel * Bits / 8), share};
     for_each_tile(rows, [&](auto height, int row) {
-      multiply_expanded<F, decltype(height)::value>(piece, expanded, input + row * stride + first,
-                                                    stride, sums + row * kPanel, ahead);
+      multiply_expanded<F, Bits, decltype(height)::value>(
+          piece, expanded, input + row * stride + first, stride, sums + row * kPanel, ahead);
     });
   });
 }

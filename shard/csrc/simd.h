@@ -42,16 +42,20 @@ constexpr T max(T a, T b) {
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
+// Unlike memcpy, this keeps a vector's type, and so its register.
+template <class T>
+struct __attribute__((packed, may_alias)) Anywhere {
+  T value;
+};
+
 template <class T = Floats>
 INLINE T load(const void* from) {
-  T value;
-  __builtin_memcpy(&value, from, sizeof value);
-  return value;
+  return static_cast<const Anywhere<T>*>(from)->value;
 }
 
 template <class T>
 INLINE void store(void* to, T value) {
-  __builtin_memcpy(to, &value, sizeof value);
+  static_cast<Anywhere<T>*>(to)->value = value;
 }
 
 // Subtracting zero, unlike adding it, changes no float, so this compiles to a bare broadcast.
@@ -92,7 +96,7 @@ typedef float Quad __attribute__((vector_size(16)));
 template <class Combine>
 INLINE float reduce(Floats value, const Combine& combine) {
   Quad quads[kLanes / 4];
-  store(quads, value);
+  __builtin_memcpy(quads, &value, sizeof value);
   UNROLL for (int count = kLanes / 8; count > 0; count /= 2) {
     UNROLL for (int i = 0; i < count; ++i) quads[i] = combine(quads[i], quads[i + count]);
   }

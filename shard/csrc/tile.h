@@ -53,6 +53,13 @@ struct Tile {
   template <class Factor>
   INLINE void add_factors(const typename F::Activation* input, int64_t stride,
                           const Factor& factor) {
+    if constexpr (Rows == 1) {  // a factor that is used once need not wait in a register
+      const typename F::Factor left = F::broadcast(input);
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        sums[0][v] = F::multiply_add(sums[0][v], left, factor(v));
+      }
+      return;
+    }
     typename F::Factor right[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) right[v] = factor(v);
     UNROLL for (int r = 0; r < Rows; ++r) {
