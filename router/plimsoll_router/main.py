@@ -14,7 +14,6 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
 import uvicorn
-import uvloop
 
 from plimsoll_proto.control import Listening, Ready
 from plimsoll_proto.links import host_and_port
@@ -24,6 +23,7 @@ from plimsoll_router.api.fmaas.server import GrpcServer
 from plimsoll_router.api.spare import SpareConnections
 from plimsoll_router.config import RouterConfig
 from plimsoll_router.errors import GenerationError
+from plimsoll_router.event_loop import EventLoop
 from plimsoll_router.listening import BACKLOG, listen
 from plimsoll_router.model import start_model
 from plimsoll_router.pulse import answer_pings
@@ -44,6 +44,9 @@ _POLL_SECONDS = 0.02
 _ACCEPTS_A_TURN = 32
 # Python's own 5 ms is as long as a GPU's step, and each turn of the loop may wait for a thread.
 _THREAD_SWITCH_SECONDS = 0.0005
+# Calls leave no cycles, and a collection among hundreds of them takes longer than a GPU's step.
+# This is more than their count of objects drifts by.
+_OBJECTS_BETWEEN_COLLECTIONS = 5000
 
 
 class _HttpServer(uvicorn.Server):
@@ -56,8 +59,9 @@ def run(config: RouterConfig, launcher: Connection) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # The process exits without tidying the loop, which could wait for ever on a stuck client.
-    uvloop.new_event_loop().run_until_complete(_serve(config, launcher))
+    EventLoop().run_until_complete(_serve(config, launcher))
 
 
 class _Router:

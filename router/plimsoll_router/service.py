@@ -28,6 +28,22 @@ class Phase(Enum):
     FAILED = "The server has failed, and is shutting down"
 
 
+class _Lane:
+    """A thread that is handed only a few jobs at a time.
+
+    It takes the interpreter whenever the event loop makes a system call. With a long queue of its
+    own, it would stretch one turn of the loop to seconds.
+    """
+
+    def __init__(self, name: str, jobs_at_once: int) -> None:
+        self._thread = ThreadPoolExecutor(1, name)
+        self._places = asyncio.Semaphore(jobs_at_once)
+
+    async def run(self, job: Callable[[], T]) -> T:
+        async with self._places:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, job)
+
+
 class Service:
     def __init__(self, config: RouterConfig, traces: "Traces | None" = None) -> None:
         self.config = config
@@ -36,8 +52,8 @@ class Service:
         self.phase = Phase.LOADING
         self.calls = Calls(traces)
         self._turn = asyncio.Lock()
-        self._small_lane = ThreadPoolExecutor(1, "small-bodies")
-        self._large_lane = ThreadPoolExecutor(1, "large-bodies")
+        self._small_lane = _Lane("small-bodies", jobs_at_once=8)
+        self._large_lane = _Lane("large-bodies", jobs_at_once=1)
 
     @property
     def is_ready(self) -> bool:
@@ -88,7 +104,7 @@ class Service:
 
         lane = self._small_lane if body_bytes <= SMALL_BODY_BYTES else self._large_lane
         try:
-            outcome = await asyncio.get_running_loop().run_in_executor(lane, without_traceback)
+            outcome = await lane.run(without_traceback)
         finally:
             waiting.clear()
         if isinstance(outcome, CallError):

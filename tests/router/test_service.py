@@ -31,6 +31,20 @@ def test_a_call_cancelled_while_it_waits_for_a_thread_lets_go_of_its_body():
     asyncio.run(run())
 
 
+def test_the_event_loop_gets_a_turn_between_large_bodies():
+    async def run():
+        service = Service(SimpleNamespace(caps=read_settings({}, {}).settings.caps))
+        first, second = threading.Event(), threading.Event()
+        both = asyncio.gather(*(service.prepare(10**6, each.set) for each in (first, second)))
+        await asyncio.sleep(0)
+        first.wait()
+        assert not second.wait(0.1)
+        await both
+        assert second.is_set()
+
+    asyncio.run(run())
+
+
 def test_liveness_fails_only_once_the_model_has():
     caps = read_settings({}, {}).settings.caps
     service = Service(SimpleNamespace(caps=caps, allowed_origins=[], api_key="Sesame"))

@@ -5,6 +5,7 @@ The figures mean something only on a quiet machine.
 
 import ctypes
 import json
+import multiprocessing
 import random
 import re
 import select
@@ -12,7 +13,7 @@ import shutil
 import socket
 import time
 import timeit
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 
 import grpc
 import numpy as np
@@ -154,30 +155,43 @@ def test_a_scrape_every_50_ms(paced):
         print(f"\n{what}: {np.median(each):.2f} ms of processor time, least {min(each):.2f}")
 
 
+def ask_http(address):
+    with socket.create_connection(address) as connection:
+        connection.sendall(b"GET /health/live HTTP/1.1\r\n\r\n")
+        assert connection.recv(12) == b"HTTP/1.1 200"
+
+
+def ask_grpc(address):
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        reply = HealthStub(channel).Check(health_pb2.HealthCheckRequest(service="readiness"))
+    assert reply.status == reply.SERVING
+
+
+def slowest_answer(ask, address, has_begun, is_over):
+    """As the kubelet does, it asks from a process of its own, on a new connection each time."""
+    has_begun.release()
+    slowest = 0
+    while not is_over.wait(0.05):
+        slowest = max(slowest, timeit.timeit(lambda: ask(address), number=1))
+    return slowest
+
+
 def test_probes_while_streams_run_and_long_replies_overload_the_router(paced):
-    server = paced[0]
+    server, spawn = paced[0], multiprocessing.get_context("spawn")
     body = greedy("x", 300, stream=True, seed=CALLS)
     streams = [http_request("/v1/completions", body)] * 2 * STREAMS
     long = {"tokens": list(range(100, 20_000))}
-    channel = grpc.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)])
-
-    def ask_http():
-        with socket.create_connection(server.address) as connection:
-            connection.sendall(b"GET /health/live HTTP/1.1\r\n\r\n")
-            assert connection.recv(12) == b"HTTP/1.1 200"
-
-    def ask_grpc():
-        reply = HealthStub(channel).Check(health_pb2.HealthCheckRequest(service="readiness"))
-        assert reply.status == reply.SERVING
-
-    slowest = {ask_http: 0, ask_grpc: 0}
-    with channel, ThreadPoolExecutor(2) as pool:
-        reading = pool.submit(read_streams, server.address, streams)
-        lookups = pool.submit(server.post_all, "/detokenize", [long] * 200)
-        while not (reading.done() and lookups.done()):
-            for ask, seconds in slowest.items():
-                slowest[ask] = max(seconds, timeit.timeit(ask, number=1))
-            time.sleep(0.05)
+    with spawn.Manager() as manager, ProcessPoolExecutor(2, spawn) as askers:
+        has_begun, is_over = manager.Semaphore(0), manager.Event()
+        http = askers.submit(slowest_answer, ask_http, server.address, has_begun, is_over)
+        rpc = askers.submit(slowest_answer, ask_grpc, server.grpc_address, has_begun, is_over)
+        try:
+            assert all(has_begun.acquire(timeout=PATIENCE) for _ in (http, rpc))
+            with ThreadPoolExecutor(2) as pool:
+                reading = pool.submit(read_streams, server.address, streams)
+                lookups = pool.submit(server.post_all, "/detokenize", [long] * 200)
+        finally:
+            is_over.set()
     assert all(b"[DONE]" in b"".join(data for _, data in noted) for noted in reading.result())
     assert {status for status, _ in lookups.result()} <= {200, 429}
-    print(f"\nslowest probe: HTTP {slowest[ask_http]:.3f} s, gRPC {slowest[ask_grpc]:.3f} s")
+    print(f"\nslowest probe: HTTP {http.result():.3f} s, gRPC {rpc.result():.3f} s")
