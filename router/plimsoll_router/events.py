@@ -15,6 +15,7 @@ from plimsoll_router.text.tokenizer import Tokenizer
 # JSON has no infinity. This is the figure that OpenAI's API gives for "impossible".
 LOWEST_LOGPROB = -9999.0
 _ECHO_PIECE_BYTES = 2048
+_TEXTS_AT_ONCE = 16
 
 
 class Score(NamedTuple):
@@ -41,11 +42,14 @@ class Reader:
         self.text = TextStream(tokenizer, request.text)
         self._is_done = False
 
-    def read_texts(self) -> Iterator[str]:
-        """Only the text of each event. For a sequence that has not ended, as most have not."""
-        for token in self.sequence.output[self.count :]:
-            self.count += 1
-            yield self.text.push(token)
+    def read_texts(self) -> Iterator[list[str]]:
+        """Only the text of each event, a few at a time. For a sequence that has not ended."""
+        output = self.sequence.output
+        end = len(output)  # what comes later may be its last
+        while self.count < end:
+            tokens = output[self.count : min(end, self.count + _TEXTS_AT_ONCE)].tolist()
+            self.count += len(tokens)
+            yield self.text.push_all(tokens)
 
     def read(self) -> Iterator[Event]:
         """The events that have not been read yet."""

@@ -19,7 +19,15 @@ class LazyText:
 
 
 def dumps(value: Any) -> bytes:
-    data = orjson.dumps(value)
+    return _without_line_breaks(orjson.dumps(value))
+
+
+def fill_in(before: bytes, values: Iterable[Any], after: bytes) -> bytes:
+    """The same text for each of one or more values, with that value in its middle."""
+    return before + _without_line_breaks((after + before).join(map(orjson.dumps, values))) + after
+
+
+def _without_line_breaks(data: bytes) -> bytes:
     if not data.isascii():
         for raw, escaped in _LINE_BREAKS:
             data = data.replace(raw, escaped)

@@ -66,6 +66,15 @@ class _Decoder:
             self._given, self._is_settled = len(text) - unsettled, False
         return long_run + settled
 
+    def look_up(self, tokens: list[int]) -> list[str] | None:
+        """Their texts, if pushing them would change nothing and give just those."""
+        tokenizer = self._tokenizer
+        are_plain = self._skipped.isdisjoint(tokens) and tokenizer.byte_ids.isdisjoint(tokens)
+        if not (self._is_settled and are_plain):
+            return None
+        texts = list(map(tokenizer.token_text, tokens))
+        return None if _REPLACEMENT in "".join(texts) else texts
+
     def rest(self) -> str:
         """What is still held back, as it reads if nothing follows. Nothing may, if it is long."""
         if len(self.run) > _SHORT_RUN:
@@ -112,6 +121,11 @@ class TextStream:
         if 0 < len(decoder.run) <= _SHORT_RUN and self._find(self._tail + decoder.rest()):
             text = decoder.rest()
         return self._filter(text)
+
+    def push_all(self, tokens: list[int]) -> list[str]:
+        """What `push` gives for each."""
+        texts = None if self._options.stop else self._decoder.look_up(tokens)
+        return texts or list(map(self.push, tokens))
 
     def hits_stop(self, token: int) -> bool:
         self.push(token)

@@ -13,7 +13,7 @@ from plimsoll_router import errors
 from plimsoll_router.api.body import Body, Items, refuse_unbuilt
 from plimsoll_router.api.client import as_events
 from plimsoll_router.api.exchange import Dialect
-from plimsoll_router.api.lazy_json import dumps
+from plimsoll_router.api.lazy_json import fill_in
 from plimsoll_router.api.reply import Reply
 from plimsoll_router.events import Reader
 from plimsoll_router.grammar import constraint
@@ -210,8 +210,7 @@ class OpenAiReply(Reply):
             # JSON has no raw control characters, so these can only be the blanks.
             choice = self.plain_choice(orjson.Fragment(b"\1"), orjson.Fragment(b"\2"))
             if choice is not None:
-                event = b"".join(as_events([{**self._envelope, "choices": [choice]}]))
-                self._form = event.replace(b"%", b"%%").replace(b"\1", b"%d").replace(b"\2", b"%b")
+                self._form = b"".join(as_events([{**self._envelope, "choices": [choice]}]))
 
     @abstractmethod
     def plain_choice(self, index: Any, text: Any) -> dict[str, Any] | None:
@@ -220,8 +219,8 @@ class OpenAiReply(Reply):
     def events(self, reader: Reader) -> Iterator[bytes]:
         form, sequence = self._form, reader.sequence
         if form and reader.count and sequence.finish is None:
-            index = sequence.index
-            return (form % (index, dumps(text)) for text in reader.read_texts())
+            before, after = form.replace(b"\1", b"%d" % sequence.index).split(b"\2")
+            return (fill_in(before, texts, after) for texts in reader.read_texts())
         return super().events(reader)
 
     def token_name(self, token: int) -> str:
