@@ -57,6 +57,8 @@ def _option(name: str) -> Parameter:
     field, how = Settings.model_fields[name], spelling(name)
     kind: Any = bool if is_switch(name) else list[str] if field.default == [] else str
     default = f" Default: {field.default}." if field.default else ""
+    if "Default:" in str(field.description):
+        default = ""
     option = typer.Option(
         f"{flag(name)}/--no-{flag(name)[2:]}" if field.default is True else flag(name),
         *filter(None, [how.short_flag]),

@@ -22,7 +22,8 @@ def _row(name: str) -> str:
         ", ".join(f"`{each}`" for each in variables(name)),
         str(field.description),
     ]
-    if field.default is not None and field.default is not False and field.default != []:
+    has_default = field.default is not None and field.default is not False and field.default != []
+    if has_default and "Default:" not in cells[-1]:
         cells[-1] += f" Default: `{'true' if field.default is True else field.default}`."
     return f"| {' | '.join(cells)} |"
 

@@ -152,7 +152,7 @@ class Settings(BaseModel):
     num_shard: Count = _setting(
         _MODEL,
         1,
-        "How many tensor-parallel shards to run in all. Unset, each GPU gets one, or each node.",
+        "How many tensor-parallel shards to run in all. Default: one for each GPU, or each node.",
     )
     sharded: bool | None = _setting(
         _MODEL,

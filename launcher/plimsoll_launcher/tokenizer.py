@@ -30,7 +30,7 @@ def _load(folder: Path, settings: dict[str, Any], trusts_remote_code: bool) -> A
     name = settings.get("tokenizer_class")
     if name in _PLAIN_SENTENCEPIECE:
         return PreTrainedTokenizerFast.from_pretrained(folder)
-    options: dict[str, Any] = {}
+    options = {}
     is_sentencepiece = (folder / "tokenizer.model").exists()
     if is_sentencepiece and name in _LLAMA and not (folder / "tokenizer.json").exists():
         # Such files were written when this was the default, and the models expect it.
@@ -40,10 +40,9 @@ def _load(folder: Path, settings: dict[str, Any], trusts_remote_code: bool) -> A
         return own
     # The router runs no Python tokenizer. Most only wrap sentencepiece, which can be converted.
     if is_sentencepiece:
+        special: dict[str, Any] = own.special_tokens_map
         adds_bos = own.encode("")[:1] == [own.bos_token_id]
-        plain = PreTrainedTokenizerFast.from_pretrained(
-            folder, add_bos_token=adds_bos, **own.special_tokens_map
-        )
+        plain = PreTrainedTokenizerFast.from_pretrained(folder, add_bos_token=adds_bos, **special)
         if all(plain.encode(text) == own.encode(text) for text in _TRIAL_TEXTS):
             return plain
     raise StartError(f"{type(own).__name__} runs only in Python. Add a tokenizer.json for it.")

@@ -16,7 +16,7 @@ _MOST_BYTES = 4096
 
 
 class EventLoop(uvloop.Loop):
-    def add_reader(self, fd: Any, callback: Callable[..., Any], *args: Any) -> None:
+    def add_reader(self, fd: Any, callback: Callable[..., Any], *args: Any) -> None:  # type: ignore[override]
         if "PollerCompletionQueue" in repr(callback) and isinstance(fd, socket.socket):
             callback = partial(_after_backlog, fd, callback)
         super().add_reader(fd, callback, *args)

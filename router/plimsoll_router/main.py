@@ -44,9 +44,6 @@ _POLL_SECONDS = 0.02
 _ACCEPTS_A_TURN = 32
 # Python's own 5 ms is as long as a GPU's step, and each turn of the loop may wait for a thread.
 _THREAD_SWITCH_SECONDS = 0.0005
-# Calls leave no cycles, and a collection among hundreds of them takes longer than a GPU's step.
-# This is more than their count of objects drifts by.
-_OBJECTS_BETWEEN_COLLECTIONS = 5000
 
 
 class _HttpServer(uvicorn.Server):
@@ -59,7 +56,6 @@ def run(config: RouterConfig, launcher: Connection) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     # The process exits without tidying the loop, which could wait for ever on a stuck client.
     EventLoop().run_until_complete(_serve(config, launcher))
 

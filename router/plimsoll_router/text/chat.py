@@ -1,6 +1,9 @@
 """The model's chat template, run in a sandbox, with the helpers that transformers gives it."""
 
+import gc
 import json
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NoReturn
@@ -18,6 +21,7 @@ from plimsoll_router.errors import ChatTemplateError
 
 # Marks where an unfinished last message ends. Private-use characters survive `trim` and `tojson`.
 _END_MARK = "\ue000\ue001\ue000"
+_YOUNG_COLLECTIONS_FOR_A_FULL_ONE = 1000
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,14 @@ class Chat:
     continue_final_message: bool = False
     variables: dict[str, Any] = field(default_factory=dict)
     tools: list[dict[str, Any]] | None = None
+
+
+class _Witness:
+    """Lives as long as a template's variables do.
+
+    After a macro or an error, Jinja leaves them in a cycle. The collector counts objects and not
+    bytes, so it would let hundreds of MiB of messages gather.
+    """
 
 
 class _GenerationTag(Extension):
@@ -75,6 +87,18 @@ class ChatTemplate:
     def render(self, chat: Chat) -> str:
         if "default" not in self._templates:
             raise ChatTemplateError("messages", "cannot be used: the model has no chat template")
+        witness = _Witness()
+        is_held = weakref.ref(witness)
+        try:
+            return self._render(chat, witness)
+        except Exception as error:  # a template is a program, and may fail in any way
+            problem = f"were refused by the model's chat template: {str(error)[:500]}"
+        finally:
+            del witness
+            _collect_while(is_held)
+        raise ChatTemplateError("messages", problem)
+
+    def _render(self, chat: Chat, witness: _Witness) -> str:
         messages = chat.messages
         if chat.continue_final_message:
             last = messages[-1]
@@ -84,23 +108,29 @@ class ChatTemplate:
             "documents": None,
             **self._special_tokens,
             **chat.variables,
+            "messages": messages,
+            "add_generation_prompt": chat.add_generation_prompt,
+            "plimsoll witness": witness,  # which no template can name
         }
-        variables |= {"messages": messages, "add_generation_prompt": chat.add_generation_prompt}
+        template = self._templates[self._for_tools if chat.tools else "default"]
         parts, length = [], 0
-        try:
-            for part in self._templates[self._for_tools if chat.tools else "default"].generate(
-                variables
-            ):
-                parts.append(part)
-                length += len(part)
-                if length > self._max_characters:
-                    raise ValueError(f"the prompt passes {self._max_characters} characters")
-            text = "".join(parts)
-            if not chat.continue_final_message:
-                return text
-            end = text.rindex(_END_MARK)
-            # A template that trimmed the space after the mark would have trimmed the message too.
-            return text[:end] if text.startswith(" ", end + len(_END_MARK)) else text[:end].rstrip()
-        except Exception as error:  # a template is a program, and may fail in any way
-            problem = f"were refused by the model's chat template: {str(error)[:500]}"
-            raise ChatTemplateError("messages", problem) from None
+        for part in template.generate(variables):
+            parts.append(part)
+            length += len(part)
+            if length > self._max_characters:
+                raise ValueError(f"the prompt passes {self._max_characters} characters")
+        text = "".join(parts)
+        if not chat.continue_final_message:
+            return text
+        end = text.rindex(_END_MARK)
+        # A template that trimmed the space after the mark would have trimmed the message too.
+        return text[:end] if text.startswith(" ", end + len(_END_MARK)) else text[:end].rstrip()
+
+
+def _collect_while(is_held: Callable[[], object]) -> None:
+    """Young objects first, which is quick and nearly always enough."""
+    # Python's own schedule for the older ones does not advance while this keeps the young few.
+    is_overdue = gc.get_count()[1] >= _YOUNG_COLLECTIONS_FOR_A_FULL_ONE
+    for generation in range(2 if is_overdue else 0, 3):
+        if is_held() is not None:
+            gc.collect(generation)
