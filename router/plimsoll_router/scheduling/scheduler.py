@@ -214,7 +214,7 @@ class Scheduler:
     def _draft(self, sequence: Sequence, allowance: int) -> array[int] | None:
         longest = min(allowance, sequence.samples_allowed - sequence.produced - 1)
         # A grammar's mask is known for one position only.
-        if longest < 1 or not sequence.output or sequence.is_masked:
+        if longest < 1 or not sequence.output or sequence.call.work.grammar is not None:
             return None
         assert sequence.slot is not None
         return self._drafters[sequence.slot].draft(sequence, longest)
@@ -242,7 +242,7 @@ class Scheduler:
             return
         sequence.output.append(token)
         self.totals.generated_tokens += 1
-        if token in sequence.end_tokens:
+        if token in sequence.call.work.end_tokens:
             finish = Finish.END_TOKEN
         elif sequence.stop_check is not None and sequence.stop_check(token):
             finish = Finish.STOP_STRING

@@ -84,8 +84,6 @@ class Sequence:
         # One that only scores its prompt still ends on a sampled token, which is dropped.
         self.samples_allowed = self.max_new_tokens or 1
         self.seed = (work.seed + index % work.choices) % 2**64
-        # Copied, since every token asks for them and each object on the way is a cache miss.
-        self.end_tokens, self.is_masked = work.end_tokens, work.grammar is not None
         self.stop_check = work.make_stop_check() if work.make_stop_check else None
 
         self.output = array("i")

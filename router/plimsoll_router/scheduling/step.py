@@ -78,7 +78,7 @@ class Step:
         if samples:
             self._sampling_spans.append(len(self._spans) // 3)
             self.sampled.append(sequence)
-            if sequence.is_masked:
+            if sequence.call.work.grammar is not None:
                 self.masked.append(sequence)
             sequence.pending += 1
         self._spans += sequence.slot, sequence.computed, length

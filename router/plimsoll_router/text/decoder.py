@@ -68,8 +68,8 @@ class _Decoder:
 
     def look_up(self, tokens: list[int]) -> list[str] | None:
         """Their texts, if pushing them would change nothing and give just those."""
-        tokenizer = self._tokenizer
-        are_plain = self._skipped.isdisjoint(tokens) and tokenizer.byte_ids.isdisjoint(tokens)
+        tokenizer, byte_ids = self._tokenizer, self._tokenizer.byte_values.keys()
+        are_plain = self._skipped.isdisjoint(tokens) and byte_ids.isdisjoint(tokens)
         if not (self._is_settled and are_plain):
             return None
         texts = list(map(tokenizer.token_text, tokens))

@@ -59,7 +59,6 @@ class Tokenizer:
         has_bytes = any(step.get("type") == "ByteFallback" for step in steps)
         found = ((inner.token_to_id(f"<0x{byte:02X}>"), byte) for byte in range(256 * has_bytes))
         self.byte_values: dict[int, int] = {id_: byte for id_, byte in found if id_ is not None}
-        self.byte_ids = frozenset(self.byte_values)
         # Some decoders drop the space before the first word. After the anchor, they keep it.
         self.anchor = self._encode("a", add_special_tokens=False)[-1:]
         self.anchor_length = len(self.decode(self.anchor))
