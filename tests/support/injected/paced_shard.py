@@ -1,7 +1,8 @@
 """A shard that answers every step in 5 ms, as a GPU would, and takes almost no processor time.
 
-It recites the tokens of a text, from a place that depends on the seed, and notes when it did so
-in the folder that PACED_SHARD names.
+As on a GPU, a step is queued at once, begins when the one before has ended, and is waited for by
+whoever wants its result. It recites the tokens of a text, from a place that depends on the seed,
+and notes when it did so in the folder that PACED_SHARD names.
 """
 
 import os
@@ -34,7 +35,6 @@ def patch_shard():
     seeds, is_new = np.zeros(MOST, int), np.zeros(MOST, bool)
 
     def start(plan, *_):
-        began = time.monotonic()
         for each in plan.slot_starts:
             seeds[each.slot], is_new[each.slot] = each.seed, True
         slots, starts, lengths = np.reshape(plan.spans[:], (-1, 3))[plan.sampling_spans[:]].T
@@ -42,9 +42,15 @@ def patch_shard():
         is_new[slots] = False
         tokens = recite(text, seeds[slots], starts + lengths).tolist()
         result = pb.StepResult(number=plan.number, token_ids=tokens, seconds=STEP_SECONDS)
-        time.sleep(max(0, began + STEP_SECONDS - time.monotonic()))
-        steps[plan.number] = began, time.monotonic(), len(tokens)
-        return lambda: result
+        began = max(time.monotonic(), steps[plan.number - 1, 1])
+        ended = began + STEP_SECONDS
+        steps[plan.number] = began, ended, len(tokens)
+
+        def outcome():
+            time.sleep(max(0, ended - time.monotonic()))
+            return result
+
+        return outcome
 
     warm_up = Shard.warm_up
 
