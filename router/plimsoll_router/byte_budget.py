@@ -31,8 +31,7 @@ TRACE_BYTES = 28 * MIB
 # tokenizer also takes this much for each token, and is never given much more than a context.
 _PREPARATION_FACTOR = 32
 _TOKENIZER_BYTES_PER_TOKEN = 512
-# And it keeps the texts of the tokens that it has decoded lately.
-_TOKENIZER_BYTES = 9 * MIB
+_TOKENIZER_BYTES = 8 * MIB
 
 
 def holding_bytes(caps: Caps, context: int) -> int:

@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from itertools import repeat
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.byte_budget import ByteBudget, Charge
@@ -14,7 +15,7 @@ from plimsoll_router.grammar.masker import Masker
 from plimsoll_router.pacer import Pacer
 from plimsoll_router.request import AcceptedRequest
 from plimsoll_router.scheduling.scheduler import Scheduler
-from plimsoll_router.scheduling.sequence import Call, Finish
+from plimsoll_router.scheduling.sequence import Call, Finish, Sequence
 from plimsoll_router.scheduling.step import Step
 from plimsoll_router.shards import Shards
 from plimsoll_router.telemetry.record import CallRecord, Mark
@@ -35,7 +36,8 @@ class Engine:
         self.metrics = metrics
         self.mark = Mark(time.monotonic(), steps=0, shard_seconds=0)  # of the last result
         self._sent_at: deque[float] = deque()  # for each step in flight
-        self._pacer = Pacer()
+        self._pacer = Pacer(self._take_turn)
+        self._last_marks: dict[Sequence, Mark] = {}  # of the step that last gave each a token
         self._shards = shards
         self._masker = masker
         self._budget = budget
@@ -69,8 +71,7 @@ class Engine:
             self.check_room()
             call = self.scheduler.add(request.work)
             record.submitted_at = record.submitted_at or time.monotonic()
-            pacer = self._pacer if is_streamed else None
-            generation = Generation(call, record, self.scheduler, self.pump, pacer)
+            generation = Generation(call, record, self.scheduler, self.pump, is_streamed)
             self._generations[call] = generation
             try:
                 self.pump()
@@ -79,7 +80,8 @@ class Engine:
                 self.scheduler.end(call, Finish.CANCELLED)
                 del self._generations[call]
                 record.add(call)
-                self.metrics.forget(call.sequences)
+                marks = [self._last_marks.pop(sequence, None) for sequence in call.sequences]
+                record.last = max(filter(None, [record.last, *marks]), default=None)
                 generation.close()
                 self.pump()
 
@@ -137,7 +139,18 @@ class Engine:
             generation = generations.get(sequence.call)
             if generation is not None and generation.record.started is None:
                 generation.record.started = before._replace(at=began)
-        for sequence in news:
-            generations[sequence.call].report(sequence, mark)
-        self.metrics.advanced(news, lengths, now)
-        self._pacer.start(self.metrics.delivering[method_of(step)].observe)
+        # A call hears only of a sequence's first and last token. Its stream is the pacer's care.
+        earlier = list(map(self._last_marks.get, news))
+        self._last_marks.update(zip(news, repeat(mark)))
+        for sequence, last in zip(news, earlier, strict=True):
+            if last is None or sequence.finish is not None:
+                generations[sequence.call].report(sequence, mark)
+        self.metrics.advanced(news, lengths, earlier, now)
+        self._pacer.add(news, self.metrics.delivering[method_of(step)].observe)
+
+    def _take_turn(self, sequence: Sequence) -> bool:
+        generation = self._generations.get(sequence.call)
+        if generation is None or not generation.is_streamed:
+            return False
+        generation.take_turn(sequence)
+        return True

@@ -36,20 +36,27 @@ class Event(NamedTuple):
 class Reader:
     """A place in one sequence's events."""
 
+    __slots__ = ("_is_done", "count", "sequence", "text")
+
     def __init__(self, sequence: Sequence, request: AcceptedRequest, tokenizer: Tokenizer) -> None:
         self.sequence = sequence
         self.count = 0  # tokens read
         self.text = TextStream(tokenizer, request.text)
         self._is_done = False
 
-    def read_texts(self) -> Iterator[list[str]]:
-        """Only the text of each event, a few at a time. For a sequence that has not ended."""
-        output = self.sequence.output
-        end = len(output)  # what comes later may be its last
-        while self.count < end:
-            tokens = output[self.count : min(end, self.count + _TEXTS_AT_ONCE)].tolist()
-            self.count += len(tokens)
-            yield self.text.push_all(tokens)
+    def read_texts(self) -> list[str]:
+        """Only the texts of the next few events, and never that of the last."""
+        start, sequence = self.count, self.sequence
+        stop = start + _TEXTS_AT_ONCE
+        if sequence.finish is not None:
+            stop = min(stop, len(sequence.output) - 1)
+        tokens = sequence.output[start:stop]
+        self.count += len(tokens)
+        return self.text.push_all(tokens)
+
+    @property
+    def unread(self) -> int:
+        return len(self.sequence.output) - self.count
 
     def read(self) -> Iterator[Event]:
         """The events that have not been read yet."""

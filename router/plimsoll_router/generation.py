@@ -1,16 +1,18 @@
 """A call in progress, as an API sees it."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Collection
 
 from plimsoll_router.errors import GenerationError
-from plimsoll_router.pacer import Pacer
 from plimsoll_router.scheduling.scheduler import Scheduler
 from plimsoll_router.scheduling.sequence import Call, Finish, Sequence
 from plimsoll_router.telemetry.record import CallRecord, Mark
 
 # A stream whose reader is this many updates behind gives up its place until it reads again.
 _MAX_UNREAD_UPDATES = 64
+
+# Sees to a sequence's news without the reader's task, if it can, and says whether it did.
+Shortcut = Callable[[Sequence], bool]
 
 
 class Generation:
@@ -20,27 +22,35 @@ class Generation:
         record: CallRecord,
         scheduler: Scheduler,
         pump: Callable[[], None],
-        pacer: Pacer | None,
+        is_streamed: bool,
     ) -> None:
-        """Only a stream has a `pacer`."""
         self.call = call
         self.record = record
-        self._scheduler, self._pump, self._pacer = scheduler, pump, pacer
+        self.is_streamed = is_streamed
+        self._scheduler, self._pump = scheduler, pump
         self._error: Exception | None = None
-        self._news: dict[Sequence, None] = {}
-        self._unread = 0
+        self._news: dict[Sequence, int] = {}  # and how many turns each has waited for the reader
+        self._shortcut: Shortcut | None = None  # only while the reader waits for an update
+        self._is_silent = True
         self._has_update = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
 
-    async def updates(self) -> AsyncIterator[dict[Sequence, None]]:
-        """The sequences that have advanced, until all have ended. Unary calls get one update."""
+    async def updates(
+        self, shortcut: Shortcut | None = None
+    ) -> AsyncIterator[Collection[Sequence]]:
+        """The sequences that have advanced, until all have ended. Unary calls get one update.
+
+        While the reader waits here, news from the middle of a sequence is offered to `shortcut`.
+        """
         while True:
+            self._shortcut = shortcut
             await self._has_update.wait()
+            self._shortcut = None
             self._has_update.clear()
             if self._error is not None:
                 raise self._error
             news, is_last = self._news, self.call.unfinished == 0
-            self._news, self._unread = {}, 0
+            self._news = {}
             if self.call.is_paused:
                 self._scheduler.resume(self.call)
                 self._pump()
@@ -63,52 +73,55 @@ class Generation:
     def cut_short(self, finish: Finish) -> None:
         """End what is left of the call, keeping what it has produced."""
         if ended := self._scheduler.end(self.call, finish):
-            self._news |= dict.fromkeys(ended)
+            self._news |= dict.fromkeys(ended, 0)
             self.nudge()
             self._pump()
 
     def nudge(self) -> None:
         """Have the reader get an update, even an empty one."""
+        self._shortcut = None
         self._has_update.set()
 
     def nudge_when_silent(self, seconds: float) -> None:
         """From now on, at the end of each period of that length in which it has had no news."""
-        last = self.record.last
+        self._is_silent = True
 
         def look() -> None:
-            if self.record.last is last:
+            if self._is_silent:
                 self.nudge()
             self.nudge_when_silent(seconds)
 
         self._timer = asyncio.get_running_loop().call_later(seconds, look)
 
     def report(self, sequence: Sequence, mark: Mark) -> None:
-        """Take a step's news of one sequence."""
+        """Take note of the step that began or ended a sequence's output."""
         record = self.record
-        record.last = mark
-        if record.first is None:
-            record.first = mark
-        if self._pacer is not None:
-            self._news[sequence] = self._pacer.due[self] = None
-        if sequence.finish is None:
-            return
+        record.first, record.last = record.first or mark, mark
         if sequence.finish is Finish.ERROR:
             self.fail(GenerationError("The model gave no token a finite probability"))
-        elif self._pacer is None and self.call.unfinished == 0:
+        elif self.is_streamed:
+            self._news.setdefault(sequence, 0)
+        elif self.call.unfinished == 0:
             self.nudge()
 
-    def wake(self) -> None:
-        """It is this stream's turn."""
-        if self._news:
-            self._has_update.set()
-            self._unread += 1
-            if self._unread > _MAX_UNREAD_UPDATES:
-                self._scheduler.pause(self.call)
-                self._pump()
+    def take_turn(self, sequence: Sequence) -> None:
+        """It has news, and now is the time to write it."""
+        self._is_silent = False
+        if self._shortcut and sequence.finish is None:
+            try:
+                if self._shortcut(sequence):
+                    return
+            except Exception as error:  # it is this call's alone, as if its task had raised it
+                self.fail(error)
+        self._news[sequence] = waited = self._news.get(sequence, 0) + 1
+        self.nudge()
+        if waited > _MAX_UNREAD_UPDATES:
+            self._scheduler.pause(self.call)
+            self._pump()
 
     def close(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
         # These are cycles. Left to the collector, their memory would outlast their charge.
         self.call.sequences.clear()
-        self._news, self._error = {}, None
+        self._news, self._error, self._shortcut = {}, None, None

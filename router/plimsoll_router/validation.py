@@ -23,6 +23,7 @@ MAX_STOP_CHARACTERS = 256
 # For logit_bias and for stop_token_ids.
 MAX_LISTED_TOKENS = 1024
 _STARTS_IN_FLIGHT = 512
+_NO_TOKENS = frozenset[int]()
 
 
 @dataclass(frozen=True)
@@ -52,9 +53,10 @@ class Validator:
     def accept(self, request: GenerationRequest) -> AcceptedRequest:
         self._check_options(request)
         prompts = [self._prompt(source, request) for source in request.prompts]
-        end_tokens = frozenset(request.stop_token_ids)
-        if not request.ignore_eos:
-            end_tokens |= self._end_tokens
+        # Calls share a set where they can, which keeps it in the cache for each step.
+        end_tokens = _NO_TOKENS if request.ignore_eos else self._end_tokens
+        if request.stop_token_ids:
+            end_tokens = end_tokens.union(request.stop_token_ids)
         text = TextOptions(
             stop=tuple(request.stop),
             include_stop=request.include_stop,

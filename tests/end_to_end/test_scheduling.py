@@ -3,6 +3,8 @@
 import json
 import random
 import socket
+from contextlib import closing
+from http.client import HTTPConnection
 
 import pytest
 
@@ -129,6 +131,35 @@ def test_a_stalled_reader_gives_way_and_then_loses_nothing(tiny_server):
         lines = [line[6:] for line in stalled.makefile("rb") if line.startswith(b"data: {")]
     streamed = "".join(json.loads(line)["choices"][0]["text"] for line in lines)
     assert (len(lines), streamed) == (2000, unary["choices"][0]["text"])
+
+
+def test_a_stalled_reader_of_plain_text_loses_nothing_of_any_choice(tiny_server):
+    body = greedy([5, 6], 2000, n=4, temperature=1, seed=0)
+    with closing(HTTPConnection(*tiny_server.address)) as connection:
+        connection.sock = socket.socket()
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+        connection.sock.connect(tiny_server.address)
+        connection.request("POST", "/v1/completions", json.dumps(body | {"stream": True}))
+        wait_until(lambda: tiny_server.metric("plimsoll_parked_requests") == 4)
+        *events, end, _ = connection.getresponse().read().split(b"\n\n")
+    choices = [json.loads(event[6:])["choices"][0] for event in events]
+    for expected in tiny_server.post("/v1/completions", **body)["choices"]:
+        pieces = [choice["text"] for choice in choices if choice["index"] == expected["index"]]
+        assert (len(pieces), "".join(pieces)) == (2000, expected["text"])
+    assert end == b"data: [DONE]"
+
+
+def test_a_client_that_sends_nonsense_during_its_stream_is_only_dropped(small_pool):
+    dropped = small_pool.metric("tgi_request_failure", err="dropped")
+    for _ in range(10):
+        with socket.create_connection(small_pool.address) as connection:
+            connection.sendall(http_request("/v1/completions", greedy([5], 2000, stream=True)))
+            with connection.makefile("rb") as reply:
+                assert b"data: " in reply.read(2000)
+                connection.sendall(b"\r\n" * 20_000)
+                assert b"[DONE]" not in reply.read()
+    small_pool.wait_until_idle()
+    assert small_pool.metric("tgi_request_failure", err="dropped") == dropped + 10
 
 
 def test_clients_that_never_read_or_never_finish_asking_are_cut_off(small_pool):

@@ -5,6 +5,8 @@ from statistics import median
 
 import pytest
 
+from plimsoll_router.api.lazy_json import dumps
+from plimsoll_router.byte_budget import WRITE_BYTES
 from tests.support.checkpoints import REAL_MODEL, VOCAB_SIZE
 from tests.support.oracle import random_prompt
 from tests.support.server import Server, scored, tokens_and_logprobs
@@ -64,6 +66,23 @@ def test_a_reply_ends_where_it_should_inside_a_draft(drafting, tiny_server, coun
     assert drafting.metric(DRAFTED) > drafted
     events = drafting.stream("/v1/completions", **body, stream=True)
     assert [event["choices"][0]["text"] for event in events[:-1]] == 60 * [piece]
+
+
+def test_a_step_that_gives_a_stream_more_than_one_write_loses_nothing(tiny_model, tiny_server):
+    body = scored([5, 6], 300, logit_bias={300: 50}, logprobs=20, stream=True, n=2)
+    with Server(tiny_model, speculate=16, max_batch_total_tokens=4096) as server:
+        *events, end = server.stream("/v1/completions", **body)
+        assert server.metric(ACCEPTED) > 500
+    assert 16 * len(dumps(events[9])) > WRITE_BYTES
+    whole = tiny_server.post("/v1/completions", **body | {"stream": False})
+    for expected in whole["choices"]:
+        choices = [
+            c for event in events for c in event["choices"] if c["index"] == expected["index"]
+        ]
+        offsets = [offset for choice in choices for offset in choice["logprobs"]["text_offset"]]
+        assert offsets == expected["logprobs"]["text_offset"]
+        assert "".join(choice["text"] for choice in choices) == expected["text"]
+    assert end == "[DONE]"
 
 
 CODE = """def summarize_orders(orders, tax_rate):

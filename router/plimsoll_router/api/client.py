@@ -9,6 +9,7 @@ from typing import Any
 from starlette.types import Receive, Send
 
 from plimsoll_router.api import lazy_json
+from plimsoll_router.api.connection import Wire
 from plimsoll_router.byte_budget import WRITE_BYTES
 from plimsoll_router.errors import HungUpError
 from plimsoll_router.generation import Generation
@@ -20,10 +21,14 @@ _PIECES_AT_ONCE = 2048
 
 
 class Client:
-    def __init__(self, service: Service, record: CallRecord, receive: Receive, send: Send) -> None:
+    def __init__(
+        self, service: Service, record: CallRecord, wire: Wire, receive: Receive, send: Send
+    ) -> None:
         self.service = service
         self.record = record
+        self.wire = wire
         self.has_started = False
+        self._buffer = bytearray()
         self._generations: list[Generation] = []
         self._receive, self._send = receive, send
         self._has_hung_up = self._is_unary = False
@@ -58,18 +63,24 @@ class Client:
         encoded.append((b"x-request-id", self.record.request_id.encode()))
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
-    async def write(self, pieces: Iterable[bytes], is_last: bool = False) -> None:
-        buffer = bytearray()
+    async def add(self, pieces: Iterable[bytes]) -> None:
+        """The end of them, less than one write's worth, waits for `flush`."""
         for count, piece in enumerate(pieces, 1):
-            buffer += piece
-            if len(buffer) >= WRITE_BYTES or count % _PIECES_AT_ONCE == 0:
-                await self._send({"type": "http.response.body", "body": buffer, "more_body": True})
-                buffer = bytearray()
+            self._buffer += piece
+            if len(self._buffer) >= WRITE_BYTES or count % _PIECES_AT_ONCE == 0:
+                await self.flush()
                 # A stream that waited for a turn would fall behind its own steps, and be parked.
                 await (self.service.take_turn() if self._is_unary else asyncio.sleep(0))
                 if self._has_hung_up:
                     raise HungUpError
-        await self._send({"type": "http.response.body", "body": buffer, "more_body": not is_last})
+
+    async def flush(self, is_last: bool = False) -> None:
+        body, self._buffer = self._buffer, bytearray()
+        await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+    async def end(self, pieces: Iterable[bytes]) -> None:
+        await self.add(pieces)
+        await self.flush(is_last=True)
 
     async def write_json(self, status: int, headers: dict[str, str], value: Any) -> None:
         self._is_unary = True
@@ -81,7 +92,7 @@ class Client:
         else:
             headers = headers | {"content-length": str(len(head))}
         await self.start(status, {"content-type": "application/json"} | headers)
-        await self.write(chain([bytes(head)], pieces), is_last=True)
+        await self.end(chain([bytes(head)], pieces))
 
 
 def as_events(values: Iterable[Any]) -> Iterator[bytes]:

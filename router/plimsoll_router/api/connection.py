@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, cast
 
 import httptools
 import orjson
+from uvicorn.protocols.http.flow_control import FlowControl
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from plimsoll_proto.sizes import KIB
@@ -23,7 +24,8 @@ MAX_HEAD_BYTES = 32 * KIB
 _HEADER_OVERHEAD = 160
 _PIECE_OVERHEAD = 80
 _SLICE_BYTES = 2 * KIB
-UPLOAD = "plimsoll.upload"
+# Keys of a request's scope.
+UPLOAD, WIRE = "plimsoll.upload", "plimsoll.wire"
 
 
 class Upload:
@@ -65,6 +67,24 @@ class Upload:
         self.release()
 
 
+class Wire:
+    """A way to add to a chunked response without a task. ASGI has none."""
+
+    __slots__ = ("_flow", "_transport", "is_cut")
+
+    def __init__(self, transport: asyncio.Transport, flow: FlowControl) -> None:
+        self._transport, self._flow = transport, flow
+        self.is_cut = False
+
+    @property
+    def is_clear(self) -> bool:
+        return not (self.is_cut or self._flow.write_paused or self._transport.is_closing())
+
+    def write_chunk(self, body: bytes) -> None:
+        if body:  # an empty one would end the response
+            self._transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+
+
 class _HeadTooLargeError(Exception):
     pass
 
@@ -93,6 +113,7 @@ class BoundedHttpProtocol(HttpToolsProtocol):
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         transport.set_write_buffer_limits(high=WRITE_BYTES, low=0)
+        self._wire = Wire(transport, self.flow)
         self._start_timer("request")
         self._spares.add(self)
         if len(self.connections) > self._spares.most_connections:
@@ -159,7 +180,8 @@ class BoundedHttpProtocol(HttpToolsProtocol):
         self._upload = Upload(self._service)
         self._head_bytes = 0
         self._start_timer("request", self._refuse_slow_request)
-        cast(dict[str, Any], self.scope)[UPLOAD] = self._upload
+        scope = cast(dict[str, Any], self.scope)
+        scope[UPLOAD], scope[WIRE] = self._upload, self._wire
 
     def on_url(self, url: bytes) -> None:
         self._add_to_head(len(url))
@@ -275,7 +297,7 @@ class BoundedHttpProtocol(HttpToolsProtocol):
             f"content-length: {len(body)}\r\nconnection: close\r\n\r\n".encode()
             + body
         )
-        self._is_deaf = True
+        self._is_deaf = self._wire.is_cut = True
         if self.cycle is not None and not self.cycle.response_complete:
             self.cycle.disconnected = True
             self.cycle.message_event.set()

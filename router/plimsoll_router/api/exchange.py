@@ -10,7 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from plimsoll_router.api.client import Client, as_events
-from plimsoll_router.api.connection import UPLOAD, Upload
+from plimsoll_router.api.connection import UPLOAD, WIRE, Upload
 from plimsoll_router.api.reply import Answer
 from plimsoll_router.errors import CallError, HungUpError
 from plimsoll_router.json_input import parse_json
@@ -46,7 +46,7 @@ class EndpointApp:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = CallRecord(scope["path"], self.endpoint.operation, Headers(scope=scope))
-        client = Client(self.service, record, receive, send)
+        client = Client(self.service, record, scope[WIRE], receive, send)
         await _Exchange(self.service, self.endpoint, record).run(client, scope[UPLOAD], receive)
 
 
@@ -70,13 +70,13 @@ class _Exchange:
             with client.watched():
                 is_streaming = await answer.deliver(client)
             if is_streaming:
-                await client.write([self._endpoint.dialect.end_of_stream], is_last=True)
+                await client.end([self._endpoint.dialect.end_of_stream])
 
     async def _report(self, client: Client, error: CallError) -> None:
         dialect = self._endpoint.dialect
         status, body = dialect.describe(error, self._endpoint.field_names)
         if client.has_started:
-            await client.write(chain(as_events([body]), [dialect.end_of_stream]), is_last=True)
+            await client.end(chain(as_events([body]), [dialect.end_of_stream]))
         else:
             await client.write_json(status, {"retry-after": "1"} if status == 429 else {}, body)
 

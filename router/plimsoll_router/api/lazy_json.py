@@ -22,9 +22,11 @@ def dumps(value: Any) -> bytes:
     return _without_line_breaks(orjson.dumps(value))
 
 
-def fill_in(before: bytes, values: Iterable[Any], after: bytes) -> bytes:
-    """The same text for each of one or more values, with that value in its middle."""
-    return before + _without_line_breaks((after + before).join(map(orjson.dumps, values))) + after
+def fill_in(before: bytes, texts: list[str], after: bytes) -> bytes:
+    """The same JSON for each of one or more texts, with that text in its middle."""
+    # One call encodes them all, each on a line of its own. No text has a raw newline in it.
+    lines = _without_line_breaks(orjson.dumps(texts, option=orjson.OPT_INDENT_2))
+    return before + lines[4:-2].replace(b",\n  ", after + before) + after
 
 
 def _without_line_breaks(data: bytes) -> bytes:

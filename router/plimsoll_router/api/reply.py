@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any, Protocol
 
 from plimsoll_router.api.client import Client, as_events
+from plimsoll_router.api.event_stream import EventStream
 from plimsoll_router.byte_budget import CALL_BYTES, Charge
 from plimsoll_router.events import Reader, Transcript
 from plimsoll_router.generation import Generation
@@ -19,9 +19,6 @@ _EVENT_STREAM = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",
 }
-# Proxies give up on a stream that is silent, as one in the queue is, often after 30 seconds.
-# A silence can last two of these periods.
-_KEEP_ALIVE_SECONDS = 7.5
 
 
 class Answer(Protocol):
@@ -83,14 +80,5 @@ class Reply(ABC):
 
     async def _stream(self, generation: Generation, client: Client) -> None:
         await client.start(200, _EVENT_STREAM | self.headers(generation, client))
-        readers: dict[Sequence, Reader] = {}
-
-        def events(sequence: Sequence) -> Iterator[bytes]:
-            if sequence not in readers:
-                readers[sequence] = self.transcript.reader(sequence)
-            return self.events(readers[sequence])
-
-        generation.nudge_when_silent(_KEEP_ALIVE_SECONDS)
-        async for news in generation.updates():
-            await client.write(chain.from_iterable(map(events, news)) if news else [b":\n\n"])
-        await client.write(as_events(self.last_chunks(generation.call.sequences)))
+        await EventStream(client, self.transcript, self.events).follow(generation)
+        await client.add(as_events(self.last_chunks(generation.call.sequences)))

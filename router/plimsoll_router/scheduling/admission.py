@@ -130,8 +130,7 @@ class Admission:
         return shared + int((own * (held_until >= moments)).sum(axis=1).max())
 
     def _most_blocks(self, sequence: Sequence) -> int:
-        # The last token is sampled but never computed.
-        return self._blocks.needed_for(len(sequence.prompt) + sequence.samples_allowed - 1)
+        return self._blocks.needed_for(sequence.most_tokens)
 
 
 def _leading(count: int, holds: Callable[[int], bool]) -> int:

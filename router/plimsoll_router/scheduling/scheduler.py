@@ -9,7 +9,7 @@ from __future__ import annotations
 from array import array
 from bisect import insort
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 
@@ -116,14 +116,14 @@ class Scheduler:
         step = self.in_flight.popleft()
         assert result.number == step.plan.number
         assert len(result.token_ids) == len(step.sampled) + sum(step.plan.drafts)
-        news, tokens = [], iter(result.token_ids[:])
-        for sequence, token in zip(step.sampled, tokens, strict=False):
+        # The others ended while this step was in flight.
+        news = [sequence for sequence in step.sampled if sequence.finish is None]
+        for sequence in step.sampled:
             sequence.pending -= 1
-            if sequence.finish is None:  # or it ended while this step was in flight
-                news.append(sequence)
-                self._accept(sequence, token)
-            if sequence in step.drafts:
-                self._verify(sequence, [(guess, next(tokens)) for guess in step.drafts[sequence]])
+        if step.drafts:
+            self._verify(step, iter(result.token_ids))
+        else:
+            self._accept(zip(step.sampled, result.token_ids[:], strict=True))
         step.log_scores(result)
         return news
 
@@ -132,10 +132,11 @@ class Scheduler:
 
     def _advance_running(self, unverified: Collection[Sequence]) -> int:
         """Decodes come first. Return what is left of the prompts' part of the budget."""
-        prompts = sum(sequence.gap > 1 for sequence in self.running if not sequence.pending)
+        prompts = len([each for each in self.running if not each.pending and each.gap > 1])
         wanting = prompts + self.queued + self.parked
         spare = prompt_budget(self._step_tokens, len(self.running) - prompts, wanting)
         allowance = 0 if prompts else self._draft_allowance()
+        decoding, block_tokens = [], self.blocks.block_tokens
         # Parking shortens the list from its end, which this loop has not reached.
         for sequence in self.running:
             if sequence in unverified:
@@ -145,7 +146,11 @@ class Scheduler:
                 if not (sequence.pending or unverified):
                     self._advance_with_draft(sequence, draft)
             elif sequence.pending:
-                self._decode(sequence)
+                # Nearly every token comes this way, so it looks at blocks only at the end of one.
+                if sequence.computed < sequence.most_tokens and (
+                    sequence.computed % block_tokens or self._begin_block(sequence)
+                ):
+                    decoding.append(sequence)
             elif sequence.gap == 1:
                 self._advance(sequence, 1)
             else:
@@ -153,6 +158,7 @@ class Scheduler:
                 if length := min(sequence.gap, spare):
                     spare -= length
                     self._advance(sequence, length)
+        self._step.decode(decoding)
         return spare
 
     def _admit(self, spare: int, unverified: Collection[Sequence]) -> None:
@@ -173,16 +179,9 @@ class Scheduler:
             spare -= length
             self._advance(sequence, length)
 
-    def _decode(self, sequence: Sequence) -> None:
-        """Nearly every token comes this way, so it looks at blocks only at the end of one."""
-        if len(sequence.output) + sequence.pending == sequence.samples_allowed:
-            return
-        if sequence.computed % self.blocks.block_tokens == 0:
-            self.blocks.publish(sequence)
-            if not self._make_room(sequence, 1):
-                return
-        self._step.decode(sequence)
-        sequence.most_computed = sequence.computed
+    def _begin_block(self, sequence: Sequence) -> bool:
+        self.blocks.publish(sequence)
+        return self._make_room(sequence, 1)
 
     def _advance(self, sequence: Sequence, length: int) -> None:
         start, stop = sequence.computed, sequence.computed + length
@@ -214,7 +213,7 @@ class Scheduler:
     def _draft(self, sequence: Sequence, allowance: int) -> array[int] | None:
         longest = min(allowance, sequence.samples_allowed - sequence.produced - 1)
         # A grammar's mask is known for one position only.
-        if longest < 1 or not sequence.output or sequence.call.work.grammar is not None:
+        if longest < 1 or not sequence.output or sequence.is_masked:
             return None
         assert sequence.slot is not None
         return self._drafters[sequence.slot].draft(sequence, longest)
@@ -225,33 +224,43 @@ class Scheduler:
         self._step.add_draft(draft)
         self.totals.drafted_tokens += len(draft)
 
-    def _verify(self, sequence: Sequence, guesses: list[tuple[int, int]]) -> None:
-        """Each is a drafted token and the one sampled after it, which stands if the guess does."""
-        for guess, token in guesses:
-            if sequence.finish is not None or guess != sequence.output[-1]:
-                break
-            self.totals.accepted_tokens += 1
-            if sequence.slot is not None:  # or it was parked, with what was known then
-                sequence.most_computed = sequence.computed = sequence.confirmed
-            self._accept(sequence, token)
-        self.blocks.trim(sequence)
+    def _verify(self, step: Step, tokens: Iterator[int]) -> None:
+        """A token sampled after a drafted one stands if that guess does."""
+        for sequence in step.sampled:
+            self._accept([(sequence, next(tokens))])
+            if sequence not in step.drafts:
+                continue
+            for guess, token in [(guess, next(tokens)) for guess in step.drafts[sequence]]:
+                if sequence.finish is not None or guess != sequence.output[-1]:
+                    break
+                self.totals.accepted_tokens += 1
+                if sequence.slot is not None:  # or it was parked, with what was known then
+                    sequence.most_computed = sequence.computed = sequence.confirmed
+                self._accept([(sequence, token)])
+            self.blocks.trim(sequence)
 
-    def _accept(self, sequence: Sequence, token: int) -> None:
-        if token == NO_TOKEN or sequence.max_new_tokens == 0:
-            self._release(sequence, Finish.ERROR if token == NO_TOKEN else Finish.LENGTH)
-            return
-        sequence.output.append(token)
-        self.totals.generated_tokens += 1
-        if token in sequence.call.work.end_tokens:
-            finish = Finish.END_TOKEN
-        elif sequence.stop_check is not None and sequence.stop_check(token):
-            finish = Finish.STOP_STRING
-        elif len(sequence.output) == sequence.max_new_tokens:
-            finish = Finish.LENGTH
-        else:
-            return
-        self.admission.lengths.record(sequence)
-        self._release(sequence, finish)
+    def _accept(self, samples: Iterable[tuple[Sequence, int]]) -> None:
+        """Many at once: a call for each token would cost more than the work."""
+        generated = 0
+        for sequence, token in samples:
+            if sequence.finish is not None:
+                continue
+            if token == NO_TOKEN or not sequence.max_new_tokens:
+                self._release(sequence, Finish.ERROR if token == NO_TOKEN else Finish.LENGTH)
+                continue
+            sequence.output.append(token)
+            generated += 1
+            if token in sequence.end_tokens:
+                finish = Finish.END_TOKEN
+            elif sequence.stop_check is not None and sequence.stop_check(token):
+                finish = Finish.STOP_STRING
+            elif len(sequence.output) == sequence.max_new_tokens:
+                finish = Finish.LENGTH
+            else:
+                continue
+            self.admission.lengths.record(sequence)
+            self._release(sequence, finish)
+        self.totals.generated_tokens += generated
 
     def _start(self, sequence: Sequence) -> None:
         if sequence.most_computed:

@@ -78,11 +78,15 @@ class Sequence:
 
     def __init__(self, call: Call, index: int) -> None:
         work = call.work
+        # Every step reads these of every sequence, and the way to them would miss the cache.
+        self.end_tokens, self.is_masked = work.end_tokens, work.grammar is not None
         self.call, self.index = call, index
         self.seniority = call.arrival, index
         self.prompt, self.max_new_tokens = work.prompts[index // work.choices]
         # One that only scores its prompt still ends on a sampled token, which is dropped.
         self.samples_allowed = self.max_new_tokens or 1
+        # The last token is sampled but never computed.
+        self.most_tokens = len(self.prompt) + self.samples_allowed - 1
         self.seed = (work.seed + index % work.choices) % 2**64
         self.stop_check = work.make_stop_check() if work.make_stop_check else None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from typing import Any
 
 from plimsoll_proto import NO_TOKEN
 from plimsoll_proto import shard_pb2 as pb
@@ -20,7 +21,7 @@ class Step:
         self.drafts: dict[Sequence, array[int]] = {}
         # Gathered in lists, which are much quicker to append to than a message's fields.
         self.token_ids: list[int] = []
-        self._spans: list[int] = []
+        self._spans: list[Any] = []
         self._sampling_spans: list[int] = []
 
     def start_slot(self, sequence: Sequence) -> None:
@@ -38,12 +39,23 @@ class Step:
         self._score_prompt(sequence, stop)
         self.token_ids += sequence.tokens(start, stop)
         self.is_prefill |= length > 1 or start < len(sequence.prompt)
-        self._add_span(sequence, length, samples=stop == sequence.confirmed)
+        if stop == sequence.confirmed:
+            self._sampling_spans.append(len(self._spans) // 3)
+            self.sampled.append(sequence)
+            sequence.pending += 1
+        self._spans += sequence.slot, start, length
+        sequence.computed = stop
 
-    def decode(self, sequence: Sequence) -> None:
-        """Likewise for the token that a step in flight will leave on the shard."""
-        self.token_ids.append(NO_TOKEN)
-        self._add_span(sequence, 1, samples=True)
+    def decode(self, sequences: list[Sequence]) -> None:
+        """Likewise for the token of each that a step in flight will leave on the shard."""
+        spans, first = self._spans, len(self._spans) // 3
+        self._sampling_spans += range(first, first + len(sequences))
+        self.token_ids += [NO_TOKEN] * len(sequences)
+        self.sampled += sequences
+        for sequence in sequences:
+            spans += sequence.slot, sequence.computed, 1
+            sequence.computed = sequence.most_computed = sequence.computed + 1
+            sequence.pending += 1
 
     def add_draft(self, draft: array[int]) -> None:
         """To the last span, which samples."""
@@ -52,6 +64,7 @@ class Step:
         self._spans[-1] += len(draft)
 
     def seal(self) -> None:
+        self.masked = [sequence for sequence in self.sampled if sequence.is_masked]
         self.plan.spans.extend(self._spans)
         self.plan.token_ids.extend(self.token_ids)
         self.plan.sampling_spans.extend(self._sampling_spans)
@@ -65,24 +78,13 @@ class Step:
             rows, tops = range(len(scores.logprobs)), range(len(scores.top_ids))
             sequence.prompt_scores.extend(scores, rows, tops)
         row = top = 0
-        for sequence in self.sampled:
+        for sequence in self.sampled if result.scores.logprobs else ():
             if (log := sequence.scores) is not None:
                 kept = len(sequence.output) - len(log.logprobs)
                 width = sequence.call.work.sampling.top_tokens
                 log.extend(result.scores, range(row, row + kept), range(top, top + kept * width))
                 sampled = 1 + len(self.drafts.get(sequence, ()))
                 row, top = row + sampled, top + sampled * width
-
-    def _add_span(self, sequence: Sequence, length: int, samples: bool) -> None:
-        assert sequence.slot is not None
-        if samples:
-            self._sampling_spans.append(len(self._spans) // 3)
-            self.sampled.append(sequence)
-            if sequence.call.work.grammar is not None:
-                self.masked.append(sequence)
-            sequence.pending += 1
-        self._spans += sequence.slot, sequence.computed, length
-        sequence.computed += length
 
     def _score_prompt(self, sequence: Sequence, stop: int) -> None:
         stop = min(stop, len(sequence.prompt) - 1)

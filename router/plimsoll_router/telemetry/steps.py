@@ -1,12 +1,12 @@
 """The metrics of steps. TGI's stages are given to the nearest that there are here."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import repeat
+from collections.abc import Iterator
+from itertools import groupby
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.scheduling.sequence import Sequence
 from plimsoll_router.scheduling.step import Step
+from plimsoll_router.telemetry.record import Mark
 from plimsoll_router.telemetry.series import TGI_SECONDS, Histogram, histograms, several
 
 _METHODS = "prefill", "decode"
@@ -25,7 +25,6 @@ class StepMetrics:
         self.device_headroom: int | None = None
         self._sent, self._answered, self._failed = (dict.fromkeys(_METHODS, 0) for _ in range(3))
         self._joins = {"chunking": 0, "backpressure": 0, "wait_exceeded": 0}
-        self._last_token_at: dict[Sequence, float] = {}
         self._whole = _by_method("tgi_batch_inference_duration", "A step, as the router sees it")
         self._forward = _by_method("tgi_batch_forward_duration", "A step, as rank 0 sees it")
         self._taking_in = _by_method("tgi_batch_filter_duration", "Taking in a step's result")
@@ -70,22 +69,26 @@ class StepMetrics:
     def failed(self, step: Step) -> None:
         self._failed[method_of(step)] += 1
 
-    def advanced(self, news: list[Sequence], lengths: dict[Sequence, int], now: float) -> None:
-        """`lengths` are those of the outputs before a step with drafts in it, or else empty."""
+    def advanced(
+        self,
+        news: list[Sequence],
+        lengths: dict[Sequence, int],
+        earlier: list[Mark | None],
+        now: float,
+    ) -> None:
+        """`lengths` are those of the outputs before a step with drafts in it, or else empty.
+
+        `earlier` has, for each of `news`, the step that last gave it a token.
+        """
         # Nearly all had their last token from the same step, so this makes few observations.
-        for last, count in Counter(map(self._last_token_at.get, news)).items():
+        for last, same in groupby(earlier):
             if last is not None:
-                self._gaps.observe(now - last, count)
-        self._last_token_at.update(zip(news, repeat(now)))
+                self._gaps.observe(now - last.at, len(list(same)))
         if lengths:
             for sequence in news:
                 self._skipped.observe(max(0, len(sequence.output) - lengths[sequence] - 1))
         else:
             self._skipped.observe(0, len(news))
-
-    def forget(self, sequences: Iterable[Sequence]) -> None:
-        for sequence in sequences:
-            self._last_token_at.pop(sequence, None)
 
     def series(self) -> Iterator[bytes]:
         for name, help_, counts in (

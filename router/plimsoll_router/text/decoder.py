@@ -1,6 +1,8 @@
 """Tokens to text as they come. Joined, the pieces equal one decode of the whole sequence."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from plimsoll_router.text.tokenizer import Tokenizer
 
@@ -24,6 +26,8 @@ class TextOptions:
 
 class _Decoder:
     """Decodes a short window of recent tokens, and gives out the text that can no longer change."""
+
+    __slots__ = ("_given", "_is_settled", "_skipped", "_tokenizer", "_window", "run")
 
     def __init__(self, tokenizer: Tokenizer, options: TextOptions) -> None:
         self.run = bytearray()  # of the byte tokens at the end
@@ -66,14 +70,14 @@ class _Decoder:
             self._given, self._is_settled = len(text) - unsettled, False
         return long_run + settled
 
-    def look_up(self, tokens: list[int]) -> list[str] | None:
+    def look_up(self, tokens: Sequence[int]) -> list[str] | None:
         """Their texts, if pushing them would change nothing and give just those."""
-        tokenizer, byte_ids = self._tokenizer, self._tokenizer.byte_values.keys()
-        are_plain = self._skipped.isdisjoint(tokens) and byte_ids.isdisjoint(tokens)
-        if not (self._is_settled and are_plain):
+        table = self._tokenizer.plain_texts
+        try:
+            texts: list[Any] = [table[token] for token in tokens]
+        except IndexError:  # a model's vocabulary may be padded
             return None
-        texts = list(map(tokenizer.token_text, tokens))
-        return None if _REPLACEMENT in "".join(texts) else texts
+        return texts if self._is_settled and all(texts) else None
 
     def rest(self) -> str:
         """What is still held back, as it reads if nothing follows. Nothing may, if it is long."""
@@ -103,8 +107,11 @@ class _Decoder:
 class TextStream:
     """One sequence's text, cut at the first stop string to be completed."""
 
+    __slots__ = ("_decoder", "_options", "_stops", "_tail", "_tokens", "stop_found")
+
     def __init__(self, tokenizer: Tokenizer, options: TextOptions) -> None:
         self.stop_found: str | None = None
+        self._stops = options.stop
         self._options = options
         self._decoder = _Decoder(tokenizer, options)
         self._tokens = 0
@@ -115,16 +122,16 @@ class TextStream:
         decoder = self._decoder
         text = decoder.push(token)
         self._tokens += 1
-        if not self._options.stop:
+        if not self._stops:
             return text
         # A sentencepiece newline is a byte token, and should stop a reply without delay.
         if 0 < len(decoder.run) <= _SHORT_RUN and self._find(self._tail + decoder.rest()):
             text = decoder.rest()
         return self._filter(text)
 
-    def push_all(self, tokens: list[int]) -> list[str]:
+    def push_all(self, tokens: Sequence[int]) -> list[str]:
         """What `push` gives for each."""
-        texts = None if self._options.stop else self._decoder.look_up(tokens)
+        texts = None if self._stops else self._decoder.look_up(tokens)
         return texts or list(map(self.push, tokens))
 
     def hits_stop(self, token: int) -> bool:
@@ -145,14 +152,14 @@ class TextStream:
             kept = text[len(self._tail) : end] if self._options.include_stop else text[:start]
             self._tail = ""
             return kept
-        start = min((start_of_part(text, stop) for stop in self._options.stop), default=len(text))
+        start = min((start_of_part(text, stop) for stop in self._stops), default=len(text))
         self._tail = text[start:]
         return fresh if self._options.include_stop else text[:start]
 
     def _find(self, text: str) -> tuple[int, int, str] | None:
         if self._tokens <= self._options.min_tokens:
             return None
-        places = ((text.find(stop), stop) for stop in self._options.stop)
+        places = ((text.find(stop), stop) for stop in self._stops)
         return min(((at + len(stop), at, stop) for at, stop in places if at >= 0), default=None)
 
 

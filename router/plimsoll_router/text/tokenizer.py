@@ -5,7 +5,6 @@ import re
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +18,6 @@ _TOKENS_PER_CUT = 16
 # It also takes 85 bytes for each character, however few the tokens.
 _ONE_CALL_CHARACTERS = 2**17
 _OVERLAP_CHARACTERS = 512
-_CACHED_TEXTS = 4096
 _WORD_START = re.compile(r"(?<=\S) ")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -68,7 +66,8 @@ class Tokenizer:
             and self.anchor_length > 0
             and self.anchor[0] not in self.byte_values
         )
-        self.token_text = lru_cache(_CACHED_TEXTS)(self._token_text)
+        # By id, the texts of the tokens that are whole characters and not special. Else None.
+        self.plain_texts = list(map(self._plain_text, range(inner.get_vocab_size())))
 
     def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
         """The ids that one call gives, or None once it is clear that they are over `limit`."""
@@ -139,8 +138,9 @@ class Tokenizer:
         """A model's vocabulary may be padded beyond its tokenizer's."""
         return self._inner.id_to_token(token) is not None
 
-    def _token_text(self, token: int) -> str:
-        return self.decode([*self.anchor, token])[self.anchor_length :]
+    def token_text(self, token: int) -> str:
+        text = self.plain_texts[token] if token < len(self.plain_texts) else None
+        return self._decode_one(token) if text is None else text
 
     def token_bytes(self, token: int) -> bytes:
         """Exact even for a token that is only part of a character."""
@@ -152,6 +152,15 @@ class Tokenizer:
             if all(character in _BYTE_OF for character in piece):
                 return bytes(_BYTE_OF[character] for character in piece)
         return text.encode()
+
+    def _decode_one(self, token: int) -> str:
+        return self.decode([*self.anchor, token])[self.anchor_length :]
+
+    def _plain_text(self, token: int) -> str | None:
+        if token in self.special_ids or token in self.byte_values:
+            return None
+        text = self._decode_one(token)
+        return None if "\ufffd" in text else text
 
     def _count(self, piece: str) -> int:
         return max(0, len(self._encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT)

@@ -133,7 +133,7 @@ def test_a_step_with_drafts_counts_the_tokens_beyond_the_first():
     metrics = StepMetrics(draft_tokens=3)
     first.output.extend([7, 7, 7, 7])
     second.output.extend([7, 7])
-    metrics.advanced([first, second], {first: 1, second: 1}, now=0)
+    metrics.advanced([first, second], {first: 1, second: 1}, [None, None], now=0)
     now = Scrape(b"".join(metrics.series()).decode())
     counts = [sample.value for sample in now.select("tgi_request_skipped_tokens_bucket")]
     assert counts == [1, 1, 2, 2, 2]

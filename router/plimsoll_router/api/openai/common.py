@@ -205,23 +205,27 @@ class OpenAiReply(Reply):
             "model": model.config.name,
             "system_fingerprint": "plimsoll",
         }
-        self._form = b""
+        self._form: list[bytes] = []  # what comes before the index, after it, and after the text
         if body.stream and not (request.logprobs or body.stream_options.continuous_usage_stats):
             # JSON has no raw control characters, so these can only be the blanks.
-            choice = self.plain_choice(orjson.Fragment(b"\1"), orjson.Fragment(b"\2"))
+            choice = self.plain_choice(orjson.Fragment(b"\1"), orjson.Fragment(b"\1"))
             if choice is not None:
-                self._form = b"".join(as_events([{**self._envelope, "choices": [choice]}]))
+                event = b"".join(as_events([{**self._envelope, "choices": [choice]}]))
+                self._form = event.split(b"\1")
 
     @abstractmethod
     def plain_choice(self, index: Any, text: Any) -> dict[str, Any] | None:
         """For a token in the middle of a stream, if nothing about it varies but these two."""
 
     def events(self, reader: Reader) -> Iterator[bytes]:
-        form, sequence = self._form, reader.sequence
-        if form and reader.count and sequence.finish is None:
-            before, after = form.replace(b"\1", b"%d" % sequence.index).split(b"\2")
-            return (fill_in(before, texts, after) for texts in reader.read_texts())
-        return super().events(reader)
+        if self._form and reader.count:
+            start, middle, after = self._form
+            before = b"%b%d%b" % (start, reader.sequence.index, middle)
+            while reader.unread and (texts := reader.read_texts()):
+                yield fill_in(before, texts, after)
+            if reader.sequence.finish is None:
+                return
+        yield from super().events(reader)
 
     def token_name(self, token: int) -> str:
         return f"token_id:{token}" if self._names_by_id else self.model.tokenizer.token_text(token)
