@@ -26,7 +26,7 @@ _FALLBACK_BYTES = 200 * MIB
 _FALLBACK_COPIES = 4
 # The launcher and the router, and the tokenizer in it.
 _ROUTER_BYTES = 98 * MIB
-_TOKENIZER_BYTES_PER_TOKEN = 670
+_TOKENIZER_BYTES_PER_TOKEN = 700
 _GRAMMAR_PROCESS_BYTES = 12 * MIB
 _GRAMMAR_BYTES_PER_TOKEN = 500
 # Typical figures for a GPU, not measured ones.

@@ -30,6 +30,7 @@ class Generation:
         self._scheduler, self._pump = scheduler, pump
         self._error: Exception | None = None
         self._news: dict[Sequence, int] = {}  # and how many turns each has waited for the reader
+        self._longest_wait = 0
         self._shortcut: Shortcut | None = None  # only while the reader waits for an update
         self._is_silent = True
         self._has_update = asyncio.Event()
@@ -50,7 +51,7 @@ class Generation:
             if self._error is not None:
                 raise self._error
             news, is_last = self._news, self.call.unfinished == 0
-            self._news = {}
+            self._news, self._longest_wait = {}, 0
             if self.call.is_paused:
                 self._scheduler.resume(self.call)
                 self._pump()
@@ -100,7 +101,8 @@ class Generation:
         if sequence.finish is Finish.ERROR:
             self.fail(GenerationError("The model gave no token a finite probability"))
         elif self.is_streamed:
-            self._news.setdefault(sequence, 0)
+            # Or a reader of many short sequences would never be far behind on any.
+            self._news.setdefault(sequence, self._longest_wait)
         elif self.call.unfinished == 0:
             self.nudge()
 
@@ -114,6 +116,7 @@ class Generation:
             except Exception as error:  # it is this call's alone, as if its task had raised it
                 self.fail(error)
         self._news[sequence] = waited = self._news.get(sequence, 0) + 1
+        self._longest_wait = max(self._longest_wait, waited)
         self.nudge()
         if waited > _MAX_UNREAD_UPDATES:
             self._scheduler.pause(self.call)

@@ -8,7 +8,7 @@ round there is a rest, in which tokens gather. A few streams are written at once
 import asyncio
 import time
 from collections.abc import Callable, Iterable
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -38,19 +38,21 @@ class Pacer(Generic[T]):
     def _begin_round(self) -> None:
         self._is_busy = bool(self._due)
         if self._due:
-            self._round, self._due = list(self._due), {}
+            self._turns, self._due = filter(self._take_turn, self._due), {}
             self._on_round, self._began, self._streams = self._on_next_round, time.monotonic(), 0
             self._go_on()
 
     def _go_on(self) -> None:
-        if self._round:
-            some, self._round = self._round[:_AT_ONCE], self._round[_AT_ONCE:]
+        is_over = False
+        try:
+            taken = len(list(islice(self._turns, _AT_ONCE)))
+            self._streams += taken
+            is_over = taken < _AT_ONCE
+        finally:
             # This comes after a look at the sockets.
-            try:
-                self._streams += sum(map(self._take_turn, some))
-            finally:
-                self._loop.call_soon(self._go_on)
-            return
+            self._loop.call_soon(self._end_round if is_over else self._go_on)
+
+    def _end_round(self) -> None:
         seconds = time.monotonic() - self._began
         if self._streams:
             self._on_round(seconds)

@@ -50,6 +50,17 @@ def test_a_long_round_lets_the_event_loop_go_on():
     asyncio.run(run())
 
 
+def test_a_stream_does_not_wait_behind_calls_that_are_not_streamed():
+    async def run():
+        turns = Counter()
+        pacer = Pacer(lambda each: turns.update([each]) or each == 255)
+        pacer.add(range(256), lambda _: None)
+        await asyncio.sleep(0)
+        assert turns[255] == 1
+
+    asyncio.run(run())
+
+
 def test_a_round_without_streams_is_not_timed():
     async def run():
         turns, rounds = Turns(), asyncio.Queue()

@@ -28,6 +28,7 @@ class Client:
         self.record = record
         self.wire = wire
         self.has_started = False
+        self.end_of_stream = b""
         self._buffer = bytearray()
         self._generations: list[Generation] = []
         self._receive, self._send = receive, send
@@ -78,7 +79,10 @@ class Client:
         body, self._buffer = self._buffer, bytearray()
         await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
-    async def end(self, pieces: Iterable[bytes]) -> None:
+    async def end_stream(self, last_values: Iterable[Any]) -> None:
+        await self._end(chain(as_events(last_values), [self.end_of_stream]))
+
+    async def _end(self, pieces: Iterable[bytes]) -> None:
         await self.add(pieces)
         await self.flush(is_last=True)
 
@@ -92,7 +96,7 @@ class Client:
         else:
             headers = headers | {"content-length": str(len(head))}
         await self.start(status, {"content-type": "application/json"} | headers)
-        await self.end(chain([bytes(head)], pieces))
+        await self._end(chain([bytes(head)], pieces))
 
 
 def as_events(values: Iterable[Any]) -> Iterator[bytes]:

@@ -3,13 +3,12 @@
 import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
 from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
-from plimsoll_router.api.client import Client, as_events
+from plimsoll_router.api.client import Client
 from plimsoll_router.api.connection import UPLOAD, WIRE, Upload
 from plimsoll_router.api.reply import Answer
 from plimsoll_router.errors import CallError, HungUpError
@@ -67,16 +66,14 @@ class _Exchange:
     async def _answer(self, client: Client, upload: Upload, receive: Receive) -> None:
         with self._service.calls.follow(self._record):
             answer = await self._prepare(upload, receive)
+            client.end_of_stream = self._endpoint.dialect.end_of_stream
             with client.watched():
-                is_streaming = await answer.deliver(client)
-            if is_streaming:
-                await client.end([self._endpoint.dialect.end_of_stream])
+                await answer.deliver(client)
 
     async def _report(self, client: Client, error: CallError) -> None:
-        dialect = self._endpoint.dialect
-        status, body = dialect.describe(error, self._endpoint.field_names)
+        status, body = self._endpoint.dialect.describe(error, self._endpoint.field_names)
         if client.has_started:
-            await client.end(chain(as_events([body]), [dialect.end_of_stream]))
+            await client.end_stream([body])
         else:
             await client.write_json(status, {"retry-after": "1"} if status == 429 else {}, body)
 

@@ -22,8 +22,8 @@ _EVENT_STREAM = {
 
 
 class Answer(Protocol):
-    async def deliver(self, client: Client) -> bool:
-        """Return whether this began a stream, which the caller then ends."""
+    async def deliver(self, client: Client) -> None:
+        """To the last byte, so that a wait for the client is always within the answer's charge."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,10 @@ class Lookup:
     value: Any
     bytes: int
 
-    async def deliver(self, client: Client) -> bool:
+    async def deliver(self, client: Client) -> None:
         with Charge(client.service.budget) as charge:
             charge.add(CALL_BYTES + self.bytes)
             await client.write_json(200, {}, self.value)
-        return False
 
 
 class Reply(ABC):
@@ -65,7 +64,7 @@ class Reply(ABC):
     def last_chunks(self, sequences: list[Sequence]) -> Iterator[Any]:
         return iter(())
 
-    async def deliver(self, client: Client) -> bool:
+    async def deliver(self, client: Client) -> None:
         engine, client.record.response_id = self.model.engine, self.id
         async with engine.generate(self.request, client.record, self.is_streamed) as generation:
             client.waits_for(generation)
@@ -76,9 +75,8 @@ class Reply(ABC):
                 await client.write_json(
                     200, self.headers(generation, client), self.whole(sequences)
                 )
-        return self.is_streamed
 
     async def _stream(self, generation: Generation, client: Client) -> None:
         await client.start(200, _EVENT_STREAM | self.headers(generation, client))
         await EventStream(client, self.transcript, self.events).follow(generation)
-        await client.add(as_events(self.last_chunks(generation.call.sequences)))
+        await client.end_stream(self.last_chunks(generation.call.sequences))

@@ -42,7 +42,7 @@ class _Predictions:
         ]
         model.validator.check_size(sum(reply.request.bytes for reply in self._replies))
 
-    async def deliver(self, client: Client) -> bool:
+    async def deliver(self, client: Client) -> None:
         async with AsyncExitStack() as calls:
             generations = []
             for reply in self._replies:
@@ -54,7 +54,6 @@ class _Predictions:
                 for reply, generation in zip(self._replies, generations, strict=True)
             ]
             await client.write_json(200, {}, {"predictions": predictions})
-        return False
 
 
 VERTEX = Endpoint(DIALECT, FIELD_NAMES, _Predictions)
