@@ -4,6 +4,7 @@ The figures mean something only on a quiet machine.
 """
 
 import ctypes
+import gc
 import json
 import multiprocessing
 import random
@@ -14,6 +15,7 @@ import socket
 import time
 import timeit
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import grpc
 import numpy as np
@@ -58,6 +60,17 @@ def cpu_clock(server):
     return lambda: time.clock_gettime(clock.value)
 
 
+@contextmanager
+def without_collections():
+    """One over all of pytest's objects would be taken for the server's delay."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
+@without_collections()
 def read_streams(address, requests):
     """Keep STREAMS going. It shares the cores, so it only notes what comes and when."""
     unsent, reads, live = iter(enumerate(requests)), [[] for _ in requests], {}
@@ -94,9 +107,12 @@ def read_streams(address, requests):
 def events_and_times(noted):
     whole = b"".join(data for _, data in noted)
     ends = np.cumsum([len(data) for _, data in noted])
-    found = list(re.finditer(rb"data: (\{.*)\n\n", whole))
-    times = np.array([at for at, _ in noted])[np.searchsorted(ends, [m.end() for m in found])]
-    return [json.loads(match[1]) for match in found], times
+    event_ends = [match.end() for match in re.finditer(b"\n\n", whole)][:-1]  # but for [DONE]
+    times = np.array([at for at, _ in noted])[np.searchsorted(ends, event_ends)]
+    # A chunk may end inside an event.
+    events = re.findall(rb"data: (\{.*)\n\n", re.sub(rb"\r\n[0-9a-f]+\r\n", b"", whole))
+    assert len(events) == len(times)
+    return list(map(json.loads, events)), times
 
 
 def test_256_streams_from_a_shard_that_answers_in_5_ms(paced):
