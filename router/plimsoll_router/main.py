@@ -43,7 +43,7 @@ _POLL_SECONDS = 0.02
 # hundreds. So it is given this many copies of the socket.
 _ACCEPTS_A_TURN = 32
 # Python's own 5 ms is as long as a GPU's step, and each turn of the loop may wait for a thread.
-_THREAD_SWITCH_SECONDS = 0.0005
+_THREAD_SWITCH_SECONDS = 0.002
 
 
 class _HttpServer(uvicorn.Server):

@@ -2,7 +2,7 @@
 
 Written all at once, hundreds of streams would keep a step's result waiting for longer than a GPU
 takes over the next. A write also costs several times what a token in it does, so after a long
-round there is a rest, in which tokens gather. A few streams are written at once, and never rest.
+round there is a rest, in which tokens gather. A few streams never rest.
 """
 
 import asyncio
@@ -13,9 +13,11 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_AT_ONCE = 16
+# A result and the next plan each take several passes of the loop, and wait for so many in each.
+_AT_ONCE = 6
+_FEW_STREAMS = 16
 _REST_FOR_EACH_SECOND = 2
-_LONGEST_REST_SECONDS = 0.012
+_LONGEST_REST_SECONDS = 0.008
 
 
 class Pacer(Generic[T]):
@@ -56,7 +58,7 @@ class Pacer(Generic[T]):
         seconds = time.monotonic() - self._began
         if self._streams:
             self._on_round(seconds)
-        if self._streams > _AT_ONCE:
+        if self._streams > _FEW_STREAMS:
             rest = min(seconds * _REST_FOR_EACH_SECOND, _LONGEST_REST_SECONDS)
             self._loop.call_later(rest, self._begin_round)
         else:

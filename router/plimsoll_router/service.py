@@ -95,7 +95,7 @@ class Service:
         waiting = [work]
         del work
 
-        def without_traceback() -> T | CallError:
+        def without_traceback() -> "T | CallError":
             try:
                 return waiting[0]()
             except CallError as error:  # its frames hold the parsed body

@@ -135,7 +135,7 @@ class SamplingBody(Body):
         if self.response_format is not None:
             found.append(constraint.from_typed_value("response_format", self.response_format))
         for kind, make in _CONSTRAINTS.items():
-            if (value := getattr(self, f"guided_{kind}", None)) is not None:
+            if (value := vars(self).get(f"guided_{kind}")) is not None:
                 found.append(make(f"guided_{kind}", value))
         for kind, value in self.structured_outputs.items():
             if value is not None and value is not False:
