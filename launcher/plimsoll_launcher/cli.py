@@ -16,7 +16,15 @@ import typer
 from plimsoll_launcher import serve as serving
 from plimsoll_launcher.bench import USUAL_TIME_LIMIT, USUAL_VOCAB_SIZE, BenchError
 from plimsoll_launcher.reading import read_settings
-from plimsoll_launcher.settings import Settings, Topic, flag, is_switch, spelling, variables
+from plimsoll_launcher.settings import (
+    Settings,
+    Topic,
+    describe,
+    flag,
+    is_switch,
+    spelling,
+    variables,
+)
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.logs import configure_logging
 
@@ -56,13 +64,10 @@ def _option(name: str) -> Parameter:
     """Flags are taken as text, so that they and the variables are read by the same rules."""
     field, how = Settings.model_fields[name], spelling(name)
     kind: Any = bool if is_switch(name) else list[str] if field.default == [] else str
-    default = f" Default: {field.default}." if field.default else ""
-    if "Default:" in str(field.description):
-        default = ""
     option = typer.Option(
         f"{flag(name)}/--no-{flag(name)[2:]}" if field.default is True else flag(name),
         *filter(None, [how.short_flag]),
-        help=" ".join([f"{field.description}{default}", *(f"(${v})" for v in variables(name)[:1])]),
+        help=" ".join([describe(name), *(f"(${v})" for v in variables(name)[:1])]),
         metavar=None if kind is bool else "VALUE",
         show_default=False,
         hidden=how.topic in (Topic.IGNORED, Topic.REFUSED),

@@ -1,6 +1,6 @@
 """Prints docs/configuration.md, so that it cannot drift from the settings."""
 
-from plimsoll_launcher.settings import Settings, Topic, flag, spelling, variables
+from plimsoll_launcher.settings import Settings, Topic, describe, flag, spelling, variables
 
 _INTRODUCTION = """# Configuration
 
@@ -20,11 +20,8 @@ def _row(name: str) -> str:
     cells = [
         ", ".join(f"`{each}`" for each in flags if each and how.has_flag),
         ", ".join(f"`{each}`" for each in variables(name)),
-        str(field.description),
+        describe(name, quote="`"),
     ]
-    has_default = field.default is not None and field.default is not False and field.default != []
-    if has_default and "Default:" not in cells[-1]:
-        cells[-1] += f" Default: `{'true' if field.default is True else field.default}`."
     return f"| {' | '.join(cells)} |"
 
 

@@ -471,6 +471,15 @@ def variables(name: str) -> tuple[str, ...]:
     return (name.upper(),) if given is None else given
 
 
+def describe(name: str, quote: str = "") -> str:
+    """What a setting means, and its default unless the description gives that in words."""
+    field = Settings.model_fields[name]
+    description, default = str(field.description), field.default
+    if default is None or default is False or default == [] or "Default:" in description:
+        return description
+    return f"{description} Default: {quote}{'true' if default is True else default}{quote}."
+
+
 def is_switch(name: str) -> bool:
     is_boolean = Settings.model_fields[name].annotation in (bool, bool | None)
     return is_boolean and not spelling(name).takes_value
