@@ -95,6 +95,7 @@ class Service:
         waiting = [work]
         del work
 
+        # The type is quoted so that the union is not built on every call.
         def without_traceback() -> "T | CallError":
             try:
                 return waiting[0]()

@@ -135,6 +135,7 @@ class SamplingBody(Body):
         if self.response_format is not None:
             found.append(constraint.from_typed_value("response_format", self.response_format))
         for kind, make in _CONSTRAINTS.items():
+            # Not getattr, which pydantic makes slow for a kind that has no such field.
             if (value := vars(self).get(f"guided_{kind}")) is not None:
                 found.append(make(f"guided_{kind}", value))
         for kind, value in self.structured_outputs.items():
