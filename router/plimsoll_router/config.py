@@ -1,10 +1,12 @@
 """What the launcher tells the router. Importing this loads none of the router's libraries."""
 
 from dataclasses import dataclass, field
+from ipaddress import ip_address
 from pathlib import Path
 
 from plimsoll_proto.links import ShardLinks
 from plimsoll_proto.logs import LogConfig
+from plimsoll_router.text.config import TextConfig
 
 
 @dataclass(frozen=True)
@@ -57,17 +59,14 @@ class RouterConfig:
     compute_type: str
     api_key: str | None = field(repr=False)
 
+    @property
+    def is_loopback_only(self) -> bool:
+        return ip_address(self.host).is_loopback
 
-@dataclass(frozen=True)
-class TextConfig:
-    """A model's text handling, as transformers resolved it."""
-
-    tokenizer_file: Path
-    chat_templates: dict[str, str] = field(default_factory=dict)
-    special_tokens: dict[str, str] = field(default_factory=dict)
-    end_tokens: frozenset[int] = frozenset()
-    # From generation_config.json: temperature, top_k, top_p, min_p and repetition_penalty.
-    sampling_defaults: dict[str, float] = field(default_factory=dict)
+    @property
+    def has_trusted_callers(self) -> bool:
+        """Whether every caller has a key or is on this machine."""
+        return self.api_key is not None or self.is_loopback_only
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from plimsoll_router.shards import Shards
 from plimsoll_router.telemetry.footprint import Footprint
 from plimsoll_router.telemetry.steps import StepMetrics
 from plimsoll_router.text.chat import ChatTemplate
+from plimsoll_router.text.prompts import PromptEncoder
 from plimsoll_router.text.tokenizer import Tokenizer
 from plimsoll_router.validation import MAX_LISTED_TOKENS, Limits, Validator
 
@@ -40,6 +41,8 @@ class Model:
     engine: Engine
     # None where the limit is a GPU's.
     footprint: Footprint | None
+    # Whether every caller has a key or is on this machine.
+    has_trusted_callers: bool
 
     @property
     def pool_tokens(self) -> int:
@@ -90,9 +93,20 @@ async def start_model(
     )
     metrics = StepMetrics(config.draft_tokens)
     engine = Engine(scheduler, shards, masker, budget, caps.max_concurrent_requests, metrics)
-    validator = Validator(limits, tokenizer, chat, masker, end_tokens)
+    prompts = PromptEncoder(tokenizer, chat, limits.max_input_tokens)
+    validator = Validator(limits, tokenizer, prompts, masker, end_tokens)
     footprint = Footprint(masker) if config.device == "cpu" else None
-    model = Model(config, capacity, limits, tokenizer, chat, validator, engine, footprint)
+    model = Model(
+        config,
+        capacity,
+        limits,
+        tokenizer,
+        chat,
+        validator,
+        engine,
+        footprint,
+        router.has_trusted_callers,
+    )
     _log_capacity(model)
     return model
 

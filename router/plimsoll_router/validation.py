@@ -15,8 +15,9 @@ from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.grammar.masker import Masker
 from plimsoll_router.request import AcceptedRequest, GenerationRequest, PromptSource
 from plimsoll_router.scheduling.sequence import Grammar, Prompt, StopCheck, Work
-from plimsoll_router.text.chat import Chat, ChatTemplate
+from plimsoll_router.text.chat import Chat
 from plimsoll_router.text.decoder import TextOptions, TextStream
+from plimsoll_router.text.prompts import PromptEncoder
 from plimsoll_router.text.tokenizer import Tokenizer
 
 MAX_STOP_CHARACTERS = 256
@@ -40,13 +41,13 @@ class Validator:
         self,
         limits: Limits,
         tokenizer: Tokenizer,
-        chat: ChatTemplate,
+        prompts: PromptEncoder,
         masker: Masker | None,
         end_tokens: frozenset[int],
     ) -> None:
         self._limits = limits
         self._tokenizer = tokenizer
-        self._chat = chat
+        self._prompts = prompts
         self._masker = masker
         self._end_tokens = end_tokens
 
@@ -153,7 +154,7 @@ class Validator:
         return self._masker.register(constraint)
 
     def _prompt(self, source: PromptSource, request: GenerationRequest) -> Prompt:
-        tokens = self._tokenize(source, request)
+        tokens = self._prompts.encode(source, request.add_special_tokens, request.truncate)
         if not tokens:
             problem = "gives no tokens" if source else "cannot be empty"
             raise InvalidRequestError("prompts", problem)
@@ -170,24 +171,6 @@ class Validator:
         max_new_tokens = min(max_new_tokens, room)
         _within("min_new_tokens", request.min_new_tokens, 0, max_new_tokens)
         return Prompt(array("i", tokens), max_new_tokens)
-
-    def _tokenize(self, source: PromptSource, request: GenerationRequest) -> list[int]:
-        limit, add_special_tokens = self._limits.max_input_tokens, request.add_special_tokens
-        problem = f"must have at most {limit} tokens (max_input_tokens)"
-        if isinstance(source, list):
-            tokens = source[-request.truncate :] if request.truncate else source
-            if len(tokens) > limit:
-                raise InvalidRequestError("prompts", f"{problem}. Given: {len(tokens)}")
-            return tokens
-        text = self._chat.render(source) if isinstance(source, Chat) else source
-        if not text:
-            return []
-        if request.truncate:
-            return self._tokenizer.encode_end(text, add_special_tokens, request.truncate)
-        encoded = self._tokenizer.encode(text, add_special_tokens, limit)
-        if encoded is None:
-            raise InvalidRequestError("prompts", f"{problem}. Given: more")
-        return encoded
 
     def check_ids(self, name: str, ids: Collection[int]) -> None:
         for token in (min(ids), max(ids)) if ids else ():

@@ -15,7 +15,7 @@ from plimsoll_launcher.watchdog import Vitals
 from plimsoll_proto.control import BEAT_SECONDS, Listening
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit, process_memory
-from plimsoll_router.config import TextConfig
+from plimsoll_router.text.config import TextConfig
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.models.partition import share
 

@@ -16,8 +16,8 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from plimsoll_proto.errors import StartError
-from plimsoll_router.config import TextConfig
 from plimsoll_router.errors import ChatTemplateError
+from plimsoll_router.text.config import TextConfig
 
 # Marks where an unfinished last message ends. Private-use characters survive `trim` and `tojson`.
 _END_MARK = "\ue000\ue001\ue000"
