@@ -173,6 +173,12 @@ class Settings(BaseModel):
     tokenizer_config_path: FilePath | None = _setting(
         _MODEL, None, "Another tokenizer_config.json, for its chat template and special tokens."
     )
+    generation_config: str = _setting(
+        _MODEL,
+        "auto",
+        "Where sampling defaults come from: auto for the model's generation_config.json, "
+        "none (or vllm) for no defaults, or another such file or its folder.",
+    )
     huggingface_hub_cache: Path | None = _setting(
         _MODEL, None, "The download cache. Default: under HF_HOME."
     )
