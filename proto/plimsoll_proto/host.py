@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from plimsoll_proto.cgroups import Cgroup, is_dedicated
+
 # cgroup v1 has no word for "unlimited", only a number near 2**63.
 _UNLIMITED = 2**60
 
@@ -16,8 +18,19 @@ _UNLIMITED = 2**60
 class MemoryLimit:
     bytes: int
     source: str
-    # False when nobody set the memory aside for us: it is merely free.
+    # False when nobody set the memory aside for us: it is merely free, or others share the limit.
     is_granted: bool = True
+
+
+@dataclass(frozen=True)
+class _CgroupLimit:
+    chain: list[Cgroup]  # from this process's own cgroup up to the one that has the limit
+    bytes: int
+    used: int
+
+    @property
+    def room(self) -> int:
+        return self.bytes - self.used
 
 
 def read_figures(path: Path) -> dict[str, int]:
@@ -54,18 +67,27 @@ class Host:
         self._root = root
 
     def memory_limit(self, requested: int | None, ours: int) -> MemoryLimit:
-        """The least of what was asked for, the cgroup's room and free memory.
+        """The least of what was asked for, the room in each cgroup and free memory.
 
         `ours` is what Plimsoll's processes already hold, which the other two count as taken.
         """
-        limits = [] if requested is None else [MemoryLimit(requested, "--memory-limit")]
-        limits += [MemoryLimit(room + ours, "the cgroup") for room in self._cgroup_room()]
-        free = MemoryLimit(self._free() + ours, "free memory", is_granted=bool(limits))
-        return min([*limits, free], key=lambda limit: limit.bytes)
+        ceilings = [] if requested is None else [(requested, "--memory-limit")]
+        dedicated: list[int] = []
+        shared: list[int] = []
+        for limit in self._cgroup_limits():
+            is_mostly_taken = limit.used - ours > limit.bytes // 2
+            is_ours = is_dedicated(limit.chain, self._root / "proc", is_mostly_taken)
+            (dedicated if is_ours else shared).append(limit.bytes)
+            ceilings.append((limit.room + ours, "the cgroup" if is_ours else "a shared cgroup"))
+        ceilings.append((self._free() + ours, "free memory"))
+        # A container's limit sets nothing aside if it is larger than a shared limit above it.
+        has_own_limit = bool(dedicated) and min(dedicated) <= min(shared, default=_UNLIMITED)
+        size, source = min(ceilings, key=lambda ceiling: ceiling[0])
+        return MemoryLimit(size, source, is_granted=requested is not None or has_own_limit)
 
     def available_memory(self) -> int:
         """How much more could be taken right now without waking the out-of-memory killer."""
-        return min([self._free(), *self._cgroup_room()])
+        return min([self._free(), *(limit.room for limit in self._cgroup_limits())])
 
     def cpu_count(self) -> int:
         """The processors we may run on, or the CPU quota if that is less.
@@ -73,7 +95,8 @@ class Host:
         The quota is rounded down: one thread too many gets them all throttled.
         """
         counts = [len(os.sched_getaffinity(0))]
-        for folder in self._cgroup_folders("cpu"):
+        for chain in self._cgroups("cpu"):
+            folder = chain[-1].folder
             quota = _words(folder / "cpu.max") or (
                 _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
             )
@@ -84,8 +107,9 @@ class Host:
     def _free(self) -> int:
         return read_figures(self._root / "proc/meminfo")["MemAvailable"]
 
-    def _cgroup_room(self) -> Iterator[int]:
-        for folder in self._cgroup_folders("memory"):
+    def _cgroup_limits(self) -> Iterator[_CgroupLimit]:
+        for chain in self._cgroups("memory"):
+            folder = chain[-1].folder
             for limit_file, usage_file, prefix in (
                 ("memory.max", "memory.current", ""),
                 ("memory.high", "memory.current", ""),
@@ -99,10 +123,13 @@ class Host:
                 # The kernel drops cached files, such as a checkpoint just read, before it kills.
                 cached = sum(figures.get(f"{prefix}{a}_file", 0) for a in ("active", "inactive"))
                 usage = int("".join(_words(folder / usage_file)) or 0)
-                yield int(limit) - max(0, usage - cached)
+                yield _CgroupLimit(chain, int(limit), max(0, usage - cached))
 
-    def _cgroup_folders(self, controller: str) -> Iterator[Path]:
-        """This process's cgroup and its ancestors, any of which may carry the limit."""
+    def _cgroups(self, controller: str) -> Iterator[list[Cgroup]]:
+        """This process's cgroup and its ancestors, any of which may carry the limit.
+
+        Each comes last in a list that leads up to it from this process's own.
+        """
         paths = {}
         for line in _lines(self._root / "proc/self/cgroup"):
             _, controllers, path = line.split(":", 2)
@@ -118,8 +145,11 @@ class Host:
             # A container's mount often starts at its own cgroup, whose path is the host's.
             is_below = paths[kind].is_relative_to(mounted) and ".." not in paths[kind].parts
             own = paths[kind].relative_to(mounted) if is_below else PurePosixPath()
+            chain: list[Cgroup] = []
             for folder in (own, *own.parents):
-                yield self._root / point.lstrip("/") / folder
+                name = (mounted / folder).name
+                chain = [*chain, Cgroup(self._root / point.lstrip("/") / folder, name)]
+                yield chain
 
 
 def _lines(path: Path) -> list[str]:

@@ -10,7 +10,7 @@ from plimsoll_proto.host import MemoryLimit
 from plimsoll_proto.sizes import GIB, MIB, ceil_div, format_size, round_up
 from plimsoll_shard.config import BLOCK_TOKENS, Demand
 
-# The pool of a server that was given no limit, unless one context needs more.
+# The pool of a server that has no limit of its own, unless one context needs more.
 MODEST_POOL_BYTES = 2 * GIB
 
 

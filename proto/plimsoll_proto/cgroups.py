@@ -1,0 +1,129 @@
+"""Whether a cgroup exists for Plimsoll, so that its memory limit is ours to fill.
+
+The kernel does not record what a cgroup is for. The evidence is its name, which systemd and the
+container runtimes choose by convention, and the processes in it. docs/memory.md states the rule.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from plimsoll_proto.sizes import KIB, MIB
+
+_POD = re.compile(r"pod[-0-9a-f]*|kube.*-pod[_0-9a-f]+\.slice")
+# The empty name is the root of a cgroup namespace, which is how a container sees itself.
+_CONTAINER_OR_SERVICE = re.compile(r"|.+\.(service|scope)|(.+-)?[0-9a-f]{32,}|lxc\.payload\..+")
+_LOGIN = re.compile(r"user(-\d+)?\.slice|user@\d+\.service|session-\w+\.scope")
+
+# Inits, shells, wrappers and what goes with them, by the first 15 characters that /proc shows.
+_SUPPORT_PROGRAMS = re.compile(
+    r"(docker-|dumb-|podman-)?init|catatonit|tini(-static)?|pause|conmon"
+    r"|systemd(-.+)?|\(sd-pam\)|dbus-.+|agetty|rsyslogd|s6-.+|runit|runsv(dir)?|supervisord"
+    r"|(ba|da|a|z|k|fi)?sh|busybox|su|sudo|runuser|make|uvx?|time(out)?|sleep|tail|tee|cat"
+)
+# Programs that start other people's work. Whatever they started is one job among several.
+_JOB_HOSTS = re.compile(
+    r"\b(sshd|crond?|atd|jupyter|jupyterhub|ipykernel_launcher|code-server|vscode-server|raylet"
+    r"|Runner\.Worker|gitlab-runner)\b"
+)
+# A script that starts the server holds less than this. An application that embeds it holds more.
+_LARGEST_WRAPPER_BYTES = 256 * MIB
+# Enough for a health check's curl or an operator's top, and too little for a second server.
+_STRAY_PROCESS_BYTES = 8 * MIB
+
+
+@dataclass(frozen=True)
+class Cgroup:
+    folder: Path
+    name: str
+
+
+@dataclass(frozen=True)
+class _Process:
+    pid: int
+    parent: int
+    name: str
+    private_bytes: int | None
+
+
+def is_dedicated(chain: Sequence[Cgroup], proc: Path, is_mostly_taken: bool) -> bool:
+    """Judge the last of `chain`, which leads up from this process's own cgroup.
+
+    `is_mostly_taken` says that other programs already hold over half of its limit.
+    """
+    *below, cgroup = chain
+    if _LOGIN.fullmatch(cgroup.name):
+        return False
+    if below and _POD.fullmatch(cgroup.name):
+        # Its other containers are sidecars, unless they are the greater part of it.
+        return not is_mostly_taken and _runs_only_plimsoll(below[-1].folder, proc)
+    if cgroup.name.endswith(".slice") or any(_LOGIN.fullmatch(each.name) for each in below):
+        return False
+    # Any other parent is there to hold several cgroups, even if it has only one just now.
+    if below and not _CONTAINER_OR_SERVICE.fullmatch(cgroup.name):
+        return False
+    return _runs_only_plimsoll(cgroup.folder, proc)
+
+
+def _runs_only_plimsoll(cgroup: Path, proc: Path) -> bool:
+    this = _read_process(proc / "self")
+    own_pid = this.pid if this else os.getpid()
+    ancestors = set(_ancestors(this, proc))
+    stray_bytes = 0
+    for pid in _members(cgroup) - {own_pid}:
+        process = _read_process(proc / str(pid))
+        if process is None:
+            if pid in _members(cgroup):  # it has not just exited: it is hidden from us
+                return False
+        elif _SUPPORT_PROGRAMS.fullmatch(process.name) or own_pid in _ancestors(process, proc):
+            continue
+        elif pid in ancestors:
+            is_large = (process.private_bytes or 0) > _LARGEST_WRAPPER_BYTES
+            if is_large or _JOB_HOSTS.search(_program(process, proc)):
+                return False
+        elif pid == 1 or process.private_bytes is None:
+            return False  # a container's first process is what it was made for
+        else:
+            stray_bytes += process.private_bytes
+    return stray_bytes <= _STRAY_PROCESS_BYTES
+
+
+def _members(cgroup: Path) -> set[int]:
+    """The processes in this cgroup and below it. Those of another PID namespace are listed as 0."""
+    lists = (Path(folder, "cgroup.procs") for folder, _, _ in os.walk(cgroup))
+    return {int(pid) for path in lists for pid in _read(path).split()}
+
+
+def _ancestors(process: _Process | None, proc: Path) -> Iterator[int]:
+    while process and process.parent:
+        yield process.parent
+        process = _read_process(proc / str(process.parent))
+
+
+def _read_process(folder: Path) -> _Process | None:
+    status = dict(re.findall(r"^(\w+):[ \t]*(.*)$", _read(folder / "status"), re.MULTILINE))
+    if "Pid" not in status:
+        return None
+    # A zombie holds no memory, and has no line for it.
+    size = "0" if status.get("State", "").startswith("Z") else status.get("RssAnon")
+    return _Process(
+        pid=int(status["Pid"]),
+        parent=int(status.get("PPid", 0)),
+        name=status.get("Name", ""),
+        private_bytes=int(size.split()[0]) * KIB if size else None,
+    )
+
+
+def _program(process: _Process, proc: Path) -> str:
+    """Its name and the start of its command line, where an interpreter names what it runs."""
+    words = _read(proc / str(process.pid) / "cmdline").split("\0")
+    return " ".join([process.name, *words[:3]])
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
