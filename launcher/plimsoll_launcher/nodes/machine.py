@@ -8,6 +8,7 @@ from pathlib import Path
 from plimsoll_launcher import sizing
 from plimsoll_launcher.fetched import Described, FetchConfig, Fetched
 from plimsoll_launcher.nodes import facts, network
+from plimsoll_launcher.nodes.download_progress import DownloadProgress
 from plimsoll_launcher.nodes.messages import Facts
 from plimsoll_launcher.placement import Placement
 from plimsoll_launcher.supervisor import Child, Supervisor
@@ -41,8 +42,11 @@ class Machine:
         config = FetchConfig.of(settings, self._private_folder)
         fetcher = self._supervisor.spawn("download", "plimsoll_launcher.fetch", config, {})
         fetcher.may_exit = True
-        self._supervisor.start(self._watch_download(fetcher))
+        progress = DownloadProgress(fetcher.process.pid)
+        self._supervisor.start(self._watch_download(fetcher, progress))
         described = await fetcher.receive(Described)
+        if described.sha:
+            progress.cache = described.folder.parents[1]
         model = described.architecture
         demand, dtype = sizing.resolve_demand(settings, model), placement.choose_dtype(model)
         placement.refuse_if_hopeless(model, self._host_limit(others))
@@ -109,15 +113,21 @@ class Machine:
     def ping_shards(self, patience: float) -> dict[int, Vitals]:
         return {rank: shard.ping(patience) for rank, shard in self._shards.items()}
 
-    async def _watch_download(self, fetcher: Child) -> None:
-        """It may take as long as it needs, so long as it runs at all."""
-        patience = self._settings.startup_timeout
+    async def _watch_download(self, fetcher: Child, progress: DownloadProgress) -> None:
+        """It may take as long as it needs, so long as it moves."""
+        patience, still_beats = self._settings.startup_timeout, 0
+        look: asyncio.Task[bool] | None = None
         while fetcher.process.poll() is None:
-            if fetcher.count_idle_beats() * BEAT_SECONDS >= patience:
+            # On a thread that is not waited for, since the cache may be on a volume that hangs.
+            look = look or asyncio.create_task(asyncio.to_thread(progress.has_advanced))
+            await asyncio.sleep(BEAT_SECONDS)
+            still_beats = 0 if look.done() and look.result() else still_beats + 1
+            if look.done():
+                look = None
+            if still_beats * BEAT_SECONDS >= patience:
                 raise StartError(
                     f"The download process is stuck: silent for {patience:g} s (--startup-timeout)."
                 )
-            await asyncio.sleep(BEAT_SECONDS)
 
     def _host_limit(self, others: tuple[Child, ...]) -> MemoryLimit:
         pids = os.getpid(), *(child.process.pid for child in others)
