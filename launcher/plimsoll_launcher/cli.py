@@ -63,7 +63,7 @@ _PLAN_SETTINGS = (
 def _option(name: str) -> Parameter:
     """Flags are taken as text, so that they and the variables are read by the same rules."""
     field, how = Settings.model_fields[name], spelling(name)
-    kind: Any = bool if is_switch(name) else list[str] if field.default == [] else str
+    kind: Any = bool if is_switch(name) else list[str]
     option = typer.Option(
         f"{flag(name)}/--no-{flag(name)[2:]}" if field.default is True else flag(name),
         *filter(None, [how.short_flag]),
@@ -133,7 +133,15 @@ def plan(
 
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.disable(logging.WARNING)
-    result = make_plan(read_settings(flags, os.environ).settings)
+    # A plan listens on nothing, so a key or address that `serve` would refuse must not stop it.
+    network = {
+        key
+        for name in Settings.model_fields
+        if spelling(name).topic is Topic.NETWORK
+        for key in (*variables(name), *spelling(name).with_model_name)
+    }
+    environment = {key: value for key, value in os.environ.items() if key not in network}
+    result = make_plan(read_settings(flags, environment).settings)
     if as_json:
         print(json.dumps(asdict(result), indent=2))
     else:

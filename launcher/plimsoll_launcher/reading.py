@@ -1,13 +1,14 @@
 """From flags and environment variables, as people really write them, to Settings."""
 
-import ipaddress
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from plimsoll_launcher.settings import Settings, Topic, flag, spelling, variables
+from plimsoll_launcher import hostname
+from plimsoll_launcher.settings import Settings, Topic, flag, is_repeatable, spelling, variables
+from plimsoll_proto.addresses import LOOPBACK
 from plimsoll_proto.errors import StartError
 
 # What Kubernetes puts in NAME_PORT for each Service called NAME.
@@ -21,19 +22,27 @@ class Reading(NamedTuple):
     warnings: list[str]
 
 
+class _Given(NamedTuple):
+    source: str  # the flag or variable
+    value: Any
+
+
 def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Reading:
-    """A flag wins over its variable. Flags that were not given are None."""
+    """A flag wins over its variable. Each flag is None, a value, or the values of its repeats."""
+    _check_api_keys(flags, environment)
     values, sources = {}, {}
     warnings: list[str] = []
     for name in Settings.model_fields:
-        if found := _look_up(name, flags, environment):
-            sources[name], values[name] = found
+        if given := _look_up(name, flags, environment):
+            sources[name], values[name] = given[0]
+            warnings += _overridden(name, given)
+    is_in_kubernetes = bool(environment.get("KUBERNETES_SERVICE_HOST"))
     values["hostname"] = _bind_address(
-        values.get("hostname"), sources.get("hostname"), environment, warnings
+        values.get("hostname"), sources.get("hostname"), is_in_kubernetes, warnings
     )
     if sources.get("master_addr") == "LWS_LEADER_ADDRESS" and values.get("num_nodes") == "1":
         del values["master_addr"]  # a group of one pod has nobody to meet
-    if environment.get("KUBERNETES_SERVICE_HOST"):
+    if is_in_kubernetes:
         values.setdefault("drain_delay", _KUBERNETES_DRAIN_DELAY)
     try:
         settings = Settings(**values)
@@ -46,14 +55,10 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> R
         raise StartError(f"{sources[name]} is {values[name]!r}: {problem}.") from None
 
     for name, source in sources.items():
-        value, how, help_ = (
-            getattr(settings, name),
-            spelling(name),
-            Settings.model_fields[name].description,
-        )
-        if how.topic is Topic.IGNORED:
+        topic, help_ = spelling(name).topic, Settings.model_fields[name].description
+        if topic is Topic.IGNORED:
             warnings.append(f"{source} has no effect. {help_}")
-        elif how.topic is Topic.REFUSED and value:
+        elif topic is Topic.REFUSED and getattr(settings, name):
             raise StartError(
                 f"{source} asks for what Plimsoll does not have, so remove it: {help_}"
             )
@@ -62,34 +67,80 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> R
     )
 
 
-def _look_up(
-    name: str, flags: Mapping[str, Any], environment: Mapping[str, str]
-) -> tuple[str, Any] | None:
-    """An empty value is as good as none: templates leave many of those."""
-    if flags.get(name) not in (None, ""):
-        return flag(name), flags[name]
-    for key in variables(name):
-        value = environment.get(key, "").strip()
-        if value and not (key.endswith("PORT") and _SERVICE_LINK.match(value)):
-            return key, value
-    return None
+def _look_up(name: str, flags: Mapping[str, Any], environment: Mapping[str, str]) -> list[_Given]:
+    """In order of precedence. An empty value is as good as none: templates leave many of those."""
+    found = []
+    if repeats := [value for value in _flag_values(name, flags) if value != ""]:
+        found.append(_Given(flag(name), repeats if is_repeatable(name) else repeats[-1]))
+    for key, value in _variable_values(name, environment).items():
+        if value and not _asks_for_nothing(key, value, environment):
+            found.append(_Given(key, [value] if is_repeatable(name) else value))
+    return found
+
+
+def _flag_values(name: str, flags: Mapping[str, Any]) -> list[Any]:
+    given = flags.get(name)
+    repeats = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    return [_trim(value) if isinstance(value, str) else value for value in repeats]
+
+
+def _variable_values(name: str, environment: Mapping[str, str]) -> dict[str, str]:
+    keys = variables(name)
+    if environment.get("MODEL_NAME", "").strip():
+        keys += spelling(name).with_model_name
+    return {key: _trim(environment[key]) for key in keys if key in environment}
+
+
+def _trim(value: str) -> str:
+    """A value that came from a file may still have its byte order mark and its line's end."""
+    return value.removeprefix("\ufeff").strip()
+
+
+def _asks_for_nothing(key: str, value: str, environment: Mapping[str, str]) -> bool:
+    if key.endswith("PORT"):
+        return bool(_SERVICE_LINK.match(value))
+    if key.endswith("NUM_GPUS"):
+        return value == "0"  # a machine without GPUs still runs one shard
+    # huggingface_hub reads the newer name by itself.
+    return key == "TRANSFORMERS_CACHE" and bool(environment.get("HF_HUB_CACHE"))
+
+
+def _overridden(name: str, given: list[_Given]) -> list[str]:
+    """A flag is meant to override a variable, but a key that stops working would be a surprise."""
+    winner, *others = given
+    if spelling(name).topic is Topic.IGNORED or (winner.source == flag(name) and name != "api_key"):
+        return []
+    return [
+        f"{other.source} has no effect, because {winner.source} is set."
+        for other in others
+        if other.value != winner.value
+    ]
+
+
+def _check_api_keys(flags: Mapping[str, Any], environment: Mapping[str, str]) -> None:
+    """An empty key is a secret that failed to arrive, and not a wish to let everyone in."""
+    given = [(flag("api_key"), key) for key in _flag_values("api_key", flags)]
+    for source, key in [*given, *_variable_values("api_key", environment).items()]:
+        if not key:
+            raise StartError(
+                f"{source} is set but empty. Give it a key, or remove it to serve without one."
+            )
+        if "\n" in key or "\r" in key:
+            raise StartError(
+                f"{source} has several lines, which no client could send. For several keys, "
+                "repeat --api-key."
+            )
 
 
 def _bind_address(
-    given: str | None, source: str | None, environment: Mapping[str, str], warnings: list[str]
+    given: str | None, source: str | None, is_in_kubernetes: bool, warnings: list[str]
 ) -> str:
-    default = "0.0.0.0" if environment.get("KUBERNETES_SERVICE_HOST") else "127.0.0.1"
+    default = "0.0.0.0" if is_in_kubernetes else LOOPBACK
     if given is None:
         return default
-    try:
-        return str(ipaddress.ip_address(given.strip("[]")))
-    except ValueError:
-        # Shells and containers set the variable to the machine's name, which asks for nothing.
-        # A name given in the flag does ask to be reached from outside.
-        address = (
-            default if source == "HOSTNAME" else "127.0.0.1" if given == "localhost" else "0.0.0.0"
-        )
-        warnings.append(
-            f"{source} is {given!r}, which is not an IP address. Listening on {address}."
-        )
+    if source == flag("hostname"):
+        return hostname.from_flag(given)
+    if address := hostname.from_variable(given):
         return address
+    warnings.append(f"{source} is {given!r}, which is not an IP address. Listening on {default}.")
+    return default

@@ -29,7 +29,7 @@ def router_config(placement: Placement) -> RouterConfig:
         logs=settings.logs,
         allowed_origins=settings.cors_allow_origin,
         compute_type=settings.compute_type or placement.compute_type,
-        api_key=settings.api_key,
+        api_keys=settings.api_key,
     )
 
 

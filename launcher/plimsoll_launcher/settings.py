@@ -45,6 +45,9 @@ class Spelling:
 
     topic: Topic
     variables: tuple[str, ...] | None = None
+    # vllm-tgis-adapter reads each of vLLM's flags from a variable. Those names are too common to
+    # take from any environment, so they count only where TGIS's MODEL_NAME is set.
+    with_model_name: tuple[str, ...] = ()
     has_flag: bool = True
     short_flag: str | None = None
     # A switch takes no value on the command line. In TGI, one boolean does.
@@ -69,6 +72,11 @@ def _lower(value: Any) -> Any:
 def _comma_separated(value: str | list[str]) -> list[str]:
     items = (value if isinstance(value, str) else ",".join(value)).split(",")
     return [item.strip().rstrip("/") for item in items if item.strip()]
+
+
+def _origins(value: str | list[str]) -> list[str]:
+    """In lower case, as browsers send them."""
+    return [origin.lower() for origin in _comma_separated(value)]
 
 
 def _batch_sizes(value: str) -> tuple[int, ...]:
@@ -120,8 +128,14 @@ class Settings(BaseModel):
         _MODEL,
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "A model on the Hugging Face Hub, or a folder.",
+        variables=("MODEL_ID", "HF_MODEL_ID", "MODEL_NAME"),
     )
-    revision: str | None = _setting(_MODEL, None, "The model's branch, tag or commit on the Hub.")
+    revision: str | None = _setting(
+        _MODEL,
+        None,
+        "The model's branch, tag or commit on the Hub.",
+        variables=("REVISION", "HF_MODEL_REVISION"),
+    )
     served_model_name: str | None = _setting(
         _MODEL, None, "The model's name in replies. Default: its id."
     )
@@ -130,12 +144,15 @@ class Settings(BaseModel):
         "auto",
         "Of weights and cache: bfloat16, float16, float32, or auto for the checkpoint's "
         "(float16 on a GPU that has no bfloat16).",
+        variables=("DTYPE", "DTYPE_STR"),
     )
     quantize: Annotated[Literal["gptq", "marlin", "awq", "int8", "eetq"], Lower] | None = _setting(
         _MODEL,
         None,
         "int8 (or eetq) quantizes at load. gptq (or marlin) and awq name a checkpoint's format, "
         "which is otherwise detected.",
+        variables=("QUANTIZE", "HF_MODEL_QUANTIZE"),
+        with_model_name=("QUANTIZATION",),
     )
     rope_scaling: Annotated[Literal["linear", "yarn"], Lower] | None = _setting(
         _MODEL, None, "Stretch the context with linear or yarn scaling, in place of the model's."
@@ -153,6 +170,8 @@ class Settings(BaseModel):
         _MODEL,
         1,
         "How many tensor-parallel shards to run in all. Default: one for each GPU, or each node.",
+        variables=("NUM_SHARD", "SM_NUM_GPUS", "NUM_GPUS"),
+        with_model_name=("TENSOR_PARALLEL_SIZE",),
     )
     sharded: bool | None = _setting(
         _MODEL,
@@ -166,7 +185,12 @@ class Settings(BaseModel):
         "Force avx512_bf16, avx512, avx2 or portable kernels, or plain torch with reference.",
         variables=("PLIMSOLL_KERNELS",),
     )
-    trust_remote_code: bool = _setting(_MODEL, False, "Let the model's own code run.")
+    trust_remote_code: bool = _setting(
+        _MODEL,
+        False,
+        "Let the model's own code run.",
+        variables=("TRUST_REMOTE_CODE", "HF_MODEL_TRUST_REMOTE_CODE"),
+    )
     allow_pickled_weights: bool = _setting(
         _MODEL, False, "Load pytorch_model.bin, as tensors only, where there are no safetensors."
     )
@@ -180,7 +204,10 @@ class Settings(BaseModel):
         "none (or vllm) for no defaults, or another such file or its folder.",
     )
     huggingface_hub_cache: Path | None = _setting(
-        _MODEL, None, "The download cache. Default: under HF_HOME."
+        _MODEL,
+        None,
+        "The download cache. Default: under HF_HOME.",
+        with_model_name=("TRANSFORMERS_CACHE",),
     )
     weights_cache_override: Path | None = _setting(
         _MODEL, None, "A folder with the safetensors files, which are then not downloaded."
@@ -196,7 +223,9 @@ class Settings(BaseModel):
     hostname: str | None = _setting(
         _NETWORK,
         None,
-        "The IP address to listen on. Default: 127.0.0.1, or 0.0.0.0 under Kubernetes.",
+        "The IP address to listen on, or a name of this machine. The variable usually holds the "
+        "machine's own name, so any name there but localhost is ignored. "
+        "Default: 127.0.0.1, or 0.0.0.0 under Kubernetes.",
     )
     port: Port = _setting(_NETWORK, 3000, "The HTTP port; 0 takes a free one.", short_flag="-p")
     grpc_port: Port | None = _setting(
@@ -212,10 +241,14 @@ class Settings(BaseModel):
     tls_client_ca_cert_path: FilePath | None = _setting(
         _NETWORK, None, "Require gRPC clients to have a certificate from this authority."
     )
-    api_key: str | None = _setting(
-        _NETWORK, None, "Require this bearer token, but for health, metrics and API descriptions."
+    api_key: list[str] = _setting(
+        _NETWORK,
+        [],
+        "Require this bearer token, but for health, metrics and API descriptions. Repeat the flag "
+        "for several keys. An empty key stops the start.",
+        with_model_name=("VLLM_API_KEY",),
     )
-    cors_allow_origin: Annotated[list[str], BeforeValidator(_comma_separated)] = _setting(
+    cors_allow_origin: Annotated[list[str], BeforeValidator(_origins)] = _setting(
         _NETWORK, [], "An origin whose web pages may call, or *. Repeat it, or use commas."
     )
     compute_type: str | None = _setting(
@@ -228,7 +261,11 @@ class Settings(BaseModel):
         "Such as 1.5GiB: the most to use of each GPU, or else of each machine's memory.",
     )
     cuda_memory_fraction: Fraction | None = _setting(
-        _MEMORY, None, "Leave the rest of each GPU's memory free. It is never needed to fit."
+        _MEMORY,
+        None,
+        "Leave the rest of each GPU's memory free. It is never needed to fit.",
+        variables=("CUDA_MEMORY_FRACTION", "CUDA_PROCESS_MEMORY_FRACTION"),
+        with_model_name=("GPU_MEMORY_UTILIZATION",),
     )
     tgi_wiggle_room: Fraction | None = _setting(
         _MEMORY, None, "Multiplies that fraction.", has_flag=False
@@ -238,7 +275,11 @@ class Settings(BaseModel):
     )
     swap_space: Memory = _setting(_MEMORY, 0, "Host memory for the KV blocks of parked requests.")
     max_total_tokens: Context | None = _setting(
-        _MEMORY, None, "The limit on prompt plus output. Default: the model's, or what fits."
+        _MEMORY,
+        None,
+        "The limit on prompt plus output. Default: the model's, or what fits.",
+        variables=("MAX_TOTAL_TOKENS", "MAX_SEQUENCE_LENGTH"),
+        with_model_name=("MAX_MODEL_LEN",),
     )
     max_input_tokens: Count | None = _setting(
         _MEMORY, None, "The limit on a prompt. Default: one less than the total."
@@ -253,7 +294,9 @@ class Settings(BaseModel):
         "The tokens in one step. Longer prompts are computed in chunks. "
         f"On GPUs it is {_GPU_STEP_TOKENS} unless set.",
     )
-    max_batch_size: Count = _setting(_MEMORY, 256, "The most sequences that run at once.")
+    max_batch_size: Count = _setting(
+        _MEMORY, 256, "The most sequences that run at once.", with_model_name=("MAX_NUM_SEQS",)
+    )
     prefix_caching: bool = _setting(
         _MEMORY,
         True,
@@ -306,7 +349,9 @@ class Settings(BaseModel):
         "Default: 60, or on CPUs twice as long as warmup took, if that is more.",
     )
     startup_timeout: Patience = _setting(
-        _PROCESSES, 3600, "The same while nodes meet, and while shards load and warm up."
+        _PROCESSES,
+        3600,
+        "The same while nodes meet, the model downloads, and shards load and warm up.",
     )
     otlp_endpoint: str | None = _setting(
         _PROCESSES, None, "Send traces to this OTLP collector, such as http://collector:4317."
@@ -357,7 +402,9 @@ class Settings(BaseModel):
     watermark_delta: str | None = _ignored(_NO_WATERMARK)
     disable_custom_kernels: bool | None = _ignored("--kernels reference does that.")
     attention: str | None = _ignored(
-        _OWN_KERNELS, variables=("ATTENTION", "USE_FLASH_ATTENTION"), has_flag=False
+        _OWN_KERNELS,
+        variables=("ATTENTION", "USE_FLASH_ATTENTION", "FLASH_ATTENTION", "PAGED_ATTENTION"),
+        has_flag=False,
     )
     env: bool | None = _ignored(
         "The log and /info describe the server.", variables=(), short_flag="-e"
@@ -368,20 +415,49 @@ class Settings(BaseModel):
     hf_hub_enable_hf_transfer: str | None = _ignored(
         "huggingface_hub chooses how to download.", has_flag=False
     )
-    sagemaker: str | None = _ignored(
-        "Use MODEL_ID, REVISION, NUM_SHARD, QUANTIZE and TRUST_REMOTE_CODE.",
+    deployment_framework: str | None = _ignored("Plimsoll has one engine.", has_flag=False)
+    tgis_batching: str | None = _ignored(
+        "Warmup measures what fits, and batches have no padding.",
         variables=(
-            "HF_MODEL_ID",
-            "HF_MODEL_REVISION",
-            "SM_NUM_GPUS",
-            "HF_MODEL_QUANTIZE",
-            "HF_MODEL_TRUST_REMOTE_CODE",
+            "BATCH_SAFETY_MARGIN",
+            "MAX_BATCH_WEIGHT",
+            "MAX_PREFILL_WEIGHT",
+            "MAX_PREFILL_PADDING",
         ),
+        has_flag=False,
+    )
+    speculator_name: str | None = _ignored(
+        "A draft model changes only the speed. See --speculate.", has_flag=False
+    )
+    adapter_cache: str | None = _ignored(
+        "Requests that name an adapter or a prefix are refused.",
+        variables=("ADAPTER_CACHE", "PREFIX_STORE_PATH"),
         has_flag=False,
     )
 
     kv_cache_dtype: str | None = _refused("An 8-bit KV cache.")
-    lora_adapters: str | None = _refused("LoRA adapters.")
+    lora_adapters: str | None = _refused("LoRA adapters.", with_model_name=("LORA_MODULES",))
+    output_special_tokens: bool | None = _refused(
+        "Special tokens in the text of gRPC replies.", has_flag=False
+    )
+    other_tokenizer: str | None = _refused(
+        "A tokenizer or chat template from elsewhere, except through --tokenizer-config-path.",
+        variables=(),
+        with_model_name=("TOKENIZER", "TOKENIZER_REVISION", "CHAT_TEMPLATE"),
+        has_flag=False,
+    )
+    config_overrides: str | None = _refused(
+        "Overrides of single keys of config.json or generation_config.json.",
+        variables=(),
+        with_model_name=("HF_OVERRIDES", "ROPE_THETA", "OVERRIDE_GENERATION_CONFIG"),
+        has_flag=False,
+    )
+    https: str | None = _refused(
+        "TLS on the HTTP port. --tls-cert-path covers gRPC.",
+        variables=(),
+        with_model_name=("SSL_CERTFILE", "SSL_KEYFILE", "SSL_CA_CERTS"),
+        has_flag=False,
+    )
     ngrok: bool | None = _refused("Tunnels.")
     ngrok_authtoken: str | None = _refused("Tunnels.")
     ngrok_edge: str | None = _refused("Tunnels.")
@@ -484,6 +560,11 @@ def describe(name: str, quote: str = "") -> str:
     if default is None or default is False or default == [] or "Default:" in description:
         return description
     return f"{description} Default: {quote}{'true' if default is True else default}{quote}."
+
+
+def is_repeatable(name: str) -> bool:
+    """Whether each repeat of its flag adds a value. Of any other flag, the last one counts."""
+    return isinstance(Settings.model_fields[name].default, list)
 
 
 def is_switch(name: str) -> bool:

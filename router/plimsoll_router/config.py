@@ -57,7 +57,7 @@ class RouterConfig:
     logs: LogConfig
     allowed_origins: list[str]
     compute_type: str
-    api_key: str | None = field(repr=False)
+    api_keys: list[str] = field(repr=False)
 
     @property
     def is_loopback_only(self) -> bool:
@@ -66,7 +66,7 @@ class RouterConfig:
     @property
     def has_trusted_callers(self) -> bool:
         """Whether every caller has a key or is on this machine."""
-        return self.api_key is not None or self.is_loopback_only
+        return bool(self.api_keys) or self.is_loopback_only
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,10 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
             (host, port), family=family, backlog=BACKLOG, dualstack_ipv6=host == "::"
         )
     except OSError as error:
+        if error.errno == errno.EADDRNOTAVAIL:
+            raise StartError(
+                f"Cannot listen on {host}: this machine has no such address. See --hostname."
+            ) from None
         reason = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
         raise StartError(
             f"Cannot listen on port {port} of {host}: {reason}. Choose another with {flag}."

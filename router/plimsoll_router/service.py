@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
@@ -74,10 +75,12 @@ class Service:
 
     def is_authorised(self, authorization: bytes) -> bool:
         """Given the value of an Authorization header, or nothing."""
-        key, (scheme, _, token) = self.config.api_key, authorization.partition(b" ")
-        return key is None or (
-            scheme.lower() == b"bearer" and hmac.compare_digest(token.strip(), key.encode())
-        )
+        if not self.config.api_keys:
+            return True
+        scheme, _, token = authorization.partition(b" ")
+        # Every key is compared, so the time taken does not show which one matched.
+        matches = [hmac.compare_digest(token.strip(), os.fsencode(k)) for k in self.config.api_keys]
+        return scheme.lower() == b"bearer" and any(matches)
 
     async def take_turn(self) -> None:
         """Between the pieces of a long unary reply. However many there are, one goes on at a time,

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager
 
 import grpc
 import httpx
+import psutil
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -68,13 +69,23 @@ def check_gives_the_tokens_of(one_shard, leader):
 
 def test_two_nodes_meet_serve_as_one_shard_would_and_drain(tiny_model, tiny_server):
     port = free_port()
-    worker = node(tiny_model, port, 1)
+    # As in a cluster: the leader's address is a name, and the default would be every interface.
+    places = {
+        "env": {"KUBERNETES_SERVICE_HOST": "present", "HOSTNAME": "localhost", "DRAIN_DELAY": 0},
+        "master_addr": "127.1",
+        "grpc_health_port": 0,
+    }
+    worker = node(tiny_model, port, 1, **places)
     worker.wait_for_log("Waiting for the leader")
     probes = worker.wait_for_log(r"Listening on (\S+),")[1]
     assert httpx.get(f"{probes}/health").status_code == 503
     assert httpx.get(f"{probes}/health/live").status_code == 200
 
-    with ready(node(tiny_model, port, 0), worker) as (leader, _):
+    with ready(node(tiny_model, port, 0, hostname="LOCALHOST", **places), worker) as (leader, _):
+        assert f"Waiting on port {port} of 127.0.0.1" in leader.log
+        # HTTP, gRPC, gRPC health, the rendezvous and Gloo; the probes, the shard and Gloo.
+        assert listening_addresses(leader) == ["127.0.0.1"] * 5
+        assert listening_addresses(worker) == ["127.0.0.1"] * 3
         assert leader.info["num_shard"] == 2
         check_gives_the_tokens_of(tiny_server, leader)
         assert worker.http.get("/health").status_code == 200
@@ -97,6 +108,13 @@ def test_two_nodes_meet_serve_as_one_shard_would_and_drain(tiny_model, tiny_serv
             assert (server.process.wait(), server.survivors()) == (0, [])
             assert SECRET not in server.log
             assert "Traceback" not in server.log
+
+
+def listening_addresses(server):
+    processes = [server.process, *server.children()]
+    sockets = [each for process in processes for each in process.net_connections("tcp")]
+    listeners = {each.laddr for each in sockets if each.status == psutil.CONN_LISTEN}
+    return [address.removeprefix("::ffff:") for address, _ in listeners]
 
 
 def check_refuses_strangers(address):

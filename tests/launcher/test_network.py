@@ -5,6 +5,7 @@ import psutil
 import pytest
 
 from plimsoll_launcher.nodes import link as links
+from plimsoll_launcher.nodes import network
 from plimsoll_launcher.nodes.network import interface_of, meeting_host
 
 
@@ -16,13 +17,39 @@ def test_each_address_leads_to_its_interface():
     assert interface_of("192.0.2.255") is None
 
 
-def test_a_leader_on_loopback_listens_only_there():
-    assert [*map(meeting_host, ("localhost", "127.0.0.2", "[::1]"))] == [
-        "127.0.0.1",
-        "127.0.0.2",
-        "::1",
-    ]
-    assert meeting_host("leader-0.group.default") in ("::", "0.0.0.0")
+EVERY_INTERFACE = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+
+
+@pytest.mark.parametrize(
+    ("leader", "hostname", "expected"),
+    [
+        ("LocalHost", "0.0.0.0", "127.0.0.1"),
+        ("127.0.0.2", "127.0.0.1", "127.0.0.2"),
+        ("[::1]", "127.0.0.1", "::1"),
+        ("10.0.0.1", "127.0.0.1", "10.0.0.1"),
+        ("leader.example", "0.0.0.0", "10.0.0.1"),
+        ("loopback.example", "127.0.0.1", "127.0.0.3"),
+        # The leader does not have the address that the workers will call.
+        ("nat.example", "10.0.0.1", "10.0.0.1"),
+        ("not-yet.example", "127.0.0.1", EVERY_INTERFACE),
+        ("this-machine", "127.0.0.1", EVERY_INTERFACE),
+    ],
+)
+def test_a_leader_listens_only_where_its_workers_will_call(monkeypatch, leader, hostname, expected):
+    names = {
+        "leader.example": ["10.0.0.1"],
+        "loopback.example": ["127.0.0.3"],
+        "nat.example": ["192.0.2.255"],
+        "this-machine": ["127.0.1.1"],
+    }
+    monkeypatch.setattr(
+        socket,
+        "getaddrinfo",
+        lambda name, *_, **__: [(0, 0, 0, "", (each, 0)) for each in names.get(name, [])],
+    )
+    monkeypatch.setattr(socket, "gethostname", lambda: "this-machine")
+    monkeypatch.setattr(network, "is_local", lambda a: a.startswith(("127.", "10.", "::1")))
+    assert meeting_host(leader, hostname) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,16 @@
+import json
 import logging
+import socket
 
 import pytest
+from typer.testing import CliRunner
 
-from plimsoll_launcher import reading
+from plimsoll_launcher import cli, reading
 from plimsoll_launcher.manual import manual
 from plimsoll_proto.errors import StartError
 from tests.support.server import ROOT
+
+IN_KUBERNETES = {"KUBERNETES_SERVICE_HOST": "present"}
 
 
 def read_settings(flags, environment):
@@ -91,11 +96,182 @@ def test_what_has_no_effect_is_warned_of_and_what_asks_for_nothing_is_let_throug
     ]
 
 
+@pytest.fixture
+def dns(monkeypatch):
+    """Stands in for the resolver, so that no query leaves the machine."""
+    names = {
+        "llm.example": ["::1", "203.0.113.9", "127.0.0.5"],
+        "elsewhere.example": ["203.0.113.9"],
+        "blocked.example": ["0.0.0.0"],
+    }
+
+    def look_up(name, *_, **__):
+        if name.lower() not in names:
+            raise socket.gaierror
+        return [(0, 0, 0, "", (address, 0)) for address in names[name.lower()]]
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+
+
+@pytest.mark.usefixtures("dns")
 @pytest.mark.parametrize(
-    ("given", "address"), [("tgi.example", "0.0.0.0"), ("localhost", "127.0.0.1"), ("[::]", "::")]
+    ("given", "address"),
+    [
+        ("localhost", "127.0.0.1"),
+        ("LOCALHOST", "127.0.0.1"),
+        (" Localhost.\r\n", "127.0.0.1"),
+        ("LLM.example", "127.0.0.5"),
+        ("[::]", "::"),
+        ("::ffff:127.0.0.1", "127.0.0.1"),
+        (["127.0.0.1", ""], "127.0.0.1"),
+        ("", "0.0.0.0"),
+    ],
 )
-def test_a_name_in_the_flag_is_never_resolved(given, address):
-    assert read_settings({"hostname": given}, {}).hostname == address
+def test_a_name_in_the_flag_is_resolved(given, address):
+    assert read_settings({"hostname": given}, IN_KUBERNETES).hostname == address
+
+
+@pytest.mark.usefixtures("dns")
+@pytest.mark.parametrize(
+    ("given", "complaint"),
+    [
+        ("unknown.example", "does not resolve"),
+        ("*", "does not resolve"),
+        ("elsewhere.example", "resolves to 203.0.113.9 and not to an address of this machine"),
+        ("blocked.example", "resolves to 0.0.0.0 and not"),
+    ],
+)
+def test_a_name_that_is_not_this_machines_is_refused_in_the_flag_alone(given, complaint):
+    with pytest.raises(StartError, match=complaint):
+        read_settings({"hostname": given}, {})
+    assert read_settings({}, {"HOSTNAME": given}).hostname == "127.0.0.1"
+
+
+@pytest.mark.parametrize(
+    ("given", "complaint"),
+    [
+        ("127.0.0.1:3000", "--port"),
+        ("[::1]:3000", "--port"),
+        ("http://localhost:3000/", "--port"),
+        ("http://127.0.0.1", "neither an IP address nor a host name"),
+        ("127.0.0.256", "neither"),
+        ("127.0.0.1/8", "neither"),
+    ],
+)
+def test_a_mistyped_address_is_refused_in_the_flag_and_the_variable(given, complaint):
+    for flags, environment in ({"hostname": given}, {}), ({}, {"HOSTNAME": given}):
+        with pytest.raises(StartError, match=complaint):
+            read_settings(flags, environment | IN_KUBERNETES)
+
+
+@pytest.mark.usefixtures("dns")
+@pytest.mark.parametrize(
+    ("given", "address"),
+    [
+        ("localhost", "127.0.0.1"),
+        ("LocalHost", "127.0.0.1"),
+        ('"127.0.0.1"', "127.0.0.1"),
+        ("llm.example", "0.0.0.0"),
+        ("123456789012", "0.0.0.0"),
+    ],
+)
+def test_localhost_is_the_only_name_that_counts_in_the_variable(given, address):
+    assert read_settings({}, {"HOSTNAME": given} | IN_KUBERNETES).hostname == address
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment", "complaint"),
+    [
+        ({"api_key": [""]}, {}, "--api-key is set but empty"),
+        ({"api_key": ["secret", " "]}, {}, "--api-key is set but empty"),
+        ({"api_key": [""]}, {"API_KEY": "secret"}, "--api-key is set but empty"),
+        ({}, {"API_KEY": ""}, "API_KEY is set but empty"),
+        ({}, {"API_KEY": "\ufeff\r\n"}, "API_KEY is set but empty"),
+        ({}, {"MODEL_NAME": "a/b", "VLLM_API_KEY": ""}, "VLLM_API_KEY is set but empty"),
+        ({}, {"API_KEY": "secret\nother"}, "API_KEY has several lines"),
+    ],
+)
+def test_a_key_that_cannot_work_stops_the_start(flags, environment, complaint):
+    with pytest.raises(StartError, match=complaint) as refusal:
+        read_settings(flags, environment)
+    assert "secret" not in str(refusal.value)
+
+
+def test_keys_are_kept_whole_and_one_that_is_overridden_is_warned_of():
+    assert read_settings({}, {"API_KEY": "a,b/\r\n"}).api_key == ["a,b/"]
+    settings, warnings = reading.read_settings({"api_key": ["a,b", "c\n"]}, {"API_KEY": "old"})
+    assert settings.api_key == ["a,b", "c"]
+    assert warnings == ["API_KEY has no effect, because --api-key is set."]
+
+
+def test_every_repeat_of_a_flag_reaches_the_settings(monkeypatch):
+    served = []
+    monkeypatch.setattr(cli.serving, "serve", lambda settings: served.append(settings) or 0)
+    monkeypatch.setattr(cli, "configure_logging", lambda *_: None)
+    arguments = ["serve", "--api-key=a", "--api-key=b", "--port=1", "--port=2"]
+    arguments += [f"--tls-{name}-path={__file__}" for name in ("cert", "key", "client-ca-cert")]
+    assert CliRunner().invoke(cli.app, [*arguments, "--tls-client-ca-cert-path="]).exit_code == 0
+    (settings,) = served
+    assert (settings.api_key, settings.port) == (["a", "b"], 2)
+    assert str(settings.tls_client_ca_cert_path) == __file__
+
+
+def test_plan_needs_no_key(monkeypatch, tiny_model):
+    monkeypatch.setattr(logging, "disable", lambda _: None)
+    environment = {
+        "API_KEY": "",
+        "MODEL_NAME": str(tiny_model),
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    }
+    result = CliRunner().invoke(cli.app, ["plan", "--json"], env=environment)
+    assert json.loads(result.stdout)["model_id"] == str(tiny_model)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "value", "other_value"),
+    [
+        ("HF_MODEL_ID", "MODEL_ID", "a/b", "c/d"),
+        ("HF_MODEL_REVISION", "REVISION", "v1", "v2"),
+        ("SM_NUM_GPUS", "NUM_SHARD", "4", "2"),
+        ("HF_MODEL_QUANTIZE", "QUANTIZE", "awq", "gptq"),
+        ("HF_MODEL_TRUST_REMOTE_CODE", "TRUST_REMOTE_CODE", "true", "false"),
+        ("MODEL_NAME", "MODEL_ID", "a/b", "c/d"),
+        ("NUM_GPUS", "NUM_SHARD", "4", "2"),
+        ("DTYPE_STR", "DTYPE", "float16", "float32"),
+        ("MAX_SEQUENCE_LENGTH", "MAX_TOTAL_TOKENS", "512", "256"),
+        ("CUDA_PROCESS_MEMORY_FRACTION", "CUDA_MEMORY_FRACTION", "0.5", "0.8"),
+    ],
+)
+def test_sagemakers_and_tgiss_variables_count_where_ours_is_unset(theirs, ours, value, other_value):
+    settings, warnings = reading.read_settings({}, {theirs: value, ours: ""})
+    assert (settings, warnings) == (read_settings({}, {ours: value}), [])
+    assert settings != read_settings({}, {})
+    settings, warnings = reading.read_settings({}, {theirs: value, ours: other_value})
+    assert settings == read_settings({}, {ours: other_value})
+    assert warnings == [f"{theirs} has no effect, because {ours} is set."]
+
+
+def test_no_gpus_is_still_one_shard():
+    assert read_settings({}, {"SM_NUM_GPUS": "0"}).num_shard == 1
+
+
+def test_the_adapters_variables_count_only_beside_model_name():
+    theirs = {"MAX_MODEL_LEN": "512", "VLLM_API_KEY": "key", "TRANSFORMERS_CACHE": "/old"}
+    assert read_settings({}, theirs | {"CHAT_TEMPLATE": "x"}) == read_settings({}, {})
+    theirs["MODEL_NAME"] = "a/b"
+    settings = read_settings({}, theirs)
+    assert (settings.max_total_tokens, settings.api_key) == (512, ["key"])
+    assert str(settings.huggingface_hub_cache) == "/old"
+    assert read_settings({}, theirs | {"HF_HUB_CACHE": "/new"}).huggingface_hub_cache is None
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["OUTPUT_SPECIAL_TOKENS", "CHAT_TEMPLATE", "LORA_MODULES", "HF_OVERRIDES", "SSL_CA_CERTS"],
+)
+def test_a_companion_that_cannot_be_honoured_is_refused_by_name(name):
+    with pytest.raises(StartError, match=f"^{name} asks for what Plimsoll does not have"):
+        read_settings({}, {"MODEL_NAME": "a/b", name: "true"})
 
 
 def test_old_spellings():

@@ -47,7 +47,7 @@ def test_the_event_loop_gets_a_turn_between_large_bodies():
 
 def test_liveness_fails_only_once_the_model_has():
     caps = read_settings({}, {}).settings.caps
-    service = Service(SimpleNamespace(caps=caps, allowed_origins=[], api_key="Sesame"))
+    service = Service(SimpleNamespace(caps=caps, allowed_origins=[], api_keys=["Sesame"]))
 
     async def passes(path, phase):
         service.phase = phase

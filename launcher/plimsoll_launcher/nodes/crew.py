@@ -23,6 +23,7 @@ from plimsoll_launcher.nodes.messages import (
 from plimsoll_launcher.placement import Placement
 from plimsoll_launcher.supervisor import Blame, Supervisor, first_of
 from plimsoll_launcher.watchdog import Vitals
+from plimsoll_proto.addresses import LOOPBACK
 from plimsoll_proto.control import Ping
 from plimsoll_proto.errors import StartError
 from plimsoll_router.listening import listen
@@ -57,15 +58,16 @@ class Crew:
     @property
     def own_host(self) -> str:
         """This machine's address among the shards."""
-        return self._workers[1].link.own_host if self._workers else network.LOOPBACK
+        return self._workers[1].link.own_host if self._workers else LOOPBACK
 
     async def assemble(self) -> None:
         settings = self._settings
         if settings.num_nodes == 1:
             return
-        host, port = network.meeting_host(str(settings.master_addr)), network.meeting_port(settings)
+        leader, port = str(settings.master_addr), network.meeting_port(settings)
+        host = await asyncio.to_thread(network.meeting_host, leader, str(settings.hostname))
         server = await asyncio.start_server(self._greet, sock=listen(host, port, "--master-port"))
-        log.info(f"Waiting on port {port} for the rest of the {settings.num_nodes} nodes")
+        log.info(f"Waiting on port {port} of {host} for the rest of the {settings.num_nodes} nodes")
         try:
             await first_of(self._is_complete.wait(), seconds=settings.startup_timeout)
         finally:

@@ -96,11 +96,9 @@ class Leader:
             config = replace(config, rendezvous=f"file://{self._private_folder}/meeting-{attempt}")
             self._machine.start_shards(config, attempt, host)
             return
-        if settings.num_nodes == 1:
-            listener = listen(host, network.meeting_port(settings), "--master-port")
-        else:
-            listener = listen(network.meeting_host(str(settings.master_addr)), 0, "--master-addr")
-        with listener:
+        # Between nodes, --master-port is the launchers' own.
+        port = network.meeting_port(settings) if settings.num_nodes == 1 else 0
+        with listen(host, port, "--master-port") as listener:
             port = listener.getsockname()[1]
             url = f"tcp://{host_and_port(host, port)}"
             config = replace(config, rendezvous=url, rendezvous_socket=listener.fileno())

@@ -8,8 +8,7 @@ import struct
 from pathlib import Path
 
 from plimsoll_launcher.settings import Settings
-
-LOOPBACK = "127.0.0.1"
+from plimsoll_proto.addresses import is_local, is_loopback, resolve
 
 _USUAL_PORT = 29500
 _SIOCGIFADDR = 0x8915
@@ -19,14 +18,26 @@ def meeting_port(settings: Settings) -> int:
     return settings.master_port or _USUAL_PORT
 
 
-def meeting_host(leader: str) -> str:
-    """Where the leader listens. Its own name may not resolve yet, or lead to it through NAT."""
-    with contextlib.suppress(ValueError):
-        if (address := ipaddress.ip_address(leader.strip("[]"))).is_loopback:
-            return str(address)
-    if leader == "localhost":
-        return LOOPBACK
+def meeting_host(leader: str, hostname: str) -> str:
+    """Where the leader listens for workers: at the address that they will call, if it has it.
+
+    Its name may not resolve yet, or lead to it through NAT. It then listens where the server does,
+    or on every interface if that is loopback, which other machines could not reach.
+    """
+    addresses = resolve(leader)
+    if _is_own_name(leader):
+        # Debian's /etc/hosts gives a machine's name a loopback address. Others know a real one.
+        addresses = [address for address in addresses if not is_loopback(address)]
+    if address := next(filter(is_local, addresses), None):
+        return address
+    if is_local(hostname) and not is_loopback(hostname):
+        return hostname
     return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+
+
+def _is_own_name(name: str) -> bool:
+    own = socket.gethostname()
+    return not is_loopback(name) and name.lower().split(".")[0] == own.lower().split(".")[0]
 
 
 def interface_of(host: str) -> str | None:
