@@ -52,13 +52,19 @@ secrets:
   # What the pods of a group know each other by. At least 16 characters.
   group: {}
 
+# Without an API key, the chart refuses to publish the server (ingress, route, inferencePool, or a
+# service.type other than ClusterIP), or to demand client certificates on gRPC while HTTP is open.
+# Set this if callers need no key, or if something in front checks them.
+allowAnonymous: false
+
 grpcTls:
   # A Secret with tls.crt and tls.key, for the gRPC port.
   secretName: ""
   # Require clients to have a certificate from the authority in that Secret's ca.crt.
   verifyClients: false
 
-# How long a pod may take to download, load and warm up, before it is restarted.
+# How long a start may go without progress before the pod is restarted. A download may take any time
+# while it moves. Loading the weights, and the meeting of a group's pods, must each fit in this.
 startupSeconds: 600
 # How long running requests get to finish when a pod is told to stop.
 drainSeconds: 90

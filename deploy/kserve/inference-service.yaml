@@ -13,6 +13,11 @@ spec:
       modelFormat: {name: huggingface}
       storageUri: pvc://models/Llama-3.1-8B-Instruct
       args: [--graceful-termination-timeout=90]
+      # KServe publishes the service outside the cluster by default, so it needs a key.
+      env:
+        - name: API_KEY
+          valueFrom:
+            secretKeyRef: {name: plimsoll-keys, key: api-key}
       # To publish gRPC in place of HTTP:
       # ports: [{name: h2c, containerPort: 8033, protocol: TCP}]
       resources:

@@ -30,8 +30,10 @@ spec:
         - {name: JSON_OUTPUT, value: "true"}
         # This fits the default grace period of 30 seconds, which a runtime cannot change.
         - {name: GRACEFUL_TERMINATION_TIMEOUT, value: "20"}
+      # A probe cannot tell a slow start from a stuck one. The launcher can, and exits after
+      # STARTUP_TIMEOUT seconds without progress.
       startupProbe:
-        httpGet: {path: /health, port: 8080}
+        httpGet: {path: /health/live, port: 8080}
         periodSeconds: 10
         failureThreshold: 60
       readinessProbe:

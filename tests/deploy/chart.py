@@ -43,7 +43,7 @@ _RARE = {
 VARIANTS = {
     "defaults": {},
     **dict(sorted(EXAMPLES.items())),
-    "scaled-groups": EXAMPLES["several-gpus"] | GROUP,
+    "scaled-groups": EXAMPLES["several-gpus"] | GROUP | {"allowAnonymous": True},
     "rare-values": _RARE,
 }
 

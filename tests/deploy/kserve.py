@@ -16,7 +16,7 @@ def predictor_template():
     assert model.pop("modelFormat")["name"] in formats
     claim = model.pop("storageUri").split("/")[2]
 
-    server = container(runtime) | model
+    server = container(runtime) | model | {"env": container(runtime)["env"] + model["env"]}
     name = service["metadata"]["name"]
     server["command"] = [word.replace("{{.Name}}", name) for word in server["command"]]
     server["volumeMounts"].append({"name": "model", "mountPath": "/mnt/models", "readOnly": True})

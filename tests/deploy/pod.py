@@ -158,6 +158,8 @@ class Pod(Server):
 
     def wait_until_started(self):
         wait_until(lambda: self.passes("startupProbe"), "the startup probe")
+        if "readinessProbe" in self.container:
+            wait_until(lambda: self.passes("readinessProbe"), "the readiness probe")
         self.connect(self.container["startupProbe"]["httpGet"]["port"])
         assert all(self.passes(key) for key in self.container if key.endswith("Probe"))
         sockets = [each for child in self.children() for each in child.net_connections("tcp")]

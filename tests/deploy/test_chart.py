@@ -24,6 +24,7 @@ from tests.deploy.chart import (
     selects,
     workload,
 )
+from tests.deploy.kserve import predictor_template
 from tests.deploy.programs import RefusedError
 from tests.support.server import ROOT
 
@@ -188,6 +189,45 @@ def test_a_misspelt_key_is_refused(path):
         render(values)
 
 
+def key_from(**options):
+    return {"valueFrom": {"secretKeyRef": {"name": "keys", "key": "api-key", **options}}}
+
+
+@pytest.mark.parametrize(
+    ("values", "cause"),
+    [
+        ({"ingress": {"enabled": True, "host": "a"}}, "ingress.enabled publishes"),
+        ({"route": {"enabled": True}}, "route.enabled publishes"),
+        ({"service": {"type": "LoadBalancer"}}, "LoadBalancer publishes"),
+        ({"service": {"type": "NodePort"}}, "NodePort publishes"),
+        ({"inferencePool": {"enabled": True, "endpointPicker": {"name": "a"}}}, "Pool.* publishes"),
+        ({"grpcTls": {"secretName": "a", "verifyClients": True}}, "open over HTTP"),
+        ({"env": {"TLS_CLIENT_CA_CERT_PATH": "/ca.crt"}}, "open over HTTP"),
+    ],
+)
+def test_a_keyless_server_is_opened_only_on_purpose(values, cause):
+    def with_variable(source):
+        return values | {"env": values.get("env", {}) | {"API_KEY": source}}
+
+    for keyless in values, with_variable(key_from(optional=True)):
+        with pytest.raises(RefusedError, match=f"{cause}.*secrets.apiKey.*allowAnonymous: true"):
+            render(keyless)
+    assert "API_KEY" not in environment(render(values | {"allowAnonymous": True}))
+    for keyed in values | {"secrets": {"apiKey": {"value": "key"}}}, with_variable(key_from()):
+        assert "API_KEY" in environment(render(keyed))
+
+
+def test_only_the_launcher_ends_a_start_since_only_it_can_see_progress():
+    alone, group = (render(values | {"startupSeconds": 90}) for values in ({}, GROUP))
+    for pod in *pod_templates(alone), *pod_templates(group), predictor_template():
+        probes = [container(pod)[f"{kind}Probe"] for kind in ("startup", "liveness", "readiness")]
+        assert [each["httpGet"]["path"] for each in probes] == [*["/health/live"] * 2, "/health"]
+    assert environment(alone)["STARTUP_TIMEOUT"] == environment(group)["STARTUP_TIMEOUT"] == "90"
+    assert workload(alone)["spec"]["progressDeadlineSeconds"] == 2**31 - 1
+    on_a_volume = render({"model": {"id": "/model"}, "startupSeconds": 90})
+    assert workload(on_a_volume)["spec"]["progressDeadlineSeconds"] == 690
+
+
 def scaled(**autoscaling):
     return SCALED | {"autoscaling": SCALED["autoscaling"] | autoscaling}
 
@@ -207,6 +247,11 @@ def scaled(**autoscaling):
         ({"sharedMemory": "1GiB"}, "sharedMemory"),
         ({"env": {"PORT": 80}}, "Set service.port instead"),
         ({"env": {"API_KEY": "key"}}, "Set secrets.apiKey instead"),
+        ({"env": {"MODEL_NAME": "a/b"}}, "Set model.id instead"),
+        ({"env": {"HF_MODEL_ID": "a/b"}}, "Set model.id instead"),
+        ({"env": {"API_KEY": key_from()}, "secrets": {"apiKey": {"value": "a"}}}, "one or the"),
+        ({"secrets": {"apiKey": {"value": " \n"}}}, "secrets.apiKey.value is blank"),
+        ({"allowAnonymous": "false"}, "allowAnonymous"),
         ({"env": [{"name": "DTYPE", "value": "float16"}]}, "env"),
         ({"env": {"TLS_KEY_PATH": "/key"}, "grpcTls": {"secretName": "a"}}, "which grpcTls sets"),
         ({"podLabels": {"app.kubernetes.io/name": "x"}}, "selects its pods by"),

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from plimsoll_launcher.reading import read_settings
+from plimsoll_proto.errors import StartError
 from tests.deploy import image
 from tests.deploy.pod import Pod
 from tests.deploy.programs import DEPLOY
@@ -71,16 +72,40 @@ def test_its_user_is_one_that_kubernetes_can_tell_is_not_root(stage):
         ("", "0.0.0.0"),
         ("127.0.0.1", "127.0.0.1"),
         ("::", "::"),
+        ("localhost", "127.0.0.1"),
+        ("LOCALHOST", "127.0.0.1"),
+        ("127.0.0.1\r", "127.0.0.1"),
+        ('"localhost"', "127.0.0.1"),
     ],
 )
 def test_the_entry_point_opens_the_ports_unless_given_an_address(tmp_path, hostname, address):
     _script(tmp_path / "plimsoll", 'printf "%s\\n" "$HOSTNAME" "$@"')
     environment = {"PATH": tmp_path, "HOSTNAME": hostname}
     output = subprocess.check_output([DEPLOY / "entrypoint.sh", "a b", "-p"], env=environment)
-    passed, *arguments = output.decode().splitlines()
+    passed, *arguments = output.decode().removesuffix("\n").split("\n")
     assert arguments == ["serve", "a b", "-p"]
     settings, warnings = read_settings({}, {"HOSTNAME": passed})
     assert (settings.hostname, warnings) == (address, [])
+
+
+@pytest.mark.parametrize("hostname", ["127.0.1", "localhost:80"])
+def test_the_entry_point_leaves_a_mistyped_address_to_be_refused(tmp_path, hostname):
+    _script(tmp_path / "plimsoll", 'printf %s "$HOSTNAME"')
+    environment = {"PATH": tmp_path, "HOSTNAME": hostname}
+    passed = subprocess.check_output([DEPLOY / "entrypoint.sh"], env=environment, text=True)
+    with pytest.raises(StartError, match="HOSTNAME is"):
+        read_settings({}, {"HOSTNAME": passed})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "port"),
+    [(["serve"], {}, 8080), (["serve"], {"PORT": "9000"}, 9000), ([], {}, 80)],
+)
+def test_run_as_sagemaker_runs_it_it_takes_port_8080(tmp_path, arguments, variables, port):
+    _script(tmp_path / "plimsoll", 'echo "$PORT" "$@"')
+    environment = image.environment("cpu") | variables | {"PATH": tmp_path}
+    output = subprocess.check_output([DEPLOY / "entrypoint.sh", *arguments], env=environment)
+    assert output.decode() == f"{port} serve\n"
 
 
 def test_it_serves_from_tgis_cache_on_tgis_port_with_flags_as_arguments(tiny_model, tmp_path):

@@ -1,5 +1,6 @@
 """What the chart and the KServe runtime say to run, run for real."""
 
+import base64
 import signal
 
 import grpc
@@ -85,7 +86,9 @@ def test_a_leader_and_a_worker_start_serve_and_stop_together(tiny_model, tmp_pat
         return Pod(templates[index], folder, contents, objects=objects, injected=injected)
 
     with start(1) as worker:
-        wait_until(lambda: worker.passes("livenessProbe"))
+        # However long it waits, the kubelet has no reason to restart it.
+        wait_until(lambda: worker.passes("startupProbe"))
+        assert worker.passes("livenessProbe")
         assert not worker.passes("readinessProbe")
         with start(0) as leader:
             leader.wait_until_started()
@@ -103,8 +106,13 @@ def test_the_kserve_runtime_serves_under_the_services_name(tiny_model, tmp_path)
     container(template)["args"] += ["--max-batch-total-tokens=256"]
     # Knative sets PORT to the port that is published, which may be gRPC's.
     injected = IN_CLUSTER | {"PORT": 8033}
-    with Pod(template, tmp_path, {"/mnt/models": tiny_model}, injected=injected) as pod:
+    data = {"api-key": base64.b64encode(b"the-api-key")}
+    secret = {"kind": "Secret", "metadata": {"name": "plimsoll-keys"}, "data": data}
+    contents = {"/mnt/models": tiny_model}
+    with Pod(template, tmp_path, contents, objects=[secret], injected=injected) as pod:
         pod.wait_until_started()
+        assert pod.http.post("/v1/completions", json=greedy([5], 3)).status_code == 401
+        pod.http.headers["authorization"] = "Bearer the-api-key"
         assert pod.post("/v1/completions", **greedy([5], 3))["model"] == "llama"
         annotations = template["metadata"]["annotations"]
         pod.connect(int(annotations["prometheus.kserve.io/port"]))

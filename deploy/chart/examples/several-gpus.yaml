@@ -11,6 +11,8 @@ resources:
 startupSeconds: 1800
 env:
   OTLP_ENDPOINT: http://collector.observability:4317
+secrets:
+  apiKey: {name: plimsoll-keys, key: api-key}
 inferencePool:
   enabled: true
   endpointPicker: {name: llama-picker}

@@ -66,8 +66,9 @@ env:
 ports:
   - {name: http, containerPort: 8080}
   - {name: grpc, containerPort: 8033}
+{{- /* A probe cannot tell a slow start from a stuck one. The launcher can, and exits if it is stuck. */}}
 startupProbe:
-  httpGet: {path: /health, port: http}
+  httpGet: {path: /health/live, port: http}
   periodSeconds: 10
   failureThreshold: {{ div (add .Values.startupSeconds 9) 10 }}
 readinessProbe:

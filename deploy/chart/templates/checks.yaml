@@ -31,9 +31,17 @@
   "MODEL_ID" "model.id" "REVISION" "model.revision" "SERVED_MODEL_NAME" "model.name"
   "PORT" "service.port" "GRPC_PORT" "service.grpcPort" "DEVICE" "gpus" "NUM_NODES" "nodes"
   "GRACEFUL_TERMINATION_TIMEOUT" "drainSeconds" "HF_API_TOKEN" "secrets.hubToken"
-  "HUGGING_FACE_HUB_TOKEN" "secrets.hubToken" -}}
+  "HUGGING_FACE_HUB_TOKEN" "secrets.hubToken" "HF_MODEL_ID" "model.id" "MODEL_NAME" "model.id"
+  "HF_MODEL_REVISION" "model.revision" "VLLM_API_KEY" "secrets.apiKey" -}}
 {{- range $name, $variable := include "plimsoll.secretVariables" $ | fromYaml -}}
 {{- $_ := set $instead $variable (printf "secrets.%s" $name) -}}
+{{- end -}}
+{{- /* A key may be a reference in env, but not text there, which anyone who sees the pod can read. */ -}}
+{{- if kindIs "map" (get (.env | default dict) "API_KEY") -}}
+{{- if .secrets.apiKey -}}
+{{- fail "env has API_KEY, which secrets.apiKey sets. Use one or the other." -}}
+{{- end -}}
+{{- $instead = unset $instead "API_KEY" -}}
 {{- end -}}
 {{- range $variable, $_ := .env -}}
 {{- with get $instead $variable -}}
@@ -53,11 +61,14 @@
 {{- if not (has (keys $secret | sortAlpha | join " ") (list "" "value" "key name")) -}}
 {{- fail (printf "secrets.%s takes either a value, or the name and key of a Secret." $name) -}}
 {{- end -}}
+{{- if and (hasKey $secret "value") (not (trim $secret.value)) -}}
+{{- fail (printf "secrets.%s.value is blank." $name) -}}
+{{- end -}}
 {{- end -}}
 {{- if and (gt (int .nodes) 1) (not .secrets.group) -}}
 {{- fail "Several nodes need secrets.group. Run `kubectl create secret generic plimsoll-group --from-literal=secret=$(openssl rand -hex 32)`, and set it to {name: plimsoll-group, key: secret}." -}}
 {{- end -}}
-{{- if regexMatch "^.{1,15}$" (dig "group" "value" "" .secrets) -}}
+{{- if regexMatch "^.{1,15}$" (dig "group" "value" "" .secrets | trim) -}}
 {{- fail "secrets.group.value must have at least 16 characters." -}}
 {{- end -}}
 {{- if and .grpcTls.verifyClients (not .grpcTls.secretName) -}}
@@ -81,6 +92,16 @@
 {{- end -}}
 {{- if and .inferencePool.enabled (not .inferencePool.endpointPicker.name) -}}
 {{- fail "inferencePool.enabled needs inferencePool.endpointPicker.name, the picker's Service." -}}
+{{- end -}}
+
+{{- if not (or (include "plimsoll.hasApiKey" $) .allowAnonymous) -}}
+{{- $remedy := "Set secrets.apiKey. If callers need no key, or something in front checks them, set allowAnonymous: true." -}}
+{{- with include "plimsoll.publishedBy" $ -}}
+{{- fail (printf "%s publishes the server, and it has no API key. %s" . $remedy) -}}
+{{- end -}}
+{{- if or .grpcTls.verifyClients (get (.env | default dict) "TLS_CLIENT_CA_CERT_PATH") -}}
+{{- fail (printf "gRPC demands client certificates, but the same model is open over HTTP, with no API key. %s" $remedy) -}}
+{{- end -}}
 {{- end -}}
 
 {{- if and (or .alerts.enabled .autoscaling.enabled) (not .serviceMonitor.enabled) -}}

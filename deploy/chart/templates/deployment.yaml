@@ -7,8 +7,13 @@ spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
   {{- end }}
+  {{- if isAbs .Values.model.id }}
   {{- /* The image has to be pulled before the pod's own time starts. */}}
   progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
+  {{- else }}
+  {{- /* To Kubernetes this means no deadline. One would have Helm or Flux roll back a slow download. */}}
+  progressDeadlineSeconds: 2147483647
+  {{- end }}
   strategy:
     type: RollingUpdate
     rollingUpdate: {{- toYaml .Values.rollout | nindent 6 }}
