@@ -71,7 +71,8 @@ class Prometheus:
 def objects():
     # It fills its limit, as a pod does, which must not look like trouble.
     env = {"MEMORY_LIMIT": "1GiB", "MAX_BATCH_SIZE": BATCH_SIZE}
-    return render(EXAMPLES["several-gpus"] | ON_CPU | {"env": env})
+    keyless = {"secrets": {}, "allowAnonymous": True}
+    return render(EXAMPLES["several-gpus"] | ON_CPU | keyless | {"env": env})
 
 
 def scrape_config(objects, pod):
