@@ -1,48 +1,168 @@
-"""Has transformers turn a model's tokenizer files into one that the `tokenizers` library runs."""
+"""The checkpoint's tokenizer: its tokenizer.json, with what its other files add.
 
+transformers is not asked to load that file. It would rebuild the tokenizer from the name of its
+class, which can split text differently from the file that the model was trained with.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import orjson
+import tokenizers
+from tokenizers import processors
+
+from plimsoll_launcher.tokenizer_conversion import convert_tokenizer
 from plimsoll_proto.errors import StartError, describe
+from plimsoll_router.text.tokenizer import ids_around_text
 from plimsoll_shard.weights.config_file import read_json
 
-# These add nothing to sentencepiece, and their code does not run on today's transformers.
-_PLAIN_SENTENCEPIECE = ("BaiChuanTokenizer", "BaichuanTokenizer")
-_LLAMA = (None, "LlamaTokenizer", "LlamaTokenizerFast", "CodeLlamaTokenizer")
-_TRIAL_TEXTS = ("The ship's load line", "  déjà vu,\n\t船の線 1234.5 🚢 ")
+_TOKEN_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def load_tokenizer(folder: Path, trusts_remote_code: bool) -> Any:
-    file = folder / "tokenizer_config.json"
-    settings = read_json(file) if file.exists() else {}
+@dataclass(frozen=True)
+class CheckpointTokenizer:
+    pipeline: tokenizers.Tokenizer
+    # By the name that templates use, such as bos_token.
+    special_tokens: dict[str, str]
+    # Ids that no file gives a token, below some that have one.
+    gaps: frozenset[int]
+
+
+def load_tokenizer(folder: Path, trusts_remote_code: bool) -> CheckpointTokenizer:
+    settings = read_if_present(folder / "tokenizer_config.json")
+    file = folder / "tokenizer.json"
     try:
-        return _load(folder, settings, trusts_remote_code)
-    except Exception as error:
+        # A link that leads nowhere is a fault, and no reason to use the older files.
+        if file.exists() or file.is_symlink():
+            stored, named = read_json(file), dict[str, str]()
+        else:
+            stored, named = convert_tokenizer(folder, settings, trusts_remote_code)
+        return _complete(folder, stored, named, settings)
+    except StartError:
+        raise
+    except Exception as error:  # the tokenizers library raises plain Exceptions
         reason = " ".join(describe(error).split())
-        if "trust_remote_code" in reason and not trusts_remote_code:
-            reason = "it runs code of its own, which needs --trust-remote-code."
         raise StartError(f"The tokenizer in {folder} cannot be loaded: {reason}") from None
 
 
-def _load(folder: Path, settings: dict[str, Any], trusts_remote_code: bool) -> Any:
-    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+def read_if_present(file: Path) -> dict[str, Any]:
+    return read_json(file) if file.exists() or file.is_symlink() else {}
 
-    name = settings.get("tokenizer_class")
-    if name in _PLAIN_SENTENCEPIECE:
-        return PreTrainedTokenizerFast.from_pretrained(folder)
-    options = {}
-    is_sentencepiece = (folder / "tokenizer.model").exists()
-    if is_sentencepiece and name in _LLAMA and not (folder / "tokenizer.json").exists():
-        # Such files were written when this was the default, and the models expect it.
-        options["add_bos_token"] = settings.get("add_bos_token", True)
-    own = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_remote_code, **options)
-    if hasattr(own, "backend_tokenizer"):
-        return own
-    # The router runs no Python tokenizer. Most only wrap sentencepiece, which can be converted.
-    if is_sentencepiece:
-        special: dict[str, Any] = own.special_tokens_map
-        adds_bos = own.encode("")[:1] == [own.bos_token_id]
-        plain = PreTrainedTokenizerFast.from_pretrained(folder, add_bos_token=adds_bos, **special)
-        if all(plain.encode(text) == own.encode(text) for text in _TRIAL_TEXTS):
-            return plain
-    raise StartError(f"{type(own).__name__} runs only in Python. Add a tokenizer.json for it.")
+
+def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    """bos_token and its like, from a tokenizer_config.json or special_tokens_map.json."""
+    extra = settings.get("extra_special_tokens")
+    listed = {**(extra if isinstance(extra, dict) else {}), **settings}
+    return {
+        name: _content(token)
+        for name, token in listed.items()
+        if name.endswith("_token") and token and isinstance(token, str | dict)
+    }
+
+
+def _complete(
+    folder: Path, stored: dict[str, Any], named: dict[str, str], settings: dict[str, Any]
+) -> CheckpointTokenizer:
+    older = read_if_present(folder / "special_tokens_map.json")
+    if "added_tokens_decoder" in settings:  # newer settings, which make the older files obsolete
+        named = named | named_tokens(older) | named_tokens(settings)
+        declared = {int(id_): token for id_, token in settings["added_tokens_decoder"].items()}
+    else:
+        named = named | named_tokens(settings) | named_tokens(older)
+        listed = read_if_present(folder / "added_tokens.json")
+        declared = {id_: {"content": content} for content, id_ in listed.items()}
+    special = {*(named.get(name) for name in _TOKEN_NAMES), *_listed_tokens(settings, older)}
+    gaps = _declare_tokens(stored, declared, {token for token in special if token})
+    if stored["model"].get("dropout"):  # which is for training: it splits words at random
+        stored["model"]["dropout"] = None
+    stored["truncation"] = stored["padding"] = None
+    pipeline = tokenizers.Tokenizer.from_buffer(orjson.dumps(stored))
+
+    # Some checkpoints leave these names to the defaults of a tokenizer class.
+    model = read_if_present(folder / "config.json")
+    for id_, token in pipeline.get_added_tokens_decoder().items():
+        for name in "bos_token", "eos_token":
+            if name not in settings and model.get(f"{name}_id") == id_:
+                named.setdefault(name, token.content)
+    _set_bos_and_eos(pipeline, named, settings)
+    return CheckpointTokenizer(pipeline, named, gaps)
+
+
+def _listed_tokens(*files: Mapping[str, Any]) -> Iterator[str]:
+    for file in files:
+        for key in "additional_special_tokens", "extra_special_tokens":
+            tokens = file.get(key) or []
+            yield from map(_content, tokens.values() if isinstance(tokens, dict) else tokens)
+
+
+def _content(token: str | Mapping[str, Any]) -> str:
+    return token if isinstance(token, str) else str(token["content"])
+
+
+def _declare_tokens(
+    stored: dict[str, Any], declared: Mapping[int, Mapping[str, Any]], special: set[str]
+) -> frozenset[int]:
+    """Add the settings' tokens to `stored`, each with its own id. Returns the gaps among them."""
+    vocab = stored["model"]["vocab"]
+    ids = dict(vocab) if isinstance(vocab, dict) else {e[0]: id_ for id_, e in enumerate(vocab)}
+    pieces = {id_: piece for piece, id_ in ids.items()}
+    added = {token["id"]: token for token in stored.get("added_tokens") or []}
+    ids |= {token["content"]: id_ for id_, token in added.items()}
+
+    def add(id_: int, token: Mapping[str, Any]) -> None:
+        is_special = token.get("special", token["content"] in special)
+        usual = dict.fromkeys(_FLAGS, False) | {"special": is_special, "normalized": not is_special}
+        given = {key: token[key] for key in ("content", *_FLAGS) if key in token}
+        added[id_] = added.get(id_, usual) | given | {"id": id_}
+
+    for id_, token in declared.items():
+        if token["content"] in ids:  # where the two files differ on its id, the tokenizer's holds
+            add(ids[token["content"]], token)
+            continue
+        # Fine-tuners rename a reserved token in the settings alone.
+        if id_ in pieces:
+            if id_ not in added or not isinstance(vocab, dict):
+                raise StartError(
+                    f"The tokenizer's settings give id {id_} to {token['content']!r}, but its "
+                    f"vocabulary has {pieces[id_]!r} there."
+                )
+            vocab[token["content"]] = vocab.pop(pieces[id_])
+        ids.pop(added.get(id_, {}).get("content"), None)
+        ids[token["content"]] = id_
+        add(id_, token)
+    for content in special & ids.keys():
+        if ids[content] not in added:
+            add(ids[content], {"content": content})
+
+    # The library numbers added tokens one after another, whatever ids the file gives them.
+    gaps = frozenset(range(len(vocab), max(added, default=0))) - added.keys() - pieces.keys()
+    for id_ in gaps:
+        add(id_, {"content": f"<|no token {id_}|>", "special": True})
+    stored["added_tokens"] = [added[id_] for id_ in sorted(added)]
+    return gaps
+
+
+def _set_bos_and_eos(
+    pipeline: tokenizers.Tokenizer, named: Mapping[str, str], settings: Mapping[str, Any]
+) -> None:
+    """add_bos_token and add_eos_token decide where they are set, and tokenizer.json elsewhere."""
+    in_file = ids_around_text(pipeline)
+    wanted = []
+    for name, ids in zip(("bos_token", "eos_token"), in_file, strict=True):
+        token = pipeline.token_to_id(named[name]) if name in named else None
+        adds = settings.get(f"add_{name}")
+        if adds is False:
+            ids = [id_ for id_ in ids if id_ != token]
+        elif adds and token is not None and not ids:
+            ids = [token]
+        wanted.append(ids)
+    if tuple(wanted) != in_file:
+        # By names of our own, since the library would misread a token with a space or a colon.
+        leading, trailing = ([f"token{id_}" for id_ in ids] for ids in wanted)
+        pipeline.post_processor = processors.TemplateProcessing(
+            single=[*leading, "$A", *trailing],
+            special_tokens=[(f"token{id_}", id_) for ids in wanted for id_ in ids],
+        )

@@ -50,6 +50,7 @@ class WarmupRequest(_message.Message):
     MAX_TOP_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_BIASED_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_BLOCKS_FIELD_NUMBER: _builtins.int
+    BANNED_TOKENS_FIELD_NUMBER: _builtins.int
     router_bytes: _builtins.int
     """Host memory that the launcher and the router hold now."""
     request_bytes: _builtins.int
@@ -60,6 +61,10 @@ class WarmupRequest(_message.Message):
     max_biased_tokens: _builtins.int
     max_blocks: _builtins.int
     """Set after a Restart."""
+    @_builtins.property
+    def banned_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Never sampled, in any request. They still count in the model's own distribution."""
+
     def __init__(
         self,
         *,
@@ -69,10 +74,11 @@ class WarmupRequest(_message.Message):
         max_top_tokens: _builtins.int = ...,
         max_biased_tokens: _builtins.int = ...,
         max_blocks: _builtins.int | None = ...,
+        banned_tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_blocks", b"_max_blocks", "max_blocks", b"max_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_blocks", b"_max_blocks", "max_biased_tokens", b"max_biased_tokens", "max_blocks", b"max_blocks", "max_top_tokens", b"max_top_tokens", "request_bytes", b"request_bytes", "router_bytes", b"router_bytes", "router_bytes_per_block", b"router_bytes_per_block"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_blocks", b"_max_blocks", "banned_tokens", b"banned_tokens", "max_biased_tokens", b"max_biased_tokens", "max_blocks", b"max_blocks", "max_top_tokens", b"max_top_tokens", "request_bytes", b"request_bytes", "router_bytes", b"router_bytes", "router_bytes_per_block", b"router_bytes_per_block"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_blocks: _TypeAlias = _typing.Literal["max_blocks"]  # noqa: Y015
     _WhichOneofArgType__max_blocks: _TypeAlias = _typing.Literal["_max_blocks", b"_max_blocks"]  # noqa: Y015

@@ -37,6 +37,7 @@ class Model:
     limits: Limits
     tokenizer: Tokenizer
     chat: ChatTemplate
+    prompts: PromptEncoder
     validator: Validator
     engine: Engine
     # None where the limit is a GPU's.
@@ -55,7 +56,7 @@ async def start_model(
     caps, config = router.caps, await receive(launcher)
     tokenizer = await asyncio.to_thread(Tokenizer, config.text.tokenizer_file)
     chat = ChatTemplate(config.text, max_characters=caps.payload_limit)
-    end_tokens = frozenset(token for token in config.text.end_tokens if token < config.vocab_size)
+    end_tokens = config.text.end_tokens
     masker = await _start_masker(router, config, end_tokens)
     request = pb.WarmupRequest(
         router_bytes=_bytes_at_rest([os.getppid(), *([masker.pid] if masker else [])]),
@@ -64,6 +65,7 @@ async def start_model(
         router_bytes_per_block=byte_budget.LEDGER_BYTES_PER_BLOCK,
         max_top_tokens=caps.max_top_n_tokens,
         max_biased_tokens=MAX_LISTED_TOKENS,
+        banned_tokens=sorted(config.text.banned_tokens),
     )
     while True:
         log.info("Warming up")
@@ -93,7 +95,7 @@ async def start_model(
     )
     metrics = StepMetrics(config.draft_tokens)
     engine = Engine(scheduler, shards, masker, budget, caps.max_concurrent_requests, metrics)
-    prompts = PromptEncoder(tokenizer, chat, limits.max_input_tokens)
+    prompts = PromptEncoder(config.text, tokenizer, chat, limits.max_input_tokens)
     validator = Validator(limits, tokenizer, prompts, masker, end_tokens)
     footprint = Footprint(masker) if config.device == "cpu" else None
     model = Model(
@@ -102,6 +104,7 @@ async def start_model(
         limits,
         tokenizer,
         chat,
+        prompts,
         validator,
         engine,
         footprint,

@@ -60,6 +60,9 @@ class Runner:
         self._sampler = Sampler(backend, transfer, self._read_pasts, logit_columns)
         self.release_pools()
 
+    def ban_tokens(self, tokens: Sequence[int]) -> None:
+        self._sampler.ban(tokens)
+
     def use_pool(self, pool: Pool) -> None:
         """Padding rows write to its last block, so where there are graphs no plan may name that."""
         self.pool = pool

@@ -80,10 +80,9 @@ def save_sentencepiece(folder, **options):
             model_type="bpe",
             vocab_size=VOCAB_SIZE - 8,
             byte_fallback=True,
-            normalization_rule_name="identity",
             remove_extra_whitespaces=False,
             minloglevel=2,
-            **options,
+            **{"normalization_rule_name": "identity"} | options,
         )
     return sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
 

@@ -14,7 +14,7 @@ from plimsoll_shard.config import Demand, ShardConfig
 from plimsoll_shard.device import open_device
 from plimsoll_shard.models.architecture import read_architecture
 from plimsoll_shard.shard import Shard
-from tests.support.oracle import Oracle
+from tests.support.oracle import Oracle, spare_rows
 
 
 def shard_config(
@@ -41,7 +41,8 @@ class LocalShard:
         demand = replace(config.demand, batch_size=batch_size or config.demand.batch_size)
         config = replace(config, demand=demand, gpu=gpu)
         self._shard = Shard(config, open_device(config))
-        reply = self._shard.warm_up(pb.WarmupRequest())
+        spare = spare_rows(folder, config.architecture.vocab_size)
+        reply = self._shard.warm_up(pb.WarmupRequest(banned_tokens=spare))
         assert reply.HasField("capacity"), reply
         self.runner, self.capacity = self._shard.runner, reply.capacity
         self._scheduler = Scheduler(reply.capacity, demand.step_tokens, demand.batch_size)

@@ -14,6 +14,7 @@ from plimsoll_router.api.openai.chat_body import ChatBody
 from plimsoll_router.api.reply import Lookup
 from plimsoll_router.api.tgi.generate import DIALECT
 from plimsoll_router.model import Model
+from plimsoll_router.text.conversation import Chat
 from plimsoll_router.text.decoder import TextOptions, TextStream
 from plimsoll_router.text.tokenizer import TokenSpans
 
@@ -26,7 +27,11 @@ class InputsBody(Body):
     add_special_tokens: bool = True
 
 
-class PromptBody(Body):
+class CountOptions(Body):
+    return_token_strs: bool = False
+
+
+class PromptBody(CountOptions):
     prompt: str
     add_special_tokens: bool = True
 
@@ -35,12 +40,14 @@ class TokensBody(Body):
     tokens: Items[int]
 
 
-def _spans(model: Model, text: str, add_special_tokens: bool) -> tuple[TokenSpans, int]:
-    """Also the bytes that they and the text take."""
-    spans = model.tokenizer.spans(text, add_special_tokens)
+def _tokenize(
+    model: Model, source: str | Chat, add_special_tokens: bool
+) -> tuple[str, TokenSpans, int]:
+    """The prompt's text, its tokens, and the bytes that both take."""
+    text, spans = model.prompts.spans(source, add_special_tokens)
     size = sum(map(sys.getsizeof, [text, *spans]))
     model.validator.check_size(size)
-    return spans, size
+    return text, spans, size
 
 
 def _described(text: str, spans: TokenSpans) -> Iterator[dict[str, Any]]:
@@ -52,34 +59,34 @@ def _described(text: str, spans: TokenSpans) -> Iterator[dict[str, Any]]:
         yield {"id": token, "text": part, "start": byte, "stop": byte + len(part.encode())}
 
 
-def _render(model: Model, data: dict[str, Any]) -> tuple[str, bool]:
+def _read_chat(model: Model, data: dict[str, Any]) -> tuple[Chat, bool]:
     body = parse_as(ChatBody, data)
-    return model.chat.render(body.chat(body.toolbox(model))), body.add_special_tokens
+    return body.chat(body.toolbox(model)), body.add_special_tokens
 
 
 def _tokenize_inputs(model: Model, data: dict[str, Any]) -> Lookup:
     body = parse_as(InputsBody, data)
-    spans, size = _spans(model, body.inputs, body.add_special_tokens)
-    return Lookup(_described(body.inputs, spans), size)
+    text, spans, size = _tokenize(model, body.inputs, body.add_special_tokens)
+    return Lookup(_described(text, spans), size)
 
 
 def _tokenize_chat(model: Model, data: dict[str, Any]) -> Lookup:
-    text, add_special_tokens = _render(model, data)
-    spans, size = _spans(model, text, add_special_tokens)
+    text, spans, size = _tokenize(model, *_read_chat(model, data))
     reply = {"tokenize_response": _described(text, spans), "templated_text": LazyText([text])}
     return Lookup(reply, size)
 
 
 def _count(model: Model, data: dict[str, Any]) -> Lookup:
     if data.get("prompt") is None:
-        spans, size = _spans(model, *_render(model, data))
+        _, spans, size = _tokenize(model, *_read_chat(model, data))
     else:
         body = parse_as(PromptBody, data)
-        spans, size = _spans(model, body.prompt, body.add_special_tokens)
+        _, spans, size = _tokenize(model, body.prompt, body.add_special_tokens)
     context = model.limits.max_total_tokens
-    return Lookup(
-        {"count": len(spans.ids), "max_model_len": context, "tokens": iter(spans.ids)}, size
-    )
+    reply = {"count": len(spans.ids), "max_model_len": context, "tokens": iter(spans.ids)}
+    if parse_as(CountOptions, data).return_token_strs:
+        reply["token_strs"] = map(model.tokenizer.piece, spans.ids)
+    return Lookup(reply, size)
 
 
 def _detokenize(model: Model, data: dict[str, Any]) -> Lookup:

@@ -1,136 +1,85 @@
-"""The model's chat template, run in a sandbox, with the helpers that transformers gives it."""
+"""From a conversation to its prompt. What a client sends reaches the prompt, or is refused."""
 
-import gc
-import json
-import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from datetime import datetime
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.meta import find_undeclared_variables
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-from plimsoll_proto.errors import StartError
-from plimsoll_router.errors import ChatTemplateError
+from plimsoll_router.errors import ChatTemplateError, InvalidRequestError
+from plimsoll_router.text import rewriting
 from plimsoll_router.text.config import TextConfig
+from plimsoll_router.text.conversation import Chat as Chat
+from plimsoll_router.text.conversation import Item, Kind, Tracer, template_variables
+from plimsoll_router.text.template import Rendered, RenderError, Template
 
-# Marks where an unfinished last message ends. Private-use characters survive `trim` and `tojson`.
-_END_MARK = "\ue000\ue001\ue000"
-_YOUNG_COLLECTIONS_FOR_A_FULL_ONE = 1000
-
-
-@dataclass(frozen=True)
-class Chat:
-    messages: list[dict[str, Any]]
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    variables: dict[str, Any] = field(default_factory=dict)
-    tools: list[dict[str, Any]] | None = None
-
-
-class _Witness:
-    """Lives as long as a template's variables do.
-
-    After a macro or an error, Jinja leaves them in a cycle. The collector counts objects and not
-    bytes, so it would let hundreds of MiB of messages gather.
-    """
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+# A second system message takes the most: it joins the first, and then a user's message.
+_MOST_REWRITES = 3
+_SET_BY_THE_REQUEST = ("messages", "add_generation_prompt", "continue_final_message")
 
 
 class ChatTemplate:
     def __init__(self, config: TextConfig, max_characters: int) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise_exception
-        environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-        try:
-            self._templates = {
-                name: environment.from_string(source)
-                for name, source in config.chat_templates.items()
-            }
-        except jinja2.TemplateSyntaxError as error:
-            raise StartError(f"The model's chat template does not compile: {error}") from None
-        sources = config.chat_templates
-        self._for_tools = "tool_use" if "tool_use" in sources else "default"
-        source = sources.get(self._for_tools, "")
-        self.knows_tools = "tools" in find_undeclared_variables(environment.parse(source))
+        sources, traits = config.chat_templates, config.template_traits
+        templates = {
+            name: Template(source, config.special_tokens, traits)
+            for name, source in sources.items()
+            if name in ("default", "tool_use")
+        }
+        self._default = templates.get("default")
+        self._for_tools = templates.get("tool_use", self._default)
+        self._knows_tools = self._for_tools is not None and "tools" in self._for_tools.variables
         # As in the Hermes and Qwen families.
-        self.tags_tool_calls = self.knows_tools and "<tool_call>" in source
-        self._special_tokens = config.special_tokens
+        self.tags_tool_calls = self._knows_tools and "<tool_call>" in sources.get(
+            "tool_use", sources.get("default", "")
+        )
+        self._formats = traits.content_formats
+        self._reserved = frozenset([*_SET_BY_THE_REQUEST, *config.special_tokens])
         self._max_characters = max_characters
 
-    def render(self, chat: Chat) -> str:
-        if "default" not in self._templates:
-            raise ChatTemplateError("messages", "cannot be used: the model has no chat template")
-        witness = _Witness()
-        is_held = weakref.ref(witness)
+    def render(self, chat: Chat) -> Rendered:
+        if reserved := sorted(self._reserved & chat.variables.keys()):
+            raise InvalidRequestError("chat_template_kwargs", f"cannot set `{reserved[0]}`")
+        if "developer" not in self._template_for(chat).strings:
+            chat = rewriting.developer_as_system(chat)
+        if chat.tools and (chat.tool_prompt or not self._knows_tools):
+            chat = rewriting.add_tool_text(chat, lists_tools=not self._knows_tools)
         try:
-            return self._render(chat, witness)
-        except Exception as error:  # a template is a program, and may fail in any way
-            problem = f"were refused by the model's chat template: {str(error)[:500]}"
-        finally:
-            del witness
-            _collect_while(is_held)
+            chat = self._with_nothing_missing(chat)
+            variables = template_variables(chat, self._formats)
+            return self._template_for(chat).render(variables, self._max_characters)
+        except RenderError as error:
+            problem = f"were refused by the model's chat template: {Tracer.remove_from(str(error))}"
         raise ChatTemplateError("messages", problem)
 
-    def _render(self, chat: Chat, witness: _Witness) -> str:
-        messages = chat.messages
-        if chat.continue_final_message:
-            last = messages[-1]
-            messages = [*messages[:-1], last | {"content": last["content"] + _END_MARK + " "}]
-        variables = {
-            "tools": chat.tools,
-            "documents": None,
-            **self._special_tokens,
-            **chat.variables,
-            "messages": messages,
-            "add_generation_prompt": chat.add_generation_prompt,
-            "plimsoll witness": witness,  # which no template can name
-        }
-        template = self._templates[self._for_tools if chat.tools else "default"]
-        parts, length = [], 0
-        for part in template.generate(variables):
-            parts.append(part)
-            length += len(part)
-            if length > self._max_characters:
-                raise ValueError(f"the prompt passes {self._max_characters} characters")
-        text = "".join(parts)
-        if not chat.continue_final_message:
-            return text
-        end = text.rindex(_END_MARK)
-        # A template that trimmed the space after the mark would have trimmed the message too.
-        return text[:end] if text.startswith(" ", end + len(_END_MARK)) else text[:end].rstrip()
+    def _template_for(self, chat: Chat) -> Template:
+        template = self._for_tools if chat.tools else self._default
+        if template is None:
+            raise ChatTemplateError("messages", "cannot be used: the model has no chat template")
+        return template
+
+    def _with_nothing_missing(self, chat: Chat) -> Chat:
+        """Each request is checked, since what a template drops depends on the order of roles."""
+        missing = self._missing(chat)
+        for _ in range(_MOST_REWRITES):
+            if not missing:
+                break
+            rewritten = rewriting.rewrite(chat, set(missing), self.tags_tool_calls)
+            if rewritten == chat:
+                break
+            try:
+                chat, missing = rewritten, self._missing(rewritten)
+            except RenderError:
+                break
+        if missing:
+            raise _refusal(chat, missing[0])
+        return chat
+
+    def _missing(self, chat: Chat) -> list[Item]:
+        tracer = Tracer()
+        variables = template_variables(chat, self._formats, tracer)
+        limit = self._max_characters + tracer.characters
+        return tracer.missing_from(self._template_for(chat).render(variables, limit).text)
 
 
-def _collect_while(is_held: Callable[[], object]) -> None:
-    """Young objects first, which is quick and nearly always enough."""
-    # Python's own schedule for the older ones does not advance while this keeps the young few.
-    is_overdue = gc.get_count()[1] >= _YOUNG_COLLECTIONS_FOR_A_FULL_ONE
-    for generation in range(2 if is_overdue else 0, 3):
-        if is_held() is not None:
-            gc.collect(generation)
+def _refusal(chat: Chat, item: Item) -> ChatTemplateError:
+    number, what = item.number, "it"
+    if item.kind in (Kind.CONTENT, Kind.CALLS):
+        message = chat.messages[item.number]
+        number, what = message.position, f"it, in a message of role {message.role!r:.40},"
+    problem = f"would not reach the model: its chat template leaves {what} out of the prompt"
+    return ChatTemplateError(item.kind.value.format(number), problem)

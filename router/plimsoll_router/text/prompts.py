@@ -1,32 +1,107 @@
 """From a request's prompt to the token ids that the model gets."""
 
+from collections.abc import Sequence
+
 from plimsoll_router.errors import InvalidRequestError
-from plimsoll_router.text.chat import Chat, ChatTemplate
-from plimsoll_router.text.tokenizer import Tokenizer
+from plimsoll_router.text.chat import ChatTemplate
+from plimsoll_router.text.chat_tokenizer import ChatTokenizer
+from plimsoll_router.text.config import TextConfig
+from plimsoll_router.text.conversation import Chat
+from plimsoll_router.text.template import Rendered
+from plimsoll_router.text.tokenizer import Tokenizer, TokenSpans
+
+# Enough of a prompt's start to hold its BOS token.
+_HEAD_CHARACTERS = 256
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, chat: ChatTemplate, max_input_tokens: int) -> None:
-        self._tokenizer = tokenizer
-        self._chat = chat
+    def __init__(
+        self,
+        config: TextConfig,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        max_input_tokens: int,
+    ) -> None:
         self._limit = max_input_tokens
+        self._tokenizer = tokenizer
+        self._template = template
+        self._chats = ChatTokenizer(tokenizer, config.template_traits.control_tokens)
+        from_template = [] if config.template_bos is None else [config.template_bos]
+        self._bos = tokenizer.leading_ids or from_template
 
     def encode(
-        self, source: str | list[int] | Chat, add_special_tokens: bool, truncate: int | None
+        self,
+        source: str | list[int] | Chat,
+        add_special_tokens: bool,
+        truncate: int | None = None,
+        keeps_start: bool = False,
     ) -> list[int]:
+        """`truncate` keeps that many tokens from the end, or the start. BOS is always kept."""
         limit = self._limit
-        problem = f"must have at most {limit} tokens (max_input_tokens)"
         if isinstance(source, list):
-            tokens = source[-truncate:] if truncate else source
-            if len(tokens) > limit:
-                raise InvalidRequestError("prompts", f"{problem}. Given: {len(tokens)}")
-            return tokens
-        text = self._chat.render(source) if isinstance(source, Chat) else source
-        if not text:
-            return []
-        if truncate:
-            return self._tokenizer.encode_end(text, add_special_tokens, truncate)
-        encoded = self._tokenizer.encode(text, add_special_tokens, limit)
-        if encoded is None:
-            raise InvalidRequestError("prompts", f"{problem}. Given: more")
-        return encoded
+            ids, count = source, str(len(source))
+            if truncate:
+                ids = [source[index] for index in self.kept(source, truncate, keeps_start)]
+        else:
+            prompt = self._template.render(source) if isinstance(source, Chat) else source
+            text, count = _text_of(prompt), "more"
+            if not text:
+                return []
+            if truncate:
+                return self._truncated(prompt, add_special_tokens, truncate, keeps_start)
+            if self._tokenizer.is_surely_over(text, limit):
+                raise _too_long(limit, count)
+            ids = self._encode(prompt, 0, len(text))
+            if add_special_tokens:
+                ids = self._tokenizer.leading_ids + ids + self._tokenizer.trailing_ids
+        if len(ids) > limit:
+            raise _too_long(limit, count)
+        return ids
+
+    def spans(self, source: str | Chat, add_special_tokens: bool) -> tuple[str, TokenSpans]:
+        """The prompt's text and all of its tokens, however many."""
+        if isinstance(source, str):
+            return source, self._tokenizer.spans(source, add_special_tokens)
+        chat = self._template.render(source)
+        spans = self._chats.spans(chat)
+        return chat.text, self._tokenizer.add_special_tokens(spans) if add_special_tokens else spans
+
+    def kept(self, ids: Sequence[int], count: int, keeps_start: bool = False) -> Sequence[int]:
+        """The indexes of the tokens that truncation keeps."""
+        if keeps_start or len(ids) <= count:
+            return range(min(count, len(ids)))
+        head = min(len(self._bos_of(ids)), count)
+        return [*range(head), *range(len(ids) - count + head, len(ids))]
+
+    def _truncated(
+        self, prompt: str | Rendered, add_special_tokens: bool, count: int, keeps_start: bool
+    ) -> list[int]:
+        """Text that is well outside the tokens that are kept is not tokenized."""
+        tokenizer, text = self._tokenizer, _text_of(prompt)
+        start, stop = tokenizer.window(text, count, keeps_start)
+        ids = self._encode(prompt, start, stop)
+        if start:  # a template, or the client, may have written the BOS token
+            ids = self._bos_of(self._encode(prompt, 0, _HEAD_CHARACTERS)) + ids
+        trailing: list[int] = []
+        if add_special_tokens:
+            ids, trailing = tokenizer.leading_ids + ids, tokenizer.trailing_ids[: count - 1]
+        return [
+            ids[index] for index in self.kept(ids, count - len(trailing), keeps_start)
+        ] + trailing
+
+    def _encode(self, prompt: str | Rendered, start: int, stop: int) -> list[int]:
+        if isinstance(prompt, str):
+            return self._tokenizer.encode(prompt[start:stop])
+        return self._chats.encode(prompt.cut(start, stop))
+
+    def _bos_of(self, ids: Sequence[int]) -> list[int]:
+        return self._bos if list(ids[: len(self._bos)]) == self._bos else []
+
+
+def _text_of(prompt: str | Rendered) -> str:
+    return prompt if isinstance(prompt, str) else prompt.text
+
+
+def _too_long(limit: int, count: str) -> InvalidRequestError:
+    problem = f"must have at most {limit} tokens (max_input_tokens). Given: {count}"
+    return InvalidRequestError("prompts", problem)

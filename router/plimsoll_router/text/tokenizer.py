@@ -4,8 +4,8 @@ import json
 import re
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,6 +27,8 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
 }
 
+Translate = Callable[[int, int, int], Iterable[int]]
+
 
 class TokenSpans(NamedTuple):
     """Offsets are in characters."""
@@ -38,7 +40,7 @@ class TokenSpans(NamedTuple):
 
 class Tokenizer:
     def __init__(self, file: Path) -> None:
-        self._inner = inner = tokenizers.Tokenizer.from_file(str(file))
+        self.pipeline = inner = tokenizers.Tokenizer.from_file(str(file))
         inner.no_truncation()
         inner.no_padding()
         if hasattr(inner.model, "_resize_cache"):  # by default it can reach tens of MiB
@@ -57,8 +59,10 @@ class Tokenizer:
         has_bytes = any(step.get("type") == "ByteFallback" for step in steps)
         found = ((inner.token_to_id(f"<0x{byte:02X}>"), byte) for byte in range(256 * has_bytes))
         self.byte_values: dict[int, int] = {id_: byte for id_, byte in found if id_ is not None}
+        # What the tokenizer puts around a text, such as BOS.
+        self.leading_ids, self.trailing_ids = ids_around_text(inner)
         # Some decoders drop the space before the first word. After the anchor, they keep it.
-        self.anchor = self._encode("a", add_special_tokens=False)[-1:]
+        self.anchor = self.encode("a")[-1:]
         self.anchor_length = len(self.decode(self.anchor))
         # Whether a token reads the same after any whole text as it does after the anchor.
         self.is_context_free = (
@@ -69,74 +73,59 @@ class Tokenizer:
         # By id, the texts of the tokens that are whole characters and not special. Else None.
         self.plain_texts = list(map(self._plain_text, range(inner.get_vocab_size())))
 
-    def encode(self, text: str, add_special_tokens: bool, limit: int) -> list[int] | None:
-        """The ids that one call gives, or None once it is clear that they are over `limit`."""
-        if len(text) > _PIECE_CHARACTERS:
-            at_least = 0
-            for start, stop in _pieces(text):
-                at_least += self._count(text[start:stop])
-                if at_least > limit:
-                    return None
-        ids = self._encode(text, add_special_tokens)
-        return ids if len(ids) <= limit else None
+    def encode(self, text: str) -> list[int]:
+        """Without `leading_ids` and `trailing_ids`."""
+        if len(text) > _ONE_CALL_CHARACTERS:
+            return tokenize_in_pieces(self.pipeline, text).ids.tolist()
+        # Unlike the library's `encode`, this lets other threads run, and keeps no offsets.
+        (encoding,) = self.pipeline.encode_batch_fast([text], add_special_tokens=False)
+        ids: list[int] = encoding.ids
+        return ids
 
-    def encode_end(self, text: str, add_special_tokens: bool, count: int) -> list[int]:
-        """The last `count` ids. Text well before them is not looked at."""
-        begin = at_least = 0
-        for start, stop in reversed(list(_pieces(text))[1:]):
+    def is_surely_over(self, text: str, limit: int) -> bool:
+        """Whether it has more tokens than that, found out without tokenizing much more."""
+        if len(text) <= _PIECE_CHARACTERS:
+            return False
+        counts = (self._count(text[start:stop]) for start, stop in _pieces(text))
+        return any(at_least > limit for at_least in accumulate(counts))
+
+    def window(self, text: str, count: int, at_start: bool) -> tuple[int, int]:
+        """A part of the text that has its last `count` tokens, or its first, and some to spare."""
+        pieces, at_least = list(_pieces(text)), 0
+        for start, stop in pieces[:-1] if at_start else pieces[:0:-1]:
             at_least += self._count(text[start:stop])
             if at_least > count + _TOKENS_PER_CUT:
-                begin = start
-                break
-        return self._encode(text[begin:], add_special_tokens)[-count:]
+                return (0, stop) if at_start else (start, len(text))
+        return 0, len(text)
 
     def spans(self, text: str, add_special_tokens: bool) -> TokenSpans:
-        """Tokenize text of any length, a piece at a time.
+        spans = tokenize_in_pieces(self.pipeline, text)
+        return self.add_special_tokens(spans) if add_special_tokens else spans
 
-        Each piece is seen with its surroundings, starting on a token's edge, and so gets the
-        tokens that it has in the whole.
-        """
-        spans = TokenSpans(array("i"), array("i"), array("i"))
-        for start, stop in _pieces(text):
-            edge = bisect_left(spans.starts, start - _OVERLAP_CHARACTERS)
-            before = (
-                spans.starts[edge]
-                if edge < len(spans.starts)
-                else max(0, start - _OVERLAP_CHARACTERS)
-            )
-            (encoding,) = self._inner.encode_batch(
-                [text[before : stop + _OVERLAP_CHARACTERS]], add_special_tokens=add_special_tokens
-            )
-            is_leading = True
-            for token, (first, end), owner in zip(
-                encoding.ids, encoding.offsets, encoding.sequence_ids, strict=True
-            ):
-                if owner is None:  # added by the tokenizer
-                    first, end, is_kept = 0, 0, start == 0 if is_leading else stop == len(text)
-                else:
-                    first, end, is_leading = before + first, before + end, False
-                    is_kept = start <= first and (first < stop or stop == len(text))
-                if is_kept:
-                    spans.ids.append(token)
-                    spans.starts.append(first)
-                    spans.stops.append(end)
+    def add_special_tokens(self, spans: TokenSpans) -> TokenSpans:
+        """In place. They have no place in the text, so their offsets are 0."""
+        spans.ids[:0] = array("i", self.leading_ids)
+        spans.ids.extend(self.trailing_ids)
+        for offsets in spans.starts, spans.stops:
+            offsets[:0] = array("i", [0] * len(self.leading_ids))
+            offsets.extend([0] * len(self.trailing_ids))
         return spans
 
     def piece(self, token: int) -> str:
         """As the vocabulary spells it."""
-        return self._inner.id_to_token(token) or ""
+        return self.pipeline.id_to_token(token) or ""
 
     def added_token(self, text: str) -> int | None:
-        token = self._inner.token_to_id(text)
+        token = self.pipeline.token_to_id(text)
         return token if token in self._added_ids else None
 
     def decode(self, ids: Sequence[int]) -> str:
-        text: str = self._inner.decode(ids, skip_special_tokens=False)
+        text: str = self.pipeline.decode(ids, skip_special_tokens=False)
         return text
 
     def knows(self, token: int) -> bool:
         """A model's vocabulary may be padded beyond its tokenizer's."""
-        return self._inner.id_to_token(token) is not None
+        return self.pipeline.id_to_token(token) is not None
 
     def token_text(self, token: int) -> str:
         text = self.plain_texts[token] if token < len(self.plain_texts) else None
@@ -163,15 +152,40 @@ class Tokenizer:
         return None if "\ufffd" in text else text
 
     def _count(self, piece: str) -> int:
-        return max(0, len(self._encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT)
+        return max(0, len(self.encode(piece)) - _TOKENS_PER_CUT)
 
-    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        if len(text) > _ONE_CALL_CHARACTERS:
-            return self.spans(text, add_special_tokens).ids.tolist()
-        # Unlike `encode`, this lets other threads run, and keeps no offsets.
-        (encoding,) = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        ids: list[int] = encoding.ids
-        return ids
+
+def ids_around_text(pipeline: tokenizers.Tokenizer) -> tuple[list[int], list[int]]:
+    """The special tokens that the tokenizer puts before any text, and after it."""
+    encoding = pipeline.encode("a")
+    own = [index for index, owner in enumerate(encoding.sequence_ids) if owner is not None]
+    return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
+
+
+def tokenize_in_pieces(
+    pipeline: tokenizers.Tokenizer, text: str, translate: Translate | None = None
+) -> TokenSpans:
+    """Tokenize text of any length, a piece at a time.
+
+    Each piece is seen with its surroundings, starting on a token's edge, and so gets the tokens
+    that it has in the whole. `translate` replaces each token, given with its offsets.
+    """
+    spans = TokenSpans(array("i"), array("i"), array("i"))
+    for start, stop in _pieces(text):
+        before = max(0, start - _OVERLAP_CHARACTERS)
+        if (edge := bisect_left(spans.starts, before)) < len(spans.starts):
+            before = spans.starts[edge]
+        (encoding,) = pipeline.encode_batch(
+            [text[before : stop + _OVERLAP_CHARACTERS]], add_special_tokens=False
+        )
+        for token, (first, end) in zip(encoding.ids, encoding.offsets, strict=True):
+            first, end = before + first, before + end
+            if start <= first and (first < stop or stop == len(text)):
+                for id_ in translate(token, first, end) if translate else (token,):
+                    spans.ids.append(id_)
+                    spans.starts.append(first)
+                    spans.stops.append(end)
+    return spans
 
 
 def _is_context_free(step: dict[str, Any]) -> bool:

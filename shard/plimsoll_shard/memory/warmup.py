@@ -53,6 +53,7 @@ class Warmup:
         self._meter = meter
         self._demand = demand = config.demand
         self._neighbours = config.neighbours or range(group.size)
+        runner.ban_tokens(request.banned_tokens[:])
         self._steps = WorstSteps(demand, request, runner.vocab_size)
         # Only rank 0's machine has a router.
         self._request = request if 0 in self._neighbours else pb.WarmupRequest()

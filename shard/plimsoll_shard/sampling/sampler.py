@@ -1,5 +1,6 @@
 """Takes a slice of a step's logits through adjusting, drawing and scoring."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -30,6 +31,11 @@ class Sampler:
         self._scorer = Scorer(transfer, scored_rows, vocab_size, backend.device)
         self._raw = torch.zeros(LOGIT_ROWS, vocab_size, device=backend.device)
         self._no_masks = torch.zeros(1, 1, dtype=torch.uint8, device=backend.device)
+        self._banned: Tensor | None = None
+
+    def ban(self, tokens: Sequence[int]) -> None:
+        """From now on, in every request."""
+        self._banned = torch.tensor(tokens, device=self._backend.device) if tokens else None
 
     def sample(
         self, logits: Tensor, rows: list[Row], masks: Iterator[bytes], out: Tensor, first_place: int
@@ -43,6 +49,8 @@ class Sampler:
             self._raw[: len(rows)] = logits
         if adjusted := {index: row for index, row in enumerate(rows) if row.options.adjusts}:
             self._adjuster.adjust(logits, adjusted)
+        if self._banned is not None:
+            logits.index_fill_(1, self._banned, -math.inf)
         self._draw(logits, rows, masks, out)
         return [
             part

@@ -3,6 +3,9 @@ import random
 import pytest
 import tokenizers
 
+from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.text.config import TextConfig
+from plimsoll_router.text.prompts import PromptEncoder
 from plimsoll_router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import CORPUS
 
@@ -16,26 +19,47 @@ TEXTS = {
 }
 
 
+def encode(tokenizer, text, limit=10**7, **options):
+    prompts = PromptEncoder(TextConfig(tokenizer_file=None), tokenizer, None, limit)
+    return prompts.encode(text, add_special_tokens=True, **options)
+
+
 @pytest.mark.parametrize("name", TEXTS)
 def test_long_text_gets_the_ids_of_a_single_call_right_up_to_the_limit(pair, name):
     tokenizer, plain = pair
     ids = plain.encode(TEXTS[name]).ids
-    assert tokenizer.encode(TEXTS[name], True, limit=len(ids)) == ids
-    assert tokenizer.encode(TEXTS[name], True, limit=len(ids) - 1) is None
+    assert encode(tokenizer, TEXTS[name], limit=len(ids)) == ids
+    with pytest.raises(InvalidRequestError, match=f"at most {len(ids) - 1} tokens"):
+        encode(tokenizer, TEXTS[name], limit=len(ids) - 1)
 
 
 @pytest.mark.parametrize("name", ["prose", "no spaces", "special tokens"])
-@pytest.mark.parametrize("count", [1, 500, 5000, 10**6])
-def test_truncation_keeps_the_last_ids_of_a_single_call(pair, name, count):
-    tokenizer, plain = pair
-    assert tokenizer.encode_end(TEXTS[name], True, count) == plain.encode(TEXTS[name]).ids[-count:]
+@pytest.mark.parametrize("count", [1, 2, 500, 5000, 10**6])
+@pytest.mark.parametrize("side", ["left", "right"])
+@pytest.mark.parametrize("form", ["<s> $A", "<s> $A </s>", "$A"])
+def test_truncation_keeps_what_the_librarys_does(pair, tmp_path, name, count, side, form):
+    plain = tokenizers.Tokenizer.from_str(pair[1].to_str())
+    plain.post_processor = tokenizers.processors.TemplateProcessing(
+        single=form, special_tokens=[("<s>", 1), ("</s>", 2)]
+    )
+    plain.save(str(tmp_path / "tokenizer.json"))
+    tokenizer, count = Tokenizer(tmp_path / "tokenizer.json"), max(count, form.count("s>"))
+    plain.enable_truncation(count, direction=side)
+    found = encode(tokenizer, TEXTS[name], truncate=count, keeps_start=side == "right")
+    assert found == plain.encode(TEXTS[name]).ids
+
+
+def test_truncation_keeps_the_bos_of_a_prompt_of_ids(pair):
+    assert encode(pair[0], [1, 7, 8, 9, 10], truncate=3) == [1, 9, 10]
+    assert encode(pair[0], [6, 7, 8, 9, 10], truncate=3) == [8, 9, 10]
+    assert encode(pair[0], [1, 7, 8, 9, 10], truncate=3, keeps_start=True) == [1, 7, 8]
 
 
 @pytest.mark.parametrize("name", TEXTS)
 def test_text_too_long_for_one_call_gets_the_same_ids_piece_by_piece(pair, name):
     tokenizer, plain = pair
     text = TEXTS[name] * (1 + 270_000 // len(TEXTS[name]))
-    assert tokenizer.encode(text, True, limit=10**7) == plain.encode(text).ids
+    assert encode(tokenizer, text) == plain.encode(text).ids
 
 
 def test_runs_that_are_split_by_counting_from_their_start_keep_their_ids(real_model, tmp_path):
@@ -54,13 +78,14 @@ def test_runs_that_are_split_by_counting_from_their_start_keep_their_ids(real_mo
 def test_the_work_on_a_huge_prompt_stops_near_the_limit(pair, monkeypatch):
     tokenizer, seen = pair[0], []
 
-    def encode(self, text, add_special_tokens, plain=Tokenizer._encode):
+    def counted(self, text, plain=Tokenizer.encode):
         seen.append(len(text))
-        return plain(self, text, add_special_tokens)
+        return plain(self, text)
 
-    monkeypatch.setattr(Tokenizer, "_encode", encode)
-    assert tokenizer.encode("7" * 2_000_000, True, limit=8192) is None
-    assert len(tokenizer.encode_end("7" * 2_000_000, True, 8192)) == 8192
+    monkeypatch.setattr(Tokenizer, "encode", counted)
+    with pytest.raises(InvalidRequestError):
+        encode(tokenizer, "7" * 2_000_000, limit=8192)
+    assert len(encode(tokenizer, "7" * 2_000_000, truncate=8192)) == 8192
     assert sum(seen) < 50_000
 
 

@@ -17,9 +17,6 @@ from plimsoll_router.json_input import parse_json
 from plimsoll_router.model import Model
 
 MAX_TOOLS = 128
-_INSTRUCTION = (
-    'To call one of these functions, reply only with {"name": its name, "arguments": an object}:'
-)
 
 
 class Function(Body):
@@ -61,7 +58,12 @@ class Tool(Body):
 
     @property
     def as_sent(self) -> dict[str, Any]:
-        return self._as_sent
+        """But with TGI's `arguments` under the name that templates read."""
+        function = self._as_sent["function"]
+        if self.function.arguments is None or self.function.parameters is not None:
+            return self._as_sent
+        renamed = {key: value for key, value in function.items() if key != "arguments"}
+        return self._as_sent | {"function": renamed | {"parameters": function["arguments"]}}
 
 
 class PastFunction(Body):
@@ -115,20 +117,7 @@ class Toolbox:
 
     @property
     def for_template(self) -> list[dict[str, Any]] | None:
-        is_shown = self.is_active and self._model.chat.knows_tools
-        return [tool.as_sent for tool in self._tools] if is_shown else None
-
-    def adapt(self, messages: list[dict[str, Any]], prompt: str | None) -> list[dict[str, Any]]:
-        """Put into the messages' text whatever the model's template would not show."""
-        knows_tools = self._model.chat.knows_tools
-        for message in messages:
-            for call in () if knows_tools else message.get("tool_calls", ()):
-                message["content"] += _to_json(call["function"])
-        if self.is_active and (prompt or not knows_tools):
-            listed = [] if knows_tools else [tool.as_sent["function"] for tool in self._callable]
-            asker = next((m for m in reversed(messages) if m["role"] == "user"), messages[-1])
-            asker["content"] += "\n".join(["\n", prompt or _INSTRUCTION, *map(_to_json, listed)])
-        return messages
+        return [tool.as_sent for tool in self._tools] if self.is_active else None
 
     def constraint(self) -> Constraint | None:
         if not self.is_active:

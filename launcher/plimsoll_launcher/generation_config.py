@@ -1,0 +1,121 @@
+"""generation_config.json. Each of its keys that changes the output is honoured or refused."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from plimsoll_proto.errors import StartError
+from plimsoll_shard.weights.config_file import Config, read_json
+
+FILE_NAME = "generation_config.json"
+_WAY_OUT = "Give --generation-config a copy without it, or `none` to do without the defaults."
+
+# transformers acts on these, and Plimsoll cannot. Each has the value that turns it off.
+_NOT_IMPLEMENTED: dict[str, object] = {
+    "begin_suppress_tokens": [],
+    "constraints": [],
+    "diversity_penalty": 0,
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": [],
+    "force_words_ids": [],
+    "forced_bos_token_id": None,
+    "forced_decoder_ids": [],
+    "forced_eos_token_id": [],
+    "guidance_scale": 1,
+    "max_time": None,
+    "min_length": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beam_groups": 1,
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": [],
+    "token_healing": False,
+    "top_h": None,
+    "watermarking_config": {},
+}
+
+_OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Share = Annotated[float, Field(gt=0, le=1)]
+
+
+class GenerationConfig(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    eos_token_id: Annotated[list[int], _OneOrMany] = []
+    suppress_tokens: list[int] = []
+    bad_words_ids: list[list[int]] = []
+
+    do_sample: bool | None = None
+    temperature: float | None = Field(None, ge=0)
+    top_k: int | None = Field(None, ge=-1)
+    top_p: _Share | None = None
+    typical_p: _Share | None = None
+    min_p: float | None = Field(None, ge=0, le=1)
+    repetition_penalty: float | None = Field(None, gt=0)
+    frequency_penalty: _Penalty | None = None
+    presence_penalty: _Penalty | None = None
+    max_tokens: int | None = Field(None, ge=1, alias="max_new_tokens")
+    min_tokens: int | None = Field(None, ge=0, alias="min_new_tokens")
+    stop: Annotated[list[str], _OneOrMany] | None = Field(None, alias="stop_strings")
+
+    @property
+    def banned_tokens(self) -> set[int]:
+        # As in transformers, a bad word does not ban the end token.
+        bad_words = {token for word in self.bad_words_ids for token in word}
+        return {*self.suppress_tokens, *(bad_words - set(self.eos_token_id))}
+
+    @property
+    def sampling_defaults(self) -> dict[str, Any]:
+        others = {"eos_token_id", "suppress_tokens", "bad_words_ids", "do_sample"}
+        defaults = self.model_dump(exclude_none=True, exclude=others)
+        return defaults | ({"temperature": 0} if self.do_sample is False else {})
+
+
+def read_generation_config(folder: Path, choice: str) -> tuple[GenerationConfig, bool]:
+    """`choice` is --generation-config. Also says whether the file names the model's end tokens."""
+    file = folder / FILE_NAME
+    model = Config(read_json(folder / "config.json"))
+    if file.exists() or file.is_symlink():
+        own = Config(read_json(file), FILE_NAME)
+    else:
+        # Older checkpoints keep these in config.json, where do_sample is only a saved default.
+        own = Config(model | {"do_sample": None})
+    end_tokens = own.get("eos_token_id", model.get("eos_token_id", []))
+    if choice.lower() == "auto":
+        chosen = own
+    elif choice.lower() in ("none", "vllm"):
+        chosen = Config({}, own.file)
+    else:
+        path = Path(choice).expanduser()
+        if not path.exists():
+            raise StartError(f"--generation-config is {choice!r}, but there is no such file.")
+        path = path / FILE_NAME if path.is_dir() else path
+        chosen = Config(read_json(path), str(path))
+    names_end_tokens = any("eos_token_id" in c and c.file != "config.json" for c in (own, chosen))
+    return _understand(Config({"eos_token_id": end_tokens} | chosen, chosen.file)), names_end_tokens
+
+
+def _understand(values: Config) -> GenerationConfig:
+    def refusal(key: str, problem: str) -> StartError:
+        value = json.dumps(values[key])
+        shown = value if len(value) <= 80 else f"{value[:80]}..."
+        return StartError(f"{values.file} sets {key} to {shown}, {problem}. {_WAY_OUT}")
+
+    for key, off in _NOT_IMPLEMENTED.items():
+        if values.get(key, off) != off:
+            raise refusal(key, "which changes the output, and which Plimsoll does not implement")
+    try:
+        config = GenerationConfig.model_validate(dict(values))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise refusal(str(first["loc"][0]), first["msg"].replace("Input", "but it")) from None
+    if any(len(word) > 1 for word in config.bad_words_ids):
+        raise refusal("bad_words_ids", "but Plimsoll bans only words of one token")
+    return config

@@ -1,0 +1,112 @@
+"""End tokens, templates and generation_config.json, as the launcher resolves them."""
+
+import codecs
+import json
+
+import pytest
+
+from plimsoll_proto.errors import StartError
+from tests.support.checkpoints import VOCAB_SIZE, byte_level_tokenizer
+from tests.support.text import resolve, save_text_files
+
+TEMPLATE = "{% for m in messages %}<|go|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+END_OF_TURN = byte_level_tokenizer().get_vocab_size() + 1
+SPARE_ROWS = set(range(END_OF_TURN + 1, VOCAB_SIZE))
+
+
+@pytest.fixture
+def folder(tmp_path):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens(["<|go|>", "<|end|>"])
+    return save_text_files(tmp_path / "model", tokenizer, TEMPLATE)
+
+
+def text_config(folder, generation=None, vocab_size=VOCAB_SIZE, **settings):
+    if generation is not None:
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+    return resolve(folder, folder.parent / "private", vocab_size, **settings)
+
+
+@pytest.mark.parametrize(
+    ("generation", "end_tokens"),
+    [
+        (None, {2, 7, END_OF_TURN}),
+        ({"temperature": 0.5}, {2, 7, END_OF_TURN}),
+        ({"eos_token_id": [8, 9, 5000]}, {2, 8, 9}),
+    ],
+)
+def test_a_turn_ends_a_reply_unless_generation_config_names_the_end_tokens(
+    folder, generation, end_tokens
+):
+    (folder / "config.json").write_text('{"eos_token_id": 7}')
+    assert text_config(folder, generation).end_tokens == end_tokens
+
+
+def test_another_tokenizer_config_brings_its_end_tokens(folder, tmp_path):
+    other = tmp_path / "other.json"
+    other.write_text(json.dumps({"chat_template": TEMPLATE, "eos_token": {"content": "<unk>"}}))
+    config = text_config(folder, {"eos_token_id": 2}, tokenizer_config_path=other)
+    assert config.end_tokens == {0, 2, END_OF_TURN}
+
+
+def test_a_template_file_wins_and_may_have_a_bom_and_crlf(folder):
+    (folder / "chat_template.jinja").write_bytes(codecs.BOM_UTF8 + b"{{ messages }}\r\n.")
+    assert text_config(folder).chat_templates == {"default": "{{ messages }}\n."}
+
+
+def test_a_template_whose_tokens_the_embedding_lacks_stops_the_start(folder):
+    with pytest.raises(StartError, match=rf"uses the token '<\|end\|>'.* only {END_OF_TURN} rows"):
+        text_config(folder, vocab_size=END_OF_TURN)
+
+
+def test_rows_without_text_and_suppressed_tokens_are_banned(folder):
+    assert text_config(folder).banned_tokens == SPARE_ROWS
+    generation = {"eos_token_id": [2, 499], "suppress_tokens": [5], "bad_words_ids": [[6], [2]]}
+    assert text_config(folder, generation).banned_tokens == {5, 6} | SPARE_ROWS - {499}
+
+
+@pytest.mark.parametrize(
+    ("generation", "defaults"),
+    [
+        ({"do_sample": True, "top_k": 20, "typical_p": 0.9}, {"top_k": 20, "typical_p": 0.9}),
+        ({"do_sample": False, "temperature": 0.7}, {"temperature": 0}),
+        ({"max_new_tokens": 9, "stop_strings": "x"}, {"max_tokens": 9, "stop": ["x"]}),
+        # As transformers saves its own defaults.
+        ({"num_beams": 1, "min_length": 0, "max_length": 20, "bad_words_ids": None}, {}),
+        ({"use_cache": False, "cache_implementation": "hybrid", "made_by": "us"}, {}),
+    ],
+)
+def test_sampling_defaults(folder, generation, defaults):
+    assert text_config(folder, generation).sampling_defaults == defaults
+
+
+@pytest.mark.parametrize(
+    "generation",
+    [
+        {"bad_words_ids": [[5, 6]]},
+        {"no_repeat_ngram_size": 3},
+        {"num_beams": 4},
+        {"forced_bos_token_id": 0},
+        {"sequence_bias": [[[5], -1.0]]},
+        {"top_p": 0},
+        {"temperature": "warm"},
+    ],
+)
+@pytest.mark.parametrize("file", ["generation_config.json", "config.json"])
+def test_a_key_that_cannot_be_honoured_is_refused_with_a_way_out(folder, file, generation):
+    (folder / file).write_text(json.dumps(generation | {"eos_token_id": 8}))
+    with pytest.raises(StartError, match=f"^{file} sets {next(iter(generation))} .* --generation"):
+        text_config(folder)
+    config = text_config(folder, generation_config="None")
+    assert (config.sampling_defaults, 8 in config.end_tokens) == ({}, True)
+
+
+def test_another_generation_config(folder, tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"top_k": 3}')
+    for path in tmp_path, tmp_path / "generation_config.json":
+        config = text_config(
+            folder, {"num_beams": 2, "eos_token_id": 8}, generation_config=str(path)
+        )
+        assert (config.sampling_defaults, config.end_tokens) == ({"top_k": 3}, {2, 8})
+    with pytest.raises(StartError, match="no such file"):
+        text_config(folder, generation_config=str(tmp_path / "absent"))
