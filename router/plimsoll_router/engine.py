@@ -71,7 +71,9 @@ class Engine:
             self.check_room()
             call = self.scheduler.add(request.work)
             record.submitted_at = record.submitted_at or time.monotonic()
-            generation = Generation(call, record, self.scheduler, self.pump, is_streamed)
+            generation = Generation(
+                call, record, self.scheduler, self._masker, self.pump, is_streamed
+            )
             self._generations[call] = generation
             try:
                 self.pump()

@@ -38,6 +38,14 @@ class BodyTooLargeError(InvalidRequestError):
         super().__init__(None, f"The body is over the limit of {limit} bytes (--payload-limit)")
 
 
+class EncodedBodyError(InvalidRequestError):
+    """Compressed bodies are not read, since their size is unknown until they are unpacked."""
+
+    def __init__(self, header: str, encoding: str) -> None:
+        problem = f"{header} {encoding[:64]!a} is not supported. Send the body uncompressed"
+        super().__init__(None, problem)
+
+
 class ChatTemplateError(InvalidRequestError):
     kind = "template_error"
 

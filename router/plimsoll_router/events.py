@@ -7,15 +7,17 @@ import codecs
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from plimsoll_router.request import AcceptedRequest
+from plimsoll_router.request import AcceptedRequest, Echo
 from plimsoll_router.scheduling.sequence import Finish, ScoreLog, Sequence
 from plimsoll_router.text.decoder import TextOptions, TextStream
+from plimsoll_router.text.offsets import DecodedOffsets
 from plimsoll_router.text.tokenizer import Tokenizer
 
 # JSON has no infinity. This is the figure that OpenAI's API gives for "impossible".
 LOWEST_LOGPROB = -9999.0
 _ECHO_PIECE_BYTES = 2048
 _TEXTS_AT_ONCE = 16
+_AS_PROMPT = TextOptions(skip_special_tokens=False, is_continuation=False)
 
 
 class Score(NamedTuple):
@@ -36,13 +38,14 @@ class Event(NamedTuple):
 class Reader:
     """A place in one sequence's events."""
 
-    __slots__ = ("_is_done", "count", "sequence", "text")
+    __slots__ = ("_is_done", "_shows_end_token", "count", "sequence", "text")
 
     def __init__(self, sequence: Sequence, request: AcceptedRequest, tokenizer: Tokenizer) -> None:
         self.sequence = sequence
         self.count = 0  # tokens read
         self.text = TextStream(tokenizer, request.text)
         self._is_done = False
+        self._shows_end_token = request.text.include_stop
 
     def read_texts(self) -> list[str]:
         """Only the texts of the next few events, and never that of the last."""
@@ -59,13 +62,16 @@ class Reader:
         return len(self.sequence.output) - self.count
 
     def read(self) -> Iterator[Event]:
-        """The events that have not been read yet."""
+        """The events that have not been read yet. The last waits until its reason is known."""
         sequence, output = self.sequence, self.sequence.output
         while self.count < len(output):
+            finish = sequence.finish if self.count + 1 == len(output) else None
+            if finish is not None and sequence.is_incomplete is None:
+                return
             token, score = output[self.count], _score(sequence.scores, self.count)
             self.count += 1
-            finish = sequence.finish if self.count == len(output) else None
-            text = "" if finish is Finish.END_TOKEN else self.text.push(token)
+            is_dropped = finish is Finish.END_TOKEN and not self._shows_end_token
+            text = "" if is_dropped else self.text.push(token)
             if finish is not None:
                 self._is_done = True
                 text += self.text.finish()
@@ -93,8 +99,7 @@ class Transcript:
 
     def prompt_tokens(self, sequence: Sequence) -> Iterator[Event]:
         """The first has no score: nothing predicted it."""
-        options = TextOptions(skip_special_tokens=False, is_continuation=False)
-        stream = TextStream(self.tokenizer, options)
+        stream = TextStream(self.tokenizer, _AS_PROMPT)
         for index, token in enumerate(sequence.prompt):
             text = stream.push(token)
             if index == len(sequence.prompt) - 1:
@@ -102,11 +107,21 @@ class Transcript:
             yield Event(token, text, _score(sequence.prompt_scores, index - 1), None)
 
     def prompt_text(self, sequence: Sequence) -> Iterator[str]:
-        echo = self.request.echoes[sequence.index // self.request.work.choices]
+        echo = self._echo(sequence)
         if echo is None:
             return (event.text for event in self.prompt_tokens(sequence))
-        starts = range(0, len(echo), _ECHO_PIECE_BYTES)
-        return codecs.iterdecode((echo[at : at + _ECHO_PIECE_BYTES] for at in starts), "utf-8")
+        starts = range(0, len(echo.text), _ECHO_PIECE_BYTES)
+        return codecs.iterdecode((echo.text[at : at + _ECHO_PIECE_BYTES] for at in starts), "utf-8")
+
+    def prompt_offsets(self, sequence: Sequence) -> Iterator[int]:
+        """Where each of the prompt's tokens starts in `prompt_text`."""
+        echo = self._echo(sequence)
+        if echo is None:
+            return map(DecodedOffsets(self.tokenizer, _AS_PROMPT).push, sequence.prompt)
+        return iter(echo.offsets)
+
+    def _echo(self, sequence: Sequence) -> Echo | None:
+        return self.request.echoes[sequence.index // self.request.work.choices]
 
 
 def _score(log: ScoreLog | None, index: int) -> Score | None:

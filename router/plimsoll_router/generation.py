@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Collection
 
 from plimsoll_router.errors import GenerationError
+from plimsoll_router.grammar.masker import Masker
 from plimsoll_router.scheduling.scheduler import Scheduler
 from plimsoll_router.scheduling.sequence import Call, Finish, Sequence
 from plimsoll_router.telemetry.record import CallRecord, Mark
@@ -21,13 +22,14 @@ class Generation:
         call: Call,
         record: CallRecord,
         scheduler: Scheduler,
+        masker: Masker | None,
         pump: Callable[[], None],
         is_streamed: bool,
     ) -> None:
         self.call = call
         self.record = record
         self.is_streamed = is_streamed
-        self._scheduler, self._pump = scheduler, pump
+        self._scheduler, self._masker, self._pump = scheduler, masker, pump
         self._error: Exception | None = None
         self._news: dict[Sequence, int] = {}  # and how many turns each has waited for the reader
         self._longest_wait = 0
@@ -55,6 +57,8 @@ class Generation:
             if self.call.is_paused:
                 self._scheduler.resume(self.call)
                 self._pump()
+            if self.call.work.kept_output is not None:
+                await self._check_completeness(news if self.is_streamed else self.call.sequences)
             yield news
             if is_last:
                 return
@@ -63,6 +67,14 @@ class Generation:
         async for _ in self.updates():
             pass
         return self.call.sequences
+
+    async def _check_completeness(self, sequences: Collection[Sequence]) -> None:
+        assert self._masker is not None
+        for sequence in sequences:
+            if sequence.finish is not None and sequence.is_incomplete is None:
+                sequence.is_incomplete = await self._masker.is_incomplete(sequence)
+                if self._error is not None:
+                    raise self._error
 
     def fail(self, error: Exception) -> None:
         """End what is left of the call, and have its reader raise `error`."""

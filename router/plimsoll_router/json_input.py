@@ -7,12 +7,13 @@ from typing import Any
 
 import orjson
 
-from plimsoll_router.errors import InvalidRequestError, MalformedBodyError
+from plimsoll_router.errors import EncodedBodyError, InvalidRequestError, MalformedBodyError
 
 # Two bytes of brackets become 88 of Python objects, so their number has a limit of its own.
 MAX_CONTAINERS = 32_768
 # Templates, schemas and error messages all walk a body by recursion.
 MAX_DEPTH = 100
+_GZIP_MAGIC = b"\x1f\x8b"
 _STRING_OR_OPENING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|([\[{])', re.DOTALL)
 
 
@@ -26,6 +27,8 @@ def parse_json(body: bytes) -> dict[str, Any]:
     try:
         data = orjson.loads(memoryview(body)[3 if body.startswith(codecs.BOM_UTF8) else 0 :])
     except orjson.JSONDecodeError as error:
+        if body.startswith(_GZIP_MAGIC):
+            raise EncodedBodyError("Content-Encoding", "gzip") from None
         raise MalformedBodyError(f"The body is not valid JSON: {error}") from None
     if not isinstance(data, dict):
         raise InvalidRequestError(None, "The body must be a JSON object")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.grammar.constraint import Constraint
@@ -20,6 +21,9 @@ class GenerationRequest:
     choices: int = 1
     add_special_tokens: bool = True
     truncate: int | None = None
+    # Whether truncation keeps the start of a prompt, and not its end.
+    keeps_start: bool = False
+    cache_salt: str | None = None
     max_new_tokens: int | None = None
     # Whether a max_new_tokens that would pass the context is lowered, and not refused.
     clamps_to_context: bool = False
@@ -39,18 +43,31 @@ class GenerationRequest:
     end_boost: float | None = None
     end_boost_start: int = 0
     constraint: Constraint | None = None
+    # Whether the reply says that a stop came before the constraint was met.
+    reports_incomplete: bool = False
 
     stop: Sequence[str] = ()
+    # Whether the stop string, or the end token unless it is hidden, stays in the text.
     include_stop: bool = False
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    shown_tokens: frozenset[int] = frozenset()
 
     logprobs: pb.Logprobs.ValueType = pb.LOGPROBS_NONE
     top_tokens: int = 0
     scores_prompt: bool = False
     # Whether the reply repeats each prompt's text.
     echoes: bool = False
+    # Whether the reply says where in its text each token starts.
+    has_offsets: bool = False
+
+
+class Echo(NamedTuple):
+    """A prompt's text in UTF-8, and its tokens' offsets if the reply has offsets."""
+
+    text: bytes
+    offsets: Sequence[int]
 
 
 @dataclass(frozen=True)
@@ -59,8 +76,8 @@ class AcceptedRequest:
 
     work: Work
     text: TextOptions
-    # UTF-8, if asked for; None for a prompt that came as token ids.
-    echoes: list[bytes | None]
+    # None unless asked for, and for a prompt that came as token ids.
+    echoes: list[Echo | None]
     characters: int
     # The most that the router will ever hold for it, the whole reply included.
     bytes: int

@@ -12,18 +12,24 @@ from plimsoll_proto.sizes import format_size
 from plimsoll_router.byte_budget import CALL_BYTES, SEQUENCE_BYTES
 from plimsoll_router.config import Caps
 from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.grammar.completeness import OutputCutter
 from plimsoll_router.grammar.masker import Masker
-from plimsoll_router.request import AcceptedRequest, GenerationRequest, PromptSource
+from plimsoll_router.request import AcceptedRequest, Echo, GenerationRequest, PromptSource
+from plimsoll_router.scheduling.blocks import cache_root
 from plimsoll_router.scheduling.sequence import Grammar, Prompt, StopCheck, Work
 from plimsoll_router.text.chat import Chat
 from plimsoll_router.text.decoder import TextOptions, TextStream
+from plimsoll_router.text.offsets import prompt_offsets
 from plimsoll_router.text.prompts import PromptEncoder
 from plimsoll_router.text.tokenizer import Tokenizer
 
 MAX_STOP_CHARACTERS = 256
+MAX_SALT_CHARACTERS = 1024
 # For logit_bias and for stop_token_ids.
 MAX_LISTED_TOKENS = 1024
 _STARTS_IN_FLIGHT = 512
+# For each sequence: a stop string finder, or a second decoder to count offsets.
+_TEXT_STATE_BYTES = 640
 _NO_TOKENS = frozenset[int]()
 
 
@@ -50,6 +56,7 @@ class Validator:
         self._prompts = prompts
         self._masker = masker
         self._end_tokens = end_tokens
+        self._closing_tokens = end_tokens & tokenizer.special_ids
 
     def accept(self, request: GenerationRequest) -> AcceptedRequest:
         self._check_options(request)
@@ -63,6 +70,7 @@ class Validator:
             include_stop=request.include_stop,
             min_tokens=request.min_new_tokens,
             skip_special_tokens=request.skip_special_tokens,
+            shown_tokens=request.shown_tokens,
             # A grammar is matched against the tokens' own bytes, leading space and all.
             is_continuation=request.constraint is not None
             or not any(
@@ -74,21 +82,26 @@ class Validator:
         def make_stop_check() -> StopCheck:
             return TextStream(self._tokenizer, text).hits_stop
 
+        cutter = None
+        if request.reports_incomplete and (request.stop or end_tokens - self._closing_tokens):
+            cutter = OutputCutter(self._tokenizer, text, self._closing_tokens)
         work = Work(
             prompts=prompts,
             choices=request.choices,
-            sampling=_sampling(request, end_tokens),
+            sampling=_sampling(request, self._end_tokens),
             seed=secrets.randbits(64) if request.seed is None else request.seed % 2**64,
             end_tokens=end_tokens,
             make_stop_check=make_stop_check if request.stop else None,
             scores_prompt=request.scores_prompt,
             grammar=self._grammar(request),
+            kept_output=cutter.kept if cutter else None,
+            cache_root=cache_root(request.cache_salt),
         )
         echoes = [
-            source.encode() if request.echoes and isinstance(source, str) else None
-            for source in request.prompts
+            self._echo(source, prompt, request)
+            for source, prompt in zip(request.prompts, prompts, strict=True)
         ]
-        size = _bytes_held(work, text, echoes)
+        size = _bytes_held(work, text, echoes, request.has_offsets)
         self.check_size(size)
         characters = sum(len(source) for source in request.prompts if isinstance(source, str))
         return AcceptedRequest(work, text, echoes, characters, size)
@@ -132,6 +145,10 @@ class Validator:
             self.check_ids(name, ids)
         for bias in request.logit_bias.values():
             _within("logit_bias", bias, -100, 100)
+        salt = request.cache_salt
+        if salt is not None and not 0 < len(salt) <= MAX_SALT_CHARACTERS:
+            problem = f"must have 1 to {MAX_SALT_CHARACTERS} characters. Given: {len(salt)}"
+            raise InvalidRequestError("cache_salt", problem)
         _at_most("stop", request.stop, caps.max_stop_sequences)
         for stop in request.stop:
             if not 0 < len(stop) <= MAX_STOP_CHARACTERS:
@@ -154,7 +171,9 @@ class Validator:
         return self._masker.register(constraint)
 
     def _prompt(self, source: PromptSource, request: GenerationRequest) -> Prompt:
-        tokens = self._prompts.encode(source, request.add_special_tokens, request.truncate)
+        tokens = self._prompts.encode(
+            source, request.add_special_tokens, request.truncate, request.keeps_start
+        )
         if not tokens:
             problem = "gives no tokens" if source else "cannot be empty"
             raise InvalidRequestError("prompts", problem)
@@ -171,6 +190,18 @@ class Validator:
         max_new_tokens = min(max_new_tokens, room)
         _within("min_new_tokens", request.min_new_tokens, 0, max_new_tokens)
         return Prompt(array("i", tokens), max_new_tokens)
+
+    def _echo(
+        self, source: PromptSource, prompt: Prompt, request: GenerationRequest
+    ) -> Echo | None:
+        if not (request.echoes and isinstance(source, str)):
+            return None
+        if not request.has_offsets:
+            return Echo(source.encode(), ())
+        offsets = prompt_offsets(
+            self._tokenizer, source, prompt.tokens, request.add_special_tokens, request.keeps_start
+        )
+        return Echo(source.encode(), offsets)
 
     def check_ids(self, name: str, ids: Collection[int]) -> None:
         for token in (min(ids), max(ids)) if ids else ():
@@ -197,7 +228,11 @@ def _at_most(name: str, items: Collection[object], limit: int) -> None:
         raise InvalidRequestError(name, f"takes at most {limit} entries. Given: {len(items)}")
 
 
-def _sampling(request: GenerationRequest, end_tokens: frozenset[int]) -> pb.Sampling:
+def _sampling(request: GenerationRequest, model_end_tokens: frozenset[int]) -> pb.Sampling:
+    end_tokens = []
+    if request.min_new_tokens or request.end_boost:
+        # As in vLLM, min_tokens keeps the model's end tokens out even under ignore_eos.
+        end_tokens = sorted(model_end_tokens.union(request.stop_token_ids))
     return pb.Sampling(
         repetition_penalty=request.repetition_penalty,
         share_penalty=request.share_penalty,
@@ -206,7 +241,7 @@ def _sampling(request: GenerationRequest, end_tokens: frozenset[int]) -> pb.Samp
         biased_tokens=request.logit_bias.keys(),
         biases=request.logit_bias.values(),
         min_tokens=request.min_new_tokens,
-        end_tokens=sorted(end_tokens) if request.min_new_tokens or request.end_boost else (),
+        end_tokens=end_tokens,
         end_boost=request.end_boost or 0,
         end_boost_start=request.end_boost_start,
         is_masked=request.constraint is not None,
@@ -220,7 +255,7 @@ def _sampling(request: GenerationRequest, end_tokens: frozenset[int]) -> pb.Samp
     )
 
 
-def _bytes_held(work: Work, text: TextOptions, echoes: list[bytes | None]) -> int:
+def _bytes_held(work: Work, text: TextOptions, echoes: list[Echo | None], has_offsets: bool) -> int:
     """Replies are kept as arrays of 4-byte numbers, and become text only as they are sent."""
     score = 8 + 8 * work.sampling.top_tokens
     tables = 1  # a sequence's list of blocks and their digests
@@ -231,14 +266,17 @@ def _bytes_held(work: Work, text: TextOptions, echoes: list[bytes | None]) -> in
         for tokens, max_new_tokens in work.prompts
     )
     longest_stop = 4 * max(map(len, text.stop), default=0)
+    # The scheduler and the reader each hold back some text, and the hidden tokens within it.
+    finders = 2 * (_TEXT_STATE_BYTES + 4 * longest_stop) if text.stop else 0
     return (
         CALL_BYTES
         + arrays * 9 // 8  # they grow in steps
-        + work.sequence_count * (SEQUENCE_BYTES + 2 * longest_stop)
+        + work.sequence_count * (SEQUENCE_BYTES + finders + has_offsets * _TEXT_STATE_BYTES)
         + len(text.stop) * longest_stop
         + 128 * len(work.end_tokens)
         # Each sequence's options are copied into a plan, and that into gRPC's buffers.
         + 4 * work.sampling.ByteSize() * min(work.sequence_count, _STARTS_IN_FLIGHT)
         + (sys.getsizeof(work.grammar.source) if work.grammar else 0)
-        + sum(len(echo) for echo in echoes if echo)
+        + len(work.cache_root)
+        + sum(sys.getsizeof(part) for echo in echoes if echo for part in (echo, *echo))
     )

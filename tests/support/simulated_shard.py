@@ -2,6 +2,7 @@
 
 The model is a running hash. Where a real shard would store a token's key and value, this one
 stores the hash of all tokens up to it, so a block with any other past in it cannot go unnoticed.
+The hash starts from the request's cache salt, so neither can a block of another salt.
 """
 
 from collections import deque
@@ -45,7 +46,8 @@ class Truth:
         prompt, limit = work.prompts[index // work.choices]
         seed = work.seed + index % work.choices
         self.is_masked = work.grammar is not None
-        self.hashes = list(accumulate(prompt, extend_hash, initial=0))[1:]
+        self.start = int.from_bytes(work.cache_root[:4]) << 10
+        self.hashes = list(accumulate(prompt, extend_hash, initial=self.start))[1:]
         self.prompt_logprobs = list(map(logprob, self.hashes, prompt[1:]))
         self.output, self.logprobs, self.finish = [], [], None
         # It runs on past its end, as a step in flight may.
@@ -109,7 +111,8 @@ class FakeShard:
                 block, offset = self._place(slot, position)
                 assert (block, offset) not in written
                 written.add((block, offset))
-                rows.append(extend_hash(self._read(slot, position - 1) if position else 0, token))
+                past = self._read(slot, position - 1) if position else self._truths[slot].start
+                rows.append(extend_hash(past, token))
                 self._pool[block][offset] = rows[-1]
         assert next(tokens, None) is None
         counts = plan.drafts or [0] * len(plan.sampling_spans)

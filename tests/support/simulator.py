@@ -5,6 +5,7 @@ from array import array
 from collections import Counter, deque
 
 from plimsoll_proto import shard_pb2 as pb
+from plimsoll_router.scheduling.blocks import cache_root
 from plimsoll_router.scheduling.scheduler import Scheduler
 from plimsoll_router.scheduling.sequence import Call, Finish, Grammar, Prompt, Work
 from tests.support.simulated_shard import (
@@ -49,6 +50,7 @@ class Simulation:
         self.is_calm = pick.random() < 0.2
         if not self.is_calm and pick.random() < 0.6:
             self._mislead_admission()
+        self.salts = pick.choice([[None], [None], ["a"], [None, "a", "b"]])
         self.stems = [self._tokens(pool_tokens) for _ in range(2)]
         self.calls, self.truths, self.in_flight = [], {}, deque()
         self.endings, self.cancelled, self.seen = Counter(), set(), Counter()
@@ -129,6 +131,7 @@ class Simulation:
             make_stop_check=make_stop_check if may_stop and pick.random() < 0.5 else None,
             scores_prompt=is_scored and pick.random() < 0.6,
             grammar=Grammar(0, "", "", "") if pick.random() < 0.1 else None,
+            cache_root=cache_root(pick.choice(self.salts)),
         )
 
     def _misbehave(self, call):
@@ -213,6 +216,7 @@ class Simulation:
                 self._check_sequence(sequence, self._truth(sequence))
 
     def _check_sequence(self, sequence, truth):
+        self.seen["salted_cache_hits"] += bool(sequence.cached_tokens and truth.start)
         count, width = len(sequence.output), sequence.call.work.sampling.top_tokens
         assert list(sequence.output) == truth.output[:count]
         if sequence.scores is not None:

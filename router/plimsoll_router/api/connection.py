@@ -17,13 +17,17 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from plimsoll_proto.sizes import KIB
 from plimsoll_router.api.spare import SpareConnections
 from plimsoll_router.byte_budget import CALL_BYTES, CONNECTION_BYTES, WRITE_BYTES, Charge
-from plimsoll_router.errors import BodyTooLargeError, CallError, OverloadedError
+from plimsoll_router.errors import BodyTooLargeError, CallError, EncodedBodyError, OverloadedError
 from plimsoll_router.service import Service
 
 MAX_HEAD_BYTES = 32 * KIB
 _HEADER_OVERHEAD = 160
 _PIECE_OVERHEAD = 80
 _SLICE_BYTES = 2 * KIB
+_PLAIN_ENCODINGS = {
+    b"content-encoding": (b"identity",),
+    b"transfer-encoding": (b"identity", b"chunked"),
+}
 # Keys of a request's scope.
 UPLOAD, WIRE = "plimsoll.upload", "plimsoll.wire"
 
@@ -43,6 +47,11 @@ class Upload:
     def expect(self, size: int) -> None:
         if size > self._limit:
             self._refuse(BodyTooLargeError(self._limit))
+
+    def expect_encodings(self, header: bytes, value: bytes) -> None:
+        for encoding in map(bytes.strip, value.lower().split(b",")):
+            if encoding and encoding not in _PLAIN_ENCODINGS[header]:
+                self._refuse(EncodedBodyError(header.decode().title(), encoding.decode("latin-1")))
 
     def add(self, data: bytes) -> None:
         self.size += len(data)
@@ -190,8 +199,11 @@ class BoundedHttpProtocol(HttpToolsProtocol):
     def on_header(self, name: bytes, value: bytes) -> None:
         self._add_to_head(len(name) + len(value) + _HEADER_OVERHEAD)
         super().on_header(name, value)
-        if name.lower() == b"content-length" and value.strip().isdigit():
+        name = name.lower()
+        if name == b"content-length" and value.strip().isdigit():
             self._upload.expect(int(value))
+        elif name in _PLAIN_ENCODINGS:
+            self._upload.expect_encodings(name, value)
 
     def on_headers_complete(self) -> None:
         self._has_progressed = True

@@ -17,6 +17,8 @@ from plimsoll_router.model import Model
 from plimsoll_router.service import Service
 from plimsoll_router.telemetry.record import TEXT_COMPLETION, CallRecord
 
+_ERROR_HEADERS = {415: {"accept-encoding": "identity"}, 429: {"retry-after": "1"}}
+
 
 @dataclass(frozen=True)
 class Dialect:
@@ -75,7 +77,7 @@ class _Exchange:
         if client.has_started:
             await client.end_stream([body])
         else:
-            await client.write_json(status, {"retry-after": "1"} if status == 429 else {}, body)
+            await client.write_json(status, _ERROR_HEADERS.get(status, {}), body)
 
     async def _prepare(self, upload: Upload, receive: Receive) -> Answer:
         upload.is_claimed = True

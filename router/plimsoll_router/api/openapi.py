@@ -23,6 +23,7 @@ DOCUMENTATION_PAGE = f"""<!DOCTYPE html>
 _ERRORS = {
     400: "The body is not JSON, or in OpenAI's and vLLM's shapes, is not valid",
     413: "The body is over the limit",
+    415: "The body is compressed",
     422: "In TGI's shapes, the request is not valid",
     424: "Generation failed",
     429: "The server is full. Try again",

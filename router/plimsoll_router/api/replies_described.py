@@ -99,7 +99,7 @@ class Usage(BaseModel):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
-    prompt_tokens_details: dict[Literal["cached_tokens"], int]
+    prompt_tokens_details: dict[Literal["cached_tokens"], int] | None = None
 
 
 class Envelope(BaseModel):
@@ -114,6 +114,7 @@ class Envelope(BaseModel):
 class Choice(BaseModel):
     index: int
     finish_reason: Literal["stop", "length", "tool_calls"] | None
+    token_ids: list[int] | None = None
 
 
 class CompletionLogprobs(BaseModel):
@@ -126,6 +127,7 @@ class CompletionLogprobs(BaseModel):
 class CompletionChoice(Choice):
     text: str
     logprobs: CompletionLogprobs | None
+    prompt_token_ids: list[int] | None = None
 
 
 class Completion(Envelope):
@@ -164,6 +166,7 @@ class ChatChoice(Choice):
 
 class ChatCompletion(Envelope):
     choices: list[ChatChoice]
+    prompt_token_ids: list[int] | None = None
 
 
 class ChatDelta(Choice):
@@ -173,6 +176,7 @@ class ChatDelta(Choice):
 
 class ChatChunk(Envelope):
     choices: list[ChatDelta]
+    prompt_token_ids: list[int] | None = None
 
 
 class ServedModel(BaseModel):

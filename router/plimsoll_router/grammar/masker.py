@@ -15,7 +15,7 @@ from plimsoll_proto.logs import LogConfig
 from plimsoll_proto.sizes import format_size
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.grammar.constraint import Constraint
-from plimsoll_router.grammar.messages import Answer, Question, Refusal, WorkerConfig
+from plimsoll_router.grammar.messages import COMPLETE, Answer, Question, Refusal, WorkerConfig
 from plimsoll_router.scheduling.sequence import Grammar, Sequence
 
 log = logging.getLogger(__name__)
@@ -75,6 +75,20 @@ class Masker:
         ]
         answers = await asyncio.wrap_future(self._thread.submit(self._answer, asked))
         return [_brief(answer) if isinstance(answer, Refusal) else answer for answer in answers]
+
+    async def is_incomplete(self, sequence: Sequence) -> bool:
+        """Whether a stop ended this sequence before its text matched its grammar."""
+        return await asyncio.wrap_future(self._thread.submit(self._is_incomplete, sequence))
+
+    def _is_incomplete(self, sequence: Sequence) -> bool:
+        grammar, kept_output = sequence.call.work.grammar, sequence.call.work.kept_output
+        if grammar is None or kept_output is None or (kept := kept_output(sequence)) is None:
+            return False
+        question = Question(grammar.id, None, kept.tokens, ending=kept.text)
+        (answer,) = self._ask([question])
+        if answer is None:
+            (answer,) = self._ask([question._replace(grammar=(grammar.syntax, grammar.source))])
+        return answer != COMPLETE  # an output that could not be checked is not called complete
 
     def _answer(self, asked: list[_Asked]) -> list[bytes | Refusal]:
         answers = self._ask([Question(grammar.id, index, ids) for grammar, index, ids in asked])

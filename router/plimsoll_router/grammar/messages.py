@@ -23,11 +23,16 @@ class Question(NamedTuple):
     tokens: "array[int]"
     # (syntax, source). Sent only when the worker has answered None, which means it lacks it.
     grammar: tuple[str, str] | None = None
+    # Asks instead whether the tokens, followed by this text, are a complete match.
+    ending: str | None = None
 
 
 class Refusal(NamedTuple):
     reason: str
 
+
+# The answers to a question with an `ending`.
+COMPLETE, INCOMPLETE = b"complete", b"incomplete"
 
 # A mask has one bit for each token, the lowest bit first.
 Answer = bytes | Refusal | None

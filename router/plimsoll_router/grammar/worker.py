@@ -15,7 +15,14 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from plimsoll_proto.control import run_child
 from plimsoll_proto.host import process_memory, trim_heap
-from plimsoll_router.grammar.messages import Answer, Question, Refusal, WorkerConfig
+from plimsoll_router.grammar.messages import (
+    COMPLETE,
+    INCOMPLETE,
+    Answer,
+    Question,
+    Refusal,
+    WorkerConfig,
+)
 
 _MAX_MATCHERS = 4096
 # Each message wakes the router, which costs more than a mask. Slow answers are not held back.
@@ -43,6 +50,12 @@ class Matchers:
                 return Refusal(str(error))
             compiled = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
             self._matchers[original] = compiled, 0
+        if question.ending is not None and original in self._matchers:
+            # The sequence's own matcher has gone past the stop string, so this one starts over.
+            matcher = self._matchers[original][0].deep_copy()
+            ending = self._tokenizer.greedy_tokenize(question.ending)
+            matcher.consume_tokens([*question.tokens, *ending])
+            return COMPLETE if not matcher.is_error() and matcher.is_accepting() else INCOMPLETE
         if key not in self._matchers:
             if original not in self._matchers:
                 return None

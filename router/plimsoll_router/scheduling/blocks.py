@@ -17,6 +17,13 @@ from plimsoll_router.scheduling.sequence import Sequence
 _DIGEST_BYTES = 16
 
 
+def cache_root(salt: str | None) -> bytes:
+    """Hashed apart from tokens, or a salt could pose as the first block of another's prompt."""
+    if salt is None:
+        return b""
+    return blake2b(salt.encode(), digest_size=_DIGEST_BYTES, person=b"cache_salt").digest()
+
+
 class Blocks:
     def __init__(self, capacity: pb.Capacity, caches_prefixes: bool) -> None:
         self.block_tokens = capacity.block_tokens
@@ -114,12 +121,14 @@ class Blocks:
         sequence.blocks.append(block)
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
-        """Names all tokens up to a block's end. Cryptographic, as a collision would leak text."""
+        """Names the salt and all tokens up to a block's end.
+
+        It is cryptographic, because a collision would leak text.
+        """
         digests = sequence.digests
         while (count := len(digests) // _DIGEST_BYTES) <= index:
             start = count * self.block_tokens
             tokens = sequence.tokens(start, start + self.block_tokens).tobytes()
-            digests += blake2b(
-                digests[-_DIGEST_BYTES:] + tokens, digest_size=_DIGEST_BYTES
-            ).digest()
+            parent = digests[-_DIGEST_BYTES:] or sequence.call.work.cache_root
+            digests += blake2b(parent + tokens, digest_size=_DIGEST_BYTES).digest()
         return bytes(digests[index * _DIGEST_BYTES : (index + 1) * _DIGEST_BYTES])

@@ -35,6 +35,13 @@ class Grammar(NamedTuple):
     source: str
 
 
+class KeptOutput(NamedTuple):
+    """What the client gets of an output that a stop ended: whole tokens, then part of the next."""
+
+    tokens: array[int]
+    text: str
+
+
 @dataclass(frozen=True)
 class Work:
     """What a call asks for, fully checked: nothing in it can trouble a shard."""
@@ -47,6 +54,10 @@ class Work:
     make_stop_check: Callable[[], StopCheck] | None = None
     scores_prompt: bool = False
     grammar: Grammar | None = None
+    # Set if the reply has to say whether a stop came before the grammar was complete.
+    kept_output: Callable[[Sequence], KeptOutput | None] | None = None
+    # The start of every prefix cache key. Only requests with the same one share blocks.
+    cache_root: bytes = b""
 
     @property
     def sequence_count(self) -> int:
@@ -95,6 +106,8 @@ class Sequence:
         self.prompt_scores = ScoreLog() if work.scores_prompt else None
         self.cached_tokens = 0
         self.finish: Finish | None = None
+        # Whether a stop left its grammar incomplete. None until that has been checked.
+        self.is_incomplete: bool | None = None if work.kept_output else False
 
         self.computed = 0
         self.most_computed = 0

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from plimsoll_router.text.stops import REPLACEMENT, StopFinder
 from plimsoll_router.text.tokenizer import Tokenizer
 
-_REPLACEMENT = "\ufffd"
 # Enough tokens to hold the start of any unfinished character.
 _CONTEXT = 4
 # Looking into a run of byte tokens costs its length each time, so only short ones are searched.
@@ -20,6 +20,8 @@ class TextOptions:
     # Stop strings are not looked for in this many first tokens.
     min_tokens: int = 0
     skip_special_tokens: bool = True
+    # Special tokens that are shown even so, such as the tags around a tool call.
+    shown_tokens: frozenset[int] = frozenset()
     # Whether the text carries on from a prompt, and so keeps a leading space.
     is_continuation: bool = True
 
@@ -27,12 +29,11 @@ class TextOptions:
 class _Decoder:
     """Decodes a short window of recent tokens, and gives out the text that can no longer change."""
 
-    __slots__ = ("_given", "_is_settled", "_skipped", "_tokenizer", "_window", "run")
+    __slots__ = ("_given", "_is_settled", "_tokenizer", "_window", "run")
 
     def __init__(self, tokenizer: Tokenizer, options: TextOptions) -> None:
         self.run = bytearray()  # of the byte tokens at the end
         self._tokenizer = tokenizer
-        self._skipped = tokenizer.special_ids if options.skip_special_tokens else frozenset()
         self._window: list[int] = []
         self._given = 0
         # With nothing held back, most tokens need no window: their text can be looked up.
@@ -42,8 +43,6 @@ class _Decoder:
 
     def push(self, token: int) -> str:
         tokenizer = self._tokenizer
-        if token in self._skipped:
-            return ""
         if token in tokenizer.byte_values:
             # One bad byte turns its whole run into replacement characters, so the run has to end.
             self.run.append(tokenizer.byte_values[token])
@@ -51,7 +50,7 @@ class _Decoder:
                 self._window.append(token)
             self._is_settled = False
             return ""
-        if self._is_settled and _REPLACEMENT not in (text := tokenizer.token_text(token)):
+        if self._is_settled and REPLACEMENT not in (text := tokenizer.token_text(token)):
             return text
         if not tokenizer.knows(token):
             return ""
@@ -59,7 +58,7 @@ class _Decoder:
         self.run.clear()
         self._window.append(token)
         text = tokenizer.decode(self._window)
-        unsettled = text.endswith(_REPLACEMENT)
+        unsettled = text.endswith(REPLACEMENT)
         settled = text[self._given : len(text) - unsettled]
         if text and not unsettled and tokenizer.is_context_free:
             self._settle()
@@ -96,7 +95,7 @@ class _Decoder:
             text = self.run.decode()
             first, others = len(text[0].encode()), text[1:]
         except UnicodeDecodeError:
-            first, others = 0, _REPLACEMENT * len(self.run)
+            first, others = 0, REPLACEMENT * len(self.run)
         self.run.clear()
         del self._window[first - _SHORT_RUN :]
         start = self.rest()
@@ -107,31 +106,48 @@ class _Decoder:
 class TextStream:
     """One sequence's text, cut at the first stop string to be completed."""
 
-    __slots__ = ("_decoder", "_options", "_stops", "_tail", "_tokens", "stop_found")
+    __slots__ = ("_decoder", "_finder", "_options", "_skipped", "_tokenizer", "_tokens")
 
     def __init__(self, tokenizer: Tokenizer, options: TextOptions) -> None:
-        self.stop_found: str | None = None
-        self._stops = options.stop
-        self._options = options
+        self._tokenizer, self._options = tokenizer, options
         self._decoder = _Decoder(tokenizer, options)
+        self._finder = StopFinder(options.stop, options.include_stop) if options.stop else None
+        self._skipped = tokenizer.special_ids if options.skip_special_tokens else frozenset()
         self._tokens = 0
-        self._tail = ""  # the end of the text, as far as it could be the start of a stop string
+
+    @property
+    def stop_found(self) -> str | None:
+        return self._finder.found if self._finder else None
+
+    def hides(self, token: int) -> bool:
+        return token in self._skipped and token not in self._options.shown_tokens
 
     def push(self, token: int) -> str:
         """The text that this token makes final."""
-        decoder = self._decoder
-        text = decoder.push(token)
-        self._tokens += 1
-        if not self._stops:
+        decoder, finder = self._decoder, self._finder
+        is_hidden = token in self._skipped and self.hides(token)  # most tokens save the call
+        text = "" if is_hidden else decoder.push(token)
+        if finder is None:
             return text
-        # A sentencepiece newline is a byte token, and should stop a reply without delay.
-        if 0 < len(decoder.run) <= _SHORT_RUN and self._find(self._tail + decoder.rest()):
-            text = decoder.rest()
-        return self._filter(text)
+        self._tokens += 1
+        pending = ""
+        if is_hidden:
+            spelling = self._tokenizer.token_text(token)
+            if len(decoder.run) <= _SHORT_RUN:
+                pending = decoder.rest()
+            elif any(spelling in stop for stop in self._options.stop):
+                text = decoder.rest()  # a long run cannot be read without ending it
+            else:
+                return ""
+            finder.add_hidden(spelling, len(text + pending))
+        elif 0 < len(decoder.run) <= _SHORT_RUN:
+            # A sentencepiece newline is a byte token, and should stop a reply without delay.
+            pending = decoder.rest()
+        return finder.feed(text, pending, self._tokens > self._options.min_tokens)
 
     def push_all(self, tokens: Sequence[int]) -> list[str]:
         """What `push` gives for each."""
-        texts = None if self._stops else self._decoder.look_up(tokens)
+        texts = None if self._finder else self._decoder.look_up(tokens)
         return texts or list(map(self.push, tokens))
 
     def hits_stop(self, token: int) -> bool:
@@ -140,32 +156,15 @@ class TextStream:
 
     def finish(self) -> str:
         """The text that was being held back."""
-        if self.stop_found is not None:
+        finder = self._finder
+        if finder is None:
+            return self._decoder.rest()
+        if finder.found is not None:
             return ""
-        text = self._filter(self._decoder.rest())
-        return text if self._options.include_stop else text + self._tail
-
-    def _filter(self, fresh: str) -> str:
-        text = self._tail + fresh
-        if found := self._find(text):
-            end, start, self.stop_found = found
-            kept = text[len(self._tail) : end] if self._options.include_stop else text[:start]
-            self._tail = ""
-            return kept
-        start = min((start_of_part(text, stop) for stop in self._stops), default=len(text))
-        self._tail = text[start:]
-        return fresh if self._options.include_stop else text[:start]
-
-    def _find(self, text: str) -> tuple[int, int, str] | None:
-        if self._tokens <= self._options.min_tokens:
-            return None
-        places = ((text.find(stop), stop) for stop in self._stops)
-        return min(((at + len(stop), at, stop) for at, stop in places if at >= 0), default=None)
+        may_stop = self._tokens > self._options.min_tokens
+        return finder.feed(self._decoder.rest(), "", may_stop) + finder.held_back()
 
 
-def start_of_part(text: str, stop: str) -> int:
-    """Where the longest end of `text` begins that is an unfinished `stop`."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at
+def continues_character(raw: bytes) -> bool:
+    """Whether these bytes start in the middle of a UTF-8 character."""
+    return b"\x80" <= raw < b"\xc0"

@@ -1,6 +1,7 @@
 """Each refusal names the field and the limit, and nothing of the request reaches a shard."""
 
 import codecs
+import gzip
 import json
 import socket
 
@@ -130,6 +131,19 @@ def test_bodies(untouched, content, status, complaint):
     assert complaint in response.json()["error"]
 
 
+@pytest.mark.parametrize("path", ["/generate", "/tokenize", "/v1/completions", "/detokenize"])
+@pytest.mark.parametrize("encoding", ["gzip", "GZip", "identity, br", None])
+def test_a_compressed_body_is_an_unsupported_media_type(untouched, path, encoding):
+    headers = {"Content-Encoding": encoding} if encoding else {}
+    response = untouched.http.post(path, content=gzip.compress(b"{}"), headers=headers)
+    assert (response.status_code, response.headers["accept-encoding"]) == (415, "identity")
+    error = response.json()["error"]
+    if path in ("/v1/completions", "/detokenize"):
+        assert (error["code"], error["type"]) == (415, "invalid_request_error")
+        error = error["message"]
+    assert f"Content-Encoding '{'br' if encoding == 'identity, br' else 'gzip'}' is not" in error
+
+
 def test_a_call_that_could_outgrow_the_routers_memory_is_told_the_limit(untouched):
     body = {"prompt": ["x"] * 512, "n": 16, "max_tokens": 2000, "logprobs": 20}
     response = untouched.http.post("/v1/completions", json=body)
@@ -154,10 +168,15 @@ def exchange(server, data):
             + b"y" * 40_000,
             b"431",
         ),
+        (
+            b"POST /generate HTTP/1.1\r\nconnection: close\r\n"
+            b"transfer-encoding: deflate, chunked\r\n\r\n1\r\nx\r\n0\r\n\r\n",
+            b"415",
+        ),
         (b"GET /nowhere HTTP/1.0\r\n\r\n", b"404"),
         (b"GET /generate HTTP/1.0\r\n\r\n", b"405"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_what_is_not_a_request_for_text(untouched, data, status):
     head, _, body = exchange(untouched, data).partition(b"\r\n\r\n")
@@ -185,6 +204,7 @@ def test_requests_as_people_really_send_them(tiny_server):
         (json.dumps(body, indent=2).replace("\n", "\r\n"), {"content-type": "text/plain"}),
         (json.dumps(body | unset | {"user": "me", "max_tokens": 5.0}), {}),
         (json.dumps(body | {"note": "{[" * 40_000}), {"expect": "100-continue"}),
+        (json.dumps(body), {"content-encoding": "Identity"}),
         (json.dumps(body), {"connection": "Upgrade, HTTP2-Settings", "upgrade": "h2c"}),
     ):
         response = tiny_server.http.post("/v1/completions", content=content, headers=headers)

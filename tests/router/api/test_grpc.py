@@ -64,16 +64,18 @@ def test_a_batch_gives_transformers_tokens_in_order(stub, tiny_oracle):
     ).responses
     for text, response in zip(texts, responses, strict=True):
         prompt = tokenizer.encode(text)
-        ids, _ = tiny_oracle.generate(prompt, 9)
-        pieces = [piece or "" for piece in tokenizer.convert_ids_to_tokens(ids)]
+        ids, distributions = tiny_oracle.generate(prompt, 9)
+        pieces = tokenizer.convert_ids_to_tokens(ids)
         assert [token.text for token in response.tokens] == pieces
         tiny_oracle.check_greedy(prompt, ids, [token.logprob for token in response.tokens])
         assert response.text == text + tokenizer.decode(ids, skip_special_tokens=True)
         assert (response.input_token_count, response.generated_token_count) == (len(prompt), 9)
         assert (response.stop_reason, response.seed) == (fmaas.MAX_TOKENS, 0)
-        assert {
-            (t.rank, len(t.top_tokens), t.top_tokens[0].text == t.text) for t in response.tokens
-        } == {(1, 2, True)}
+        for token, info, row in zip(ids, response.tokens, distributions, strict=True):
+            assert info.rank == 1 + int((row > row[token]).sum())
+            top = row.topk(2).indices.tolist()
+            names = [tokenizer.convert_ids_to_tokens(id_) or f"token_id:{id_}" for id_ in top]
+            assert [each.text for each in info.top_tokens] == names
         scores = [token.logprob for token in response.input_tokens[1:]]
         assert scores == pytest.approx(tiny_oracle.logprobs_of(prompt), abs=TOLERANCE)
     assert list(stub.Generate(batch()).responses) == []

@@ -14,7 +14,7 @@ def test_details_hold_transformers_tokens_and_logprobs(tiny_server, tiny_oracle)
     reply = generate(tiny_server, decoder_input_details=True, top_n_tokens=3)
     details, prompt = reply["details"], tiny_oracle.tokenizer.encode(PROMPT)
     ids, logprobs = ([token[key] for token in details["tokens"]] for key in ("id", "logprob"))
-    tiny_oracle.check_greedy(prompt, ids, logprobs)
+    tiny_oracle.check_greedy(prompt, ids, logprobs, is_processed=True)
     assert reply["generated_text"] == tiny_oracle.tokenizer.decode(ids, skip_special_tokens=True)
     summary = details["finish_reason"], details["generated_tokens"], details["seed"]
     assert summary == ("length", 12, None)
@@ -81,13 +81,14 @@ def test_best_of_puts_the_likeliest_first(tiny_server):
     assert means[0] == max(means)
 
 
-def test_truncate_keeps_the_end_and_the_full_text_keeps_it_all(tiny_server, tiny_oracle):
+def test_truncate_keeps_bos_and_the_end_and_the_full_text_keeps_it_all(tiny_server, tiny_oracle):
     inputs = "water é " * 3000 + PROMPT
     reply = generate(
         tiny_server, inputs, truncate=5, decoder_input_details=True, return_full_text=True
     )
     kept = [token["id"] for token in reply["details"]["prefill"]]
-    assert kept == tiny_oracle.tokenizer.encode(inputs)[-5:]
+    bos, *ids = tiny_oracle.tokenizer.encode(inputs)
+    assert kept == [bos, *ids[-4:]]
     assert reply["generated_text"].startswith(inputs)
 
 

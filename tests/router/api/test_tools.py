@@ -63,7 +63,7 @@ def tagging_server(tmp_path_factory):
     """The opening tag is one token, as in Qwen's models, and the closing one is plain text."""
     folder, tokenizer = save_tiny_llama(tmp_path_factory.mktemp("tags")), byte_level_tokenizer()
     tokenizer.add_tokens(["<tool_call>", "<think>"])
-    save_tokenizer(folder, tokenizer, CHAT_TEMPLATE + "{# <tool_call> #}")
+    save_tokenizer(folder, tokenizer, CHAT_TEMPLATE + "{# <tool_call> <think> #}")
     with Server(folder, max_batch_total_tokens=16_384) as server:
         server.opening_tag = tokenizer.token_to_id("<tool_call>")
         yield server
@@ -121,6 +121,35 @@ def test_a_call_that_is_cut_off_is_left_out(tiny_server, count):
     for choice in choices(tiny_server, tool_choice="load", max_tokens=count):
         assert choice["finish_reason"] == "length"
         assert choice["message"] == {"role": "assistant", "content": None}
+
+
+@pytest.mark.parametrize("server_name", ["tiny_server", "tagging_server"])
+def test_a_stop_token_before_the_end_of_a_call_gives_length(request, server_name):
+    server, options = request.getfixturevalue(server_name), {"tool_choice": "load", "n": 1}
+    (whole,) = choices(server, **options, return_token_ids=True)
+    for token in whole["token_ids"][0], whole["token_ids"][9]:
+        (choice,) = choices(server, **options, stop_token_ids=[token])
+        assert (choice["finish_reason"], "tool_calls" in choice["message"]) == ("length", False)
+
+
+def test_tools_do_not_make_special_tokens_visible(tagging_server):
+    options = {"logit_bias": {END_TOKEN: 100}, "include_stop_str_in_output": True, "n": 1}
+    (choice,) = choices(tagging_server, **options)
+    assert (choice["message"]["content"], choice["finish_reason"]) == ("", "stop")
+
+
+def test_reasoning_cannot_be_left_out_where_the_template_has_it(tagging_server):
+    body = {"messages": USER, "include_reasoning": False}
+    error = tagging_server.http.post("/v1/chat/completions", json=body).json()["error"]
+    assert error["param"] == "include_reasoning"
+
+
+def test_a_second_call_is_unfinished_from_its_opening_tag_on():
+    parser = CallParser(Framing(is_tagged=True))
+    list(parser.feed('<tool_call>{"name": "a", "arguments": {}}</tool_call>', is_last=False))
+    assert (parser.completed, parser.is_in_call) == (1, False)
+    list(parser.feed('<tool_call>{"na', is_last=True))
+    assert (parser.completed, parser.is_in_call) == (1, True)
 
 
 def test_auto_lets_the_model_speak_and_none_hides_the_tools(tiny_server):

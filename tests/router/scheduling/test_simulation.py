@@ -10,6 +10,7 @@ HARD_CASES = (
     "swap_ins",
     "parked_for_room",
     "cached_tokens",
+    "salted_cache_hits",
     "recomputed_tokens",
     "accepted_tokens",
     "drafts_rejected",
@@ -32,6 +33,10 @@ def _digest_without_parent(self, sequence, index):
     return sequence.tokens(start, start + self.block_tokens).tobytes()
 
 
+def _digest_without_salt(self, sequence, index):
+    return sequence.tokens(0, (index + 1) * self.block_tokens).tobytes()
+
+
 def _release_all_but_one(self, blocks, release=Ledger.release):
     release(self, blocks[:-1])
 
@@ -50,6 +55,7 @@ def _cache_a_token_that_was_not_computed(self, sequence, release=Blocks.release_
     ("owner", "name", "fault"),
     [
         (Blocks, "_digest", _digest_without_parent),
+        (Blocks, "_digest", _digest_without_salt),
         (Ledger, "release", _release_all_but_one),
         (Blocks, "swap_out", _swap_out_without_copying),
         (Blocks, "trim", lambda *_: None),

@@ -1,5 +1,8 @@
+import re
+from functools import cache
 from unittest import mock
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -97,6 +100,85 @@ def test_stops_are_not_looked_for_before_min_tokens(pair):
     tokens = plain.encode("a mark, a line, a ship", add_special_tokens=False).ids
     pieces = stream(tokenizer, tokens, stop=(",",), min_tokens=len(first), is_continuation=False)
     assert "".join(pieces) == "a mark, a line"
+
+
+@pytest.mark.parametrize("stops", [("\n",), ("\n", "\nmark~"), ("<s>", "\n<s>mark~")])
+def test_a_stop_that_ended_before_min_tokens_is_not_found_afterwards(pair, stops):
+    tokenizer, plain = pair
+    first, rest = exact_tokens(pair, "a\n<s>"), exact_tokens(pair, "mark")
+    pieces = stream(tokenizer, first + rest, stop=stops, min_tokens=len(first))
+    assert "".join(pieces) == "a\nmark"
+    assert plain.decode(first) == "a\n"
+
+
+@cache
+def tokens_by_bytes(tokenizer):
+    return {tokenizer.token_bytes(token): token for token in range(len(tokenizer.plain_texts))}
+
+
+def exact_tokens(pair, text):
+    """One token for each special token or byte, with no space put in front."""
+    parts = re.findall(rb"<s>|</s>|.", text.encode(), re.DOTALL)
+    return [tokens_by_bytes(pair[0])[part] for part in parts]
+
+
+@pytest.mark.parametrize(
+    ("written", "stop", "read", "kept"),
+    [
+        ("a<s>b", "<s>", "a<s>", "a"),
+        ("ab\n<s>cd", "b\n<s>c", "ab\n<s>c", "a"),
+        ("a<s></s><s>b", "</s><s>", "a<s></s><s>", "a"),
+        ("xa<s>bc", "ab", "xa<s>b", "x"),
+        ("船" * 30 + "<s>b", "船<s>", "船" * 30 + "<s>", "船" * 29),
+        ("a<s>b", "s", "a<s>b", "ab"),
+        ("a<s>b", "a<", "a<s>b", "ab"),
+        ("a<s>b", ">b", "a<s>b", "ab"),
+        ("a</s><s>b", "a<s>", "a</s><s>b", "ab"),
+    ],
+)
+def test_a_stop_may_spell_a_hidden_token_but_not_part_of_one(pair, written, stop, read, kept):
+    pieces = stream(pair[0], exact_tokens(pair, written), stop=(stop,))
+    assert (len(pieces) - 1, "".join(pieces)) == (len(exact_tokens(pair, read)), kept)
+
+
+UNITS = st.sampled_from(["a", "b", "\n", "é", "<s>", "</s>"])
+
+
+@settings(max_examples=400)
+@given(
+    units=st.lists(UNITS, max_size=14),
+    stops=st.lists(st.lists(UNITS, min_size=1, max_size=3), min_size=1, max_size=3),
+    include=st.booleans(),
+    exempt=st.integers(0, 4),
+)
+def test_stops_match_with_the_hidden_tokens_or_without(pair, units, stops, include, exempt):
+    def visible(some):
+        return [unit for unit in some if not unit.startswith("<")]
+
+    read, kept = units, visible(units)
+    for end in range(len(units), exempt, -1):
+        past = units[:end]
+        starts = [visible(past[: -len(s)]) for s in stops if past[-len(s) :] == s]
+        if visible(past[-1:]):
+            starts += [visible(past)[: -len(s)] for s in stops if visible(past)[-len(s) :] == s]
+        if starts:
+            read, kept = past, visible(past) if include else min(starts, key=len)
+    written, read, first = (exact_tokens(pair, "".join(u)) for u in (units, read, units[:exempt]))
+    options = {"stop": tuple(map("".join, stops)), "include_stop": include}
+    pieces = stream(pair[0], written, min_tokens=len(first), **options)
+    assert (len(pieces) - 1, "".join(pieces)) == (len(read), "".join(kept))
+
+
+def test_hidden_tokens_do_not_pile_up_behind_an_unfinished_stop(pair):
+    text = TextStream(pair[0], TextOptions(stop=("\n<s>x",)))
+    newline, hidden = exact_tokens(pair, "\n<s>")
+    assert not any(map(text.push, [newline, *[hidden] * 500]))
+    assert len(text._finder._hidden) <= len("\n<s>x")
+
+
+def test_a_special_token_can_be_shown_on_its_own(pair):
+    pieces = stream(pair[0], exact_tokens(pair, "a<s>b</s>"), shown_tokens=frozenset([1]))
+    assert "".join(pieces) == "a<s>b"
 
 
 RUNS = st.lists(st.sampled_from([b" ", b"a", "é".encode(), "🦑".encode(), b"\xf0"]), max_size=4)

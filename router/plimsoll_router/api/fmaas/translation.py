@@ -13,6 +13,7 @@ from plimsoll_router.grammar.constraint import Constraint
 from plimsoll_router.model import Model
 from plimsoll_router.request import GenerationRequest
 from plimsoll_router.scheduling.sequence import Finish, Sequence
+from plimsoll_router.text.token_names import name_by_id
 
 FIELD_NAMES = {
     "prompts": "text",
@@ -104,12 +105,16 @@ class Translation:
 
     def _describe(self, info: fmaas.TokenInfo, event: Event) -> None:
         assert event.token is not None
-        info.text = self._tokenizer.piece(event.token)
+        info.text = self._name(event.token)
         if event.score is not None:
             info.logprob = event.score.logprob if self._has_logprobs else 0
             info.rank = event.score.rank if self._has_ranks else 0
             for token, logprob in event.score.top:
-                info.top_tokens.add(text=self._tokenizer.piece(token), logprob=logprob)
+                info.top_tokens.add(text=self._name(token), logprob=logprob)
+
+    def _name(self, token: int) -> str:
+        """The model's spare rows are not in the vocabulary, and would all have an empty name."""
+        return self._tokenizer.piece(token) or name_by_id(token)
 
     def _check_size(self) -> None:
         assert self.request is not None

@@ -1,5 +1,6 @@
 """`/v1/chat/completions`."""
 
+import re
 from collections.abc import Iterator
 from itertools import takewhile
 from typing import Any
@@ -8,15 +9,18 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.api.body import parse_as
 from plimsoll_router.api.exchange import Endpoint
 from plimsoll_router.api.lazy_json import LazyText
-from plimsoll_router.api.openai import common
+from plimsoll_router.api.openai import common, unsupported
 from plimsoll_router.api.openai.chat_body import ChatBody
-from plimsoll_router.api.openai.common import FINISH_REASONS, OpenAiReply, only_constraint
-from plimsoll_router.api.openai.tool_calls import CallParser, Kind, Part
+from plimsoll_router.api.openai.common import only_constraint
+from plimsoll_router.api.openai.reply import OpenAiReply, finish_reason
+from plimsoll_router.api.openai.tool_calls import CLOSING_TAG, OPENING_TAG, CallParser, Kind, Part
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.events import Event, Reader
 from plimsoll_router.model import Model
 from plimsoll_router.scheduling.sequence import Finish, Sequence
 from plimsoll_router.telemetry import record
+
+_REASONING = re.compile("think|reasoning", re.IGNORECASE)
 
 
 class ChatReply(OpenAiReply):
@@ -25,16 +29,24 @@ class ChatReply(OpenAiReply):
     chunk_kind = "chat.completion.chunk"
 
     def __init__(self, model: Model, data: dict[str, Any]) -> None:
+        unsupported.refuse(data, unsupported.IN_CHAT)
+        if data.get("include_reasoning") is False and _may_reason(model):
+            problem = "cannot be false: reasoning is not told apart from the rest of the content"
+            raise InvalidRequestError("include_reasoning", problem)
         body = parse_as(ChatBody, data)
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError("top_logprobs", "needs `logprobs` to be true")
         toolbox, limit = body.toolbox(model), body.max_completion_tokens
         self._has_logprobs, self._framing = body.logprobs, toolbox.framing
-        if body.stop and toolbox.is_active and not toolbox.is_optional:
+        self._must_call = toolbox.is_active and not toolbox.is_optional
+        if body.stop and self._must_call:
             raise InvalidRequestError(
                 "stop", "could cut a call short, so it needs `tool_choice` auto"
             )
         self._parsers: dict[int, CallParser] = {}
+        constraint = body.constraint()
+        tags = (OPENING_TAG, CLOSING_TAG) if toolbox.is_active and toolbox.is_tagged else ()
+        tag_ids = map(model.tokenizer.added_token, tags)
         request = body.to_request(
             model,
             prompts=[body.chat(toolbox)],
@@ -42,9 +54,9 @@ class ChatReply(OpenAiReply):
             max_new_tokens=body.max_tokens if limit is None else limit,
             logprobs=pb.LOGPROBS_RAW if body.logprobs else pb.LOGPROBS_NONE,
             top_tokens=body.top_logprobs,
-            constraint=only_constraint(body.constraint(), toolbox.constraint()),
-            skip_special_tokens=body.skip_special_tokens
-            and not (toolbox.is_active and toolbox.is_tagged),
+            constraint=only_constraint(constraint, toolbox.constraint()),
+            reports_incomplete=constraint is not None,  # of tool calls, the parser tells
+            shown_tokens=frozenset(token for token in tag_ids if token is not None),
         )
         try:
             super().__init__(model, body, request)
@@ -54,7 +66,8 @@ class ChatReply(OpenAiReply):
             raise
 
     def whole(self, sequences: list[Sequence]) -> Any:
-        return self.wrap(map(self._whole_choice, sequences), sequences)
+        reply = self.wrap(map(self._whole_choice, sequences), sequences)
+        return reply | self.prompt_token_ids(sequences[0])
 
     def prediction(self, sequences: list[Sequence]) -> LazyText:
         return LazyText(self.transcript.text(sequences[0]))
@@ -75,10 +88,11 @@ class ChatReply(OpenAiReply):
             else:
                 delta["content"] = event.text
             logprobs = {"content": [self._logprob(event)]} if event.score else None
-            choice = _streamed(
-                sequence.index, delta, logprobs, _finish_reason(event.finish, parser)
-            )
-            yield self.chunk(choice, reader)
+            reason = self._finish_reason(sequence, event.finish, parser)
+            choice = _streamed(sequence.index, delta, logprobs, reason)
+            choice |= self.token_ids([] if event.token is None else [event.token])
+            chunk = self.chunk(choice, reader)
+            yield chunk | self.prompt_token_ids(sequence) if reader.count <= 1 else chunk
 
     def _tool_delta(self, sequence: Sequence, parser: CallParser, event: Event) -> dict[str, Any]:
         delta: dict[str, Any] = {}
@@ -109,7 +123,17 @@ class ChatReply(OpenAiReply):
                 choice["message"]["tool_calls"] = self._calls(sequence, parser.completed)
         logprobs = {"content": map(self._logprob, self.transcript.tokens(sequence))}
         choice["logprobs"] = logprobs if self._has_logprobs else None
-        return choice | {"finish_reason": _finish_reason(sequence.finish, parser)}
+        choice["finish_reason"] = self._finish_reason(sequence, sequence.finish, parser)
+        return choice | self.token_ids(iter(sequence.output))
+
+    def _finish_reason(
+        self, sequence: Sequence, finish: Finish | None, parser: CallParser | None
+    ) -> str | None:
+        if parser is None:
+            return finish_reason(finish, sequence.is_incomplete)
+        is_incomplete = parser.is_in_call or (self._must_call and not parser.completed)
+        reason = finish_reason(finish, is_incomplete)
+        return "tool_calls" if reason == "stop" and parser.completed else reason
 
     def _parts(self, sequence: Sequence, parser: CallParser | None = None) -> Iterator[Part]:
         assert self._framing is not None
@@ -146,13 +170,8 @@ def _streamed(index: int, delta: Any, logprobs: Any, finish: str | None) -> dict
     return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
 
 
-def _finish_reason(finish: Finish | None, parser: CallParser | None) -> str | None:
-    if finish is Finish.STOP_STRING and parser is not None and parser.is_in_call:
-        return "length"  # the one reason that tells a client that something is missing
-    has_called = (
-        parser is not None and parser.completed and finish in (Finish.END_TOKEN, Finish.STOP_STRING)
-    )
-    return "tool_calls" if has_called else FINISH_REASONS.get(finish)
+def _may_reason(model: Model) -> bool:
+    return any(map(_REASONING.search, model.config.text.chat_templates.values()))
 
 
 _FIELD_NAMES = common.FIELD_NAMES | {"prompts": "messages", "top_tokens": "top_logprobs"}

@@ -1,26 +1,17 @@
-"""What completions and chat share: sampling options, usage, errors and the envelope of a reply."""
+"""What the requests of completions and chat share: sampling options, constraints and errors."""
 
-import secrets
-import time
-from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
 
-import orjson
 from pydantic import field_validator
 
 from plimsoll_router import errors
-from plimsoll_router.api.body import Body, Items, refuse_unbuilt
-from plimsoll_router.api.client import as_events
+from plimsoll_router.api.body import Body, Items
 from plimsoll_router.api.exchange import Dialect
-from plimsoll_router.api.lazy_json import fill_in
-from plimsoll_router.api.reply import Reply
-from plimsoll_router.events import Reader
 from plimsoll_router.grammar import constraint
 from plimsoll_router.grammar.constraint import Constraint
 from plimsoll_router.model import Model
 from plimsoll_router.request import GenerationRequest
-from plimsoll_router.scheduling.sequence import Finish, Sequence
 from plimsoll_router.validation import MAX_LISTED_TOKENS
 
 FIELD_NAMES = {
@@ -29,13 +20,9 @@ FIELD_NAMES = {
     "min_new_tokens": "min_tokens",
     "truncate": "truncate_prompt_tokens",
 }
-FINISH_REASONS: dict[Finish | None, str] = {
-    Finish.LENGTH: "length",
-    Finish.END_TOKEN: "stop",
-    Finish.STOP_STRING: "stop",
-}
 _ERRORS = {
     errors.BodyTooLargeError: (413, "invalid_request_error"),
+    errors.EncodedBodyError: (415, "invalid_request_error"),
     errors.InvalidRequestError: (400, "invalid_request_error"),
     errors.OverloadedError: (429, "rate_limit_error"),
     errors.NotReadyError: (503, "server_error"),
@@ -60,6 +47,8 @@ _CONSTRAINTS: dict[str, Callable[[str, Any], Constraint]] = {
     "choice": constraint.from_choices,
     "grammar": constraint.from_grammar,
 }
+# vLLM's switches that ask for what is always so: JSON has fixed spacing, and there is one backend.
+_ALWAYS_IN_EFFECT = ("disable_any_whitespace", "disable_fallback")
 
 
 def only_constraint(*candidates: Constraint | None) -> Constraint | None:
@@ -95,27 +84,19 @@ class SamplingBody(Body):
     include_stop_str_in_output: bool = False
     no_stop_trim: bool = False
     return_tokens_as_token_ids: bool = False
+    return_token_ids: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    cache_salt: str | None = None
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] = {}
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None
     guided_grammar: str | None = None
-    use_beam_search: bool = False
-    bad_words: Any = None
-    allowed_token_ids: Any = None
-    grammar: Any = None
-    regex: Any = None
-    ebnf: Any = None
-    json_schema: Any = None
-    adapter_id: Any = None
-    lora_path: Any = None
-    watermark: Any = None
     best_of: int | None = None
-    prompt_logprobs: int | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -139,22 +120,16 @@ class SamplingBody(Body):
             if (value := vars(self).get(f"guided_{kind}")) is not None:
                 found.append(make(f"guided_{kind}", value))
         for kind, value in self.structured_outputs.items():
-            if value is not None and value is not False:
+            if value is not None and value is not False and kind not in _ALWAYS_IN_EFFECT:
                 field = f"structured_outputs.{kind[:64]}"
                 if kind not in _CONSTRAINTS:
                     raise errors.InvalidRequestError(field, "is not supported")
                 found.append(_CONSTRAINTS[kind](field, value))
         return only_constraint(*found)
 
-    def to_request(self, model: Model, **specifics: Any) -> GenerationRequest:
-        refuse_unbuilt(self, "use_beam_search", "bad_words", "allowed_token_ids", "watermark")
-        refuse_unbuilt(self, "adapter_id", "lora_path")
-        for name in "grammar", "regex", "ebnf", "json_schema":
-            if getattr(self, name):
-                raise errors.InvalidRequestError(name, "is not supported. Use `response_format`")
-        if self.prompt_logprobs is not None:
-            problem = "is not supported. Use completions, with `echo` and `logprobs`"
-            raise errors.InvalidRequestError("prompt_logprobs", problem)
+    def to_request(
+        self, model: Model, max_new_tokens: int | None, **specifics: Any
+    ) -> GenerationRequest:
         if self.best_of not in (None, 1, self.n):
             raise errors.InvalidRequestError("best_of", "is supported only where it equals `n`")
 
@@ -164,18 +139,23 @@ class SamplingBody(Body):
                 model.config.text.sampling_defaults.get(name, fallback) if given is None else given
             )
 
-        specifics.setdefault("skip_special_tokens", self.skip_special_tokens)
         top_k, truncate = setting("top_k"), self.truncate_prompt_tokens
+        if truncate == -1:  # as much as leaves room for the output
+            room = model.limits.max_total_tokens - (max_new_tokens or 0)
+            truncate = max(1, min(room, model.limits.max_input_tokens))
         return GenerationRequest(
             choices=self.n,
-            truncate=model.limits.max_input_tokens if truncate == -1 else truncate,
+            truncate=truncate,
+            keeps_start=self.truncation_side == "right",
+            cache_salt=self.cache_salt,
+            max_new_tokens=max_new_tokens,
             min_new_tokens=self.min_tokens,
             temperature=setting("temperature", 1),
             top_k=None if top_k in (None, 0, -1) else int(top_k),
             top_p=setting("top_p"),
             typical_p=self.typical_p,
             min_p=setting("min_p", 0),
-            seed=self.seed,
+            seed=None if self.seed == -1 else self.seed,  # vLLM's way to ask for a random one
             repetition_penalty=setting("repetition_penalty"),
             frequency_penalty=self.frequency_penalty,
             presence_penalty=self.presence_penalty,
@@ -184,78 +164,6 @@ class SamplingBody(Body):
             include_stop=self.include_stop_str_in_output or self.no_stop_trim,
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
+            skip_special_tokens=self.skip_special_tokens,
             **specifics,
         )
-
-
-class OpenAiReply(Reply):
-    id: str
-    id_prefix: str
-    whole_kind: str
-    chunk_kind: str
-
-    def __init__(self, model: Model, body: SamplingBody, request: GenerationRequest) -> None:
-        super().__init__(model, request, body.stream)
-        self._stream_options = body.stream_options
-        self._names_by_id = body.return_tokens_as_token_ids
-        self.id = f"{self.id_prefix}-{secrets.token_hex(16)}"
-        self._envelope = {
-            "id": self.id,
-            "object": self.chunk_kind if body.stream else self.whole_kind,
-            "created": int(time.time()),
-            "model": model.config.name,
-            "system_fingerprint": "plimsoll",
-        }
-        self._form: list[bytes] = []  # what comes before the index, after it, and after the text
-        if body.stream and not (request.logprobs or body.stream_options.continuous_usage_stats):
-            # JSON has no raw control characters, so these can only be the blanks.
-            choice = self.plain_choice(orjson.Fragment(b"\1"), orjson.Fragment(b"\1"))
-            if choice is not None:
-                event = b"".join(as_events([{**self._envelope, "choices": [choice]}]))
-                self._form = event.split(b"\1")
-
-    @abstractmethod
-    def plain_choice(self, index: Any, text: Any) -> dict[str, Any] | None:
-        """For a token in the middle of a stream, if nothing about it varies but these two."""
-
-    def events(self, reader: Reader) -> Iterator[bytes]:
-        if self._form and reader.count:
-            start, middle, after = self._form
-            before = b"%b%d%b" % (start, reader.sequence.index, middle)
-            while reader.unread and (texts := reader.read_texts()):
-                yield fill_in(before, texts, after)
-            if reader.sequence.finish is None:
-                return
-        yield from super().events(reader)
-
-    def token_name(self, token: int) -> str:
-        return f"token_id:{token}" if self._names_by_id else self.model.tokenizer.token_text(token)
-
-    def wrap(self, choices: Iterator[Any], sequences: list[Sequence]) -> dict[str, Any]:
-        return {**self._envelope, "choices": choices, "usage": self._total_usage(sequences)}
-
-    def chunk(self, choice: dict[str, Any], reader: Reader) -> dict[str, Any]:
-        chunk = {**self._envelope, "choices": [choice]}
-        if self._stream_options.continuous_usage_stats:
-            sequence = reader.sequence
-            chunk["usage"] = _usage(len(sequence.prompt), sequence.cached_tokens, reader.count)
-        return chunk
-
-    def last_chunks(self, sequences: list[Sequence]) -> Iterator[Any]:
-        if self._stream_options.include_usage:
-            yield {**self._envelope, "choices": [], "usage": self._total_usage(sequences)}
-
-    def _total_usage(self, sequences: list[Sequence]) -> dict[str, Any]:
-        # A prompt counts once, however many choices it has.
-        cached = sum(first.cached_tokens for first in sequences[:: self.request.work.choices])
-        generated = sum(len(sequence.output) for sequence in sequences)
-        return _usage(self.request.prompt_tokens, cached, generated)
-
-
-def _usage(prompt: int, cached: int, generated: int) -> dict[str, Any]:
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": generated,
-        "total_tokens": prompt + generated,
-        "prompt_tokens_details": {"cached_tokens": cached},
-    }

@@ -7,14 +7,16 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.api.body import parse_as, refuse_unbuilt
+from plimsoll_router.api.body import parse_as
 from plimsoll_router.api.exchange import Endpoint
 from plimsoll_router.api.lazy_json import LazyText
-from plimsoll_router.api.openai import common
-from plimsoll_router.api.openai.common import FINISH_REASONS, OpenAiReply, SamplingBody
+from plimsoll_router.api.openai import common, unsupported
+from plimsoll_router.api.openai.common import SamplingBody
+from plimsoll_router.api.openai.reply import OpenAiReply, finish_reason
 from plimsoll_router.events import Event, Reader
 from plimsoll_router.model import Model
 from plimsoll_router.scheduling.sequence import Sequence
+from plimsoll_router.text.offsets import DecodedOffsets
 
 
 def _as_prompts(value: Any) -> list[str | list[int]]:
@@ -39,7 +41,6 @@ class CompletionBody(SamplingBody):
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
-    suffix: str | None = None
 
 
 class CompletionReply(OpenAiReply):
@@ -47,8 +48,9 @@ class CompletionReply(OpenAiReply):
     whole_kind = chunk_kind = "text_completion"
 
     def __init__(self, model: Model, data: dict[str, Any]) -> None:
+        unsupported.refuse(data, unsupported.IN_COMPLETIONS)
         body = parse_as(CompletionBody, data)
-        refuse_unbuilt(body, "suffix")
+        constraint = body.constraint()
         self._echoes, self._has_logprobs = body.echo, body.logprobs is not None
         request = body.to_request(
             model,
@@ -59,10 +61,13 @@ class CompletionReply(OpenAiReply):
             top_tokens=body.logprobs or 0,
             scores_prompt=body.echo and self._has_logprobs,
             echoes=body.echo,
-            constraint=body.constraint(),
+            has_offsets=self._has_logprobs,
+            constraint=constraint,
+            reports_incomplete=constraint is not None,
         )
         super().__init__(model, body, request)
-        self._offsets: dict[int, int] = {}  # how much of each choice has been streamed
+        # Has an entry for each choice whose stream has begun.
+        self._offsets_by_choice: dict[int, DecodedOffsets | None] = {}
 
     def whole(self, sequences: list[Sequence]) -> Any:
         return self.wrap(map(self._whole_choice, sequences), sequences)
@@ -71,21 +76,34 @@ class CompletionReply(OpenAiReply):
         return _choice(index, text, None, None)
 
     def chunks(self, reader: Reader) -> Iterator[Any]:
-        sequence, transcript = reader.sequence, self.transcript
-        if self._echoes and sequence.index not in self._offsets:
-            text = LazyText(transcript.prompt_text(sequence))
-            start = self._first_offset(sequence)
-            logprobs = self._logprobs(lambda: transcript.prompt_tokens(sequence), start)
-            yield self.chunk(_choice(sequence.index, text, logprobs, None), reader)
-            self._offsets[sequence.index] = sum(map(len, transcript.prompt_text(sequence)))
+        sequence = reader.sequence
+        if sequence.index not in self._offsets_by_choice:
+            offsets = self._offsets(sequence) if self._has_logprobs else None
+            self._offsets_by_choice[sequence.index] = offsets
+            if self._echoes:
+                yield self.chunk(self._echo_choice(sequence), reader)
         for event in reader.read():
-            offset, listed = self._offsets.get(sequence.index, 0), None
-            self._offsets[sequence.index] = offset + len(event.text)
-            if self._has_logprobs:
-                columns = self._logprobs(([] if event.token is None else [event]).copy, offset)
-                listed = {name: list(column) for name, column in (columns or {}).items()}
-            finish_reason = FINISH_REASONS.get(event.finish)
-            yield self.chunk(_choice(sequence.index, event.text, listed, finish_reason), reader)
+            choice = self._streamed_choice(sequence, event)
+            if reader.count <= 1 and not self._echoes:
+                choice |= self.prompt_token_ids(sequence)
+            yield self.chunk(choice, reader)
+
+    def _echo_choice(self, sequence: Sequence) -> dict[str, Any]:
+        transcript, logprobs = self.transcript, None
+        if self._has_logprobs:
+            offsets = transcript.prompt_offsets(sequence)
+            logprobs = self._logprobs(lambda: transcript.prompt_tokens(sequence), offsets)
+        choice = _choice(sequence.index, LazyText(transcript.prompt_text(sequence)), logprobs, None)
+        return choice | self.prompt_token_ids(sequence) | self.token_ids([])
+
+    def _streamed_choice(self, sequence: Sequence, event: Event) -> dict[str, Any]:
+        tokens, logprobs = [] if event.token is None else [event.token], None
+        if offsets := self._offsets_by_choice[sequence.index]:
+            events = [event] if tokens else []
+            columns = self._logprobs(lambda: events, map(offsets.push, tokens))
+            logprobs = {name: list(column) for name, column in columns.items()}
+        reason = finish_reason(event.finish, sequence.is_incomplete)
+        return _choice(sequence.index, event.text, logprobs, reason) | self.token_ids(tokens)
 
     def _whole_choice(self, sequence: Sequence) -> dict[str, Any]:
         transcript = self.transcript
@@ -95,46 +113,38 @@ class CompletionReply(OpenAiReply):
             return chain(prompt, transcript.tokens(sequence))
 
         echo = transcript.prompt_text(sequence) if self._echoes else ()
-        text = LazyText(echo, transcript.text(sequence))
-        logprobs = self._logprobs(events, self._first_offset(sequence))
-        return _choice(sequence.index, text, logprobs, FINISH_REASONS[sequence.finish])
+        text, logprobs = LazyText(echo, transcript.text(sequence)), None
+        if self._has_logprobs:
+            in_prompt = transcript.prompt_offsets(sequence) if self._echoes else ()
+            in_output = map(self._offsets(sequence).push, sequence.output)
+            logprobs = self._logprobs(events, chain(in_prompt, in_output))
+        reason = finish_reason(sequence.finish, sequence.is_incomplete)
+        choice = _choice(sequence.index, text, logprobs, reason)
+        return choice | self.prompt_token_ids(sequence) | self.token_ids(iter(sequence.output))
 
-    def _first_offset(self, sequence: Sequence) -> int:
-        """A prompt's tokens end where its text does, but may begin with a BOS or be truncated."""
-        if not self.request.work.scores_prompt:
-            return 0
-        in_tokens = sum(len(event.text) for event in self.transcript.prompt_tokens(sequence))
-        return sum(map(len, self.transcript.prompt_text(sequence))) - in_tokens
+    def _offsets(self, sequence: Sequence) -> DecodedOffsets:
+        """For the output's tokens, which follow the echo."""
+        start = sum(map(len, self.transcript.prompt_text(sequence))) if self._echoes else 0
+        return DecodedOffsets(self.model.tokenizer, self.request.text, start)
 
     def _logprobs(
-        self, events: Callable[[], Iterable[Event]], start: int
-    ) -> dict[str, Iterator[Any]] | None:
+        self, events: Callable[[], Iterable[Event]], offsets: Iterator[int]
+    ) -> dict[str, Iterator[Any]]:
         """Each column reads the events afresh, so that they are never all in memory."""
-        if not self._has_logprobs:
-            return None
-
-        def offsets(offset: int = start) -> Iterator[int]:
-            for event in events():
-                yield max(0, offset)
-                offset += len(event.text)
-
         return {
             "tokens": (
                 self.token_name(event.token) for event in events() if event.token is not None
             ),
             "token_logprobs": (event.score and event.score.logprob for event in events()),
             "top_logprobs": map(self._top_logprobs, events()),
-            "text_offset": offsets(),
+            "text_offset": offsets,
         }
 
     def _top_logprobs(self, event: Event) -> dict[str, float] | None:
         if event.token is None or event.score is None:
             return None
-        top: dict[str, float] = {}
-        for token, logprob in [*event.score.top, (event.token, event.score.logprob)]:
-            # Parts of characters all read the same. The likeliest keeps the name.
-            top.setdefault(self.token_name(token), logprob)
-        return top
+        listed = [*event.score.top, (event.token, event.score.logprob)]
+        return {self.token_name(token): logprob for token, logprob in listed}
 
 
 def _choice(index: int, text: Any, logprobs: Any, finish: str | None) -> dict[str, Any]:

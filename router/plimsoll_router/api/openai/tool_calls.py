@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from plimsoll_router.text.decoder import start_of_part
+from plimsoll_router.text.stops import start_of_part
 
 OPENING_TAG, CLOSING_TAG = "<tool_call>", "</tool_call>"
 
@@ -83,6 +83,8 @@ class CallParser:
             self.begun += 1
             self._read, self.is_in_call = self._read_arguments, True
             yield Part(Kind.NAME, json.loads(head[1]))
+        elif OPENING_TAG in self._held:
+            self.is_in_call = True
 
     def _read_arguments(self) -> Iterator[Part]:
         for index, character in enumerate(self._held):

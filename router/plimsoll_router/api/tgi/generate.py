@@ -11,6 +11,7 @@ from plimsoll_router.api.exchange import Dialect, Endpoint
 from plimsoll_router.api.lazy_json import LazyText
 from plimsoll_router.api.reply import Reply
 from plimsoll_router.api.tgi.schema import FIELD_NAMES, GenerateBody
+from plimsoll_router.api.tgi.token_texts import TokenTexts
 from plimsoll_router.events import Event, Reader
 from plimsoll_router.generation import Generation
 from plimsoll_router.model import Model
@@ -19,6 +20,7 @@ from plimsoll_router.scheduling.sequence import Finish, Sequence
 _STATUSES = {
     errors.MalformedBodyError: 400,
     errors.BodyTooLargeError: 413,
+    errors.EncodedBodyError: 415,
     errors.InvalidRequestError: 422,
     errors.OverloadedError: 429,
     errors.NotReadyError: 503,
@@ -50,6 +52,7 @@ class GenerateReply(Reply):
         )
         self._has_details = given.details or given.decoder_input_details
         super().__init__(model, body.to_request(is_streamed, self._echoes), is_streamed)
+        self._streamed_texts = TokenTexts(model.tokenizer)  # a stream has one sequence
 
     def headers(self, generation: Generation, client: Client) -> dict[str, str]:
         headers: dict[str, object] = {
@@ -94,7 +97,8 @@ class GenerateReply(Reply):
         for event in reader.read():
             if event.token is None:
                 return  # it failed, and an error event follows
-            chunk: dict[str, Any] = {"index": reader.count, "token": self._token(event)}
+            token = self._token(event, self._streamed_texts)
+            chunk: dict[str, Any] = {"index": reader.count, "token": token}
             if self.request.work.sampling.top_tokens:
                 chunk["top_tokens"] = self._top_tokens(event)
             chunk |= {"generated_text": None, "details": None}
@@ -121,29 +125,32 @@ class GenerateReply(Reply):
     def _details(self, sequence: Sequence) -> dict[str, Any]:
         transcript, work = self.transcript, self.request.work
         details = self._summary(sequence)
+        prompt_texts, texts = TokenTexts(self.model.tokenizer), TokenTexts(self.model.tokenizer)
         details["prefill"] = (
-            {"id": event.token, "text": event.text, "logprob": event.score and event.score.logprob}
+            {
+                "id": event.token,
+                "text": prompt_texts.text(event),
+                "logprob": event.score and event.score.logprob,
+            }
             for event in (transcript.prompt_tokens(sequence) if work.scores_prompt else ())
         )
-        details["tokens"] = map(self._token, transcript.tokens(sequence))
+        details["tokens"] = (self._token(event, texts) for event in transcript.tokens(sequence))
         if work.sampling.top_tokens:
             details["top_tokens"] = map(self._top_tokens, transcript.tokens(sequence))
         return details
 
-    def _token(self, event: Event) -> dict[str, Any]:
+    def _token(self, event: Event, texts: TokenTexts) -> dict[str, Any]:
         assert event.token is not None
         assert event.score is not None
-        return self._describe(event.token, event.score.logprob, event.text)
+        return self._describe(event.token, event.score.logprob, texts.text(event))
 
     def _top_tokens(self, event: Event) -> list[dict[str, Any]]:
         assert event.score is not None
-        return [self._describe(token, logprob) for token, logprob in event.score.top]
+        text = self.model.tokenizer.token_text
+        return [self._describe(token, logprob, text(token)) for token, logprob in event.score.top]
 
-    def _describe(self, token: int, logprob: float, text: str | None = None) -> dict[str, Any]:
-        tokenizer = self.model.tokenizer
-        is_special = token in tokenizer.special_ids
-        if text is None or is_special:
-            text = tokenizer.token_text(token)
+    def _describe(self, token: int, logprob: float, text: str) -> dict[str, Any]:
+        is_special = token in self.model.tokenizer.special_ids
         return {"id": token, "text": text, "logprob": logprob, "special": is_special}
 
 

@@ -1,0 +1,62 @@
+"""Fields of OpenAI, vLLM, SGLang and TGI that would change the reply, and are not implemented."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from plimsoll_router.errors import InvalidRequestError
+
+
+class _Field(NamedTuple):
+    advice: str = ""
+    # Whether a value other than null asks for anything. Clients often send the defaults.
+    is_in_use: Callable[[Any], bool] = bool
+
+
+def _always(_: Any) -> bool:
+    return True
+
+
+def _detects_repetition(value: Any) -> bool:
+    return bool(value.get("max_pattern_size") if isinstance(value, dict) else value)
+
+
+_USE_RESPONSE_FORMAT = _Field("Use `response_format`")
+_SAMPLING = {
+    "adapter_id": _Field(),
+    "allowed_token_ids": _Field(),
+    "bad_words": _Field(),
+    "custom_logit_processor": _Field(),
+    "ebnf": _USE_RESPONSE_FORMAT,
+    "grammar": _USE_RESPONSE_FORMAT,
+    "guided_whitespace_pattern": _Field(is_in_use=_always),
+    "json_schema": _USE_RESPONSE_FORMAT,
+    "logits_processors": _Field(),
+    "logprob_token_ids": _Field(),
+    "lora_path": _Field(),
+    "prompt_logprobs": _Field("Use completions, with `echo` and `logprobs`", _always),
+    "regex": _USE_RESPONSE_FORMAT,
+    "repetition_detection": _Field(is_in_use=_detects_repetition),
+    "return_hidden_states": _Field(),
+    "stop_regex": _Field(),
+    "structural_tag": _Field(),
+    "thinking_token_budget": _Field(is_in_use=lambda budget: budget != -1),
+    "use_beam_search": _Field(),
+    "vllm_xargs": _Field(),
+    "watermark": _Field(),
+    "watermarking": _Field(),
+}
+IN_COMPLETIONS = _SAMPLING | {"prompt_embeds": _Field(), "suffix": _Field()}
+IN_CHAT = _SAMPLING | {
+    "audio": _Field(),
+    "moderation": _Field(),
+    "return_prompt_text": _Field("Use /chat_tokenize"),
+    "verbosity": _Field("Ask for it in a message", lambda level: level != "medium"),
+    "web_search_options": _Field(is_in_use=_always),  # {} turns the search on
+}
+
+
+def refuse(data: Mapping[str, Any], fields: Mapping[str, _Field]) -> None:
+    for name in sorted(fields.keys() & data.keys()):
+        advice, is_in_use = fields[name]
+        if data[name] is not None and is_in_use(data[name]):
+            raise InvalidRequestError(name, f"is not supported. {advice}".rstrip(". "))

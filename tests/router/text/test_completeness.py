@@ -1,0 +1,53 @@
+"""What a stop leaves of an output, checked by llguidance against Python's own `re`."""
+
+import re
+from array import array
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from plimsoll_router.grammar.completeness import OutputCutter
+from plimsoll_router.grammar.messages import COMPLETE, Question, WorkerConfig
+from plimsoll_router.grammar.worker import Matchers
+from plimsoll_router.scheduling.sequence import Call, Finish, Prompt, Work
+from plimsoll_router.text.decoder import TextOptions, TextStream
+from tests.support.checkpoints import END_TOKEN, VOCAB_SIZE
+
+PATTERN = "( ?(wat(er)?|船の|の|é+))*"
+WORDS = st.sampled_from([" water", "water", " wat", "船の", "é", "é" * 40])
+
+
+@pytest.fixture(scope="module")
+def matchers(pair, tmp_path_factory):
+    file = tmp_path_factory.mktemp("grammar") / "tokenizer.json"
+    pair[1].save(str(file))
+    return Matchers(WorkerConfig(file, VOCAB_SIZE, [END_TOKEN], memory=0))
+
+
+@given(words=st.lists(WORDS, min_size=1, max_size=5), include=st.booleans(), data=st.data())
+def test_an_output_is_complete_if_the_text_that_is_sent_matches(
+    pair, matchers, words, include, data
+):
+    tokenizer, plain = pair
+    text = "".join(words)
+    at = data.draw(st.integers(0, len(text) - 1))
+    options = TextOptions(
+        stop=(text[at : at + data.draw(st.integers(1, 3))],), include_stop=include
+    )
+    sequence = Call(Work([Prompt(array("i", [1]), 999)]), arrival=0).next_sequence()
+    stream, sent = TextStream(tokenizer, options), ""
+    for token in plain.encode(text, add_special_tokens=False).ids:
+        sequence.output.append(token)
+        sent += stream.push(token)
+        if stream.stop_found:
+            sequence.finish = Finish.STOP_STRING
+            break
+    else:
+        sequence.output.append(END_TOKEN)
+        sequence.finish, sent = Finish.END_TOKEN, sent + stream.finish()
+
+    kept = OutputCutter(tokenizer, options, frozenset([END_TOKEN])).kept(sequence)
+    assert b"".join(map(tokenizer.token_bytes, kept.tokens)).decode() + kept.text == sent
+    answer = matchers.answer(Question(0, None, kept.tokens, ("regex", PATTERN), kept.text))
+    assert (answer == COMPLETE) == bool(re.fullmatch(PATTERN, sent))
