@@ -7,8 +7,9 @@ import os
 import sys
 from multiprocessing.connection import Connection
 
-from plimsoll_launcher import hub
 from plimsoll_launcher.fetched import Described, FetchConfig, Fetched
+from plimsoll_launcher.model_files import TEXT_FILES
+from plimsoll_launcher.private_folder import writing_to
 from plimsoll_launcher.text_config import resolve_text
 from plimsoll_proto.control import run_child
 from plimsoll_shard.models.architecture import read_architecture
@@ -18,7 +19,7 @@ def fetch(config: FetchConfig, launcher: Connection) -> None:
     if not config.shows_progress:
         os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     source = config.source
-    folder = source.locate_config(*hub.TEXT_FILES)
+    folder = source.locate_config(*TEXT_FILES)
     sha = None if source.is_local else folder.name
     launcher.send(Described(folder, sha, read_architecture(folder, config.options)))
     launcher.recv()  # the launcher has found that the model can be served
@@ -27,7 +28,8 @@ def fetch(config: FetchConfig, launcher: Connection) -> None:
         # transformers' own tokenizers need no torch, and load three times as fast without.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
-    text = resolve_text(folder, config)
+    with writing_to(config.private_folder):
+        text = resolve_text(folder, config)
     if config.needs_weights:
         source.download_weights(folder, config.options.allows_pickles)
     launcher.send(Fetched(text))

@@ -1,34 +1,28 @@
-"""Finding a model's files: in a folder, in the cache, or on the Hugging Face Hub."""
+"""Finding a model's files: in a folder, in the cache, or on the Hugging Face Hub.
 
+huggingface_hub is imported where it is used: that takes a while, and a folder does not need it.
+"""
+
+import contextlib
+import errno
 import glob
 import logging
 import os
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
+from plimsoll_launcher import model_files, partial_downloads
 from plimsoll_launcher.settings import Settings
-from plimsoll_proto.errors import StartError
+from plimsoll_proto.errors import NO_ROOM, NOT_ALLOWED, StartError, os_reason
 from plimsoll_shard.weights.files import INDEX_FILES, layouts, weight_files
-from plimsoll_shard.weights.formats import SIDE_FILES
+from plimsoll_shard.weights.readable import require_folder
 
 log = logging.getLogger(__name__)
 
 _MOUNT_SECONDS = 30
-_CONFIG_FILES = ["config.json", *SIDE_FILES]
-TEXT_FILES = [
-    "generation_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "merges.txt",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
-]
+_DISK_ERRORS = (*NO_ROOM, *NOT_ALLOWED, errno.ENOTDIR, errno.EEXIST)
 
 
 @dataclass(frozen=True)
@@ -52,11 +46,24 @@ class Source:
     @property
     def is_local(self) -> bool:
         # Unlike Path's, this is false for a link into a process that may not be looked at yet.
-        return os.path.isdir(Path(self.model_id).expanduser())  # noqa: PTH112
+        return os.path.isdir(self._path)  # noqa: PTH112
+
+    @property
+    def _path(self) -> Path:
+        return Path(os.path.expanduser(self.model_id))  # noqa: PTH111 (Path's raises for an unknown ~user)
 
     def locate_config(self, *others: str) -> Path:
+        """The model's folder, with its configuration, and those of `others` that the model has."""
         code = ["*.py"] * self.trusts_remote_code
-        return self._locate([*_CONFIG_FILES, *INDEX_FILES, *code, *others], may_be_partial=True)
+        patterns = [*model_files.CONFIG_FILES, *INDEX_FILES, *code, *others]
+        if folder := self._local_folder():
+            names = model_files.list_folder(folder)
+        else:
+            self.remove_partial_downloads()
+            folder = self._download_config(patterns)
+            names = model_files.list_folder(folder).union(self._cached_listing(folder) or ())
+        model_files.check_files(self.model_id, folder, names, patterns)
+        return folder
 
     def download_weights(self, folder: Path, allows_pickles: bool) -> None:
         """Into the folder that `locate_config` gave, and so of the same commit."""
@@ -67,74 +74,177 @@ class Source:
         if not (self.is_local or any(map(has, layouts(folder, allows_pickles)))):
             log.info(f"Downloading the weights of {self.model_id}")
             began, commit = time.monotonic(), replace(self, revision=folder.name)
-            for names in layouts(folder, allows_pickles, commit._list_files):
-                commit._locate([glob.escape(name) for name in names])
+            for names in layouts(folder, allows_pickles, lambda: commit._list_files(folder)):
+                try:
+                    commit._download([glob.escape(name) for name in names])
+                except Exception as error:
+                    missing = [name for name in names if not has([name])]
+                    raise self._explain(error, missing) from None
                 if has(names):
                     log.info(f"Downloaded in {time.monotonic() - began:.0f} s")
                     break
         weight_files(folder, allows_pickles)  # which says what is missing
 
-    def _wait_for_folder(self) -> None:
+    def remove_partial_downloads(self) -> None:
+        if not self.is_local:
+            partial_downloads.remove_abandoned(self._cache_folder)
+
+    @property
+    def _cache_folder(self) -> Path:
+        from huggingface_hub import constants
+
+        return Path(self.cache or constants.HF_HUB_CACHE).expanduser()
+
+    def _local_folder(self) -> Path | None:
+        """None if the model is on the Hub."""
+        model_id, path = self.model_id, self._path
+        if not self.is_local:
+            if model_id.lower().endswith(".gguf"):
+                raise StartError(
+                    f"--model-id is {model_id!r}, a GGUF file, which Plimsoll does not read. "
+                    "Use the model's safetensors checkpoint."
+                )
+            if os.path.isfile(path):  # noqa: PTH113 (Path's raises if it may not look)
+                raise StartError(
+                    f"--model-id is {model_id!r}, which is {_kind_of_file(path)}. Give a folder "
+                    "with config.json and safetensors weights, or a model on the Hub."
+                )
+            is_path = model_id.startswith(("/", ".", "~")) or model_id.count("/") > 1
+            if not (is_path or os.path.lexists(path)):
+                return None
+            self._wait_for_folder(path)
+        require_folder(path)
+        # Links are left as they are: through /proc/PID/root, their text leads elsewhere.
+        return path.absolute()
+
+    def _wait_for_folder(self, path: Path) -> None:
         """KServe's modelcar links the folder in from a container that may start after this one."""
-        path = Path(self.model_id).expanduser()
         if "KUBERNETES_SERVICE_HOST" in os.environ or os.path.islink(path):  # noqa: PTH114
             log.info(f"Waiting up to {_MOUNT_SECONDS} s for {path} to appear")
             deadline = time.monotonic() + _MOUNT_SECONDS
             while not self.is_local and time.monotonic() < deadline:
                 time.sleep(0.1)
-        if not self.is_local:
-            raise StartError(f"--model-id is {self.model_id!r}, but there is no such folder.")
 
-    def _locate(self, files: list[str], may_be_partial: bool = False) -> Path:
-        """The model's folder, with those of `files` in it that the model has."""
-        model_id = self.model_id
-        is_path = model_id.startswith(("/", ".", "~")) or model_id.count("/") > 1
-        if is_path and not self.is_local:
-            self._wait_for_folder()
-        if self.is_local:
-            # Links are left as they are: through /proc/PID/root, their text leads elsewhere.
-            return Path(model_id).expanduser().absolute()
-
-        # This takes a while to import, and is not needed for a folder.
-        from huggingface_hub import snapshot_download
-
-        with self._asking_the_hub():
-            try:
-                return Path(
-                    snapshot_download(
-                        model_id,
-                        revision=self.revision,
-                        cache_dir=self.cache,
-                        token=self.token,
-                        allow_patterns=files,
-                    )
-                )
-            except Exception as error:
-                # Offline, a cache that another program filled may lack files that are never read.
-                if may_be_partial and (cached := getattr(error, "snapshot_path", None)):
-                    return Path(cached)
-                raise
-
-    def _list_files(self) -> list[str]:
-        from huggingface_hub import HfApi
-
-        with self._asking_the_hub():
-            return HfApi(token=self.token).list_repo_files(self.model_id, revision=self.revision)
-
-    @contextmanager
-    def _asking_the_hub(self) -> Iterator[None]:
-        from huggingface_hub import errors
+    def _download_config(self, patterns: list[str]) -> Path:
+        from huggingface_hub import constants, errors
 
         try:
-            yield
-            return
-        except errors.GatedRepoError:
+            return self._download(patterns)
+        except errors.RevisionNotFoundError as error:
+            raise self._explain(error) from None
+        except Exception as error:
+            # A cache that another program filled may lack only files that are never read.
+            folder = self._cached_snapshot()
+            listing = self._cached_listing(folder) if folder else None
+            if folder is None or listing is None or _disk_error(error):
+                raise self._explain(error) from None
+            needed = model_files.files_to_read(listing, patterns)
+            if not (folder / "model.safetensors").exists():
+                needed += [name for name in INDEX_FILES if name in listing][:1]
+            if missing := [name for name in needed if not (folder / name).exists()]:
+                raise self._explain(error, missing) from None
+            if not constants.HF_HUB_OFFLINE:
+                log.warning(f"Using the cached commit {folder.name}: {_reason(error)}")
+            return folder
+
+    def _download(self, patterns: list[str], local_files_only: bool = False) -> Path:
+        from huggingface_hub import snapshot_download
+
+        folder = snapshot_download(
+            self.model_id,
+            revision=self.revision,
+            cache_dir=self.cache,
+            token=self.token,
+            allow_patterns=patterns,
+            local_files_only=local_files_only,
+        )
+        return Path(folder)
+
+    def _cached_snapshot(self) -> Path | None:
+        try:
+            return self._download([], local_files_only=True)
+        except (OSError, ValueError):
+            return None
+
+    def _cached_listing(self, snapshot: Path) -> list[str] | None:
+        """All files of the commit. Not every version of huggingface_hub records them."""
+        try:
+            from huggingface_hub import get_cached_repo_tree
+            from huggingface_hub.errors import CachedRepoTreeNotFoundError
+        except ImportError:
+            return None
+        try:
+            files = get_cached_repo_tree(
+                self.model_id, revision=snapshot.name, cache_dir=self.cache
+            )
+        except CachedRepoTreeNotFoundError:
+            return None
+        return [file.path for file in files]
+
+    def _list_files(self, snapshot: Path) -> list[str]:
+        from huggingface_hub import HfApi
+
+        try:
+            return self._cached_listing(snapshot) or HfApi(token=self.token).list_repo_files(
+                self.model_id, revision=self.revision
+            )
+        except Exception as error:
+            raise self._explain(error, ["the weights"]) from None
+
+    def _explain(self, error: Exception, missing: list[str] | None = None) -> StartError:
+        """`error` may be of any class: the HTTP library's share no base with the Hub's."""
+        from huggingface_hub import errors
+
+        cache = self._cache_folder
+        if isinstance(error, errors.GatedRepoError):
             problem = "is gated. Accept its terms on the Hub, and set HF_TOKEN"
-        except errors.RevisionNotFoundError:
+        elif isinstance(error, errors.RevisionNotFoundError):
             problem = f"has no revision {self.revision!r}"
-        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        elif isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
             problem = "is neither a folder nor a model on the Hub. If it is private, set HF_TOKEN"
-        except Exception as error:  # the HTTP library's errors share no base with the Hub's
-            reason = " ".join(str(error.__cause__ or error).split())
-            problem = f"is not a folder, and could not be downloaded: {reason}"
-        raise StartError(f"The model {self.model_id!r} {problem.rstrip('.')}.")
+        elif cause := _disk_error(error):
+            state = "is full" if cause.errno in NO_ROOM else "cannot be used"
+            place = f" ({cause.filename})" if cause.filename else ""
+            problem = (
+                f"could not be downloaded, because the cache {cache} {state}: "
+                f"{os_reason(cause)}{place}. Fix that, or choose another cache with HF_HOME or "
+                "--huggingface-hub-cache"
+            )
+        elif missing:
+            more = f" and {len(missing) - 3} more files" if len(missing) > 3 else ""
+            problem = (
+                f"is incomplete in the cache {cache}: it lacks {', '.join(missing[:3])}{more}, "
+                f"which could not be downloaded: {_reason(error)}"
+            )
+        else:
+            # huggingface_hub takes a cache that it may not enter for an empty one.
+            for folder in cache, cache / f"models--{self.model_id.replace('/', '--')}":
+                require_folder(folder, may_be_absent=True)
+            problem = f"is not a folder, and could not be downloaded: {_reason(error)}"
+        return StartError(f"The model {self.model_id!r} {problem.rstrip('.')}.")
+
+
+def _kind_of_file(path: Path) -> str:
+    """Ollama, for one, keeps GGUF files under their hashes."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        if file.read(4) == b"GGUF":
+            return "a GGUF file, a format that Plimsoll does not read"
+    return "a file"
+
+
+def _reason(error: Exception) -> str:
+    from huggingface_hub import constants
+
+    if constants.HF_HUB_OFFLINE:
+        return "HF_HUB_OFFLINE is set"
+    return " ".join(str(error.__cause__ or error).split()).rstrip(":")
+
+
+def _disk_error(error: Exception) -> OSError | None:
+    if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
+        return error
+    # Xet's downloader is in Rust, and gives the number only in its message.
+    for number in _DISK_ERRORS:
+        if f"(os error {number})" in str(error):
+            return OSError(number, os.strerror(number))
+    return None

@@ -15,7 +15,7 @@ from plimsoll_launcher.settings import Settings
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_proto.sizes import GIB, MIB, format_size
-from plimsoll_shard.config import GpuConfig
+from plimsoll_shard.config import DTYPE_BYTES, GpuConfig
 from plimsoll_shard.models.architecture import Architecture
 from plimsoll_shard.models.partition import share
 
@@ -56,27 +56,27 @@ class Placement:
         )
 
     def choose_dtype(self, model: Architecture) -> str:
-        dtype = sizing.resolve_dtype(self.settings, model)
-        old = [gpu for gpu in self.gpus if gpu.capability < _BFLOAT16_CAPABILITY]
-        if old and dtype == "bfloat16" and self.settings.dtype == "auto":
-            log.info(
-                f"Using float16, not the checkpoint's bfloat16, which the {old[0].name} "
-                f"(compute capability {old[0].capability}) does not have."
-            )
-            return "float16"
+        old = without_bfloat16(self.gpus)
+        dtype = sizing.resolve_dtype(self.settings, model, has_bfloat16=not old)
+        if self.settings.dtype == "auto" and model.dtype in DTYPE_BYTES and dtype != model.dtype:
+            reason = f"{model.model_type} models overflow"
+            if model.dtype == "bfloat16":
+                reason = f"the {old[0].name} (compute capability {old[0].capability}) does not have"
+            log.info(f"Using {dtype}, not the checkpoint's {model.dtype}, which {reason}.")
         return dtype
 
     def refuse_if_hopeless(self, model: Architecture, host_limit: MemoryLimit) -> None:
         """Before the weights are downloaded."""
         settings = self.settings
         demand = sizing.resolve_demand(settings, model)
-        host = sizing.estimate(settings, model, self.shard_count, host_limit, on_gpu=False)
+        dtype = sizing.resolve_dtype(settings, model, has_bfloat16=not without_bfloat16(self.gpus))
+        host = sizing.estimate(settings, model, dtype, self.shard_count, host_limit, on_gpu=False)
         if not self.gpus and settings.num_nodes == 1:
             sizing.refuse_if_hopeless(host, demand)
             return
         if self.gpus:
             limit = self._gpu_limit()
-            on_gpu = sizing.estimate(settings, model, self.shard_count, limit, on_gpu=True)
+            on_gpu = sizing.estimate(settings, model, dtype, self.shard_count, limit, on_gpu=True)
             sizing.refuse_if_hopeless(on_gpu, demand)
         divided = ["runtime", "swap", *([] if self.gpus else ["weights"])]
         terms = {name: host.terms[name] * len(self.ranks) // self.shard_count for name in divided}
@@ -100,6 +100,10 @@ class Placement:
         if settings.memory_limit and settings.memory_limit < limit.bytes:
             limit = replace(limit, bytes=settings.memory_limit, source="--memory-limit")
         return limit
+
+
+def without_bfloat16(gpus: list[Gpu]) -> list[Gpu]:
+    return [gpu for gpu in gpus if gpu.capability < _BFLOAT16_CAPABILITY]
 
 
 def place(settings: Settings, environment: MutableMapping[str, str]) -> Placement:

@@ -8,12 +8,14 @@ from rich.table import Table
 from rich.text import Text
 
 from plimsoll_launcher import hub, sizing
+from plimsoll_launcher.cuda_driver import DriverError, visible_gpus
+from plimsoll_launcher.placement import without_bfloat16
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit
 from plimsoll_proto.sizes import ceil_div, format_size
-from plimsoll_shard.config import BLOCK_TOKENS
-from plimsoll_shard.models.architecture import read_architecture
+from plimsoll_shard.config import BLOCK_TOKENS, DTYPE_BYTES
+from plimsoll_shard.models.architecture import Architecture, read_architecture
 from plimsoll_shard.models.partition import max_shards
 
 _BAR_WIDTH = 40
@@ -53,19 +55,20 @@ def make_plan(settings: Settings) -> Plan:
         limit = Host().memory_limit(None, ours=0)
     model = read_architecture(hub.Source.of(settings).locate_config(), settings.model_options)
     demand = sizing.resolve_demand(settings, model)
+    dtype, note = _plan_dtype(settings, model)
     least_blocks = ceil_div(demand.shortest_context, BLOCK_TOKENS)
 
     def fits_on(shard_count: int) -> bool:
-        budget = sizing.estimate(settings, model, shard_count, limit, on_gpu)
+        budget = sizing.estimate(settings, model, dtype, shard_count, limit, on_gpu)
         return budget.pool_blocks(demand) >= least_blocks
 
-    budget = sizing.estimate(settings, model, settings.num_shard, limit, on_gpu)
+    budget = sizing.estimate(settings, model, dtype, settings.num_shard, limit, on_gpu)
     fits = fits_on(settings.num_shard)
     blocks = budget.pool_blocks(demand) if fits else 0
     return Plan(
         model_id=settings.model_id,
         device="cuda" if on_gpu else "cpu",
-        dtype=sizing.resolve_dtype(settings, model),
+        dtype=dtype,
         num_shard=settings.num_shard,
         memory_limit=limit.bytes,
         memory_limit_source=limit.source,
@@ -75,7 +78,25 @@ def make_plan(settings: Settings) -> Plan:
         max_total_tokens=min(demand.longest_context, blocks * BLOCK_TOKENS),
         model_max_tokens=model.max_positions,
         fewest_shards=next(filter(fits_on, range(1, max_shards(model) + 1)), None),
-        note=_GPU_NOTE if on_gpu else None,
+        note=note,
+    )
+
+
+def _plan_dtype(settings: Settings, model: Architecture) -> tuple[str, str | None]:
+    """The type that `serve` would choose on this machine's GPUs, or else on recent ones."""
+    if settings.device != "cuda":
+        return sizing.resolve_dtype(settings, model), None
+    try:
+        gpus = visible_gpus()[: settings.num_shard]
+    except DriverError:
+        gpus = []
+    dtype = sizing.resolve_dtype(settings, model, has_bfloat16=not without_bfloat16(gpus))
+    on_old_gpus = sizing.resolve_dtype(settings, model, has_bfloat16=False)
+    if DTYPE_BYTES[on_old_gpus] == DTYPE_BYTES[dtype]:
+        return dtype, _GPU_NOTE
+    return dtype, (
+        f"{_GPU_NOTE} On a GPU without bfloat16, such as a T4, this model runs in {on_old_gpus}: "
+        f"plan for one with --dtype {on_old_gpus}."
     )
 
 

@@ -17,6 +17,9 @@ from plimsoll_shard.models.partition import Partition, partition
 # A context that has to shrink below this is of no use to anyone.
 _SHORTEST_CONTEXT = 256
 
+# Their activations pass float16's largest value, 65,504. vLLM bars the same model types.
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
+
 # Measured with the CPU build of torch: each shard's own memory, and the libraries they share.
 _SHARD_BYTES = 160 * MIB
 _LIBRARY_BYTES = 85 * MIB
@@ -35,10 +38,20 @@ _CUDA_GRAPH_BYTES = GIB // 2
 _NCCL_BYTES = GIB // 2
 
 
-def resolve_dtype(settings: Settings, model: Architecture) -> str:
+def resolve_dtype(settings: Settings, model: Architecture, has_bfloat16: bool = True) -> str:
+    """The checkpoint's own type, unless the device lacks it or the model overflows it."""
+    overflows = model.model_type in _OVERFLOW_FLOAT16
+    if settings.dtype == "float16" and overflows:
+        raise StartError(
+            f"--dtype is float16, which {model.model_type} models overflow. "
+            f"Use --dtype {'bfloat16' if has_bfloat16 else 'float32'}, or leave the flag out."
+        )
     if settings.dtype != "auto":
         return settings.dtype
-    return model.dtype if model.dtype in DTYPE_BYTES else "float32"
+    if model.dtype not in ("bfloat16", "float16"):
+        return "float32"
+    works = {"bfloat16": has_bfloat16, "float16": not overflows}
+    return next((name for name in (model.dtype, *works) if works[name]), "float32")
 
 
 def resolve_demand(settings: Settings, model: Architecture) -> Demand:
@@ -66,10 +79,15 @@ def resolve_demand(settings: Settings, model: Architecture) -> Demand:
 
 
 def estimate(
-    settings: Settings, model: Architecture, shard_count: int, limit: MemoryLimit, on_gpu: bool
+    settings: Settings,
+    model: Architecture,
+    dtype: str,
+    shard_count: int,
+    limit: MemoryLimit,
+    on_gpu: bool,
 ) -> Budget:
     """On CPUs, of all processes together. On GPUs, of the fullest one."""
-    demand, item = resolve_demand(settings, model), DTYPE_BYTES[resolve_dtype(settings, model)]
+    demand, item = resolve_demand(settings, model), DTYPE_BYTES[dtype]
     ranks = [partition(model, shard_count, rank) for rank in range(shard_count)]
     combine = max if on_gpu else sum
     head = model.head_size if on_gpu else round_up(model.head_size, 16)

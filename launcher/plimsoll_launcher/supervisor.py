@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from plimsoll_launcher.watchdog import Vitals
 from plimsoll_proto.control import Failed, Ping, Pulse, spawn_child
-from plimsoll_proto.errors import StartError, describe
+from plimsoll_proto.errors import describe, needs_traceback
 from plimsoll_proto.host import processor_time
 from plimsoll_proto.logs import LogConfig
 
@@ -162,7 +162,7 @@ class Supervisor:
 
         def report(task: asyncio.Task[None]) -> None:
             if not task.cancelled() and (error := task.exception()):
-                if not isinstance(error, StartError):
+                if needs_traceback(error):
                     log.error("Stopping after an unexpected error", exc_info=error)
                 self._blame("launcher", Failed(describe(error)))
 

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from plimsoll_proto.errors import EchoError, StartError, describe
+from plimsoll_proto.errors import EchoError, describe, needs_traceback
 from plimsoll_proto.logs import LogConfig, configure_logging
 
 # How often processes show that they are alive. Timeouts count these beats and read no clock, so
@@ -118,7 +118,7 @@ def run_child(main: Callable[[Any, Connection], None]) -> NoReturn:
 
 def fail(launcher: Connection, error: Exception) -> NoReturn:
     """Report the error and end this process, from any of its threads."""
-    if not isinstance(error, StartError | EchoError):
+    if needs_traceback(error):
         logging.error("Stopping after an unexpected error", exc_info=error)
     with contextlib.suppress(OSError):
         launcher.send(Failed(describe(error), isinstance(error, EchoError)))

@@ -1,5 +1,13 @@
 """The failures that need no traceback."""
 
+import errno
+import os
+
+# A file could not be written or opened because of how the machine is set up, not because of a bug.
+NO_ROOM = errno.ENOSPC, errno.EDQUOT, errno.EFBIG
+NOT_ALLOWED = errno.EROFS, errno.EACCES, errno.EPERM
+_OUT_OF_HANDLES = errno.EMFILE, errno.ENFILE
+
 
 class StartError(Exception):
     """The server cannot start. The message says why and what to change, and needs no traceback."""
@@ -9,9 +17,21 @@ class EchoError(Exception):
     """Another process went away, and its failure is the one to report."""
 
 
+def needs_traceback(error: BaseException) -> bool:
+    if isinstance(error, OSError):
+        return error.errno not in (*NO_ROOM, *NOT_ALLOWED, *_OUT_OF_HANDLES)
+    return not isinstance(error, StartError | EchoError)
+
+
+def os_reason(error: OSError) -> str:
+    """The system's words for it. A container's user is often not the one that people expect."""
+    reason = error.strerror or str(error)
+    return f"{reason} for user {os.geteuid()}" if error.errno == errno.EACCES else reason
+
+
 def describe(error: BaseException) -> str:
     """One line for the log. An unexpected error keeps its name and those of its causes."""
     if isinstance(error, StartError | EchoError):
         return str(error)
-    line = f"{type(error).__name__}: {error}"
+    line = f"{type(error).__name__}: {' '.join(str(error).split())}"
     return f"{line} (caused by {describe(error.__cause__)})" if error.__cause__ else line

@@ -1,14 +1,15 @@
 """The shard's gRPC face. Calls arrive on gRPC's threads; all work is done on one, in plan order."""
 
+import errno
 import gc
 import hmac
-import os
 import socket
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from multiprocessing.connection import Connection
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
@@ -17,7 +18,7 @@ import grpc
 from plimsoll_proto import GRPC_OPTIONS, shard_pb2_grpc
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.control import Listening, fail
-from plimsoll_proto.errors import StartError
+from plimsoll_proto.errors import StartError, os_reason
 from plimsoll_proto.links import TOKEN_KEY, host_and_port
 from plimsoll_shard import device
 from plimsoll_shard.config import ShardConfig
@@ -144,11 +145,25 @@ def _listen(server: grpc.Server, config: ShardConfig) -> str:
     if config.remote:
         host = config.remote.host
         return host_and_port(host, server.add_insecure_port(host_and_port(host, 0)))
-    # gRPC would replace the socket of a running server without a word.
-    with socket.socket(socket.AF_UNIX) as trial:
-        is_taken = trial.connect_ex(str(config.socket)) == 0
-    if is_taken or not os.access(config.socket.parent, os.W_OK):
-        reason = "another server is using it" if is_taken else "its folder cannot be written to"
+    if reason := _why_unusable(config.socket):
         raise StartError(f"Cannot listen on {config.socket}: {reason}. See --shard-uds-path.")
     server.add_insecure_port(address := f"unix:{config.socket}")
     return address
+
+
+def _why_unusable(path: Path) -> str | None:
+    """gRPC would replace the socket of a running server, and gives no reason when a bind fails."""
+    try:
+        with socket.socket(socket.AF_UNIX) as trial:
+            if trial.connect_ex(str(path)) == 0:
+                return "another server is using it"
+        if path.is_socket():
+            path.unlink()
+        with socket.socket(socket.AF_UNIX) as trial:
+            trial.bind(str(path))
+        path.unlink()
+    except FileNotFoundError:
+        return "its folder does not exist"
+    except OSError as error:
+        return "another file has that name" if error.errno == errno.EADDRINUSE else os_reason(error)
+    return None

@@ -15,6 +15,7 @@ from plimsoll_shard.memory.warmup import GroupRestartError, Warmup
 from plimsoll_shard.models.loading import import_runtime, load_model
 from plimsoll_shard.ops.probe import probe_kernels
 from plimsoll_shard.runner import Runner
+from plimsoll_shard.trial_step import require_finite_logits
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,9 @@ class Shard:
             warmup = Warmup(
                 self.runner, self._device, self._group, self._meter, self._config, request
             )
-            return pb.WarmupReply(capacity=warmup.run())
+            capacity = warmup.run()
+            require_finite_logits(self.runner, self._group, self._config, capacity.max_total_tokens)
+            return pb.WarmupReply(capacity=capacity)
         except GroupRestartError as restart:
             return pb.WarmupReply(restart=pb.Restart(max_blocks=restart.max_blocks))
         except EchoError:

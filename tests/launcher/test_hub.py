@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from plimsoll_launcher.hub import TEXT_FILES, Source
+from plimsoll_launcher.hub import Source
+from plimsoll_launcher.model_files import TEXT_FILES
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.weights.files import weight_files
 from tests.support.checkpoints import save_tiny_llama
@@ -83,10 +84,104 @@ def test_a_revision_is_fetched_and_then_found_offline(
         fetch(revision="third")
 
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    (folder / "generation_config.json").unlink()
     assert fetch(revision="other") == folder
     with pytest.raises(StartError, match=r"could not be downloaded.*HF_HUB_OFFLINE"):
         fetch()
+
+
+@pytest.fixture
+def cached(start_hub, fetch, tiny_model, tmp_path, monkeypatch):
+    """The snapshot of a model that has files that are never read. The Hub is then offline."""
+    model = shutil.copytree(tiny_model, tmp_path / "model")
+    for name in UNREAD:
+        (model / name).write_text("{}")
+    start_hub(main=model)
+    folder = fetch()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return folder
+
+
+UNREAD = "vocab.json", "merges.txt", "tokenizer.model", "pytorch_model.bin.index.json"
+REVISIONS = [None, commit_of("main")]
+
+
+@pytest.mark.parametrize("revision", REVISIONS)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "config.json",
+        "generation_config.json",
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "chat_template.jinja",
+        "model.safetensors",
+    ],
+)
+def test_offline_a_file_that_the_revision_has_is_required(cached, fetch, name, revision):
+    (cached / name).unlink()
+    with pytest.raises(StartError, match=f"incomplete in the cache .* lacks {name}, .*OFFLINE"):
+        fetch(revision=revision)
+
+
+@pytest.mark.parametrize("revision", REVISIONS)
+def test_offline_files_that_are_never_read_may_be_absent(cached, fetch, revision):
+    for name in UNREAD:
+        (cached / name).unlink()
+    assert fetch(revision=revision) == cached
+
+
+def test_a_plan_needs_only_the_configuration_in_the_cache(cached, tmp_path):
+    for name in "tokenizer.json", "generation_config.json", "model.safetensors":
+        (cached / name).unlink()
+    assert Source(MODEL_ID, None, tmp_path / "cache", None, False).locate_config() == cached
+
+
+def test_a_cache_without_a_listing_is_served_unless_a_link_dangles(cached, fetch, tmp_path):
+    """As older versions of huggingface_hub leave it, and transformers for unsharded models."""
+    shutil.rmtree(cached.parents[1] / "trees")
+    cache = (tmp_path / "cache").rename(tmp_path / "older")  # the library remembers it by path
+    folder = cache / cached.relative_to(tmp_path / "cache")
+    source = Source(MODEL_ID, None, cache, None, False)
+    (folder / "generation_config.json").resolve().unlink()
+    with pytest.raises(StartError, match=r"generation_config\.json is a dangling link"):
+        source.locate_config(*TEXT_FILES)
+    (folder / "generation_config.json").unlink()
+    assert source.locate_config(*TEXT_FILES) == folder
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "model.safetensors"])
+def test_a_hub_that_fails_midway_is_not_served_from(start_hub, fetch, tiny_model, name):
+    hub = start_hub(main=tiny_model)
+    hub.failing.add(name)
+    with pytest.raises(StartError, match=f"lacks .*{name}.* could not be downloaded: Bad request"):
+        fetch()
+    hub.failing.clear()
+    assert (fetch() / name).exists()
+
+
+@pytest.mark.parametrize("is_on_the_hub", [False, True])
+@pytest.mark.parametrize(
+    ("names", "complaint"),
+    [
+        (["config.json", "model.safetensors", "adapter_config.json"], "holds an adapter"),
+        (["adapter_config.json", "adapter_model.safetensors"], "holds an adapter"),
+        (["adapter_model.safetensors"], "holds an adapter"),
+        (["model-Q4_K_M.gguf"], r"weights in GGUF \(model-Q4_K_M.gguf\)"),
+        (["config.json", "MODEL.GGUF"], "weights in GGUF"),
+        (["params.json", "consolidated.safetensors"], "Mistral's or Meta's own format"),
+    ],
+)
+def test_what_is_not_a_checkpoint_is_named_before_any_weights_are_downloaded(
+    start_hub, tmp_path, is_on_the_hub, names, complaint
+):
+    (folder := tmp_path / "model").mkdir()
+    for name in names:
+        (folder / name).write_text("{}")
+    hub = start_hub(main=folder)
+    model_id = MODEL_ID if is_on_the_hub else str(folder)
+    with pytest.raises(StartError, match=complaint):
+        Source(model_id, None, tmp_path / "cache", None, False).locate_config()
+    assert not weights_among(hub.downloads)
 
 
 def test_a_gated_model_asks_for_a_token(start_hub, fetch, tiny_model):
@@ -140,7 +235,8 @@ def choose(request, start_hub, fetch, tmp_path):
 
 @pytest.mark.parametrize("names", [SHARDS, VICUNAS[:1]])
 def test_the_only_set_of_weights_is_found_whatever_its_name(choose, names):
-    assert choose(*names, "consolidated.safetensors", "adapter_model.safetensors") == names
+    others = "consolidated.safetensors", "adapter_model.safetensors", "model.gguf"
+    assert choose(*names, *others) == names
 
 
 def test_a_whole_file_comes_before_shards_as_in_transformers(choose):

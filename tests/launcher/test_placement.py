@@ -3,6 +3,7 @@
 import logging
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -158,6 +159,17 @@ def test_the_caps_and_graphs_reach_the_shard_only_when_set(place):
 def test_steps_are_longer_on_gpus_unless_set(place):
     cases = place([]), place([L4]), place([L4], MAX_BATCH_PREFILL_TOKENS="512")
     assert [case.settings.max_batch_prefill_tokens for case in cases] == [512, 2048, 512]
+
+
+@pytest.mark.parametrize("saved", ["bfloat16", "float16"])
+def test_a_model_that_overflows_float16_never_gets_it(place, model, saved):
+    gemma = replace(model, model_type="gemma3_text", dtype=saved)
+    assert place([]).choose_dtype(gemma) == place([L4]).choose_dtype(gemma) == "bfloat16"
+    assert place([T4]).choose_dtype(gemma) == "float32"
+    assert place([L4]).choose_dtype(replace(model, dtype=saved)) == saved
+    for gpu, remedy in (L4, "bfloat16"), (T4, "float32"):
+        with pytest.raises(StartError, match=f"gemma3_text models overflow. Use --dtype {remedy}"):
+            place([gpu], DTYPE="float16").choose_dtype(gemma)
 
 
 def test_a_t4_gets_float16(place, model, caplog):

@@ -3,6 +3,9 @@ import subprocess
 
 import pytest
 
+from plimsoll_launcher.cuda_driver import Gpu
+from plimsoll_launcher.plan import make_plan
+from plimsoll_launcher.reading import read_settings
 from plimsoll_proto.sizes import GIB
 from tests.support.server import COMMAND, clean_environment
 
@@ -79,6 +82,29 @@ GPTQ = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size":
 def test_experts_and_quantized_weights_are_counted(plan, flags, changes, weights):
     answer = json.loads(plan(f"--memory-limit 256GiB --json {flags}", **changes).stdout)
     assert answer["memory"]["weights"] == pytest.approx(weights, rel=1e-3)
+
+
+def test_a_modelopt_checkpoint_is_not_planned_as_unquantized(plan, tmp_path):
+    settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
+    result = plan("--memory-limit 256GiB")
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "hf_quant_config.json says that the weights are quantized by NVIDIA" in result.stderr
+
+
+def test_the_plan_counts_the_type_that_would_be_served(tmp_path, monkeypatch):
+    config = {"model_type": "gemma2", "num_hidden_layers": 2, "torch_dtype": "float16"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    flags = {"model_id": str(tmp_path), "device": "cuda", "memory_limit": "16GiB"}
+
+    def plan_on(*gpus):
+        monkeypatch.setattr("plimsoll_launcher.plan.visible_gpus", lambda: list(gpus))
+        return make_plan(read_settings(flags, {}).settings)
+
+    anywhere, on_a_t4 = plan_on(), plan_on(Gpu("Tesla T4", 16 * GIB, 7.5))
+    assert (anywhere.dtype, on_a_t4.dtype) == ("bfloat16", "float32")
+    assert on_a_t4.memory["weights"] == 2 * anywhere.memory["weights"]
+    assert "--dtype float32" in anywhere.note
 
 
 def test_a_gpu_needs_its_memory_given(plan):

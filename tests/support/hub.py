@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
@@ -38,6 +38,10 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(200, json.dumps(tree).encode())
         if hub.token and self.headers["authorization"] != f"Bearer {hub.token}":
             return self._reply(401, error="GatedRepo")
+        if name in hub.failing:
+            return self._reply(400)  # which, unlike a 500, is not retried for half a minute
+        if name in hub.stalling and self.command == "GET":
+            return self._stall(files[name], commit)
         hub.downloads.add(name)
         return self._reply(200, files[name], commit=commit)
 
@@ -46,14 +50,21 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *_):
         pass
 
-    def _reply(self, status, body=b"", error="", commit=""):
+    def _stall(self, body, commit):
+        self._reply(200, body, commit=commit, sent=len(body) // 2)
+        self.server.is_stalled.set()
+        self.server.resumes.wait()
+        with suppress(OSError):  # the client has been stopped
+            self.wfile.write(body[len(body) // 2 :])
+
+    def _reply(self, status, body=b"", error="", commit="", sent=None):
         self.send_response(status)
         headers = {"x-error-code": error, "x-repo-commit": commit, "etag": _digest(body)}
         for name, value in (headers | {"content-length": len(body)}).items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            self.wfile.write(body[:sent])
 
 
 def _digest(body):
@@ -62,13 +73,19 @@ def _digest(body):
 
 @contextmanager
 def serve_hub(token=None, **branches):
-    """Each branch is a folder. With a token, the model is gated."""
+    """Each branch is a folder. With a token, the model is gated.
+
+    Files named in `failing` get an error. Those in `stalling` stop halfway until `resumes` is set.
+    """
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as hub:
         hub.folders = {commit_of(name): folder for name, folder in branches.items()}
         hub.token, hub.downloads = token, set()
+        hub.failing, hub.stalling = set(), set()
+        hub.is_stalled, hub.resumes = threading.Event(), threading.Event()
         hub.url = f"http://127.0.0.1:{hub.server_port}"
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         try:
             yield hub
         finally:
+            hub.resumes.set()
             hub.shutdown()

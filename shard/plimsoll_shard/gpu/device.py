@@ -27,7 +27,7 @@ class GpuDevice:
         self._capability = properties.major, properties.minor
         self.name = f"{properties.name} (compute capability {properties.major}.{properties.minor})"
         if config.dtype == "bfloat16" and self._capability < _BFLOAT16_CAPABILITY:
-            raise StartError(f"{self.name} has no bfloat16. Use --dtype float16.")
+            raise StartError(f"{self.name} has no bfloat16. Use --dtype auto.")
         if config.kernels != "reference" and self._capability < _OLDEST_CAPABILITY:
             raise StartError(
                 f"{self.name} is too old for the cuda back end, which needs 7.5. "

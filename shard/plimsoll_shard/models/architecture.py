@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from plimsoll_proto.errors import StartError
+from plimsoll_shard.models import unsupported
 from plimsoll_shard.models.families import FAMILIES, Traits
 from plimsoll_shard.models.rope import Rope, read_rope
 from plimsoll_shard.weights.config_file import Config, read_json
+from plimsoll_shard.weights.files import refuse_adapter
 from plimsoll_shard.weights.formats import QuantizedFormat, read_format
 
 
@@ -57,11 +59,13 @@ class Architecture(Traits):
 def read_architecture(folder: Path, options: ModelOptions | None = None) -> Architecture:
     """This loads torch and transformers if the model is not of one of the families."""
     options = options or ModelOptions()
+    refuse_adapter(folder)
     stored = read_json(folder / "config.json")
     model_type = stored.get("model_type")
     if not isinstance(model_type, str):
         raise StartError("config.json has no model_type.")
     quantized = read_format(folder, Config(stored), options.quantize)
+    unsupported.refuse_unread_keys(Config(stored), unsupported.OTHER_FILES)
     if model_type not in FAMILIES:
         if quantized or options.rope_scaling or options.rope_factor:
             what = f"{quantized.name} weights" if quantized else "--rope-scaling and --rope-factor"
@@ -75,8 +79,6 @@ def read_architecture(folder: Path, options: ModelOptions | None = None) -> Arch
 
     family = FAMILIES[model_type]
     config = Config(family.defaults | stored)
-    config.allow("hidden_act", ("silu", "swish"))
-    config.allow("is_causal", (True,))
     traits = family.read(config)
     rope, max_positions = read_rope(config, options.rope_scaling, options.rope_factor)
     hidden_size, query_heads = config.count("hidden_size"), config.count("num_attention_heads")
@@ -86,6 +88,8 @@ def read_architecture(folder: Path, options: ModelOptions | None = None) -> Arch
         raise StartError(f"config.json has {query_heads} query heads for {kv_heads} KV heads.")
     if head_size % 2:
         raise StartError(f"config.json has a head size of {head_size}; rotary needs an even one.")
+    unsupported.refuse_other_classes(config, family.classes)
+    unsupported.refuse_unread_keys(config, _unread_keys(config, traits, head_size))
     return Architecture(
         **vars(traits),
         model_type=model_type,
@@ -104,3 +108,17 @@ def read_architecture(folder: Path, options: ModelOptions | None = None) -> Arch
         tied_embeddings=config.switch("tie_word_embeddings"),
         quantized=quantized,
     )
+
+
+def _unread_keys(config: Config, traits: Traits, head_size: int) -> unsupported.NeutralValues:
+    """Some keys only restate what a family does anyway, as Qwen3-Coder's `use_qk_norm` does."""
+    return {
+        **unsupported.ANY_MODEL,
+        **unsupported.FAMILIES_ONLY,
+        "qk_norm": (False, traits.head_norms),
+        "use_qk_norm": (False, traits.head_norms),
+        "rotary_dim": (head_size,),
+        "query_pre_attn_scalar": (head_size,),
+        # Despite its name, this has a 1 for each layer that is rotated.
+        "no_rope_layers": ([], [1] * config.count("num_hidden_layers")),
+    }

@@ -1,7 +1,7 @@
 """How each family differs from Llama. This does not load torch.
 
-A family is a function from its `config.json` to its `Traits`, and the values that transformers
-takes for the keys that a file leaves out.
+A family is a function from its `config.json` to its `Traits`, the classes that it stands for, and
+the values that transformers takes for the keys that a file leaves out.
 """
 
 from collections.abc import Callable
@@ -39,6 +39,7 @@ class Traits:
 
 class Family(NamedTuple):
     read: Callable[[Config], Traits]
+    classes: tuple[str, ...]  # that `architectures` may name
     defaults: dict[str, Any]
 
 
@@ -132,11 +133,20 @@ _MIXTRAL = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_experts_per_tok": 2}
 _QWEN = {"num_key_value_heads": 32, "max_position_embeddings": 32_768, "sliding_window": 4096}
 
 FAMILIES = {
-    "llama": Family(_llama, {}),
-    "baichuan": Family(_baichuan, {}),
-    "mistral": Family(_mistral, _MISTRAL | {"sliding_window": 4096}),
-    "mixtral": Family(_mixtral, _MISTRAL | _MIXTRAL),
-    "qwen2": Family(_qwen2, _QWEN),
-    "qwen3": Family(_qwen3, _QWEN | {"head_dim": 128}),
-    "qwen3_moe": Family(_qwen3_moe, _QWEN | {"num_key_value_heads": 4, "num_experts_per_tok": 8}),
+    # Llama and Mistral differ only in the window, and merged models mix up their names.
+    "llama": Family(_llama, ("LlamaForCausalLM", "MistralForCausalLM"), {}),
+    "baichuan": Family(_baichuan, ("BaiChuanForCausalLM",), {}),
+    "mistral": Family(
+        _mistral,
+        ("MistralForCausalLM", "MinistralForCausalLM", "LlamaForCausalLM"),
+        _MISTRAL | {"sliding_window": 4096},
+    ),
+    "mixtral": Family(_mixtral, ("MixtralForCausalLM",), _MISTRAL | _MIXTRAL),
+    "qwen2": Family(_qwen2, ("Qwen2ForCausalLM",), _QWEN),
+    "qwen3": Family(_qwen3, ("Qwen3ForCausalLM",), _QWEN | {"head_dim": 128}),
+    "qwen3_moe": Family(
+        _qwen3_moe,
+        ("Qwen3MoeForCausalLM",),
+        _QWEN | {"num_key_value_heads": 4, "num_experts_per_tok": 8},
+    ),
 }

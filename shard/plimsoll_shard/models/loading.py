@@ -10,6 +10,7 @@ from plimsoll_shard.models.model import Model
 from plimsoll_shard.models.parallel import Layers
 from plimsoll_shard.ops.backend import Backend
 from plimsoll_shard.weights.checkpoint import Checkpoint
+from plimsoll_shard.weights.formats import refuse_quantized_tensors
 
 
 def import_runtime(architecture: Architecture) -> None:
@@ -21,6 +22,8 @@ def import_runtime(architecture: Architecture) -> None:
 
 def load_model(folder: Path, architecture: Architecture, backend: Backend, group: Group) -> Model:
     checkpoint = Checkpoint(folder, architecture.options.allows_pickles)
+    if not architecture.quantized or architecture.quantized.name == "int8":
+        refuse_quantized_tensors(checkpoint.tensors)
     if architecture.fallback:
         # Only here, since transformers takes seconds and much memory to import.
         from plimsoll_shard.models.fallback.model import FallbackModel

@@ -32,6 +32,15 @@ def read_rope(config: Config, kind: str | None, factor: float | None) -> tuple[R
     settings = Config(defaults | config | own)
     settings.allow("partial_rotary_factor", (1,))
     settings.allow("rope_interleaved", (False,))
+    # vLLM reads the first two, and Ministral 3 the third.
+    settings.allow("rope_dim")
+    settings.allow("use_fope", (False,))
+    settings.allow("llama_4_scaling_beta", (0,))
+    if any(isinstance(value, dict) for value in own.values()):
+        key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+        raise config.complaint(key, "but all layers must have the same rotary settings")
+    if _ORIGINAL in config:  # as in transformers, this one wins over the one in the section
+        settings[_ORIGINAL] = config[_ORIGINAL]
     # Adding rope_scaling to a newer file, as Qwen's instructions say, must not lose its base.
     theta = settings.number("rope_theta", gathered.number("rope_theta", 10_000))
     original = settings.count(_ORIGINAL)
@@ -41,7 +50,10 @@ def read_rope(config: Config, kind: str | None, factor: float | None) -> tuple[R
         settings = Config(defaults | {_ORIGINAL: original, "factor": factor})
         positions = int(original * factor)
     else:
-        kind = str(settings.get("rope_type") or settings.get("type") or "default")
+        named = settings.get("rope_type") or settings.get("type")
+        if not named and own.get("factor", 1) != 1:
+            raise own.complaint("factor", "but gives no rope_type to say how to scale by it")
+        kind = str(named or "default")
     if kind not in _KEYS:
         raise StartError(
             f"config.json asks for the rotary type {kind!r}, which Plimsoll does not implement. "
@@ -51,7 +63,11 @@ def read_rope(config: Config, kind: str | None, factor: float | None) -> tuple[R
         settings.setdefault("factor", positions / original)
     scaling = {key: settings.number(key) for key in _KEYS[kind]}
     if kind == "yarn":
-        scaling["attention_factor"] = settings.number("attention_factor", _yarn_gain(settings))
+        settings.allow("extrapolation_factor", (1,))
+        settings.allow("apply_yarn_scaling", (True,))
+        # attn_factor is from YaRN's own code. DeepSeek-R1-0528-Qwen3-8B cancels the gain with it.
+        gain = _yarn_gain(settings) * settings.number("attn_factor", 1)
+        scaling["attention_factor"] = settings.number("attention_factor", gain)
         scaling["truncate"] = settings.switch("truncate", True)
         # Qwen's instructions add YaRN, and leave max_position_embeddings as it was.
         positions = max(positions, int(original * scaling["factor"]))

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from plimsoll_proto.errors import StartError
+from plimsoll_shard.weights.readable import require_file
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    require_file(path)
     try:
         value = json.loads(path.read_bytes())
-    except FileNotFoundError:
-        raise StartError(f"{path.parent} has no {path.name}.") from None
     except (OSError, ValueError) as error:
         raise StartError(f"{path} cannot be read: {error}") from None
     if not isinstance(value, dict):

@@ -1,14 +1,17 @@
 """Which of a folder's files hold the weights. This does not load torch."""
 
+import os
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.weights.config_file import Config, read_json
+from plimsoll_shard.weights.readable import require_file, require_folder
 
 _SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
 INDEX_FILES = [f"{name}.index.json" for name in (_SAFETENSORS, _PICKLE)]
+ADAPTER_FILE = "adapter_config.json"
 # Hidden files, Mistral's own layout, a LoRA adapter, and what training leaves.
 _OTHER_TENSORS = (".", "consolidated", "adapter", "optimizer", "training")
 _NUMBERED = re.compile(r"(.+)-\d{5}-of-(?!0{5})(\d{5})\.safetensors")
@@ -24,7 +27,7 @@ def layouts(
     """
     for name in _SAFETENSORS, *_gptq_names(folder), *[_PICKLE] * allows_pickles:
         yield [name]
-        if (index := folder / f"{name}.index.json").exists():
+        if os.path.lexists(index := folder / f"{name}.index.json"):
             weight_map = Config(read_json(index), index.name).section("weight_map")
             yield sorted(set(map(str, weight_map.values())))
     if (folder / f"{_SAFETENSORS}.index.json").exists():
@@ -39,21 +42,54 @@ def layouts(
 
 
 def weight_files(folder: Path, allows_pickles: bool) -> list[Path]:
+    require_folder(folder)
+    refuse_adapter(folder)
     absent: list[str] = []
     for names in layouts(folder, allows_pickles):
-        missing = [name for name in names if not (folder / name).exists()]
+        missing = [name for name in names if not os.path.lexists(folder / name)]
         if names and not missing:
+            for name in names:
+                require_file(folder / name)
             return [folder / name for name in names]
         if len(names) > 1:
             absent += missing
     if absent:
         raise StartError(f"{folder} has no {absent[0]}, a part of its weights. Download it again.")
+    refuse_gguf(str(folder), [path.name for path in folder.glob("*")])
     if allows_pickles:
         raise StartError(f"{folder} has neither {_SAFETENSORS} nor {_PICKLE}, whole or sharded.")
     raise StartError(
         f"{folder} has no {_SAFETENSORS}, whole or sharded. Plimsoll loads only safetensors, "
         f"unless --allow-pickled-weights lets it read {_PICKLE}."
     )
+
+
+def indexed_tensors(folder: Path) -> list[str]:
+    """The tensors' names, if an index gives them before the weights are downloaded."""
+    index = folder / INDEX_FILES[0]
+    if (folder / _SAFETENSORS).exists() or not index.exists():
+        return []
+    return list(Config(read_json(index), index.name).section("weight_map"))
+
+
+def refuse_adapter(folder: Path) -> None:
+    """transformers would apply it, so serving the weights beside it would serve another model."""
+    if (folder / ADAPTER_FILE).exists():
+        raise StartError(
+            f"{folder} holds an adapter ({ADAPTER_FILE}), and Plimsoll does not apply adapters. "
+            "Merge it into its base model, as PEFT's merge_and_unload() does, and serve that. "
+            "To serve weights as they are, use a folder without the adapter's files."
+        )
+
+
+def refuse_gguf(model: str, names: Collection[str]) -> None:
+    """Unless the model's files also hold its weights in a format that can be read."""
+    ggufs = sorted(name for name in names if name.lower().endswith(".gguf"))
+    if ggufs and not (_sets_among(names) or {_PICKLE, *INDEX_FILES} & set(names)):
+        raise StartError(
+            f"{model} has its weights in GGUF ({ggufs[0]}), which Plimsoll does not read. "
+            "Use the model's safetensors checkpoint."
+        )
 
 
 def _sets_among(names: Iterable[str]) -> list[list[str]]:

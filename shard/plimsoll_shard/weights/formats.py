@@ -1,13 +1,34 @@
 """Which quantized format a checkpoint is in, or is to be put in. This does not load torch."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.weights.config_file import Config, read_json
+from plimsoll_shard.weights.files import indexed_tensors
 
 # Where the makers' tools left their settings, before config.json had a place for them.
 SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
+# Files that mark a format that is not implemented, each with the tool that writes it.
+MARKER_FILES = {
+    "hf_quant_config.json": "NVIDIA ModelOpt",
+    "quanto_qmap.json": "Quanto",
+    "quant_model_description.json": "ModelSlim",
+    "quantization_config.json": "a tool that config.json does not name",
+}
+# The same for keys of config.json or of its quantization_config.
+_MARKER_KEYS = {
+    "quant_algo": "NVIDIA ModelOpt",
+    "quantization": "MLX",
+    "quantization_bit": "the model's own code",
+    "load_in_4bit": "bitsandbytes",
+    "load_in_8bit": "bitsandbytes",
+    "config_groups": "compressed-tensors",
+    "sparsity_config": "compressed-tensors",
+}
+_QUANTIZED_DTYPE = re.compile(r"float[48]|u?int\d|fp[48]")
 _TGI_NAMES = {"marlin": "gptq", "eetq": "int8"}
 _AWQ_NAMES = {"w_bit": "bits", "q_group_size": "group_size"}
 
@@ -27,7 +48,11 @@ def read_format(folder: Path, config: Config, asked: str | None) -> QuantizedFor
     """`asked` is the value of --quantize."""
     wanted = _TGI_NAMES.get(asked or "", asked)
     settings = _find_settings(folder, config)
+    if "quant_method" not in settings:
+        _refuse_other_formats(folder, config, settings)
     if not settings:
+        if wanted not in SIDE_FILES.values():
+            refuse_quantized_tensors(indexed_tensors(folder))
         if wanted is None:
             return None
         if wanted == "int8":
@@ -50,8 +75,53 @@ def read_format(folder: Path, config: Config, asked: str | None) -> QuantizedFor
     return (_gptq if name == "gptq" else _awq)(settings, group_size)
 
 
+def refuse_quantized_tensors(names: Iterable[str]) -> None:
+    """For a checkpoint that is expected to hold floats."""
+    for name in names:
+        if name.endswith(".qweight"):
+            raise StartError(
+                f"The checkpoint holds packed weights ({name}), but config.json does not say how "
+                "they are quantized. Name their format with --quantize gptq or --quantize awq."
+            )
+        if name.endswith((".weight_scale", ".weight_scale_inv", ".weight_packed", ".absmax")):
+            raise _unsupported(f"The checkpoint holds {name}, so its weights are quantized")
+
+
+def _refuse_other_formats(folder: Path, config: Config, settings: Config) -> None:
+    """Not every tool writes a quant_method."""
+    for file, tool in MARKER_FILES.items():
+        if (folder / file).exists():
+            raise _unsupported(f"{file} says that the weights are quantized by {tool}")
+    for section in settings, *_sections(config):
+        for key, tool in _MARKER_KEYS.items():
+            if section.get(key):
+                raise _unsupported(
+                    f"config.json sets {key}, so the weights are quantized by {tool}"
+                )
+        for key in "dtype", "torch_dtype":
+            if _QUANTIZED_DTYPE.search(str(section.get(key))):
+                raise _unsupported(f"config.json sets {key} to {section[key]}")
+
+
+def _unsupported(finding: str) -> StartError:
+    return StartError(
+        f"{finding}. Plimsoll does not implement that format: "
+        "use an unquantized, GPTQ or AWQ checkpoint."
+    )
+
+
+def _sections(config: Config) -> list[Config]:
+    """A model that also takes images keeps its decoder's settings in a section."""
+    return [config, *map(config.section, ("text_config", "llm_config", "language_config"))]
+
+
 def _find_settings(folder: Path, config: Config) -> Config:
-    settings = config.section("quantization_config")
+    candidates = (
+        section.section(key)
+        for section in _sections(config)
+        for key in ("quantization_config", "compression_config")
+    )
+    settings = next(filter(None, candidates), Config({}))
     for file, method in SIDE_FILES.items():
         if (folder / file).exists():
             # Some tools write the layout of the zero points to this file alone.

@@ -27,11 +27,6 @@ class Linears:
         self._rounds = quantized is not None and quantized.name == "int8"
         self._packing = None if self._rounds else quantized
         is_packed = any(name.endswith(".qweight") for name in checkpoint.tensors)
-        if is_packed and not self._packing:
-            raise StartError(
-                "The weights are quantized, but no file says how. "
-                "Name their format with --quantize gptq or --quantize awq."
-            )
         if self._packing and not is_packed:
             problem = f"The checkpoint holds no {self._packing.name} weights"
             if is_asked:

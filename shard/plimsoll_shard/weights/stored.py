@@ -1,11 +1,13 @@
 """Where each tensor lies in a file, so that any part of it can be read without the rest."""
 
+import contextlib
 import json
 import pickle
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 from types import EllipsisType
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from torch import Tensor
 
 from plimsoll_proto.errors import StartError
 
+_LARGEST_HEADER = 100_000_000  # that safetensors accepts
 # By their names in safetensors.
 DTYPES = {
     "BF16": torch.bfloat16,
@@ -54,14 +57,40 @@ def list_tensors(path: Path) -> dict[str, Stored]:
 
 def _list_safetensors(path: Path) -> dict[str, Stored]:
     # The library checks the header against the file, but does not tell where a tensor starts.
-    with safe_open(path, framework="numpy"), path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        start = file.tell()
-    header.pop("__metadata__", None)
+    try:
+        with safe_open(path, framework="numpy"):
+            header, start = _read_header(path)
+    except SafetensorError as error:
+        raise _unreadable(path, _find_damage(path) or error) from None
     return {
         name: Stored(path, start + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"])
         for name, entry in header.items()
     }
+
+
+def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+    """The tensors' entries, and where their data starts."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        return header, file.tell()
+
+
+def _find_damage(path: Path) -> str | None:
+    """The library's words for a file that was cut short do not say so."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        header_size, opening = int.from_bytes(file.read(8), "little"), file.read(1)
+    if opening not in (b"{", b"") or header_size > _LARGEST_HEADER:
+        return "it is not a safetensors file"
+    if size < 8 + header_size:
+        return f"it is truncated after {size:,} bytes"
+    with contextlib.suppress(ValueError, LookupError, TypeError):
+        header, start = _read_header(path)
+        whole = start + max(entry["data_offsets"][1] for entry in header.values())
+        if size < whole:
+            return f"it is truncated: it has {size:,} of its {whole:,} bytes"
+    return None
 
 
 def _list_pickle(path: Path) -> dict[str, Stored]:
@@ -91,5 +120,5 @@ def _list_pickle(path: Path) -> dict[str, Stored]:
     }
 
 
-def _unreadable(path: Path, error: Exception) -> StartError:
+def _unreadable(path: Path, error: Exception | str) -> StartError:
     return StartError(f"{path} cannot be read ({error}). Download it again.")

@@ -1,5 +1,6 @@
 """Plimsoll's entries in transformers' attention interface."""
 
+import codecs
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,6 +10,8 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor
+
+from plimsoll_shard.weights.config_file import read_json
 
 # With this name a model builds no mask. With the other, it gets a Mask in place of each.
 SERVING, TRACING = "plimsoll", "plimsoll_tracing"
@@ -50,6 +53,9 @@ def read_config(folder: Path, trusts_remote_code: bool) -> Any:
     # What matters in its warnings is checked here, and said in one line.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    file = folder / "config.json"
+    if file.read_bytes().startswith(codecs.BOM_UTF8) and not trusts_remote_code:
+        return transformers.AutoConfig.for_model(**read_json(file))  # its own reader fails on that
     return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trusts_remote_code)
 
 

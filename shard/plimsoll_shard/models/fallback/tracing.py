@@ -1,5 +1,7 @@
 """Finds what a model asks of attention by running it on shapes alone, before any weights exist."""
 
+import inspect
+import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from plimsoll_proto.errors import StartError, describe
+from plimsoll_shard.models import unsupported
 from plimsoll_shard.models.architecture import Architecture, Fallback, ModelOptions
 from plimsoll_shard.models.fallback import interface
 from plimsoll_shard.models.fallback.interface import Call, Mask
@@ -28,6 +31,8 @@ class _UnservableError(Exception):
 def trace(folder: Path, stored: Config, options: ModelOptions) -> Architecture:
     try:
         return _describe(folder, stored, options)
+    except StartError:
+        raise
     except _UnservableError as error:
         reason = str(error)
     except Exception as error:
@@ -62,6 +67,8 @@ def _describe(folder: Path, stored: Config, options: ModelOptions) -> Architectu
     query_heads, head_size, kv_heads, key_size, value_heads, value_size = shapes.pop()
     if not (head_size == key_size == value_size and kv_heads == value_heads) or head_size % 2:
         raise _UnservableError("its queries, keys and values are not of one even size")
+    if not is_trusted:  # otherwise the model's own code is what runs
+        _require_stock_model(stored, model, max_positions)
     scales = tuple(float(call.options.get("scaling") or head_size**-0.5) for call in calls)
     intermediate_size = getattr(text, "intermediate_size", None)
     return Architecture(
@@ -82,6 +89,31 @@ def _describe(folder: Path, stored: Config, options: ModelOptions) -> Architectu
         softcap=softcaps.pop(),
         fallback=Fallback(sum(weight.numel() for weight in model.parameters()), scales),
     )
+
+
+def _require_stock_model(stored: Config, model: Any, max_positions: int) -> None:
+    """transformers picks its class by `model_type`, and ignores the keys that the class does."""
+    module = inspect.getmodule(model)
+    generating = [
+        name
+        for name, kind in inspect.getmembers(module, inspect.isclass)
+        if issubclass(kind, transformers.PreTrainedModel) and kind.can_generate()
+    ]
+    unsupported.refuse_other_classes(stored, [type(model).__name__, *generating])
+
+    # A class cannot read a key that its source never names.
+    text = model.config.get_text_config()
+    parts = model, model.get_decoder(), model.config, text
+    source = "".join(Path(inspect.getfile(type(part))).read_text("utf-8") for part in parts)
+    words = set(re.findall(r"\w+", source))
+    for section in stored, stored.section("text_config"):
+        keys = {**unsupported.ANY_MODEL, **unsupported.FALLBACK_ONLY}
+        window = section.get("sliding_window")
+        is_narrow = isinstance(window, int) and 0 < window < max_positions
+        if is_narrow and section.get("use_sliding_window", True):
+            keys["sliding_window"] = ()
+        for settings in section, *map(section.section, ("rope_parameters", "rope_scaling")):
+            unsupported.refuse_unread_keys(settings, keys, is_read=words.__contains__)
 
 
 def _max_positions(config: Any) -> int:

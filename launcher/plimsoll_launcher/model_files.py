@@ -1,0 +1,66 @@
+"""Which of a model's files, other than its weights, are fetched, and which must be there."""
+
+import os
+from collections.abc import Collection
+from fnmatch import fnmatch
+from pathlib import Path
+
+from plimsoll_proto.errors import StartError
+from plimsoll_shard.weights.files import ADAPTER_FILE, refuse_adapter, refuse_gguf
+from plimsoll_shard.weights.formats import MARKER_FILES, SIDE_FILES
+from plimsoll_shard.weights.readable import require_file
+
+CONFIG_FILES = ["config.json", ADAPTER_FILE, *SIDE_FILES, *MARKER_FILES]
+_TEXT_SETTINGS = [
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+]
+# Read only if the model has no tokenizer.json.
+_VOCABULARIES = ["tokenizer.model", "vocab.json", "merges.txt"]
+_READ = [*CONFIG_FILES, *_TEXT_SETTINGS, "tokenizer.json", *_VOCABULARIES]
+# A model's own tokenizer class may want other files whose names start the same way.
+TEXT_FILES = [*_TEXT_SETTINGS, *_VOCABULARIES, "tokenizer*", "chat_template.*"]
+
+
+def files_to_read(names: Collection[str], patterns: Collection[str]) -> list[str]:
+    """Of a model's file `names`, those that match `patterns` and that Plimsoll reads."""
+    return sorted(
+        name
+        for name in names
+        if any(fnmatch(name, pattern) for pattern in patterns)
+        and any(fnmatch(name, pattern) for pattern in _READ)
+        and not (name in _VOCABULARIES and "tokenizer.json" in names)
+    )
+
+
+def list_folder(folder: Path) -> set[str]:
+    """Dangling links count. A folder that may be entered but not listed shows the usual names."""
+    listed = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
+    usual = [folder / name for name in _READ if os.path.lexists(folder / name)]
+    return {str(path.relative_to(folder)) for path in (*listed, *usual)}
+
+
+def check_files(model: str, folder: Path, names: Collection[str], patterns: list[str]) -> None:
+    """`names` are all of the model's files. Those that match `patterns` should be in `folder`."""
+    refuse_adapter(folder)
+    refuse_gguf(model, names)
+    if "config.json" not in names:
+        raise StartError(f"{model} has no config.json.{_explain_no_config(folder, names)}")
+    # Most are optional, so one that cannot be opened would otherwise pass for absent.
+    for name in files_to_read(names, patterns):
+        require_file(folder / name)
+
+
+def _explain_no_config(folder: Path, names: Collection[str]) -> str:
+    if any(name.startswith("adapter_model.") for name in names):
+        return " It holds an adapter, which must first be merged into its base model."
+    if "params.json" in names:
+        return " It is in Mistral's or Meta's own format. Use the checkpoint for transformers."
+    for pattern in "*/config.json", "snapshots/*/config.json":
+        if found := sorted(filter(os.path.isfile, folder.glob(pattern))):
+            return f" There is one in {found[0].parent}."
+    return ""

@@ -1,0 +1,29 @@
+"""Runs one short prompt before the server is ready, to see that the model gives numbers."""
+
+import math
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.errors import StartError
+from plimsoll_shard.config import BLOCK_TOKENS, ShardConfig
+from plimsoll_shard.group import Group
+from plimsoll_shard.runner import Runner
+
+
+def require_finite_logits(runner: Runner, group: Group, config: ShardConfig, context: int) -> None:
+    """Every rank calls this, once the pool is in place and while no request has a block of it."""
+    length = min(BLOCK_TOKENS, config.demand.step_tokens, context)
+    token_ids = [1 + index * (runner.vocab_size - 1) // length for index in range(length)]
+    plan = pb.StepPlan(spans=(0, 0, length), token_ids=token_ids, table_writes=(0, 0, 0))
+    plan.prompt_scorings.add(first_row=0, token_ids=token_ids)
+    # One logit that is NaN or overflows makes its row's logprobs NaN. Only rank 0 has them.
+    (scores,) = runner.run(plan).prompt_scores
+    if not any(group.exchange(any(map(math.isnan, scores.logprobs)))):
+        return
+    if config.dtype == "float16":
+        cause = (
+            "Its values probably overflow that type. "
+            "Use --dtype bfloat16, or --dtype float32 on a GPU that has no bfloat16."
+        )
+    else:
+        cause = "Its weights probably hold NaN or infinity. Download or convert them again."
+    raise StartError(f"The model's logits are not finite in {config.dtype}. {cause}")
