@@ -1,6 +1,6 @@
-"""A short-lived process that downloads a model and has transformers resolve its tokenizer.
+"""A short-lived process that downloads a model and reads its tokenizer and chat template.
 
-The memory that those libraries take is given back before any weights are loaded.
+The memory that this takes is given back before any weights are loaded.
 """
 
 import os
@@ -21,15 +21,16 @@ def fetch(config: FetchConfig, launcher: Connection) -> None:
     source = config.source
     folder = source.locate_config(*TEXT_FILES)
     sha = None if source.is_local else folder.name
-    launcher.send(Described(folder, sha, read_architecture(folder, config.options)))
+    architecture = read_architecture(folder, config.options)
+    launcher.send(Described(folder, sha, architecture))
     launcher.recv()  # the launcher has found that the model can be served
 
     if not config.options.trusts_remote_code:
-        # transformers' own tokenizers need no torch, and load three times as fast without.
+        # transformers converts older tokenizer files three times as fast without torch.
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     with writing_to(config.private_folder):
-        text = resolve_text(folder, config)
+        text = resolve_text(folder, config, architecture.vocab_size)
     if config.needs_weights:
         source.download_weights(folder, config.options.allows_pickles)
     launcher.send(Fetched(text))

@@ -16,6 +16,7 @@ class FetchConfig:
     needs_weights: bool
     options: ModelOptions
     tokenizer_config: Path | None
+    generation_config: str
     private_folder: Path
     shows_progress: bool
 
@@ -26,6 +27,7 @@ class FetchConfig:
             needs_weights=settings.weights_cache_override is None,
             options=settings.model_options,
             tokenizer_config=settings.tokenizer_config_path,
+            generation_config=settings.generation_config,
             private_folder=private_folder,
             shows_progress=not settings.json_output,
         )

@@ -142,8 +142,8 @@ class Settings(BaseModel):
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Lower] = _setting(
         _MODEL,
         "auto",
-        "Of weights and cache: bfloat16, float16, float32, or auto for the checkpoint's "
-        "(float16 on a GPU that has no bfloat16).",
+        "Of weights and cache: bfloat16, float16, float32, or auto for the checkpoint's, "
+        "unless the device lacks it or the model overflows it.",
         variables=("DTYPE", "DTYPE_STR"),
     )
     quantize: Annotated[Literal["gptq", "marlin", "awq", "int8", "eetq"], Lower] | None = _setting(

@@ -32,7 +32,7 @@ _DEFAULT_ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",
     "GRPC_VERBOSITY": "ERROR",
 }
-_SECRETS = "API_KEY", "GROUP_SECRET"
+_SECRETS = "API_KEY", "VLLM_API_KEY", "GROUP_SECRET"
 # A process that is stuck inside a GPU's driver does not die even of SIGKILL.
 _DYING_SECONDS = 20
 

@@ -21,14 +21,11 @@ from plimsoll_shard.weights.config_file import read_json
 _NO_FINDINGS = Findings(TemplateTraits(), frozenset(), end_of_turn=None, writes_bos=False)
 
 
-def resolve_text(folder: Path, config: FetchConfig, vocab_size: int = 0) -> TextConfig:
-    vocab_size = vocab_size or read_json(folder / "config.json").get(
-        "vocab_size", 10**6
-    )  # TEMPORARY
-    choice = getattr(config, "generation_config", "auto")  # TEMPORARY
+def resolve_text(folder: Path, config: FetchConfig, vocab_size: int) -> TextConfig:
+    """`vocab_size` is the model's: the rows of its embedding and of its output matrix."""
     tokenizer = load_tokenizer(folder, config.options.trusts_remote_code)
     pipeline = tokenizer.pipeline
-    generation, names_end_tokens = read_generation_config(folder, choice)
+    generation, names_end_tokens = read_generation_config(folder, config.generation_config)
     other = read_json(config.tokenizer_config) if config.tokenizer_config else {}
     templates = _templates_in(other) or _own_templates(folder)
     special_tokens = tokenizer.special_tokens | named_tokens(other)

@@ -23,8 +23,8 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
                 f"Cannot listen on {host}: this machine has no such address. See --hostname."
             ) from None
         reason = "it is in use" if error.errno == errno.EADDRINUSE else error.strerror
-        raise StartError(
-            f"Cannot listen on port {port} of {host}: {reason}. Choose another with {flag}."
-        ) from None
+        is_the_port = error.errno in (errno.EADDRINUSE, errno.EACCES)
+        advice = f" Choose another with {flag}." if is_the_port else ""
+        raise StartError(f"Cannot listen on port {port} of {host}: {reason}.{advice}") from None
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
     return listener

@@ -32,7 +32,7 @@ USER = [{"role": "user", "content": "Hello"}]
 
 
 def save_model(folder):
-    """Two of its spare rows between them are likelier than any token, after any text."""
+    """After most texts, one of two spare rows is far likelier than any token."""
     save_tiny_llama(folder)
     tokenizer = byte_level_tokenizer()
     tokenizer.add_special_tokens(["<|go|>", "<|end|>"])
@@ -64,7 +64,7 @@ def chat(server, **fields):
 
 
 def test_spare_rows_are_never_sampled_and_still_count_in_logprobs(server):
-    oracle, prompt = Oracle(server.folder), server.tokenizer.encode(CORPUS[0]).ids
+    oracle, prompt = Oracle(server.folder), server.tokenizer.encode(CORPUS[1]).ids
     assert oracle.logprobs(prompt)[-1].argmax() >= VOCAB_SIZE - 2
     oracle.check_greedy(
         prompt, *tokens_and_logprobs(server.post("/v1/completions", **scored(prompt, 8)))

@@ -84,6 +84,7 @@ class TokenCount(BaseModel):
     count: int
     max_model_len: int
     tokens: list[int]
+    token_strs: list[str] | None = None
 
 
 class ChatTokens(BaseModel):

@@ -1,6 +1,8 @@
 """From a request's prompt to the token ids that the model gets."""
 
+from array import array
 from collections.abc import Sequence
+from itertools import chain
 
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.text.chat import ChatTemplate
@@ -71,7 +73,7 @@ class PromptEncoder:
         if keeps_start or len(ids) <= count:
             return range(min(count, len(ids)))
         head = min(len(self._bos_of(ids)), count)
-        return [*range(head), *range(len(ids) - count + head, len(ids))]
+        return array("i", chain(range(head), range(len(ids) - count + head, len(ids))))
 
     def _truncated(
         self, prompt: str | Rendered, add_special_tokens: bool, count: int, keeps_start: bool

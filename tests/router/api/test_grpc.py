@@ -4,6 +4,7 @@ import threading
 
 import grpc
 import pytest
+import tokenizers
 import trustme
 from google.protobuf.json_format import ParseDict
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -212,17 +213,18 @@ def test_calls_that_never_send_their_message_do_not_block_the_rest(stub, channel
 
 def test_tokenize_and_model_info(stub, tiny_oracle):
     text, options = "Größe of the hull", {"return_tokens": True, "return_offsets": True}
-    expected = tiny_oracle.tokenizer(text, return_offsets_mapping=True)
+    raw = tokenizers.Tokenizer.from_str(tiny_oracle.tokenizer.backend_tokenizer.to_str())
     for truncate in 0, 3:
+        if truncate:
+            raw.enable_truncation(truncate, direction="left")
+        expected = raw.encode(text)
         request = fmaas.BatchedTokenizeRequest(
             requests=[{"text": text}], truncate_input_tokens=truncate, **options
         )
         (response,) = stub.Tokenize(request).responses
-        assert list(response.tokens) == expected.tokens()[-truncate:]
+        assert list(response.tokens) == expected.tokens
         assert response.token_count == len(response.tokens)
-        assert [(o.start, o.end) for o in response.offsets] == expected["offset_mapping"][1:][
-            -truncate:
-        ]
+        assert [(o.start, o.end) for o in response.offsets] == expected.offsets[1:]  # BOS has none
     info = stub.ModelInfo(fmaas.ModelInfoRequest())
     assert (info.max_sequence_length, info.max_new_tokens) == (2048, 1024)
 

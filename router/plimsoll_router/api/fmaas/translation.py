@@ -192,7 +192,7 @@ def tokenize(model: Model, message: fmaas.BatchedTokenizeRequest) -> bytes:
     reply, listed = fmaas.BatchedTokenizeResponse(), 0
     for request in message.requests:
         spans = model.tokenizer.spans(request.text, add_special_tokens=True)
-        kept = range(len(spans.ids))[-message.truncate_input_tokens :]
+        kept = model.prompts.kept(spans.ids, message.truncate_input_tokens or len(spans.ids))
         response = reply.responses.add(token_count=len(kept))
         listed += len(kept) * (message.return_tokens or message.return_offsets)
         if listed > MAX_DETAILED_TOKENS:

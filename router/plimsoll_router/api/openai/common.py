@@ -133,13 +133,23 @@ class SamplingBody(Body):
         if self.best_of not in (None, 1, self.n):
             raise errors.InvalidRequestError("best_of", "is supported only where it equals `n`")
 
-        def setting(name: str, fallback: float | None = None) -> Any:
-            given = getattr(self, name)
-            return (
-                model.config.text.sampling_defaults.get(name, fallback) if given is None else given
-            )
+        defaults = model.config.text.sampling_defaults
 
-        top_k, truncate = setting("top_k"), self.truncate_prompt_tokens
+        def setting(name: str) -> Any:
+            """The request's value, or else the model's default, or else ours."""
+            ours = getattr(self, name)
+            return ours if name in self.model_fields_set else defaults.get(name, ours)
+
+        top_k, truncate, temperature = (
+            setting("top_k"),
+            self.truncate_prompt_tokens,
+            setting("temperature"),
+        )
+        # A grammar decides where its reply ends, so the model's own rules for that give way.
+        is_free = specifics.get("constraint") is None
+        min_tokens = setting("min_tokens") if is_free else self.min_tokens
+        if max_new_tokens is not None and "min_tokens" not in self.model_fields_set:
+            min_tokens = min(min_tokens, max_new_tokens)
         if truncate == -1:  # as much as leaves room for the output
             room = model.limits.max_total_tokens - (max_new_tokens or 0)
             truncate = max(1, min(room, model.limits.max_input_tokens))
@@ -148,19 +158,20 @@ class SamplingBody(Body):
             truncate=truncate,
             keeps_start=self.truncation_side == "right",
             cache_salt=self.cache_salt,
-            max_new_tokens=max_new_tokens,
-            min_new_tokens=self.min_tokens,
-            temperature=setting("temperature", 1),
+            max_new_tokens=defaults.get("max_tokens") if max_new_tokens is None else max_new_tokens,
+            clamps_to_context=max_new_tokens is None,
+            min_new_tokens=min_tokens,
+            temperature=1 if temperature is None else temperature,
             top_k=None if top_k in (None, 0, -1) else int(top_k),
             top_p=setting("top_p"),
-            typical_p=self.typical_p,
-            min_p=setting("min_p", 0),
+            typical_p=setting("typical_p"),
+            min_p=setting("min_p") or 0,
             seed=None if self.seed == -1 else self.seed,  # vLLM's way to ask for a random one
             repetition_penalty=setting("repetition_penalty"),
-            frequency_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
+            frequency_penalty=setting("frequency_penalty"),
+            presence_penalty=setting("presence_penalty"),
             logit_bias=self.logit_bias,
-            stop=self.stop,
+            stop=setting("stop") if is_free else self.stop,
             include_stop=self.include_stop_str_in_output or self.no_stop_trim,
             stop_token_ids=self.stop_token_ids,
             ignore_eos=self.ignore_eos,
