@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from plimsoll_proto.errors import StartError
+from plimsoll_router.text.config import MAX_STOP_CHARACTERS
 from plimsoll_shard.weights.config_file import Config, read_json
 
 FILE_NAME = "generation_config.json"
@@ -42,6 +43,7 @@ _NOT_IMPLEMENTED: dict[str, object] = {
 
 _OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
 _Share = Annotated[float, Field(gt=0, le=1)]
 
 
@@ -63,7 +65,7 @@ class GenerationConfig(BaseModel):
     presence_penalty: _Penalty | None = None
     max_tokens: int | None = Field(None, ge=1, alias="max_new_tokens")
     min_tokens: int | None = Field(None, ge=0, alias="min_new_tokens")
-    stop: Annotated[list[str], _OneOrMany] | None = Field(None, alias="stop_strings")
+    stop: Annotated[list[_Stop], _OneOrMany] | None = Field(None, alias="stop_strings")
 
     @property
     def banned_tokens(self) -> set[int]:
@@ -108,8 +110,13 @@ def _understand(values: Config) -> GenerationConfig:
         shown = value if len(value) <= 80 else f"{value[:80]}..."
         return StartError(f"{values.file} sets {key} to {shown}, {problem}. {_WAY_OUT}")
 
+    # Every prompt has a token. The other keys count only with sampling, or only without it.
+    idle = {"min_length"} if values.get("min_length") == 1 else set()
+    idle |= (
+        {"penalty_alpha"} if values.get("do_sample") else {"epsilon_cutoff", "eta_cutoff", "top_h"}
+    )
     for key, off in _NOT_IMPLEMENTED.items():
-        if values.get(key, off) != off:
+        if key not in idle and values.get(key, off) != off:
             raise refusal(key, "which changes the output, and which Plimsoll does not implement")
     try:
         config = GenerationConfig.model_validate(dict(values))

@@ -8,6 +8,7 @@ import errno
 import glob
 import logging
 import os
+import re
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -99,7 +100,7 @@ class Source:
         """None if the model is on the Hub."""
         model_id, path = self.model_id, self._path
         if not self.is_local:
-            if model_id.lower().endswith(".gguf"):
+            if re.search(r"\.gguf$|gguf:", model_id, re.IGNORECASE):  # or llama.cpp's REPO:QUANT
                 raise StartError(
                     f"--model-id is {model_id!r}, a GGUF file, which Plimsoll does not read. "
                     "Use the model's safetensors checkpoint."

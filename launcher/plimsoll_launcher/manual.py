@@ -10,7 +10,8 @@ These are the settings of `plimsoll serve`, whose second name is `text-generatio
 
 - A flag wins over its variables, and a variable over those listed after it. The later ones include
   SageMaker's and TGIS's names. Those marked † are read only where TGIS's `MODEL_NAME` is set.
-- An empty value counts as unset, except that an empty API key stops the start.
+- An empty value counts as unset.
+- API keys are the exception to both: every one given is valid, and an empty one stops the start.
 - Of a repeated flag the last value counts, unless its description says to repeat it.
 - In a variable, a switch takes `true`, `false`, `1` or `0`, in any case.
 - Sizes are `24GiB` or `24Gi` (powers of 1,024), `24GB` or `24G` (powers of 1,000), or bytes.

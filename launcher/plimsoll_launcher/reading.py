@@ -29,13 +29,13 @@ class _Given(NamedTuple):
 
 def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Reading:
     """A flag wins over its variable. Each flag is None, a value, or the values of its repeats."""
-    _check_api_keys(flags, environment)
     values, sources = {}, {}
     warnings: list[str] = []
     for name in Settings.model_fields:
         if given := _look_up(name, flags, environment):
             sources[name], values[name] = given[0]
             warnings += _overridden(name, given)
+    values["api_key"] = _api_keys(flags, environment)
     is_in_kubernetes = bool(environment.get("KUBERNETES_SERVICE_HOST"))
     values["hostname"] = _bind_address(
         values.get("hostname"), sources.get("hostname"), is_in_kubernetes, warnings
@@ -101,14 +101,18 @@ def _asks_for_nothing(key: str, value: str, environment: Mapping[str, str]) -> b
         return bool(_SERVICE_LINK.match(value))
     if key.endswith("NUM_GPUS"):
         return value == "0"  # a machine without GPUs still runs one shard
+    if key == "HOSTNAME" and "HOST" in _variable_values("hostname", environment):
+        return hostname.from_variable(value) is None  # the machine's name gives way to an address
+    if key == "KV_CACHE_DTYPE":
+        return value.lower() == "auto"  # vLLM's word for the model's own type
     # huggingface_hub reads the newer name by itself.
     return key == "TRANSFORMERS_CACHE" and bool(environment.get("HF_HUB_CACHE"))
 
 
 def _overridden(name: str, given: list[_Given]) -> list[str]:
-    """A flag is meant to override a variable, but a key that stops working would be a surprise."""
+    """A flag is meant to override a variable. One variable that overrides another may not be."""
     winner, *others = given
-    if spelling(name).topic is Topic.IGNORED or (winner.source == flag(name) and name != "api_key"):
+    if spelling(name).topic is Topic.IGNORED or winner.source == flag(name) or name == "api_key":
         return []
     return [
         f"{other.source} has no effect, because {winner.source} is set."
@@ -117,10 +121,11 @@ def _overridden(name: str, given: list[_Given]) -> list[str]:
     ]
 
 
-def _check_api_keys(flags: Mapping[str, Any], environment: Mapping[str, str]) -> None:
+def _api_keys(flags: Mapping[str, Any], environment: Mapping[str, str]) -> list[str]:
     """An empty key is a secret that failed to arrive, and not a wish to let everyone in."""
     given = [(flag("api_key"), key) for key in _flag_values("api_key", flags)]
-    for source, key in [*given, *_variable_values("api_key", environment).items()]:
+    given += _variable_values("api_key", environment).items()
+    for source, key in given:
         if not key:
             raise StartError(
                 f"{source} is set but empty. Give it a key, or remove it to serve without one."
@@ -130,6 +135,7 @@ def _check_api_keys(flags: Mapping[str, Any], environment: Mapping[str, str]) ->
                 f"{source} has several lines, which no client could send. For several keys, "
                 "repeat --api-key."
             )
+    return list(dict.fromkeys(key for _, key in given))
 
 
 def _bind_address(

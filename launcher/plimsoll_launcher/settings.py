@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FilePath, model_validator
 
+from plimsoll_proto.addresses import LOOPBACK, is_loopback
 from plimsoll_proto.logs import LogConfig
 from plimsoll_proto.sizes import parse_size
 from plimsoll_router.config import Caps
@@ -226,6 +227,7 @@ class Settings(BaseModel):
         "The IP address to listen on, or a name of this machine. The variable usually holds the "
         "machine's own name, so any name there but localhost is ignored. "
         "Default: 127.0.0.1, or 0.0.0.0 under Kubernetes.",
+        with_model_name=("HOST",),
     )
     port: Port = _setting(_NETWORK, 3000, "The HTTP port; 0 takes a free one.", short_flag="-p")
     grpc_port: Port | None = _setting(
@@ -245,8 +247,11 @@ class Settings(BaseModel):
         _NETWORK,
         [],
         "Require this bearer token, but for health, metrics and API descriptions. Repeat the flag "
-        "for several keys. An empty key stops the start.",
-        with_model_name=("VLLM_API_KEY",),
+        "for several keys. Those of the variables are valid too. An empty key stops the start.",
+        variables=("API_KEY", "VLLM_API_KEY"),
+    )
+    allow_anonymous: bool = _setting(
+        _NETWORK, False, "Leave HTTP open without a key although gRPC demands client certificates."
     )
     cors_allow_origin: Annotated[list[str], BeforeValidator(_origins)] = _setting(
         _NETWORK, [], "An origin whose web pages may call, or *. Repeat it, or use commas."
@@ -302,6 +307,7 @@ class Settings(BaseModel):
         True,
         "Reuse the KV blocks of prompts that begin alike.",
         variables=("PREFIX_CACHING", "USE_PREFIX_CACHING"),
+        with_model_name=("ENABLE_PREFIX_CACHING",),
     )
 
     max_concurrent_requests: Count = _setting(
@@ -484,6 +490,16 @@ class Settings(BaseModel):
         has_tls = self.tls_cert_path, self.tls_key_path
         if any([*has_tls, self.tls_client_ca_cert_path]) and not all(has_tls):
             raise ValueError("TLS needs both --tls-cert-path and --tls-key-path")
+        return self
+
+    @model_validator(mode="after")
+    def _check_http_is_closed(self) -> Self:
+        is_open = not (self.api_key or is_loopback(self.hostname or LOOPBACK))
+        if self.tls_client_ca_cert_path and is_open and not self.allow_anonymous:
+            raise ValueError(
+                "Client certificates protect only gRPC, and the model would be open over HTTP. "
+                "Set --api-key, or --allow-anonymous if something else guards the HTTP port"
+            )
         return self
 
     @model_validator(mode="after")

@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from plimsoll_launcher.fetched import FetchConfig
 from plimsoll_launcher.generation_config import read_generation_config
 from plimsoll_launcher.tokenizer import (
@@ -18,7 +20,8 @@ from plimsoll_router.text.probing import Findings, probe
 from plimsoll_router.text.tokenizer import ids_around_text
 from plimsoll_shard.weights.config_file import read_json
 
-_NO_FINDINGS = Findings(TemplateTraits(), frozenset(), end_of_turn=None, writes_bos=False)
+_TEMPLATES = TypeAdapter(dict[str, str])
+_NO_FINDINGS = Findings(TemplateTraits(), frozenset(), end_of_turn=None, bos_opens_turns=False)
 
 
 def resolve_text(folder: Path, config: FetchConfig, vocab_size: int) -> TextConfig:
@@ -27,7 +30,8 @@ def resolve_text(folder: Path, config: FetchConfig, vocab_size: int) -> TextConf
     pipeline = tokenizer.pipeline
     generation, names_end_tokens = read_generation_config(folder, config.generation_config)
     other = read_json(config.tokenizer_config) if config.tokenizer_config else {}
-    templates = _templates_in(other) or _own_templates(folder)
+    other_templates = _templates_in(other, config.tokenizer_config)
+    templates = other_templates or _own_templates(folder)
     special_tokens = tokenizer.special_tokens | named_tokens(other)
 
     def ids_of(tokens: Iterable[str | None]) -> set[int]:
@@ -38,16 +42,24 @@ def resolve_text(folder: Path, config: FetchConfig, vocab_size: int) -> TextConf
     end_tokens = {*generation.eos_token_id, *ids_of(named_ends)}
     findings = _probe(templates, special_tokens, tokenizer, end_tokens)
     # The model's files may not know how a turn ends: they are incomplete, or the template is new.
-    if not names_end_tokens or _templates_in(other):
+    has_row = any(0 <= token < vocab_size for token in generation.eos_token_id)
+    if not (names_end_tokens and has_row) or other_templates:
         end_tokens |= ids_of([findings.end_of_turn])
-    end_tokens &= set(range(vocab_size))
+    named_ids, end_tokens = sorted(end_tokens), end_tokens & set(range(vocab_size))
 
     leading, trailing = ids_around_text(pipeline)
     _check_embedding("The tokenizer adds", [*leading, *trailing], tokenizer, vocab_size)
     _check_embedding("The chat template uses", ids_of(findings.usual_tokens), tokenizer, vocab_size)
+    if named_ids and not end_tokens:
+        raise StartError(
+            f"No reply could end: the model's end tokens are {named_ids}, but its output matrix "
+            f"has only {vocab_size} rows. Check eos_token_id and the tokenizer's eos_token."
+        )
     with_text = set(pipeline.get_vocab().values()) - tokenizer.gaps
     spare_rows = set(range(vocab_size)) - with_text - end_tokens
     suppressed = {token for token in generation.banned_tokens if 0 <= token < vocab_size}
+
+    bos = None if findings.bos_opens_turns else special_tokens.get("bos_token")
 
     file = config.private_folder / "tokenizer.json"
     file.write_text(pipeline.to_str(), "utf-8")
@@ -56,9 +68,7 @@ def resolve_text(folder: Path, config: FetchConfig, vocab_size: int) -> TextConf
         chat_templates=templates,
         template_traits=findings.traits,
         special_tokens=special_tokens,
-        template_bos=pipeline.token_to_id(special_tokens["bos_token"])
-        if findings.writes_bos
-        else None,
+        bos_id=None if bos is None else pipeline.token_to_id(bos),
         end_tokens=frozenset(end_tokens),
         banned_tokens=frozenset(spare_rows | suppressed),
         sampling_defaults=generation.sampling_defaults,
@@ -71,20 +81,28 @@ def _own_templates(folder: Path) -> dict[str, str]:
     default = folder / "chat_template.jinja"
     if default.exists() or default.is_symlink():
         files["default"] = default
-    templates = _templates_in(read_if_present(folder / "tokenizer_config.json"))
+    settings = folder / "tokenizer_config.json"
+    templates = _templates_in(read_if_present(settings), settings)
     for name, file in files.items():
         try:
             templates[name] = file.read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise StartError(f"{file} cannot be read: {error}") from None
+        if not templates[name].strip():
+            raise StartError(f"{file} is empty. Download it again, or remove it.")
     return templates
 
 
-def _templates_in(settings: Mapping[str, Any]) -> dict[str, str]:
-    templates = settings.get("chat_template") or {}
-    if isinstance(templates, list):
-        return {entry["name"]: entry["template"] for entry in templates}
-    return {"default": templates} if isinstance(templates, str) else dict(templates)
+def _templates_in(settings: Mapping[str, Any], file: Path | None) -> dict[str, str]:
+    found = settings.get("chat_template") or {}
+    try:
+        if isinstance(found, list):
+            found = {entry["name"]: entry["template"] for entry in found}
+        return _TEMPLATES.validate_python({"default": found} if isinstance(found, str) else found)
+    except (KeyError, TypeError, ValidationError):
+        raise StartError(
+            f"{file} has a chat_template that is neither text nor a list of named templates."
+        ) from None
 
 
 def _probe(

@@ -74,8 +74,8 @@ def _complete(
         named = named | named_tokens(settings) | named_tokens(older)
         listed = read_if_present(folder / "added_tokens.json")
         declared = {id_: {"content": content} for content, id_ in listed.items()}
-    special = {*(named.get(name) for name in _TOKEN_NAMES), *_listed_tokens(settings, older)}
-    gaps = _declare_tokens(stored, declared, {token for token in special if token})
+    special = [*(named[n] for n in _TOKEN_NAMES if n in named), *_listed_tokens(settings, older)]
+    gaps = _declare_tokens(stored, declared, special)
     if stored["model"].get("dropout"):  # which is for training: it splits words at random
         stored["model"]["dropout"] = None
     stored["truncation"] = stored["padding"] = None
@@ -83,9 +83,11 @@ def _complete(
 
     # Some checkpoints leave these names to the defaults of a tokenizer class.
     model = read_if_present(folder / "config.json")
-    for id_, token in pipeline.get_added_tokens_decoder().items():
-        for name in "bos_token", "eos_token":
-            if name not in settings and model.get(f"{name}_id") == id_:
+    for name in "bos_token", "eos_token":
+        ids = model.get(f"{name}_id")
+        first = ids[0] if ids and isinstance(ids, list) else ids
+        for id_, token in pipeline.get_added_tokens_decoder().items():
+            if id_ == first and name not in settings:
                 named.setdefault(name, token.content)
     _set_bos_and_eos(pipeline, named, settings)
     return CheckpointTokenizer(pipeline, named, gaps)
@@ -103,7 +105,7 @@ def _content(token: str | Mapping[str, Any]) -> str:
 
 
 def _declare_tokens(
-    stored: dict[str, Any], declared: Mapping[int, Mapping[str, Any]], special: set[str]
+    stored: dict[str, Any], declared: Mapping[int, Mapping[str, Any]], special: list[str]
 ) -> frozenset[int]:
     """Add the settings' tokens to `stored`, each with its own id. Returns the gaps among them."""
     vocab = stored["model"]["vocab"]
@@ -133,7 +135,9 @@ def _declare_tokens(
         ids.pop(added.get(id_, {}).get("content"), None)
         ids[token["content"]] = id_
         add(id_, token)
-    for content in special & ids.keys():
+    for content in special:
+        if content not in ids:  # as transformers does, it takes the next free id
+            ids[content] = max(len(vocab) - 1, *added, 0) + 1
         if ids[content] not in added:
             add(ids[content], {"content": content})
 

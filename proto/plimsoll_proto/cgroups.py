@@ -12,7 +12,9 @@ from pathlib import Path
 
 from plimsoll_proto.sizes import KIB, MIB
 
-_POD = re.compile(r"pod[-0-9a-f]*|kube.*-pod[_0-9a-f]+\.slice")
+_POD = re.compile(
+    r"pod[-0-9a-f]*|kube.*-pod[_0-9a-f]+\.slice|(.+libpod_pod_|ecstasks-)[0-9a-f]+\.slice"
+)
 # The empty name is the root of a cgroup namespace, which is how a container sees itself.
 _CONTAINER_OR_SERVICE = re.compile(r"|.+\.(service|scope)|(.+-)?[0-9a-f]{32,}|lxc\.payload\..+")
 _LOGIN = re.compile(r"user(-\d+)?\.slice|user@\d+\.service|session-\w+\.scope")
@@ -26,12 +28,13 @@ _SUPPORT_PROGRAMS = re.compile(
 # Programs that start other people's work. Whatever they started is one job among several.
 _JOB_HOSTS = re.compile(
     r"\b(sshd|crond?|atd|jupyter|jupyterhub|ipykernel_launcher|code-server|vscode-server|raylet"
+    r"|dropbear|airflow|celery|gnome-terminal-?\w*"
     r"|Runner\.Worker|gitlab-runner)\b"
 )
 # A script that starts the server holds less than this. An application that embeds it holds more.
 _LARGEST_WRAPPER_BYTES = 256 * MIB
-# Enough for a health check's curl or an operator's top, and too little for a second server.
-_STRAY_PROCESS_BYTES = 8 * MIB
+# Enough for a health check in Python or an operator's top, and too little for a second server.
+_STRAY_PROCESS_BYTES = 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -119,7 +122,7 @@ def _read_process(folder: Path) -> _Process | None:
 def _program(process: _Process, proc: Path) -> str:
     """Its name and the start of its command line, where an interpreter names what it runs."""
     words = _read(proc / str(process.pid) / "cmdline").split("\0")
-    return " ".join([process.name, *words[:3]])
+    return " ".join([process.name, *(Path(word).name for word in words[:3])])
 
 
 def _read(path: Path) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.grammar.constraint import Constraint
 from plimsoll_router.scheduling.sequence import Work
-from plimsoll_router.text.chat import Chat
+from plimsoll_router.text.conversation import Chat
 from plimsoll_router.text.decoder import TextOptions
 
 PromptSource = str | list[int] | Chat

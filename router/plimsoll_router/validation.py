@@ -17,13 +17,13 @@ from plimsoll_router.grammar.masker import Masker
 from plimsoll_router.request import AcceptedRequest, Echo, GenerationRequest, PromptSource
 from plimsoll_router.scheduling.blocks import cache_root
 from plimsoll_router.scheduling.sequence import Grammar, Prompt, StopCheck, Work
-from plimsoll_router.text.chat import Chat
+from plimsoll_router.text.config import MAX_STOP_CHARACTERS
+from plimsoll_router.text.conversation import Chat
 from plimsoll_router.text.decoder import TextOptions, TextStream
 from plimsoll_router.text.offsets import prompt_offsets
 from plimsoll_router.text.prompts import PromptEncoder
 from plimsoll_router.text.tokenizer import Tokenizer
 
-MAX_STOP_CHARACTERS = 256
 MAX_SALT_CHARACTERS = 1024
 # For logit_bias and for stop_token_ids.
 MAX_LISTED_TOKENS = 1024

@@ -212,7 +212,8 @@ def test_a_keyless_server_is_opened_only_on_purpose(values, cause):
     for keyless in values, with_variable(key_from(optional=True)):
         with pytest.raises(RefusedError, match=f"{cause}.*secrets.apiKey.*allowAnonymous: true"):
             render(keyless)
-    assert "API_KEY" not in environment(render(values | {"allowAnonymous": True}))
+    anonymous = environment(render(values | {"allowAnonymous": True}))
+    assert ("API_KEY" in anonymous, anonymous["ALLOW_ANONYMOUS"]) == (False, "true")
     for keyed in values | {"secrets": {"apiKey": {"value": "key"}}}, with_variable(key_from()):
         assert "API_KEY" in environment(render(keyed))
 

@@ -197,11 +197,19 @@ def test_a_key_that_cannot_work_stops_the_start(flags, environment, complaint):
     assert "secret" not in str(refusal.value)
 
 
-def test_keys_are_kept_whole_and_one_that_is_overridden_is_warned_of():
+def test_every_key_is_valid_and_kept_whole():
     assert read_settings({}, {"API_KEY": "a,b/\r\n"}).api_key == ["a,b/"]
-    settings, warnings = reading.read_settings({"api_key": ["a,b", "c\n"]}, {"API_KEY": "old"})
-    assert settings.api_key == ["a,b", "c"]
-    assert warnings == ["API_KEY has no effect, because --api-key is set."]
+    environment = {"API_KEY": "d", "VLLM_API_KEY": "e"}
+    settings, warnings = reading.read_settings({"api_key": ["a,b", "c\n"]}, environment)
+    assert (settings.api_key, warnings) == (["a,b", "c", "d", "e"], [])
+
+
+def test_client_certificates_do_not_leave_http_open_by_accident():
+    tls = {f"tls_{name}_path": __file__ for name in ("cert", "key", "client_ca_cert")}
+    with pytest.raises(StartError, match=r"open over HTTP\. Set --api-key, or --allow-anonymous"):
+        read_settings(tls, IN_KUBERNETES)
+    for closing in {"API_KEY": "key"}, {"ALLOW_ANONYMOUS": "true"}, {"HOSTNAME": "localhost"}:
+        assert read_settings(tls, IN_KUBERNETES | closing).tls_client_ca_cert_path
 
 
 def test_every_repeat_of_a_flag_reaches_the_settings(monkeypatch):
@@ -256,11 +264,18 @@ def test_no_gpus_is_still_one_shard():
 
 
 def test_the_adapters_variables_count_only_beside_model_name():
-    theirs = {"MAX_MODEL_LEN": "512", "VLLM_API_KEY": "key", "TRANSFORMERS_CACHE": "/old"}
+    theirs = {
+        "MAX_MODEL_LEN": "512",
+        "ENABLE_PREFIX_CACHING": "false",
+        "TRANSFORMERS_CACHE": "/old",
+    }
     assert read_settings({}, theirs | {"CHAT_TEMPLATE": "x"}) == read_settings({}, {})
     theirs["MODEL_NAME"] = "a/b"
     settings = read_settings({}, theirs)
-    assert (settings.max_total_tokens, settings.api_key) == (512, ["key"])
+    assert (settings.max_total_tokens, settings.prefix_caching) == (512, False)
+    pod = IN_KUBERNETES | {"HOSTNAME": "pod-7d9f", "HOST": "127.0.0.1", "KV_CACHE_DTYPE": "auto"}
+    assert read_settings({}, pod).hostname == "0.0.0.0"
+    assert read_settings({}, pod | theirs).hostname == "127.0.0.1"
     assert str(settings.huggingface_hub_cache) == "/old"
     assert read_settings({}, theirs | {"HF_HUB_CACHE": "/new"}).huggingface_hub_cache is None
 

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from plimsoll_proto.errors import StartError
-from tests.support.checkpoints import VOCAB_SIZE, byte_level_tokenizer
+from tests.support.checkpoints import VOCAB_SIZE, byte_level_tokenizer, edit_json
 from tests.support.text import resolve, save_text_files
 
 TEMPLATE = "{% for m in messages %}<|go|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -32,6 +32,7 @@ def text_config(folder, generation=None, vocab_size=VOCAB_SIZE, **settings):
     [
         (None, {2, 7, END_OF_TURN}),
         ({"temperature": 0.5}, {2, 7, END_OF_TURN}),
+        ({"eos_token_id": 5000}, {2, END_OF_TURN}),
         ({"eos_token_id": [8, 9, 5000]}, {2, 8, 9}),
     ],
 )
@@ -40,6 +41,26 @@ def test_a_turn_ends_a_reply_unless_generation_config_names_the_end_tokens(
 ):
     (folder / "config.json").write_text('{"eos_token_id": 7}')
     assert text_config(folder, generation).end_tokens == end_tokens
+
+
+def test_the_end_of_turn_of_a_template_that_leaves_the_last_message_open(folder):
+    template = TEMPLATE.replace("<|end|>", "{% if not loop.last %}<|end|>{% endif %}")
+    edit_json(folder / "tokenizer_config.json", chat_template=template)
+    assert text_config(folder).end_tokens == {2, END_OF_TURN}
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "cause"),
+    [
+        ("chat_template.jinja", "\n", "chat_template.jinja is empty"),
+        ("tokenizer_config.json", '{"chat_template": ["a"]}', "json has a chat_template that is"),
+        ("tokenizer_config.json", "{}", r"No reply could end: .* are \[5000\]"),
+    ],
+)
+def test_files_that_cannot_work_are_named(folder, file, content, cause):
+    (folder / file).write_text(content)
+    with pytest.raises(StartError, match=cause):
+        text_config(folder, {"eos_token_id": 5000})
 
 
 def test_another_tokenizer_config_brings_its_end_tokens(folder, tmp_path):
@@ -73,6 +94,7 @@ def test_rows_without_text_and_suppressed_tokens_are_banned(folder):
         ({"max_new_tokens": 9, "stop_strings": "x"}, {"max_tokens": 9, "stop": ["x"]}),
         # As transformers saves its own defaults.
         ({"num_beams": 1, "min_length": 0, "max_length": 20, "bad_words_ids": None}, {}),
+        ({"min_length": 1, "do_sample": True, "penalty_alpha": 0.5}, {}),
         ({"use_cache": False, "cache_implementation": "hybrid", "made_by": "us"}, {}),
     ],
 )
@@ -89,6 +111,7 @@ def test_sampling_defaults(folder, generation, defaults):
         {"forced_bos_token_id": 0},
         {"sequence_bias": [[[5], -1.0]]},
         {"top_p": 0},
+        {"stop_strings": [""]},
         {"temperature": "warm"},
     ],
 )

@@ -7,7 +7,7 @@ import shutil
 import pytest
 import tokenizers
 from huggingface_hub import snapshot_download
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from plimsoll_launcher.tokenizer import load_tokenizer
 from plimsoll_proto.errors import StartError
@@ -163,6 +163,20 @@ def test_tokens_that_only_the_settings_list_get_their_own_ids(folder, layout):
     assert served.pipeline.encode("".join(ids)).ids == [1, *ids.values()]
     assert served.pipeline.decode([*ids.values()], skip_special_tokens=True) == "<think>"
     assert served.gaps == {last + 2, last + 3}
+
+
+def test_special_tokens_that_are_only_named_get_transformers_ids(folder):
+    byte_level_tokenizer().save(str(folder / "tokenizer.json"))
+    configure(folder, eos_token="<|end|>", additional_special_tokens=["<|go|>"])
+    expected = PreTrainedTokenizerFast.from_pretrained(folder).encode("<|go|><|end|>")
+    assert len(expected) == 3
+    assert load_tokenizer(folder, False).pipeline.encode("<|go|><|end|>").ids == expected
+
+
+def test_config_json_names_the_tokens_that_the_settings_do_not(folder):
+    byte_level_tokenizer().save(str(folder / "tokenizer.json"))
+    edit_json(folder / "config.json", eos_token_id=[2, 0])
+    assert load_tokenizer(folder, False).special_tokens == {"bos_token": "<s>", "eos_token": "</s>"}
 
 
 def test_a_token_that_would_take_a_words_id_is_refused(folder):

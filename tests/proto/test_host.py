@@ -76,6 +76,7 @@ def test_threads_follow_the_cpu_quota(host):
 CONTAINER = "c0ffee12" * 8
 POD = "kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod0a1b_2c3d.slice"
 POD_V1 = "kubepods/burstable/pod0a1b-2c3d"
+PODMAN_POD = f"machine.slice/machine-libpod_pod_{CONTAINER}.slice"
 SERVICE = "system.slice/llm.service"
 SESSION = "user.slice/user-1000.slice/session-3.scope"
 LAUNCHER = 50
@@ -136,6 +137,11 @@ DEDICATED = {
     "an init and a shell": in_container(process(1, "tini"), process(7, "bash run.sh"), parent=7),
     "a wrapper": in_container(process(1, "python entrypoint.py", size=60 * MIB)),
     "an operator's shell": in_container(process(80, "bash", 0, 9 * MIB), process(81, "top", 80)),
+    "a health check in Python": in_container(
+        process(1, "sh"), process(80, "python -c", 0, 11 * MIB)
+    ),
+    "a wrapper in a notebook's folder": in_container(process(1, "python /home/jupyter/start.py")),
+    "a Podman pod": under(PODMAN_POD, f"{PODMAN_POD}/libpod-{CONTAINER}.scope"),
     "a service": under(SERVICE, SERVICE),
     "a user's service": under(*["user.slice/user-1.slice/user@1.service/llm.service"] * 2),
     "systemd in a container": under("", SERVICE, *SYSTEMD),
@@ -152,6 +158,7 @@ SHARED = {
     "all of Docker": under("docker", f"docker/{CONTAINER}"),
     "a mount that starts at a slice": under("", "llm.service", mounted="team.slice"),
     "a notebook": in_container(process(1, "python -m jupyter lab", size=90 * MIB)),
+    "a worker of a task queue": in_container(process(1, "python /bin/celery worker")),
     "an application that embeds it": in_container(process(1, "java -jar app.jar", size=GIB)),
     "another program's container": in_container(process(1, "nginx"), parent=0),
     "a second server": in_container(process(1, "sh"), process(60, "plimsoll serve", 1, 40 * MIB)),

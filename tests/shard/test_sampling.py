@@ -58,6 +58,7 @@ def test_each_option_shapes_the_distribution_as_it_should(shard, tiny_oracle, ca
     tokens, scores = torch.tensor([PROMPT + list(sequence.output)]), sequence.scores
     with torch.inference_mode():
         logits = tiny_oracle.model(tokens).logits[0]
+        logits[:, tiny_oracle.spare_rows] = -torch.inf
     for index, token in enumerate(sequence.output):
         length = len(PROMPT) + index
         row = process(tokens[:, :length], logits[None, length - 1].clone())[0].log_softmax(-1)

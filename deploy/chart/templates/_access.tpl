@@ -4,7 +4,7 @@
 {{- $variable := get (.Values.env | default dict) "API_KEY" -}}
 {{- if kindIs "map" $variable -}}
 {{- range $source := $variable.valueFrom -}}
-{{- if not $source.optional }}{{ $hasKey = true }}{{ end -}}
+{{- if and $source (not $source.optional) }}{{ $hasKey = true }}{{ end -}}
 {{- end -}}
 {{- end -}}
 {{- if $hasKey }}true{{ end -}}

@@ -23,6 +23,8 @@ group: GROUP_SECRET
 {{- with .Values.model.name }}{{ $_ = set $env "SERVED_MODEL_NAME" . }}{{ end -}}
 {{- if isAbs .Values.model.id }}{{ $_ = set $env "HF_HUB_OFFLINE" 1 }}{{ end -}}
 
+{{- if .Values.allowAnonymous }}{{ $_ = set $env "ALLOW_ANONYMOUS" true }}{{ end -}}
+
 {{- if .Values.grpcTls.secretName -}}
 {{- $_ = set $env "TLS_CERT_PATH" "/tls/tls.crt" -}}
 {{- $_ = set $env "TLS_KEY_PATH" "/tls/tls.key" -}}

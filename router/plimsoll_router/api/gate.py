@@ -30,7 +30,7 @@ class Gate:
             return None
         if not self._service.is_authorised(headers.get("authorization", "").encode("latin-1")):
             return _key_refused(path)
-        if is_foreign_form(method, headers, allowed):
+        if not self._relies_on_loopback and is_foreign_form(method, headers, allowed):
             return _origin_refused(path)
         return None
 

@@ -1,10 +1,12 @@
 """From a conversation to its prompt. What a client sends reaches the prompt, or is refused."""
 
+import contextlib
+import re
+
 from plimsoll_router.errors import ChatTemplateError, InvalidRequestError
 from plimsoll_router.text import rewriting
 from plimsoll_router.text.config import TextConfig
-from plimsoll_router.text.conversation import Chat as Chat
-from plimsoll_router.text.conversation import Item, Kind, Tracer, template_variables
+from plimsoll_router.text.conversation import ROLES, Chat, Item, Kind, Tracer, template_variables
 from plimsoll_router.text.template import Rendered, RenderError, Template
 
 # A second system message takes the most: it joins the first, and then a user's message.
@@ -28,12 +30,16 @@ class ChatTemplate:
             "tool_use", sources.get("default", "")
         )
         self._formats = traits.content_formats
+        # If a role's name becomes a token, as in <|user|>: the names that do.
+        names = {re.sub(r"[\W_]", "", token).lower() for token in traits.assembled_tokens}
+        self._roles = {*names, *ROLES} if "user" in names else None
         self._reserved = frozenset([*_SET_BY_THE_REQUEST, *config.special_tokens])
         self._max_characters = max_characters
 
     def render(self, chat: Chat) -> Rendered:
         if reserved := sorted(self._reserved & chat.variables.keys()):
             raise InvalidRequestError("chat_template_kwargs", f"cannot set `{reserved[0]}`")
+        self._check_roles(chat)
         if "developer" not in self._template_for(chat).strings:
             chat = rewriting.developer_as_system(chat)
         if chat.tools and (chat.tool_prompt or not self._knows_tools):
@@ -46,6 +52,12 @@ class ChatTemplate:
             problem = f"were refused by the model's chat template: {Tracer.remove_from(str(error))}"
         raise ChatTemplateError("messages", problem)
 
+    def _check_roles(self, chat: Chat) -> None:
+        for message in chat.messages:
+            if self._roles is not None and message.role not in self._roles:
+                problem = f"is {message.role!r:.40}, for which the model has no token"
+                raise ChatTemplateError(f"messages.{message.position}.role", problem)
+
     def _template_for(self, chat: Chat) -> Template:
         template = self._for_tools if chat.tools else self._default
         if template is None:
@@ -55,16 +67,22 @@ class ChatTemplate:
     def _with_nothing_missing(self, chat: Chat) -> Chat:
         """Each request is checked, since what a template drops depends on the order of roles."""
         missing = self._missing(chat)
+        if not missing:
+            return chat
+        with contextlib.suppress(RenderError):
+            return self._rewritten(chat, missing)
+        # The template refuses the moved messages, as when it insists on alternating roles.
+        with contextlib.suppress(RenderError):
+            plain = rewriting.tool_use_as_text(chat, self.tags_tool_calls)
+            return self._rewritten(plain, self._missing(plain))
+        raise _refusal(chat, missing[0])
+
+    def _rewritten(self, chat: Chat, missing: list[Item]) -> Chat:
         for _ in range(_MOST_REWRITES):
-            if not missing:
-                break
             rewritten = rewriting.rewrite(chat, set(missing), self.tags_tool_calls)
             if rewritten == chat:
                 break
-            try:
-                chat, missing = rewritten, self._missing(rewritten)
-            except RenderError:
-                break
+            chat, missing = rewritten, self._missing(rewritten)
         if missing:
             raise _refusal(chat, missing[0])
         return chat

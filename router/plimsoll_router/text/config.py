@@ -5,6 +5,8 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Any
 
+MAX_STOP_CHARACTERS = 256
+
 
 class ContentFormat(Enum):
     """How a chat template wants a message's content."""
@@ -33,8 +35,8 @@ class TextConfig:
     template_traits: TemplateTraits = field(default_factory=TemplateTraits)
     # By the name that templates use, such as bos_token.
     special_tokens: dict[str, str] = field(default_factory=dict)
-    # The BOS token, if the chat template begins each prompt with it.
-    template_bos: int | None = None
+    # Truncation keeps it where a prompt begins with it.
+    bos_id: int | None = None
     end_tokens: frozenset[int] = frozenset()
     # Never sampled: ids that have no text, and those that generation_config.json suppresses.
     banned_tokens: frozenset[int] = frozenset()

@@ -12,9 +12,12 @@ from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.text.config import ContentFormat
 from plimsoll_router.text.template import END_TAG
 
+ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 MAX_DOCUMENT_TEXTS = 16_384
 # What names a document, and so need not reach the prompt.
-_METADATA_KEY = re.compile(r"title|name|source|url|(.*_)?id", re.IGNORECASE)
+_METADATA_KEY = re.compile(r"title|name|source|url|metadata|(.*_)?id", re.IGNORECASE)
+# Templates take the reasoning from after its opening tag, and drop what is before that.
+_OPENING_TAG = re.compile(r"\s*<[^<>]{1,40}>|")
 _SECRET = str(10**11 + secrets.randbelow(9 * 10**11))
 _TRACER = re.compile(_SECRET + r"(\d{7})")
 
@@ -24,7 +27,7 @@ class Message(NamedTuple):
     parts: Sequence[str]
     # Each is {"type": "function", "function": {"name": ..., "arguments": an object}}, with its id.
     calls: Sequence[dict[str, Any]] = ()
-    # Metadata and past reasoning, which the template is free to leave out.
+    # Metadata, past reasoning and unknown fields, which the template is free to leave out.
     extras: Mapping[str, Any] | None = None
     # Its index in the request, for errors.
     position: int = 0
@@ -60,7 +63,7 @@ class Item(NamedTuple):
 
 
 class Tracer:
-    """Ends each text of a chat with a number, to see which of them a template leaves out."""
+    """Marks each text of a chat with a number, to see which of them a template leaves out."""
 
     def __init__(self) -> None:
         self._items: list[Item] = []
@@ -86,10 +89,12 @@ class Tracer:
     def remove_from(text: str) -> str:
         return _TRACER.sub("", text)
 
-    def message(self, message: Message, number: int) -> Message:
+    def message(self, message: Message, number: int, is_past: bool) -> Message:
         content, calls = Item(Kind.CONTENT, number), Item(Kind.CALLS, number)
+        # The start of a past reply may be reasoning, which templates cut off on purpose.
+        trace = self.trace if is_past and message.role == "assistant" else self._trace_both_ends
         return message._replace(
-            parts=[self.trace(part, content) if part.strip() else part for part in message.parts],
+            parts=[trace(part, content) if part.strip() else part for part in message.parts],
             calls=[
                 call | {"function": self._call(call["function"], calls)} for call in message.calls
             ],
@@ -106,18 +111,30 @@ class Tracer:
             function["parameters"] = schema | {"properties": schema["properties"] | added}
         return tool | {"function": function}
 
-    def document(self, value: Any, number: int) -> Any:
+    def document(self, document: Any, number: int) -> Any:
+        item, before = Item(Kind.DOCUMENT, number), len(self._items)
+        traced = self._trace_within(document, item, is_all=False)
+        if len(self._items) == before:  # it has no text but its metadata
+            traced = self._trace_within(document, item, is_all=True)
+        return traced
+
+    def _trace_within(self, value: Any, item: Item, is_all: bool) -> Any:
         if isinstance(value, list):
-            return [self.document(each, number) for each in value]
+            return [self._trace_within(each, item, is_all) for each in value]
         if isinstance(value, dict):
-            body = [key for key in value if not _METADATA_KEY.fullmatch(key)] or list(value)
-            return value | {key: self.document(value[key], number) for key in body}
-        if not (isinstance(value, str) and value.strip()):
+            keys = [key for key in value if is_all or not _METADATA_KEY.fullmatch(key)]
+            return value | {key: self._trace_within(value[key], item, is_all) for key in keys}
+        if not (value.strip() if isinstance(value, str) else is_all and value is not None):
             return value
         self._document_texts += 1
         if self._document_texts > MAX_DOCUMENT_TEXTS:
             raise InvalidRequestError("documents", f"takes at most {MAX_DOCUMENT_TEXTS} texts")
-        return self.trace(value, Item(Kind.DOCUMENT, number))
+        return self.trace(str(value), item)
+
+    def _trace_both_ends(self, text: str, item: Item) -> str:
+        start = _OPENING_TAG.match(text)
+        assert start is not None
+        return self.trace(self.trace(start[0], item) + text[start.end() :], item)
 
     def _call(self, function: dict[str, Any], item: Item) -> dict[str, Any]:
         arguments = function["arguments"]
@@ -136,9 +153,10 @@ def template_variables(
         documents = documents and [tracer.document(each, n) for n, each in enumerate(documents)]
     usual = formats.get("user", ContentFormat.STRING)
     for number, message in enumerate(chat.messages):
+        is_continued = chat.continue_final_message and number == len(chat.messages) - 1
         if tracer is not None:
-            message = tracer.message(message, number)
-        if chat.continue_final_message and number == len(chat.messages) - 1:
+            message = tracer.message(message, number, is_past=not is_continued)
+        if is_continued:
             *others, last = message.parts or [""]
             message = message._replace(parts=[*others, f"{last}{END_TAG} "])
         messages.append(_for_template(message, formats.get(message.role, usual)))

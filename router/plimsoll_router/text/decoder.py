@@ -132,7 +132,8 @@ class TextStream:
         self._tokens += 1
         pending = ""
         if is_hidden:
-            spelling = self._tokenizer.token_text(token)
+            # Older sentencepiece tokenizers decode a special token with a space before it.
+            spelling = self._tokenizer.token_text(token).lstrip(" ")
             if len(decoder.run) <= _SHORT_RUN:
                 pending = decoder.rest()
             elif any(spelling in stop for stop in self._options.stop):

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from plimsoll_router.text.config import ContentFormat, TemplateTraits
-from plimsoll_router.text.conversation import Chat, Message, Tracer, template_variables
+from plimsoll_router.text.conversation import Chat, Item, Kind, Message, Tracer, template_variables
 from plimsoll_router.text.template import Rendered, RenderError, Template, any_of
 
 _LONGEST_PROMPT = 10**6
@@ -49,8 +50,8 @@ class Findings:
     usual_tokens: frozenset[str]
     # The control token that ends an assistant's turn.
     end_of_turn: str | None
-    # Whether a prompt begins with the BOS token, and has it nowhere else.
-    writes_bos: bool
+    # Whether what the checkpoint calls its BOS token opens each turn, as <|im_start|> does.
+    bos_opens_turns: bool
 
 
 def probe(
@@ -62,8 +63,10 @@ def probe(
     """`control_tokens` are those of `added_tokens` that are known to be: special and end tokens."""
     candidates = frozenset([*control_tokens, *filter(_could_mark_a_turn, added_tokens)])
     default, *others = (
-        _Prober(Template(sources[name], special_tokens, TemplateTraits(candidates)), candidates)
-        for name in ("default", "tool_use")
+        _Prober(
+            Template(sources[name], special_tokens, TemplateTraits(candidates)), candidates, tools
+        )
+        for name, tools in (("default", None), ("tool_use", [_TOOL]))
         if name in sources
     )
     turn_markers = {token for prober in (default, *others) for token in prober.turn_markers()}
@@ -71,20 +74,23 @@ def probe(
     assembled = {token for prober in (default, *others) for token in prober.assembled_tokens()}
     plain = default.text(Chat(_CONVERSATIONS["assistant"])) or default.text(Chat([_USER]))
     answered = default.text(Chat([_USER, _ASSISTANT], add_generation_prompt=False))
-    _, has_answer, after = answered.rpartition(_ASSISTANT.text)
-    end_of_turn = any_of(token for token in controls if token in after).match(after.lstrip())
+    # Some templates leave the last message open, so the token shows only before another.
+    end_of_turn = _token_after_answer(answered, controls) or _token_after_answer(plain, controls)
     bos = special_tokens.get("bos_token")
     return Findings(
         traits=TemplateTraits(controls, frozenset(assembled & controls), default.formats),
         usual_tokens=frozenset(_tokens_in(plain, added_tokens)),
-        end_of_turn=end_of_turn[0] if has_answer and end_of_turn else None,
-        writes_bos=bos is not None and plain.rfind(bos) == 0,
+        end_of_turn=end_of_turn,
+        bos_opens_turns=bos is not None and plain.count(bos) >= len(_CONVERSATIONS["assistant"]),
     )
 
 
 class _Prober:
-    def __init__(self, template: Template, candidates: frozenset[str]) -> None:
+    def __init__(
+        self, template: Template, candidates: frozenset[str], tools: list[dict[str, Any]] | None
+    ) -> None:
         self._template = template
+        self._tools = tools
         self._candidates = candidates
         self.formats: dict[str, ContentFormat] = {}
         for role, messages in _CONVERSATIONS.items():
@@ -100,8 +106,7 @@ class _Prober:
     def turn_markers(self) -> set[str]:
         """The tokens around messages, but not those around an assistant's reasoning and calls."""
         turns = [_USER, _ASSISTANT, _USER, _ASSISTANT]
-        # A system message keeps out the default one, which may mention other tokens.
-        markers = self._tokens([_SYSTEM, *turns]) or self._tokens(turns) or self._tokens([_USER])
+        markers = self._tokens([_SYSTEM, *turns]) | self._tokens(turns) | self._tokens([_USER])
         if not markers and not self.text(Chat([_USER])):
             # It renders none of these, so any token in its source may be a marker.
             markers = _tokens_in("\0".join(self._template.strings), self._candidates)
@@ -133,8 +138,11 @@ class _Prober:
                 yield [_USER, asking, _RESULT._replace(role=role), _ASSISTANT, _USER]
 
     def _tokens(self, messages: list[Message]) -> set[str]:
-        chat = Chat(messages, add_generation_prompt=False)
-        return _tokens_in(self.text(chat), self._candidates)
+        """But not those that the template's opening instructions only mention."""
+        text = self.text(Chat(messages, add_generation_prompt=False))
+        opening, _, rest = text.partition(messages[0].text)
+        words = opening.split()
+        return _tokens_in(" ".join([*words[:1], *words[-1:], rest]), self._candidates)
 
     def _shows(self, messages: list[Message], role: str, content_format: ContentFormat) -> bool:
         """Whether both parts of a message of that role reach the prompt, in that format."""
@@ -146,7 +154,7 @@ class _Prober:
         # A template that does not expect parts may print their list as Python would.
         if rendered is None or "'text':" in rendered.text:
             return False
-        return all(item.number != number for item in tracer.missing_from(rendered.text))
+        return Item(Kind.CONTENT, number) not in tracer.missing_from(rendered.text)
 
     def _render(
         self,
@@ -154,11 +162,17 @@ class _Prober:
         formats: Mapping[str, ContentFormat] | None = None,
         tracer: Tracer | None = None,
     ) -> Rendered | None:
+        chat = replace(chat, tools=chat.tools or self._tools)
         variables = template_variables(chat, {**self.formats, **(formats or {})}, tracer)
         try:
             return self._template.render(variables, _LONGEST_PROMPT)
         except RenderError:
             return None
+
+
+def _token_after_answer(text: str, tokens: Collection[str]) -> str | None:
+    after = text.partition(_ASSISTANT.text)[2].lstrip()
+    return max((token for token in tokens if after.startswith(token)), key=len, default=None)
 
 
 def _could_mark_a_turn(token: str) -> bool:

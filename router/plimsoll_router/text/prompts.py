@@ -28,8 +28,7 @@ class PromptEncoder:
         self._tokenizer = tokenizer
         self._template = template
         self._chats = ChatTokenizer(tokenizer, config.template_traits.control_tokens)
-        from_template = [] if config.template_bos is None else [config.template_bos]
-        self._bos = tokenizer.leading_ids or from_template
+        self._bos = tokenizer.leading_ids or ([] if config.bos_id is None else [config.bos_id])
 
     def encode(
         self,

@@ -55,8 +55,25 @@ def rewrite(chat: Chat, missing: Collection[Item], tags_calls: bool) -> Chat:
     return chat
 
 
+def tool_use_as_text(chat: Chat, tags_calls: bool) -> Chat:
+    """The last resort: calls and results as plain turns, which alternate as any template wants."""
+    placed = [
+        (_result_as_text(message), True)
+        if message.role in _RESULT_ROLES
+        else (_calls_as_text(message, tags_calls), bool(message.calls))
+        for message in chat.messages
+    ]
+    return replace(chat, messages=_joined(placed))
+
+
+def _result_as_text(message: Message) -> Message:
+    return Message("user", [f"{_RESULT_HEADING}\n{message.text}"], position=message.position)
+
+
 def _calls_as_text(message: Message, tags_calls: bool) -> Message:
     """In the form in which the model is asked to write them."""
+    if not message.calls:
+        return message
     calls = [_to_json(call["function"]) for call in message.calls]
     if tags_calls:
         calls = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
@@ -68,8 +85,7 @@ def _move_content(message: Message, neighbourhood: list[Message]) -> Iterator[_P
         yield message._replace(calls=(), extras=None), False
         yield message._replace(parts=()), False
     elif message.role in _RESULT_ROLES:
-        text = f"{_RESULT_HEADING}\n{message.text}"
-        yield Message("user", [text], position=message.position), True
+        yield _result_as_text(message), True
     elif message.role in _INSTRUCTION_ROLES:
         # Many templates show one system message, and no second.
         is_alone = sum(other.role in _INSTRUCTION_ROLES for other in neighbourhood) == 1

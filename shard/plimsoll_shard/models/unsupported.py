@@ -63,6 +63,7 @@ FAMILIES_ONLY: NeutralValues = {
     "scoring_func": ("softmax",),
     "routed_scaling_factor": (1,),
     "shared_expert_intermediate_size": (0,),
+    "interleaved_sliding_window": (),
 }
 
 # The families read these, and not all of transformers' models do.

@@ -55,7 +55,12 @@ def weight_files(folder: Path, allows_pickles: bool) -> list[Path]:
             absent += missing
     if absent:
         raise StartError(f"{folder} has no {absent[0]}, a part of its weights. Download it again.")
-    refuse_gguf(str(folder), [path.name for path in folder.glob("*")])
+    files = [*folder.glob("*"), *folder.glob("*/*.gguf")]
+    refuse_gguf(str(folder), [str(path.relative_to(folder)) for path in files])
+    if any(folder.glob("consolidated*.safetensors")):
+        raise StartError(
+            f"{folder} has its weights only in Mistral's own layout. Download {_SAFETENSORS} too."
+        )
     if allows_pickles:
         raise StartError(f"{folder} has neither {_SAFETENSORS} nor {_PICKLE}, whole or sharded.")
     raise StartError(

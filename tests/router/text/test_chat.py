@@ -149,6 +149,35 @@ def test_what_a_template_would_drop_is_put_where_it_is_rendered(
     assert render(template, *messages) == expected
 
 
+def test_tool_use_becomes_plain_turns_where_nothing_else_keeps_the_words(render):
+    turn = "{% if m.tool_calls %}" + CALLS + "{% else %}" + TURN + "{% endif %}"
+    messages = says("assistant", "Wait", tool_calls=[CALL]), says("tool", "1"), says("user", "U")
+    assert render(each(ALTERNATING + turn), *messages) == (
+        f"[assistant:Wait\n{CALL_TEXT}][user:The function returned:\n1\n\nU]"
+    )
+
+
+def test_a_field_of_the_templates_own_reaches_it(render):
+    template = each("{{ m.tool_responses | tojson }}" + TURN)
+    assert render(template, says("user", "U", tool_responses=[1], other=2)) == "[1][user:U]"
+
+
+def test_only_past_reasoning_may_be_cut_from_the_start_of_a_message(render):
+    cutting, message = each("{{ m.content.split('</think>')[-1] }}"), "<think>R</think>A"
+    keeping = each("{{ m.content.split('<think>')[-1] }}")
+    going_on = {"continue_final_message": True}
+    assert render(keeping, says("assistant", message), **going_on) == "R</think>A"
+    for role, fields in ("assistant", going_on), ("user", {}):
+        assert "`messages.0.content`" in refusal(render, cutting, says(role, message), **fields)
+
+
+@pytest.mark.parametrize("document", [{"price": 42}, {"title": "T", "text": ""}, "D", {"a": ["D"]}])
+def test_a_document_of_any_shape_is_shown_or_refused(render, document):
+    prompt = render("{{ documents | tojson }}" + each(), says("user", "U"), documents=[document])
+    assert prompt == f"{json.dumps([document])}[user:U]"
+    assert "`documents.0`" in refusal(render, each(), says("user", "U"), documents=[document])
+
+
 def test_reasoning_and_metadata_may_be_dropped(render):
     message = says("assistant", "<think>R</think>A", name="N", reasoning="R", tool_call_id="1")
     assert render(each("{{ m.content.split('</think>')[-1] }}"), message) == "A"

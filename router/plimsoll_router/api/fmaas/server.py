@@ -60,11 +60,6 @@ class GrpcServer:
             claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
             await self._serve_calls()
         log.info(f"gRPC on {self._address}{' with TLS' * bool(self._credentials)}")
-        if self._config.grpc.tls_client_authority and not self._config.has_trusted_callers:
-            log.warning(
-                "Client certificates protect only gRPC: anyone who can reach the HTTP port can "
-                "use the model. Set --api-key to close it."
-            )
         if health_port is not None:
             listen(host, health_port, "--grpc-health-port").close()
             server = self._new_server(_SPARE_FOR_HEALTH, is_shared=False)

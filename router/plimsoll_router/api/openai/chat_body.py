@@ -9,10 +9,9 @@ from plimsoll_router.api.openai.common import SamplingBody
 from plimsoll_router.api.openai.tools import PastCall, PastFunction, Tool, Toolbox
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.model import Model
-from plimsoll_router.text.conversation import Chat, Message
+from plimsoll_router.text.conversation import ROLES, Chat, Message
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function")
-_EXTRAS = ("name", "tool_call_id", "reasoning", "reasoning_content", "thinking")
+_CONVERTED = ("role", "content", "refusal", "tool_calls", "function_call")
 
 
 def _as_parts(content: Any) -> tuple[str, ...]:
@@ -49,18 +48,20 @@ class MessageBody(Body):
     thinking: str | None = None
     audio: Annotated[None, PlainValidator(_unsupported, json_schema_input_type=None)] = None
 
-    def to_message(self) -> Message:
+    def to_message(self, sent: dict[str, Any]) -> Message:
         calls = self.tool_calls or []
         if self.function_call is not None:
             calls = [*calls, PastCall(function=self.function_call)]
-        fields = vars(self)
-        extras = {name: fields[name] for name in _EXTRAS if fields[name] is not None}
+        # Some templates read fields of their own, such as Gemma's tool_responses.
+        extras = {
+            key: value for key, value in sent.items() if value is not None and key not in _CONVERTED
+        }
         # Clients and templates each use one of these two names.
         if reasoning := self.reasoning or self.reasoning_content:
             extras |= {"reasoning": reasoning, "reasoning_content": reasoning}
         role = self.role.strip().lower()
         return Message(
-            role=role if role in _ROLES and role != self.role else self.role,
+            role=role if role in ROLES and role != self.role else self.role,
             parts=(*filter(None, self.content), self.refusal) if self.refusal else self.content,
             calls=tuple(call.model_dump(exclude_none=True) for call in calls),
             extras=extras or None,
@@ -71,7 +72,7 @@ class MessageBody(Body):
 _ReadMessage = Annotated[
     Message,
     PlainValidator(
-        lambda data: MessageBody.model_validate(data).to_message(),
+        lambda data: MessageBody.model_validate(data).to_message(data),
         json_schema_input_type=MessageBody,
     ),
 ]

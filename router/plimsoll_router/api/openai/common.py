@@ -148,8 +148,11 @@ class SamplingBody(Body):
         # A grammar decides where its reply ends, so the model's own rules for that give way.
         is_free = specifics.get("constraint") is None
         min_tokens = setting("min_tokens") if is_free else self.min_tokens
-        if max_new_tokens is not None and "min_tokens" not in self.model_fields_set:
-            min_tokens = min(min_tokens, max_new_tokens)
+        limit = defaults.get("max_tokens") if max_new_tokens is None else max_new_tokens
+        if limit is not None and "min_tokens" not in self.model_fields_set:
+            min_tokens = min(min_tokens, limit)
+        elif limit is not None and max_new_tokens is None:
+            limit = max(limit, min_tokens)
         if truncate == -1:  # as much as leaves room for the output
             room = model.limits.max_total_tokens - (max_new_tokens or 0)
             truncate = max(1, min(room, model.limits.max_input_tokens))
@@ -158,7 +161,7 @@ class SamplingBody(Body):
             truncate=truncate,
             keeps_start=self.truncation_side == "right",
             cache_salt=self.cache_salt,
-            max_new_tokens=defaults.get("max_tokens") if max_new_tokens is None else max_new_tokens,
+            max_new_tokens=limit,
             clamps_to_context=max_new_tokens is None,
             min_new_tokens=min_tokens,
             temperature=1 if temperature is None else temperature,
