@@ -6,7 +6,15 @@ import re
 from plimsoll_router.errors import ChatTemplateError, InvalidRequestError
 from plimsoll_router.text import rewriting
 from plimsoll_router.text.config import TextConfig
-from plimsoll_router.text.conversation import ROLES, Chat, Item, Kind, Tracer, template_variables
+from plimsoll_router.text.conversation import (
+    ROLES,
+    TRACERS_AND_END,
+    Chat,
+    Item,
+    Kind,
+    Tracer,
+    template_variables,
+)
 from plimsoll_router.text.template import Rendered, RenderError, Template
 
 # A second system message takes the most: it joins the first, and then a user's message.
@@ -91,7 +99,8 @@ class ChatTemplate:
         tracer = Tracer()
         variables = template_variables(chat, self._formats, tracer)
         limit = self._max_characters + tracer.characters
-        return tracer.missing_from(self._template_for(chat).render(variables, limit).text)
+        found = self._template_for(chat).render(variables, limit, only=TRACERS_AND_END)
+        return tracer.missing_from(found.text)
 
 
 def _refusal(chat: Chat, item: Item) -> ChatTemplateError:

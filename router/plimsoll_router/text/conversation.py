@@ -20,6 +20,8 @@ _METADATA_KEY = re.compile(r"title|name|source|url|metadata|(.*_)?id", re.IGNORE
 _OPENING_TAG = re.compile(r"\s*<[^<>]{1,40}>|")
 _SECRET = str(10**11 + secrets.randbelow(9 * 10**11))
 _TRACER = re.compile(_SECRET + r"(\d{7})")
+# All that a traced prompt is read for.
+TRACERS_AND_END = re.compile(rf"{_SECRET}\d{{7}}|{END_TAG}")
 
 
 class Message(NamedTuple):

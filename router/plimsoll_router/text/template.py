@@ -12,7 +12,7 @@ import re
 import secrets
 import weakref
 from array import array
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple, NoReturn, Self
 
@@ -102,11 +102,14 @@ class Template:
             ) from None
         self._special_tokens = {name: tag(token) for name, token in special_tokens.items()}
 
-    def render(self, variables: Mapping[str, Any], max_characters: int) -> Rendered:
+    def render(
+        self, variables: Mapping[str, Any], max_characters: int, only: re.Pattern[str] | None = None
+    ) -> Rendered:
+        """With `only`, the text is just what matches that, and the rest is never held."""
         witness = _Witness()
         is_held = weakref.ref(witness)
         try:
-            return self._render(variables, witness, max_characters)
+            return self._collect(self._outputs(variables, witness, max_characters), only)
         except Exception as error:  # a template is a program, and may fail in any way
             problem = _untagged(str(error))[:500]
         finally:
@@ -114,14 +117,23 @@ class Template:
             _collect_while(is_held)
         raise RenderError(problem)
 
-    def _render(self, variables: Mapping[str, Any], witness: object, limit: int) -> Rendered:
+    def _outputs(self, variables: Mapping[str, Any], witness: object, limit: int) -> Iterator[str]:
+        length = 0
         # No template can name a variable that has a space in it.
-        outputs = self._template.generate(
+        for output in self._template.generate(
             {**variables, **self._special_tokens, "a witness": witness}
-        )
+        ):
+            length += len(output) - output.count(_SECRET) * len(END_TAG)
+            if length > limit:
+                raise ValueError(f"the prompt passes {limit} characters")
+            yield output
+
+    def _collect(self, outputs: Iterable[str], only: re.Pattern[str] | None) -> Rendered:
         parts, length, end, keeps_spaces = list[str](), 0, None, True
         positions, is_whole = array("i"), bytearray()
         for output in outputs:
+            if only is not None:
+                output = "".join(only.findall(output))
             for count, tag in enumerate(_TAG.finditer(output)):
                 position = length + tag.start() - count * len(END_TAG)
                 if tag[0] == END_TAG:
@@ -132,8 +144,6 @@ class Template:
                     is_whole.append(tag[0] == _BEFORE_TOKEN)
             parts.append(_TAG.sub("", output))
             length += len(parts[-1])
-            if length > limit:
-                raise ValueError(f"the prompt passes {limit} characters")
         text = "".join(parts)[:end]
         rendered = Rendered(text if keeps_spaces else text.rstrip(), array("i"), array("i"))
         for position, whole in zip(positions, is_whole, strict=True):

@@ -244,6 +244,12 @@ def test_reasoning_effort_reaches_the_template(render):
             {},
             "`messages.0.content`",
         ),
+        (
+            "{{ messages[1].content }}{{ messages[0].content }}",  # which continuing cuts off
+            [says("user", "U"), says("assistant", "A")],
+            {"continue_final_message": True},
+            "`messages.0.content`",
+        ),
         (each(), [says("assistant", "A", audio={"id": "1"})], {}, "`messages.0.audio`"),
         (each(), [says("user", "U")], {"tool_prompt": "Call"}, "`tool_prompt` needs `tools`"),
         (each(), [says("user", "U")], {"function_call": {"name": "f"}}, "`function_call`"),
