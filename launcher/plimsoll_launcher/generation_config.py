@@ -1,6 +1,7 @@
 """generation_config.json. Each of its keys that changes the output is honoured or refused."""
 
 import json
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -84,7 +85,7 @@ def read_generation_config(folder: Path, choice: str) -> tuple[GenerationConfig,
     """`choice` is --generation-config. Also says whether the file names the model's end tokens."""
     file = folder / FILE_NAME
     model = Config(read_json(folder / "config.json"))
-    if file.exists() or file.is_symlink():
+    if os.path.lexists(file):
         own = Config(read_json(file), FILE_NAME)
     else:
         # Older checkpoints keep these in config.json, where do_sample is only a saved default.

@@ -32,7 +32,7 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> R
     values, sources = {}, {}
     warnings: list[str] = []
     for name in Settings.model_fields:
-        if given := _look_up(name, flags, environment):
+        if name != "api_key" and (given := _look_up(name, flags, environment)):
             sources[name], values[name] = given[0]
             warnings += _overridden(name, given)
     values["api_key"] = _api_keys(flags, environment)
@@ -112,7 +112,7 @@ def _asks_for_nothing(key: str, value: str, environment: Mapping[str, str]) -> b
 def _overridden(name: str, given: list[_Given]) -> list[str]:
     """A flag is meant to override a variable. One variable that overrides another may not be."""
     winner, *others = given
-    if spelling(name).topic is Topic.IGNORED or winner.source == flag(name) or name == "api_key":
+    if spelling(name).topic is Topic.IGNORED or winner.source == flag(name):
         return []
     return [
         f"{other.source} has no effect, because {winner.source} is set."

@@ -1,5 +1,6 @@
 """From a checkpoint's tokenizer, template and generation files to the router's TextConfig."""
 
+import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -79,7 +80,7 @@ def _own_templates(folder: Path) -> dict[str, str]:
     """As in transformers, a template in a file of its own wins over the tokenizer's settings."""
     files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
     default = folder / "chat_template.jinja"
-    if default.exists() or default.is_symlink():
+    if os.path.lexists(default):
         files["default"] = default
     settings = folder / "tokenizer_config.json"
     templates = _templates_in(read_if_present(settings), settings)

@@ -4,6 +4,7 @@ transformers is not asked to load that file. It would rebuild the tokenizer from
 class, which can split text differently from the file that the model was trained with.
 """
 
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -36,7 +37,7 @@ def load_tokenizer(folder: Path, trusts_remote_code: bool) -> CheckpointTokenize
     file = folder / "tokenizer.json"
     try:
         # A link that leads nowhere is a fault, and no reason to use the older files.
-        if file.exists() or file.is_symlink():
+        if os.path.lexists(file):
             stored, named = read_json(file), dict[str, str]()
         else:
             stored, named = convert_tokenizer(folder, settings, trusts_remote_code)
@@ -49,7 +50,7 @@ def load_tokenizer(folder: Path, trusts_remote_code: bool) -> CheckpointTokenize
 
 
 def read_if_present(file: Path) -> dict[str, Any]:
-    return read_json(file) if file.exists() or file.is_symlink() else {}
+    return read_json(file) if os.path.lexists(file) else {}
 
 
 def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:

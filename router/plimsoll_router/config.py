@@ -1,9 +1,9 @@
 """What the launcher tells the router. Importing this loads none of the router's libraries."""
 
 from dataclasses import dataclass, field
-from ipaddress import ip_address
 from pathlib import Path
 
+from plimsoll_proto.addresses import is_loopback
 from plimsoll_proto.links import ShardLinks
 from plimsoll_proto.logs import LogConfig
 from plimsoll_router.text.config import TextConfig
@@ -61,7 +61,7 @@ class RouterConfig:
 
     @property
     def is_loopback_only(self) -> bool:
-        return ip_address(self.host).is_loopback
+        return is_loopback(self.host)
 
     @property
     def has_trusted_callers(self) -> bool:

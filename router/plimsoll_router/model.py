@@ -56,8 +56,7 @@ async def start_model(
     caps, config = router.caps, await receive(launcher)
     tokenizer = await asyncio.to_thread(Tokenizer, config.text.tokenizer_file)
     chat = ChatTemplate(config.text, max_characters=caps.payload_limit)
-    end_tokens = config.text.end_tokens
-    masker = await _start_masker(router, config, end_tokens)
+    masker = await _start_masker(router, config)
     request = pb.WarmupRequest(
         router_bytes=_bytes_at_rest([os.getppid(), *([masker.pid] if masker else [])]),
         request_bytes=byte_budget.request_bytes(caps, config.longest_context)
@@ -96,7 +95,7 @@ async def start_model(
     metrics = StepMetrics(config.draft_tokens)
     engine = Engine(scheduler, shards, masker, budget, caps.max_concurrent_requests, metrics)
     prompts = PromptEncoder(config.text, tokenizer, chat, limits.max_input_tokens)
-    validator = Validator(limits, tokenizer, prompts, masker, end_tokens)
+    validator = Validator(limits, tokenizer, prompts, masker, config.text.end_tokens)
     footprint = Footprint(masker) if config.device == "cpu" else None
     model = Model(
         config,
@@ -114,13 +113,12 @@ async def start_model(
     return model
 
 
-async def _start_masker(
-    router: RouterConfig, config: ModelConfig, end_tokens: frozenset[int]
-) -> Masker | None:
+async def _start_masker(router: RouterConfig, config: ModelConfig) -> Masker | None:
     if router.caps.disable_grammar_support:
         return None
     file, memory = config.text.tokenizer_file, byte_budget.GRAMMAR_BYTES
-    masker = Masker(WorkerConfig(file, config.vocab_size, sorted(end_tokens), memory), router.logs)
+    end_tokens = sorted(config.text.end_tokens)
+    masker = Masker(WorkerConfig(file, config.vocab_size, end_tokens, memory), router.logs)
     try:
         await masker.start()
     except StartError as error:  # a tokenizer that llguidance cannot read can still write text

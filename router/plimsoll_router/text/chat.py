@@ -16,6 +16,7 @@ from plimsoll_router.text.conversation import (
     template_variables,
 )
 from plimsoll_router.text.template import Rendered, RenderError, Template
+from plimsoll_router.text.tool_format import OPENING_TAG
 
 # A second system message takes the most: it joins the first, and then a user's message.
 _MOST_REWRITES = 3
@@ -34,7 +35,7 @@ class ChatTemplate:
         self._for_tools = templates.get("tool_use", self._default)
         self._knows_tools = self._for_tools is not None and "tools" in self._for_tools.variables
         # As in the Hermes and Qwen families.
-        self.tags_tool_calls = self._knows_tools and "<tool_call>" in sources.get(
+        self.tags_tool_calls = self._knows_tools and OPENING_TAG in sources.get(
             "tool_use", sources.get("default", "")
         )
         self._formats = traits.content_formats

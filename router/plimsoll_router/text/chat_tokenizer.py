@@ -50,18 +50,21 @@ class ChatTokenizer:
         }
 
     def encode(self, chat: Rendered) -> list[int]:
-        if self._can_count:
-            ids = self._tokenizer.encode(chat.text)
-            if sum(map(self._control_ids.__contains__, ids)) == len(chat.starts):
-                return ids
-        return self.spans(chat).ids.tolist()
+        if not self._can_count:
+            return self.spans(chat).ids.tolist()
+        ids = self._tokenizer.encode(chat.text)
+        if sum(map(self._control_ids.__contains__, ids)) == len(chat.starts):
+            return ids
+        return self._spans_by_aliases(chat).ids.tolist()
 
     def spans(self, chat: Rendered) -> TokenSpans:
         spans = self._tokenizer.spans(chat.text, add_special_tokens=False)
         if self._has_only_the_templates_tokens(chat, spans):
             return spans
         del spans
+        return self._spans_by_aliases(chat)
 
+    def _spans_by_aliases(self, chat: Rendered) -> TokenSpans:
         def real_ids(token: int, start: int, stop: int) -> list[int]:
             if token in self._control_ids and token not in self._real_ids:
                 return self._spell_out(token, chat.text[start:stop])

@@ -1,12 +1,11 @@
 """Moves what a chat template would leave out to a place where it is rendered."""
 
-import json
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import groupby
-from typing import Any
 
 from plimsoll_router.text.conversation import Chat, Item, Kind, Message
+from plimsoll_router.text.tool_format import CLOSING_TAG, OPENING_TAG, to_json
 
 _TOOL_INSTRUCTION = (
     'To call one of these functions, reply only with {"name": its name, "arguments": an object}:'
@@ -31,7 +30,7 @@ def developer_as_system(chat: Chat) -> Chat:
 
 def add_tool_text(chat: Chat, lists_tools: bool) -> Chat:
     """After the last user message: the tool prompt, and the tools unless the template has them."""
-    listed = [_to_json(tool["function"]) for tool in chat.tools or ()] if lists_tools else []
+    listed = [to_json(tool["function"]) for tool in chat.tools or ()] if lists_tools else []
     lines = [chat.tool_prompt or _TOOL_INSTRUCTION, *listed]
     messages = list(chat.messages)
     at = max((i for i, message in enumerate(messages) if message.role == "user"), default=-1)
@@ -74,9 +73,9 @@ def _calls_as_text(message: Message, tags_calls: bool) -> Message:
     """In the form in which the model is asked to write them."""
     if not message.calls:
         return message
-    calls = [_to_json(call["function"]) for call in message.calls]
+    calls = [to_json(call["function"]) for call in message.calls]
     if tags_calls:
-        calls = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
+        calls = [f"{OPENING_TAG}\n{call}\n{CLOSING_TAG}" for call in calls]
     return message._replace(parts=["\n".join(filter(None, [message.text, *calls]))], calls=())
 
 
@@ -104,7 +103,3 @@ def _joined(placed: list[_Placed]) -> list[Message]:
         else:
             messages += run
     return messages
-
-
-def _to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

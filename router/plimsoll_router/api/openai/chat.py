@@ -13,12 +13,13 @@ from plimsoll_router.api.openai import common, unsupported
 from plimsoll_router.api.openai.chat_body import ChatBody
 from plimsoll_router.api.openai.common import only_constraint
 from plimsoll_router.api.openai.reply import OpenAiReply, finish_reason
-from plimsoll_router.api.openai.tool_calls import CLOSING_TAG, OPENING_TAG, CallParser, Kind, Part
+from plimsoll_router.api.openai.tool_calls import CallParser, Kind, Part
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.events import Event, Reader
 from plimsoll_router.model import Model
 from plimsoll_router.scheduling.sequence import Finish, Sequence
 from plimsoll_router.telemetry import record
+from plimsoll_router.text.tool_format import CLOSING_TAG, OPENING_TAG
 
 _REASONING = re.compile("think|reasoning", re.IGNORECASE)
 

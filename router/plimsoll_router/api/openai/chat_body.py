@@ -61,7 +61,7 @@ class MessageBody(Body):
             extras |= {"reasoning": reasoning, "reasoning_content": reasoning}
         role = self.role.strip().lower()
         return Message(
-            role=role if role in ROLES and role != self.role else self.role,
+            role=role if role in ROLES else self.role,
             parts=(*filter(None, self.content), self.refusal) if self.refusal else self.content,
             calls=tuple(call.model_dump(exclude_none=True) for call in calls),
             extras=extras or None,

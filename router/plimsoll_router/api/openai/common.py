@@ -140,11 +140,7 @@ class SamplingBody(Body):
             ours = getattr(self, name)
             return ours if name in self.model_fields_set else defaults.get(name, ours)
 
-        top_k, truncate, temperature = (
-            setting("top_k"),
-            self.truncate_prompt_tokens,
-            setting("temperature"),
-        )
+        top_k, temperature = setting("top_k"), setting("temperature")
         # A grammar decides where its reply ends, so the model's own rules for that give way.
         is_free = specifics.get("constraint") is None
         min_tokens = setting("min_tokens") if is_free else self.min_tokens
@@ -153,6 +149,7 @@ class SamplingBody(Body):
             min_tokens = min(min_tokens, limit)
         elif limit is not None and max_new_tokens is None:
             limit = max(limit, min_tokens)
+        truncate = self.truncate_prompt_tokens
         if truncate == -1:  # as much as leaves room for the output
             room = model.limits.max_total_tokens - (max_new_tokens or 0)
             truncate = max(1, min(room, model.limits.max_input_tokens))

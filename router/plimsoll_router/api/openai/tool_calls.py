@@ -7,8 +7,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from plimsoll_router.text.stops import start_of_part
-
-OPENING_TAG, CLOSING_TAG = "<tool_call>", "</tool_call>"
+from plimsoll_router.text.tool_format import OPENING_TAG
 
 _HEAD = re.compile(r'\{"name": ("[^"]*"), "(?:arguments|parameters)": ')
 # More white space than this is not held back in case a call follows.

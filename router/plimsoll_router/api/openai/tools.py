@@ -4,17 +4,17 @@ A call is always written `{"name": ..., "arguments": {...}}`, inside `<tool_call
 model's template uses those. Llama 3 says "parameters" for "arguments", and may.
 """
 
-import json
 from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from plimsoll_router.api.body import Body
-from plimsoll_router.api.openai.tool_calls import CLOSING_TAG, OPENING_TAG, Framing
+from plimsoll_router.api.openai.tool_calls import Framing
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.grammar.constraint import Constraint, json_rule, literal
 from plimsoll_router.json_input import parse_json
 from plimsoll_router.model import Model
+from plimsoll_router.text.tool_format import CLOSING_TAG, OPENING_TAG, to_json
 
 MAX_TOOLS = 128
 
@@ -183,8 +183,4 @@ class Toolbox:
 
 
 def _opening(tool: Tool) -> str:
-    return f'{{"name": {_to_json(tool.function.name)}'
-
-
-def _to_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)
+    return f'{{"name": {to_json(tool.function.name)}'
