@@ -13,6 +13,8 @@ from pathlib import Path
 _PARTIAL_FILES = "models--*/blobs/*.????????.incomplete"
 # On these, a lock may not reach other machines, so a file must also have stopped growing.
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "weka", "ceph", "cifs", "smb", "fuse")
+# How volumes look from inside gVisor or Kata Containers, whose locks do not leave the sandbox.
+_SANDBOX_FILE_SYSTEMS = ("9p", "virtiofs")
 _IDLE_SECONDS = 600
 
 
@@ -29,7 +31,8 @@ def _remove_if_abandoned(cache: Path, partial: Path) -> None:
 
     status = partial.stat()
     is_recent = time.time() - status.st_mtime < _IDLE_SECONDS
-    if is_recent and _file_system(status.st_dev).startswith(_NETWORK_FILE_SYSTEMS):
+    without_shared_locks = _NETWORK_FILE_SYSTEMS + _SANDBOX_FILE_SYSTEMS
+    if is_recent and _file_system(status.st_dev).startswith(without_shared_locks):
         return
     repository, etag = partial.parents[1].name, partial.name.rsplit(".", 2)[0]
     lock = cache / ".locks" / repository / f"{etag}.lock"

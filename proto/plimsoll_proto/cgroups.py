@@ -4,13 +4,15 @@ The kernel does not record what a cgroup is for. The evidence is its name, which
 container runtimes choose by convention, and the processes in it. docs/memory.md states the rule.
 """
 
+import math
 import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from plimsoll_proto.sizes import KIB, MIB
+from plimsoll_proto.process_memory import process_memory
+from plimsoll_proto.sizes import MIB
 
 _POD = re.compile(
     r"pod[-0-9a-f]*|kube.*-pod[_0-9a-f]+\.slice|(.+libpod_pod_|ecstasks-)[0-9a-f]+\.slice"
@@ -48,7 +50,6 @@ class _Process:
     pid: int
     parent: int
     name: str
-    private_bytes: int | None
 
 
 def is_dedicated(chain: Sequence[Cgroup], proc: Path, is_mostly_taken: bool) -> bool:
@@ -74,7 +75,7 @@ def _runs_only_plimsoll(cgroup: Path, proc: Path) -> bool:
     this = _read_process(proc / "self")
     own_pid = this.pid if this else os.getpid()
     ancestors = set(_ancestors(this, proc))
-    stray_bytes = 0
+    stray_bytes = 0.0
     for pid in _members(cgroup) - {own_pid}:
         process = _read_process(proc / str(pid))
         if process is None:
@@ -83,13 +84,13 @@ def _runs_only_plimsoll(cgroup: Path, proc: Path) -> bool:
         elif _SUPPORT_PROGRAMS.fullmatch(process.name) or own_pid in _ancestors(process, proc):
             continue
         elif pid in ancestors:
-            is_large = (process.private_bytes or 0) > _LARGEST_WRAPPER_BYTES
+            is_large = _private_bytes(pid, proc) > _LARGEST_WRAPPER_BYTES
             if is_large or _JOB_HOSTS.search(_program(process, proc)):
                 return False
-        elif pid == 1 or process.private_bytes is None:
+        elif pid == 1:
             return False  # a container's first process is what it was made for
         else:
-            stray_bytes += process.private_bytes
+            stray_bytes += _private_bytes(pid, proc)
     return stray_bytes <= _STRAY_PROCESS_BYTES
 
 
@@ -109,14 +110,19 @@ def _read_process(folder: Path) -> _Process | None:
     status = dict(re.findall(r"^(\w+):[ \t]*(.*)$", _read(folder / "status"), re.MULTILINE))
     if "Pid" not in status:
         return None
-    # A zombie holds no memory, and has no line for it.
-    size = "0" if status.get("State", "").startswith("Z") else status.get("RssAnon")
     return _Process(
         pid=int(status["Pid"]),
         parent=int(status.get("PPid", 0)),
         name=status.get("Name", ""),
-        private_bytes=int(size.split()[0]) * KIB if size else None,
     )
+
+
+def _private_bytes(pid: int, proc: Path) -> float:
+    try:
+        return process_memory(pid, proc).anonymous
+    except OSError:
+        # Unless it has just exited, it may be of any size.
+        return math.inf if (proc / str(pid)).exists() else 0
 
 
 def _program(process: _Process, proc: Path) -> str:

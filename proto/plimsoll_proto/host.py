@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from plimsoll_proto.cgroups import Cgroup, is_dedicated
+from plimsoll_proto.process_memory import read_figures
 
 # cgroup v1 has no word for "unlimited", only a number near 2**63.
 _UNLIMITED = 2**60
@@ -31,20 +32,6 @@ class _CgroupLimit:
     @property
     def room(self) -> int:
         return self.bytes - self.used
-
-
-def read_figures(path: Path) -> dict[str, int]:
-    """Read a kernel file with a name and a number on each line, as bytes where it says kB."""
-    figures = {}
-    for line in path.read_text().splitlines():
-        match line.split():
-            case [name, number, *unit] if number.isdigit():
-                figures[name.rstrip(":")] = int(number) * (1024 if unit == ["kB"] else 1)
-    return figures
-
-
-def process_memory(pid: int | str = "self") -> dict[str, int]:
-    return read_figures(Path(f"/proc/{pid}/status"))
 
 
 def processor_time(pid: int) -> int:

@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.control import RestartShards
 from plimsoll_proto.errors import StartError
-from plimsoll_proto.host import process_memory
+from plimsoll_proto.process_memory import process_memory
 from plimsoll_proto.sizes import format_size
 from plimsoll_router import byte_budget
 from plimsoll_router.byte_budget import ByteBudget
@@ -129,7 +129,7 @@ async def _start_masker(router: RouterConfig, config: ModelConfig) -> Masker | N
 
 def _bytes_at_rest(others: list[int]) -> int:
     """The router's libraries are counted once: the others map little that it does not."""
-    return process_memory()["VmRSS"] + sum(process_memory(pid)["RssAnon"] for pid in others)
+    return process_memory().resident + sum(process_memory(pid).anonymous for pid in others)
 
 
 def _log_capacity(model: Model) -> None:

@@ -1,16 +1,15 @@
 """What differs between kinds of device: memory, the choice of kernels, and graphs."""
 
-import contextlib
 import logging
 import platform
-from pathlib import Path
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from plimsoll_proto.errors import StartError
-from plimsoll_proto.host import Host, MemoryLimit, process_memory, trim_heap
+from plimsoll_proto.host import Host, MemoryLimit, trim_heap
+from plimsoll_proto.process_memory import PeakMeter, ProcessMemory, process_memory
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.graphs import Capture
 from plimsoll_shard.group import Group
@@ -54,31 +53,32 @@ class HostMemory:
     def __init__(self, limit: MemoryLimit, shard_count: int) -> None:
         self.limit = limit
         self._shard_count = shard_count
+        self._peak_meter = PeakMeter()
 
     def used(self) -> int:
         trim_heap()
-        return self._own("VmRSS")
+        return self._resident()
 
     def peak(self) -> int:
-        return self._own("VmHWM")
+        return self._peak_meter.peak() - self._other_shards_part(process_memory())
 
     def reset_peak(self) -> None:
-        # Where a sandbox forbids this, the peak stays that of the whole run, which errs safely.
-        with contextlib.suppress(OSError):
-            Path("/proc/self/clear_refs").write_text("5")
+        self._peak_meter.start_run()
 
     def available(self) -> int:
         return Host().available_memory()
 
     def headroom(self) -> int:
-        return self.limit.bytes - self._own("VmRSS")
+        return self.limit.bytes - self._resident()
 
-    def _own(self, figure: str) -> int:
+    def _resident(self) -> int:
+        memory = process_memory()
+        return memory.resident - self._other_shards_part(memory)
+
+    def _other_shards_part(self, memory: ProcessMemory) -> int:
         # The shards map the same libraries. PSS would say so too, but it also drops whenever an
         # unrelated program happens to have them open.
-        status = process_memory()
-        libraries = status.get("RssFile", 0)
-        return status.get(figure, status["VmRSS"]) - libraries + libraries // self._shard_count
+        return memory.file_backed - memory.file_backed // self._shard_count
 
 
 class CpuDevice:

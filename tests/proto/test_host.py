@@ -107,11 +107,13 @@ def tree(version, own, limits, others=(), *, parent=1, used=0, mounted=""):
         members = f"{top}/{own if each['cgroup'] is None else each['cgroup']}/cgroup.procs"
         files[members] = f"{files.get(members, '')}{each['pid']}\n"
         if each["pid"]:
+            size = each["size"] // 1024
             files[f"proc/{each['pid']}/cmdline"] = each["command"].replace(" ", "\0")
             files[f"proc/{each['pid']}/status"] = (
                 f"Name:\t{each['command'].split()[0][:15]}\nPid:\t{each['pid']}\n"
                 f"PPid:\t{each['parent'] if each['pid'] > 1 else 0}\n"
-                f"RssAnon:\t{each['size'] // 1024:8} kB"
+                f"VmSize:\t{size + 9000} kB\nVmRSS:\t{size + 5000} kB\nVmData:\t{size} kB\n"
+                f"RssAnon:\t{size:8} kB\nRssFile:\t5000 kB"
             )
     return files | {"proc/self/status": files[f"proc/{LAUNCHER}/status"]}
 

@@ -4,7 +4,6 @@ A grammar is a program written by a client. Nothing can interrupt it or cap its 
 router, so it runs here, under a limit that the kernel enforces, where it can be killed.
 """
 
-import os
 import resource
 import time
 from collections import OrderedDict
@@ -14,7 +13,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from plimsoll_proto.control import run_child
-from plimsoll_proto.host import process_memory, trim_heap
+from plimsoll_proto.host import trim_heap
+from plimsoll_proto.process_memory import Growth, limit_growth
 from plimsoll_router.grammar.messages import (
     COMPLETE,
     INCOMPLETE,
@@ -91,17 +91,10 @@ def _as_lark(syntax: str, source: str) -> str:
 def work(config: WorkerConfig, router: Connection) -> None:
     matchers = Matchers(config)
     trim_heap()
-    at_rest = process_memory()
+    growth = Growth()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_DATA, (at_rest["VmData"] + config.memory,) * 2)
+    limit_growth(config.memory)
     router.send(None)
-
-    sizes = os.open("/proc/self/statm", os.O_RDONLY)  # much quicker to read than `status`
-
-    def is_crowded() -> bool:
-        _, resident, shared, *_ = map(int, os.pread(sizes, 256, 0).split())
-        private = (resident - shared) * resource.getpagesize()
-        return private > at_rest["RssAnon"] + config.memory // 2
 
     while True:
         questions, answers, sent_at = router.recv(), [], time.monotonic()
@@ -113,7 +106,7 @@ def work(config: WorkerConfig, router: Connection) -> None:
                 answers, sent_at = [], time.monotonic()
             # Half of the memory is kept free, so that a grammar that runs out has itself to blame.
             if question.grammar or len(question.tokens) % 16 == 0:
-                while is_crowded() and matchers.forget_half():
+                while growth.bytes() > config.memory // 2 and matchers.forget_half():
                     trim_heap()
 
 

@@ -6,7 +6,7 @@ import os
 import time
 from pathlib import Path
 
-from plimsoll_proto.host import process_memory
+from plimsoll_proto.process_memory import process_memory
 from plimsoll_router.grammar.masker import Masker
 
 _FRESH_SECONDS = 1
@@ -30,10 +30,10 @@ class Footprint:
         for pid in [*self._others, *([self._masker.pid] if self._masker else [])]:
             with contextlib.suppress(OSError):
                 others.append(process_memory(pid))
-        private = sum(status.get("RssAnon", 0) for status in others)
+        private = sum(memory.anonymous for memory in others)
         # The shards all map the same libraries and the same shared memory.
-        shared = (status.get("VmRSS", 0) - status.get("RssAnon", 0) for status in others)
-        return process_memory()["VmRSS"] + private + max(shared, default=0)
+        shared = (memory.resident - memory.anonymous for memory in others)
+        return process_memory().resident + private + max(shared, default=0)
 
 
 def _children(parent: int) -> set[int]:

@@ -57,7 +57,7 @@ class GrpcServer:
         with self._claim_port() as claim:
             self._address = host_and_port(host, claim.getsockname()[1])
             # The port was free, and may now be shared: see `send_clients_away`.
-            claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+            _share_port(claim)
             await self._serve_calls()
         log.info(f"gRPC on {self._address}{' with TLS' * bool(self._credentials)}")
         if health_port is not None:
@@ -123,6 +123,15 @@ class GrpcServer:
                 raise
         log.warning(f"Port {port} is taken, so gRPC gets another. Set it with --grpc-port.")
         return listen(host, 0, "--grpc-port")
+
+
+def _share_port(claim: socket.socket) -> None:
+    """Let gRPC bind the port. The claim stays open if it can, to keep a second server off it."""
+    claim.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+    try:
+        socket.create_server(claim.getsockname(), family=claim.family, reuse_port=True).close()
+    except OSError:  # gVisor ignores the option on a socket that is already bound
+        claim.close()
 
 
 def _credentials(config: GrpcConfig) -> grpc.ServerCredentials | None:
