@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from inspect import Parameter, signature
 from pathlib import Path
@@ -15,6 +16,7 @@ import typer
 
 from plimsoll_launcher import serve as serving
 from plimsoll_launcher.bench import USUAL_TIME_LIMIT, USUAL_VOCAB_SIZE, BenchError
+from plimsoll_launcher.help import GroupedCommand
 from plimsoll_launcher.reading import read_settings
 from plimsoll_launcher.settings import (
     Settings,
@@ -22,6 +24,7 @@ from plimsoll_launcher.settings import (
     describe,
     flag,
     is_switch,
+    metavar,
     spelling,
     variables,
 )
@@ -30,12 +33,20 @@ from plimsoll_proto.logs import configure_logging
 
 F = TypeVar("F", bound=Callable[..., None])
 
-app = typer.Typer(
-    help="A server for large language models that, once ready, does not run out of memory.",
-    no_args_is_help=True,
+_CONTEXT = {"max_content_width": 120}
+_new_app = partial(
+    typer.Typer,
     add_completion=False,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings=_CONTEXT,
 )
+app = _new_app(
+    help="A server for large language models that, once ready, does not run out of memory.",
+    no_args_is_help=True,
+)
+# `text-generation-launcher`, which is `plimsoll serve` under TGI's name.
+tgi_app = _new_app()
 
 _PLAN_SETTINGS = (
     "model_id",
@@ -68,7 +79,7 @@ def _option(name: str) -> Parameter:
         f"{flag(name)}/--no-{flag(name)[2:]}" if field.default is True else flag(name),
         *filter(None, [how.short_flag]),
         help=" ".join([describe(name), *(f"(${v})" for v in variables(name)[:1])]),
-        metavar=None if kind is bool else "VALUE",
+        metavar=metavar(name),
         show_default=False,
         hidden=how.topic in (Topic.IGNORED, Topic.REFUSED),
         rich_help_panel=how.topic.value,
@@ -105,10 +116,14 @@ def _top_level(
     pass
 
 
-@app.command()
+@tgi_app.command(cls=GroupedCommand, context_settings=_CONTEXT)
+@app.command(cls=GroupedCommand)
 @_takes_settings(name for name in Settings.model_fields if spelling(name).has_flag)
 def serve(**flags: Any) -> None:
-    """Serve a model."""
+    """Serve a model.
+
+    Each flag can also be set with the environment variable shown after it.
+    """
     settings, warnings = read_settings(flags, os.environ)
     configure_logging("launcher", settings.logs)
     for warning in warnings:
@@ -116,7 +131,7 @@ def serve(**flags: Any) -> None:
     raise typer.Exit(serving.serve(settings))
 
 
-@app.command()
+@app.command(cls=GroupedCommand)
 @_takes_settings(_PLAN_SETTINGS)
 def plan(
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
@@ -149,40 +164,64 @@ def plan(
     raise typer.Exit(0 if result.fits else 1)
 
 
-@app.command()
+_SERVERS = partial(typer.Option, rich_help_panel="Servers")
+_LOAD = partial(typer.Option, rich_help_panel="Load")
+_REQUESTS = partial(typer.Option, rich_help_panel="Requests")
+_RESULTS = partial(typer.Option, rich_help_panel="Results")
+
+
+@app.command(cls=GroupedCommand, short_help="Measure OpenAI-compatible servers side by side.")
 def bench(
-    urls: Annotated[
-        list[str], typer.Argument(metavar="URL...", help="Servers, each as URL or NAME=URL.")
-    ],
+    urls: Annotated[list[str], typer.Argument(metavar="URL")],
+    model: Annotated[
+        str | None,
+        _SERVERS(metavar="NAME", help="The model to ask for. Default: the first that is listed."),
+    ] = None,
+    api_key: Annotated[
+        str | None,
+        _SERVERS(metavar="KEY", help="The bearer token for every server.", envvar="API_KEY"),
+    ] = None,
     workload: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAMES", help="Of single,chat,long,prefix. Default: all four."),
+        _LOAD(metavar="NAME,...", help="Any of single, chat, long and prefix. Default: all four."),
     ] = None,
     sweep: Annotated[
         str | None,
-        typer.Option(metavar="1,4,16", help="Run chat, or --workload, with this many clients."),
+        _LOAD(metavar="N,N,...", help="Run chat, or --workload, with each number of clients."),
     ] = None,
-    rounds: Annotated[int, typer.Option(min=1, help="Figures are medians of this many.")] = 3,
-    temperature: Annotated[float, typer.Option(min=0, help="0 is greedy.")] = 0,
-    top_p: Annotated[float, typer.Option(min=0, max=1, help="With a temperature.")] = 1,
-    schema: Annotated[Path | None, typer.Option(help="Hold replies to this JSON schema.")] = None,
-    model: Annotated[str | None, typer.Option(help="Default: the first that is listed.")] = None,
-    api_key: Annotated[str | None, typer.Option(help="Sent to all.", envvar="API_KEY")] = None,
-    vocab_size: Annotated[
-        int, typer.Option(min=32, help="Prompts are random token ids below this.")
-    ] = USUAL_VOCAB_SIZE,
+    rounds: Annotated[
+        int, _LOAD(metavar="N", min=1, help="Figures are medians of this many rounds.")
+    ] = 3,
     time_limit: Annotated[
-        float, typer.Option(min=0, help="Seconds in all. What is not finished by then has failed.")
+        float,
+        _LOAD(metavar="SECONDS", min=0, help="Requests not finished in this total time fail."),
     ] = USUAL_TIME_LIMIT,
-    json_file: Annotated[Path | None, typer.Option("--json", help="Save all figures.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="Save throughput against latency.")] = None,
     worst_case: Annotated[
-        bool, typer.Option("--worst-case", help="Send one Plimsoll the costliest legal traffic.")
+        bool, _LOAD("--worst-case", help="Send one Plimsoll the costliest legal traffic.")
     ] = False,
+    temperature: Annotated[
+        float, _REQUESTS(metavar="NUMBER", min=0, help="The sampling temperature. 0 is greedy.")
+    ] = 0,
+    top_p: Annotated[
+        float,
+        _REQUESTS(metavar="FRACTION", min=0, max=1, help="Nucleus sampling. Needs --temperature."),
+    ] = 1,
+    schema: Annotated[
+        Path | None, _REQUESTS(metavar="PATH", help="Constrain outputs to this JSON schema.")
+    ] = None,
+    vocab_size: Annotated[
+        int, _REQUESTS(metavar="N", min=32, help="Prompts are random token ids below this.")
+    ] = USUAL_VOCAB_SIZE,
+    json_file: Annotated[
+        Path | None, _RESULTS("--json", metavar="PATH", help="Save all figures as JSON.")
+    ] = None,
+    plot: Annotated[
+        Path | None, _RESULTS(metavar="PATH", help="Save a plot of throughput against latency.")
+    ] = None,
 ) -> None:
     """Measure OpenAI-compatible servers side by side, or test a Plimsoll's promise.
 
-    The exit status is 1 if any request fails.
+    Give each server as URL or NAME=URL. The exit status is 1 if any request fails.
     """
     from plimsoll_launcher.bench import command
     from plimsoll_launcher.bench.target import Target
@@ -209,13 +248,16 @@ def bench(
 
 
 def serve_main() -> None:
-    """The command under TGI's name."""
-    main(["serve", *sys.argv[1:]])
+    _run(tgi_app)
 
 
 def main(arguments: list[str] | None = None) -> None:
+    _run(app, arguments)
+
+
+def _run(command: typer.Typer, arguments: list[str] | None = None) -> None:
     try:
-        app(arguments)
+        command(arguments)
     except (StartError, BenchError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

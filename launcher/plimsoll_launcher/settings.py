@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FilePath, model_validator
 
@@ -53,6 +53,8 @@ class Spelling:
     short_flag: str | None = None
     # A switch takes no value on the command line. In TGI, one boolean does.
     takes_value: bool = False
+    # What `--help` calls the flag's value. Counts, paths and choices are known by their types.
+    metavar: str | None = None
 
 
 def _size(value: Any) -> Any:
@@ -130,21 +132,23 @@ class Settings(BaseModel):
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "A model on the Hugging Face Hub, or a folder.",
         variables=("MODEL_ID", "HF_MODEL_ID", "MODEL_NAME"),
+        metavar="MODEL",
     )
     revision: str | None = _setting(
         _MODEL,
         None,
         "The model's branch, tag or commit on the Hub.",
         variables=("REVISION", "HF_MODEL_REVISION"),
+        metavar="REVISION",
     )
     served_model_name: str | None = _setting(
-        _MODEL, None, "The model's name in replies. Default: its id."
+        _MODEL, None, "The model's name in replies. Default: its id.", metavar="NAME"
     )
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Lower] = _setting(
         _MODEL,
         "auto",
-        "Of weights and cache: bfloat16, float16, float32, or auto for the checkpoint's, "
-        "unless the device lacks it or the model overflows it.",
+        "The type of the weights and KV cache: bfloat16, float16, float32, or auto for the "
+        "checkpoint's, unless the device lacks it or the model overflows it.",
         variables=("DTYPE", "DTYPE_STR"),
     )
     quantize: Annotated[Literal["gptq", "marlin", "awq", "int8", "eetq"], Lower] | None = _setting(
@@ -159,7 +163,10 @@ class Settings(BaseModel):
         _MODEL, None, "Stretch the context with linear or yarn scaling, in place of the model's."
     )
     rope_factor: Annotated[float, Field(ge=1)] | None = _setting(
-        _MODEL, None, "By how much. Alone, it means linear."
+        _MODEL,
+        None,
+        "How many times to stretch the context. Without --rope-scaling, the scaling is linear.",
+        metavar="FACTOR",
     )
     speculate: Annotated[int, Field(ge=0, le=32)] = _setting(
         _MODEL, 0, "Draft up to this many tokens from earlier text, and verify them in one step."
@@ -203,6 +210,7 @@ class Settings(BaseModel):
         "auto",
         "Where sampling defaults come from: auto for the model's generation_config.json, "
         "none (or vllm) for no defaults, or another such file or its folder.",
+        metavar="auto|none|PATH",
     )
     huggingface_hub_cache: Path | None = _setting(
         _MODEL,
@@ -228,18 +236,27 @@ class Settings(BaseModel):
         "machine's own name, so any name there but localhost is ignored. "
         "Default: 127.0.0.1, or 0.0.0.0 under Kubernetes.",
         with_model_name=("HOST",),
+        metavar="ADDRESS",
     )
-    port: Port = _setting(_NETWORK, 3000, "The HTTP port; 0 takes a free one.", short_flag="-p")
+    port: Port = _setting(
+        _NETWORK, 3000, "The HTTP port; 0 takes a free one.", short_flag="-p", metavar="PORT"
+    )
     grpc_port: Port | None = _setting(
-        _NETWORK, None, "The gRPC port. Default: 8033, or a free one if that is taken."
+        _NETWORK,
+        None,
+        "The gRPC port. Default: 8033, or a free one if that is taken.",
+        metavar="PORT",
     )
     grpc_health_port: Port | None = _setting(
-        _NETWORK, None, "Also serve gRPC health here, for the kubelet: no TLS, and no call limits."
+        _NETWORK,
+        None,
+        "Also serve gRPC health here, for the kubelet: no TLS, and no call limits.",
+        metavar="PORT",
     )
     tls_cert_path: FilePath | None = _setting(
         _NETWORK, None, "A PEM certificate chain, for TLS on the gRPC port."
     )
-    tls_key_path: FilePath | None = _setting(_NETWORK, None, "Its private key.")
+    tls_key_path: FilePath | None = _setting(_NETWORK, None, "The private key of that certificate.")
     tls_client_ca_cert_path: FilePath | None = _setting(
         _NETWORK, None, "Require gRPC clients to have a certificate from this authority."
     )
@@ -249,12 +266,16 @@ class Settings(BaseModel):
         "Require this bearer token, but for health, metrics and API descriptions. Repeat the flag "
         "for several keys. Those of the variables are valid too. An empty key stops the start.",
         variables=("API_KEY", "VLLM_API_KEY"),
+        metavar="KEY",
     )
     allow_anonymous: bool = _setting(
         _NETWORK, False, "Leave HTTP open without a key although gRPC demands client certificates."
     )
     cors_allow_origin: Annotated[list[str], BeforeValidator(_origins)] = _setting(
-        _NETWORK, [], "An origin whose web pages may call, or *. Repeat it, or use commas."
+        _NETWORK,
+        [],
+        "An origin whose web pages may call, or *. Repeat it, or use commas.",
+        metavar="ORIGIN",
     )
     compute_type: str | None = _setting(
         _NETWORK, None, "The value of the x-compute-type header.", has_flag=False
@@ -263,7 +284,8 @@ class Settings(BaseModel):
     memory_limit: Annotated[Memory, Field(gt=0)] | None = _setting(
         _MEMORY,
         None,
-        "Such as 1.5GiB: the most to use of each GPU, or else of each machine's memory.",
+        "The most memory to use on each GPU, or without GPUs on each machine, such as 1.5GiB.",
+        metavar="SIZE",
     )
     cuda_memory_fraction: Fraction | None = _setting(
         _MEMORY,
@@ -271,14 +293,20 @@ class Settings(BaseModel):
         "Leave the rest of each GPU's memory free. It is never needed to fit.",
         variables=("CUDA_MEMORY_FRACTION", "CUDA_PROCESS_MEMORY_FRACTION"),
         with_model_name=("GPU_MEMORY_UTILIZATION",),
+        metavar="FRACTION",
     )
     tgi_wiggle_room: Fraction | None = _setting(
         _MEMORY, None, "Multiplies that fraction.", has_flag=False
     )
     cuda_graphs: Annotated[tuple[int, ...], BeforeValidator(_batch_sizes)] | None = _setting(
-        _MEMORY, None, "The decode batch sizes to capture as graphs, as in 1,2,4,8, or 0 for none."
+        _MEMORY,
+        None,
+        "The decode batch sizes to capture as graphs, as in 1,2,4,8, or 0 for none.",
+        metavar="N,N,...",
     )
-    swap_space: Memory = _setting(_MEMORY, 0, "Host memory for the KV blocks of parked requests.")
+    swap_space: Memory = _setting(
+        _MEMORY, 0, "Host memory for the KV blocks of parked requests.", metavar="SIZE"
+    )
     max_total_tokens: Context | None = _setting(
         _MEMORY,
         None,
@@ -318,10 +346,13 @@ class Settings(BaseModel):
     max_stop_sequences: Cap = _setting(_REQUESTS, 16, "The most stop strings in one call.")
     max_top_n_tokens: Cap = _setting(_REQUESTS, 20, "The most alternatives reported for a token.")
     payload_limit: Annotated[Bytes, Field(gt=0, lt=2**31)] = _setting(
-        _REQUESTS, 2_000_000, "The largest HTTP body or gRPC message, in bytes."
+        _REQUESTS, 2_000_000, "The largest HTTP body or gRPC message, in bytes.", metavar="SIZE"
     )
     client_timeout: Annotated[float, Field(gt=0)] = _setting(
-        _REQUESTS, 60, "Seconds that a client may take to send a request, or leave a reply unread."
+        _REQUESTS,
+        60,
+        "Seconds that a client may take to send a request, or leave a reply unread.",
+        metavar="SECONDS",
     )
     disable_grammar_support: bool = _setting(
         _REQUESTS, False, "Refuse structured output and tools, and save their memory."
@@ -338,12 +369,15 @@ class Settings(BaseModel):
         90,
         "Seconds that running requests get to finish after SIGTERM.",
         short_flag="-g",
+        metavar="SECONDS",
     )
     drain_delay: Annotated[float, Field(ge=0)] | None = _setting(
         _PROCESSES,
         None,
-        "Of those, seconds in which new calls are still taken, since load balancers notice late. "
+        "Seconds after SIGTERM in which new requests are still accepted, since load balancers "
+        "notice late. They are part of --graceful-termination-timeout. "
         "Default: 5 under Kubernetes, else 0.",
+        metavar="SECONDS",
     )
     shard_uds_path: Path | None = _setting(
         _PROCESSES, None, "The shards' sockets are this plus -RANK. Default: in a private folder."
@@ -353,21 +387,30 @@ class Settings(BaseModel):
         None,
         "Seconds without progress after which a process is stuck, and the server stops. "
         "Default: 60, or on CPUs twice as long as warmup took, if that is more.",
+        metavar="SECONDS",
     )
     startup_timeout: Patience = _setting(
         _PROCESSES,
         3600,
-        "The same while nodes meet, the model downloads, and shards load and warm up.",
+        "Seconds without progress after which the start fails, while nodes meet, the model "
+        "downloads, and shards load and warm up.",
+        metavar="SECONDS",
     )
     otlp_endpoint: str | None = _setting(
-        _PROCESSES, None, "Send traces to this OTLP collector, such as http://collector:4317."
+        _PROCESSES,
+        None,
+        "Send traces to this OTLP collector, such as http://collector:4317.",
+        metavar="URL",
     )
     otlp_service_name: str | None = _setting(
-        _PROCESSES, None, "The service's name in traces. Default: OTEL_SERVICE_NAME, or TGI's."
+        _PROCESSES,
+        None,
+        "The service's name in traces. Default: OTEL_SERVICE_NAME, or TGI's.",
+        metavar="NAME",
     )
     json_output: bool = _setting(_PROCESSES, False, "Write the log as JSON lines.")
     log_level: str = _setting(
-        _PROCESSES, "info", "debug, info, warn, error, or a filter as in TGI."
+        _PROCESSES, "info", "debug, info, warn, error, or a filter as in TGI.", metavar="LEVEL"
     )
 
     num_nodes: Count = _setting(
@@ -379,7 +422,7 @@ class Settings(BaseModel):
     node_index: Cap = _setting(
         _NODES,
         0,
-        "Which of them this is. Node 0 leads, and takes the requests.",
+        "Which of the machines this is. Node 0 leads, and takes the requests.",
         variables=("NODE_INDEX", "LWS_WORKER_INDEX"),
     )
     master_addr: str | None = _setting(
@@ -387,9 +430,10 @@ class Settings(BaseModel):
         None,
         "The leader's name or address. The shards of one node meet only on loopback.",
         variables=("MASTER_ADDR", "LWS_LEADER_ADDRESS"),
+        metavar="ADDRESS",
     )
     master_port: Annotated[Port, Field(gt=0)] | None = _setting(
-        _NODES, None, "The port to meet at. Default, with an address: 29500."
+        _NODES, None, "The port to meet at. Default, with an address: 29500.", metavar="PORT"
     )
     group_secret: str | None = _setting(
         _NODES,
@@ -576,6 +620,21 @@ def describe(name: str, quote: str = "") -> str:
     if default is None or default is False or default == [] or "Default:" in description:
         return description
     return f"{description} Default: {quote}{'true' if default is True else default}{quote}."
+
+
+def metavar(name: str) -> str | None:
+    """What the flag takes, for `--help`."""
+    if is_switch(name):
+        return None
+    return spelling(name).metavar or _metavar_of_type(Settings.model_fields[name].annotation)
+
+
+def _metavar_of_type(kind: Any) -> str | None:
+    if get_origin(kind) is Literal:
+        return "|".join(get_args(kind))
+    if get_args(kind):  # Annotated[X, ...] or X | None
+        return _metavar_of_type(get_args(kind)[0])
+    return {int: "N", Path: "PATH", bool: "true|false"}.get(kind)
 
 
 def is_repeatable(name: str) -> bool:
