@@ -7,7 +7,7 @@ import os
 import sys
 from multiprocessing.connection import Connection
 
-from plimsoll_launcher.fetched import Described, FetchConfig, Fetched
+from plimsoll_launcher.fetched import Described, Downloading, FetchConfig, Fetched
 from plimsoll_launcher.model_files import TEXT_FILES
 from plimsoll_launcher.private_folder import writing_to
 from plimsoll_launcher.text_config import resolve_text
@@ -16,8 +16,7 @@ from plimsoll_shard.models.architecture import read_architecture
 
 
 def fetch(config: FetchConfig, launcher: Connection) -> None:
-    if not config.shows_progress:
-        os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # the launcher shows the progress
     source = config.source
     folder = source.locate_config(*TEXT_FILES)
     sha = None if source.is_local else folder.name
@@ -32,7 +31,9 @@ def fetch(config: FetchConfig, launcher: Connection) -> None:
     with writing_to(config.private_folder):
         text = resolve_text(folder, config, architecture.vocab_size)
     if config.needs_weights:
-        source.download_weights(folder, config.options.allows_pickles)
+        source.download_weights(
+            folder, config.options.allows_pickles, lambda size: launcher.send(Downloading(size))
+        )
     launcher.send(Fetched(text))
 
 

@@ -18,7 +18,6 @@ class FetchConfig:
     tokenizer_config: Path | None
     generation_config: str
     private_folder: Path
-    shows_progress: bool
 
     @classmethod
     def of(cls, settings: Settings, private_folder: Path) -> Self:
@@ -29,7 +28,6 @@ class FetchConfig:
             tokenizer_config=settings.tokenizer_config_path,
             generation_config=settings.generation_config,
             private_folder=private_folder,
-            shows_progress=not settings.json_output,
         )
 
 
@@ -40,6 +38,13 @@ class Described:
     folder: Path
     sha: str | None
     architecture: Architecture
+
+
+@dataclass(frozen=True)
+class Downloading:
+    """Weights are missing from the cache, and their download begins."""
+
+    total_bytes: int | None  # None if the Hub does not say
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ import logging
 import os
 import re
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
@@ -66,8 +67,16 @@ class Source:
         model_files.check_files(self.model_id, folder, names, patterns)
         return folder
 
-    def download_weights(self, folder: Path, allows_pickles: bool) -> None:
-        """Into the folder that `locate_config` gave, and so of the same commit."""
+    def download_weights(
+        self,
+        folder: Path,
+        allows_pickles: bool,
+        on_download: Callable[[int | None], None] = lambda _: None,
+    ) -> None:
+        """Into the folder that `locate_config` gave, and so of the same commit.
+
+        `on_download` is told how many bytes are about to be downloaded, if that is known.
+        """
 
         def has(names: list[str]) -> bool:
             return all((folder / name).exists() for name in names)
@@ -75,7 +84,16 @@ class Source:
         if not (self.is_local or any(map(has, layouts(folder, allows_pickles)))):
             log.info(f"Downloading the weights of {self.model_id}")
             began, commit = time.monotonic(), replace(self, revision=folder.name)
-            for names in layouts(folder, allows_pickles, lambda: commit._list_files(folder)):
+            try:
+                sizes = commit._list_files(folder)
+            except StartError:  # the download may still work, or will fail with a better message
+                sizes = {}
+            for names in layouts(
+                folder, allows_pickles, lambda: sizes or commit._list_files(folder)
+            ):
+                if sizes and sizes.keys().isdisjoint(names):
+                    continue
+                on_download(sum(sizes.get(name, 0) for name in names if not has([name])) or None)
                 try:
                     commit._download([glob.escape(name) for name in names])
                 except Exception as error:
@@ -167,8 +185,8 @@ class Source:
         except (OSError, ValueError):
             return None
 
-    def _cached_listing(self, snapshot: Path) -> list[str] | None:
-        """All files of the commit. Not every version of huggingface_hub records them."""
+    def _cached_listing(self, snapshot: Path) -> dict[str, int] | None:
+        """The size of each file of the commit. Not every huggingface_hub records them."""
         try:
             from huggingface_hub import get_cached_repo_tree
             from huggingface_hub.errors import CachedRepoTreeNotFoundError
@@ -180,15 +198,19 @@ class Source:
             )
         except CachedRepoTreeNotFoundError:
             return None
-        return [file.path for file in files]
+        return {file.path: file.size for file in files}
 
-    def _list_files(self, snapshot: Path) -> list[str]:
+    def _list_files(self, snapshot: Path) -> dict[str, int]:
         from huggingface_hub import HfApi
+        from huggingface_hub.hf_api import RepoFile
 
         try:
-            return self._cached_listing(snapshot) or HfApi(token=self.token).list_repo_files(
-                self.model_id, revision=self.revision
+            if listing := self._cached_listing(snapshot):
+                return listing
+            entries = HfApi(token=self.token).list_repo_tree(
+                self.model_id, revision=self.revision, recursive=True
             )
+            return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
         except Exception as error:
             raise self._explain(error, ["the weights"]) from None
 

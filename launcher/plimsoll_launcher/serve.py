@@ -9,6 +9,7 @@ from plimsoll_launcher.hub import Source
 from plimsoll_launcher.nodes.leader import Leader
 from plimsoll_launcher.placement import Placement, place
 from plimsoll_launcher.private_folder import private_folder
+from plimsoll_launcher.progress import ProgressDisplay, show_progress
 from plimsoll_launcher.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -17,8 +18,8 @@ log = logging.getLogger(__name__)
 def serve(settings: Settings) -> int:
     """Run until told to stop or until something fails. Return the exit status."""
     placement = place(settings, os.environ)
-    with private_folder() as folder:
-        failure = asyncio.run(_run_node(placement, folder))
+    with private_folder() as folder, show_progress(settings.logs) as display:
+        failure = asyncio.run(_run_node(placement, folder, display))
     Source.of(settings).remove_partial_downloads()  # the download process may have been killed
     if failure is None:
         return 0
@@ -27,10 +28,10 @@ def serve(settings: Settings) -> int:
     return 1
 
 
-async def _run_node(placement: Placement, folder: Path) -> str | None:
+async def _run_node(placement: Placement, folder: Path, display: ProgressDisplay) -> str | None:
     if placement.settings.node_index == 0:
-        return await Leader(placement, folder).run()
+        return await Leader(placement, folder, display).run()
     # Imported here, so that a leader does not carry a second HTTP server.
     from plimsoll_launcher.nodes.worker import Worker
 
-    return await Worker(placement, folder).run()
+    return await Worker(placement, folder, display).run()

@@ -57,7 +57,7 @@ class Child:
         )
         self._blame = blame
         self._inbox: asyncio.Queue[Any] = asyncio.Queue()
-        self._pulse = Pulse()
+        self.pulse = Pulse()  # the last one heard
         self._silent_beats: int | None = None  # None when no ping is unanswered
         self._patience = 0.0
         self._processor_time = self._idle_beats = 0
@@ -80,7 +80,7 @@ class Child:
             self.send(Ping(patience))
         else:
             self._silent_beats += 1
-        return Vitals(self._pulse, self._silent_beats)
+        return Vitals(self.pulse, self._silent_beats)
 
     def count_idle_beats(self) -> int:
         """Called once a beat, for one that answers no pings. However slow its work, it runs."""
@@ -107,7 +107,7 @@ class Child:
                     await is_readable.wait()
                 match message := self._connection.recv():
                     case Pulse():
-                        self._pulse, self._silent_beats = message, None
+                        self.pulse, self._silent_beats = message, None
                     case Failed():
                         has_failed = True
                         self._blame(

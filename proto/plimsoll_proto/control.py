@@ -13,6 +13,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -71,6 +72,30 @@ class Ping:
     patience: float
 
 
+class Stage(StrEnum):
+    """The stages of a start, in their order."""
+
+    PREPARE = "prepare"
+    DOWNLOAD = "download"
+    START_SHARDS = "start_shards"
+    LOAD = "load"
+    LOADED = "loaded"
+    WARMUP = "warmup"
+
+
+@dataclass(frozen=True)
+class StartProgress:
+    """How far a process has got with the start. It is shown to the user, and decides nothing."""
+
+    stage: Stage
+    # Steps in warmup, and otherwise bytes. The total is None where it is not known.
+    done: int = 0
+    total: int | None = None
+    bytes_per_second: int | None = None
+    # Set by the leader, for a worker's progress.
+    node: int | None = None
+
+
 @dataclass(frozen=True)
 class Pulse:
     # Of a shard: how many points it has reached, of those that all ranks pass in the same order,
@@ -79,6 +104,7 @@ class Pulse:
     finished: int = 0
     # The router waits for the shards, or a shard waits for the router's masks.
     is_waiting: bool = False
+    start: StartProgress | None = None
 
 
 def spawn_child(

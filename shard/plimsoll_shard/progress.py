@@ -1,12 +1,14 @@
-"""How far this process's rank has got, which is what its launcher judges it by."""
+"""How far this process's rank has got. Its launcher judges it by that, and shows the user."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import count
 from multiprocessing.connection import Connection
 
-from plimsoll_proto.control import BEAT_SECONDS, Ping, Pulse, fail
+from plimsoll_proto.control import BEAT_SECONDS, Ping, Pulse, Stage, StartProgress, fail
 from plimsoll_proto.errors import StartError
+
+_NOT_BEGUN = StartProgress(Stage.START_SHARDS)
 
 
 @dataclass
@@ -16,6 +18,18 @@ class Progress:
     position: int = 0
     finished: int = 0
     is_waiting: bool = False
+    # Replaced whole, since another thread reads it.
+    start: StartProgress = _NOT_BEGUN
+
+    def begin(self, stage: Stage, total: int | None = None) -> None:
+        self.start = StartProgress(stage, 0, total)
+
+    def advance(self, amount: int = 1) -> None:
+        self.start = replace(self.start, done=self.start.done + amount)
+
+    def set_remaining(self, amount: int) -> None:
+        """For a retry. What has been done stays counted."""
+        self.start = replace(self.start, total=self.start.done + amount)
 
 
 progress = Progress()

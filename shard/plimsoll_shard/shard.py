@@ -4,6 +4,7 @@ import logging
 import time
 
 from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.control import Stage
 from plimsoll_proto.errors import EchoError, StartError, describe
 from plimsoll_proto.sizes import format_size
 from plimsoll_shard.config import ShardConfig
@@ -14,6 +15,7 @@ from plimsoll_shard.memory.shortage import shortage_as_memory_error
 from plimsoll_shard.memory.warmup import GroupRestartError, Warmup
 from plimsoll_shard.models.loading import import_runtime, load_model
 from plimsoll_shard.ops.probe import probe_kernels
+from plimsoll_shard.progress import progress
 from plimsoll_shard.runner import Runner
 from plimsoll_shard.trial_step import require_finite_logits
 
@@ -50,6 +52,7 @@ class Shard:
             model = load_model(config.folder, config.architecture, backend, group)
         with meter.count("scratch"):
             runner = Runner(model, config.architecture, backend, device, group, config.demand)
+        progress.begin(Stage.LOADED)
         threads = f"{config.threads} thread{'s' * (config.threads > 1)}"
         log.info(
             f"Loaded in {time.perf_counter() - began:.1f} s: {config.dtype}, "

@@ -24,7 +24,7 @@ from plimsoll_launcher.placement import Placement
 from plimsoll_launcher.supervisor import Blame, Supervisor, first_of
 from plimsoll_launcher.watchdog import Vitals
 from plimsoll_proto.addresses import LOOPBACK
-from plimsoll_proto.control import Ping
+from plimsoll_proto.control import Ping, StartProgress
 from plimsoll_proto.errors import StartError
 from plimsoll_router.listening import listen
 from plimsoll_shard.models.partition import share
@@ -37,6 +37,7 @@ class _Worker:
     link: Link
     inbox: asyncio.Queue[Any] = field(default_factory=asyncio.Queue)
     shards: dict[int, Vitals] = field(default_factory=dict)
+    progress: StartProgress | None = None
     has_left: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -94,11 +95,14 @@ class Crew:
         """They are about to be replaced, and may die of losing the others."""
         self._attempt += 1
         for worker in self._workers.values():
-            worker.shards = {}
+            worker.shards, worker.progress = {}, None
 
     def ping_shards(self, patience: float) -> dict[int, Vitals]:
         self._tell(Ping(patience))
         return {rank: each for w in self._workers.values() for rank, each in w.shards.items()}
+
+    def start_progress(self) -> list[StartProgress | None]:
+        return [worker.progress for worker in self._workers.values()]
 
     def begin_serving(self) -> None:
         self._tell(Serving())
@@ -155,6 +159,7 @@ class Crew:
                 pass
             case Report():
                 worker.shards = message.shards
+                worker.progress = message.progress and replace(message.progress, node=index)
             case Trouble(_, failure):
                 reason = f"On node {index}: {failure.reason}"
                 self._blame(f"node {index}", replace(failure, reason=reason))

@@ -1,4 +1,4 @@
-"""Whether the process that fetches the model is getting anywhere, however slowly.
+"""How far the process that fetches the model has got, and whether it moves, however slowly.
 
 That it runs at all proves nothing: its libraries' timers go on while a connection hangs. And they
 write to the disk only every 10 MB or more, which a slow line takes minutes to bring.
@@ -8,14 +8,18 @@ import contextlib
 import os
 import socket
 import struct
+import time
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from plimsoll_proto.control import BEAT_SECONDS
+from plimsoll_proto.control import BEAT_SECONDS, Stage, StartProgress
 from plimsoll_proto.host import processor_time
 
 # More processor time in a beat than timers take: it is importing, or building the tokenizer.
 _BUSY_NANOSECONDS = 0.05 * BEAT_SECONDS * 1e9
+# The rate is the mean over this many beats.
+_RATE_BEATS = 20
 
 # From sock_diag(7), which is how `ss --info` learns the same.
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
@@ -35,27 +39,60 @@ class DownloadProgress:
         self._processor_time = 0
         self._received: dict[int, int] = {}
         self._cached_bytes = 0
+        # Bytes received and bytes in the cache before the weights, which are not counted.
+        self._received_before = self._cached_before = 0
+        self._history: deque[tuple[float, int]] = deque(maxlen=_RATE_BEATS)
+        self._is_downloading = False
+        self._total: int | None = None
+
+    def count_from_now(self, cache: Path) -> None:
+        """The small files have arrived, and the weights have not been asked for. Reads the disk."""
+        self._received = self._received | _bytes_received(self._pid)
+        self._received_before = sum(self._received.values())
+        self._cached_before = _folder_bytes(cache)
+        self.cache = cache
+
+    def begin_download(self, total_bytes: int | None) -> None:
+        self._is_downloading, self._total = True, total_bytes
+        self._history.clear()
+        self._history.append((time.monotonic(), 0))
+
+    def report(self) -> StartProgress:
+        """Called once a beat. It uses what `has_advanced` last saw, so it never blocks."""
+        if not self._is_downloading:
+            return StartProgress(Stage.PREPARE)
+        # The network is ahead of the disk, unless the data is compressed or another server is
+        # downloading it. It also carries headers and retries, so it can pass the total.
+        received = sum(self._received.values()) - self._received_before
+        done = max(0, received, self._cached_bytes - self._cached_before)
+        now, (then, done_then) = time.monotonic(), self._history[0]
+        self._history.append((now, done))
+        rate = round(max(0, done - done_then) / max(now - then, BEAT_SECONDS))
+        return StartProgress(Stage.DOWNLOAD, min(done, self._total or done), self._total, rate)
 
     def has_advanced(self) -> bool:
         """Since the last call, a beat ago."""
-        time, received = processor_time(self._pid), _bytes_received(self._pid)
+        busy_time, received = processor_time(self._pid), _bytes_received(self._pid)
         cached_bytes = _folder_bytes(self.cache) if self.cache else 0
         has_advanced = (
-            time - self._processor_time > _BUSY_NANOSECONDS
+            busy_time - self._processor_time > _BUSY_NANOSECONDS
             or any(count > self._received.get(inode, 0) for inode, count in received.items())
             or cached_bytes != self._cached_bytes
         )
-        self._processor_time, self._received, self._cached_bytes = time, received, cached_bytes
+        self._processor_time, self._cached_bytes = busy_time, cached_bytes
+        self._received = self._received | received  # connections that have closed still count
         return has_advanced
 
 
 def _folder_bytes(folder: Path) -> int:
-    total = 0
+    """Links count as their targets, once: a finished file may move to a store beside the folder."""
+    sizes = {}
     for parent, _, names in os.walk(folder):
         for name in names:
             with contextlib.suppress(OSError):  # a finished file has been renamed
-                total += Path(parent, name).lstat().st_size
-    return total
+                status = Path(parent, name).stat()
+                sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())
 
 
 def _bytes_received(pid: int) -> dict[int, int]:

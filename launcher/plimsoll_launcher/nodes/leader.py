@@ -14,6 +14,7 @@ from plimsoll_launcher.nodes import network
 from plimsoll_launcher.nodes.crew import Crew
 from plimsoll_launcher.nodes.machine import Machine
 from plimsoll_launcher.placement import Placement
+from plimsoll_launcher.progress import ProgressDisplay, slowest
 from plimsoll_launcher.router_config import model_config, router_config
 from plimsoll_launcher.supervisor import Supervisor, first_of
 from plimsoll_launcher.watchdog import Vitals, Watchdog
@@ -30,11 +31,14 @@ _USUAL_STEP_TIMEOUT = 60
 
 
 class Leader:
-    def __init__(self, placement: Placement, private_folder: Path) -> None:
+    def __init__(
+        self, placement: Placement, private_folder: Path, display: ProgressDisplay
+    ) -> None:
         self._began = time.monotonic()
         self._placement = placement
         self._settings = settings = placement.settings
         self._private_folder = private_folder
+        self._display = display
         self._causes = Causes()
         self._supervisor = supervisor = Supervisor(settings.logs, self._causes.add)
         self._machine = Machine(placement, supervisor, private_folder)
@@ -56,6 +60,7 @@ class Leader:
             await first_of(self._causes.raise_first(), self._drain_when_told())
         except StartError as error:
             failure = str(error)
+        self._display.finish()
         # The router answers its clients before its shards go.
         if failure and self._is_ready:
             router.send(Failed(failure))
@@ -83,6 +88,7 @@ class Leader:
             if isinstance(message, Ready):
                 self._watchdog.begin_serving(self._step_timeout(time.monotonic() - warmup_began))
                 self._is_ready = True
+                self._display.finish()
                 self._look()  # so that the shards know the new timeout
                 crew.begin_serving()
                 self._announce(url, message)
@@ -107,12 +113,14 @@ class Leader:
 
     def _step_timeout(self, warmup_seconds: float) -> float:
         """A large model's step can take minutes on a processor. Warmup has run the slowest."""
-        slowest = 0 if self._placement.gpus else round(2 * warmup_seconds)
-        return self._settings.step_timeout or max(_USUAL_STEP_TIMEOUT, slowest)
+        longest = 0 if self._placement.gpus else round(2 * warmup_seconds)
+        return self._settings.step_timeout or max(_USUAL_STEP_TIMEOUT, longest)
 
     async def _watch(self) -> None:
         while True:
             self._look()
+            reports = self._machine.start_progress(), *self._crew.start_progress()
+            self._display.update(slowest(reports))
             await asyncio.sleep(BEAT_SECONDS)
 
     def _look(self) -> None:
@@ -134,6 +142,7 @@ class Leader:
                 pass
 
         number = await signals.get()
+        self._display.finish()
         log.info(f"Stopping on {number.name}")
         if number == signal.SIGTERM:
             router.may_exit = True

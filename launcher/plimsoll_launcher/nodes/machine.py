@@ -6,16 +6,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from plimsoll_launcher import sizing
-from plimsoll_launcher.fetched import Described, FetchConfig, Fetched
+from plimsoll_launcher.fetched import Described, Downloading, FetchConfig, Fetched
 from plimsoll_launcher.nodes import facts, network
 from plimsoll_launcher.nodes.download_progress import DownloadProgress
 from plimsoll_launcher.nodes.messages import Facts
 from plimsoll_launcher.placement import Placement
+from plimsoll_launcher.progress import slowest
 from plimsoll_launcher.supervisor import Child, Supervisor
 from plimsoll_launcher.watchdog import Vitals
-from plimsoll_proto.control import BEAT_SECONDS, Listening
+from plimsoll_proto.control import BEAT_SECONDS, Listening, Stage, StartProgress
 from plimsoll_proto.errors import StartError
-from plimsoll_proto.host import Host, MemoryLimit, process_memory
+from plimsoll_proto.host import Host, MemoryLimit
+from plimsoll_proto.process_memory import process_memory
 from plimsoll_router.text.config import TextConfig
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.models.partition import share
@@ -35,6 +37,7 @@ class Machine:
         self._supervisor = supervisor
         self._private_folder = private_folder
         self._shards: dict[int, Child] = {}
+        self._download: DownloadProgress | None = None
 
     async def prepare(self, *others: Child) -> LocalModel:
         """`others` already run here, and share the machine's memory."""
@@ -42,16 +45,19 @@ class Machine:
         config = FetchConfig.of(settings, self._private_folder)
         fetcher = self._supervisor.spawn("download", "plimsoll_launcher.fetch", config, {})
         fetcher.may_exit = True
-        progress = DownloadProgress(fetcher.process.pid)
+        progress = self._download = DownloadProgress(fetcher.process.pid)
         self._supervisor.start(self._watch_download(fetcher, progress))
         described = await fetcher.receive(Described)
         if described.sha:
-            progress.cache = described.folder.parents[1]
+            await asyncio.to_thread(progress.count_from_now, described.folder.parents[1])
         model = described.architecture
         demand, dtype = sizing.resolve_demand(settings, model), placement.choose_dtype(model)
         placement.refuse_if_hopeless(model, self._host_limit(others))
         fetcher.send(None)
-        text = (await fetcher.receive(Fetched)).text
+        message: Downloading | Fetched
+        while isinstance(message := await fetcher.receive(), Downloading):
+            progress.begin_download(message.total_bytes)
+        self._download = None
         await self._supervisor.dismiss([fetcher])
         shard = ShardConfig(
             rank=0,
@@ -68,7 +74,7 @@ class Machine:
             neighbours=placement.ranks,
             collective_timeout=2 * max(settings.startup_timeout, settings.step_timeout or 0),
         )
-        return LocalModel(shard, described.sha, text)
+        return LocalModel(shard, described.sha, message.text)
 
     async def describe(self, config: ShardConfig) -> Facts:
         return await asyncio.to_thread(facts.of_model, config, self._settings.allow_pickled_weights)
@@ -113,6 +119,13 @@ class Machine:
     def ping_shards(self, patience: float) -> dict[int, Vitals]:
         return {rank: shard.ping(patience) for rank, shard in self._shards.items()}
 
+    def start_progress(self) -> StartProgress | None:
+        """Called once a beat. None while this machine has nothing to do."""
+        if self._download:
+            return self._download.report()
+        starting = StartProgress(Stage.START_SHARDS)
+        return slowest(shard.pulse.start or starting for shard in self._shards.values())
+
     async def _watch_download(self, fetcher: Child, progress: DownloadProgress) -> None:
         """It may take as long as it needs, so long as it moves."""
         patience, still_beats = self._settings.startup_timeout, 0
@@ -131,6 +144,6 @@ class Machine:
 
     def _host_limit(self, others: tuple[Child, ...]) -> MemoryLimit:
         pids = os.getpid(), *(child.process.pid for child in others)
-        ours = sum(process_memory(pid).get("RssAnon", 0) for pid in pids)
+        ours = sum(process_memory(pid).anonymous for pid in pids)
         requested = None if self._placement.gpus else self._settings.memory_limit
         return Host().memory_limit(requested, ours)

@@ -7,7 +7,7 @@ from typing import Any, get_args
 from pydantic import TypeAdapter
 
 from plimsoll_launcher.watchdog import Vitals
-from plimsoll_proto.control import Failed, Ping
+from plimsoll_proto.control import Failed, Ping, StartProgress
 
 # What has to be the same on every node, by the name that the user knows it by.
 Facts = dict[str, str]
@@ -74,6 +74,7 @@ class Report:
 
     attempt: int
     shards: dict[int, Vitals]
+    progress: StartProgress | None
 
 
 @dataclass(frozen=True)

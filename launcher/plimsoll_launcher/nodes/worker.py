@@ -24,6 +24,7 @@ from plimsoll_launcher.nodes.messages import (
     Trouble,
 )
 from plimsoll_launcher.placement import Placement
+from plimsoll_launcher.progress import ProgressDisplay
 from plimsoll_launcher.supervisor import Supervisor, first_of
 from plimsoll_proto.control import Failed, Ping
 from plimsoll_proto.errors import StartError
@@ -40,12 +41,15 @@ _PARTING_SECONDS = 10
 
 
 class Worker:
-    def __init__(self, placement: Placement, private_folder: Path) -> None:
+    def __init__(
+        self, placement: Placement, private_folder: Path, display: ProgressDisplay
+    ) -> None:
         self._began = time.monotonic()
         self._placement = placement
         self._settings = placement.settings
         self._supervisor = Supervisor(self._settings.logs, self._blame)
         self._machine = Machine(placement, self._supervisor, private_folder)
+        self._display = display
         self._link: Link | None = None
         self._launches: asyncio.Queue[Launch] = asyncio.Queue()
         self._attempt = 0
@@ -59,6 +63,7 @@ class Worker:
             return str(error)
         finally:
             self._is_stopping = True
+            self._display.finish()
             await self._supervisor.close()
         return None
 
@@ -73,12 +78,16 @@ class Worker:
             while True:
                 match message := await link.receive():
                     case Ping(patience):
-                        link.send(Report(self._attempt, self._machine.ping_shards(patience)))
+                        shards = self._machine.ping_shards(patience)
+                        progress = self._machine.start_progress()
+                        link.send(Report(self._attempt, shards, progress))
+                        self._display.update(progress)
                     case Launch():
                         self._launches.put_nowait(message)
                     case Serving():
                         link.begin_serving()
                         self._is_serving = True
+                        self._display.finish()
                         log.info(f"Ready after {time.monotonic() - self._began:.1f} s on {url}")
                     case End(None):
                         log.info("Stopping with the leader")
@@ -147,6 +156,7 @@ class Worker:
                 number = await self._supervisor.signals.get()
 
         number = await self._supervisor.signals.get()
+        self._display.finish()
         log.info(f"Stopping on {number.name}")
         self._is_stopping = True
         if self._link:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.control import Stage
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.sizes import MIB, ceil_div, format_size
 from plimsoll_shard.config import BLOCK_TOKENS, ShardConfig
@@ -22,6 +23,7 @@ from plimsoll_shard.memory.meter import Meter
 from plimsoll_shard.memory.pool import Pool
 from plimsoll_shard.memory.shortage import shortage_as_memory_error
 from plimsoll_shard.memory.worst_steps import WorstSteps
+from plimsoll_shard.progress import progress
 from plimsoll_shard.runner import Runner
 
 log = logging.getLogger(__name__)
@@ -70,6 +72,8 @@ class Warmup:
         }
 
     def run(self) -> pb.Capacity:
+        measuring = self._steps.count_plans() + self._count_worst_steps() + len(self._graph_sizes)
+        progress.begin(Stage.WARMUP, measuring + self._count_trial_steps())
         self._measure_on_a_small_pool()
         budget = self._budget()
         blocks = min(self._group.exchange(budget.pool_blocks(self._demand)))
@@ -127,7 +131,9 @@ class Warmup:
         """Graphs only add speed, so they give way where the server could not start with them."""
         sizes, terms = self._graph_sizes, self._meter.terms
         with self._meter.count("graphs"), shortage_as_memory_error(), torch.inference_mode():
-            self._runner.graphs.rehearse(sizes)
+            for size in sizes:
+                self._runner.graphs.rehearse([size])
+                progress.advance()
         lasting = terms["graphs"] + self._padding_blocks * self._block_bytes
         while sizes:
             terms["graphs"] = lasting
@@ -156,6 +162,7 @@ class Warmup:
 
     def _try_pool(self, blocks: int, context: int, budget: Budget) -> int:
         """Put everything in place and run the worst steps. Return how many blocks are too many."""
+        progress.set_remaining(self._count_trial_steps())
         # A failed allocation does not say by how much it missed.
         a_guess = ceil_div(blocks, 16)
         try:
@@ -167,6 +174,7 @@ class Warmup:
             excess = a_guess
         if excess := max(self._group.exchange(excess)):
             return excess
+        progress.advance()
 
         try:
             self._memory.reset_peak()
@@ -218,6 +226,15 @@ class Warmup:
             # The messages take memory too, in both of their forms.
             masks = pb.StepMasks.FromString(self._steps.masks(plan).SerializeToString()).masks
             runner.run(pb.StepPlan.FromString(plan.SerializeToString()), masks).SerializeToString()
+            progress.advance()
+
+    def _count_worst_steps(self) -> int:
+        of_each_size = self._steps.count_of_each_size(self._graph_sizes)
+        return self._steps.count_plans() + (0 if self._memory.is_host else of_each_size)
+
+    def _count_trial_steps(self) -> int:
+        """Those of `_try_pool`. Allocating the pool takes seconds, so it counts as one."""
+        return 1 + self._count_worst_steps()
 
     def _release(self) -> None:
         self._runner.release_pools()

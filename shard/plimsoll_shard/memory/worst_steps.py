@@ -65,13 +65,26 @@ class WorstSteps:
 
     def of_each_size(self, context: int, blocks: int, batches: list[int]) -> Iterator[pb.StepPlan]:
         """A GPU picks kernels by a step's size, and loads each, like a graph, at its first use."""
-        step_tokens, batch_size = self._demand.step_tokens, self._demand.batch_size
-        sizes = [min(2**power, step_tokens) for power in range(step_tokens.bit_length() + 1)]
-        for size in sorted({min(size, batch_size) for size in [*sizes, *batches]}):
+        batch_size = self._demand.batch_size
+        for size in self._decode_sizes(batches):
             yield self._plan([(1, 1)] * size, blocks, pb.Sampling())
-        for size in sorted(set(sizes)):
+        for size in self._prefill_sizes():
             lengths = [min(context, size - start) for start in range(0, size, context)]
             yield self._plan([(n, n) for n in lengths[:batch_size]], blocks, pb.Sampling())
+
+    def count_plans(self) -> int:
+        return 3 if self._demand.draft_tokens else 2
+
+    def count_of_each_size(self, batches: list[int]) -> int:
+        return len(self._decode_sizes(batches)) + len(self._prefill_sizes())
+
+    def _prefill_sizes(self) -> list[int]:
+        most = self._demand.step_tokens
+        return sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
+
+    def _decode_sizes(self, batches: list[int]) -> list[int]:
+        most = self._demand.batch_size
+        return sorted({min(size, most) for size in [*self._prefill_sizes(), *batches]})
 
     def _most_drafts(self, context: int, blocks: int) -> pb.StepPlan:
         demand = self._demand

@@ -1,11 +1,15 @@
 """A checkpoint's tensors, loaded strictly: each is used as expected, or the start fails."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
+from plimsoll_proto.control import Stage
 from plimsoll_proto.errors import StartError
+from plimsoll_shard.progress import progress
 from plimsoll_shard.weights.files import weight_files
 from plimsoll_shard.weights.stored import Stored, list_tensors
 
@@ -32,6 +36,8 @@ class Checkpoint:
             for name, stored in list_tensors(path).items()
             if not _is_leftover(name, stored)
         }
+        self._unread = {name: stored.nbytes for name, stored in self.tensors.items()}
+        progress.begin(Stage.LOAD, sum(self._unread.values()))
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
@@ -45,7 +51,11 @@ class Checkpoint:
         if stored.dtype not in dtypes:
             raise StartError(f"{name} is stored as {stored.dtype}. Supported: {', '.join(dtypes)}.")
         self._used.add(name)
-        return stored
+        return replace(stored, on_read=partial(self._count_as_loaded, name))
+
+    def _count_as_loaded(self, name: str) -> None:
+        """A tensor counts whole at its first read, so every rank counts to the same total."""
+        progress.advance(self._unread.pop(name, 0))
 
     def vector(self, name: str, size: int) -> Tensor:
         return self.claim(name, (size,))[...].float()

@@ -4,6 +4,7 @@ import contextlib
 import json
 import pickle
 import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import EllipsisType
@@ -11,6 +12,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -35,7 +38,9 @@ class Stored:
     offset: int
     shape: tuple[int, ...]
     dtype: str
+    nbytes: int
     strides: tuple[int, ...] | None = None  # in bytes
+    on_read: Callable[[], None] = lambda: None
 
     def __getitem__(self, index: EllipsisType | tuple[int | slice, ...]) -> Tensor:
         dtype = DTYPES[self.dtype]
@@ -43,9 +48,21 @@ class Stored:
             # Mapped each time, because the pages of a mapped file count as ours until it closes.
             file = np.memmap(self.path, mode="r")
             whole = np.ndarray(self.shape, f"i{dtype.itemsize}", file, self.offset, self.strides)
+            part = _mapped_alone(whole[index], file, self.path)
         except (OSError, TypeError, ValueError) as error:
             raise _unreadable(self.path, error) from None
-        return torch.from_numpy(np.array(whole[index], order="C")).view(dtype)
+        tensor = torch.from_numpy(np.array(part, order="C")).view(dtype)
+        self.on_read()
+        return tensor
+
+
+def _mapped_alone(part: NDArray[Any], file: NDArray[Any], path: Path) -> NDArray[Any]:
+    """Map only these bytes: gVisor counts all of a mapping as resident once any of it is read."""
+    if not np.may_share_memory(part, file):  # it is empty, or a single number that was copied
+        return part
+    start, end = (address - file.ctypes.data for address in byte_bounds(part))
+    window = np.memmap(path, mode="r", offset=start, shape=end - start)
+    return np.ndarray(part.shape, part.dtype, window, 0, part.strides)
 
 
 def list_tensors(path: Path) -> dict[str, Stored]:
@@ -62,10 +79,12 @@ def _list_safetensors(path: Path) -> dict[str, Stored]:
             header, start = _read_header(path)
     except SafetensorError as error:
         raise _unreadable(path, _find_damage(path) or error) from None
-    return {
-        name: Stored(path, start + entry["data_offsets"][0], tuple(entry["shape"]), entry["dtype"])
-        for name, entry in header.items()
-    }
+    tensors = {}
+    for name, entry in header.items():
+        first, end = entry["data_offsets"]
+        shape = tuple(entry["shape"])
+        tensors[name] = Stored(path, start + first, shape, entry["dtype"], end - first)
+    return tensors
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:
@@ -114,6 +133,7 @@ def _list_pickle(path: Path) -> dict[str, Stored]:
             tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.itemsize,
             tuple(tensor.shape),
             names.get(tensor.dtype, str(tensor.dtype)),
+            tensor.nbytes,
             tuple(stride * tensor.itemsize for stride in tensor.stride()),
         )
         for name, tensor in tensors.items()
