@@ -14,12 +14,16 @@ from plimsoll_router.scheduling.sequence import Finish
 
 VOCABULARY = 5
 END_TOKEN, STOP_PAIR = 0, (1, 1)
+# Memory that nobody wrote can be read and copied, as on a device. No context is as long as this
+# value's count of tokens, so it equals no token's hash.
+UNWRITTEN = 1023
 # What some prompts and replies mostly repeat, so that drafts come true, stops and all.
 REFRAIN = 2, 3, 4, 2, 2, 1, 1, 3, 3, 2, 4, 4, 1, 2, END_TOKEN, 4
 
 
 def triples(values):
-    return list(zip(values[::3], values[1::3], values[2::3], strict=True))
+    each = iter(values[:])  # a slice reads a protobuf field in one call
+    return list(zip(each, each, each, strict=True))
 
 
 def extend_hash(past, token):
@@ -48,8 +52,7 @@ class Truth:
         self.is_masked = work.grammar is not None
         self.start = int.from_bytes(work.cache_root[:4]) << 10
         self.hashes = list(accumulate(prompt, extend_hash, initial=self.start))[1:]
-        self.prompt_logprobs = list(map(logprob, self.hashes, prompt[1:]))
-        self.output, self.logprobs, self.finish = [], [], None
+        self._prompt, self.output, self.finish = prompt, [], None
         # It runs on past its end, as a step in flight may.
         for _ in range(limit or 1):
             token = next_token(self.hashes[-1], seed)
@@ -57,13 +60,20 @@ class Truth:
                 self._take(token, work, limit)
             self.hashes.append(extend_hash(self.hashes[-1], max(token, 0)))
 
+    @property
+    def prompt_logprobs(self):
+        return list(map(logprob, self.hashes, self._prompt[1:]))
+
+    @property
+    def logprobs(self):
+        return list(map(logprob, self.hashes[len(self._prompt) - 1 :], self.output))
+
     def _take(self, token, work, limit):
         if token == NO_TOKEN:
             self.finish = Finish.ERROR
             return
         if limit:
             self.output.append(token)
-            self.logprobs.append(logprob(self.hashes[-1], token))
         if limit and token in work.end_tokens:
             self.finish = Finish.END_TOKEN
         elif work.make_stop_check and tuple(self.output[-2:]) == STOP_PAIR:
@@ -78,85 +88,105 @@ def make_stop_check():
 
 
 class FakeShard:
+    """The pool is one flat list. A slot's block table gives each position's place in it."""
+
     def __init__(self, capacity, batch_size):
         self._size = capacity.block_tokens
-        self._pool = [[None] * self._size for _ in range(capacity.blocks)]
-        self._swap = [None] * capacity.swap_blocks
-        self._tables = [{} for _ in range(batch_size)]
-        self._starts, self._truths, self._last_tokens = {}, {}, {}
+        # The extra place at the end is where a position with no block goes.
+        self._pool = [UNWRITTEN] * (capacity.blocks * self._size + 1)
+        self._swap = [[UNWRITTEN] * self._size for _ in range(capacity.swap_blocks)]
+        self._max_total_tokens = capacity.max_total_tokens
+        self._slots = [None] * batch_size
         self._number = 0
 
     def run(self, plan, truths_of_starts):
         assert plan.number == self._number
         self._number += 1
-        for copy in plan.swap_out:
-            self._swap[copy.host_block] = self._pool[copy.device_block].copy()
-        for copy in plan.swap_in:
-            self._pool[copy.device_block] = self._swap[copy.host_block].copy()
-        for start, truth in zip(plan.slot_starts, truths_of_starts, strict=True):
-            self._starts[start.slot], self._truths[start.slot] = start, truth
-            self._tables[start.slot].clear()
-            self._last_tokens.pop(start.slot, None)
-        writes = triples(plan.table_writes)
-        assert len({write[:2] for write in writes}) == len(writes), "their order would matter"
-        for slot, index, block in writes:
-            self._tables[slot][index] = block
-
-        spans, tokens, rows, written = triples(plan.spans), iter(plan.token_ids), [], set()
-        assert len({slot for slot, _, _ in spans}) == len(spans)
-        for slot, start, length in spans:
-            for position in range(start, start + length):
-                token = next(tokens)
-                token = self._last_tokens[slot] if token == NO_TOKEN else token
-                block, offset = self._place(slot, position)
-                assert (block, offset) not in written
-                written.add((block, offset))
-                past = self._read(slot, position - 1) if position else self._truths[slot].start
-                rows.append(extend_hash(past, token))
-                self._pool[block][offset] = rows[-1]
-        assert next(tokens, None) is None
-        counts = plan.drafts or [0] * len(plan.sampling_spans)
-        drafts = dict(zip(plan.sampling_spans, counts, strict=True))
-        for index, (slot, start, length) in enumerate(spans):
-            known = start + length - drafts.get(index, 0)
-            context = [self._read(slot, position) for position in range(known)]
+        self._move_blocks(plan, truths_of_starts)
+        spans = triples(plan.spans)
+        rows = self._compute(plan.token_ids[:], spans)
+        sampling_spans = plan.sampling_spans[:]
+        drafts = dict(zip(sampling_spans, plan.drafts or [0] * len(sampling_spans), strict=True))
+        pool = self._pool
+        for index, (slot_id, start, length) in enumerate(spans):
+            slot, known = self._slots[slot_id], start + length - drafts.get(index, 0)
             assert start < known
-            assert context == self._truths[slot].hashes[:known]
+            context = [pool[place] for place in slot.places[:known]]
+            assert context == slot.truth.hashes[:known], "a sequence attends to a wrong context"
         return self._result(plan, spans, rows, drafts)
 
+    def block(self, block):
+        return self._pool[block * self._size : (block + 1) * self._size]
+
+    def _move_blocks(self, plan, truths_of_starts):
+        size = self._size
+        for copy in plan.swap_out[:]:
+            self._swap[copy.host_block] = self.block(copy.device_block)
+        for copy in plan.swap_in[:]:
+            first = copy.device_block * size
+            self._pool[first : first + size] = self._swap[copy.host_block]
+        for start, truth in zip(plan.slot_starts[:], truths_of_starts, strict=True):
+            self._slots[start.slot] = _Slot(start, truth, [-1] * (self._max_total_tokens + size))
+        if plan.table_writes:
+            writes = triples(plan.table_writes)
+            assert len({write[:2] for write in writes}) == len(writes), "their order would matter"
+            for slot, index, block in writes:
+                places = range(block * size, (block + 1) * size)
+                self._slots[slot].places[index * size : (index + 1) * size] = places
+
+    def _compute(self, tokens, spans):
+        """Write each token's hash to the pool, and return them all."""
+        pool, rows, written = self._pool, [], []
+        assert len({span[0] for span in spans}) == len(spans)
+        for slot_id, start, length in spans:
+            assert start + length <= self._max_total_tokens
+            slot = self._slots[slot_id]
+            past = pool[slot.places[start - 1]] if start else slot.truth.start
+            places = slot.places[start : start + length]
+            for place, token in zip(places, tokens[len(rows) : len(rows) + length], strict=True):
+                if token == NO_TOKEN:
+                    token = slot.last_token
+                    assert token is not None, "a step needs a token that the shard does not have"
+                pool[place] = past = extend_hash(past, token)
+                rows.append(past)
+            written += places
+        assert len(rows) == len(tokens)
+        assert pool[-1] == UNWRITTEN, "a token has no block"
+        assert len(set(written)) == len(written), "two tokens of a step have the same place"
+        return rows
+
     def _result(self, plan, spans, rows, drafts):
-        result = pb.StepResult(number=plan.number)
-        for scoring in plan.prompt_scorings:
+        result, tokens = pb.StepResult(number=plan.number), []
+        for scoring in plan.prompt_scorings[:]:
             scores = result.prompt_scores.add()
-            for past, token in zip(rows[scoring.first_row :], scoring.token_ids, strict=False):
+            for past, token in zip(rows[scoring.first_row :], scoring.token_ids[:], strict=False):
                 _add_score(scores, past, token, scoring.top_tokens)
         for index, drafted in drafts.items():
-            slot, start, length = spans[index]
-            for position in range(start + length - 1 - drafted, start + length):
-                past, options = self._read(slot, position), self._starts[slot]
-                token = next_token(past, options.seed)
-                result.token_ids.append(token)
-                self._last_tokens[slot] = max(token, 0)
-                if options.sampling.logprobs:
-                    _add_score(result.scores, past, token, options.sampling.top_tokens)
-            if drafted:
-                assert not self._truths[slot].is_masked
-                del self._last_tokens[slot]
+            slot_id, start, length = spans[index]
+            slot = self._slots[slot_id]
+            for place in slot.places[start + length - 1 - drafted : start + length]:
+                token = next_token(self._pool[place], slot.seed)
+                tokens.append(token)
+                if slot.wants_logprobs:
+                    _add_score(result.scores, self._pool[place], token, slot.top_tokens)
+            # After a draft, only the router knows which of the sampled tokens is the last.
+            slot.last_token = None if drafted else max(token, 0)
+            assert not (drafted and slot.truth.is_masked)
+        result.token_ids.extend(tokens)
         return result
 
-    def block(self, block):
-        return self._pool[block]
 
-    def _place(self, slot, position):
-        return self._tables[slot][position // self._size], position % self._size
-
-    def _read(self, slot, position):
-        block, offset = self._place(slot, position)
-        return self._pool[block][offset]
+class _Slot:
+    def __init__(self, start, truth, places):
+        self.seed, self.truth, self.places = start.seed, truth, places
+        self.wants_logprobs, self.top_tokens = start.sampling.logprobs, start.sampling.top_tokens
+        self.last_token = None
 
 
 def _add_score(scores, past, token, top_tokens):
-    scores.logprobs.append(logprob(past, token))
+    value = logprob(past, token)
+    scores.logprobs.append(value)
     scores.ranks.append(1)
-    scores.top_ids.extend(range(top_tokens))
-    scores.top_logprobs.extend([logprob(past, token)] * top_tokens)
+    if top_tokens:
+        scores.top_ids.extend(range(top_tokens))
+        scores.top_logprobs.extend([value] * top_tokens)

@@ -15,7 +15,6 @@ from tests.support.simulated_shard import (
     FakeShard,
     Truth,
     make_stop_check,
-    triples,
 )
 
 MAX_STEPS = 20_000
@@ -91,18 +90,21 @@ class Simulation:
         blocks.publish = note_offers
 
     def _audit(self):
-        self.scheduler.audit()
+        try:
+            self.scheduler.audit()
+        except AssertionError as error:
+            raise AssertionError("the block pool does not match the block tables") from error
         while self.offers:
             digest, hashes = self.offers.pop()
             block = self.scheduler.blocks.ledger.find(digest)
-            assert block is None or self.shard.block(block) == hashes, "the cache is wrong"
+            assert block is None or self.shard.block(block) == hashes, "a cached block is wrong"
 
     def _mislead_admission(self):
         """Give it a past of very short replies, so that it admits too many and has to park."""
         work = Work([Prompt(array("i", [1]), 99)], end_tokens=frozenset([END_TOKEN]))
+        sequence = Call(work, arrival=0).next_sequence()
         for _ in range(40):
-            sequence = Call(work, arrival=0).next_sequence()
-            sequence.output.extend([1] * self.random.randint(1, 3))
+            sequence.output = array("i", [1] * self.random.randint(1, 3))
             self.scheduler.admission.lengths.record(sequence)
 
     def _tokens(self, count):
@@ -154,13 +156,19 @@ class Simulation:
         step = scheduler.plan()
         if step:
             self._send(step)
-        if any(each.drafts for each in scheduler.in_flight):
-            assert scheduler.totals.parked == parked, "one was parked for a draft"
+        if scheduler.totals.parked != parked:
+            assert not any(each.drafts for each in scheduler.in_flight), "preempted for a draft"
         return step
 
     def _complete(self):
-        drafts = self.scheduler.in_flight[0].drafts
-        if drafts and not self.is_calm and self.random.random() < 0.03:
+        if drafts := self.scheduler.in_flight[0].drafts:
+            self._complete_drafts(drafts)
+        else:
+            self._note_endings(self.scheduler.complete(self.in_flight.popleft()))
+        self._audit()
+
+    def _complete_drafts(self, drafts):
+        if not self.is_calm and self.random.random() < 0.03:
             self._hang_up(next(iter(drafts)).call)
         live = {s: len(s.output) for s in drafts if s.finish is None}
         self.seen["drafts_of_the_parked"] += sum(sequence.slot is None for sequence in live)
@@ -169,28 +177,28 @@ class Simulation:
             news = sequence.output[before:]
             if sequence.finish is None:
                 self.seen["drafts_rejected"] += len(news) <= len(drafts[sequence])
-                assert len(sequence.blocks) == self.scheduler.blocks.needed_for(sequence.computed)
+                needed = self.scheduler.blocks.needed_for(sequence.computed)
+                assert len(sequence.blocks) == needed, "a rejected draft keeps its blocks"
             elif news == drafts[sequence][: len(news)]:
                 self.seen[f"{sequence.finish.name.lower()}_inside_a_draft"] += 1
-        self._audit()
 
     def _send(self, step):
         plan, scheduler = step.plan, self.scheduler
-        assert max(plan.drafts, default=0) <= self.draft_tokens
+        assert max(plan.drafts[:], default=0) <= self.draft_tokens
         if len(scheduler.in_flight) == 2:
             first = scheduler.in_flight[0]
-            assert not first.drafts.keys() & step.sampled
-            assert not step.drafts.keys() & first.sampled
-        self.seen["drafts_side_by_side"] += len(step.drafts) > 1
+            assert first.drafts.keys().isdisjoint(step.sampled)
+            assert step.drafts.keys().isdisjoint(first.sampled)
+        if len(step.drafts) > 1:
+            self.seen["drafts_side_by_side"] += 1
         assert 0 < len(plan.token_ids) <= self.step_tokens
-        for _, start, length in triples(plan.spans):
-            assert start + length <= self.capacity.max_total_tokens
         for sequence in step.admitted:
             assert not sequence.call.is_paused
             assert all(sequence.seniority < other.seniority for other in scheduler.waiting)
-        self.in_flight.append(self.shard.run(plan, map(self._truth, step.admitted)))
+        self.in_flight.append(self.shard.run(plan, list(map(self._truth, step.admitted))))
         assert len(self.in_flight) <= 2
-        self.seen["swap_ins"] += len(plan.swap_in)
+        if swap_ins := len(plan.swap_in):
+            self.seen["swap_ins"] += swap_ins
         self._audit()
 
     def _truth(self, sequence):
@@ -199,7 +207,9 @@ class Simulation:
         return self.truths[sequence]
 
     def _note_endings(self, sequences):
-        self.endings.update(sequence for sequence in sequences if sequence.finish)
+        for sequence in sequences:
+            if sequence.finish is not None:
+                self.endings[sequence] += 1
 
     def _check_outcome(self):
         scheduler = self.scheduler

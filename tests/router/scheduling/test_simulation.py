@@ -21,11 +21,20 @@ HARD_CASES = (
 )
 
 
-@pytest.mark.parametrize("count", [3_000, pytest.param(100_000, marks=pytest.mark.soak)])
-def test_every_schedule_keeps_the_books_and_gives_each_sequence_its_own_tokens(count):
-    seen = simulate(range(count))
-    print(dict(seen))
-    assert [case for case in HARD_CASES if seen[case] < 20] == []
+def seed_ranges(total, size, marks=()):
+    """Separate cases, so that pytest-xdist's workers can share them."""
+    return [
+        pytest.param(range(first, first + size), id=f"{first}-{first + size - 1}", marks=marks)
+        for first in range(0, total, size)
+    ]
+
+
+@pytest.mark.parametrize(
+    "seeds", seed_ranges(3_000, 1_000) + seed_ranges(100_000, 5_000, pytest.mark.soak)
+)
+def test_every_schedule_keeps_the_books_and_gives_each_sequence_its_own_tokens(seeds):
+    seen = simulate(seeds)
+    assert {case: seen[case] for case in HARD_CASES if seen[case] < 7} == {}
 
 
 def _digest_without_parent(self, sequence, index):
@@ -51,18 +60,24 @@ def _cache_a_token_that_was_not_computed(self, sequence, release=Blocks.release_
     release(self, sequence)
 
 
+def _never_trim(self, sequence):
+    pass
+
+
 @pytest.mark.parametrize(
-    ("owner", "name", "fault"),
+    ("owner", "name", "fault", "check"),
     [
-        (Blocks, "_digest", _digest_without_parent),
-        (Blocks, "_digest", _digest_without_salt),
-        (Ledger, "release", _release_all_but_one),
-        (Blocks, "swap_out", _swap_out_without_copying),
-        (Blocks, "trim", lambda *_: None),
-        (Blocks, "release_device", _cache_a_token_that_was_not_computed),
+        (Blocks, "_digest", _digest_without_parent, "a cached block is wrong"),
+        (Blocks, "_digest", _digest_without_salt, "attends to a wrong context"),
+        (Ledger, "release", _release_all_but_one, "does not match the block tables"),
+        (Blocks, "swap_out", _swap_out_without_copying, "attends to a wrong context"),
+        (Blocks, "trim", _never_trim, "a rejected draft keeps its blocks"),
+        (Blocks, "release_device", _cache_a_token_that_was_not_computed, "a cached block is wrong"),
     ],
 )
-def test_the_simulator_notices_a_planted_fault(monkeypatch, owner, name, fault):
+def test_a_planted_fault_fails_the_check_that_is_meant_for_it(
+    monkeypatch, owner, name, fault, check
+):
     monkeypatch.setattr(owner, name, fault)
-    with pytest.raises((AssertionError, AttributeError)):
+    with pytest.raises(AssertionError, match=check):
         simulate(range(300))
