@@ -1,9 +1,17 @@
 import pytest
+import torch
 
 from tests.support.injected import fake_cuda
 from tests.support.interpreter import interpret_kernels
 
 interpret_kernels()
+
+
+@pytest.fixture(autouse=True)
+def one_thread(monkeypatch):
+    """The tensors are tiny, and torch's idle threads would spin on the other workers' cores."""
+    torch.set_num_threads(1)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
 
 
 @pytest.fixture
