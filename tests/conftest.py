@@ -8,7 +8,7 @@ from hypothesis import settings
 
 from tests.support.checkpoints import REAL_MODEL, save_tiny_llama
 from tests.support.oracle import Oracle
-from tests.support.server import Server
+from tests.support.server import ForkedServer, Server
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -39,5 +39,7 @@ def tiny_server(tiny_model):
 
 @pytest.fixture(scope="session")
 def real_server():
-    with Server(REAL_MODEL, max_total_tokens=2048, max_batch_total_tokens=8192) as server:
+    limits = {"max_total_tokens": 2048, "max_batch_total_tokens": 8192}
+    # Small steps, because warmup runs the largest one several times.
+    with ForkedServer(REAL_MODEL, max_batch_prefill_tokens=64, **limits) as server:
         yield server

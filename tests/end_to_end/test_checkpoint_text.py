@@ -20,7 +20,7 @@ from tests.support.checkpoints import (
     save_tokenizer,
 )
 from tests.support.oracle import Oracle
-from tests.support.server import Server, scored, tokens_and_logprobs
+from tests.support.server import ForkedServer, scored, tokens_and_logprobs
 
 # As a guard model's, it reads content only as typed parts.
 TEMPLATE = (
@@ -52,7 +52,7 @@ def server(tmp_path_factory):
     (folder / "generation_config.json").unlink()
     defaults = {"bad_words_ids": [[77]], "max_new_tokens": 5, "do_sample": False}
     (generation / "generation_config.json").write_text(json.dumps(defaults))
-    with Server(folder, generation_config=generation, max_batch_total_tokens=4096) as server:
+    with ForkedServer(folder, generation_config=generation, max_batch_total_tokens=4096) as server:
         server.folder, server.tokenizer = folder, tokenizer
         yield server
 
@@ -156,4 +156,4 @@ def test_the_default_model_scores_a_numbered_list_with_its_own_tokens(real_serve
 def test_a_template_whose_tokens_the_embedding_lacks_stops_the_start(tmp_path):
     count = save_model(tmp_path).get_vocab_size() - 1
     edit_json(tmp_path / "config.json", vocab_size=count)
-    assert "The chat template uses the token '<|end|>'" in Server(tmp_path).failure()
+    assert "The chat template uses the token '<|end|>'" in ForkedServer(tmp_path).failure()

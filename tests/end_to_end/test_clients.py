@@ -8,7 +8,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.server import COMMAND, Server
+from tests.support.server import COMMAND, ForkedServer
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 WEATHER = [{"role": "user", "content": "What is the weather in Oslo?"}]
@@ -105,7 +105,10 @@ def test_schemathesis_finds_no_server_error_and_no_reply_unlike_the_description(
 ):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance"
     checks += ",response_schema_conformance"
-    with Server(tiny_model, max_total_tokens=48, max_batch_total_tokens=4096) as server:
+    # Most of its thousands of requests set no length, and a reply's shape does not depend on it.
+    (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 3}')
+    flags = {"max_total_tokens": 48, "max_batch_total_tokens": 4096, "generation_config": tmp_path}
+    with ForkedServer(tiny_model, **flags) as server:
         run = subprocess.run(
             [
                 COMMAND.with_name("schemathesis"),

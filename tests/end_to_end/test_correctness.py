@@ -5,7 +5,7 @@ import pytest
 from tests.support.checkpoints import REAL_MODEL, save_tiny_llama
 from tests.support.local_shard import logprob_error
 from tests.support.oracle import TOLERANCE, Oracle, random_prompt
-from tests.support.server import Server, scored, tokens_and_logprobs
+from tests.support.server import ForkedServer, scored, tokens_and_logprobs
 
 LENGTHS = (1, 2, 31, 32, 33, 64, 257, 700, 2000)
 PROSE = (
@@ -52,7 +52,7 @@ def check_every_way(server, oracle, lengths, count=8):
 
 def start(model, shards, step_tokens, **flags):
     limits = {"max_batch_size": 8, "max_total_tokens": 2048, "max_batch_total_tokens": 8192}
-    return Server(
+    return ForkedServer(
         model,
         dtype="float32",
         num_shard=shards,

@@ -17,6 +17,7 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto import shard_pb2_grpc
 from plimsoll_proto.links import TOKEN_KEY
 from tests.support.server import (
+    ForkedServer,
     Server,
     free_port,
     greedy,
@@ -31,7 +32,7 @@ ENDLESS = greedy([5], 2000, stream=True, n=16)
 soak = pytest.mark.soak
 
 
-def node(model, port, index, size=2, env=None, **flags):
+def node(model, port, index, size=2, env=None, kind=ForkedServer, **flags):
     """As a LeaderWorkerSet would start it."""
     group = {
         "LWS_LEADER_ADDRESS": "localhost",
@@ -40,7 +41,7 @@ def node(model, port, index, size=2, env=None, **flags):
         "MASTER_PORT": port,
         "GROUP_SECRET": SECRET,
     }
-    return Server(model, env=group | (env or {}), **SMALL | flags)
+    return kind(model, env=group | (env or {}), **SMALL | flags)
 
 
 @contextmanager
@@ -74,6 +75,7 @@ def test_two_nodes_meet_serve_as_one_shard_would_and_drain(tiny_model, tiny_serv
         "env": {"KUBERNETES_SERVICE_HOST": "present", "HOSTNAME": "localhost", "DRAIN_DELAY": 0},
         "master_addr": "127.1",
         "grpc_health_port": 0,
+        "kind": Server,  # the test reads the processes' command lines and environments
     }
     worker = node(tiny_model, port, 1, **places)
     worker.wait_for_log("Waiting for the leader")
@@ -191,24 +193,19 @@ KILL, STOP = signal.SIGKILL, signal.SIGSTOP
         (2, "shard 1", KILL, "On node 1: The shard 1 process was killed by SIGKILL"),
         (2, "launcher 1", STOP, "Node 1, which holds shard 1, has been silent"),
         (1, "shard 1", STOP, "The shard 1 process is stuck"),
-        *(
-            pytest.param(*case, marks=soak)
-            for case in [
-                (2, "shard 0", KILL, "The shard 0 process was killed by SIGKILL"),
-                (2, "router", KILL, "The router process was killed by SIGKILL"),
-                (2, "launcher 0", KILL, "Node 0, the leader, closed its connection"),
-                (2, "launcher 1", KILL, "Node 1, which holds shard 1, closed its connection"),
-                (2, "shard 0", STOP, "The shard 0 process is stuck"),
-                (2, "shard 1", STOP, "The shard 1 process is stuck"),
-                (2, "router", STOP, "The router process is stuck"),
-                (2, "launcher 0", STOP, "Node 0, the leader, has been silent"),
-                (1, "shard 0", KILL, "The shard 0 process was killed by SIGKILL"),
-                (1, "router", KILL, "The router process was killed by SIGKILL"),
-                (1, "shard 0", STOP, "The shard 0 process is stuck"),
-                (1, "router", STOP, "The router process is stuck"),
-                (1, "launcher 0", STOP, "The launcher was silent"),
-            ]
-        ),
+        (2, "shard 0", KILL, "The shard 0 process was killed by SIGKILL"),
+        (2, "router", KILL, "The router process was killed by SIGKILL"),
+        (2, "launcher 0", KILL, "Node 0, the leader, closed its connection"),
+        (2, "launcher 1", KILL, "Node 1, which holds shard 1, closed its connection"),
+        (2, "shard 0", STOP, "The shard 0 process is stuck"),
+        (2, "shard 1", STOP, "The shard 1 process is stuck"),
+        (2, "router", STOP, "The router process is stuck"),
+        (2, "launcher 0", STOP, "Node 0, the leader, has been silent"),
+        (1, "shard 0", KILL, "The shard 0 process was killed by SIGKILL"),
+        (1, "router", KILL, "The router process was killed by SIGKILL"),
+        (1, "shard 0", STOP, "The shard 0 process is stuck"),
+        (1, "router", STOP, "The router process is stuck"),
+        (1, "launcher 0", STOP, "The launcher was silent"),
     ],
 )
 def test_any_process_that_dies_or_stops_ends_the_group(tiny_model, size, victim, how, cause):

@@ -25,6 +25,8 @@ def test_an_installed_copy_serves(tiny_model, tmp_path, source):
     if source == "wheel":
         path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
         build = [*PIP, "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, ROOT]
+        # `make setup` has compiled the kernels there. The git case compiles them from nothing.
+        build += ["--config-settings", "build-dir=build"]
         subprocess.run(build, check=True, env=os.environ | {"PATH": path})
         (requirement,) = tmp_path.glob("*.whl")
     install = ["--python", tmp_path / "venv/bin/python", "install", "--no-deps", "-I", requirement]

@@ -13,13 +13,13 @@ import pytest
 from plimsoll_launcher.bench.costly_requests import CostlyRequests
 from plimsoll_launcher.bench.target import Target
 from plimsoll_launcher.bench.worst_case import send_worst_case
-from plimsoll_proto.host import process_memory
+from plimsoll_proto.process_memory import process_memory, read_figures
 from plimsoll_proto.sizes import GIB, MIB
 from tests.support.checkpoints import REAL_MODEL, VOCAB_SIZE, save_tiny_llama
+from tests.support.memory_watch import MemoryWatch
 from tests.support.oracle import random_prompt
-from tests.support.server import COMMAND, Server, clean_environment, greedy
+from tests.support.server import COMMAND, ForkedServer, Server, clean_environment, greedy
 from tests.support.traffic import (
-    MemoryWatch,
     hold_connections,
     send_with_hang_ups,
 )
@@ -65,10 +65,10 @@ def test_nothing_takes_the_router_past_its_share(real_model, tmp_path):
     with Server(tmp_path, disable_grammar_support=True, **flags) as server:
         info, (router,) = server.info, server.children("plimsoll_router")
         Path(f"/proc/{router.pid}/clear_refs").write_text("5")
-        at_rest = process_memory(router.pid)["VmRSS"]
+        at_rest = process_memory(router.pid).resident
 
         def check(what, allowed):
-            growth = process_memory(router.pid)["VmHWM"] - at_rest
+            growth = read_figures(Path(f"/proc/{router.pid}/status"))["VmHWM"] - at_rest
             print(f"{what}: {growth / MIB:.0f} MiB of {allowed / MIB:.0f}")
             assert growth < allowed
 
@@ -169,7 +169,7 @@ def test_a_hopeless_limit_fails_before_any_shard_starts_and_is_never_passed(hung
 
 
 def test_with_no_limit_the_pool_is_modest(hungry_model):
-    with Server(hungry_model, max_total_tokens=512, **QUICK) as server:
+    with ForkedServer(hungry_model, max_total_tokens=512, **QUICK) as server:
         if "(free memory)" not in server.log:
             pytest.skip("this machine sets a cgroup limit")
         assert server.info["memory"]["pool"] <= 2 * GIB
@@ -177,7 +177,7 @@ def test_with_no_limit_the_pool_is_modest(hungry_model):
 
 def on_fake_gpu(model, shards=1, **behaviour):
     environment = {"FAKE_GPU": json.dumps(behaviour)}
-    return Server(model, inject="fake_gpu", env=environment, num_shard=shards)
+    return ForkedServer(model, inject="fake_gpu", env=environment, num_shard=shards)
 
 
 def check_serves_a_prompt_at_the_limit(server):

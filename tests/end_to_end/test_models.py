@@ -21,6 +21,7 @@ from tests.support.checkpoints import (
     save_tiny,
 )
 from tests.support.hub import MODEL_ID, commit_of, serve_hub
+from tests.support.memory_watch import MemoryWatch
 from tests.support.oracle import Oracle, random_prompt
 from tests.support.quantized import save_quantized
 from tests.support.server import (
@@ -31,7 +32,6 @@ from tests.support.server import (
     scored,
     tokens_and_logprobs,
 )
-from tests.support.traffic import MemoryWatch
 
 
 def plan(model, **flags):

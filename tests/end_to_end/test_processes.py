@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from tests.support.checkpoints import edit_json, save_tiny_llama
-from tests.support.server import Server, greedy, wait_until
+from tests.support.server import ForkedServer, Server, greedy, wait_until
 
 SMALL = {"max_batch_total_tokens": 2048}
 ENDLESS = greedy([5], 2000, stream=True, n=16)
@@ -62,7 +62,7 @@ def test_a_process_that_stops_before_the_shards_start_is_named(tiny_model, name,
 
 
 def test_sigterm_lets_a_running_stream_finish(tiny_model):
-    with Server(tiny_model, **SMALL) as server:
+    with ForkedServer(tiny_model, **SMALL) as server:
         with server.http.stream("POST", "/v1/completions", json=ENDLESS | {"n": 1}) as response:
             server.process.terminate()
             assert len(list(filter(None, response.iter_lines()))) == 2001
@@ -105,7 +105,7 @@ def test_variables_configure_it_and_the_printed_command_works(tiny_model):
 
 def test_one_shard_leaves_the_master_port_to_others(tiny_model):
     with socket.create_server(("127.0.0.1", 0)) as taken:
-        server = Server(tiny_model, master_port=taken.getsockname()[1], **SMALL)
+        server = ForkedServer(tiny_model, master_port=taken.getsockname()[1], **SMALL)
         try:
             wait_until(lambda: "in use" in server.log or server.children("plimsoll_shard"))
             assert "in use" not in server.log
@@ -138,4 +138,4 @@ def test_a_start_that_cannot_work_says_why_in_one_line(tiny_model, flags, compla
 
 def test_a_shard_that_cannot_load_says_why(tmp_path):
     edit_json(save_tiny_llama(tmp_path) / "config.json", num_hidden_layers=3)
-    assert "has no tensor model.layers.2." in Server(tmp_path, num_shard=2).failure()
+    assert "has no tensor model.layers.2." in ForkedServer(tmp_path, num_shard=2).failure()

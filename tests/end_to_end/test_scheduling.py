@@ -11,7 +11,7 @@ import pytest
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.oracle import random_prompt
 from tests.support.server import (
-    Server,
+    ForkedServer,
     greedy,
     http_request,
     scored,
@@ -40,7 +40,7 @@ def alone(server, bodies):
 
 @pytest.fixture(scope="module")
 def small_pool(tiny_model):
-    with Server(tiny_model, max_batch_total_tokens=2048, client_timeout=5) as server:
+    with ForkedServer(tiny_model, max_batch_total_tokens=2048, client_timeout=5) as server:
         assert server.info["max_batch_total_tokens"] == 2048
         yield server
 
@@ -60,7 +60,7 @@ def test_500_prompts_at_once_all_finish_with_the_text_they_get_alone(small_pool,
 @pytest.mark.parametrize("shards", [1, 2])
 def test_a_pool_of_one_context_serves_requests_at_the_limit(tiny_model, tiny_server, shards):
     limits = {"max_total_tokens": 1024, "max_batch_total_tokens": 1024}
-    with Server(tiny_model, num_shard=shards, **limits) as server:
+    with ForkedServer(tiny_model, num_shard=shards, **limits) as server:
         assert server.info["max_batch_total_tokens"] == server.info["max_total_tokens"] == 1024
         lengths = 1023, 1000, 1023, 992, 993, 900
         bodies = [greedy(random_prompt(n, VOCAB_SIZE, i), 1024 - n) for i, n in enumerate(lengths)]
@@ -79,7 +79,7 @@ def test_a_parked_request_gives_the_same_tokens_as_an_undisturbed_one(
     tiny_model, shards, swap_space
 ):
     flags = {"max_batch_total_tokens": 512, "num_shard": shards, "swap_space": swap_space}
-    with Server(tiny_model, **flags) as server:
+    with ForkedServer(tiny_model, **flags) as server:
         # Replies that end at once teach admission to expect short ones.
         brief = greedy([5], 400, stop_token_ids=[9], logit_bias={"9": 100})
         texts(server.post_all("/v1/completions", 100 * [brief]))
@@ -176,7 +176,7 @@ def test_clients_that_never_read_or_never_finish_asking_are_cut_off(small_pool):
 
 
 def test_calls_beyond_the_limit_get_429_and_are_welcome_later(tiny_model):
-    with Server(tiny_model, max_concurrent_requests=3, max_batch_total_tokens=2048) as server:
+    with ForkedServer(tiny_model, max_concurrent_requests=3, max_batch_total_tokens=2048) as server:
         holders = [send(server, WORDY | {"n": 4}, receive_buffer=2048) for _ in range(3)]
         wait_until(lambda: server.metric("plimsoll_parked_requests") == 3)
         for path in "/generate", "/generate_stream":

@@ -1,15 +1,13 @@
 """`--speculate` on real shards: it changes how soon tokens come, and nothing else."""
 
-import time
-from statistics import median
-
 import pytest
 
 from plimsoll_router.api.lazy_json import dumps
 from plimsoll_router.byte_budget import WRITE_BYTES
 from tests.support.checkpoints import REAL_MODEL, VOCAB_SIZE
 from tests.support.oracle import random_prompt
-from tests.support.server import Server, scored, tokens_and_logprobs
+from tests.support.questions import NOVEL, REPEATING, continue_answer
+from tests.support.server import ForkedServer, scored, tokens_and_logprobs
 
 DRAFTED, ACCEPTED = "plimsoll_drafted_tokens_total", "plimsoll_accepted_tokens_total"
 OPTIONS = {
@@ -38,7 +36,7 @@ def check_same(reply, expected):
 @pytest.fixture(scope="module", params=[1, 2], ids=["1 shard", "2 shards"])
 def drafting(tiny_model, request):
     flags = {"speculate": 5, "num_shard": request.param, "max_batch_total_tokens": 4096}
-    with Server(tiny_model, **flags) as server:
+    with ForkedServer(tiny_model, **flags) as server:
         yield server
 
 
@@ -70,7 +68,7 @@ def test_a_reply_ends_where_it_should_inside_a_draft(drafting, tiny_server, coun
 
 def test_a_step_that_gives_a_stream_more_than_one_write_loses_nothing(tiny_model, tiny_server):
     body = scored([5, 6], 300, logit_bias={300: 50}, logprobs=20, stream=True, n=2)
-    with Server(tiny_model, speculate=16, max_batch_total_tokens=4096) as server:
+    with ForkedServer(tiny_model, speculate=16, max_batch_total_tokens=4096) as server:
         *events, end = server.stream("/v1/completions", **body)
         assert server.metric(ACCEPTED) > 500
     assert 16 * len(dumps(events[9])) > WRITE_BYTES
@@ -85,54 +83,13 @@ def test_a_step_that_gives_a_stream_more_than_one_write_loses_nothing(tiny_model
     assert end == "[DONE]"
 
 
-CODE = """def summarize_orders(orders, tax_rate):
-    subtotal = sum(order.price * order.quantity for order in orders)
-    discount = 0.1 * subtotal if len(orders) > 10 else 0
-    shipping = 0 if subtotal > 100 else 7.5
-    tax = round((subtotal - discount) * tax_rate, 2)
-    heaviest = max(orders, key=lambda order: order.weight)
-    return {"total": subtotal - discount + shipping + tax, "heaviest": heaviest.name}
-"""
-LETTER = """Dear customer, thank you for your order of three oak chairs and one kitchen table. \
-The chairs will leave our workshop on Monday morning, but the table needs another coat of oil and \
-will follow two days later. Our driver will call you an hour before he arrives. Please keep the \
-hallway clear, and tell us within a week if anything was damaged on the way."""
-# Each is a question and the start of its answer.
-REPEATING = [
-    (f"Rename this function to total_of_orders:\n\n{CODE}", "def total_of_orders(orders,"),
-    (f"Copy this letter, with client in place of customer:\n\n{LETTER}", "Dear client, thank"),
-]
-NOVEL = [
-    ("Why is the sky blue?", "The"),
-    ("Write a story about a lighthouse keeper.", "Once"),
-    ("How do I bake bread at home?", "To"),
-]
-
-
 @pytest.mark.soak
-def test_the_speed_of_one_stream_with_and_without_drafts():
-    """Prints the ratios, which mean something only on a quiet machine."""
-
-    def ask(server, question, start):
-        messages = [{"role": "user", "content": question}, {"role": "assistant", "content": start}]
-        options = {"continue_final_message": True, "add_generation_prompt": False}
-        began = time.perf_counter()
-        reply = server.post(
-            "/v1/chat/completions", messages=messages, temperature=0, max_tokens=128, **options
-        )
-        return time.perf_counter() - began, reply["choices"][0]["message"]["content"]
-
+def test_the_real_model_gives_the_same_text_with_drafts():
     flags = {"max_total_tokens": 1024, "max_batch_total_tokens": 4096, "no_prefix_caching": True}
-    with Server(REAL_MODEL, **flags) as plain, Server(REAL_MODEL, speculate=8, **flags) as drafting:
-        for name, questions in ("repeats its prompt", REPEATING), ("does not", NOVEL):
-            before, ratios = [drafting.metric(DRAFTED), drafting.metric(ACCEPTED)], []
-            for _ in range(5):
-                pairs = [(ask(plain, *each), ask(drafting, *each)) for each in questions]
-                assert [slow[1] for slow, _ in pairs] == [quick[1] for _, quick in pairs]
-                ratios.append(sum(slow[0] for slow, _ in pairs) / sum(q[0] for _, q in pairs))
-            drafted, accepted = drafting.metric(DRAFTED), drafting.metric(ACCEPTED)
-            print(
-                f"A reply that {name}: {median(ratios):.2f} times the speed, prompt included "
-                f"({min(ratios):.2f} to {max(ratios):.2f}), "
-                f"{accepted - before[1]:.0f} of {drafted - before[0]:.0f} drafted tokens accepted"
-            )
+    with (
+        ForkedServer(REAL_MODEL, **flags) as plain,
+        ForkedServer(REAL_MODEL, speculate=8, **flags) as drafting,
+    ):
+        for question in REPEATING + NOVEL:
+            assert continue_answer(drafting, *question) == continue_answer(plain, *question)
+        assert drafting.metric(ACCEPTED) > 0

@@ -15,7 +15,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from plimsoll_proto import generation_pb2 as fmaas
 from plimsoll_proto.generation_pb2_grpc import GenerationServiceStub
-from tests.support.server import PATIENCE, Server, greedy, http_request, wait_until
+from tests.support.server import PATIENCE, ForkedServer, Server, greedy, http_request, wait_until
 
 KEY = {"authorization": "Bearer Sesame"}
 READY, ONLY_ALIVE = (True, True), (False, True)
@@ -126,7 +126,7 @@ def test_from_a_long_load_to_a_drain_that_cuts_no_stream(tiny_model):
 def test_liveness_fails_when_a_shard_is_stuck_or_lost(tiny_model, how):
     """The port closes soon after, so this watches where a probe would have to be lucky."""
     with (
-        Server(tiny_model, max_batch_total_tokens=2048, step_timeout=3) as server,
+        ForkedServer(tiny_model, max_batch_total_tokens=2048, step_timeout=3) as server,
         connect(server.grpc_address) as channel,
     ):
         states = health_pb2.HealthCheckResponse
@@ -145,7 +145,7 @@ def cramped(tiny_model):
     flags |= {"graceful_termination_timeout": 1, "grpc_health_port": 0, "client_timeout": PATIENCE}
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with Server(tiny_model, inject="quick_keep_alive", **flags) as server:
+    with ForkedServer(tiny_model, inject="quick_keep_alive", **flags) as server:
         yield server
 
 

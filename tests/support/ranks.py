@@ -1,7 +1,6 @@
 """Real ranks in processes of their own, forked from one that has already imported torch."""
 
 import ctypes
-import multiprocessing
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
@@ -16,12 +15,11 @@ from plimsoll_shard.group import Group
 from plimsoll_shard.models.architecture import read_architecture
 from plimsoll_shard.models.loading import import_runtime, load_model
 from plimsoll_shard.shard import Shard
+from tests.support.forking import FORKS
 from tests.support.local_shard import shard_config, work
 from tests.support.oracle import TOLERANCE, random_prompt
 
 _M_MMAP_THRESHOLD = -3
-_FORKS = multiprocessing.get_context("forkserver")
-_FORKS.set_forkserver_preload([__name__])
 
 
 def _serve(config, connection):
@@ -39,9 +37,9 @@ def _start(config, stack):
         return shard.runner.run, shard.warm_up(pb.WarmupRequest())
     rendezvous, connections = f"file://{stack.enter_context(tempfile.TemporaryDirectory())}/r", []
     for rank in range(config.shard_count):
-        ours, theirs = _FORKS.Pipe()
+        ours, theirs = FORKS.Pipe()
         own = replace(config, rank=rank, rendezvous=rendezvous)
-        process = _FORKS.Process(target=_serve, args=(own, theirs))
+        process = FORKS.Process(target=_serve, args=(own, theirs))
         process.start()
         theirs.close()
         stack.callback(process.join)
@@ -76,7 +74,7 @@ def run_on_ranks(folder, works, shards=1, options=None, changes=None, **settings
 
 def measure_loading(config):
     """The memory that a model keeps, and the most that loading it takes."""
-    with _FORKS.Pool(1) as pool:
+    with FORKS.Pool(1) as pool:
         return pool.apply(_measure_loading, [config])
 
 

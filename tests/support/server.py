@@ -17,6 +17,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from plimsoll_launcher.settings import Settings, variables
+from tests.support.forking import ForkedLauncher
 
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(sys.executable).with_name("plimsoll")
@@ -50,11 +51,12 @@ def is_alive(process):
         return False
 
 
-def command_of(process):
+def runs_module(process, module):
     try:
-        return process.cmdline()
+        # A forked process has the module as its name, which the kernel cuts short.
+        return module in process.cmdline() or (process.name() == module[:15] and is_alive(process))
     except psutil.NoSuchProcess:  # a zombie is one too
-        return []
+        return False
 
 
 class Server:
@@ -70,17 +72,21 @@ class Server:
             environment["INJECTED_MODULE"] = inject
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
+        self._log.touch()
+        self.process = self._launch([str(argument) for argument in arguments], environment)
+        self._seen = set()
+        self.url = self.http = None
+
+    def _launch(self, command, environment):
         with self._log.open("w") as log:
-            self.process = psutil.Popen(
-                [str(argument) for argument in arguments],
+            return psutil.Popen(
+                command,
                 env=environment,
                 cwd=self._folder.name,
                 stdout=log,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
             )
-        self._seen = set()
-        self.url = self.http = None
 
     def __enter__(self):
         try:
@@ -121,7 +127,7 @@ class Server:
         """In the order they were started."""
         children = sorted(self.process.children(recursive=True), key=lambda child: child.pid)
         self._seen.update(children)
-        return [child for child in children if module is None or module in command_of(child)]
+        return [child for child in children if module is None or runs_module(child, module)]
 
     def survivors(self):
         return [child for child in self._seen if is_alive(child)]
@@ -185,7 +191,9 @@ class Server:
         return self.http.get("/info").json()
 
     def metric(self, name, **labels):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        # Parsing the whole page takes ten times as long as the server needs to write it.
+        lines = [line for line in self.http.get("/metrics").iter_lines() if line.startswith(name)]
+        families = text_string_to_metric_families("\n".join(lines))
         samples = [sample for family in families for sample in family.samples]
         (value,) = [s.value for s in samples if s.name == name and s.labels == labels]
         return value
@@ -196,6 +204,22 @@ class Server:
         wait_until(lambda: not any(map(self.metric, gauges)), "an idle scheduler")
         used = "plimsoll_request_memory_bytes"
         wait_until(lambda: self.metric(used, state="used") < 16 * 1024, "an empty byte budget")
+
+
+class ForkedServer(Server):
+    """Starts in a fraction of the time, because its processes have done their imports.
+
+    Each of them holds every library, so a test of memory on the host, of what a process imports or
+    of its command line and environment needs a `Server`.
+    """
+
+    def _launch(self, command, environment):
+        changed = {key for key in environment if environment[key] != os.environ.get(key)}
+        assert not any(key.startswith("HF_") for key in changed), "read when the Hub is imported"
+        assert command[0] == str(COMMAND)
+        process = ForkedLauncher(command[1:], environment, self._folder.name, self._log)
+        wait_until(lambda: os.getsid(process.pid) == process.pid, "its own session")
+        return process
 
 
 def http_request(path, body, version="1.1"):

@@ -1,43 +1,13 @@
-"""Traffic that strains a server, and a watch on the memory that it takes."""
+"""Traffic that strains a server."""
 
 import asyncio
 import contextlib
 import random
 import resource
 import socket
-import threading
 from collections import Counter
 
-import psutil
-
 from tests.support.server import PATIENCE, http_request
-
-
-class MemoryWatch:
-    """Samples the summed PSS of a process and its descendants, from the moment it is made."""
-
-    def __init__(self, process):
-        self._process, self._is_done = process, threading.Event()
-        self.peak = 0
-        self._thread = threading.Thread(target=self._watch, daemon=True)
-        self._thread.start()
-
-    def now(self):
-        total = 0
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for process in [self._process, *self._process.children(recursive=True)]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    total += process.memory_full_info().pss
-        return total
-
-    def stop(self):
-        self._is_done.set()
-        self._thread.join()
-        return self.peak
-
-    def _watch(self):
-        while not self._is_done.wait(0.05) and self._process.is_running():
-            self.peak = max(self.peak, self.now())
 
 
 async def call(server, path, body, hang_up_after=None):

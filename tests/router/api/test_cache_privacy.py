@@ -7,7 +7,7 @@ import pytest
 from tests.router.api.replies import CHAT, COMPLETIONS
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.oracle import random_prompt
-from tests.support.server import Server, greedy
+from tests.support.server import ForkedServer, greedy
 
 
 def cached(server, prompt, **options):
@@ -30,7 +30,7 @@ def test_a_salt_cannot_stand_in_for_the_first_block_of_a_prompt(tiny_server):
 
 @pytest.fixture(scope="module")
 def open_server(tiny_model):
-    with Server(tiny_model, hostname="0.0.0.0", max_batch_total_tokens=1024) as server:
+    with ForkedServer(tiny_model, hostname="0.0.0.0", max_batch_total_tokens=1024) as server:
         yield server
 
 

@@ -13,7 +13,7 @@ from plimsoll_proto.generation_pb2 import ModelInfoRequest
 from plimsoll_proto.generation_pb2_grpc import GenerationServiceStub
 from plimsoll_router.api.app import create_app
 from plimsoll_router.service import Service
-from tests.support.server import COMMAND, Server
+from tests.support.server import COMMAND, ForkedServer
 
 CHROME = "Mozilla/5.0 (X11; Linux) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140 Safari/537.36"
 POWERSHELL = "Mozilla/5.0 (Windows NT; Windows NT 10.0; en-US) WindowsPowerShell/5.1"
@@ -93,7 +93,7 @@ def test_every_key_is_valid_over_http_and_grpc(tiny_model):
     command = COMMAND, "serve", "--api-key", "first,key", "--api-key", "second"
     expected = {"first,key": True, "second": True, "first": False, "key": False, "": False}
     with (
-        Server(tiny_model, command=command, max_batch_total_tokens=64) as server,
+        ForkedServer(tiny_model, command=command, max_batch_total_tokens=64) as server,
         grpc.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel,
     ):
         for key, is_valid in expected.items():

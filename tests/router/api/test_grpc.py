@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from plimsoll_proto import generation_pb2 as fmaas
 from plimsoll_proto.generation_pb2_grpc import GenerationServiceStub
 from tests.support.oracle import TOLERANCE
-from tests.support.server import Server, wait_until
+from tests.support.server import ForkedServer, wait_until
 
 PROMPT = "The line on a ship"
 NO_PROXY = [("grpc.enable_http_proxy", 0)]
@@ -262,9 +262,9 @@ def test_mutual_tls_the_key_a_full_queue_and_a_drain(tiny_model, tmp_path):
     for name, pem in files.items():
         pem.write_to_path(tmp_path / name)
     flags = {name: tmp_path / name for name in files} | {"max_batch_total_tokens": 2048}
-    assert "TLS files" in Server(tiny_model, **flags | {"tls_key_path": __file__}).failure()
+    assert "TLS files" in ForkedServer(tiny_model, **flags | {"tls_key_path": __file__}).failure()
 
-    with Server(tiny_model, api_key="Sesame", max_concurrent_requests=1, **flags) as server:
+    with ForkedServer(tiny_model, api_key="Sesame", max_concurrent_requests=1, **flags) as server:
 
         def connect(*identity):
             credentials = grpc.ssl_channel_credentials(authority.cert_pem.bytes(), *identity)

@@ -3,7 +3,7 @@
 import httpx
 import pytest
 
-from tests.support.server import Server, greedy
+from tests.support.server import ForkedServer, greedy
 
 USER = [{"role": "user", "content": "Größe 🚢"}]
 FIVE = {"inputs": "Grain", "parameters": {"max_new_tokens": 5}}
@@ -91,7 +91,7 @@ def test_the_key_origins_and_another_template(tiny_model, tmp_path):
     )
     variables = {"API_KEY": "Sesame", "CORS_ALLOW_ORIGIN": "https://a.example/, https://b.example"}
     flags = {"tokenizer_config_path": template, "disable_grammar_support": True}
-    with Server(tiny_model, env=variables, max_batch_total_tokens=64, **flags) as server:
+    with ForkedServer(tiny_model, env=variables, max_batch_total_tokens=64, **flags) as server:
         for path in "/generate", "/", "/v1/completions", "/chat_tokenize", "/health/../generate":
             for wrong in "", "Bearer sesame", "Sesame", "Bearer é":
                 headers = {b"authorization": wrong.encode()}

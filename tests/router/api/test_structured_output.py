@@ -17,7 +17,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.oracle import random_prompt
 from tests.support.server import (
-    Server,
+    ForkedServer,
     greedy,
     http_request,
     scored,
@@ -107,7 +107,7 @@ def test_the_other_forms_in_tgis_shape(tiny_server, kind, value):
 
 def test_on_two_shards_with_a_sentencepiece_tokenizer_and_a_pool_that_forces_waiting(tmp_path):
     save_tokenizer(save_tiny_llama(tmp_path), sentencepiece_tokenizer())
-    with Server(tmp_path, num_shard=2, max_batch_total_tokens=512) as server:
+    with ForkedServer(tmp_path, num_shard=2, max_batch_total_tokens=512) as server:
         for text in texts(server, guided_json=SHIP):
             jsonschema.validate(json.loads(text), SHIP)
         reply = server.post("/v1/chat/completions", messages=USER, guided_regex=" the water")
@@ -118,7 +118,7 @@ def test_a_tokenizer_that_grammars_cannot_use_still_serves_text(tmp_path):
     tokenizer = sentencepiece_tokenizer()
     tokenizer.decoder = tokenizers.decoders.WordPiece()
     save_tokenizer(save_tiny_llama(tmp_path), tokenizer)
-    with Server(tmp_path, max_batch_total_tokens=64) as server:
+    with ForkedServer(tmp_path, max_batch_total_tokens=64) as server:
         assert "Structured output and tools will be refused" in server.log
         assert server.post("/v1/completions", **greedy("a", 3))["usage"]["completion_tokens"] == 3
         refusal = server.http.post("/v1/completions", json={"prompt": "a", "guided_regex": "a"})

@@ -22,7 +22,7 @@ from tests.support.checkpoints import (
     save_tokenizer,
 )
 from tests.support.oracle import Oracle
-from tests.support.server import Server
+from tests.support.server import ForkedServer
 
 SCHEMAS = {
     "load": {
@@ -64,7 +64,7 @@ def tagging_server(tmp_path_factory):
     folder, tokenizer = save_tiny_llama(tmp_path_factory.mktemp("tags")), byte_level_tokenizer()
     tokenizer.add_tokens(["<tool_call>", "<think>"])
     save_tokenizer(folder, tokenizer, CHAT_TEMPLATE + "{# <tool_call> <think> #}")
-    with Server(folder, max_batch_total_tokens=16_384) as server:
+    with ForkedServer(folder, max_batch_total_tokens=16_384) as server:
         server.opening_tag = tokenizer.token_to_id("<tool_call>")
         yield server
 

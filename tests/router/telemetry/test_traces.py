@@ -23,7 +23,7 @@ from plimsoll_proto.generation_pb2_grpc import GenerationServiceStub
 from plimsoll_router.telemetry.collector import Collector, find_collector
 from plimsoll_router.telemetry.record import CallRecord
 from plimsoll_router.telemetry.traces import Traces
-from tests.support.server import Server, greedy
+from tests.support.server import ForkedServer, greedy
 
 KEY, SECRET = "Sesame", "the cargo is saffron"
 CALLER = "00f067aa0ba902b7"
@@ -71,7 +71,7 @@ def voyage(tiny_model):
     variables = {"OTEL_BSP_SCHEDULE_DELAY": 3_600_000, "OTEL_RESOURCE_ATTRIBUTES": "port=Hull"}
     flags = {"served_model_name": "tiny", "max_batch_total_tokens": 2048, "api_key": KEY}
     flags |= {"json_output": True, "max_batch_prefill_tokens": 32}
-    with Server(tiny_model, env=variables, otlp_endpoint=endpoint, **flags) as server:
+    with ForkedServer(tiny_model, env=variables, otlp_endpoint=endpoint, **flags) as server:
 
         def post(path, body, headers):
             return server.http.post(path, json=body, headers=headers)

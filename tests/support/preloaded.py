@@ -1,0 +1,17 @@
+"""What the fork server imports, so that its forks need not."""
+
+import gc
+import importlib
+
+for _module in (
+    "plimsoll_launcher.nodes.worker",
+    "plimsoll_launcher.text_config",
+    "plimsoll_router.main",
+    "plimsoll_shard.ops.cpu.backend",
+    "plimsoll_shard.service",
+    "tests.support.forking",
+    "tests.support.ranks",
+):
+    importlib.import_module(_module)
+# Otherwise each fork's first full collection would copy all of these pages.
+gc.freeze()
