@@ -2,22 +2,28 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROTOS := $(wildcard proto/plimsoll_proto/*.proto)
 KERNELS := CMakeLists.txt $(wildcard shard/csrc/*)
+PIP_INSTALL := $(BIN)/pip install --constraint requirements.txt
 
 .PHONY: setup serve test soak compat cuda-check gpu-check deploy-check lint format stubs check-stubs docs
 
-setup: .venv/installed
+setup: .venv/serving .venv/dependencies
 
-.venv/dependencies: requirements.txt
-	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Plimsoll needs Python 3.11 or later: make PYTHON=python3.11")'
+.venv/build-tools: requirements.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Plimsoll needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+	$(PIP_INSTALL) cmake nanobind ninja scikit-build-core
+	@touch $@
+
+# Plimsoll and its own dependencies, without the tools that tests and lint need.
+.venv/serving: .venv/build-tools pyproject.toml $(KERNELS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP_INSTALL) --no-build-isolation --config-settings build-dir=build --editable .
+	@touch $@
+
+.venv/dependencies: .venv/build-tools | .venv/serving
 	$(BIN)/pip install --requirement requirements.txt
-	touch $@
+	@touch $@
 
-.venv/installed: .venv/dependencies pyproject.toml $(KERNELS)
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --no-deps --no-build-isolation --config-settings build-dir=build --editable .
-	touch $@
-
-serve: setup
+serve: .venv/serving
 	@exec $(BIN)/plimsoll serve
 
 test: setup
