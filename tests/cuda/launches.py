@@ -8,6 +8,7 @@ import json
 import random
 import sys
 from dataclasses import replace
+from unittest.mock import patch
 
 import torch
 import triton
@@ -20,7 +21,7 @@ from plimsoll_shard.config import Demand, GpuConfig
 from plimsoll_shard.device import open_device
 from plimsoll_shard.gpu.transfer import GpuTransfer
 from plimsoll_shard.group import Group
-from tests.cuda.compile_kernels import AbsentDriver
+from tests.cuda.variants import AbsentDriver
 from tests.support.injected import fake_cuda
 from tests.support.local_shard import shard_config, work
 
@@ -40,13 +41,13 @@ driver.set_active(AbsentDriver((9, 0)))
 triton.knobs.runtime.jit_cache_hook = lambda fn, key, **_: wanted.add(f"{fn.name} {key}") or True
 fake_cuda.install(fake_cuda.Card(capability=9.0, place="meta", has_stale_graphs=True))
 # These are the only reads: the probe's, warmup's figures, and results that have been waited for.
-shard_module.probe_kernels = lambda *_: None
-Group.exchange = lambda group, value: [value]
-GpuTransfer.download = lambda _, tensor: torch.ones(tensor.shape, dtype=tensor.dtype)
+patch.object(shard_module, "probe_kernels", lambda *_: None).start()
+patch.object(Group, "exchange", lambda group, value: [value]).start()
+patch.object(GpuTransfer, "download", lambda _, x: torch.ones(x.shape, dtype=x.dtype)).start()
 
 demand = Demand(300, 70, 700, 700, max_pool_tokens=20_000, swap_bytes=2**20, draft_tokens=3)
 config = replace(shard_config(sys.argv[1], "bfloat16"), demand=demand, gpu=GpuConfig(0, (1, 4)))
-GpuTransfer.swap_out = GpuTransfer.swap_in = lambda *_: None
+patch.multiple(GpuTransfer, swap_out=lambda *_: None, swap_in=lambda *_: None).start()
 shard = shard_module.Shard(config, open_device(config))
 reply = shard.warm_up(pb.WarmupRequest(max_top_tokens=3, max_biased_tokens=5))
 assert reply.HasField("capacity"), reply

@@ -1,40 +1,33 @@
 """Every kernel compiles for each generation of GPU, and fits in its shared memory."""
 
 import json
+import multiprocessing
 import os
 import re
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
 from plimsoll_shard.ops import cuda
+from tests.cuda.gpus import GPUS, TARGETS
+from tests.cuda.variants import compile_target
 from tests.support.checkpoints import save_tiny
 from tests.support.quantized import save_quantized
 from tests.support.server import ROOT
 
-# Compute capability, processors, and the shared memory that one block may have.
-GPUS = {
-    "T4": (7, 5, 40, 64 * 1024),
-    "A100": (8, 0, 108, 163 * 1024),
-    "L4": (8, 9, 58, 99 * 1024),
-    "H100": (9, 0, 132, 227 * 1024),
-}
-CASES = [
-    (name, dtype)
-    for name in GPUS
-    for dtype in ("bfloat16", "float16", "float32")
-    if (name, dtype) != ("T4", "bfloat16")
-]
 
-
-def run_script(name, *arguments):
-    command = [sys.executable, "-m", f"tests.cuda.{name}", *map(str, arguments)]
-    environment = os.environ | {"TRITON_INTERPRET": "0"}
-    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    return json.loads(run.stdout)
+@pytest.fixture(scope="module")
+def compiler():
+    """One process for all targets. This one cannot compile, because it interprets kernels."""
+    with (
+        patch.dict(os.environ, TRITON_INTERPRET="0"),
+        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+    ):
+        yield pool
 
 
 def launched_kernels():
@@ -44,13 +37,17 @@ def launched_kernels():
     return {name for name in defined if re.search(rf"\b{name}\[", source)}
 
 
-@pytest.mark.parametrize(("gpu", "dtype"), CASES)
-def test_every_kernel_compiles_and_fits(gpu, dtype):
-    kernels = run_script("compile_kernels", dtype, *GPUS[gpu])
+@pytest.mark.parametrize(("gpu", "dtype"), TARGETS)
+@pytest.mark.parametrize(
+    "is_exhaustive",
+    [pytest.param(False, id="new variants"), pytest.param(True, id="all", marks=pytest.mark.soak)],
+)
+def test_every_kernel_compiles_and_fits(compiler, gpu, dtype, is_exhaustive):
+    kernels = compiler.submit(compile_target, gpu, dtype, is_exhaustive).result()
     assert {kernel["name"] for kernel in kernels} == launched_kernels()
     for kernel in kernels:
         assert kernel["machine_code"] > 0
-        assert kernel["shared_memory"] <= GPUS[gpu][-1], kernel
+        assert kernel["shared_memory"] <= GPUS[gpu].shared_memory, kernel
         if kernel["name"] == "attend":
             assert kernel["has_tensor_cores"] == (gpu != "T4" and dtype != "float32")
 
@@ -58,9 +55,12 @@ def test_every_kernel_compiles_and_fits(gpu, dtype):
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
 def test_a_step_reads_nothing_from_the_device_and_compiles_nothing_new(tmp_path, family):
     source = save_tiny(tmp_path / "source", family, intermediate_size=96)
-    kernels = run_script(
-        "launches", save_quantized(source, tmp_path / "gptq", reorders=True, group_size=24)
-    )
+    folder = save_quantized(source, tmp_path / "gptq", reorders=True, group_size=24)
+    command = [sys.executable, "-m", "tests.cuda.launches", folder]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    kernels = json.loads(run.stdout)
     assert kernels["warmup"] > 10
     assert kernels["sizes"] > 20
     assert kernels["later"] == []

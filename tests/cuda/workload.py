@@ -1,19 +1,14 @@
-"""Compiles what the cuda back end would launch on a GPU, and prints each kernel's needs as JSON.
+"""Calls every operation of the cuda back end, in the shapes of real models.
 
-The tensors have no data, so the shapes can be those of real models. Run without TRITON_INTERPRET.
+The tensors hold no data. A new kernel or weight format gets its calls here.
 """
 
-import json
-import sys
 from dataclasses import replace
 
 import torch
-from triton.backends.compiler import GPUTarget
-from triton.runtime import JITFunction, driver
 
 from plimsoll_shard.ops.backend import Batch, Expert, HeadNorms, Heads, Routing
 from plimsoll_shard.ops.cuda.backend import CudaBackend
-from plimsoll_shard.ops.cuda.tiles import Gpu
 from plimsoll_shard.ops.cuda.workspace import Workspace
 from plimsoll_shard.weights.matrix import Matrix, Quantization
 
@@ -27,33 +22,6 @@ HEADS = [
     (Heads(8, 4, 256, 1 / 16, window=4096, softcap=50), False),  # Gemma 2
     (Heads(32, 32, 80, 80**-0.5), False),  # Phi-2
 ]
-
-
-class AbsentDriver:
-    def __init__(self, capability):
-        self._target = GPUTarget("cuda", 10 * capability[0] + capability[1], 32)
-
-    def get_current_target(self):
-        return self._target
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-
-def compile_instead_of_launching(gpu):
-    """Triton itself then specialises each kernel on its real arguments. Returns the kernels."""
-    compiled, run = {}, JITFunction.run
-
-    def compile_only(kernel, *arguments, warmup, **options):
-        result = run(kernel, *arguments, warmup=True, **options)
-        compiled[result.hash] = result
-
-    driver.set_active(AbsentDriver(gpu.capability))
-    JITFunction.run = compile_only
-    return compiled
 
 
 class Unread(Matrix):
@@ -73,7 +41,9 @@ def matrix(rows, columns, bits=0, group_size=None, is_reordered=False):
     )
 
 
-def launch_everything(backend):
+def launch_everything(gpu, dtype):
+    backend = CudaBackend(Workspace(gpu, dtype, META, STEP_ROWS, id))
+
     def empty(*shape, dtype=torch.float32):
         return torch.empty(shape, dtype=dtype, device=META)
 
@@ -109,20 +79,3 @@ def launch_everything(backend):
 
     masks, out = empty(2, 16032, dtype=torch.uint8), empty(64, dtype=torch.int32)
     backend.sample(empty(64, 128256), empty(64, 7), masks, out)
-
-
-if __name__ == "__main__":
-    dtype, major, minor, processors, shared_memory = sys.argv[1], *map(int, sys.argv[2:])
-    gpu = Gpu((major, minor), processors, shared_memory)
-    kernels = compile_instead_of_launching(gpu)
-    launch_everything(CudaBackend(Workspace(gpu, getattr(torch, dtype), META, STEP_ROWS, id)))
-    needs = [
-        {
-            "name": kernel.name,
-            "shared_memory": kernel.metadata.shared,
-            "machine_code": len(kernel.asm["cubin"]),
-            "has_tensor_cores": "mma." in kernel.asm["ptx"] or "wgmma" in kernel.asm["ptx"],
-        }
-        for kernel in kernels.values()
-    ]
-    print(json.dumps(needs))

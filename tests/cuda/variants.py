@@ -1,0 +1,95 @@
+"""Lists and compiles the kernel variants that the cuda back end would launch, without a GPU.
+
+A variant is a kernel with its argument types, constants and launch options, as Triton itself
+derives them from a call. This needs a process in which Triton's interpreter is off.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime import driver
+
+from tests.cuda.gpus import GPUS, TARGETS
+from tests.cuda.workload import launch_everything
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self._architecture = 10 * capability[0] + capability[1]
+
+    def get_current_target(self):
+        return GPUTarget("cuda", self._architecture, 32)
+
+    def get_current_device(self):
+        return self._architecture  # Triton keeps one target and its kernels for each device
+
+    def get_current_stream(self, device):
+        return 0
+
+
+class Variant(NamedTuple):
+    name: str
+    key: str
+    kernel: triton.JITFunction
+    specialization: str
+
+
+@cache
+def launched_variants(gpu, dtype):
+    torch.set_num_threads(1)  # the other cores are compiling
+    variants = {}
+
+    def note(fn, key, compile, **_):  # noqa: A002 - Triton's name for it
+        variant = Variant(fn.name, key, fn.jit_function, compile["specialization_data"])
+        variants[fn.name, key] = variant
+        return True  # so Triton neither compiles nor launches it
+
+    driver.set_active(AbsentDriver(GPUS[gpu].capability))
+    with triton.knobs.runtime.scope():
+        triton.knobs.runtime.jit_cache_hook = note
+        launch_everything(GPUS[gpu], getattr(torch, dtype))
+    return list(variants.values())
+
+
+def coverage(gpu, dtype, variant):
+    """What compiling this variant for this target shows to work."""
+    facts = {(variant.name, variant.key), (variant.name, gpu, dtype)}
+    if "tl.dot(" in variant.kernel.src and GPUS[gpu].has_fast_dot(getattr(torch, dtype)):
+        # Triton chooses tensor core instructions and pipelining by the major version, and they
+        # decide how much shared memory is needed. It is the same for float16 and bfloat16.
+        facts.add((variant.name, variant.key.replace("bf16", "fp16"), GPUS[gpu].capability[0]))
+    return facts
+
+
+@cache
+def covering_variants():
+    """For each target, its variants that show something that no earlier one has."""
+    covered, chosen = set(), {target: [] for target in TARGETS}
+    for target in TARGETS:
+        for variant in launched_variants(*target):
+            facts = coverage(*target, variant)
+            if not facts <= covered:
+                covered |= facts
+                chosen[target].append(variant)
+    return chosen
+
+
+def compile_target(gpu, dtype, is_exhaustive):
+    """Return what each compiled kernel needs."""
+    # Listing comes first: a variant that has been compiled no longer reaches the hook.
+    covering = covering_variants()[gpu, dtype]
+    driver.set_active(AbsentDriver(GPUS[gpu].capability))
+    variants = launched_variants(gpu, dtype) if is_exhaustive else covering
+    kernels = [variant.kernel.preload(variant.specialization) for variant in variants]
+    return [
+        {
+            "name": kernel.name,
+            "shared_memory": kernel.metadata.shared,
+            "machine_code": len(kernel.asm["cubin"]),
+            "has_tensor_cores": "mma." in kernel.asm["ptx"] or "wgmma" in kernel.asm["ptx"],
+        }
+        for kernel in kernels
+    ]
