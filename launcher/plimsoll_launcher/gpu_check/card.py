@@ -1,17 +1,15 @@
-"""What is checked and measured on the card itself, with no server.
-
-Each runs in a process of its own, whose end gives the card's memory back.
-"""
+"""What is checked and measured on the card itself, with no server."""
 
 import time
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
 from plimsoll_launcher.gpu_check.kernels import Codes, Comparison
-from plimsoll_launcher.gpu_check.scale import Scale
+from plimsoll_launcher.gpu_check.stage import Setup
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_shard.config import BLOCK_TOKENS, Demand, GpuConfig, ShardConfig
 from plimsoll_shard.gpu.device import GpuDevice
@@ -29,28 +27,43 @@ class Limits(NamedTuple):
     operations_per_second: float
 
 
-def check_kernels(model: Path, dtype: str, scale: Scale) -> None:
-    device = _open(model, dtype, scale)
-    compare, rows = Comparison(device.create_backend(Group(device.place))), scale.step_tokens
-    width, inner, size = scale.hidden_size, scale.intermediate_size, scale.head_size
-    compare.vocabulary(scale.vocab_size // 8, width)
-    compare.feed_forward([1, 3, rows], width, inner)
-    for codes in Codes(4, 128, is_reordered=True), Codes(8, width):
-        compare.feed_forward([1, 7, min(rows, 31), rows], width, 3 * width // 2, codes)
-    for routed in None, Codes(4, 128):
-        compare.experts([1, min(rows, 24), rows], width, inner // 8, 8, 2, routed)
+def check_attention(setup: Setup) -> None:
+    compare, scale = _comparison(setup), setup.scale
+    rows, size = scale.step_tokens, scale.head_size
     heads = Heads(scale.query_heads, scale.kv_heads, size, size**-0.5)
     steps = [(rows, 0, 0), (rows - 5, 2, 3), (1, 1, 1), (1, 0, 0), (7, 0, 0), (3, rows // 2, 1)]
     compare.attention(heads, steps)
     compare.attention(Heads(7, 1, size, 0.1, window=rows // 3, softcap=5), steps, has_norms=True)
-    compare.sampling(min(rows, 64), scale.vocab_size)
 
 
-def check_swapping(model: Path, dtype: str, scale: Scale) -> None:
+def check_dense(setup: Setup) -> None:
+    compare, scale = _comparison(setup), setup.scale
+    compare.vocabulary(scale.vocab_size // 8, scale.hidden_size)
+    compare.feed_forward([1, 3, scale.step_tokens], scale.hidden_size, scale.intermediate_size)
+
+
+def check_sampling(setup: Setup) -> None:
+    _comparison(setup).sampling(min(setup.scale.step_tokens, 64), setup.scale.vocab_size)
+
+
+def check_quantized(setup: Setup) -> None:
+    compare, rows, width = _comparison(setup), setup.scale.step_tokens, setup.scale.hidden_size
+    for codes in Codes(4, 128, is_reordered=True), Codes(8, width):
+        compare.feed_forward([1, 7, min(rows, 31), rows], width, 3 * width // 2, codes)
+
+
+def check_experts(setup: Setup) -> None:
+    compare, scale = _comparison(setup), setup.scale
+    rows, width, inner = scale.step_tokens, scale.hidden_size, scale.intermediate_size
+    for codes in None, Codes(4, 128):
+        compare.experts([1, min(rows, 24), rows], width, inner // 8, 8, 2, codes)
+
+
+def check_swapping(setup: Setup) -> None:
     """Blocks go out, are overwritten at once, and come back to other places."""
-    device, count = _open(model, dtype, scale), _SWAPPED_BLOCKS
+    device, scale, count = _open(setup), setup.scale, _SWAPPED_BLOCKS
     elements = 2 * BLOCK_TOKENS * scale.head_size
-    shape = BlockShape(scale.layers, scale.kv_heads, elements, getattr(torch, dtype))
+    shape = BlockShape(scale.layers, scale.kv_heads, elements, getattr(torch, setup.dtype))
     transfer, memory = device.create_transfer(shape), device.allocate(count * shape.bytes)
     swap = device.allocate_swap(count * shape.bytes).view(count, -1)
     pool, before = Pool(shape, memory.random_()), Pool(shape, memory.clone())
@@ -64,10 +77,10 @@ def check_swapping(model: Path, dtype: str, scale: Scale) -> None:
     assert is_whole, "blocks came back changed"
 
 
-def measure_limits(model: Path, dtype: str, scale: Scale) -> Limits:
-    place, side = _open(model, dtype, scale).place, scale.product_side
-    source, target = torch.randn(2, scale.copied_bytes // 4, device=place)
-    a, b, out = torch.randn(3, side, side, device=place).to(getattr(torch, dtype))
+def measure_limits(setup: Setup) -> Limits:
+    place, side = _open(setup).place, setup.scale.product_side
+    source, target = torch.randn(2, setup.scale.copied_bytes // 4, device=place)
+    a, b, out = torch.randn(3, side, side, device=place).to(getattr(torch, setup.dtype))
     copying = 2 * source.nbytes / _seconds(lambda: target.copy_(source))
     reading = source.nbytes / _seconds(source.sum)
     return Limits(max(copying, reading), 2 * side**3 / _seconds(lambda: torch.mm(a, b.T, out=out)))
@@ -85,15 +98,22 @@ def _seconds(work: Callable[[], object]) -> float:
     return min(times)
 
 
-def _open(model: Path, dtype: str, scale: Scale) -> GpuDevice:
+def _comparison(setup: Setup) -> Comparison:
+    device = _open(setup)
+    return Comparison(device.create_backend(Group(device.place)))
+
+
+@cache
+def _open(setup: Setup) -> GpuDevice:
+    scale = setup.scale
     config = ShardConfig(
         rank=0,
         shard_count=1,
         socket=Path(),
         rendezvous="",
-        folder=model,
-        architecture=read_architecture(model),
-        dtype=dtype,
+        folder=setup.scratch,
+        architecture=read_architecture(setup.scratch),
+        dtype=setup.dtype,
         kernels="auto",
         threads=torch.get_num_threads(),
         demand=Demand(scale.step_tokens, 1, scale.context, scale.context, swap_bytes=1),

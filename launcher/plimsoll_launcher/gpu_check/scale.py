@@ -1,4 +1,4 @@
-"""The size of the check. The tests run the same logic at a tiny one."""
+"""The size of the check. A rehearsal runs the same logic at a tiny one."""
 
 from dataclasses import dataclass
 
@@ -15,11 +15,17 @@ class Scale:
     vocab_size: int = 128256
     context: int = 8192
     step_tokens: int = 2048
-    server_flags: tuple[str, ...] = ()
-    # Of the copy and the square product that find the card's limits.
+    # For the comparisons of logprobs. In many random layers, rounding would hide a mistake.
+    compared_layers: int = 2
+    # One stream, a batch that its graph has to pad, and a wider one.
+    compared_batches: tuple[int, ...] = (1, 3, 11)
+    speed_rounds: int = 3
+    # Of the copy and the square matmul that find the card's limits.
     copied_bytes: int = 2**30
     product_side: int = 8192
     worst_case_seconds: float = 180
+    # Killing a part that has hung can take 22 s more, and the two together stay under 8 minutes.
+    part_seconds: float = 450
 
     @property
     def head_size(self) -> int:

@@ -1,49 +1,45 @@
-"""A real server on the loopback address, for as long as a check needs it."""
+"""A real server on the loopback address, for as long as a stage needs it."""
 
 import json
-import os
 import re
 import signal
-import subprocess
-import sys
 import time
+import urllib.error
 import urllib.request
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
-from plimsoll_launcher.settings import Settings, variables
+from plimsoll_launcher.gpu_check.checkpoint import checkpoint
+from plimsoll_launcher.gpu_check.stage import Setup
+from plimsoll_proto.control import run_child, spawn_child
+from plimsoll_proto.logs import LogConfig
 
-_PATIENCE_SECONDS = 600
-_SERVE = sys.executable, "-c", "from plimsoll_launcher.cli import main; main()", "serve"
+_READY = re.compile(rb'Ready after .* on (http://[^\s"]+)[\s"]')
 
 
 @contextmanager
-def serving(model: Path, flags: Sequence[str]) -> Iterator[str]:
-    """Gives its URL. Any failure meanwhile is raised again with the end of its log."""
-    log = model / "server.log"
-    places = "--model-id", str(model), "--hostname", "127.0.0.1", "--port", "0", "--grpc-port", "0"
-    settings = {key for name in Settings.model_fields for key in variables(name)}
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            [*_SERVE, *places, "--device", "cuda", *flags],
-            env={key: value for key, value in os.environ.items() if key not in settings},
-            stdout=output,
-            stderr=output,
-        )
-    try:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not (ready := re.search(r"Ready after .* on (http://\S+)\n", log.read_text())):
+def serving(setup: Setup, layers: int, shards: int = 1) -> Iterator[str]:
+    """Gives its URL. It shares this process's environment and log.
+
+    Nothing here has a timeout, and a failure stops nothing. The part has a time limit, and
+    whatever a failed stage leaves running is killed.
+    """
+    model = checkpoint(setup.scratch, replace(setup.scale, layers=layers))
+    arguments = [
+        *("serve", "--model-id", str(model), "--device", "cuda", "--num-shard", str(shards)),
+        *("--hostname", "127.0.0.1", "--port", "0", "--grpc-port", "0"),
+    ]
+    log_start = setup.log.stat().st_size
+    # Started as a child of ours, so that it dies with the check even if the check gets SIGKILL.
+    process, connection = spawn_child("launcher", __name__, arguments, LogConfig())
+    with connection:
+        while not (ready := _READY.search(setup.log.read_bytes(), log_start)):
             assert process.poll() is None, "the server did not start"
-            assert time.monotonic() < deadline, "the server did not become ready"
             time.sleep(0.1)
-        yield ready[1]
+        yield ready[1].decode()
         assert process.poll() is None, "the server has died"
-    except Exception as error:
-        last_lines = "\n".join(log.read_text().splitlines()[-25:])
-        raise AssertionError(f"{error}\n{last_lines}") from None
-    finally:
         process.send_signal(signal.SIGINT)
         process.wait()
 
@@ -52,5 +48,15 @@ def call(url: str, body: dict[str, Any] | None = None) -> Any:
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
     without_proxies = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with without_proxies.open(request, timeout=_PATIENCE_SECONDS) as reply:
-        return json.load(reply)
+    try:
+        with without_proxies.open(request) as reply:
+            return json.load(reply)
+    except urllib.error.HTTPError as error:
+        answer = error.read().decode(errors="replace")
+        raise AssertionError(f"{url} answered {error.code}: {answer}") from None
+
+
+if __name__ == "__main__":
+    from plimsoll_launcher import cli
+
+    run_child(lambda arguments, _: cli.main(arguments))

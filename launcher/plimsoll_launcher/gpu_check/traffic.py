@@ -1,5 +1,6 @@
 """What is checked and measured through a server."""
 
+from collections.abc import Iterator
 from statistics import fmean
 from typing import NamedTuple
 
@@ -11,8 +12,6 @@ from plimsoll_launcher.gpu_check.scale import Scale
 from plimsoll_launcher.gpu_check.server import call
 from plimsoll_proto.sizes import format_size
 
-# One stream, a batch that its graph has to pad, and a wider one.
-_BATCHES = 1, 3, 11
 # Rounding moves a logprob of these weights by about 0.01, and any mistake by about 1.
 _TOLERATED_ERROR = 0.05
 _LEAST_FULLNESS = 0.9
@@ -35,7 +34,7 @@ class Speeds(NamedTuple):
 
 def decode(url: str, scale: Scale) -> list[Reply]:
     replies, length = [], min(40, scale.context // 32)
-    for batch in _BATCHES:
+    for batch in scale.compared_batches:
         prompts = [random_prompt(length + row, scale.vocab_size) for row in range(batch)]
         body = {
             "prompt": prompts,
@@ -87,11 +86,13 @@ def measure_speeds(url: str, scale: Scale) -> Speeds:
     many = Workload("many streams", short, short, (1, 4 * short), reply)
     prompts = Workload("prompts", 4, 4, (long, long), (1, 1), judged_by="prompt")
 
-    def speed(workload: Workload, temperature: float = 0) -> float:
+    def speeds(*workloads: Workload, temperature: float = 0) -> Iterator[float]:
         options = RequestOptions(temperature=temperature, top_p=0.9, vocab_size=scale.vocab_size)
-        (result,) = measure([Target.parse(url)], [workload], options)
-        assert result.medians, result.failures
-        assert not result.failures, result.failures
-        return result.throughput(result.medians)
+        for result in measure([Target.parse(url)], workloads, options, scale.speed_rounds):
+            assert result.medians, result.failures
+            assert not result.failures, result.failures
+            yield result.throughput(result.medians)
 
-    return Speeds(speed(one), speed(one, temperature=0.7), speed(many), speed(prompts))
+    one_stream, many_streams, prompt_speed = speeds(one, many, prompts)
+    (sampled,) = speeds(one, temperature=0.7)
+    return Speeds(one_stream, sampled, many_streams, prompt_speed)

@@ -1,0 +1,57 @@
+"""`make gpu-check REHEARSE=1`: every stage at a tiny size, on the CPU, beneath real servers.
+
+Triton's interpreter runs the kernels, and `fake_cuda` stands in for the rest of two GPUs.
+"""
+
+import json
+import os
+from pathlib import Path
+
+from plimsoll_launcher.gpu_check.command import main
+from plimsoll_launcher.gpu_check.parts import PARTS
+from plimsoll_launcher.gpu_check.scale import Scale
+from tests.support.injected import fake_cuda
+
+ROOT = Path(__file__).parents[2]
+TINY = Scale(
+    layers=1,
+    hidden_size=32,
+    intermediate_size=64,
+    query_heads=2,
+    kv_heads=1,
+    vocab_size=300,
+    context=72,
+    step_tokens=8,
+    compared_layers=1,
+    compared_batches=(1, 3),
+    speed_rounds=1,
+    copied_bytes=2**16,
+    product_side=32,
+    worst_case_seconds=400,
+)
+DEFAULTS = {
+    "FAKE_CUDA": json.dumps({"count": 2}),
+    "CUDA_GRAPHS": "1,4",
+    "MAX_BATCH_PREFILL_TOKENS": "8",
+    "MAX_BATCH_SIZE": "4",
+    "MAX_BEST_OF": "1",
+    "MAX_CLIENT_BATCH_SIZE": "4",
+    "MAX_CONCURRENT_REQUESTS": "6",
+    "PAYLOAD_LIMIT": "20000",
+}
+
+
+def rehearse(scale=TINY, parts=PARTS):
+    path = [ROOT / "tests/support/injected", ROOT, os.environ.get("PYTHONPATH")]
+    os.environ.update(
+        DEFAULTS | dict(os.environ),
+        CUDA_VISIBLE_DEVICES="",
+        INJECTED_MODULE="fake_cuda",
+        PYTHONPATH=os.pathsep.join(map(str, filter(None, path))),
+    )
+    fake_cuda.patch_launcher()
+    main(scale, parts, is_rehearsal=True)
+
+
+if __name__ == "__main__":
+    rehearse()
