@@ -4,7 +4,7 @@ PROTOS := $(wildcard proto/plimsoll_proto/*.proto)
 KERNELS := CMakeLists.txt $(wildcard shard/csrc/*)
 PIP_INSTALL := $(BIN)/pip install --constraint requirements.txt
 
-.PHONY: setup serve test soak compat cuda-check gpu-check deploy-check lint format stubs check-stubs docs
+.PHONY: setup serve test soak compat cuda-check wheelhouse gpu-check deploy-check lint format stubs check-stubs docs
 
 setup: .venv/serving .venv/dependencies
 
@@ -35,8 +35,20 @@ soak: setup
 cuda-check: setup
 	$(BIN)/pytest --numprocesses 2 tests/cuda
 
-gpu-check: setup
-	$(BIN)/python -m plimsoll_launcher.gpu_check
+# Only the command line sets these, so that a stray variable cannot turn a check into a rehearsal.
+PARTS =
+REPORT = gpu-check-report
+REHEARSE =
+WHEELHOUSE_PYTHON = 3.12
+WHEELHOUSE_ARCH = x86_64
+
+wheelhouse:
+	$(PYTHON) scripts/gather_wheels.py --python-version $(WHEELHOUSE_PYTHON) --architecture $(WHEELHOUSE_ARCH)
+
+# With a wheelhouse it runs on $(PYTHON) and its torch, and needs no network.
+gpu-check: $(if $(wildcard wheelhouse),,setup)
+	@exec $(if $(wildcard wheelhouse),$(PYTHON) scripts/offline_python.py,$(BIN)/python) \
+	  -m $(if $(filter 1,$(REHEARSE)),tests.cuda.rehearsal,plimsoll_launcher.gpu_check) --report "$(REPORT)" $(PARTS)
 
 deploy-check: setup
 	tests/deploy/install-programs
