@@ -186,12 +186,10 @@ class Source:
             return None
 
     def _cached_listing(self, snapshot: Path) -> dict[str, int] | None:
-        """The size of each file of the commit. Not every huggingface_hub records them."""
-        try:
-            from huggingface_hub import get_cached_repo_tree
-            from huggingface_hub.errors import CachedRepoTreeNotFoundError
-        except ImportError:
-            return None
+        """The size of each file of the commit. A cache filled by another program may lack it."""
+        from huggingface_hub import get_cached_repo_tree
+        from huggingface_hub.errors import CachedRepoTreeNotFoundError
+
         try:
             files = get_cached_repo_tree(
                 self.model_id, revision=snapshot.name, cache_dir=self.cache

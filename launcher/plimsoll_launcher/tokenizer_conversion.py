@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Regex, decoders, normalizers, pre_tokenizers
+
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.weights.readable import require_file
 
@@ -65,11 +67,24 @@ def _load(folder: Path, settings: Mapping[str, Any], trusts_remote_code: bool) -
         adds_bos = own.encode("")[:1] == [own.bos_token_id]
         special: dict[str, Any] = own.special_tokens_map
         plain = PreTrainedTokenizerFast.from_pretrained(folder, add_bos_token=adds_bos, **special)
-        if try_out(plain) == (expected if is_runnable else try_out(own)):
+        wanted = expected if is_runnable else try_out(own)
+        if try_out(plain) != wanted and settings.get("legacy", True):
+            _add_dummy_prefix(plain.backend_tokenizer)
+        if try_out(plain) == wanted:
             return plain
     if is_runnable:
         return own  # a class may differ by design, as when it shifts sentencepiece's ids
     raise StartError(f"{type(own).__name__} runs only in Python. Add a tokenizer.json for it.")
+
+
+def _add_dummy_prefix(pipeline: Any) -> None:
+    """sentencepiece's space before the text, which transformers 5.17 and older leave out."""
+    # Metaspace adds none to a text that starts with a space, and sentencepiece does.
+    second_space = normalizers.Replace(Regex(r"\A▁"), "▁▁")
+    pipeline.normalizer = normalizers.Sequence([pipeline.normalizer, second_space])
+    pipeline.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="always", split=False)
+    strip = decoders.Fuse(), decoders.Strip(" ", left=1)
+    pipeline.decoder = decoders.Sequence([pipeline.decoder, *strip])
 
 
 def _try_sentencepiece(file: Path) -> list[list[int]] | None:

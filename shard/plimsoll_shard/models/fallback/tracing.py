@@ -143,6 +143,9 @@ def _build(config: Any, is_trusted: bool) -> Any:
     for name, module in model.get_decoder().named_modules():
         if isinstance(module, torch.nn.Conv1d):
             raise _UnservableError(f"it has state-space or convolution layers ({name})")
+        if getattr(module, "rope_type", None) == "longrope":
+            # transformers 5.17 and older would read the positions, which have no values here.
+            module.rope_type = "default"
     return model
 
 
