@@ -1,0 +1,1 @@
+"""Benchmarks of internals, for `make benchmark`. Users measure servers with `plimsoll bench`."""

@@ -1,0 +1,68 @@
+"""When the scheduler drafts tokens, and what that gains or costs in simulated time."""
+
+from array import array
+from itertools import pairwise
+
+import pytest
+
+from plimsoll_router.scheduling.drafts import Drafter
+from plimsoll_router.scheduling.sequence import Call, Prompt, Work
+from tests.support.simulated_time import (
+    CPU,
+    DEVICES,
+    GPU,
+    Device,
+    Run,
+    edited,
+    editing_requests,
+    noise,
+    speedup_from_drafts,
+)
+
+on_each_device = pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
+
+
+@on_each_device
+@pytest.mark.parametrize(("clients", "least"), [(1, 2.2), (4, 1.5), (12, 1.1)])
+def test_drafts_pay_where_a_reply_is_its_prompt_with_edits(device, clients, least):
+    assert speedup_from_drafts(device, clients, editing_requests(2 * clients)) > least
+
+
+@on_each_device
+@pytest.mark.parametrize("draft_tokens", [1, 4, 32])
+@pytest.mark.parametrize("run", [2, 4, 5, 6, 7, 9, 13, 20, 40])
+def test_drafts_cost_little_however_soon_each_repetition_breaks_off(device, draft_tokens, run):
+    prompt = noise(400, seed=0)
+    requests = [(prompt, edited(prompt, every=run))]
+    assert speedup_from_drafts(device, 1, requests, draft_tokens) > 0.98
+
+
+def test_a_sequence_with_nothing_to_repeat_keeps_two_steps_in_flight_beside_one_that_drafts():
+    novel, copied = (noise(50, 0), noise(200, 1)), (noise(50, 2), 12 * noise(50, 2))
+    assert speedup_from_drafts(CPU, 1, [novel]) == 1
+    run = Run(Device(512, 7, 0), 2, [novel, copied], draft_tokens=8)
+    times, drafter_times = run.arrivals.values()
+    assert [b - a for a, b in pairwise(times)] == pytest.approx(199 * [7])
+    assert drafter_times[-1] < times[-1]
+
+
+def test_a_wide_batch_does_not_draft():
+    requests = [(noise(20, seed), 3 * noise(20, seed)) for seed in range(17)]
+    totals = [
+        Run(GPU._replace(step_tokens=n), 17, requests, 4).scheduler.totals for n in (512, 2048)
+    ]
+    assert [each.drafted_tokens > 0 for each in totals] == [False, True]
+
+
+def test_any_part_of_a_long_prompt_is_found_by_searches_of_bounded_size():
+    prompt = noise(100_000, seed=0)
+    for start in 0, 4090, 50_000, 95_900, 99_900:
+        sequence = Call(Work([Prompt(array("i", prompt), 99)]), arrival=0).next_sequence()
+        read, drafter, sizes = sequence.tokens, Drafter(), []
+        sequence.tokens = lambda a, b, read=read, sizes=sizes: sizes.append(b - a) or read(a, b)
+        for token in prompt[start : start + 32]:
+            sequence.output.append(token)
+            sizes.clear()
+            draft = drafter.draft(sequence, 3)
+            assert 0 < sum(sizes) < 9000
+        assert list(draft) == prompt[start + 32 : start + 35]
