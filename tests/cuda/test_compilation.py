@@ -20,13 +20,12 @@ from tests.support.quantized import save_quantized
 from tests.support.server import ROOT
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def compiler():
     """One process for all targets. This one cannot compile, because it interprets kernels."""
-    with (
-        patch.dict(os.environ, TRITON_INTERPRET="0"),
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
-    ):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with patch.dict(os.environ, TRITON_INTERPRET="0"):
+            pool.submit(os.getpid).result()  # the first call starts the process
         yield pool
 
 
