@@ -1,10 +1,11 @@
 PYTHON ?= python3
+BENCHMARKS ?= router speculation scheduler
 BIN := .venv/bin
 PROTOS := $(wildcard proto/plimsoll_proto/*.proto)
 KERNELS := CMakeLists.txt $(wildcard shard/csrc/*)
 PIP_INSTALL := $(BIN)/pip install --constraint requirements.txt
 
-.PHONY: setup serve test soak compat cuda-check wheelhouse gpu-check deploy-check lint format stubs check-stubs docs
+.PHONY: setup serve test soak benchmark compat cuda-check wheelhouse gpu-check deploy-check lint format stubs check-stubs docs
 
 setup: .venv/serving .venv/dependencies
 
@@ -30,10 +31,14 @@ test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 soak: setup
-	$(BIN)/pytest -m soak -s
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m soak -rfEP --show-capture=stdout
+	$(BIN)/pytest --numprocesses 2 -m soak tests/cuda
+
+benchmark: setup
+	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
 
 cuda-check: setup
-	$(BIN)/pytest --numprocesses 2 tests/cuda
+	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/cuda
 
 # Only the command line sets these, so that a stray variable cannot turn a check into a rehearsal.
 PARTS =

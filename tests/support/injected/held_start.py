@@ -7,6 +7,7 @@ import os
 import time
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 
 def patch_shard():
@@ -29,4 +30,4 @@ def patch_shard():
 def patch_launcher():
     from plimsoll_launcher import progress
 
-    progress.FIRST_LINE_SECONDS, progress.LINE_INTERVAL_SECONDS = 0, 0.2
+    patch.multiple(progress, FIRST_LINE_SECONDS=0, LINE_INTERVAL_SECONDS=0.2).start()

@@ -1,7 +1,8 @@
 """Spares a test the wait for a silent stream's keep-alive."""
 
+from unittest.mock import patch
+
 
 def patch_router():
-    from plimsoll_router.api import reply
-
-    reply._KEEP_ALIVE_SECONDS = 0.2
+    # Unlike an assignment, this fails if the name has moved.
+    patch("plimsoll_router.api.event_stream._KEEP_ALIVE_SECONDS", 0.2).start()
