@@ -17,6 +17,7 @@ model, flags, prompt, vocab_size = json.loads(sys.argv[1])
 seen, free_before = {}, Host().available_memory()
 with Server(model, **flags) as server:
     seen["memory"] = server.info["memory"]
+    seen["start_log"] = server.log
     seen["greedy"] = server.post("/v1/completions", **scored(prompt, 8))
     with grpc.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
         request = fmaas.BatchedGenerationRequest(
