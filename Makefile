@@ -59,7 +59,7 @@ deploy-check: setup
 	tests/deploy/install-programs
 	$(BIN)/pytest -m deploy tests/deploy
 
-compat: setup .compat/quantizers/installed .compat/libraries/installed .compat/benchmarks/installed $(if $(shell command -v grpcurl),,.compat/grpcurl/bin/grpcurl)
+compat: setup $(foreach name,quantizers libraries benchmarks floors,.compat/$(name)/installed) $(if $(shell command -v grpcurl),,.compat/grpcurl/bin/grpcurl)
 	$(BIN)/pytest -m compat -rP --show-capture=stdout tests/compat
 
 # $(call environment,NAME)
@@ -80,6 +80,15 @@ environment = $(BIN)/python -m venv --clear .compat/$(1) && \
 	$(BIN)/pip install --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@
 
+# The lowest version of every requirement in pyproject.toml, and Plimsoll built with them. The
+# environment is updated in place, because torch is a download of gigabytes.
+.compat/floors/installed: pyproject.toml tests/compat/floors.py $(KERNELS) | .venv/dependencies
+	$(BIN)/python -m venv $(@D)
+	$(BIN)/python tests/compat/floors.py > $(@D)/requirements.txt
+	$(@D)/bin/pip install --requirement $(@D)/requirements.txt cmake ninja
+	PATH="$(CURDIR)/$(@D)/bin:$$PATH" $(@D)/bin/pip install --no-deps --no-build-isolation --config-settings build-dir=$(@D)/build --editable .
+	touch $@
+
 .compat/grpcurl/bin/grpcurl:
 	@command -v micromamba >/dev/null || { echo '`make compat` needs grpcurl on PATH, or micromamba to install it with.' >&2; exit 1; }
 	micromamba create --yes --quiet --prefix "$(CURDIR)/.compat/grpcurl" --override-channels --channel conda-forge grpcurl=1.9.3
@@ -88,6 +97,7 @@ lint: setup check-stubs
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy scripts
 	$(BIN)/lint-imports
 
 format: setup

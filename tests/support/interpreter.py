@@ -18,8 +18,20 @@ def interpret_kernels():
     # These checks are computed, but only reported in debug mode.
     builder = interpreter.interpreter_builder
     builder.options = replace(builder.options, sanitize_overflow=False)
+    _repair_loop_bounds(interpreter)
     _set_up_the_language_once(interpreter)
     _cache_types(interpreter)
+
+
+def _repair_loop_bounds(interpreter):
+    """Triton 3.6 interprets a loop's bound with int() of a 1-D array, which numpy 2.4 refuses."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_and_repair(tensor, scope):
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch_and_repair
 
 
 def _set_up_the_language_once(interpreter):

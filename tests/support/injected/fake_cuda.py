@@ -214,22 +214,8 @@ def card_of_the_environment():
     return Card(**json.loads(os.environ["FAKE_CUDA"]))
 
 
-def repair_loop_bounds():
-    """Triton 3.6 interprets a loop's bound with int() of a 1-D array, which numpy 2.4 refuses."""
-    from triton.runtime import interpreter
-
-    patch_tensor = interpreter._patch_lang_tensor
-
-    def patch_and_repair(tensor, scope):
-        patch_tensor(tensor, scope)
-        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
-
-    interpreter._patch_lang_tensor = patch_and_repair
-
-
 def patch_shard():
     interpret_kernels()
-    repair_loop_bounds()
     install(card_of_the_environment())
 
 
