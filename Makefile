@@ -5,7 +5,7 @@ PROTOS := $(wildcard proto/plimsoll_proto/*.proto)
 KERNELS := CMakeLists.txt $(wildcard shard/csrc/*)
 PIP_INSTALL := $(BIN)/pip install --constraint requirements.txt
 
-.PHONY: setup serve test soak benchmark compat cuda-check wheelhouse gpu-check deploy-check lint format stubs check-stubs docs
+.PHONY: setup serve test soak benchmark compat require-runsc cuda-check wheelhouse gpu-check deploy-check lint format stubs check-stubs docs
 
 setup: .venv/serving .venv/dependencies
 
@@ -15,9 +15,12 @@ setup: .venv/serving .venv/dependencies
 	$(PIP_INSTALL) cmake nanobind ninja scikit-build-core
 	@touch $@
 
-# Plimsoll and its own dependencies, without the tools that tests and lint need.
+# Plimsoll and its own dependencies, without the tools that tests and lint need. The
+# dependencies go first and apart, since one that has no wheel needs pip's build isolation.
 .venv/serving: .venv/build-tools pyproject.toml $(KERNELS)
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP_INSTALL) --no-build-isolation --config-settings build-dir=build --editable .
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' > $@.txt
+	$(PIP_INSTALL) --requirement $@.txt
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --no-deps --no-build-isolation --config-settings build-dir=build --editable .
 	@touch $@
 
 .venv/dependencies: .venv/build-tools | .venv/serving
@@ -31,8 +34,8 @@ test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 soak: setup
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m soak -rfEP --show-capture=stdout
-	$(BIN)/pytest --numprocesses 2 -m soak tests/cuda
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m soak -rfEP --show-capture=stdout; \
+	status=$$?; $(BIN)/pytest --numprocesses 2 --dist worksteal -m soak tests/cuda && exit $$status
 
 benchmark: setup
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done
@@ -40,12 +43,12 @@ benchmark: setup
 cuda-check: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal tests/cuda
 
-# Only the command line sets these, so that a stray variable cannot turn a check into a rehearsal.
-PARTS =
-REPORT = gpu-check-report
+PARTS ?=
+REPORT ?= gpu-check-report
+WHEELHOUSE_PYTHON ?= 3.12
+WHEELHOUSE_ARCH ?= x86_64
+# Only the command line sets this, so that a stray variable cannot turn a check into a rehearsal.
 REHEARSE =
-WHEELHOUSE_PYTHON = 3.12
-WHEELHOUSE_ARCH = x86_64
 
 wheelhouse:
 	$(PYTHON) scripts/gather_wheels.py --python-version $(WHEELHOUSE_PYTHON) --architecture $(WHEELHOUSE_ARCH)
@@ -59,8 +62,11 @@ deploy-check: setup
 	tests/deploy/install-programs
 	$(BIN)/pytest -m deploy tests/deploy
 
-compat: setup $(foreach name,quantizers libraries benchmarks floors,.compat/$(name)/installed) $(if $(shell command -v grpcurl),,.compat/grpcurl/bin/grpcurl)
+compat: require-runsc setup $(foreach name,quantizers libraries benchmarks floors,.compat/$(name)/installed) $(if $(shell command -v grpcurl),,.compat/grpcurl/bin/grpcurl)
 	$(BIN)/pytest -m compat -rP --show-capture=stdout tests/compat
+
+require-runsc:
+	@command -v runsc >/dev/null || { echo '`make compat` needs runsc, the runtime of gVisor, on PATH. Debian has a package of that name.' >&2; exit 1; }
 
 # $(call environment,NAME)
 environment = $(BIN)/python -m venv --clear .compat/$(1) && \

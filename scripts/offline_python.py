@@ -104,4 +104,6 @@ if __name__ == "__main__":
     own_path = [entry for entry in sys.path if entry != str(ROOT / "scripts")]
     check_versions(wheels, own_path)
     install(wheels, own_path)
+    # Its entries are in own_path. As a variable they would come before the wheelhouse's packages.
+    os.environ.pop("PYTHONPATH", None)
     os.execv(PYTHON, [str(PYTHON), *sys.argv[1:]])

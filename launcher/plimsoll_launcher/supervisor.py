@@ -122,11 +122,11 @@ class Child:
             self._connection.close()
         status = await self.wait()
         if not has_failed and not (self.may_exit and status in (0, -signal.SIGTERM)):
-            self._blame(self.name, Failed(f"The {self.name} process {_ending(status)}."))
+            self._blame(self.name, Failed(f"The {self.name} process {describe_exit(status)}."))
         self.has_ended.set()
 
 
-def _ending(status: int) -> str:
+def describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
     name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"

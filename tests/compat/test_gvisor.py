@@ -5,9 +5,11 @@ import os
 import shutil
 import sys
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
-from plimsoll_proto.sizes import GIB, MIB
+from plimsoll_proto.sizes import GIB, KIB, MIB
 from tests.compat.environments import HERE, run
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.oracle import random_prompt
@@ -64,14 +66,14 @@ print(len(held))
 
 def test_reading_a_few_rows_does_not_put_the_whole_file_in_the_peak(tmp_path):
     """Warmup would take that peak, which cannot be reset here, for the cost of a step."""
-    with (tmp_path / "weights").open("wb") as file:
-        file.truncate(256 * MIB)
+    path = tmp_path / "model.safetensors"
+    save_file({"weight": np.zeros((256 * KIB, KIB), np.uint8)}, path)
     script = f"""
 from pathlib import Path
 from plimsoll_proto.process_memory import PeakMeter
-from plimsoll_shard.weights.stored import Stored
+from plimsoll_shard.weights.stored import list_tensors
 before = PeakMeter().peak()
-Stored(Path({str(tmp_path / "weights")!r}), 0, (1 << 18, 1024), "U8", 1 << 28)[100:200,]
+list_tensors(Path({str(path)!r}))["weight"][100:200,]
 print(PeakMeter().peak() - before)
 """
     assert in_sandbox("-c", script) < 32 * MIB

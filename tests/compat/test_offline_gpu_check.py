@@ -55,14 +55,18 @@ def test_the_check_runs_from_the_wheelhouse_and_installs_it_once(tmp_path):
     status, output = make("wheelhouse", f"PYTHON={sys.executable}", *target)
     assert status == 0, output
 
-    status, output = make("gpu-check", f"PYTHON={python}", "REHEARSE=1", "PARTS=graphs")
+    # The machine's own, older packages must not take the place of the wheelhouse's.
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/grpc.py").write_text("raise ImportError('too old')")
+    machine = {"PYTHON": str(python), "PYTHONPATH": str(tmp_path / "old")}
+    status, output = make("gpu-check", "REHEARSE=1", PARTS="graphs", **machine)
     assert status == 0, output
     assert "Installing the wheelhouse" in output
     assert "Rehearsed: graphs." in output
 
     with Path(checkout, "launcher/plimsoll_launcher/gpu_check/__init__.py").open("a") as source:
         source.write("print('an edit')\n")
-    status, output = make("gpu-check", f"PYTHON={python}", CUDA_VISIBLE_DEVICES="", REHEARSE="1")
+    status, output = make("gpu-check", CUDA_VISIBLE_DEVICES="", REHEARSE="1", **machine)
     assert status != 0
     assert "an edit\nThis check needs a GPU" in output
     assert "Installing" not in output

@@ -14,7 +14,7 @@ from tests.support.injected import fake_cuda
 
 ROOT = Path(__file__).parents[2]
 TINY = Scale(
-    layers=1,
+    layers=3,
     hidden_size=32,
     intermediate_size=64,
     query_heads=2,
@@ -22,8 +22,6 @@ TINY = Scale(
     vocab_size=300,
     context=72,
     step_tokens=8,
-    compared_layers=1,
-    compared_batches=(1, 3),
     speed_rounds=1,
     copied_bytes=2**16,
     product_side=32,
@@ -35,7 +33,7 @@ DEFAULTS = {
     "MAX_BATCH_PREFILL_TOKENS": "8",
     "MAX_BATCH_SIZE": "4",
     "MAX_BEST_OF": "1",
-    "MAX_CLIENT_BATCH_SIZE": "4",
+    "MAX_CLIENT_BATCH_SIZE": "11",
     "MAX_CONCURRENT_REQUESTS": "6",
     "PAYLOAD_LIMIT": "20000",
 }

@@ -102,6 +102,12 @@ def test_a_fault_fails_its_stage_and_the_whole(tmp_path):
     )
 
 
+def test_graphs_that_warmup_dropped_do_not_pass(tmp_path):
+    run = Run(tmp_path, *REHEARSAL, "graphs", FAKE_CUDA=json.dumps({"graph_bytes": 2**30})).finish()
+    assert run.verdicts == {"graphs against eager": "FAILED"}
+    assert "warmup dropped a graph" in run.output
+
+
 def test_it_goes_on_after_a_failure_a_crash_and_a_hang(tmp_path):
     parts = "failing", "crashing", "hanging", "sound"
     run = Run(tmp_path, *TROUBLED, *parts, NCCL_DEBUG="INFO", DTYPE="float32").finish()
@@ -118,8 +124,8 @@ def test_it_goes_on_after_a_failure_a_crash_and_a_hang(tmp_path):
     for line in (
         "RuntimeError: an illegal memory access",
         "| the last words of a kernel",
-        "Its process died, with status -9.",
-        "The part passed its limit of 450 s.",
+        "Its process was killed by SIGKILL",
+        "The part timed out after 450 s.",
         "in hang_beside_a_daemon",
         "It did not run: the part had no time left.",
         "float32, NCCL_DEBUG=INFO",

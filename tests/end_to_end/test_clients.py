@@ -100,13 +100,16 @@ def test_openai_tools_there_and_back(client):
     assert answer.choices[0].message.content
 
 
+# Most of its thousands of requests set no length. With no default, each fills the context.
+@pytest.mark.parametrize(
+    "defaults", [{"max_new_tokens": 3}, pytest.param({}, marks=pytest.mark.soak)], ids=str
+)
 def test_schemathesis_finds_no_server_error_and_no_reply_unlike_the_description(
-    tiny_model, tmp_path
+    tiny_model, tmp_path, defaults
 ):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance"
     checks += ",response_schema_conformance"
-    # Most of its thousands of requests set no length, and a reply's shape does not depend on it.
-    (tmp_path / "generation_config.json").write_text('{"max_new_tokens": 3}')
+    (tmp_path / "generation_config.json").write_text(json.dumps(defaults))
     flags = {"max_total_tokens": 48, "max_batch_total_tokens": 4096, "generation_config": tmp_path}
     with ForkedServer(tiny_model, **flags) as server:
         run = subprocess.run(

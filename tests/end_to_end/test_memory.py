@@ -169,7 +169,7 @@ def test_a_hopeless_limit_fails_before_any_shard_starts_and_is_never_passed(hung
 
 
 def test_with_no_limit_the_pool_is_modest(hungry_model):
-    with ForkedServer(hungry_model, max_total_tokens=512, **QUICK) as server:
+    with Server(hungry_model, max_total_tokens=512, **QUICK) as server:
         if "(free memory)" not in server.log:
             pytest.skip("this machine sets a cgroup limit")
         assert server.info["memory"]["pool"] <= 2 * GIB

@@ -185,16 +185,21 @@ def test_long_and_unfinished_lines_stay_whole_on_a_narrow_terminal():
 
 
 def test_a_job_that_is_sent_to_the_background_leaves_the_shells_line_alone():
+    # A background job cannot read the terminal, so the test paces it through a pipe.
+    reader, writer = os.pipe()
     statement = (
         "import subprocess; input()\n"
-        "shell = subprocess.Popen(['sleep', '10'], process_group=0)\n"
-        "os.tcsetpgrp(0, shell.pid); time.sleep(0.1); os.write(0, b'\\n$ typing')\n"
-        "time.sleep(0.6); os.write(0, b'\\n'); shell.kill()"
+        "shell = subprocess.Popen(['cat'], stdin=subprocess.PIPE, process_group=0)\n"
+        f"os.tcsetpgrp(0, shell.pid); os.write(2, b'\\nbackground\\n'); os.read({reader}, 1)\n"
+        "os.write(0, b'$ typing'); os.write(2, b'\\na log line\\n'); shell.communicate()"
     )
-    with Terminal() as terminal, launch(statement, terminal.prefix) as process:
+    with Terminal() as terminal, launch(statement, terminal.prefix, pass_fds=[reader]) as process:
         terminal.wait_for("^Warming up", process)
         terminal.type(b"\n")
-    assert "$ typing" in terminal.lines
+        terminal.wait_for("background\n", process, line=slice(None))
+        os.close(writer)
+    os.close(reader)
+    assert terminal.lines[-5:-2] == ["background", "$ typing", "a log line"]
 
 
 def test_a_full_log_pipe_holds_up_only_the_progress_lines():

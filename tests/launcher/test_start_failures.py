@@ -73,6 +73,11 @@ def test_damaged_weights(model):
         whole[:100]: "truncated after 100 bytes",
         b"": "truncated after 0 bytes",
         b"<!DOCTYPE html><title>Sign in</title>": "not a safetensors file",
+        whole + b"\0": f"it has {len(whole) + 1:,} bytes, and its header accounts for",
+        whole.replace(b'"shape"', b'"shape ', 1): "header is damaged",
+        whole.replace(b'"shape"', b'"shapy"', 1): "header is damaged",
+        whole.replace(b'"data_offsets":[0,', b'"data_offsets":[4,'): "does not start where",
+        whole.replace(b'"F32"', b'"F16"', 1): "does not match its shape and dtype",
     }.items():
         file.write_bytes(content)
         with pytest.raises(StartError, match=complaint):

@@ -78,6 +78,7 @@ class Server:
         self.url = self.http = None
 
     def _launch(self, command, environment):
+        environment.pop("OMP_WAIT_POLICY", None)  # the tests set it, and users do not
         with self._log.open("w") as log:
             return psutil.Popen(
                 command,

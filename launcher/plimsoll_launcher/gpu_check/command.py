@@ -19,7 +19,7 @@ def main(
 ) -> NoReturn:
     parser = argparse.ArgumentParser(description="Check Plimsoll on this machine's GPUs.")
     parser.add_argument(
-        "parts", nargs="*", metavar="PART", help=f"Of {', '.join(parts)}. Default: all, in order."
+        "parts", nargs="*", metavar="PART", help=f"Any of {', '.join(parts)}. Default: all."
     )
     parser.add_argument(
         "--report",

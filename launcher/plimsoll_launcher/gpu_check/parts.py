@@ -1,5 +1,6 @@
 """The parts of the check, the most telling first, and the stages that start servers."""
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from importlib import import_module
@@ -10,6 +11,7 @@ from plimsoll_launcher.gpu_check.stage import Part, Setup, SkippedError
 from plimsoll_shard.config import DTYPE_BYTES
 
 _BANDWIDTH_AIM = 0.8
+_DROPPED_GRAPH = re.compile(rb"The graph for batches of \d+ does not fit")
 
 
 def _on_the_card(function: str, setup: Setup) -> None:
@@ -19,8 +21,12 @@ def _on_the_card(function: str, setup: Setup) -> None:
 
 def _check_graphs(setup: Setup) -> Iterator[str]:
     if setup.settings.cuda_graphs == () or setup.settings.kernels == "reference":
-        raise SkippedError("The settings in the environment turn graphs off.")
+        raise SkippedError("CUDA_GRAPHS=0 and PLIMSOLL_KERNELS=reference turn graphs off.")
+    log_start = setup.log.stat().st_size
     with serving(setup, setup.scale.compared_layers) as url:
+        # A batch whose graph was dropped runs eagerly, and would be compared with itself.
+        has_dropped = _DROPPED_GRAPH.search(setup.log.read_bytes(), log_start)
+        assert not has_dropped, "warmup dropped a graph for lack of memory"
         yield traffic.compare_with_eager(url, traffic.decode(url, setup.scale))
 
 

@@ -10,6 +10,7 @@ from multiprocessing.connection import Connection
 from plimsoll_launcher.gpu_check.processes import killing_descendants
 from plimsoll_launcher.gpu_check.report import Report
 from plimsoll_launcher.gpu_check.stage import Job, Outcome, Part, Setup, Verdict
+from plimsoll_launcher.supervisor import describe_exit
 from plimsoll_proto.control import spawn_child
 from plimsoll_proto.logs import LogConfig
 
@@ -32,10 +33,11 @@ def run_part(part: Part, setup: Setup, environment: Mapping[str, str], report: R
                 except TimeoutError:
                     process.terminate()
                     _wait_briefly(process)
-                    outcome = Outcome(Verdict.FAILED, f"The part passed its limit of {limit:g} s.")
+                    outcome = Outcome(Verdict.FAILED, f"The part timed out after {limit:g} s.")
                 except (EOFError, ConnectionError):
                     status = _wait_briefly(process)
-                    outcome = Outcome(Verdict.FAILED, f"Its process died, with status {status}.")
+                    ending = "stopped answering" if status is None else describe_exit(status)
+                    outcome = Outcome(Verdict.FAILED, f"Its process {ending}.")
                 report.end_stage(outcome)
                 has_failed = outcome.verdict is Verdict.FAILED
     for name in left:

@@ -101,7 +101,7 @@ class Crew:
         self._tell(Ping(patience))
         return {rank: each for w in self._workers.values() for rank, each in w.shards.items()}
 
-    def start_progress(self) -> list[StartProgress | None]:
+    def startup_progress(self) -> list[StartProgress | None]:
         return [worker.progress for worker in self._workers.values()]
 
     def begin_serving(self) -> None:

@@ -119,7 +119,7 @@ class Leader:
     async def _watch(self) -> None:
         while True:
             self._look()
-            reports = self._machine.start_progress(), *self._crew.start_progress()
+            reports = self._machine.startup_progress(), *self._crew.startup_progress()
             self._display.update(slowest(reports))
             await asyncio.sleep(BEAT_SECONDS)
 

@@ -119,7 +119,7 @@ class Machine:
     def ping_shards(self, patience: float) -> dict[int, Vitals]:
         return {rank: shard.ping(patience) for rank, shard in self._shards.items()}
 
-    def start_progress(self) -> StartProgress | None:
+    def startup_progress(self) -> StartProgress | None:
         """Called once a beat. None while this machine has nothing to do."""
         if self._download:
             return self._download.report()

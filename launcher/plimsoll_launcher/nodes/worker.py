@@ -79,7 +79,7 @@ class Worker:
                 match message := await link.receive():
                     case Ping(patience):
                         shards = self._machine.ping_shards(patience)
-                        progress = self._machine.start_progress()
+                        progress = self._machine.startup_progress()
                         link.send(Report(self._attempt, shards, progress))
                         self._display.update(progress)
                     case Launch():

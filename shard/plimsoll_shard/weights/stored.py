@@ -1,7 +1,8 @@
 """Where each tensor lies in a file, so that any part of it can be read without the rest."""
 
-import contextlib
 import json
+import math
+import operator
 import pickle
 import zipfile
 from collections.abc import Callable
@@ -14,7 +15,6 @@ import numpy as np
 import torch
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from plimsoll_proto.errors import StartError
@@ -68,48 +68,47 @@ def _mapped_alone(part: NDArray[Any], file: NDArray[Any], path: Path) -> NDArray
 def list_tensors(path: Path) -> dict[str, Stored]:
     try:
         return _list_pickle(path) if path.suffix == ".bin" else _list_safetensors(path)
-    except (SafetensorError, OSError, RuntimeError, zipfile.BadZipFile) as error:
+    except (OSError, RuntimeError, zipfile.BadZipFile) as error:
         raise _unreadable(path, error) from None
 
 
 def _list_safetensors(path: Path) -> dict[str, Stored]:
-    # The library checks the header against the file, but does not tell where a tensor starts.
+    # safetensors' own reader does not tell where a tensor starts. It also maps the whole file,
+    # which gVisor adds to this process's peak memory for good.
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        header_size = int.from_bytes(file.read(8), "little")
+        if file.peek(1)[:1] not in (b"{", b"") or header_size > _LARGEST_HEADER:
+            raise _unreadable(path, "it is not a safetensors file")
+        if size < (start := 8 + header_size):
+            raise _unreadable(path, f"it is truncated after {size:,} bytes")
+        header = file.read(header_size)
     try:
-        with safe_open(path, framework="numpy"):
-            header, start = _read_header(path)
-    except SafetensorError as error:
-        raise _unreadable(path, _find_damage(path) or error) from None
-    tensors = {}
-    for name, entry in header.items():
-        first, end = entry["data_offsets"]
-        shape = tuple(entry["shape"])
-        tensors[name] = Stored(path, start + first, shape, entry["dtype"], end - first)
+        tensors = _parse_header(path, json.loads(header), start)
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise _unreadable(path, f"its header is damaged: {error}") from None
+    whole = start + sum(tensor.nbytes for tensor in tensors.values())
+    if size < whole:
+        raise _unreadable(path, f"it is truncated: it has {size:,} of its {whole:,} bytes")
+    if size > whole:
+        raise _unreadable(path, f"it has {size:,} bytes, and its header accounts for {whole:,}")
     return tensors
 
 
-def _read_header(path: Path) -> tuple[dict[str, Any], int]:
-    """The tensors' entries, and where their data starts."""
-    with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        header.pop("__metadata__", None)
-        return header, file.tell()
-
-
-def _find_damage(path: Path) -> str | None:
-    """The library's words for a file that was cut short do not say so."""
-    size = path.stat().st_size
-    with path.open("rb") as file:
-        header_size, opening = int.from_bytes(file.read(8), "little"), file.read(1)
-    if opening not in (b"{", b"") or header_size > _LARGEST_HEADER:
-        return "it is not a safetensors file"
-    if size < 8 + header_size:
-        return f"it is truncated after {size:,} bytes"
-    with contextlib.suppress(ValueError, LookupError, TypeError):
-        header, start = _read_header(path)
-        whole = start + max(entry["data_offsets"][1] for entry in header.values())
-        if size < whole:
-            return f"it is truncated: it has {size:,} of its {whole:,} bytes"
-    return None
+def _parse_header(path: Path, header: dict[str, Any], start: int) -> dict[str, Stored]:
+    """The format requires the tensors to follow each other, with no gap or overlap."""
+    header.pop("__metadata__", None)
+    tensors, offset = {}, 0
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        first, end = map(operator.index, entry["data_offsets"])
+        shape, dtype = tuple(map(operator.index, entry["shape"])), str(entry["dtype"])
+        if first != offset or end < first:
+            raise ValueError(f"{name} does not start where the tensor before it ends")
+        # A tensor of any other dtype is never read.
+        if dtype in DTYPES and end - first != math.prod(shape) * DTYPES[dtype].itemsize:
+            raise ValueError(f"the size of {name} does not match its shape and dtype")
+        tensors[name], offset = Stored(path, start + first, shape, dtype, end - first), end
+    return {name: tensors[name] for name in header}
 
 
 def _list_pickle(path: Path) -> dict[str, Stored]:
