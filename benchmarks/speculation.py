@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from benchmarks.report import Figure, report
-from tests.support.checkpoints import REAL_MODEL
+from tests.support.checkpoints import REAL_MODEL, REAL_REVISION
 from tests.support.questions import NOVEL, REPEATING, continue_answer
 from tests.support.server import Server
 
@@ -37,7 +37,10 @@ def speedups(plain: Server, drafting: Server) -> Iterator[Figure]:
 
 
 def main() -> None:
-    with Server(REAL_MODEL, **FLAGS) as plain, Server(REAL_MODEL, speculate=8, **FLAGS) as drafting:
+    with (
+        Server(REAL_MODEL, revision=REAL_REVISION, **FLAGS) as plain,
+        Server(REAL_MODEL, revision=REAL_REVISION, speculate=8, **FLAGS) as drafting,
+    ):
         report("Speculation: speedup, prompt included", speedups(plain, drafting))
 
 

@@ -6,7 +6,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from hypothesis import settings
 
-from tests.support.checkpoints import REAL_MODEL, save_tiny_llama
+from tests.support.checkpoints import REAL_MODEL, REAL_REVISION, save_tiny_llama
 from tests.support.oracle import Oracle
 from tests.support.server import ForkedServer, Server
 
@@ -28,7 +28,11 @@ def tiny_oracle(tiny_model):
 
 @pytest.fixture(scope="session")
 def real_model():
-    return Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    return Path(
+        snapshot_download(
+            REAL_MODEL, revision=REAL_REVISION, allow_patterns=["*.json", "*.txt", "*.safetensors"]
+        )
+    )
 
 
 @pytest.fixture(scope="session")
@@ -41,5 +45,7 @@ def tiny_server(tiny_model):
 def real_server():
     limits = {"max_total_tokens": 2048, "max_batch_total_tokens": 8192}
     # Small steps, because warmup runs the largest one several times.
-    with ForkedServer(REAL_MODEL, max_batch_prefill_tokens=64, **limits) as server:
+    with ForkedServer(
+        REAL_MODEL, revision=REAL_REVISION, max_batch_prefill_tokens=64, **limits
+    ) as server:
         yield server

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support.checkpoints import REAL_MODEL
+from tests.support.checkpoints import REAL_MODEL, REAL_REVISION
 from tests.support.oracle import Oracle
 from tests.support.server import Server
 
@@ -10,7 +10,7 @@ from tests.support.server import Server
 @pytest.fixture(scope="session")
 def server():
     limits = {"max_total_tokens": 512, "max_batch_total_tokens": 4096, "max_new_tokens": 256}
-    with Server(REAL_MODEL, dtype="float32", **limits) as server:
+    with Server(REAL_MODEL, revision=REAL_REVISION, dtype="float32", **limits) as server:
         yield server
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.checkpoints import REAL_MODEL, save_tiny_llama
+from tests.support.checkpoints import save_tiny_llama
 from tests.support.local_shard import logprob_error
 from tests.support.oracle import TOLERANCE, Oracle, random_prompt
 from tests.support.server import ForkedServer, scored, tokens_and_logprobs
@@ -96,7 +96,7 @@ def test_plans_that_reach_the_ranks_in_different_orders(request, model):
 )
 def test_real_model(real_model, shards, step_tokens, lengths):
     oracle = Oracle(real_model)
-    with start(REAL_MODEL, shards, step_tokens) as server:
+    with start(real_model, shards, step_tokens) as server:
         check_every_way(server, oracle, lengths)
         reply = server.post("/v1/completions", **scored(PROSE, 24))
         oracle.check_greedy(oracle.tokenizer.encode(PROSE), *tokens_and_logprobs(reply))

@@ -15,7 +15,7 @@ from plimsoll_launcher.bench.target import Target
 from plimsoll_launcher.bench.worst_case import send_worst_case
 from plimsoll_proto.process_memory import process_memory, read_figures
 from plimsoll_proto.sizes import GIB, MIB
-from tests.support.checkpoints import REAL_MODEL, VOCAB_SIZE, save_tiny_llama
+from tests.support.checkpoints import REAL_MODEL, REAL_REVISION, VOCAB_SIZE, save_tiny_llama
 from tests.support.memory_watch import MemoryWatch
 from tests.support.oracle import random_prompt
 from tests.support.server import COMMAND, ForkedServer, Server, clean_environment, greedy
@@ -33,7 +33,7 @@ def planned_tokens(model, *flags):
 
 @pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.soak)])
 def test_the_worst_traffic_comes_close_to_the_limit_and_stays_under_it(real_model, shards):
-    server = Server(REAL_MODEL, memory_limit="1.5GiB", num_shard=shards)
+    server = Server(REAL_MODEL, revision=REAL_REVISION, memory_limit="1.5GiB", num_shard=shards)
     watch = MemoryWatch(server.process)
     with server:
         info = server.info
@@ -47,7 +47,7 @@ def test_the_worst_traffic_comes_close_to_the_limit_and_stays_under_it(real_mode
         server.wait_until_idle()
         assert server.http.get("/health").status_code == 200
     peak = watch.stop()
-    planned = planned_tokens(REAL_MODEL, "--memory-limit", "1.5GiB", "--num-shard", shards)
+    planned = planned_tokens(real_model, "--memory-limit", "1.5GiB", "--num-shard", shards)
     print(f"{peak / MIB:.0f} MiB, {statuses}, {planned=}, {info['max_batch_total_tokens']=}")
     assert outcome.failures == {}
     assert statuses.keys() == {200, 400, 422, 429}

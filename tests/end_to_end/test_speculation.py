@@ -4,7 +4,7 @@ import pytest
 
 from plimsoll_router.api.lazy_json import dumps
 from plimsoll_router.byte_budget import WRITE_BYTES
-from tests.support.checkpoints import REAL_MODEL, VOCAB_SIZE
+from tests.support.checkpoints import REAL_MODEL, REAL_REVISION, VOCAB_SIZE
 from tests.support.oracle import random_prompt
 from tests.support.questions import NOVEL, REPEATING, continue_answer
 from tests.support.server import ForkedServer, scored, tokens_and_logprobs
@@ -87,8 +87,8 @@ def test_a_step_that_gives_a_stream_more_than_one_write_loses_nothing(tiny_model
 def test_the_real_model_gives_the_same_text_with_drafts():
     flags = {"max_total_tokens": 1024, "max_batch_total_tokens": 4096, "no_prefix_caching": True}
     with (
-        ForkedServer(REAL_MODEL, **flags) as plain,
-        ForkedServer(REAL_MODEL, speculate=8, **flags) as drafting,
+        ForkedServer(REAL_MODEL, revision=REAL_REVISION, **flags) as plain,
+        ForkedServer(REAL_MODEL, revision=REAL_REVISION, speculate=8, **flags) as drafting,
     ):
         for question in REPEATING + NOVEL:
             assert continue_answer(drafting, *question) == continue_answer(plain, *question)

@@ -9,6 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Tests expect certain answers of it, which a new commit on the Hub could change.
+REAL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 GPT2 = "openai-community/gpt2"
 VOCAB_SIZE = 500
 END_TOKEN = 2

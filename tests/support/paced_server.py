@@ -15,7 +15,7 @@ import numpy as np
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
-from tests.support.checkpoints import REAL_MODEL, save_tiny_llama
+from tests.support.checkpoints import REAL_MODEL, REAL_REVISION, save_tiny_llama
 from tests.support.injected.paced_shard import open_notes, recite
 from tests.support.server import PATIENCE, ROOT, Server, greedy, http_request
 
@@ -41,7 +41,7 @@ def paced_server(folder):
     shape = {"hidden_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
     save_tiny_llama(folder, vocab_size=49152, max_position_embeddings=1024, **shape)
     for name in "tokenizer.json", "tokenizer_config.json":
-        shutil.copy(hf_hub_download(REAL_MODEL, name), folder)
+        shutil.copy(hf_hub_download(REAL_MODEL, name, revision=REAL_REVISION), folder)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     text = np.array(tokenizer.encode(PROSE).ids)
     np.save(folder / "text.npy", text)
