@@ -30,8 +30,9 @@ setup: .venv/serving .venv/dependencies
 serve: .venv/serving
 	@exec $(BIN)/plimsoll serve
 
+# xdist would run the files with the fewest tests last. Those are the slowest, so one core would idle.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 soak: setup
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m soak -rfEP --show-capture=stdout; \
