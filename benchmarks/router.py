@@ -31,7 +31,7 @@ SCRAPE_INTERVAL = 0.05
 
 def router_clock(server: Server) -> Callable[[], float]:
     """Reads the router's processor time in seconds. psutil's counts in ticks of 10 ms."""
-    (router,) = server.children("plimsoll_router")
+    (router,) = server.children("plimsoll_router.frontend")
     clock = ctypes.c_int()
     if error := ctypes.CDLL(None).clock_getcpuclockid(router.pid, ctypes.byref(clock)):
         raise OSError(error, os.strerror(error))

@@ -6,7 +6,7 @@ from typing import Self
 
 from plimsoll_launcher.hub import Source
 from plimsoll_launcher.settings import Settings
-from plimsoll_router.text.config import TextConfig
+from plimsoll_router.config import TextConfig
 from plimsoll_shard.models.architecture import Architecture, ModelOptions
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from plimsoll_proto.errors import StartError
-from plimsoll_router.text.config import MAX_STOP_CHARACTERS
+from plimsoll_router.config import MAX_STOP_CHARACTERS
 from plimsoll_shard.weights.config_file import Config, read_json
 
 FILE_NAME = "generation_config.json"

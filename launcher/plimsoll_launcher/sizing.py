@@ -8,7 +8,7 @@ from plimsoll_launcher.settings import Settings, flag
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_proto.sizes import GIB, MIB, ceil_div, round_up
-from plimsoll_router import byte_budget
+from plimsoll_router import memory
 from plimsoll_shard.config import BLOCK_TOKENS, DTYPE_BYTES, LOGIT_ROWS, Demand
 from plimsoll_shard.memory.budget import Budget
 from plimsoll_shard.models.architecture import Architecture
@@ -110,9 +110,9 @@ def estimate(
     terms["router"] = _ROUTER_BYTES + model.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
     if not settings.disable_grammar_support:
         terms["router"] += _GRAMMAR_PROCESS_BYTES + model.vocab_size * _GRAMMAR_BYTES_PER_TOKEN
-    terms["requests"] = byte_budget.request_bytes(settings.caps, demand.longest_context)
+    terms["requests"] = memory.request_bytes(settings.caps, demand.longest_context)
     terms["swap"] = demand.swap_bytes
-    return Budget(limit, terms, block + byte_budget.LEDGER_BYTES_PER_BLOCK)
+    return Budget(limit, terms, block + memory.LEDGER_BYTES_PER_BLOCK)
 
 
 def _weight_bytes(model: Architecture, own: Partition, item: int) -> int:

@@ -16,9 +16,9 @@ from plimsoll_launcher.tokenizer import (
     read_if_present,
 )
 from plimsoll_proto.errors import StartError
-from plimsoll_router.text.config import TemplateTraits, TextConfig
-from plimsoll_router.text.probing import Findings, probe
-from plimsoll_router.text.tokenizer import ids_around_text
+from plimsoll_router.config import TemplateTraits, TextConfig
+from plimsoll_router.frontend.text.probing import Findings, probe
+from plimsoll_router.frontend.text.tokenizer import ids_around_text
 from plimsoll_shard.weights.config_file import read_json
 
 _TEMPLATES = TypeAdapter(dict[str, str])

@@ -1,1 +1,1 @@
-"""Every decision and all text: the APIs, tokenizing, admission, the block ledger, step plans."""
+"""The front end and the router, which run as two processes, and the code that they share."""

@@ -15,7 +15,7 @@ import triton
 from triton.runtime import driver
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.scheduling.scheduler import Scheduler
+from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_shard import shard as shard_module
 from plimsoll_shard.config import Demand, GpuConfig
 from plimsoll_shard.device import open_device

@@ -214,7 +214,7 @@ def test_any_process_that_dies_or_stops_ends_the_group(tiny_model, size, victim,
     with ready(*group(tiny_model, size, step_timeout=patience)) as nodes:
         leader = nodes[0]
         shards = [shard for server in nodes for shard in server.children("plimsoll_shard")]
-        processes = {"router": leader.children("plimsoll_router")[0]}
+        processes = {"router": leader.children("plimsoll_router.frontend")[0]}
         processes |= {f"shard {rank}": shard for rank, shard in enumerate(shards)}
         processes |= {f"launcher {index}": server.process for index, server in enumerate(nodes)}
         with leader.http.stream("POST", "/v1/completions", json=ENDLESS) as response:

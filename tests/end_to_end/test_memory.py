@@ -63,7 +63,7 @@ def test_nothing_takes_the_router_past_its_share(real_model, tmp_path):
         shutil.copy(real_model / name, tmp_path)
     flags = {"max_batch_total_tokens": 65536, "max_concurrent_requests": 128}
     with Server(tmp_path, disable_grammar_support=True, **flags) as server:
-        info, (router,) = server.info, server.children("plimsoll_router")
+        info, (router,) = server.info, server.children("plimsoll_router.frontend")
         Path(f"/proc/{router.pid}/clear_refs").write_text("5")
         at_rest = process_memory(router.pid).resident
 

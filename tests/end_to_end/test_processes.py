@@ -20,7 +20,7 @@ ENDLESS = greedy([5], 2000, stream=True, n=16)
 def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing_behind(tiny_model, tmp_path):
     with Server(tiny_model, num_shard=2, env={"TMPDIR": tmp_path}, **SMALL) as server:
         assert len(server.children()) == 4  # the router, its grammar process, two shards
-        (router,) = server.children("plimsoll_router")
+        (router,) = server.children("plimsoll_router.frontend")
         assert not any("torch" in mapped.path for mapped in router.memory_maps())
         with server.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
             os.killpg(server.process.pid, signal.SIGINT)
@@ -52,7 +52,8 @@ def test_a_containers_first_process_obeys_an_early_sigterm():
 
 
 @pytest.mark.parametrize(
-    ("name", "module"), [("router", "plimsoll_router"), ("download", "plimsoll_launcher.fetch")]
+    ("name", "module"),
+    [("router", "plimsoll_router.frontend"), ("download", "plimsoll_launcher.fetch")],
 )
 def test_a_process_that_stops_before_the_shards_start_is_named(tiny_model, name, module):
     server = Server(tiny_model, startup_timeout=2, **SMALL)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from plimsoll_router.api.lazy_json import dumps
-from plimsoll_router.byte_budget import WRITE_BYTES
+from plimsoll_router.frontend.api.lazy_json import dumps
+from plimsoll_router.memory import WRITE_BYTES
 from tests.support.checkpoints import REAL_MODEL, REAL_REVISION, VOCAB_SIZE
 from tests.support.oracle import random_prompt
 from tests.support.questions import NOVEL, REPEATING, continue_answer

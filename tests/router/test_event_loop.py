@@ -9,7 +9,7 @@ import pytest
 import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from plimsoll_router.event_loop import EventLoop
+from plimsoll_router.frontend.transport.event_loop import EventLoop
 from tests.support.server import PATIENCE
 
 CALLS = 100

@@ -4,11 +4,11 @@ from array import array
 import psutil
 
 from plimsoll_proto.logs import LogConfig
-from plimsoll_router.byte_budget import GRAMMAR_BYTES
-from plimsoll_router.grammar.constraint import from_regex
+from plimsoll_router.engine.scheduling.sequence import Call, Prompt, Work
+from plimsoll_router.frontend.requests.constraint import from_regex
 from plimsoll_router.grammar.masker import Masker
 from plimsoll_router.grammar.messages import WorkerConfig
-from plimsoll_router.scheduling.sequence import Call, Prompt, Work
+from plimsoll_router.memory import GRAMMAR_BYTES
 from tests.support.checkpoints import END_TOKEN, VOCAB_SIZE, byte_level_tokenizer
 
 

@@ -3,7 +3,7 @@ from collections import Counter
 
 import pytest
 
-from plimsoll_router.pacer import Pacer
+from plimsoll_router.frontend.requests.pacer import Pacer
 
 
 class Turns(Counter):

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import httpx
 
 from plimsoll_launcher.reading import read_settings
-from plimsoll_router.api.app import create_app
-from plimsoll_router.service import Phase, Service
+from plimsoll_router.frontend.api.app import create_app
+from plimsoll_router.frontend.requests.service import Phase, Service
 
 
 def test_a_call_cancelled_while_it_waits_for_a_thread_lets_go_of_its_body():

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.scheduling.sequence import Finish
+from plimsoll_router.engine.scheduling.sequence import FinishReason
 from plimsoll_shard.sampling.options import uniform
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.local_shard import LocalShard, work
@@ -110,12 +110,12 @@ def test_any_mix_of_options_gives_each_sequence_what_it_gets_alone(shard):
 def test_extreme_options_still_give_tokens(shard, name, value):
     options = {"temperature": 1, name: min(value, 1) if name.endswith("_p") else value}
     (sequence,) = shard.run([work(PROMPT, 5, logprobs=pb.LOGPROBS_PROCESSED, **options)])
-    assert sequence.finish is Finish.LENGTH
+    assert sequence.finish is FinishReason.LENGTH
     assert all(map(math.isfinite, sequence.scores.logprobs))
 
 
 def test_a_sequence_with_no_token_left_fails_alone(shard, tiny_oracle):
     impossible = work(PROMPT, 5, min_tokens=5, end_tokens=range(VOCAB_SIZE))
     failed, other = shard.run([impossible, work(PROMPT, 5)])
-    assert failed.finish is Finish.ERROR
+    assert failed.finish is FinishReason.ERROR
     tiny_oracle.check_greedy(PROMPT, other.output, other.scores.logprobs)

@@ -101,7 +101,7 @@ def _run_child(module, argument, files, environment):
             os.dup2(nothing, number, inheritable=number == 0)
     control.subprocess = control.subprocess.real  # the router has threads, so it must not fork
     Path("/proc/self/comm").write_text(module)  # its command line is still the fork server's
-    _become(module.removeprefix("plimsoll_"), environment)
+    _become(module.removeprefix("plimsoll_").partition(".")[0], environment)
     sys.argv = [module, argument]
     runpy.run_module(module, run_name="__main__")
 

@@ -8,8 +8,8 @@ import torch
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.host import MemoryLimit
-from plimsoll_router.scheduling.scheduler import Scheduler
-from plimsoll_router.scheduling.sequence import Prompt, Work
+from plimsoll_router.engine.scheduling.scheduler import Scheduler
+from plimsoll_router.engine.scheduling.sequence import Prompt, Work
 from plimsoll_shard.config import Demand, ShardConfig
 from plimsoll_shard.device import open_device
 from plimsoll_shard.models.architecture import read_architecture

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.scheduling.scheduler import Scheduler
+from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_shard.device import open_device
 from plimsoll_shard.group import Group
 from plimsoll_shard.models.architecture import read_architecture

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from plimsoll_proto import NO_TOKEN
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.scheduling.sequence import Finish
+from plimsoll_router.engine.scheduling.sequence import FinishReason
 
 VOCABULARY = 5
 END_TOKEN, STOP_PAIR = 0, (1, 1)
@@ -70,16 +70,16 @@ class Truth:
 
     def _take(self, token, work, limit):
         if token == NO_TOKEN:
-            self.finish = Finish.ERROR
+            self.finish = FinishReason.ERROR
             return
         if limit:
             self.output.append(token)
         if limit and token in work.end_tokens:
-            self.finish = Finish.END_TOKEN
+            self.finish = FinishReason.END_TOKEN
         elif work.make_stop_check and tuple(self.output[-2:]) == STOP_PAIR:
-            self.finish = Finish.STOP_STRING
+            self.finish = FinishReason.STOP_STRING
         elif len(self.output) == limit:
-            self.finish = Finish.LENGTH
+            self.finish = FinishReason.LENGTH
 
 
 def make_stop_check():

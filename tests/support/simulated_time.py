@@ -9,10 +9,10 @@ from unittest.mock import patch
 
 from plimsoll_launcher.bench.workloads import WORKLOADS
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.scheduling import admission
-from plimsoll_router.scheduling import scheduler as scheduling
-from plimsoll_router.scheduling.scheduler import Scheduler
-from plimsoll_router.scheduling.sequence import Prompt, Work
+from plimsoll_router.engine.scheduling import admission
+from plimsoll_router.engine.scheduling import scheduler as scheduling
+from plimsoll_router.engine.scheduling.scheduler import Scheduler
+from plimsoll_router.engine.scheduling.sequence import Prompt, Work
 
 VOCAB_SIZE = 2**20
 POOL = pb.Capacity(block_tokens=32, blocks=8192, max_total_tokens=2**17)

@@ -5,9 +5,9 @@ from array import array
 from collections import Counter, deque
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.scheduling.blocks import cache_root
-from plimsoll_router.scheduling.scheduler import Scheduler
-from plimsoll_router.scheduling.sequence import Call, Finish, Grammar, Prompt, Work
+from plimsoll_router.engine.scheduling.blocks import cache_root
+from plimsoll_router.engine.scheduling.scheduler import Scheduler
+from plimsoll_router.engine.scheduling.sequence import Call, FinishReason, Grammar, Prompt, Work
 from tests.support.simulated_shard import (
     END_TOKEN,
     REFRAIN,
@@ -147,7 +147,7 @@ class Simulation:
             self.scheduler.pause(call)
 
     def _hang_up(self, call):
-        self._note_endings(self.scheduler.end(call, Finish.CANCELLED))
+        self._note_endings(self.scheduler.end(call, FinishReason.CANCELLED))
         self.cancelled.add(call)
         self.seen["hang_ups"] += 1
 
@@ -233,7 +233,7 @@ class Simulation:
             assert list(sequence.scores.logprobs) == truth.logprobs[:count]
             tops = [value for value in truth.logprobs[:count] for _ in range(width)]
             assert list(sequence.scores.top_logprobs) == tops
-        if sequence.finish is Finish.CANCELLED:
+        if sequence.finish is FinishReason.CANCELLED:
             assert sequence.call in self.cancelled
             return
         assert (sequence.finish, count) == (truth.finish, len(truth.output))

@@ -6,11 +6,11 @@ from types import SimpleNamespace
 from plimsoll_launcher.fetched import FetchConfig
 from plimsoll_launcher.settings import Settings
 from plimsoll_launcher.text_config import resolve_text
-from plimsoll_router.api.body import parse_as
-from plimsoll_router.api.openai.chat_body import ChatBody
-from plimsoll_router.text.chat import ChatTemplate
-from plimsoll_router.text.prompts import PromptEncoder
-from plimsoll_router.text.tokenizer import Tokenizer
+from plimsoll_router.frontend.api.body import parse_as
+from plimsoll_router.frontend.api.openai.chat_body import ChatBody
+from plimsoll_router.frontend.text.chat import ChatTemplate
+from plimsoll_router.frontend.text.prompts import PromptEncoder
+from plimsoll_router.frontend.text.tokenizer import Tokenizer
 
 
 def save_text_files(folder, tokenizer, template=None, **settings):

@@ -21,7 +21,7 @@ from plimsoll_launcher.watchdog import Vitals, Watchdog
 from plimsoll_proto.control import BEAT_SECONDS, Failed, Listening, Pulse, Ready
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.links import ShardLinks, host_and_port
-from plimsoll_router.listening import listen
+from plimsoll_proto.listening import listen
 from plimsoll_shard.config import ShardConfig
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,10 @@ class Leader:
         # Python's own allocator keeps a whole MiB for one surviving object, so what a wave of
         # small calls has freed could not be used for a wave of large ones.
         self._router = supervisor.spawn(
-            "router", "plimsoll_router", router_config(placement), {"PYTHONMALLOC": "malloc"}
+            "router",
+            "plimsoll_router.frontend",
+            router_config(placement),
+            {"PYTHONMALLOC": "malloc"},
         )
 
     async def run(self) -> str | None:

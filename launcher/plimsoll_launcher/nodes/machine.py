@@ -18,7 +18,7 @@ from plimsoll_proto.control import BEAT_SECONDS, Listening, Stage, StartProgress
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit
 from plimsoll_proto.process_memory import process_memory
-from plimsoll_router.text.config import TextConfig
+from plimsoll_router.config import TextConfig
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.models.partition import share
 

@@ -29,7 +29,7 @@ from plimsoll_launcher.supervisor import Supervisor, first_of
 from plimsoll_proto.control import Failed, Ping
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.links import host_and_port
-from plimsoll_router.listening import listen
+from plimsoll_proto.listening import listen
 from plimsoll_shard.config import Remote
 
 log = logging.getLogger(__name__)

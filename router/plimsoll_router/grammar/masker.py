@@ -13,10 +13,10 @@ from plimsoll_proto.control import Failed, spawn_child
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.logs import LogConfig
 from plimsoll_proto.sizes import format_size
+from plimsoll_router.engine.scheduling.sequence import Grammar, Sequence
 from plimsoll_router.errors import InvalidRequestError
-from plimsoll_router.grammar.constraint import Constraint
+from plimsoll_router.frontend.requests.constraint import Constraint
 from plimsoll_router.grammar.messages import COMPLETE, Answer, Question, Refusal, WorkerConfig
-from plimsoll_router.scheduling.sequence import Grammar, Sequence
 
 log = logging.getLogger(__name__)
 

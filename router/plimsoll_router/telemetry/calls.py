@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from plimsoll_router.errors import CallError, HungUpError
-from plimsoll_router.telemetry.record import CallRecord
+from plimsoll_router.errors import HungUpError, RequestError
+from plimsoll_router.telemetry.record import RequestRecord
 from plimsoll_router.telemetry.replies import ReplyMetrics
 from plimsoll_router.telemetry.series import several, single
 
@@ -32,13 +32,13 @@ class Calls:
         self._failures = dict.fromkeys(_FAILURES, 0)
 
     @contextmanager
-    def follow(self, record: CallRecord) -> Iterator[None]:
+    def follow(self, record: RequestRecord) -> Iterator[None]:
         self.in_progress += 1
         self._received += record.operation is not None
         try:
             yield
             record.outcome = "success"
-        except CallError as error:
+        except RequestError as error:
             record.outcome = _FAILURE_LABELS.get(error.kind, error.kind)
             raise
         except Exception as error:
@@ -57,7 +57,7 @@ class Calls:
         if self.replies is not None:
             yield from self.replies.series()
 
-    def _report(self, record: CallRecord) -> None:
+    def _report(self, record: RequestRecord) -> None:
         given = _TRACEPARENT.match(record.trace_headers.get("traceparent", ""))
         trace_id = given[1] if given else None
         if record.operation is not None:
@@ -73,7 +73,7 @@ class Calls:
             _log(record, trace_id)
 
 
-def _log(record: CallRecord, trace_id: str | None) -> None:
+def _log(record: RequestRecord, trace_id: str | None) -> None:
     """Without an error's message, which may quote the body."""
     seconds = record.ended_at - record.received_at
     parts = [f"{record.route}: {record.outcome} after {seconds:.3f} s"]

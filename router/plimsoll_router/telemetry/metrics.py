@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterator
 
-from plimsoll_router.model import Model
-from plimsoll_router.service import Service
+from plimsoll_router.frontend.requests.model import Model
+from plimsoll_router.frontend.requests.service import Service
 from plimsoll_router.telemetry.series import several, single
 
 _STARTED_AT = time.time()

@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from plimsoll_router.scheduling.sequence import Call, Finish
+from plimsoll_router.engine.scheduling.sequence import Call, FinishReason
 
 # The operations of OpenTelemetry's conventions for generative AI.
 CHAT, TEXT_COMPLETION = "chat", "text_completion"
@@ -34,7 +34,7 @@ class Lengths(NamedTuple):
     output: int
 
 
-class CallRecord:
+class RequestRecord:
     def __init__(self, route: str, operation: str | None, headers: Mapping[str, str]) -> None:
         """`operation` is None for a call that generates nothing."""
         self.route, self.operation = route, operation
@@ -62,7 +62,7 @@ class CallRecord:
         self.prompt_tokens = self.cached_tokens = 0
         self.temperature = 0.0
         self.lengths: list[Lengths] = []
-        self.finishes: dict[Finish, None] = {}
+        self.finishes: dict[FinishReason, None] = {}
 
     @property
     def generated_tokens(self) -> int:
@@ -81,7 +81,7 @@ class CallRecord:
             self.cached_tokens += first.cached_tokens
         for each in call.sequences:
             self.lengths.append(Lengths(len(each.prompt), each.max_new_tokens, len(each.output)))
-            self.finishes[each.finish or Finish.CANCELLED] = None
+            self.finishes[each.finish or FinishReason.CANCELLED] = None
 
 
 def _identifier(given: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from plimsoll_router.telemetry.record import CHAT, PROVIDER, TEXT_COMPLETION, CallRecord
+from plimsoll_router.telemetry.record import CHAT, PROVIDER, TEXT_COMPLETION, RequestRecord
 from plimsoll_router.telemetry.series import TGI_SECONDS, Histogram, histograms
 
 # The conventions' own buckets, carried on upwards: a long queue or a long reply passes theirs.
@@ -51,7 +51,7 @@ class ReplyMetrics:
             _TOKEN_SECONDS,
         )
 
-    def observe(self, record: CallRecord) -> None:
+    def observe(self, record: RequestRecord) -> None:
         operation, arrival = record.operation, record.received_at
         assert operation is not None
         key = operation if record.outcome == "success" else f"{operation} {record.outcome}"

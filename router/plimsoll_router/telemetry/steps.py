@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.scheduling.sequence import Sequence
-from plimsoll_router.scheduling.step import Step
+from plimsoll_router.engine.scheduling.sequence import Sequence
+from plimsoll_router.engine.scheduling.step import Step
 from plimsoll_router.telemetry.record import Mark
 from plimsoll_router.telemetry.series import TGI_SECONDS, Histogram, histograms, several
 

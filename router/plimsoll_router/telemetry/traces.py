@@ -18,7 +18,7 @@ from opentelemetry.util.types import AttributeValue
 
 from plimsoll_proto.errors import StartError
 from plimsoll_router.telemetry.collector import Collector
-from plimsoll_router.telemetry.record import PROVIDER, CallRecord, Mark
+from plimsoll_router.telemetry.record import PROVIDER, Mark, RequestRecord
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class Traces:
             logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)
         log.info(f"Sending traces by OTLP over {'HTTP' if collector.speaks_http else 'gRPC'}")
 
-    def add(self, record: CallRecord, model: str | None) -> str:
+    def add(self, record: RequestRecord, model: str | None) -> str:
         """Return the trace's id."""
         offset = time.time() - time.monotonic()
 
@@ -77,7 +77,7 @@ class Traces:
         self._provider.force_flush()
 
 
-def _attributes(record: CallRecord, model: str | None) -> _Attributes:
+def _attributes(record: RequestRecord, model: str | None) -> _Attributes:
     attributes: dict[str, AttributeValue | None] = {
         "gen_ai.operation.name": record.operation,
         "gen_ai.provider.name": PROVIDER,
@@ -99,7 +99,7 @@ def _attributes(record: CallRecord, model: str | None) -> _Attributes:
     return {name: value for name, value in attributes.items() if value is not None}
 
 
-def _stages(record: CallRecord) -> list[tuple[str, float, _Attributes]]:
+def _stages(record: RequestRecord) -> list[tuple[str, float, _Attributes]]:
     """Those that the call reached, each with its start."""
     stages: list[tuple[str, float, _Attributes]] = [("validation", record.received_at, {})]
     if record.submitted_at:

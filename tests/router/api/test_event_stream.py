@@ -8,14 +8,14 @@ import pytest
 from uvicorn.protocols.http.flow_control import FlowControl
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.api.client import Client
-from plimsoll_router.api.connection import Wire
-from plimsoll_router.api.reply import Reply
-from plimsoll_router.byte_budget import ByteBudget
-from plimsoll_router.engine import Engine
-from plimsoll_router.scheduling.scheduler import Scheduler
-from plimsoll_router.scheduling.sequence import Prompt, Work
-from plimsoll_router.telemetry.record import CallRecord
+from plimsoll_router.engine.scheduling.scheduler import Scheduler
+from plimsoll_router.engine.scheduling.sequence import Prompt, Work
+from plimsoll_router.frontend.api.client import Client
+from plimsoll_router.frontend.api.reply import Reply
+from plimsoll_router.frontend.requests.byte_budget import ByteBudget
+from plimsoll_router.frontend.requests.engine_client import Engine
+from plimsoll_router.frontend.transport.connection import Wire
+from plimsoll_router.telemetry.record import RequestRecord
 from plimsoll_router.telemetry.steps import StepMetrics
 
 EVENT = b"data: %b\n\n" % (b"1" * 242)
@@ -63,7 +63,7 @@ class Stream:
         shards = SimpleNamespace(send=lambda plan, _: self.plans.append(plan))
         self.engine = Engine(self.scheduler, shards, None, self.budget, 1, StepMetrics(0))
         self.wire = Wire(self.connection, self.connection.flow)
-        client = Client(None, CallRecord("/", "chat", {}), self.wire, None, self.connection.send)
+        client = Client(None, RequestRecord("/", "chat", {}), self.wire, None, self.connection.send)
         client.end_of_stream = b"[DONE]"
         self.reply = SameEvents(self.engine, Work([Prompt(array("i", [1, 2]), tokens)] * prompts))
         self.task = asyncio.create_task(self.reply.deliver(client))

@@ -8,7 +8,7 @@ import pytest
 from openai.types import completion_create_params as openai_completions
 from openai.types.chat import completion_create_params as openai_chat
 
-from plimsoll_router.api.tgi.schema import Parameters
+from plimsoll_router.frontend.api.tgi.schema import Parameters
 from tests.router.api.replies import CHAT, COMPLETIONS, PROMPTS, outcome
 from tests.support.checkpoints import END_TOKEN
 from tests.support.server import greedy

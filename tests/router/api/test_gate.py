@@ -11,8 +11,8 @@ from plimsoll_launcher.reading import read_settings
 from plimsoll_launcher.router_config import router_config
 from plimsoll_proto.generation_pb2 import ModelInfoRequest
 from plimsoll_proto.generation_pb2_grpc import GenerationServiceStub
-from plimsoll_router.api.app import create_app
-from plimsoll_router.service import Service
+from plimsoll_router.frontend.api.app import create_app
+from plimsoll_router.frontend.requests.service import Service
 from tests.support.server import COMMAND, ForkedServer
 
 CHROME = "Mozilla/5.0 (X11; Linux) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140 Safari/537.36"

@@ -3,7 +3,7 @@ import json
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from plimsoll_router.api.lazy_json import dumps, fill_in
+from plimsoll_router.frontend.api.lazy_json import dumps, fill_in
 
 AWKWARD = st.text(st.sampled_from('a,\n "\\[]\u2028\u0085é'))
 

@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plimsoll_router.api.openai.tool_calls import CallParser, Framing, Kind
-from plimsoll_router.api.openai.tools import Tool, Toolbox
+from plimsoll_router.frontend.api.openai.tool_calls import CallParser, Framing, Kind
+from plimsoll_router.frontend.api.openai.tools import Tool, Toolbox
+from plimsoll_router.frontend.text.tokenizer import Tokenizer
 from plimsoll_router.grammar.messages import Question, WorkerConfig
 from plimsoll_router.grammar.worker import Matchers
-from plimsoll_router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import (
     CHAT_TEMPLATE,
     END_TOKEN,

@@ -5,8 +5,8 @@ from itertools import pairwise
 
 import pytest
 
-from plimsoll_router.scheduling.drafts import Drafter
-from plimsoll_router.scheduling.sequence import Call, Prompt, Work
+from plimsoll_router.engine.scheduling.drafts import Drafter
+from plimsoll_router.engine.scheduling.sequence import Call, Prompt, Work
 from tests.support.simulated_time import (
     CPU,
     DEVICES,

@@ -6,8 +6,8 @@ from array import array
 import pytest
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.scheduling.scheduler import Scheduler
-from plimsoll_router.scheduling.sequence import Prompt, Work
+from plimsoll_router.engine.scheduling.scheduler import Scheduler
+from plimsoll_router.engine.scheduling.sequence import Prompt, Work
 from tests.support.simulated_time import run_steps
 
 

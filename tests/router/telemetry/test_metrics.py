@@ -5,8 +5,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.scheduling.scheduler import Scheduler
-from plimsoll_router.scheduling.sequence import Prompt, Work
+from plimsoll_router.engine.scheduling.scheduler import Scheduler
+from plimsoll_router.engine.scheduling.sequence import Prompt, Work
 from plimsoll_router.telemetry.series import Histogram, histograms
 from plimsoll_router.telemetry.steps import StepMetrics
 from tests.support.server import greedy

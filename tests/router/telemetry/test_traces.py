@@ -21,7 +21,7 @@ from plimsoll_proto import generation_pb2 as fmaas
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.generation_pb2_grpc import GenerationServiceStub
 from plimsoll_router.telemetry.collector import Collector, find_collector
-from plimsoll_router.telemetry.record import CallRecord
+from plimsoll_router.telemetry.record import RequestRecord
 from plimsoll_router.telemetry.traces import Traces
 from tests.support.server import ForkedServer, greedy
 
@@ -168,7 +168,7 @@ def test_each_call_has_one_json_line_with_its_ids_and_no_text(voyage):
 
 
 def a_call():
-    return CallRecord("/generate", "text_completion", {})
+    return RequestRecord("/generate", "text_completion", {})
 
 
 def test_over_http_with_the_standard_variables(monkeypatch):
@@ -244,5 +244,5 @@ def test_a_collector_that_cannot_be_meant_stops_the_start(flag, protocol):
 
 
 def test_a_router_without_traces_does_not_load_their_libraries():
-    check = "import sys, plimsoll_router.main; assert 'opentelemetry' not in sys.modules"
+    check = "import sys, plimsoll_router.frontend.main; assert 'opentelemetry' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)

@@ -1,6 +1,6 @@
 import pytest
 
-from plimsoll_router.text.tokenizer import Tokenizer
+from plimsoll_router.frontend.text.tokenizer import Tokenizer
 from tests.support.checkpoints import byte_level_tokenizer, sentencepiece_tokenizer
 
 

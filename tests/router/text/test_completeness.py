@@ -7,11 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plimsoll_router.grammar.completeness import OutputCutter
+from plimsoll_router.engine.scheduling.sequence import Call, FinishReason, Prompt, Work
+from plimsoll_router.frontend.requests.completeness import OutputCutter
+from plimsoll_router.frontend.text.decoder import TextOptions, TextStream
 from plimsoll_router.grammar.messages import COMPLETE, Question, WorkerConfig
 from plimsoll_router.grammar.worker import Matchers
-from plimsoll_router.scheduling.sequence import Call, Finish, Prompt, Work
-from plimsoll_router.text.decoder import TextOptions, TextStream
 from tests.support.checkpoints import END_TOKEN, VOCAB_SIZE
 
 PATTERN = "( ?(wat(er)?|船の|の|é+))*"
@@ -41,11 +41,11 @@ def test_an_output_is_complete_if_the_text_that_is_sent_matches(
         sequence.output.append(token)
         sent += stream.push(token)
         if stream.stop_found:
-            sequence.finish = Finish.STOP_STRING
+            sequence.finish = FinishReason.STOP_STRING
             break
     else:
         sequence.output.append(END_TOKEN)
-        sequence.finish, sent = Finish.END_TOKEN, sent + stream.finish()
+        sequence.finish, sent = FinishReason.END_TOKEN, sent + stream.finish()
 
     kept = OutputCutter(tokenizer, options, frozenset([END_TOKEN])).kept(sequence)
     assert b"".join(map(tokenizer.token_bytes, kept.tokens)).decode() + kept.text == sent

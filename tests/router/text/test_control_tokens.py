@@ -8,7 +8,7 @@ import tokenizers
 from tokenizers import AddedToken, models, normalizers, pre_tokenizers
 
 from plimsoll_router.errors import InvalidRequestError
-from plimsoll_router.text.decoder import TextOptions, TextStream
+from plimsoll_router.frontend.text.decoder import TextOptions, TextStream
 from tests.support.checkpoints import CORPUS, byte_level_tokenizer, sentencepiece_tokenizer
 from tests.support.text import Text, save_text_files
 

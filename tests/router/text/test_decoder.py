@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from plimsoll_router.text.decoder import TextOptions, TextStream
+from plimsoll_router.frontend.text.decoder import TextOptions, TextStream
 from tests.support.checkpoints import CORPUS, VOCAB_SIZE
 
 PHRASES = st.sampled_from([*CORPUS[4].split(" "), " the", " water", "\n", "  ", "\ufffd", "</s>"])

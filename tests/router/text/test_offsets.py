@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import normalizers, processors
 
-from plimsoll_router.text.decoder import TextOptions
-from plimsoll_router.text.offsets import DecodedOffsets, prompt_offsets
-from plimsoll_router.text.tokenizer import Tokenizer
+from plimsoll_router.frontend.text.decoder import TextOptions
+from plimsoll_router.frontend.text.offsets import DecodedOffsets, prompt_offsets
+from plimsoll_router.frontend.text.tokenizer import Tokenizer
 from tests.support.checkpoints import VOCAB_SIZE, byte_level_tokenizer
 
 WORDS = st.sampled_from([" water", "船", "🦑", "é", "\n", " ", "a", "<s>"])

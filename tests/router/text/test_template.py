@@ -5,8 +5,8 @@ import weakref
 import pytest
 
 from plimsoll_proto.errors import StartError
-from plimsoll_router.text.config import TemplateTraits
-from plimsoll_router.text.template import RenderError, Template
+from plimsoll_router.config import TemplateTraits
+from plimsoll_router.frontend.text.template import RenderError, Template
 
 MACRO = "{% macro show(m) %}{{ m.role.strip() }}{% endmacro %}"
 SOURCES = {

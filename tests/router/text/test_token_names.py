@@ -1,5 +1,5 @@
-from plimsoll_router.text.token_names import TokenNames
-from plimsoll_router.text.tokenizer import Tokenizer
+from plimsoll_router.frontend.text.token_names import TokenNames
+from plimsoll_router.frontend.text.tokenizer import Tokenizer
 from tests.support.checkpoints import VOCAB_SIZE, sentencepiece_tokenizer
 
 

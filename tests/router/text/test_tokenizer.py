@@ -3,10 +3,10 @@ import random
 import pytest
 import tokenizers
 
+from plimsoll_router.config import TextConfig
 from plimsoll_router.errors import InvalidRequestError
-from plimsoll_router.text.config import TextConfig
-from plimsoll_router.text.prompts import PromptEncoder
-from plimsoll_router.text.tokenizer import Tokenizer
+from plimsoll_router.frontend.text.prompts import PromptEncoder
+from plimsoll_router.frontend.text.tokenizer import Tokenizer
 from tests.support.checkpoints import CORPUS
 
 WORDS = " ".join(CORPUS).split(" ")

@@ -7,7 +7,7 @@ import sys
 
 
 def patch_router():
-    from plimsoll_router import shards
+    from plimsoll_router.engine import shards
 
     seeds = iter(range(1000))
 

@@ -1,4 +1,0 @@
-from plimsoll_proto.control import run_child
-from plimsoll_router.main import run
-
-run_child(run)

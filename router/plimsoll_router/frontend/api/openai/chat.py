@@ -1,0 +1,179 @@
+"""`/v1/chat/completions`."""
+
+import re
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_router.engine.scheduling.sequence import FinishReason, Sequence
+from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.frontend.api.body import parse_as
+from plimsoll_router.frontend.api.exchange import Endpoint
+from plimsoll_router.frontend.api.lazy_json import LazyText
+from plimsoll_router.frontend.api.openai import common, unsupported
+from plimsoll_router.frontend.api.openai.chat_body import ChatBody
+from plimsoll_router.frontend.api.openai.common import only_constraint
+from plimsoll_router.frontend.api.openai.reply import OpenAiReply, finish_reason
+from plimsoll_router.frontend.api.openai.tool_calls import CallParser, Kind, Part
+from plimsoll_router.frontend.requests.events import Event, Reader
+from plimsoll_router.frontend.requests.model import Model
+from plimsoll_router.frontend.text.tool_format import CLOSING_TAG, OPENING_TAG
+from plimsoll_router.telemetry import record
+
+_REASONING = re.compile("think|reasoning", re.IGNORECASE)
+
+
+class ChatReply(OpenAiReply):
+    id_prefix = "chatcmpl"
+    whole_kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
+
+    def __init__(self, model: Model, data: dict[str, Any]) -> None:
+        unsupported.refuse(data, unsupported.IN_CHAT)
+        if data.get("include_reasoning") is False and _may_reason(model):
+            problem = "cannot be false: reasoning is not told apart from the rest of the content"
+            raise InvalidRequestError("include_reasoning", problem)
+        body = parse_as(ChatBody, data)
+        if body.top_logprobs and not body.logprobs:
+            raise InvalidRequestError("top_logprobs", "needs `logprobs` to be true")
+        toolbox, limit = body.toolbox(model), body.max_completion_tokens
+        self._has_logprobs, self._framing = body.logprobs, toolbox.framing
+        self._must_call = toolbox.is_active and not toolbox.is_optional
+        if body.stop and self._must_call:
+            raise InvalidRequestError(
+                "stop", "could cut a call short, so it needs `tool_choice` auto"
+            )
+        self._parsers: dict[int, CallParser] = {}
+        constraint = body.constraint()
+        tags = (OPENING_TAG, CLOSING_TAG) if toolbox.is_active and toolbox.is_tagged else ()
+        tag_ids = map(model.tokenizer.added_token, tags)
+        request = body.to_request(
+            model,
+            prompts=[body.chat(toolbox)],
+            add_special_tokens=body.add_special_tokens,
+            max_new_tokens=body.max_tokens if limit is None else limit,
+            logprobs=pb.LOGPROBS_RAW if body.logprobs else pb.LOGPROBS_NONE,
+            top_tokens=body.top_logprobs,
+            constraint=only_constraint(constraint, toolbox.constraint()),
+            reports_incomplete=constraint is not None,  # of tool calls, the parser tells
+            shown_tokens=frozenset(token for token in tag_ids if token is not None),
+        )
+        try:
+            super().__init__(model, body, request)
+        except InvalidRequestError as error:
+            if error.field == "max_new_tokens" and limit is not None:
+                error.field = "max_completion_tokens"
+            raise
+
+    def whole(self, sequences: list[Sequence]) -> Any:
+        reply = self.wrap(map(self._whole_choice, sequences), sequences)
+        return reply | self.prompt_token_ids(sequences[0])
+
+    def prediction(self, sequences: list[Sequence]) -> LazyText:
+        return LazyText(self.transcript.text(sequences[0]))
+
+    def plain_choice(self, index: Any, text: Any) -> dict[str, Any] | None:
+        return None if self._framing else _streamed(index, {"content": text}, None, None)
+
+    def chunks(self, reader: Reader) -> Iterator[Any]:
+        sequence = reader.sequence
+        for event in reader.read():
+            delta: dict[str, Any] = {"role": "assistant"} if reader.count <= 1 else {}
+            parser = None
+            if self._framing is not None:
+                if sequence.index not in self._parsers:
+                    self._parsers[sequence.index] = CallParser(self._framing)
+                parser = self._parsers[sequence.index]
+                delta |= self._tool_delta(sequence, parser, event)
+            else:
+                delta["content"] = event.text
+            logprobs = {"content": [self._logprob(event)]} if event.score else None
+            reason = self._finish_reason(sequence, event.finish, parser)
+            choice = _streamed(sequence.index, delta, logprobs, reason)
+            choice |= self.token_ids([] if event.token is None else [event.token])
+            chunk = self.chunk(choice, reader)
+            yield chunk | self.prompt_token_ids(sequence) if reader.count <= 1 else chunk
+
+    def _tool_delta(self, sequence: Sequence, parser: CallParser, event: Event) -> dict[str, Any]:
+        delta: dict[str, Any] = {}
+        calls: dict[int, dict[str, Any]] = {}
+        for kind, text in parser.feed(event.text, is_last=event.finish is not None):
+            index = parser.begun - 1
+            if kind is Kind.WORDS:
+                delta["content"] = delta.get("content", "") + text
+            elif kind is Kind.NAME:
+                calls[index] = {"index": index, **self._call(sequence, index, text, "")}
+            elif kind is Kind.ARGUMENTS:
+                call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
+                call["function"]["arguments"] += text
+        return delta | ({"tool_calls": list(calls.values())} if calls else {})
+
+    def _whole_choice(self, sequence: Sequence) -> dict[str, Any]:
+        message = {"role": "assistant", "content": LazyText(self.transcript.text(sequence))}
+        choice: dict[str, Any] = {"index": sequence.index, "message": message}
+        parser = self._framing and CallParser(self._framing)
+        if parser is not None:
+            has_words = Kind.WORDS in {part.kind for part in self._parts(sequence, parser)}
+            words = (text for kind, text in self._parts(sequence) if kind is Kind.WORDS)
+            choice["message"]["content"] = (
+                LazyText(words) if has_words or not (parser.begun or parser.is_in_call) else None
+            )
+            # A call that the token limit cut off would not parse, so it is left out.
+            if parser.completed:
+                choice["message"]["tool_calls"] = self._calls(sequence, parser.completed)
+        logprobs = {"content": map(self._logprob, self.transcript.tokens(sequence))}
+        choice["logprobs"] = logprobs if self._has_logprobs else None
+        choice["finish_reason"] = self._finish_reason(sequence, sequence.finish, parser)
+        return choice | self.token_ids(iter(sequence.output))
+
+    def _finish_reason(
+        self, sequence: Sequence, finish: FinishReason | None, parser: CallParser | None
+    ) -> str | None:
+        if parser is None:
+            return finish_reason(finish, sequence.is_incomplete)
+        is_incomplete = parser.is_in_call or (self._must_call and not parser.completed)
+        reason = finish_reason(finish, is_incomplete)
+        return "tool_calls" if reason == "stop" and parser.completed else reason
+
+    def _parts(self, sequence: Sequence, parser: CallParser | None = None) -> Iterator[Part]:
+        assert self._framing is not None
+        parser = parser or CallParser(self._framing)
+        for event in self.transcript.reader(sequence).read():
+            yield from parser.feed(event.text, is_last=event.finish is not None)
+
+    def _calls(self, sequence: Sequence, count: int) -> Iterator[dict[str, Any]]:
+        parts = self._parts(sequence)
+        for index in range(count):
+            name = next(text for kind, text in parts if kind is Kind.NAME)
+            arguments = takewhile(lambda part: part.kind is Kind.ARGUMENTS, parts)
+            yield self._call(sequence, index, name, LazyText(part.text for part in arguments))
+
+    def _call(self, sequence: Sequence, index: int, name: str, arguments: Any) -> dict[str, Any]:
+        return {
+            "id": f"call_{self.id[-16:]}_{sequence.index}_{index}",
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
+
+    def _logprob(self, event: Event) -> dict[str, Any]:
+        assert event.token is not None
+        assert event.score is not None
+        top = [self._describe(token, logprob) for token, logprob in event.score.top]
+        return self._describe(event.token, event.score.logprob) | {"top_logprobs": top}
+
+    def _describe(self, token: int, logprob: float) -> dict[str, Any]:
+        raw = self.model.tokenizer.token_bytes(token)
+        return {"token": self.token_name(token), "logprob": logprob, "bytes": list(raw)}
+
+
+def _streamed(index: int, delta: Any, logprobs: Any, finish: str | None) -> dict[str, Any]:
+    return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
+
+
+def _may_reason(model: Model) -> bool:
+    return any(map(_REASONING.search, model.config.text.chat_templates.values()))
+
+
+_FIELD_NAMES = common.FIELD_NAMES | {"prompts": "messages", "top_tokens": "top_logprobs"}
+CHAT = Endpoint(common.DIALECT, _FIELD_NAMES, ChatReply, record.CHAT)

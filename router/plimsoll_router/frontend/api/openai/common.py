@@ -1,0 +1,180 @@
+"""What the requests of completions and chat share: sampling options, constraints and errors."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+from pydantic import field_validator
+
+from plimsoll_router import errors
+from plimsoll_router.frontend.api.body import Body, Items
+from plimsoll_router.frontend.api.exchange import Dialect
+from plimsoll_router.frontend.requests import constraint
+from plimsoll_router.frontend.requests.constraint import Constraint
+from plimsoll_router.frontend.requests.model import Model
+from plimsoll_router.frontend.requests.request import GenerationRequest
+from plimsoll_router.frontend.requests.validation import MAX_LISTED_TOKENS
+
+FIELD_NAMES = {
+    "choices": "n",
+    "max_new_tokens": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "truncate": "truncate_prompt_tokens",
+}
+_ERRORS = {
+    errors.BodyTooLargeError: (413, "invalid_request_error"),
+    errors.EncodedBodyError: (415, "invalid_request_error"),
+    errors.InvalidRequestError: (400, "invalid_request_error"),
+    errors.OverloadedError: (429, "rate_limit_error"),
+    errors.UnavailableError: (503, "server_error"),
+    errors.RequestError: (424, "server_error"),
+}
+
+
+def describe_error(error: errors.RequestError, names: Mapping[str, str]) -> tuple[int, Any]:
+    status, kind = next(found for class_, found in _ERRORS.items() if isinstance(error, class_))
+    field = error.field_name(names) if isinstance(error, errors.InvalidRequestError) else None
+    fields = {"message": error.message(names), "type": kind, "param": field, "code": status}
+    return status, {"error": fields}
+
+
+DIALECT = Dialect(describe_error, end_of_stream=b"data: [DONE]\n\n")
+
+
+_CONSTRAINTS: dict[str, Callable[[str, Any], Constraint]] = {
+    "json": constraint.from_schema,
+    "json_object": lambda field, _: constraint.any_object(field),
+    "regex": constraint.from_regex,
+    "choice": constraint.from_choices,
+    "grammar": constraint.from_grammar,
+}
+# vLLM's switches that ask for what is always so: JSON has fixed spacing, and there is one backend.
+_ALWAYS_IN_EFFECT = ("disable_any_whitespace", "disable_fallback")
+
+
+def only_constraint(*candidates: Constraint | None) -> Constraint | None:
+    first, second, *_ = [*filter(None, candidates), None, None]
+    if first and second:
+        raise errors.InvalidRequestError(first.field, f"cannot be combined with `{second.field}`")
+    return first
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class SamplingBody(Body):
+    model: str | None = None
+    n: int = 1
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    min_tokens: int = 0
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    typical_p: float | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    logit_bias: dict[int, float] = {}
+    stop: Items[str] = []
+    stop_token_ids: Items[int] = []
+    include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False
+    return_tokens_as_token_ids: bool = False
+    return_token_ids: bool = False
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = None
+    truncation_side: Literal["left", "right"] = "left"
+    cache_salt: str | None = None
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] = {}
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: Items[str] | None = None
+    guided_grammar: str | None = None
+    best_of: int | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: Any) -> Any:
+        return ([value] if value else []) if isinstance(value, str) else value
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _bounded(cls, value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > MAX_LISTED_TOKENS:
+            raise ValueError(f"takes at most {MAX_LISTED_TOKENS} entries. Given: {len(value)}")
+        return {} if value == [] else value
+
+    def constraint(self) -> Constraint | None:
+        """From OpenAI's field, TGI's form of it, or vLLM's newer or older fields."""
+        found = []
+        if self.response_format is not None:
+            found.append(constraint.from_typed_value("response_format", self.response_format))
+        for kind, make in _CONSTRAINTS.items():
+            # Not getattr, which pydantic makes slow for a kind that has no such field.
+            if (value := vars(self).get(f"guided_{kind}")) is not None:
+                found.append(make(f"guided_{kind}", value))
+        for kind, value in self.structured_outputs.items():
+            if value is not None and value is not False and kind not in _ALWAYS_IN_EFFECT:
+                field = f"structured_outputs.{kind[:64]}"
+                if kind not in _CONSTRAINTS:
+                    raise errors.InvalidRequestError(field, "is not supported")
+                found.append(_CONSTRAINTS[kind](field, value))
+        return only_constraint(*found)
+
+    def to_request(
+        self, model: Model, max_new_tokens: int | None, **specifics: Any
+    ) -> GenerationRequest:
+        if self.best_of not in (None, 1, self.n):
+            raise errors.InvalidRequestError("best_of", "is supported only where it equals `n`")
+
+        defaults = model.config.text.sampling_defaults
+
+        def setting(name: str) -> Any:
+            """The request's value, or else the model's default, or else ours."""
+            ours = getattr(self, name)
+            return ours if name in self.model_fields_set else defaults.get(name, ours)
+
+        top_k, temperature = setting("top_k"), setting("temperature")
+        # A grammar decides where its reply ends, so the model's own rules for that give way.
+        is_free = specifics.get("constraint") is None
+        min_tokens = setting("min_tokens") if is_free else self.min_tokens
+        limit = defaults.get("max_tokens") if max_new_tokens is None else max_new_tokens
+        if limit is not None and "min_tokens" not in self.model_fields_set:
+            min_tokens = min(min_tokens, limit)
+        elif limit is not None and max_new_tokens is None:
+            limit = max(limit, min_tokens)
+        truncate = self.truncate_prompt_tokens
+        if truncate == -1:  # as much as leaves room for the output
+            room = model.limits.max_total_tokens - (max_new_tokens or 0)
+            truncate = max(1, min(room, model.limits.max_input_tokens))
+        return GenerationRequest(
+            choices=self.n,
+            truncate=truncate,
+            keeps_start=self.truncation_side == "right",
+            cache_salt=self.cache_salt,
+            max_new_tokens=limit,
+            clamps_to_context=max_new_tokens is None,
+            min_new_tokens=min_tokens,
+            temperature=1 if temperature is None else temperature,
+            top_k=None if top_k in (None, 0, -1) else int(top_k),
+            top_p=setting("top_p"),
+            typical_p=setting("typical_p"),
+            min_p=setting("min_p") or 0,
+            seed=None if self.seed == -1 else self.seed,  # vLLM's way to ask for a random one
+            repetition_penalty=setting("repetition_penalty"),
+            frequency_penalty=setting("frequency_penalty"),
+            presence_penalty=setting("presence_penalty"),
+            logit_bias=self.logit_bias,
+            stop=setting("stop") if is_free else self.stop,
+            include_stop=self.include_stop_str_in_output or self.no_stop_trim,
+            stop_token_ids=self.stop_token_ids,
+            ignore_eos=self.ignore_eos,
+            skip_special_tokens=self.skip_special_tokens,
+            **specifics,
+        )

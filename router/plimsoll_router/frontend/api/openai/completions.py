@@ -1,0 +1,155 @@
+"""`/v1/completions`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Annotated, Any
+
+from pydantic import PlainValidator
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_router.engine.scheduling.sequence import Sequence
+from plimsoll_router.frontend.api.body import parse_as
+from plimsoll_router.frontend.api.exchange import Endpoint
+from plimsoll_router.frontend.api.lazy_json import LazyText
+from plimsoll_router.frontend.api.openai import common, unsupported
+from plimsoll_router.frontend.api.openai.common import SamplingBody
+from plimsoll_router.frontend.api.openai.reply import OpenAiReply, finish_reason
+from plimsoll_router.frontend.requests.events import Event, Reader
+from plimsoll_router.frontend.requests.model import Model
+from plimsoll_router.frontend.text.offsets import DecodedOffsets
+
+
+def _as_prompts(value: Any) -> list[str | list[int]]:
+    def is_prompt(item: Any) -> bool:
+        return isinstance(item, str) or (isinstance(item, list) and set(map(type, item)) <= {int})
+
+    if is_prompt(value):
+        return [value]
+    if isinstance(value, list) and all(map(is_prompt, value)):
+        return value
+    raise ValueError("must be a string, a list of token ids, or a list of either")
+
+
+_PromptShapes = str | list[str] | list[int] | list[list[int]]
+
+
+class CompletionBody(SamplingBody):
+    prompt: Annotated[
+        list[str | list[int]], PlainValidator(_as_prompts, json_schema_input_type=_PromptShapes)
+    ]
+    max_tokens: int = 16
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+class CompletionReply(OpenAiReply):
+    id_prefix = "cmpl"
+    whole_kind = chunk_kind = "text_completion"
+
+    def __init__(self, model: Model, data: dict[str, Any]) -> None:
+        unsupported.refuse(data, unsupported.IN_COMPLETIONS)
+        body = parse_as(CompletionBody, data)
+        constraint = body.constraint()
+        self._echoes, self._has_logprobs = body.echo, body.logprobs is not None
+        request = body.to_request(
+            model,
+            prompts=body.prompt,
+            add_special_tokens=body.add_special_tokens,
+            max_new_tokens=body.max_tokens,
+            logprobs=pb.LOGPROBS_RAW if self._has_logprobs else pb.LOGPROBS_NONE,
+            top_tokens=body.logprobs or 0,
+            scores_prompt=body.echo and self._has_logprobs,
+            echoes=body.echo,
+            has_offsets=self._has_logprobs,
+            constraint=constraint,
+            reports_incomplete=constraint is not None,
+        )
+        super().__init__(model, body, request)
+        # Has an entry for each choice whose stream has begun.
+        self._offsets_by_choice: dict[int, DecodedOffsets | None] = {}
+
+    def whole(self, sequences: list[Sequence]) -> Any:
+        return self.wrap(map(self._whole_choice, sequences), sequences)
+
+    def plain_choice(self, index: Any, text: Any) -> dict[str, Any]:
+        return _choice(index, text, None, None)
+
+    def chunks(self, reader: Reader) -> Iterator[Any]:
+        sequence = reader.sequence
+        if sequence.index not in self._offsets_by_choice:
+            offsets = self._offsets(sequence) if self._has_logprobs else None
+            self._offsets_by_choice[sequence.index] = offsets
+            if self._echoes:
+                yield self.chunk(self._echo_choice(sequence), reader)
+        for event in reader.read():
+            choice = self._streamed_choice(sequence, event)
+            if reader.count <= 1 and not self._echoes:
+                choice |= self.prompt_token_ids(sequence)
+            yield self.chunk(choice, reader)
+
+    def _echo_choice(self, sequence: Sequence) -> dict[str, Any]:
+        transcript, logprobs = self.transcript, None
+        if self._has_logprobs:
+            offsets = transcript.prompt_offsets(sequence)
+            logprobs = self._logprobs(lambda: transcript.prompt_tokens(sequence), offsets)
+        choice = _choice(sequence.index, LazyText(transcript.prompt_text(sequence)), logprobs, None)
+        return choice | self.prompt_token_ids(sequence) | self.token_ids([])
+
+    def _streamed_choice(self, sequence: Sequence, event: Event) -> dict[str, Any]:
+        tokens, logprobs = [] if event.token is None else [event.token], None
+        if offsets := self._offsets_by_choice[sequence.index]:
+            events = [event] if tokens else []
+            columns = self._logprobs(lambda: events, map(offsets.push, tokens))
+            logprobs = {name: list(column) for name, column in columns.items()}
+        reason = finish_reason(event.finish, sequence.is_incomplete)
+        return _choice(sequence.index, event.text, logprobs, reason) | self.token_ids(tokens)
+
+    def _whole_choice(self, sequence: Sequence) -> dict[str, Any]:
+        transcript = self.transcript
+
+        def events() -> Iterator[Event]:
+            prompt = transcript.prompt_tokens(sequence) if self._echoes else ()
+            return chain(prompt, transcript.tokens(sequence))
+
+        echo = transcript.prompt_text(sequence) if self._echoes else ()
+        text, logprobs = LazyText(echo, transcript.text(sequence)), None
+        if self._has_logprobs:
+            in_prompt = transcript.prompt_offsets(sequence) if self._echoes else ()
+            in_output = map(self._offsets(sequence).push, sequence.output)
+            logprobs = self._logprobs(events, chain(in_prompt, in_output))
+        reason = finish_reason(sequence.finish, sequence.is_incomplete)
+        choice = _choice(sequence.index, text, logprobs, reason)
+        return choice | self.prompt_token_ids(sequence) | self.token_ids(iter(sequence.output))
+
+    def _offsets(self, sequence: Sequence) -> DecodedOffsets:
+        """For the output's tokens, which follow the echo."""
+        start = sum(map(len, self.transcript.prompt_text(sequence))) if self._echoes else 0
+        return DecodedOffsets(self.model.tokenizer, self.request.text, start)
+
+    def _logprobs(
+        self, events: Callable[[], Iterable[Event]], offsets: Iterator[int]
+    ) -> dict[str, Iterator[Any]]:
+        """Each column reads the events afresh, so that they are never all in memory."""
+        return {
+            "tokens": (
+                self.token_name(event.token) for event in events() if event.token is not None
+            ),
+            "token_logprobs": (event.score and event.score.logprob for event in events()),
+            "top_logprobs": map(self._top_logprobs, events()),
+            "text_offset": offsets,
+        }
+
+    def _top_logprobs(self, event: Event) -> dict[str, float] | None:
+        if event.token is None or event.score is None:
+            return None
+        listed = [*event.score.top, (event.token, event.score.logprob)]
+        return {self.token_name(token): logprob for token, logprob in listed}
+
+
+def _choice(index: int, text: Any, logprobs: Any, finish: str | None) -> dict[str, Any]:
+    return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": finish}
+
+
+_FIELD_NAMES = common.FIELD_NAMES | {"prompts": "prompt", "top_tokens": "logprobs"}
+COMPLETIONS = Endpoint(common.DIALECT, _FIELD_NAMES, CompletionReply)

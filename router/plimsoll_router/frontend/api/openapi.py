@@ -1,0 +1,127 @@
+"""The OpenAPI description. Request bodies are described by the classes that check them."""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter
+
+from plimsoll_router.frontend.api import response_schemas as shapes
+from plimsoll_router.frontend.api.openai.chat_body import ChatBody
+from plimsoll_router.frontend.api.openai.completions import CompletionBody
+from plimsoll_router.frontend.api.tgi.clouds import VertexBody
+from plimsoll_router.frontend.api.tgi.schema import GenerateBody
+from plimsoll_router.frontend.api.tokenizing import InputsBody, PromptBody, TokensBody
+
+_SWAGGER = "https://cdn.jsdelivr.net/npm/swagger-ui-dist@5"
+DOCUMENTATION_PAGE = f"""<!DOCTYPE html>
+<title>Plimsoll</title>
+<link rel="stylesheet" href="{_SWAGGER}/swagger-ui.css">
+<div id="api"></div>
+<script src="{_SWAGGER}/swagger-ui-bundle.js"></script>
+<script>SwaggerUIBundle({{url: "api-doc/openapi.json", dom_id: "#api", deepLinking: true}})</script>
+"""
+_ERRORS = {
+    400: "The body is not JSON, or in OpenAI's and vLLM's shapes, is not valid",
+    413: "The body is over the limit",
+    415: "The body is compressed",
+    422: "In TGI's shapes, the request is not valid",
+    424: "Generation failed",
+    429: "The server is full. Try again",
+}
+
+
+class _Operation(NamedTuple):
+    summary: str
+    reply: Any = None
+    body: Any = None
+    event: Any = None
+
+
+_GENERATED = list[shapes.GenerateResponse]
+_OPERATIONS = {
+    "post /generate": _Operation("Generate text", shapes.GenerateResponse, GenerateBody),
+    "post /generate_stream": _Operation("Stream text", None, GenerateBody, shapes.StreamResponse),
+    "post /": _Operation("Generate or stream", _GENERATED, GenerateBody, shapes.StreamResponse),
+    "post /v1/completions": _Operation(
+        "Complete prompts", shapes.Completion, CompletionBody, shapes.Completion
+    ),
+    "post /v1/chat/completions": _Operation(
+        "Continue a conversation", shapes.ChatCompletion, ChatBody, shapes.ChatChunk
+    ),
+    "post /invocations": _Operation(
+        "Any of /, chat and completions, for SageMaker",
+        _GENERATED | shapes.ChatCompletion | shapes.Completion,
+        GenerateBody | ChatBody | CompletionBody,
+        shapes.StreamResponse | shapes.ChatChunk | shapes.Completion,
+    ),
+    "post /vertex": _Operation("Generate, for Vertex AI", shapes.Predictions, VertexBody),
+    "post /tokenize": _Operation(
+        "Tokenize: TGI's shape for `inputs`, vLLM's for `prompt` or `messages`",
+        list[shapes.TokenSpan] | shapes.TokenCount,
+        InputsBody | PromptBody | ChatBody,
+    ),
+    "post /chat_tokenize": _Operation("Apply the chat template", shapes.ChatTokens, ChatBody),
+    "post /detokenize": _Operation("Decode token ids", shapes.Detokenized, TokensBody),
+    "get /tokenizer_info": _Operation("Special tokens and chat template", dict[str, str | None]),
+    "get /v1/models": _Operation("The served model", shapes.Models),
+    "get /info": _Operation("Limits and memory", shapes.Info),
+    "get /health": _Operation("200 when ready"),
+    "get /health/live": _Operation("200 unless a shard is lost or stuck"),
+    "get /ping": _Operation("The same as /health"),
+    "get /": _Operation("The same as /health"),
+    "get /metrics": _Operation("Prometheus metrics"),
+}
+
+
+@cache
+def describe_api(version: str) -> dict[str, Any]:
+    error: Any = shapes.TgiError | shapes.OpenAiError
+    types = dict.fromkeys([error, *(t for o in _OPERATIONS.values() for t in o[1:] if t)])
+    schemas, shared = TypeAdapter.json_schemas(
+        [(type_, "validation", TypeAdapter(type_)) for type_ in types],
+        ref_template="#/components/schemas/{model}",
+    )
+
+    def content(json: Any, event: Any = None) -> dict[str, Any]:
+        kinds = {"application/json": {"schema": schemas[json, "validation"]}} if json else {}
+        if event:
+            payload = {"anyOf": [schemas[event, "validation"], schemas[error, "validation"]]}
+            data = {
+                "type": "string",
+                "contentMediaType": "application/json",
+                "contentSchema": payload,
+            }
+            data_or_end = {"anyOf": [data, {"const": "[DONE]"}]}
+            kinds["text/event-stream"] = {
+                "schema": {"type": "object", "properties": {"data": data_or_end}}
+            }
+        return kinds
+
+    paths: dict[str, dict[str, Any]] = {}
+    for route, operation in _OPERATIONS.items():
+        method, path = route.split()
+        errors = (_ERRORS if operation.body else {}) | {503: "The model is not ready"}
+        responses = {
+            "200": {"description": "Done", "content": content(operation.reply, operation.event)},
+            "401": {"description": "The server has an API key, and this was not it"},
+            **{
+                str(n): {"description": text, "content": content(error)}
+                for n, text in errors.items()
+            },
+        }
+        described = paths.setdefault(path, {})[method] = {
+            "summary": operation.summary,
+            "responses": responses,
+        }
+        if operation.body:
+            described["requestBody"] = {"required": True, "content": content(operation.body)}
+    return {
+        "openapi": "3.1.0",
+        "info": {"title": "Plimsoll", "version": version, "license": {"name": "Apache-2.0"}},
+        "paths": paths,
+        "security": [{}, {"key": []}],
+        "components": {
+            "schemas": shared["$defs"],
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+        },
+    }

@@ -1,0 +1,104 @@
+"""What a reply has to look like, in any of the forms that the APIs take."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import orjson
+
+from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.frontend.requests.json_input import parse_json
+from plimsoll_router.frontend.requests.schema import adjusted
+
+MAX_CONSTRAINT_BYTES = 256 * 1024
+# Given free rein with white space, a model may write nothing else.
+_JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """`field` is where the client put it, for error messages."""
+
+    field: str
+    syntax: Literal["lark", "regex", "gbnf"]
+    source: str
+
+    def __post_init__(self) -> None:
+        if (size := len(self.source.encode())) > MAX_CONSTRAINT_BYTES:
+            problem = f"must be at most {MAX_CONSTRAINT_BYTES} bytes. Given: {size}"
+            raise InvalidRequestError(self.field, problem)
+
+
+def json_rule(field: str, schema: Any, is_lenient: bool = False) -> str:
+    """A schema, as the body of a Lark rule. If lenient, what cannot be enforced is passed over."""
+    if isinstance(schema, str):
+        try:
+            schema = parse_json(schema.encode())
+        except InvalidRequestError as error:
+            raise InvalidRequestError(field, f"must hold a JSON schema. {error}") from None
+    if not isinstance(schema, dict):
+        raise InvalidRequestError(field, "must be a JSON schema: an object, or one in a string")
+    options = {"x-guidance": _JSON_STYLE | {"lenient": is_lenient}}
+    return f"%json {orjson.dumps(adjusted(field, schema) | options).decode()}"
+
+
+def literal(text: str) -> str:
+    """Exactly this text, in Lark."""
+    return orjson.dumps(text).decode().replace("\x7f", "\\u007f")
+
+
+def from_schema(field: str, schema: Any) -> Constraint:
+    return Constraint(field, "lark", f"start: {json_rule(field, schema)}")
+
+
+def any_object(field: str) -> Constraint:
+    return from_schema(field, {"type": "object"})
+
+
+def from_regex(field: str, pattern: Any) -> Constraint:
+    return Constraint(field, "regex", _text(field, pattern))
+
+
+def from_choices(field: str, choices: Any) -> Constraint:
+    if not isinstance(choices, list) or set(map(type, choices)) != {str}:
+        raise InvalidRequestError(field, "must be a list of one or more strings")
+    return Constraint(field, "lark", f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}")
+
+
+def from_grammar(field: str, grammar: Any) -> Constraint:
+    source = _text(field, grammar).removeprefix("\ufeff")
+    is_gbnf = any(line.split("::=")[0].strip() == "root" for line in source.splitlines())
+    return Constraint(field, "gbnf" if is_gbnf else "lark", source)
+
+
+def from_typed_value(field: str, given: dict[str, Any]) -> Constraint | None:
+    """TGI's `{type, value}`, and OpenAI's `response_format`, which overlap."""
+    value = given.get("value")
+    match given.get("type"):
+        case "text":
+            return None
+        case "regex":
+            return from_regex(field, value)
+        case "choice":
+            return from_choices(field, value)
+        case "grammar":
+            return from_grammar(field, value)
+        case "json_object" if value is None:
+            return any_object(field)
+        case "json" | "json_object":
+            return from_schema(field, value)
+        case "json_schema":
+            wrapper = given.get("json_schema") or value
+            if not isinstance(wrapper, dict) or wrapper.get("schema") is None:
+                raise InvalidRequestError(
+                    field, "of type json_schema needs an object with `schema`"
+                )
+            return from_schema(field, wrapper["schema"])
+    raise InvalidRequestError(
+        field, "must have the type text, json, json_object, json_schema, regex, choice or grammar"
+    )
+
+
+def _text(field: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise InvalidRequestError(field, "must be a string that is not empty")
+    return value

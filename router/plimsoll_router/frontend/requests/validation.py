@@ -1,0 +1,286 @@
+"""The one validator. What it accepts fits the pool and the byte budget, and is safe for a shard."""
+
+import math
+import secrets
+import sys
+from array import array
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.sizes import format_size
+from plimsoll_router.config import MAX_STOP_CHARACTERS, Caps
+from plimsoll_router.engine.scheduling.blocks import cache_root
+from plimsoll_router.engine.scheduling.sequence import Grammar, Prompt, StopCheck, Work
+from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.frontend.requests.completeness import OutputCutter
+from plimsoll_router.frontend.requests.request import (
+    AcceptedRequest,
+    Echo,
+    GenerationRequest,
+    PromptSource,
+)
+from plimsoll_router.frontend.text.conversation import Chat
+from plimsoll_router.frontend.text.decoder import TextOptions, TextStream
+from plimsoll_router.frontend.text.offsets import prompt_offsets
+from plimsoll_router.frontend.text.prompts import PromptEncoder
+from plimsoll_router.frontend.text.tokenizer import Tokenizer
+from plimsoll_router.grammar.masker import Masker
+from plimsoll_router.memory import REQUEST_BYTES, SEQUENCE_BYTES
+
+MAX_SALT_CHARACTERS = 1024
+# For logit_bias and for stop_token_ids.
+MAX_LISTED_TOKENS = 1024
+_STARTS_IN_FLIGHT = 512
+# For each sequence: a stop string finder, or a second decoder to count offsets.
+_TEXT_STATE_BYTES = 640
+_NO_TOKENS = frozenset[int]()
+
+
+@dataclass(frozen=True)
+class Limits:
+    caps: Caps
+    vocab_size: int
+    max_input_tokens: int
+    max_total_tokens: int
+    max_call_bytes: int
+
+
+class Validator:
+    def __init__(
+        self,
+        limits: Limits,
+        tokenizer: Tokenizer,
+        prompts: PromptEncoder,
+        masker: Masker | None,
+        end_tokens: frozenset[int],
+    ) -> None:
+        self._limits = limits
+        self._tokenizer = tokenizer
+        self._prompts = prompts
+        self._masker = masker
+        self._end_tokens = end_tokens
+        self._closing_tokens = end_tokens & tokenizer.special_ids
+
+    def accept(self, request: GenerationRequest) -> AcceptedRequest:
+        self._check_options(request)
+        prompts = [self._prompt(source, request) for source in request.prompts]
+        # Calls share a set where they can, which keeps it in the cache for each step.
+        end_tokens = _NO_TOKENS if request.ignore_eos else self._end_tokens
+        if request.stop_token_ids:
+            end_tokens = end_tokens.union(request.stop_token_ids)
+        text = TextOptions(
+            stop=tuple(request.stop),
+            include_stop=request.include_stop,
+            min_tokens=request.min_new_tokens,
+            skip_special_tokens=request.skip_special_tokens,
+            shown_tokens=request.shown_tokens,
+            # A grammar is matched against the tokens' own bytes, leading space and all.
+            is_continuation=request.constraint is not None
+            or not any(
+                isinstance(source, Chat) and not source.continue_final_message
+                for source in request.prompts
+            ),
+        )
+
+        def make_stop_check() -> StopCheck:
+            return TextStream(self._tokenizer, text).hits_stop
+
+        cutter = None
+        if request.reports_incomplete and (request.stop or end_tokens - self._closing_tokens):
+            cutter = OutputCutter(self._tokenizer, text, self._closing_tokens)
+        work = Work(
+            prompts=prompts,
+            choices=request.choices,
+            sampling=_sampling(request, self._end_tokens),
+            seed=secrets.randbits(64) if request.seed is None else request.seed % 2**64,
+            end_tokens=end_tokens,
+            make_stop_check=make_stop_check if request.stop else None,
+            scores_prompt=request.scores_prompt,
+            grammar=self._grammar(request),
+            kept_output=cutter.kept if cutter else None,
+            cache_root=cache_root(request.cache_salt),
+        )
+        echoes = [
+            self._echo(source, prompt, request)
+            for source, prompt in zip(request.prompts, prompts, strict=True)
+        ]
+        size = _bytes_held(work, text, echoes, request.has_offsets)
+        self.check_size(size)
+        characters = sum(len(source) for source in request.prompts if isinstance(source, str))
+        return AcceptedRequest(work, text, echoes, characters, size)
+
+    def check_size(self, size: int) -> None:
+        """A call that even an idle router has no room for must not be told to try again."""
+        if size > self._limits.max_call_bytes:
+            raise InvalidRequestError(
+                None,
+                f"This call could take {format_size(size)} of memory, and the limit is "
+                f"{format_size(self._limits.max_call_bytes)} (max_call_bytes). Split it, or ask "
+                "for fewer choices, tokens or logprobs",
+            )
+
+    def _check_options(self, request: GenerationRequest) -> None:
+        limits, caps = self._limits, self._limits.caps
+        _at_most("prompts", request.prompts, caps.max_client_batch_size)
+        if not request.prompts:
+            raise InvalidRequestError("prompts", "cannot be empty")
+        _within("choices", request.choices, 1, caps.max_best_of)
+        _within("truncate", request.truncate, 1, limits.max_input_tokens)
+        _within("max_new_tokens", request.max_new_tokens, 0 if request.echoes else 1)
+        _within("min_new_tokens", request.min_new_tokens, 0)
+        _within("temperature", request.temperature, 0)
+        _within("top_k", request.top_k, 1)
+        _within("top_p", request.top_p, 0, 1, above=True)
+        _within("typical_p", request.typical_p, 0, 1, above=True)
+        _within("min_p", request.min_p, 0, 1)
+        _within("seed", request.seed, -(2**63), 2**64 - 1)
+        _within("repetition_penalty", request.repetition_penalty, 0, above=True)
+        _within("end_boost", request.end_boost, 1, 10)
+        _within("share_penalty", request.share_penalty, -2, 2)
+        _within("frequency_penalty", request.frequency_penalty, -2, 2)
+        _within("presence_penalty", request.presence_penalty, -2, 2)
+        _within("top_tokens", request.top_tokens, 0, min(caps.max_top_n_tokens, limits.vocab_size))
+        for name, ids in (
+            ("logit_bias", request.logit_bias),
+            ("stop_token_ids", request.stop_token_ids),
+        ):
+            _at_most(name, ids, MAX_LISTED_TOKENS)
+            self.check_ids(name, ids)
+        for bias in request.logit_bias.values():
+            _within("logit_bias", bias, -100, 100)
+        salt = request.cache_salt
+        if salt is not None and not 0 < len(salt) <= MAX_SALT_CHARACTERS:
+            problem = f"must have 1 to {MAX_SALT_CHARACTERS} characters. Given: {len(salt)}"
+            raise InvalidRequestError("cache_salt", problem)
+        _at_most("stop", request.stop, caps.max_stop_sequences)
+        for stop in request.stop:
+            if not 0 < len(stop) <= MAX_STOP_CHARACTERS:
+                problem = f"takes strings of 1 to {MAX_STOP_CHARACTERS} characters"
+                raise InvalidRequestError("stop", f"{problem}. Given: {len(stop)}")
+
+    def _grammar(self, request: GenerationRequest) -> Grammar | None:
+        constraint = request.constraint
+        if constraint is None:
+            return None
+        if self._masker is None:
+            problem = (
+                "is turned off, by --disable-grammar-support or for a reason in the server's log"
+            )
+            raise InvalidRequestError(constraint.field, problem)
+        # A complete match allows nothing but the end token.
+        for name in "ignore_eos", "min_new_tokens":
+            if getattr(request, name):
+                raise InvalidRequestError(name, f"cannot be combined with `{constraint.field}`")
+        return self._masker.register(constraint)
+
+    def _prompt(self, source: PromptSource, request: GenerationRequest) -> Prompt:
+        tokens = self._prompts.encode(
+            source, request.add_special_tokens, request.truncate, request.keeps_start
+        )
+        if not tokens:
+            problem = "gives no tokens" if source else "cannot be empty"
+            raise InvalidRequestError("prompts", problem)
+        self.check_ids("prompts", tokens)
+        total = self._limits.max_total_tokens
+        room = total - len(tokens)
+        max_new_tokens = room if request.max_new_tokens is None else request.max_new_tokens
+        if max_new_tokens > room and not request.clamps_to_context:
+            raise InvalidRequestError(
+                "max_new_tokens",
+                f"plus the prompt's tokens must be at most {total} (max_total_tokens). "
+                f"Given: {max_new_tokens} and {len(tokens)}",
+            )
+        max_new_tokens = min(max_new_tokens, room)
+        _within("min_new_tokens", request.min_new_tokens, 0, max_new_tokens)
+        return Prompt(array("i", tokens), max_new_tokens)
+
+    def _echo(
+        self, source: PromptSource, prompt: Prompt, request: GenerationRequest
+    ) -> Echo | None:
+        if not (request.echoes and isinstance(source, str)):
+            return None
+        if not request.has_offsets:
+            return Echo(source.encode(), ())
+        offsets = prompt_offsets(
+            self._tokenizer, source, prompt.tokens, request.add_special_tokens, request.keeps_start
+        )
+        return Echo(source.encode(), offsets)
+
+    def check_ids(self, name: str, ids: Collection[int]) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self._limits.vocab_size:
+                problem = f"takes token ids from 0 to {self._limits.vocab_size - 1}"
+                raise InvalidRequestError(name, f"{problem}. Given: {token}")
+
+
+def _within(
+    name: str, value: float | None, low: int, high: float = math.inf, above: bool = False
+) -> None:
+    if value is None or (
+        low <= value <= high and value != math.inf and (value != low or not above)
+    ):
+        return
+    bounds = f"greater than {low}" if above else f"at least {low}"
+    if high != math.inf:
+        bounds += f" and at most {high}"
+    raise InvalidRequestError(name, f"must be {bounds}. Given: {value}")
+
+
+def _at_most(name: str, items: Collection[object], limit: int) -> None:
+    if len(items) > limit:
+        raise InvalidRequestError(name, f"takes at most {limit} entries. Given: {len(items)}")
+
+
+def _sampling(request: GenerationRequest, model_end_tokens: frozenset[int]) -> pb.Sampling:
+    end_tokens = []
+    if request.min_new_tokens or request.end_boost:
+        # As in vLLM, min_tokens keeps the model's end tokens out even under ignore_eos.
+        end_tokens = sorted(model_end_tokens.union(request.stop_token_ids))
+    return pb.Sampling(
+        repetition_penalty=request.repetition_penalty,
+        share_penalty=request.share_penalty,
+        frequency_penalty=request.frequency_penalty,
+        presence_penalty=request.presence_penalty,
+        biased_tokens=request.logit_bias.keys(),
+        biases=request.logit_bias.values(),
+        min_tokens=request.min_new_tokens,
+        end_tokens=end_tokens,
+        end_boost=request.end_boost or 0,
+        end_boost_start=request.end_boost_start,
+        is_masked=request.constraint is not None,
+        temperature=request.temperature,
+        top_k=min(request.top_k or 0, 2**31),
+        top_p=request.top_p,
+        min_p=request.min_p,
+        typical_p=request.typical_p,
+        logprobs=request.logprobs,
+        top_tokens=request.top_tokens,
+    )
+
+
+def _bytes_held(work: Work, text: TextOptions, echoes: list[Echo | None], has_offsets: bool) -> int:
+    """Replies are kept as arrays of 4-byte numbers, and become text only as they are sent."""
+    score = 8 + 8 * work.sampling.top_tokens
+    tables = 1  # a sequence's list of blocks and their digests
+    per_output = 4 + tables + score * bool(work.sampling.logprobs)
+    per_prompt = 4 + work.choices * (tables + score * work.scores_prompt)
+    arrays = sum(
+        len(tokens) * per_prompt + work.choices * max_new_tokens * per_output
+        for tokens, max_new_tokens in work.prompts
+    )
+    longest_stop = 4 * max(map(len, text.stop), default=0)
+    # The scheduler and the reader each hold back some text, and the hidden tokens within it.
+    finders = 2 * (_TEXT_STATE_BYTES + 4 * longest_stop) if text.stop else 0
+    return (
+        REQUEST_BYTES
+        + arrays * 9 // 8  # they grow in steps
+        + work.sequence_count * (SEQUENCE_BYTES + finders + has_offsets * _TEXT_STATE_BYTES)
+        + len(text.stop) * longest_stop
+        + 128 * len(work.end_tokens)
+        # Each sequence's options are copied into a plan, and that into gRPC's buffers.
+        + 4 * work.sampling.ByteSize() * min(work.sequence_count, _STARTS_IN_FLIGHT)
+        + (sys.getsizeof(work.grammar.source) if work.grammar else 0)
+        + len(work.cache_root)
+        + sum(sys.getsizeof(part) for echo in echoes if echo for part in (echo, *echo))
+    )

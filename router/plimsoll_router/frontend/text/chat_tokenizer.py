@@ -1,0 +1,100 @@
+"""Tokenizes a rendered chat, in which only the template's own control tokens are tokens.
+
+Where a client's text spells one, it gets the ids of ordinary text. Nearly all prompts have no such
+text, and get the ids of the checkpoint's tokenizer with no further work.
+"""
+
+import secrets
+from collections.abc import Collection
+from itertools import zip_longest
+
+import tokenizers
+
+from plimsoll_router.frontend.text.template import Rendered
+from plimsoll_router.frontend.text.tokenizer import Tokenizer, TokenSpans, tokenize_in_pieces
+
+_PRIVATE_USE = range(0xF0000, 0xFFFFE)
+
+
+class ChatTokenizer:
+    def __init__(self, tokenizer: Tokenizer, control_tokens: Collection[str]) -> None:
+        self._tokenizer = tokenizer
+        own = tokenizer.pipeline
+        added = own.get_added_tokens_decoder()
+        controls = {id_: token for id_, token in added.items() if token.content in control_tokens}
+        self._control_ids = frozenset(controls)
+        # Such a token may fail to match, by what is next to it, and so hide a client's in a count.
+        self._can_count = not any(
+            token.single_word or (token.normalized and own.normalizer is not None)
+            for token in controls.values()
+        )
+
+        # A second tokenizer knows the control tokens only by secret names, which are as long as
+        # the real ones so that offsets hold. It shares the first one's vocabulary in memory.
+        self._aliases = {token.content: _secret(len(token.content)) for token in controls.values()}
+        renamed = {
+            id_: tokenizers.AddedToken(
+                self._aliases[token.content],
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=False,
+            )
+            for id_, token in controls.items()
+        }
+        self._aliased = aliased = tokenizers.Tokenizer(own.model)
+        for stage in "normalizer", "pre_tokenizer", "post_processor":
+            setattr(aliased, stage, getattr(own, stage))
+        aliased.add_tokens(list((added | renamed).values()))
+        self._real_ids = {
+            aliased.token_to_id(token.content): id_ for id_, token in (added | renamed).items()
+        }
+
+    def encode(self, chat: Rendered) -> list[int]:
+        if not self._can_count:
+            return self.spans(chat).ids.tolist()
+        ids = self._tokenizer.encode(chat.text)
+        if sum(map(self._control_ids.__contains__, ids)) == len(chat.starts):
+            return ids
+        return self._spans_by_aliases(chat).ids.tolist()
+
+    def spans(self, chat: Rendered) -> TokenSpans:
+        spans = self._tokenizer.spans(chat.text, add_special_tokens=False)
+        if self._has_only_the_templates_tokens(chat, spans):
+            return spans
+        del spans
+        return self._spans_by_aliases(chat)
+
+    def _spans_by_aliases(self, chat: Rendered) -> TokenSpans:
+        def real_ids(token: int, start: int, stop: int) -> list[int]:
+            if token in self._control_ids and token not in self._real_ids:
+                return self._spell_out(token, chat.text[start:stop])
+            return [self._real_ids.get(token, token)]
+
+        return tokenize_in_pieces(self._aliased, self._with_aliases(chat), real_ids)
+
+    def _has_only_the_templates_tokens(self, chat: Rendered, spans: TokenSpans) -> bool:
+        """And all of those. A token's offsets may take in the white space around it."""
+        found = (span for token, *span in zip(*spans, strict=True) if token in self._control_ids)
+        written = zip(chat.starts, chat.stops, strict=True)
+        return all(
+            ours and theirs and ours[0] < theirs[1] and theirs[0] < ours[1]
+            for ours, theirs in zip_longest(found, written)
+        )
+
+    def _with_aliases(self, chat: Rendered) -> str:
+        text, parts, at = chat.text, list[str](), 0
+        for start, stop in zip(chat.starts, chat.stops, strict=True):
+            parts += text[at:start], self._aliases[text[start:stop]]
+            at = stop
+        return "".join([*parts, text[at:]])
+
+    def _spell_out(self, token: int, text: str) -> list[int]:
+        """A vocabulary can hold a control token as an ordinary piece too, as Unigram's do."""
+        own, piece = self._tokenizer.pipeline, self._tokenizer.piece(token)
+        if piece not in (own.normalizer.normalize_str(text) if own.normalizer else text):
+            return [token]  # it is <unk>, for text that the vocabulary lacks
+        return [each.id for character in piece for each in own.model.tokenize(character)]
+
+
+def _secret(length: int) -> str:
+    return "".join(chr(secrets.choice(_PRIVATE_USE)) for _ in range(length))

@@ -1,0 +1,108 @@
+"""From a request's prompt to the token ids that the model gets."""
+
+from array import array
+from collections.abc import Sequence
+from itertools import chain
+
+from plimsoll_router.config import TextConfig
+from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.frontend.text.chat import ChatTemplate
+from plimsoll_router.frontend.text.chat_tokenizer import ChatTokenizer
+from plimsoll_router.frontend.text.conversation import Chat
+from plimsoll_router.frontend.text.template import Rendered
+from plimsoll_router.frontend.text.tokenizer import Tokenizer, TokenSpans
+
+# Enough of a prompt's start to hold its BOS token.
+_HEAD_CHARACTERS = 256
+
+
+class PromptEncoder:
+    def __init__(
+        self,
+        config: TextConfig,
+        tokenizer: Tokenizer,
+        template: ChatTemplate,
+        max_input_tokens: int,
+    ) -> None:
+        self._limit = max_input_tokens
+        self._tokenizer = tokenizer
+        self._template = template
+        self._chats = ChatTokenizer(tokenizer, config.template_traits.control_tokens)
+        self._bos = tokenizer.leading_ids or ([] if config.bos_id is None else [config.bos_id])
+
+    def encode(
+        self,
+        source: str | list[int] | Chat,
+        add_special_tokens: bool,
+        truncate: int | None = None,
+        keeps_start: bool = False,
+    ) -> list[int]:
+        """`truncate` keeps that many tokens from the end, or the start. BOS is always kept."""
+        limit = self._limit
+        if isinstance(source, list):
+            ids, count = source, str(len(source))
+            if truncate:
+                ids = [source[index] for index in self.kept(source, truncate, keeps_start)]
+        else:
+            prompt = self._template.render(source) if isinstance(source, Chat) else source
+            text, count = _text_of(prompt), "more"
+            if not text:
+                return []
+            if truncate:
+                return self._truncated(prompt, add_special_tokens, truncate, keeps_start)
+            if self._tokenizer.is_surely_over(text, limit):
+                raise _too_long(limit, count)
+            ids = self._encode(prompt, 0, len(text))
+            if add_special_tokens:
+                ids = self._tokenizer.leading_ids + ids + self._tokenizer.trailing_ids
+        if len(ids) > limit:
+            raise _too_long(limit, count)
+        return ids
+
+    def spans(self, source: str | Chat, add_special_tokens: bool) -> tuple[str, TokenSpans]:
+        """The prompt's text and all of its tokens, however many."""
+        if isinstance(source, str):
+            return source, self._tokenizer.spans(source, add_special_tokens)
+        chat = self._template.render(source)
+        spans = self._chats.spans(chat)
+        return chat.text, self._tokenizer.add_special_tokens(spans) if add_special_tokens else spans
+
+    def kept(self, ids: Sequence[int], count: int, keeps_start: bool = False) -> Sequence[int]:
+        """The indexes of the tokens that truncation keeps."""
+        if keeps_start or len(ids) <= count:
+            return range(min(count, len(ids)))
+        head = min(len(self._bos_of(ids)), count)
+        return array("i", chain(range(head), range(len(ids) - count + head, len(ids))))
+
+    def _truncated(
+        self, prompt: str | Rendered, add_special_tokens: bool, count: int, keeps_start: bool
+    ) -> list[int]:
+        """Text that is well outside the tokens that are kept is not tokenized."""
+        tokenizer, text = self._tokenizer, _text_of(prompt)
+        start, stop = tokenizer.window(text, count, keeps_start)
+        ids = self._encode(prompt, start, stop)
+        if start:  # a template, or the client, may have written the BOS token
+            ids = self._bos_of(self._encode(prompt, 0, _HEAD_CHARACTERS)) + ids
+        trailing: list[int] = []
+        if add_special_tokens:
+            ids, trailing = tokenizer.leading_ids + ids, tokenizer.trailing_ids[: count - 1]
+        return [
+            ids[index] for index in self.kept(ids, count - len(trailing), keeps_start)
+        ] + trailing
+
+    def _encode(self, prompt: str | Rendered, start: int, stop: int) -> list[int]:
+        if isinstance(prompt, str):
+            return self._tokenizer.encode(prompt[start:stop])
+        return self._chats.encode(prompt.cut(start, stop))
+
+    def _bos_of(self, ids: Sequence[int]) -> list[int]:
+        return self._bos if list(ids[: len(self._bos)]) == self._bos else []
+
+
+def _text_of(prompt: str | Rendered) -> str:
+    return prompt if isinstance(prompt, str) else prompt.text
+
+
+def _too_long(limit: int, count: str) -> InvalidRequestError:
+    problem = f"must have at most {limit} tokens (max_input_tokens). Given: {count}"
+    return InvalidRequestError("prompts", problem)

@@ -1,0 +1,62 @@
+"""A different name for each token, for replies that list logprobs by name."""
+
+from functools import cache
+
+import numpy as np
+
+from plimsoll_router.frontend.text.tokenizer import Tokenizer
+
+_BYTES, _ID = "bytes:", "token_id:"
+
+
+class TokenNames:
+    r"""A token is named by its text where that tells it from all others.
+
+    Part of a character is `bytes:\xe3\x81`, as in OpenAI's API, and so is a byte-fallback token
+    with the same text as an ordinary one. What is still ambiguous is `token_id:7`, as in vLLM's.
+    """
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._renamed: dict[int, str] = {}
+        taken = set()
+        for token in sorted(self._duplicates(), key=lambda t: (t in tokenizer.byte_values, t)):
+            name = self._first_choice(token)
+            if name in taken and token in tokenizer.byte_values:
+                name = _name_by_bytes(bytes([tokenizer.byte_values[token]]))
+            self._renamed[token] = name_by_id(token) if name in taken else name
+            taken.add(name)
+
+    def name(self, token: int) -> str:
+        return self._renamed.get(token) or self._first_choice(token)
+
+    def _first_choice(self, token: int) -> str:
+        raw = self._tokenizer.token_bytes(token)
+        try:
+            text = raw.decode()
+        except UnicodeDecodeError:
+            return _name_by_bytes(raw)
+        return text if text and not text.startswith((_BYTES, _ID)) else name_by_id(token)
+
+    def _duplicates(self) -> list[int]:
+        """Compares hashes, because a set of all the names would take tens of MiB."""
+        texts = self._tokenizer.plain_texts
+        names = (text or self._first_choice(token) for token, text in enumerate(texts))
+        hashes = np.fromiter(map(hash, names), np.int64, len(texts))
+        ordered = np.sort(hashes)
+        repeated = ordered[1:][ordered[1:] == ordered[:-1]]
+        return [int(token) for token in np.flatnonzero(np.isin(hashes, repeated))]
+
+
+@cache
+def token_names(tokenizer: Tokenizer) -> TokenNames:
+    """Built for the first request that asks for logprobs, since it reads the whole vocabulary."""
+    return TokenNames(tokenizer)
+
+
+def name_by_id(token: int) -> str:
+    return f"{_ID}{token}"
+
+
+def _name_by_bytes(raw: bytes) -> str:
+    return _BYTES + "".join(f"\\x{byte:02x}" for byte in raw)

@@ -1,0 +1,1 @@
+"""The HTTP and gRPC servers: connections, bodies and keys. They know no API."""
