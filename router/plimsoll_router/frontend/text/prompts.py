@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import chain
 
 from plimsoll_router.config import TextConfig
-from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.errors import ContextLengthError
 from plimsoll_router.frontend.text.chat import ChatTemplate
 from plimsoll_router.frontend.text.chat_tokenizer import ChatTokenizer
 from plimsoll_router.frontend.text.conversation import Chat
@@ -14,6 +14,8 @@ from plimsoll_router.frontend.text.tokenizer import Tokenizer, TokenSpans
 
 # Enough of a prompt's start to hold its BOS token.
 _HEAD_CHARACTERS = 256
+# Clients search the message for these words: LangChain for the code, LiteLLM for the sentence.
+_CONTEXT_EXCEEDED = "(context_length_exceeded). This model's maximum context length is"
 
 
 class PromptEncoder:
@@ -40,23 +42,23 @@ class PromptEncoder:
         """`truncate` keeps that many tokens from the end, or the start. BOS is always kept."""
         limit = self._limit
         if isinstance(source, list):
-            ids, count = source, str(len(source))
+            ids = source
             if truncate:
                 ids = [source[index] for index in self.kept(source, truncate, keeps_start)]
         else:
             prompt = self._template.render(source) if isinstance(source, Chat) else source
-            text, count = _text_of(prompt), "more"
+            text = _text_of(prompt)
             if not text:
                 return []
             if truncate:
                 return self._truncated(prompt, add_special_tokens, truncate, keeps_start)
             if self._tokenizer.is_surely_over(text, limit):
-                raise _too_long(limit, count)
+                raise _prompt_too_long(f"more than {limit}", limit)
             ids = self._encode(prompt, 0, len(text))
             if add_special_tokens:
                 ids = self._tokenizer.leading_ids + ids + self._tokenizer.trailing_ids
         if len(ids) > limit:
-            raise _too_long(limit, count)
+            raise _prompt_too_long(str(len(ids)), limit)
         return ids
 
     def spans(self, source: str | Chat, add_special_tokens: bool) -> tuple[str, TokenSpans]:
@@ -103,6 +105,21 @@ def _text_of(prompt: str | Rendered) -> str:
     return prompt if isinstance(prompt, str) else prompt.text
 
 
-def _too_long(limit: int, count: str) -> InvalidRequestError:
-    problem = f"must have at most {limit} tokens (max_input_tokens). Given: {count}"
-    return InvalidRequestError("prompts", problem)
+def context_length_error(
+    prompt_tokens: int, max_new_tokens: int, max_total_tokens: int
+) -> ContextLengthError:
+    """For a prompt that fits, but leaves too little room for the output that was asked for."""
+    return ContextLengthError(
+        "max_new_tokens",
+        f"is too large {_CONTEXT_EXCEEDED} {max_total_tokens} tokens (max_total_tokens), but the "
+        f"request needs {prompt_tokens + max_new_tokens}: {prompt_tokens} for the prompt and "
+        f"{max_new_tokens} for the output",
+    )
+
+
+def _prompt_too_long(count: str, max_input_tokens: int) -> ContextLengthError:
+    return ContextLengthError(
+        "prompts",
+        f"is too long {_CONTEXT_EXCEEDED} {max_input_tokens} tokens for a prompt "
+        f"(max_input_tokens), but the prompt has {count} tokens",
+    )
