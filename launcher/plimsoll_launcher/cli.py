@@ -29,7 +29,7 @@ from plimsoll_launcher.settings import (
     variables,
 )
 from plimsoll_proto.errors import StartError
-from plimsoll_proto.logs import configure_logging
+from plimsoll_proto.logs import configure_logging, flush_log
 
 F = TypeVar("F", bound=Callable[..., None])
 
@@ -259,5 +259,6 @@ def _run(command: typer.Typer, arguments: list[str] | None = None) -> None:
     try:
         command(arguments)
     except (StartError, BenchError) as error:
+        flush_log()
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

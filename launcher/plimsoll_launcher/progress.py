@@ -1,7 +1,6 @@
 """Shows how far the start has got: as a status line on a terminal, and as log lines elsewhere.
 
-The event loop only stores the latest figures. A thread writes them, so that a log which nobody
-reads cannot hold up supervision.
+The event loop only stores the latest figures. A thread shows them at regular intervals.
 """
 
 import logging

@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from plimsoll_proto.logs import FLUSH_SECONDS, flush_log
+
 _STDOUT, _STDERR = 1, 2
 _ERASE_LINE = b"\r\x1b[K"
 _REDRAW_SECONDS = 0.25
@@ -45,12 +47,14 @@ def status_line(text: Callable[[int], str]) -> Iterator[None]:
     try:
         yield
     finally:
+        flush_log()  # while the pipe is still being read
         is_over.set()
         for stream in streams:
             os.dup2(terminal, stream)
-        thread.join()
-        os.close(reader)
-        os.close(terminal)
+        thread.join(FLUSH_SECONDS)  # a terminal takes no output after Ctrl-S
+        if not thread.is_alive():
+            os.close(reader)
+            os.close(terminal)
 
 
 def _relay(

@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from plimsoll_proto.errors import EchoError, describe, needs_traceback
-from plimsoll_proto.logs import LogConfig, configure_logging
+from plimsoll_proto.logs import LogConfig, configure_logging, flush_log
 
 # How often processes show that they are alive. Timeouts count these beats and read no clock, so
 # that a machine which was paused as a whole blames nobody when it wakes.
@@ -146,12 +146,13 @@ def fail(launcher: Connection, error: Exception) -> NoReturn:
     """Report the error and end this process, from any of its threads."""
     if needs_traceback(error):
         logging.error("Stopping after an unexpected error", exc_info=error)
+    flush_log()  # first, because the launcher may kill this process once it has the report
     with contextlib.suppress(OSError):
         launcher.send(Failed(describe(error), isinstance(error, EchoError)))
     _exit(1)
 
 
 def _exit(status: int) -> NoReturn:
-    sys.stderr.flush()
+    flush_log()
     # An orderly exit would wait for threads that may be stuck in a collective or a call.
     os._exit(status)

@@ -166,8 +166,7 @@ class Leader:
             url = url.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
             body = {"inputs": "A Plimsoll line is", "parameters": {"max_new_tokens": 20}}
             key = ' -H "Authorization: Bearer $API_KEY"' if self._settings.api_key else ""
-            print(
-                f"\nTry it:\n\n  curl -N {url}/generate_stream{key} "
-                f"-H 'Content-Type: application/json' -d '{json.dumps(body)}'\n",
-                flush=True,
+            log.info(
+                f"Try it:\n\n  curl -N {url}/generate_stream{key} "
+                f"-H 'Content-Type: application/json' -d '{json.dumps(body)}'\n"
             )
