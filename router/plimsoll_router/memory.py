@@ -16,6 +16,8 @@ SEQUENCE_BYTES = 2 * KIB
 CONNECTION_RESERVE = 8 * MIB
 # Bodies up to this size have a thread of their own, so that they never wait behind large ones.
 SMALL_BODY_BYTES = 64 * KIB
+# A workspace for bodies of this size has room for the most arrays and objects that any may have.
+FULL_WORKSPACE = 2_000_000
 # For compiled grammars and their state. The kernel holds the grammar process to this.
 GRAMMAR_BYTES = 32 * MIB
 # With traces on: for the 2,048 spans that may wait for the collector, and the 512 on their way.

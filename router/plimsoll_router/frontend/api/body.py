@@ -27,23 +27,26 @@ class Body(BaseModel):
 
 
 def parse_as(shape: type[B], data: dict[str, Any]) -> B:
+    """A validator raises ValueError(problem), or ValueError(problem, detail) to quote the value."""
     try:
         return shape.model_validate(data)
     except ValidationError as error:
-        first = error.errors(include_url=False, include_context=False, include_input=False)[0]
+        first = error.errors(include_url=False, include_input=False)[0]
         field = ".".join(str(part)[:64] for part in first["loc"])
-        problem = first["msg"].removeprefix("Value error, ").replace("Input should", "must")
+        if first["type"] == "value_error":
+            raise InvalidRequestError(field, *first["ctx"]["error"].args) from None
+        problem = first["msg"].replace("Input should", "must")
         if first["type"] == "missing":
             problem = "is required"
         elif first["type"] == "model_type":
             problem = "must be an object"
-        elif first["type"] != "value_error" and not problem.startswith("must"):
+        elif not problem.startswith("must"):
             problem = f"is not valid: {problem}"
         raise InvalidRequestError(field, problem) from None
 
 
 def refuse_unbuilt(body: BaseModel, *names: str) -> None:
-    """An option that would change the reply is never silently dropped."""
+    """An option that would change the output is never silently dropped."""
     for name in names:
         if getattr(body, name):
             raise InvalidRequestError(name, "is not supported")

@@ -1,4 +1,4 @@
-"""What a reply has to look like, in any of the forms that the APIs take."""
+"""Structured output: the grammar that an output must match, from any of the APIs' forms."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,7 +10,7 @@ from plimsoll_router.frontend.requests.json_input import parse_json
 from plimsoll_router.frontend.requests.schema import adjusted
 
 MAX_CONSTRAINT_BYTES = 256 * 1024
-# Given free rein with white space, a model may write nothing else.
+# If any whitespace is allowed, a model may generate whitespace until its token limit.
 _JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
 
 
@@ -23,16 +23,14 @@ class Constraint:
     source: str
 
     def __post_init__(self) -> None:
-        if (size := len(self.source.encode())) > MAX_CONSTRAINT_BYTES:
-            problem = f"must be at most {MAX_CONSTRAINT_BYTES} bytes. Given: {size}"
-            raise InvalidRequestError(self.field, problem)
+        _check_size(self.field, len(self.source.encode()))
 
 
 def json_rule(field: str, schema: Any, is_lenient: bool = False) -> str:
-    """A schema, as the body of a Lark rule. If lenient, what cannot be enforced is passed over."""
+    """A schema, as the body of a Lark rule. If lenient, unsupported keywords are ignored."""
     if isinstance(schema, str):
         try:
-            schema = parse_json(schema.encode())
+            schema = parse_json(schema.encode(), "The string")
         except InvalidRequestError as error:
             raise InvalidRequestError(field, f"must hold a JSON schema. {error}") from None
     if not isinstance(schema, dict):
@@ -61,11 +59,13 @@ def from_regex(field: str, pattern: Any) -> Constraint:
 def from_choices(field: str, choices: Any) -> Constraint:
     if not isinstance(choices, list) or set(map(type, choices)) != {str}:
         raise InvalidRequestError(field, "must be a list of one or more strings")
+    _check_size(field, len(orjson.dumps(choices)))  # first, since each literal takes 80 bytes
     return Constraint(field, "lark", f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}")
 
 
 def from_grammar(field: str, grammar: Any) -> Constraint:
     source = _text(field, grammar).removeprefix("\ufeff")
+    _check_size(field, len(source.encode()))  # first, since each line takes 80 bytes
     is_gbnf = any(line.split("::=")[0].strip() == "root" for line in source.splitlines())
     return Constraint(field, "gbnf" if is_gbnf else "lark", source)
 
@@ -96,6 +96,12 @@ def from_typed_value(field: str, given: dict[str, Any]) -> Constraint | None:
     raise InvalidRequestError(
         field, "must have the type text, json, json_object, json_schema, regex, choice or grammar"
     )
+
+
+def _check_size(field: str, size: int) -> None:
+    if size > MAX_CONSTRAINT_BYTES:
+        problem = f"must be at most {MAX_CONSTRAINT_BYTES} bytes. Given: {size}"
+        raise InvalidRequestError(field, problem)
 
 
 def _text(field: str, value: Any) -> str:

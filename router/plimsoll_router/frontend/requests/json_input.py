@@ -1,4 +1,8 @@
-"""Parsing a client's JSON in memory that is a bounded multiple of its size."""
+"""The one parser of clients' JSON: for bodies, and for the strings in them that hold JSON.
+
+Each call is charged to the request's allowance, which keeps the memory that all of them take
+within a multiple of the body's size.
+"""
 
 import codecs
 import re
@@ -8,33 +12,44 @@ from typing import Any
 import orjson
 
 from plimsoll_router.errors import EncodedBodyError, InvalidRequestError, MalformedBodyError
+from plimsoll_router.frontend.text.allowance import current_allowance
+from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
 
-# Two bytes of brackets become 88 of Python objects, so their number has a limit of its own.
-MAX_CONTAINERS = 32_768
 # Templates, schemas and error messages all walk a body by recursion.
 MAX_DEPTH = 100
 _GZIP_MAGIC = b"\x1f\x8b"
 _STRING_OR_OPENING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|([\[{])', re.DOTALL)
 
 
-def parse_json(body: bytes) -> dict[str, Any]:
-    openings = body.count(b"[") + body.count(b"{")
-    if openings > MAX_CONTAINERS:
-        count = sum(1 for match in _STRING_OR_OPENING.finditer(body) if match[1])
-        if count > MAX_CONTAINERS:
-            problem = f"The body has {count} arrays and objects. The limit is {MAX_CONTAINERS}"
-            raise InvalidRequestError(None, problem)
+def parse_json(body: bytes, name: str = "The body") -> dict[str, Any]:
+    """`name` is what errors call it."""
+    raise_if_cancelled()
+    containers = _charge_containers(body)
     try:
         data = orjson.loads(memoryview(body)[3 if body.startswith(codecs.BOM_UTF8) else 0 :])
     except orjson.JSONDecodeError as error:
         if body.startswith(_GZIP_MAGIC):
             raise EncodedBodyError("Content-Encoding", "gzip") from None
-        raise MalformedBodyError(f"The body is not valid JSON: {error}") from None
+        raise MalformedBodyError(f"{name} is not valid JSON: {error}") from None
     if not isinstance(data, dict):
-        raise InvalidRequestError(None, "The body must be a JSON object")
-    if openings > MAX_DEPTH and _is_too_deep(data):
-        raise InvalidRequestError(None, f"The body is nested more than {MAX_DEPTH} levels deep")
+        raise InvalidRequestError(None, f"{name} must be a JSON object")
+    if containers > MAX_DEPTH and _is_too_deep(data):
+        raise InvalidRequestError(None, f"{name} is nested more than {MAX_DEPTH} levels deep")
     return data
+
+
+def _charge_containers(body: bytes) -> int:
+    allowance, count = current_allowance(), 0
+    for match in _STRING_OR_OPENING.finditer(body):
+        if match.lastindex and (count := count + 1) > allowance.containers_left:
+            allowance.is_exceeded = True
+            raise InvalidRequestError(
+                None,
+                "The request has too many JSON arrays and objects. The limit is "
+                f"{allowance.max_containers}, and includes those in strings that hold JSON",
+            )
+    allowance.containers_left -= count
+    return count
 
 
 def _is_too_deep(data: dict[str, Any]) -> bool:

@@ -18,7 +18,7 @@ from plimsoll_router.frontend.text.conversation import (
 from plimsoll_router.frontend.text.template import Rendered, RenderError, Template
 from plimsoll_router.frontend.text.tool_format import OPENING_TAG
 
-# A second system message takes the most: it joins the first, and then a user's message.
+# A second system message needs the most: it is merged into the first, then into a user message.
 _MOST_REWRITES = 3
 _SET_BY_THE_REQUEST = ("messages", "add_generation_prompt", "continue_final_message")
 
@@ -34,12 +34,12 @@ class ChatTemplate:
         self._default = templates.get("default")
         self._for_tools = templates.get("tool_use", self._default)
         self._knows_tools = self._for_tools is not None and "tools" in self._for_tools.variables
-        # As in the Hermes and Qwen families.
+        # Whether tool calls are inside <tool_call> tags, as in the Hermes and Qwen families.
         self.tags_tool_calls = self._knows_tools and OPENING_TAG in sources.get(
             "tool_use", sources.get("default", "")
         )
         self._formats = traits.content_formats
-        # If a role's name becomes a token, as in <|user|>: the names that do.
+        # Some templates turn a role into a token, as in <|user|>. Other roles are refused.
         names = {re.sub(r"[\W_]", "", token).lower() for token in traits.assembled_tokens}
         self._roles = {*names, *ROLES} if "user" in names else None
         self._reserved = frozenset([*_SET_BY_THE_REQUEST, *config.special_tokens])
@@ -58,14 +58,17 @@ class ChatTemplate:
             variables = template_variables(chat, self._formats)
             return self._template_for(chat).render(variables, self._max_characters)
         except RenderError as error:
-            problem = f"were refused by the model's chat template: {Tracer.remove_from(str(error))}"
-        raise ChatTemplateError("messages", problem)
+            detail = Tracer.remove_from(str(error))
+        raise ChatTemplateError("messages", "were refused by the model's chat template", detail)
 
     def _check_roles(self, chat: Chat) -> None:
         for message in chat.messages:
             if self._roles is not None and message.role not in self._roles:
-                problem = f"is {message.role!r:.40}, for which the model has no token"
-                raise ChatTemplateError(f"messages.{message.position}.role", problem)
+                raise ChatTemplateError(
+                    f"messages.{message.position}.role",
+                    "is a role for which the model has no token",
+                    f"{message.role!r:.40}",
+                )
 
     def _template_for(self, chat: Chat) -> Template:
         template = self._for_tools if chat.tools else self._default
@@ -99,15 +102,17 @@ class ChatTemplate:
     def _missing(self, chat: Chat) -> list[Item]:
         tracer = Tracer()
         variables = template_variables(chat, self._formats, tracer)
-        limit = self._max_characters + tracer.characters
-        found = self._template_for(chat).render(variables, limit, only=TRACERS_AND_END)
+        found = self._template_for(chat).render(
+            variables, self._max_characters, tracer.characters, only=TRACERS_AND_END
+        )
         return tracer.missing_from(found.text)
 
 
 def _refusal(chat: Chat, item: Item) -> ChatTemplateError:
-    number, what = item.number, "it"
+    field = item.kind.value.format(item.number)
+    problem, detail = "would not reach the model, because its chat template leaves it out", ""
     if item.kind in (Kind.CONTENT, Kind.CALLS):
         message = chat.messages[item.number]
-        number, what = message.position, f"it, in a message of role {message.role!r:.40},"
-    problem = f"would not reach the model: its chat template leaves {what} out of the prompt"
-    return ChatTemplateError(item.kind.value.format(number), problem)
+        field = item.kind.value.format(message.position)
+        detail = f"the message's role is {message.role!r:.40}"
+    return ChatTemplateError(field, problem, detail)

@@ -11,7 +11,7 @@ from itertools import zip_longest
 import tokenizers
 
 from plimsoll_router.frontend.text.template import Rendered
-from plimsoll_router.frontend.text.tokenizer import Tokenizer, TokenSpans, tokenize_in_pieces
+from plimsoll_router.frontend.text.tokenizer import Tokenizer, TokenSpans
 
 _PRIVATE_USE = range(0xF0000, 0xFFFFE)
 
@@ -70,7 +70,7 @@ class ChatTokenizer:
                 return self._spell_out(token, chat.text[start:stop])
             return [self._real_ids.get(token, token)]
 
-        return tokenize_in_pieces(self._aliased, self._with_aliases(chat), real_ids)
+        return self._tokenizer.encode_in_pieces(self._aliased, self._with_aliases(chat), real_ids)
 
     def _has_only_the_templates_tokens(self, chat: Rendered, spans: TokenSpans) -> bool:
         """And all of those. A token's offsets may take in the white space around it."""

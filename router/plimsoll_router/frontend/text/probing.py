@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from plimsoll_router.config import ContentFormat, TemplateTraits
+from plimsoll_router.errors import RequestError
 from plimsoll_router.frontend.text.conversation import (
     Chat,
     Item,
@@ -173,7 +174,7 @@ class _Prober:
         variables = template_variables(chat, {**self.formats, **(formats or {})}, tracer)
         try:
             return self._template.render(variables, _LONGEST_PROMPT)
-        except RenderError:
+        except (RenderError, RequestError):
             return None
 
 

@@ -1,36 +1,35 @@
-"""Runs a chat template in a sandbox, and tells which control tokens the template itself wrote.
+"""Renders a chat template, and tells which control tokens the template itself wrote.
 
 Escaping the request is not enough to tell them from a client's text: templates join, trim and
-replace what they are given, and can so put a token together from harmless pieces. Instead, each
-control token in the template's source gets a secret tag before it. The tags are taken out of the
+replace what they are given, and can so assemble a token from harmless pieces. Instead, each
+control token in the template's source gets a secret tag before it. The tags are removed from the
 output, and their positions are kept. The text is the same as transformers renders.
 """
 
 import gc
-import json
+import io
 import re
 import secrets
 import weakref
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from datetime import datetime
-from typing import Any, NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, Self
 
 import jinja2
 from jinja2 import nodes
-from jinja2.ext import Extension, loopcontrols
 from jinja2.meta import find_undeclared_variables
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from plimsoll_proto.errors import StartError
 from plimsoll_router.config import TemplateTraits
+from plimsoll_router.errors import HungUpError, RequestError
+from plimsoll_router.frontend.text.sandbox import METER, Meter, Sandbox, filtered
 
 # Tags are digits, which come through `tojson`, `trim` and `upper` unchanged.
 _SECRET = str(10**20 + secrets.randbelow(9 * 10**20))
 _BEFORE_TOKEN = f"{_SECRET}0"
 _BEFORE_FIRST_PIECE = f"{_SECRET}1"
-# Put in a message, it ends the prompt at that place.
+# The prompt is cut off where a message has this tag.
 END_TAG = f"{_SECRET}2"
 _TAG = re.compile(f"{_SECRET}[012]")
 # A token's first piece ends its string, or comes before a field of `format` or `%`.
@@ -66,12 +65,12 @@ class Rendered(NamedTuple):
     def cut(self, start: int, stop: int) -> Self:
         if (start, stop) == (0, len(self.text)):
             return self
-        part = type(self)(self.text[start:stop], array("i"), array("i"))
-        for first, end in zip(self.starts, self.stops, strict=True):
-            if start <= first and end <= stop:
-                part.starts.append(first - start)
-                part.stops.append(end - start)
-        return part
+        first, end = bisect_left(self.starts, start), bisect_right(self.stops, stop)
+        starts, stops = (
+            array("i", (position - start for position in positions[first:end]))
+            for positions in (self.starts, self.stops)
+        )
+        return type(self)(self.text[start:stop], starts, stops)
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -84,7 +83,8 @@ class Template:
     def __init__(
         self, source: str, special_tokens: Mapping[str, str], traits: TemplateTraits
     ) -> None:
-        environment = _environment()
+        environment = Sandbox()
+        environment.filters["without tags"] = _untagged
         try:
             tree = environment.parse(source)
             # This folds the constants of the tree that it is given, so it gets its own.
@@ -95,7 +95,7 @@ class Template:
             self._assembled = any_of(traits.assembled_tokens)
             tag = _tagger(self._whole, traits.assembled_tokens, self.strings)
             _tag_source(tree, tag)
-            self._template = environment.from_string(tree.set_environment(environment))  # type: ignore[arg-type]
+            self._template = environment.metered(tree)
         except jinja2.TemplateSyntaxError as error:
             raise StartError(
                 f"The model's chat template does not compile, at line {error.lineno}: {error}"
@@ -103,85 +103,67 @@ class Template:
         self._special_tokens = {name: tag(token) for name, token in special_tokens.items()}
 
     def render(
-        self, variables: Mapping[str, Any], max_characters: int, only: re.Pattern[str] | None = None
+        self,
+        variables: Mapping[str, Any],
+        max_characters: int,
+        extra_characters: int = 0,
+        only: re.Pattern[str] | None = None,
     ) -> Rendered:
-        """With `only`, the text is just what matches that, and the rest is never held."""
-        witness = _Witness()
-        is_held = weakref.ref(witness)
-        try:
-            return self._collect(self._outputs(variables, witness, max_characters), only)
-        except Exception as error:  # a template is a program, and may fail in any way
-            problem = _untagged(str(error))[:500]
-        finally:
-            del witness
-            _collect_while(is_held)
-        raise RenderError(problem)
+        """With `only`, the text is just what matches that, and the rest is never held.
 
-    def _outputs(self, variables: Mapping[str, Any], witness: object, limit: int) -> Iterator[str]:
+        `extra_characters` are allowed beyond the limit, for what the caller has added.
+        """
+        meter = Meter(max_characters, extra_characters, _untagged_length)
+        # It is one of the template's variables, so it lives as long as they do.
+        is_held = weakref.ref(meter)
+        failure: Exception
+        try:
+            return self._collect(self._outputs(variables, meter), only)
+        except (RequestError, HungUpError) as error:  # from the meter
+            error.__context__ = None
+            failure = error.with_traceback(None)
+        except Exception as error:  # a template is a program, and may fail in any way
+            failure = RenderError(_untagged(str(error))[:500])
+        finally:
+            del meter
+            _collect_garbage_while(is_held)
+        try:
+            raise failure
+        finally:
+            del failure  # or the error and this frame would be another cycle
+
+    def _outputs(self, variables: Mapping[str, Any], meter: Meter) -> Iterator[str]:
         length = 0
-        # No template can name a variable that has a space in it.
-        for output in self._template.generate(
-            {**variables, **self._special_tokens, "a witness": witness}
-        ):
-            length += len(output) - output.count(_SECRET) * len(END_TAG)
-            if length > limit:
-                raise ValueError(f"the prompt passes {limit} characters")
+        for output in self._template.generate({**variables, **self._special_tokens, METER: meter}):
+            length += _untagged_length(output)
+            meter.check_length(length)
             yield output
 
     def _collect(self, outputs: Iterable[str], only: re.Pattern[str] | None) -> Rendered:
-        parts, length, end, keeps_spaces = list[str](), 0, None, True
+        written, end, keeps_spaces = io.StringIO(), None, True
         positions, is_whole = array("i"), bytearray()
         for output in outputs:
             if only is not None:
                 output = "".join(only.findall(output))
+            if _SECRET not in output:
+                written.write(output)
+                continue
             for count, tag in enumerate(_TAG.finditer(output)):
-                position = length + tag.start() - count * len(END_TAG)
+                position = written.tell() + tag.start() - count * len(END_TAG)
                 if tag[0] == END_TAG:
                     # A template that trims the space after the tag would trim the message too.
                     end, keeps_spaces = position, output.startswith(" ", tag.end())
                 else:
                     positions.append(position)
                     is_whole.append(tag[0] == _BEFORE_TOKEN)
-            parts.append(_TAG.sub("", output))
-            length += len(parts[-1])
-        text = "".join(parts)[:end]
+            written.write(_TAG.sub("", output))
+        text = written.getvalue()[:end]
         rendered = Rendered(text if keeps_spaces else text.rstrip(), array("i"), array("i"))
         for position, whole in zip(positions, is_whole, strict=True):
             if token := (self._whole if whole else self._assembled).match(rendered.text, position):
                 rendered.starts.append(position)
                 rendered.stops.append(token.end())
         return rendered
-
-
-def _environment() -> jinja2.Environment:
-    """With the helpers that transformers gives a template."""
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.filters["without tags"] = _untagged
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
-    return environment
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training, and changes no text."""
-
-    tags = {"generation"}
-
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _strings(tree: nodes.Template) -> Iterable[str]:
@@ -193,7 +175,7 @@ def _tagger(
     whole: re.Pattern[str], assembled: Collection[str], strings: Collection[str]
 ) -> Callable[[str], str]:
     def first_piece(token: str) -> str:
-        """The longest that the source has: a shorter one may stand before a client's text."""
+        """The token's longest prefix in the source. A shorter one may precede a client's text."""
         pieces = (token[:stop] for stop in range(len(token) - 1, 0, -1))
         found = (p for p in pieces if any(re.search(re.escape(p) + _PIECE_END, s) for s in strings))
         return next(found, token)
@@ -209,10 +191,6 @@ def _tagger(
 
 def _tag_source(tree: nodes.Template, tag: Callable[[str], str]) -> None:
     """What the template searches for stays untagged, so that it is still found in a message."""
-
-    def without_tags(value: nodes.Expr) -> nodes.Expr:
-        return nodes.Filter(value, "without tags", [], [], None, None, lineno=value.lineno)
-
     for node in list(tree.find_all(nodes.Node)):
         match node:
             case nodes.TemplateData():
@@ -221,10 +199,10 @@ def _tag_source(tree: nodes.Template, tag: Callable[[str], str]) -> None:
                 node.value = tag(node.value)
             case nodes.Compare(ops=[nodes.Operand(op="in" | "notin", expr=within)]):
                 if not isinstance(within, nodes.List | nodes.Tuple):
-                    node.expr = without_tags(node.expr)
+                    node.expr = filtered(node.expr, "without tags")
             case nodes.Call(node=nodes.Getattr(attr=name)) | nodes.Filter(name=name):
                 if name in _SEARCHES and node.args:
-                    node.args[0] = without_tags(node.args[0])
+                    node.args[0] = filtered(node.args[0], "without tags")
 
 
 def _untagged(value: Any) -> Any:
@@ -233,17 +211,17 @@ def _untagged(value: Any) -> Any:
     return _TAG.sub("", value) if isinstance(value, str) else value
 
 
-class _Witness:
-    """Lives as long as a template's variables do.
+def _untagged_length(text: str) -> int:
+    return len(text) - text.count(_SECRET) * len(END_TAG)
 
-    After a macro or an error, Jinja leaves them in a cycle. The collector counts objects and not
-    bytes, so it would let hundreds of MiB of messages gather.
+
+def _collect_garbage_while(is_held: Callable[[], object]) -> None:
+    """After a macro or an error, Jinja leaves a template's variables in a reference cycle.
+
+    Python's collector counts objects and not bytes, so it would let hundreds of MiB of messages
+    pile up. Young objects are collected first, which is quick and nearly always enough.
     """
-
-
-def _collect_while(is_held: Callable[[], object]) -> None:
-    """Young objects first, which is quick and nearly always enough."""
-    # Python's own schedule for the older ones does not advance while this keeps the young few.
+    # Collecting young objects by hand keeps Python from ever scheduling a full collection itself.
     is_overdue = gc.get_count()[1] >= _YOUNG_COLLECTIONS_FOR_A_FULL_ONE
     for generation in range(2 if is_overdue else 0, 3):
         if is_held() is not None:

@@ -2,14 +2,18 @@
 
 import json
 import re
+import threading
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tokenizers
+
+from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
 
 # The tokenizer takes hundreds of bytes for each token, so long text is measured in pieces first.
 _PIECE_CHARACTERS = 4096
@@ -17,7 +21,11 @@ _PIECE_CHARACTERS = 4096
 _TOKENS_PER_CUT = 16
 # It also takes 85 bytes for each character, however few the tokens.
 _ONE_CALL_CHARACTERS = 2**17
+# The memory plan has room for one such call at a time.
+_LONG_CALL = threading.Lock()
 _OVERLAP_CHARACTERS = 512
+# The capacity of the library's word cache.
+_CACHED_WORDS = 10_000
 _WORD_START = re.compile(r"(?<=\S) ")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -43,8 +51,7 @@ class Tokenizer:
         self.pipeline = inner = tokenizers.Tokenizer.from_file(str(file))
         inner.no_truncation()
         inner.no_padding()
-        if hasattr(inner.model, "_resize_cache"):  # by default it can reach tens of MiB
-            inner.model._resize_cache(512)
+        self._this_thread = threading.local()
         added = inner.get_added_tokens_decoder()
         self._added_ids = frozenset(added)
         # Added tokens that a reply shows, such as <think>.
@@ -54,8 +61,7 @@ class Tokenizer:
             if not token.special and token.content.startswith("<")
         }
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
-        decoder = json.loads(inner.decoder.__getstate__()) if inner.decoder else {}
-        steps = decoder.get("decoders", [decoder])
+        steps = _decoder_steps(inner)
         has_bytes = any(step.get("type") == "ByteFallback" for step in steps)
         found = ((inner.token_to_id(f"<0x{byte:02X}>"), byte) for byte in range(256 * has_bytes))
         self.byte_values: dict[int, int] = {id_: byte for id_, byte in found if id_ is not None}
@@ -76,11 +82,40 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         """Without `leading_ids` and `trailing_ids`."""
         if len(text) > _ONE_CALL_CHARACTERS:
-            return tokenize_in_pieces(self.pipeline, text).ids.tolist()
-        # Unlike the library's `encode`, this lets other threads run, and keeps no offsets.
-        (encoding,) = self.pipeline.encode_batch_fast([text], add_special_tokens=False)
-        ids: list[int] = encoding.ids
+            return self.encode_in_pieces(self.pipeline, text).ids.tolist()
+        with _LONG_CALL if len(text) > 2 * _PIECE_CHARACTERS else nullcontext():
+            self._before_encoding()
+            # Unlike the library's `encode`, this releases the GIL, and keeps no offsets.
+            ids: list[int] = self.pipeline.encode_batch_fast([text], add_special_tokens=False)[
+                0
+            ].ids
         return ids
+
+    def encode_in_pieces(
+        self, pipeline: tokenizers.Tokenizer, text: str, translate: Translate | None = None
+    ) -> TokenSpans:
+        """Tokenizes text of any length in little memory. `pipeline` must share this one's model.
+
+        Each piece is tokenized with the text around it, starting at a token boundary, and so gets
+        the tokens that it has in the whole. `translate` replaces a token, given with its offsets.
+        """
+        spans = TokenSpans(array("i"), array("i"), array("i"))
+        for start, stop in _pieces(text):
+            self._before_encoding()
+            before = max(0, start - _OVERLAP_CHARACTERS)
+            if (boundary := bisect_left(spans.starts, before)) < len(spans.starts):
+                before = spans.starts[boundary]
+            (encoding,) = pipeline.encode_batch(
+                [text[before : stop + _OVERLAP_CHARACTERS]], add_special_tokens=False
+            )
+            for token, (first, end) in zip(encoding.ids, encoding.offsets, strict=True):
+                first, end = before + first, before + end
+                if start <= first and (first < stop or stop == len(text)):
+                    for id_ in translate(token, first, end) if translate else (token,):
+                        spans.ids.append(id_)
+                        spans.starts.append(first)
+                        spans.stops.append(end)
+        return spans
 
     def is_surely_over(self, text: str, limit: int) -> bool:
         """Whether it has more tokens than that, found out without tokenizing much more."""
@@ -99,7 +134,7 @@ class Tokenizer:
         return 0, len(text)
 
     def spans(self, text: str, add_special_tokens: bool) -> TokenSpans:
-        spans = tokenize_in_pieces(self.pipeline, text)
+        spans = self.encode_in_pieces(self.pipeline, text)
         return self.add_special_tokens(spans) if add_special_tokens else spans
 
     def add_special_tokens(self, spans: TokenSpans) -> TokenSpans:
@@ -142,6 +177,13 @@ class Tokenizer:
                 return bytes(_BYTE_OF[character] for character in piece)
         return text.encode()
 
+    def _before_encoding(self) -> None:
+        raise_if_cancelled()
+        # Since version 0.23, BPE has one cache for each thread.
+        if not hasattr(self._this_thread, "has_filled_cache"):
+            self._this_thread.has_filled_cache = True
+            _fill_word_cache(self.pipeline.model)
+
     def _decode_one(self, token: int) -> str:
         return self.decode([*self.anchor, token])[self.anchor_length :]
 
@@ -162,30 +204,27 @@ def ids_around_text(pipeline: tokenizers.Tokenizer) -> tuple[list[int], list[int
     return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else (encoding.ids, [])
 
 
-def tokenize_in_pieces(
-    pipeline: tokenizers.Tokenizer, text: str, translate: Translate | None = None
-) -> TokenSpans:
-    """Tokenize text of any length, a piece at a time.
+def _fill_word_cache(model: tokenizers.models.Model) -> None:
+    """The library caches the first words that it sees, and never evicts one.
 
-    Each piece is seen with its surroundings, starting on a token's edge, and so gets the tokens
-    that it has in the whole. `translate` replaces each token, given with its offsets.
+    Long words from clients would make that 70 MiB for each thread with BPE, and 120 MiB with
+    Unigram. Short ones take 1 to 4 MiB. A loaded model has no public setting for the cache, and
+    building a second model without one leaves more memory in use than this does.
     """
-    spans = TokenSpans(array("i"), array("i"), array("i"))
-    for start, stop in _pieces(text):
-        before = max(0, start - _OVERLAP_CHARACTERS)
-        if (edge := bisect_left(spans.starts, before)) < len(spans.starts):
-            before = spans.starts[edge]
-        (encoding,) = pipeline.encode_batch(
-            [text[before : stop + _OVERLAP_CHARACTERS]], add_special_tokens=False
-        )
-        for token, (first, end) in zip(encoding.ids, encoding.offsets, strict=True):
-            first, end = before + first, before + end
-            if start <= first and (first < stop or stop == len(text)):
-                for id_ in translate(token, first, end) if translate else (token,):
-                    spans.ids.append(id_)
-                    spans.starts.append(first)
-                    spans.stops.append(end)
-    return spans
+    with suppress(Exception):  # a vocabulary without digits and <unk> raises a plain Exception
+        for number in range(_CACHED_WORDS):
+            model.tokenize(f"{number}x")
+
+
+def _decoder_steps(pipeline: tokenizers.Tokenizer) -> list[dict[str, Any]]:
+    """As tokenizer.json describes them. An empty model saves serializing the vocabulary."""
+    if pipeline.decoder is None:
+        return [{}]
+    holder = tokenizers.Tokenizer(tokenizers.models.BPE())
+    holder.decoder = pipeline.decoder
+    decoder = json.loads(holder.to_str())["decoder"]
+    steps: list[dict[str, Any]] = decoder.get("decoders", [decoder])
+    return steps
 
 
 def _is_context_free(step: dict[str, Any]) -> bool:

@@ -9,8 +9,11 @@ from plimsoll_router.frontend.api.body import Body, Items, parse_as, refuse_unbu
 from plimsoll_router.frontend.api.openai.common import SamplingBody
 from plimsoll_router.frontend.api.openai.tools import PastCall, PastFunction, Tool, Toolbox
 from plimsoll_router.frontend.requests.model import Model
+from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
 from plimsoll_router.frontend.text.conversation import ROLES, Chat, Message
 
+# They are copied several times on their way to the template.
+MAX_TEMPLATE_KWARGS = 1024
 _CONVERTED = ("role", "content", "refusal", "tool_calls", "function_call")
 
 
@@ -22,7 +25,8 @@ def _as_parts(content: Any) -> tuple[str, ...]:
     for part in content:
         # Each of these has its text under the key that is its type.
         if part.get("type") not in ("text", "refusal"):
-            raise ValueError(f"has a part of type {part.get('type')!r:.40}. Only text is supported")
+            problem = "has a part of an unsupported type. Only text is supported"
+            raise ValueError(problem, f"got {part.get('type')!r:.40}")
         if not isinstance(part.get(part["type"]), str):
             raise ValueError("has a text part with no string as its text")
     return tuple(part[part["type"]] for part in content)
@@ -30,6 +34,20 @@ def _as_parts(content: Any) -> tuple[str, ...]:
 
 def _unsupported(_: Any) -> NoReturn:
     raise ValueError("is not supported")
+
+
+def _read_call(data: Any) -> dict[str, Any]:
+    raise_if_cancelled()
+    return PastCall.model_validate(data).for_template()
+
+
+def _read_message(data: Any) -> Message:
+    raise_if_cancelled()
+    return MessageBody.model_validate(data).to_message(data)
+
+
+# Calls and messages are converted one by one: thousands of pydantic objects take too much memory.
+_ReadCall = Annotated[dict[str, Any], PlainValidator(_read_call, json_schema_input_type=PastCall)]
 
 
 class MessageBody(Body):
@@ -40,7 +58,7 @@ class MessageBody(Body):
     ] = Field(default_factory=tuple)
     refusal: str | None = None
     name: str | None = None
-    tool_calls: Items[PastCall] | None = None
+    tool_calls: Items[_ReadCall] | None = None
     function_call: PastFunction | None = None
     tool_call_id: str | None = None
     reasoning: str | None = None
@@ -51,7 +69,7 @@ class MessageBody(Body):
     def to_message(self, sent: dict[str, Any]) -> Message:
         calls = self.tool_calls or []
         if self.function_call is not None:
-            calls = [*calls, PastCall(function=self.function_call)]
+            calls = [*calls, PastCall(function=self.function_call).for_template()]
         # Some templates read fields of their own, such as Gemma's tool_responses.
         extras = {
             key: value for key, value in sent.items() if value is not None and key not in _CONVERTED
@@ -63,19 +81,12 @@ class MessageBody(Body):
         return Message(
             role=role if role in ROLES else self.role,
             parts=(*filter(None, self.content), self.refusal) if self.refusal else self.content,
-            calls=tuple(call.model_dump(exclude_none=True) for call in calls),
+            calls=tuple(calls),
             extras=extras or None,
         )
 
 
-# Each is converted as it is read, since thousands of pydantic objects would take too much memory.
-_ReadMessage = Annotated[
-    Message,
-    PlainValidator(
-        lambda data: MessageBody.model_validate(data).to_message(data),
-        json_schema_input_type=MessageBody,
-    ),
-]
+_ReadMessage = Annotated[Message, PlainValidator(_read_message, json_schema_input_type=MessageBody)]
 
 
 class _ListsForTemplate(Body):
@@ -96,7 +107,7 @@ class ChatBody(SamplingBody):
     top_logprobs: int = 0
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field({}, max_length=MAX_TEMPLATE_KWARGS)
     reasoning_effort: str | None = None
     add_special_tokens: bool = False  # the template writes them
     tools: Items[Tool] = []

@@ -29,9 +29,8 @@ class Function(Body):
     def schema_of_arguments(self) -> dict[str, Any]:
         schema = self.parameters or self.arguments or {"properties": {}}
         if schema.get("type", "object") != "object":
-            raise InvalidRequestError(
-                "tools", f"has {self.name}, whose parameters are not an object"
-            )
+            problem = "has a function whose parameters are not an object"
+            raise InvalidRequestError("tools", problem, self.name)
         # A function takes no argument that it does not name, unless its schema says so.
         names_all = "properties" in schema and not schema.keys() & {
             "allOf",
@@ -68,22 +67,30 @@ class Tool(Body):
 
 class PastFunction(Body):
     name: str
-    arguments: str | dict[str, Any] = {}
+    arguments: str | dict[str, Any] = Field(default_factory=dict)
 
     @field_validator("arguments")
     @classmethod
     def _as_object(cls, value: str | dict[str, Any]) -> dict[str, Any]:
         """The API has a string where templates expect an object."""
+        if isinstance(value, dict):
+            return value
         try:
-            return parse_json(value.encode() or b"{}") if isinstance(value, str) else value
-        except InvalidRequestError:
-            raise ValueError("must hold a JSON object") from None
+            return parse_json(value.encode() or b"{}", "The string")
+        except InvalidRequestError as error:
+            raise ValueError(f"must hold a JSON object. {error}") from None
 
 
 class PastCall(Body):
     id: str | int | None = None
     type: str = "function"
     function: PastFunction
+
+    def for_template(self) -> dict[str, Any]:
+        """Unlike `model_dump`, this does not copy all that is inside the arguments."""
+        fields: dict[str, Any] = {} if self.id is None else {"id": self.id}
+        function = {"name": self.function.name, "arguments": self.function.arguments}
+        return fields | {"type": self.type, "function": function}
 
 
 class Toolbox:

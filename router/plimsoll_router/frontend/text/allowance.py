@@ -1,0 +1,48 @@
+"""Limits on what a request's size does not bound: its JSON containers and its template's work.
+
+They hold for a whole request, however many strings in it are parsed and however often its
+conversation is rendered. They grow with the workspace of the thread that runs the request, so a
+request that exceeds them on a thread for small bodies can be run again on a larger one.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from plimsoll_router.memory import FULL_WORKSPACE
+
+# Two bytes of brackets become 88 bytes of Python objects.
+MAX_CONTAINERS = 32_768
+# See sandbox.py for what a step is.
+MAX_TEMPLATE_STEPS = 4_000_000
+
+
+class Allowance:
+    """`workspace` is the size of body that the thread has memory for."""
+
+    def __init__(self, workspace: int = FULL_WORKSPACE) -> None:
+        share = min(1, workspace / FULL_WORKSPACE)
+        self.max_containers = self.containers_left = int(MAX_CONTAINERS * share)
+        self.max_steps = int(MAX_TEMPLATE_STEPS * share)
+        self.steps_left = self.max_steps
+        self.max_prompt_characters = workspace
+        # Set by whoever refuses the request for one of these limits.
+        self.is_exceeded = False
+
+
+_current: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
+
+
+@contextmanager
+def limited_by(allowance: Allowance) -> Iterator[None]:
+    """Wraps all the work on one request's body."""
+    token = _current.set(allowance)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def current_allowance() -> Allowance:
+    """Outside a request, as when a template is probed at the start, each caller gets a new one."""
+    return _current.get() or Allowance()
