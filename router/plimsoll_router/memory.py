@@ -6,42 +6,54 @@ Importing this loads none of the router's libraries, so that `plimsoll plan` can
 from plimsoll_proto.sizes import KIB, MIB
 from plimsoll_router.config import Caps
 
-LEDGER_BYTES_PER_BLOCK = 512
+# The router's bookkeeping for each block of the pool.
+ROUTER_BYTES_PER_BLOCK = 512
 CONNECTION_BYTES = 8 * KIB
-# A reply is written in pieces of about this size, and a connection buffers about one more.
+# A response is written in pieces of about this size, and a connection buffers about one more.
 WRITE_BYTES = 8 * KIB
 REQUEST_BYTES = 24 * KIB + 3 * WRITE_BYTES
-SEQUENCE_BYTES = 2 * KIB
-# Kept back for connections, so that health checks and refusals get through a full router.
+# A sequence's objects in both processes, without its tokens.
+SEQUENCE_BYTES = 3 * KIB
+# Kept back for connections, so that probes and refusals get through when the budget is full.
 CONNECTION_RESERVE = 8 * MIB
-# Bodies up to this size have a thread of their own, so that they never wait behind large ones.
-SMALL_BODY_BYTES = 64 * KIB
+# Kept back from new requests, so that a full queue does not pause the requests that are running.
+OUTPUT_RESERVE = 8 * MIB
+# Bodies up to each of these sizes have a thread of their own, and never wait behind larger ones.
+SMALL_BODY_LIMITS = 64 * KIB, 256 * KIB
 # For compiled grammars and their state. The kernel holds the grammar process to this.
 GRAMMAR_BYTES = 32 * MIB
 # With traces on: for the 2,048 spans that may wait for the collector, and the 512 on their way.
 TRACE_BYTES = 28 * MIB
 
+# For logit_bias and for stop_token_ids.
+MAX_LISTED_TOKENS = 1024
+
 # Parsing a body and tokenizing its text take up to this many times its size. One call of the
 # tokenizer also takes this much for each token, and is never given much more than a context.
-_PREPARATION_FACTOR = 32
+_PREPROCESSING_FACTOR = 32
 _TOKENIZER_BYTES_PER_TOKEN = 512
 _TOKENIZER_BYTES = 8 * MIB
+# For the messages between the two processes, the output that is on its way when a request is
+# paused, and the lines that wait for the log.
+_QUEUE_BYTES = 4 * MIB
 
 
-def holding_bytes(caps: Caps, context: int) -> int:
-    """For connections, bodies, prompts and replies: a full queue of calls of ordinary size."""
+def byte_budget(caps: Caps, context: int) -> int:
+    """For connections, bodies, prompts and outputs: a full queue of requests of ordinary size."""
     bodies = 8 * caps.payload_limit
-    calls = caps.max_concurrent_requests * (CONNECTION_BYTES + REQUEST_BYTES)
+    requests = caps.max_concurrent_requests * (CONNECTION_BYTES + REQUEST_BYTES)
     tokens = min(max(caps.max_concurrent_requests * context * 5, 16 * MIB), 256 * MIB)
-    return CONNECTION_RESERVE + max(bodies, calls) + tokens
+    return CONNECTION_RESERVE + OUTPUT_RESERVE + max(bodies, requests) + tokens
 
 
-def preparation_bytes(caps: Caps, context: int) -> int:
-    """For the one large body, and the one small body, that are being worked on at any time."""
-    bodies = (caps.payload_limit + SMALL_BODY_BYTES) * _PREPARATION_FACTOR
+def preprocessing_bytes(caps: Caps, context: int) -> int:
+    """The workspace for the bodies that are being parsed and tokenized, on all threads."""
+    smaller = [limit for limit in SMALL_BODY_LIMITS if limit < caps.payload_limit]
+    bodies = (caps.payload_limit + sum(smaller)) * _PREPROCESSING_FACTOR
     return bodies + _TOKENIZER_BYTES + context * _TOKENIZER_BYTES_PER_TOKEN
 
 
 def request_bytes(caps: Caps, context: int) -> int:
+    """All that the front end, the router and the grammar process may take beyond their rest."""
     grammars = 0 if caps.disable_grammar_support else GRAMMAR_BYTES
-    return holding_bytes(caps, context) + preparation_bytes(caps, context) + grammars
+    return byte_budget(caps, context) + preprocessing_bytes(caps, context) + _QUEUE_BYTES + grammars

@@ -1,34 +1,60 @@
-"""The byte budget: the memory for requests, and each holder's part of it."""
+"""The byte budget: the memory for requests in both processes, and each holder's part of it."""
 
 import gc
+from collections.abc import Callable
 from typing import Self
 
 from plimsoll_proto.host import trim_heap
 from plimsoll_proto.sizes import format_size
-from plimsoll_router.errors import OverloadedError
-from plimsoll_router.memory import CONNECTION_RESERVE
+from plimsoll_router.errors import InvalidRequestError, OverloadedError
+from plimsoll_router.memory import CONNECTION_RESERVE, OUTPUT_RESERVE
 
 
 class ByteBudget:
+    """As it fills, new requests are refused first, then outputs pause, and connections go last."""
+
     def __init__(self, size: int) -> None:
         self.size = size
         self.used = 0
+        # Not in use, but kept so that one request can always finish: see output_budget.py.
+        self.reserved = 0
+        self.on_release: Callable[[], None] = lambda: None
         self._most_used = 0
+
+    @property
+    def free(self) -> int:
+        return self.size - self.used - self.reserved
+
+    @property
+    def max_request_bytes(self) -> int:
+        """What an idle server can always give one request."""
+        return self.size - 2 * CONNECTION_RESERVE - OUTPUT_RESERVE
+
+    def check_size(self, request_bytes: int) -> None:
+        """A request that even an idle server has no room for must not be told to try again."""
+        if request_bytes > self.max_request_bytes:
+            raise InvalidRequestError(
+                None,
+                f"This request could take {format_size(request_bytes)} of memory, and the limit "
+                f"is {format_size(self.max_request_bytes)} (max_call_bytes). Split it, or ask "
+                "for fewer choices, tokens or logprobs",
+            )
+
+    def overloaded(self) -> OverloadedError:
+        return OverloadedError(
+            f"Model is overloaded: the {format_size(self.size)} for requests are in use"
+        )
 
     def give_back(self, count: int) -> None:
         self._most_used = max(self._most_used, self.used)
         self.used -= count
         if self._most_used - self.used > self.size // 4:
-            # What a wave of calls has freed may be in cycles, or in pieces of the wrong size for
-            # the next wave.
+            # What a wave of requests has freed may be in reference cycles, or in pieces of the
+            # wrong size for the next wave.
             self._most_used = self.used
             gc.collect()
             trim_heap()
-
-    @property
-    def largest_call(self) -> int:
-        """What an idle router can always admit."""
-        return self.size - 2 * CONNECTION_RESERVE
+        self.on_release()
 
 
 class Charge:
@@ -37,7 +63,7 @@ class Charge:
     def __init__(self, budget: ByteBudget, may_use_reserve: bool = False) -> None:
         self.bytes = 0
         self._budget = budget
-        self._kept_back = 0 if may_use_reserve else CONNECTION_RESERVE
+        self._kept_back = 0 if may_use_reserve else CONNECTION_RESERVE + OUTPUT_RESERVE
 
     def __enter__(self) -> Self:
         return self
@@ -47,10 +73,8 @@ class Charge:
 
     def add(self, count: int) -> None:
         budget = self._budget
-        if budget.used + count > budget.size - self._kept_back:
-            raise OverloadedError(
-                f"Model is overloaded: the {format_size(budget.size)} for requests are in use"
-            )
+        if count > budget.free - self._kept_back:
+            raise budget.overloaded()
         budget.used += count
         self.bytes += count
 

@@ -1,158 +1,190 @@
-"""The thin loop around the scheduler: it adds the shards, the clock and the readers."""
+"""The front end's side of the channel to the router: requests go out, and tokens come back."""
 
 import asyncio
+import socket
 import time
-from collections import deque
+from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from itertools import repeat
+from typing import Any, NoReturn
 
-from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.engine.scheduling.scheduler import Scheduler
-from plimsoll_router.engine.scheduling.sequence import Call, FinishReason, Sequence
-from plimsoll_router.engine.scheduling.step import Step
-from plimsoll_router.engine.shards import Shards
-from plimsoll_router.errors import GenerationError, OverloadedError, RequestError
+from plimsoll_proto.channel import Channel
+from plimsoll_proto.errors import EchoError
+from plimsoll_router import errors, messages
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
-from plimsoll_router.frontend.requests.generation import Generation
-from plimsoll_router.frontend.requests.pacer import Pacer
+from plimsoll_router.frontend.requests.output_budget import OutputBudget
+from plimsoll_router.frontend.requests.outputs import RequestOutput, SequenceOutput
 from plimsoll_router.frontend.requests.request import AcceptedRequest
-from plimsoll_router.grammar.masker import Masker
-from plimsoll_router.telemetry.record import Mark, RequestRecord
-from plimsoll_router.telemetry.steps import StepMetrics, method_of
+from plimsoll_router.messages import FinishReason
+from plimsoll_router.telemetry.record import RequestRecord, SequenceRecord, Timestamp
+from plimsoll_router.telemetry.steps import StepMetrics
 
 
-class Engine:
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        shards: Shards,
-        masker: Masker | None,
-        budget: ByteBudget,
-        max_calls: int,
-        metrics: StepMetrics,
-    ) -> None:
-        self.scheduler = scheduler
-        self.metrics = metrics
-        self.mark = Mark(time.monotonic(), steps=0, shard_seconds=0)  # of the last result
-        self._sent_at: deque[float] = deque()  # for each step in flight
-        self._pacer = Pacer(self._take_turn)
-        self._last_marks: dict[Sequence, Mark] = {}  # of the step that last gave each a token
-        self._shards = shards
-        self._masker = masker
-        self._budget = budget
-        self._steps_to_mask: asyncio.Queue[Step] = asyncio.Queue()
-        self._last_masked = -1
-        self._max_calls = max_calls
-        self._generations: dict[Call, Generation] = {}
-        self._failure: RequestError | None = None
+class EngineClient:
+    def __init__(self, budget: ByteBudget, max_requests: int) -> None:
+        self.metrics = StepMetrics(draft_tokens=0)
+        self.output_budget = OutputBudget(budget)
+        self._budget, self._max_requests = budget, max_requests
+        self._ready: asyncio.Future[messages.EngineReady] | None = None
+        self._requests: dict[int, RequestOutput] = {}
+        self._sequences: dict[int, tuple[RequestOutput, SequenceOutput]] = {}
+        self._next_id = self._turn = 0
+        self._last_step = Timestamp(0, steps=0, shard_seconds=0)
+        self._failure: errors.RequestError | None = None
 
-    async def run(self) -> None:
-        await asyncio.gather(self._shards.run(self._on_result), self._send_masks())
+    async def connect(self, end: socket.socket) -> None:
+        self._channel = await Channel.open(end, self._on_messages)
+
+    async def run(self) -> NoReturn:
+        """Raises when the router has failed."""
+        await self._channel.wait_closed()
+        raise EchoError("the connection to the router was lost")
+
+    async def warm_up(self, loaded: messages.FrontendLoaded) -> messages.EngineReady:
+        self._ready = asyncio.get_running_loop().create_future()
+        self._channel.send(loaded)
+        return await self._ready
 
     def check_room(self) -> None:
         if self._failure is not None:
             raise type(self._failure)(*self._failure.args)
-        if len(self._generations) >= self._max_calls:
-            raise OverloadedError(
-                f"Model is overloaded: {self._max_calls} requests are in progress, "
+        if len(self._requests) >= self._max_requests:
+            raise errors.OverloadedError(
+                f"Model is overloaded: {self._max_requests} requests are in progress, "
                 "which is the limit (--max-concurrent-requests)"
             )
 
     @asynccontextmanager
     async def generate(
-        self, request: AcceptedRequest, record: RequestRecord, is_streamed: bool
-    ) -> AsyncIterator[Generation]:
-        """A call holds its slot and its bytes for exactly as long as this is open."""
-        with Charge(self._budget) as charge:
-            charge.add(request.bytes)
-            if self._masker is not None and request.work.grammar is not None:
-                await self._masker.check(request.work.grammar)
-            self.check_room()
-            call = self.scheduler.add(request.work)
+        self,
+        parts: list[AcceptedRequest],
+        charge: Charge,
+        record: RequestRecord,
+        is_streamed: bool,
+        response_bytes: int = 0,
+    ) -> AsyncIterator[RequestOutput]:
+        """The only way to the router. The request holds its place for as long as this is open.
+
+        It has several `parts` if its prompts differ in their parameters. `response_bytes` is for
+        an API that has to hold its whole response.
+        """
+        initial = sum(part.initial_bytes for part in parts)
+        growth = sum(part.max_output_bytes for part in parts) + response_bytes
+        self._budget.check_size(charge.bytes + initial + growth)
+        charge.add(initial)
+        await self._channel.wait_for_room()
+        self.check_room()
+        request = RequestOutput(self._next_id, parts, record, is_streamed, self._channel.send)
+        request.open(self.output_budget, charge.bytes, growth)
+        try:
+            self._submit(request, parts)
+            await request.wait_until_queued()
             record.submitted_at = record.submitted_at or time.monotonic()
-            generation = Generation(
-                call, record, self.scheduler, self._masker, self.pump, is_streamed
-            )
-            self._generations[call] = generation
-            try:
-                self.pump()
-                yield generation
-            finally:
-                self.scheduler.end(call, FinishReason.CANCELLED)
-                del self._generations[call]
-                record.add(call)
-                marks = [self._last_marks.pop(sequence, None) for sequence in call.sequences]
-                record.last = max(filter(None, [record.last, *marks]), default=None)
-                generation.close()
-                self.pump()
+            yield request
+        finally:
+            del self._requests[request.id]
+            for sequence in request.sequences:
+                del self._sequences[sequence.id]
+            if record.submitted_at:
+                _add_to_record(record, request.sequences)
+            request.close()
 
-    def stop(self, failure: RequestError, has_lost_steps: bool) -> None:
-        """Fail every call that is still generating, and all that come later."""
+    def stop(self, failure: errors.RequestError) -> None:
+        """Fail every request that is still generating, and all that come later."""
         self._failure = failure
-        for step in self.scheduler.in_flight if has_lost_steps else ():
-            self.metrics.failed(step)
-        for generation in self._generations.values():
-            if generation.call.unfinished:
-                generation.fail(type(failure)(*failure.args))
+        for request in self._requests.values():
+            if not request.is_done:
+                request.fail(type(failure)(*failure.args))
 
-    def pump(self) -> None:
-        began = time.monotonic()
-        while self._failure is None and (step := self.scheduler.plan()):
-            self._shards.send(step.plan, step.is_prefill)
-            now = time.monotonic()
-            self._sent_at.append(now)
-            self.metrics.planned(step, len(self.scheduler.running), now - began)
-            began = now
-        # Masks follow from all the tokens before them, so only the oldest step's can be known.
-        oldest = self.scheduler.in_flight[0] if self.scheduler.in_flight else None
-        if oldest and oldest.masked and oldest.plan.number > self._last_masked:
-            self._last_masked = oldest.plan.number
-            self._steps_to_mask.put_nowait(oldest)
+    def _submit(self, request: RequestOutput, parts: list[AcceptedRequest]) -> None:
+        self._next_id += len(request.sequences)
+        self._requests[request.id] = request
+        self._sequences |= {sequence.id: (request, sequence) for sequence in request.sequences}
+        prompts = [prompt for part in parts for prompt in part.prompts]
+        message = messages.AddRequest(request.id, prompts, min(part.priority for part in parts))
+        request.is_queued = not message.has_grammars
+        self._channel.send(message)
 
-    async def _send_masks(self) -> None:
-        while self._masker is not None:
-            await self._mask(self._masker, await self._steps_to_mask.get())
+    def _on_messages(self, received: list[Any]) -> None:
+        self._turn += 1
+        for message in received:
+            match message:
+                case messages.EngineUpdate():
+                    self.metrics.observe(message)
+                    if message.step is not None:
+                        self._on_step(*message.step)
+                case messages.GrammarsCompiled():
+                    if request := self._requests.get(message.request_id):
+                        request.is_queued, request.record.submitted_at = True, time.monotonic()
+                        request.wake()
+                case messages.GrammarFailed():
+                    if request := self._requests.get(message.request_id):
+                        request.fail(_grammar_error(message, request.is_queued))
+                case messages.MatchChecked():
+                    if found := self._sequences.get(message.sequence_id):
+                        found[0].set_match(found[1], message.is_complete)
+                case messages.EngineReady() if self._ready:
+                    self._ready.set_result(message)
+                case messages.EngineFailed():
+                    raise EchoError(message.reason)
 
-    async def _mask(self, masker: Masker, step: Step) -> None:
-        live = [sequence for sequence in step.masked if sequence.finish is None]
-        masks = {}
-        for sequence, mask in zip(live, await masker.masks(live), strict=True):
-            if isinstance(mask, bytes):
-                masks[sequence] = mask
-            elif sequence.finish is None:
-                self._generations[sequence.call].fail(
-                    GenerationError(f"The grammar failed: {mask}")
-                )
-        in_order = [masks.get(sequence, b"") for sequence in step.masked]
-        self._shards.send_masks(pb.StepMasks(number=step.plan.number, masks=in_order))
+    def _on_step(self, stats: messages.StepStats, output: messages.StepOutput) -> None:
+        began, before = time.monotonic(), self._last_step
+        now = self._last_step = Timestamp(
+            stats.ended_at, before.steps + 1, before.shard_seconds + stats.shard_seconds
+        )
+        self._take_details(output, before._replace(at=stats.began_at))
 
-    def _on_result(self, result: pb.StepResult) -> None:
-        step, before, now = self.scheduler.in_flight[0], self.mark, time.monotonic()
-        began = max(before.at, self._sent_at.popleft())
-        mark = self.mark = Mark(now, before.steps + 1, before.shard_seconds + result.seconds)
-        lengths = {s: len(s.output) for s in step.sampled} if step.plan.drafts else {}
-        news = self.scheduler.complete(result)
-        self.metrics.answered(step, result, now - began, time.monotonic() - now)
-        # The shards come before the readers.
-        self.pump()
-        generations = self._generations
-        for sequence in step.admitted:
-            generation = generations.get(sequence.call)
-            if generation is not None and generation.record.started is None:
-                generation.record.started = before._replace(at=began)
-        # A call hears only of a sequence's first and last token. Its stream is the pacer's care.
-        earlier = list(map(self._last_marks.get, news))
-        self._last_marks.update(zip(news, repeat(mark)))
-        for sequence, last in zip(news, earlier, strict=True):
-            if last is None or sequence.finish is not None:
-                generations[sequence.call].report(sequence, mark)
-        self.metrics.advanced(news, lengths, earlier, now)
-        self._pacer.add(news, self.metrics.delivering[method_of(step)].observe)
+        counts: dict[tuple[RequestOutput, SequenceOutput], int] = {}
+        for sequence_id, token in zip(output.sequence_ids, output.token_ids, strict=True):
+            found = self._sequences.get(sequence_id)
+            if found and found[1].finish is None:
+                counts[found] = counts.get(found, 0) + 1
+                if found[1].append(token):
+                    found[0].stop(found[1], FinishReason.STOP_STRING)
+        earlier = []
+        for (request, sequence), count in counts.items():
+            request.advance(sequence, count, now, self._turn)
+            earlier.append(sequence.last_token_at)
+            sequence.last_token_at = now.at
+        for sequence_id, reason in output.finished.items():
+            found = self._sequences.get(sequence_id)
+            if found and found[1].finish is None:
+                found[0].advance(found[1], 0, now, self._turn)
+                found[0].finish(found[1], reason)
+        seconds = time.monotonic() - began
+        self.metrics.observe_tokens(stats, Counter(counts.values()), Counter(earlier), seconds)
 
-    def _take_turn(self, sequence: Sequence) -> bool:
-        generation = self._generations.get(sequence.call)
-        if generation is None or not generation.is_streamed:
-            return False
-        generation.take_turn(sequence)
-        return True
+    def _take_details(self, output: messages.StepOutput, step_began: Timestamp) -> None:
+        """All of a step's output but its tokens."""
+        ids = {*output.started, *output.cached_tokens, *output.logprobs, *output.prompt_logprobs}
+        for request, sequence in filter(None, map(self._sequences.get, ids)):
+            if sequence.finish is not None:
+                continue
+            request.record.started = request.record.started or step_began
+            sequence.cached_tokens = output.cached_tokens.get(sequence.id, sequence.cached_tokens)
+            if sequence.logprobs and (logprobs := output.logprobs.get(sequence.id)):
+                sequence.logprobs.extend(logprobs)
+            if sequence.prompt_logprobs and (logprobs := output.prompt_logprobs.get(sequence.id)):
+                sequence.prompt_logprobs.extend(logprobs)
+
+
+def _grammar_error(failure: messages.GrammarFailed, is_running: bool) -> errors.RequestError:
+    if failure.is_retryable:
+        return errors.UnavailableError(f"Structured output is not available: {failure.reason}")
+    if is_running:
+        return errors.GenerationError(f"The grammar failed: {failure.reason}")
+    return errors.InvalidRequestError(failure.field, "cannot be used", failure.reason)
+
+
+def _add_to_record(record: RequestRecord, sequences: list[SequenceOutput]) -> None:
+    for each in sequences:
+        params = each.request.params
+        if each.index % params.n == 0:  # a prompt counts once, however many choices it has
+            record.prompt_tokens += len(each.prompt)
+            record.cached_tokens += each.cached_tokens
+            record.temperature = params.sampling.temperature
+        record.sequences.append(
+            SequenceRecord(len(each.prompt), each.max_new_tokens, len(each.output))
+        )
+        record.finishes[each.finish or FinishReason.CANCELLED] = None

@@ -1,0 +1,125 @@
+"""Charges outputs to the byte budget as they grow, and pauses requests while it is full.
+
+Paused requests cannot wait for each other for ever. The budget keeps a reserve that is as large as
+the largest output that any request may still have. The oldest paused request gets the use of it,
+and so can finish and free its memory. Then the next one does.
+
+A reserve for a very large output would leave others no room. Such requests stay outside it, and
+are accepted only while their worst cases fit the budget together. So they can finish too, at the
+latest when the other requests have.
+"""
+
+from bisect import insort
+from collections.abc import Callable
+from itertools import count
+from operator import attrgetter
+
+from plimsoll_router.frontend.requests.byte_budget import ByteBudget
+from plimsoll_router.memory import CONNECTION_RESERVE, OUTPUT_RESERVE
+
+# Requests pause with less than the first free, and resume with the second. That is less than new
+# requests need, so those never overtake paused ones.
+_PAUSE_BELOW = CONNECTION_RESERVE
+_RESUME_FROM = CONNECTION_RESERVE + OUTPUT_RESERVE // 2
+_LARGEST_RESERVE_SHARE = 1 / 4
+
+
+class OutputCharge:
+    """What one request's output holds, out of the `limit` that it may reach."""
+
+    __slots__ = ("arrival", "bytes", "is_paused", "limit", "on_change", "other_bytes")
+
+    def __init__(
+        self, arrival: int, other_bytes: int, limit: int, on_change: Callable[[], None]
+    ) -> None:
+        self.arrival, self.other_bytes, self.limit = arrival, other_bytes, limit
+        self.on_change = on_change
+        self.bytes = 0
+        self.is_paused = False
+
+
+class OutputBudget:
+    def __init__(self, budget: ByteBudget) -> None:
+        self._budget = budget
+        budget.on_release = self._resume
+        self._arrivals = count()
+        self._limits: list[int] = []  # sorted, of the requests that the reserve covers
+        self._large_bytes = 0  # the worst cases of the others
+        self._paused: set[OutputCharge] = set()
+        self._reserve_user: OutputCharge | None = None
+        self._reserve_used = 0
+
+    @property
+    def paused(self) -> int:
+        return len(self._paused)
+
+    def open(self, other_bytes: int, limit: int, on_change: Callable[[], None]) -> OutputCharge:
+        """Accept a request that is already charged `other_bytes`, or refuse it.
+
+        `on_change` is called when it has to pause, and when it may resume.
+        """
+        budget = self._budget
+        budget.check_size(other_bytes + limit)
+        charge = OutputCharge(next(self._arrivals), other_bytes, limit, on_change)
+        if self._is_large(charge):
+            if self._large_bytes + other_bytes + limit > budget.max_request_bytes:
+                raise budget.overloaded()
+            self._large_bytes += other_bytes + limit
+        else:
+            more_reserve = max(0, limit - self._reserve)
+            if more_reserve > budget.free - CONNECTION_RESERVE - OUTPUT_RESERVE:
+                raise budget.overloaded()
+            insort(self._limits, limit)
+            self._update_reserve()
+        return charge
+
+    def grow(self, charge: OutputCharge, size: int) -> None:
+        """For output that has already arrived, so it cannot be refused."""
+        charge.bytes += size
+        self._budget.used += size
+        if charge is self._reserve_user:
+            self._reserve_used += size
+            self._update_reserve()
+        elif self._budget.free < _PAUSE_BELOW and not charge.is_paused:
+            if self._reserve_user is None and not self._is_large(charge):
+                self._reserve_user = charge
+            else:
+                self._paused.add(charge)
+                charge.is_paused = True
+                charge.on_change()
+
+    def close(self, charge: OutputCharge) -> None:
+        self._paused.discard(charge)
+        if self._is_large(charge):
+            self._large_bytes -= charge.other_bytes + charge.limit
+        else:
+            self._limits.remove(charge.limit)
+        if charge is self._reserve_user:
+            self._reserve_user, self._reserve_used = None, 0
+        self._update_reserve()
+        self._budget.give_back(charge.bytes)
+
+    @property
+    def _reserve(self) -> int:
+        return self._limits[-1] if self._limits else 0
+
+    def _is_large(self, charge: OutputCharge) -> bool:
+        return charge.limit > self._budget.size * _LARGEST_RESERVE_SHARE
+
+    def _update_reserve(self) -> None:
+        self._budget.reserved = max(0, self._reserve - self._reserve_used)
+
+    def _resume(self) -> None:
+        if not self._paused:
+            return
+        resumed = []
+        if self._budget.free >= _RESUME_FROM:
+            resumed = sorted(self._paused, key=attrgetter("arrival"))
+        elif self._reserve_user is None:
+            covered = (charge for charge in self._paused if not self._is_large(charge))
+            self._reserve_user = min(covered, key=attrgetter("arrival"), default=None)
+            resumed = [self._reserve_user] if self._reserve_user else []
+        for charge in resumed:
+            self._paused.remove(charge)
+            charge.is_paused = False
+            charge.on_change()

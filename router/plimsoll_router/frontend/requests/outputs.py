@@ -1,0 +1,222 @@
+"""The output of a request in progress, as an API sees it."""
+
+from __future__ import annotations
+
+import asyncio
+from array import array
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+
+from plimsoll_router import messages
+from plimsoll_router.errors import GenerationError
+from plimsoll_router.frontend.requests.output_budget import OutputBudget
+from plimsoll_router.frontend.requests.request import AcceptedRequest
+from plimsoll_router.frontend.text.decoder import TextStream
+from plimsoll_router.messages import FinishReason, Logprobs
+from plimsoll_router.telemetry.record import RequestRecord, Timestamp
+
+# A stream is paused once it has had new tokens in this many turns of the event loop, and its
+# client has taken none of them.
+_MAX_UNREAD_TURNS = 64
+
+
+class SequenceOutput:
+    """Tokens and logprobs are kept in arrays, and become text only as they are sent."""
+
+    __slots__ = (
+        "cached_tokens",
+        "finish",
+        "id",
+        "index",
+        "is_incomplete",
+        "last_token_at",
+        "logprobs",
+        "max_new_tokens",
+        "output",
+        "prompt",
+        "prompt_logprobs",
+        "request",
+        "stop_finder",
+    )
+
+    def __init__(self, request: AcceptedRequest, index: int, id_: int) -> None:
+        params = request.params
+        self.request, self.index, self.id = request, index, id_
+        self.prompt, self.max_new_tokens, _ = request.prompts[index // params.n]
+        self.output = array("i")
+        self.logprobs = Logprobs() if params.sampling.logprobs else None
+        self.prompt_logprobs = Logprobs() if params.prompt_logprobs else None
+        self.cached_tokens = 0
+        self.last_token_at: float | None = None
+        self.stop_finder: TextStream | None = None
+        self.finish: FinishReason | None = None
+        # Whether a stop left its grammar incomplete. None until that has been checked.
+        self.is_incomplete: bool | None = None if request.output_cutter else False
+
+    @property
+    def seed(self) -> int:
+        params = self.request.params
+        return (params.seed + self.index % params.n) % 2**64
+
+    def append(self, token: int) -> bool:
+        """Returns whether the text has now reached a stop string."""
+        self.output.append(token)
+        request = self.request
+        if not request.text.stop or token in request.params.end_tokens:
+            return False
+        if self.stop_finder is None:
+            self.stop_finder = TextStream(request.tokenizer, request.text)
+        return self.stop_finder.hits_stop(token)
+
+
+class RequestOutput:
+    def __init__(
+        self,
+        id_: int,
+        parts: list[AcceptedRequest],
+        record: RequestRecord,
+        is_streamed: bool,
+        send: Callable[[object], None],
+    ) -> None:
+        self.id, self.record = id_, record
+        self.sequences: list[SequenceOutput] = []
+        for part in parts:
+            first = id_ + len(self.sequences)
+            indexes = range(part.sequence_count)
+            self.sequences += [SequenceOutput(part, index, first + index) for index in indexes]
+        self.unfinished = len(self.sequences)
+        # False while the router compiles its grammars.
+        self.is_queued = False
+        self._is_streamed, self._send = is_streamed, send
+        self._error: Exception | None = None
+        self._has_update = asyncio.Event()
+        self._updated: dict[SequenceOutput, None] = {}
+        self._unread_turns = self._last_turn = 0
+        self._is_paused = False
+        self._unchecked = 0  # sequences that wait for a MatchChecked
+        self._has_room = asyncio.Event()
+
+    def open(self, budget: OutputBudget, other_bytes: int, limit: int) -> None:
+        self._budget, self._charge = budget, budget.open(other_bytes, limit, self._update_pause)
+
+    def close(self) -> None:
+        self._send(messages.AbortRequest(self.id, self._charge.other_bytes + self._charge.bytes))
+        # These are cycles. Left to the collector, their memory would outlast its charge.
+        self.sequences, self._updated, self._error = [], {}, None
+        self._budget.close(self._charge)
+        del self._charge
+
+    # For the APIs.
+
+    async def updates(self) -> AsyncIterator[Collection[SequenceOutput]]:
+        """The sequences that have advanced, until all have ended. A unary request has one."""
+        while True:
+            await self._has_update.wait()
+            self._has_update.clear()
+            if self._error is not None:
+                raise self._error
+            updated, self._updated, self._unread_turns = self._updated, {}, 0
+            is_last = self.is_done
+            if self._is_paused:
+                self._update_pause()
+            yield updated
+            if is_last:
+                return
+
+    async def result(self) -> list[SequenceOutput]:
+        async for _ in self.updates():
+            pass
+        return self.sequences
+
+    @property
+    def is_done(self) -> bool:
+        return not (self.unfinished or self._unchecked)
+
+    def wake(self) -> None:
+        """Have `updates` yield, even if no sequence has advanced."""
+        self._has_update.set()
+
+    def cut_short(self, reason: FinishReason) -> None:
+        """End the sequences that are left, and keep what they have produced."""
+        for sequence in self.sequences:
+            if sequence.finish is None:
+                self.stop(sequence, reason)
+
+    async def charge_response(self, pieces: Iterator[bytes], copies: int) -> list[bytes]:
+        """Gather a response that has to be whole in memory. It waits while the budget is full."""
+        gathered = []
+        for piece in pieces:
+            gathered.append(piece)
+            self._budget.grow_response(self._charge, copies * len(piece) + 64)
+            await asyncio.sleep(0)
+            while self._charge.is_paused:
+                self._has_room.clear()
+                await self._has_room.wait()
+        return gathered
+
+    # For the router's messages.
+
+    async def wait_until_queued(self) -> None:
+        while not self.is_queued:
+            await self._has_update.wait()
+            self._has_update.clear()
+            if self._error is not None:
+                raise self._error
+        if self._updated or self.is_done:
+            self.wake()
+
+    def advance(self, sequence: SequenceOutput, tokens: int, now: Timestamp, turn: int) -> None:
+        """A step has given it that many tokens, in that turn of the event loop."""
+        record = self.record
+        record.first, record.last = record.first or now, now
+        self._budget.grow(self._charge, tokens * sequence.request.bytes_per_token)
+        if self._is_streamed:
+            self._updated[sequence] = None
+            self._has_update.set()
+            if turn != self._last_turn:
+                self._last_turn = turn
+                self._unread_turns += 1
+                if self._unread_turns > _MAX_UNREAD_TURNS:
+                    self._update_pause()
+
+    def stop(self, sequence: SequenceOutput, reason: FinishReason) -> None:
+        """End a sequence that the router would go on with. Its surplus tokens are dropped."""
+        self._send(messages.StopSequence(self.id, sequence.id))
+        self.finish(sequence, reason)
+
+    def finish(self, sequence: SequenceOutput, reason: FinishReason) -> None:
+        sequence.finish, sequence.stop_finder = reason, None
+        self.unfinished -= 1
+        if reason is FinishReason.ERROR:
+            return self.fail(GenerationError("The model gave no token a finite probability"))
+        cutter = sequence.request.output_cutter
+        if cutter and (kept := cutter.kept(sequence.output, reason)):
+            self._unchecked += 1
+            return self._send(messages.CheckMatch(self.id, sequence.id, *kept))
+        sequence.is_incomplete = False
+        return self._report_end(sequence)
+
+    def set_match(self, sequence: SequenceOutput, is_complete: bool) -> None:
+        self._unchecked -= 1
+        sequence.is_incomplete = not is_complete
+        self._report_end(sequence)
+
+    def fail(self, error: Exception) -> None:
+        """Have `updates` raise it. The router need not go on until the request is closed."""
+        if self._error is None:
+            self._error = error
+            self._update_pause()
+            self.wake()
+
+    def _report_end(self, sequence: SequenceOutput) -> None:
+        if self._is_streamed:
+            self._updated[sequence] = None
+        if self._is_streamed or self.is_done:
+            self.wake()
+
+    def _update_pause(self) -> None:
+        is_unread = self._unread_turns > _MAX_UNREAD_TURNS
+        should_pause = is_unread or self._charge.is_paused or self._error is not None
+        if should_pause != self._is_paused:
+            self._is_paused = should_pause
+            self._send((messages.PauseRequest if should_pause else messages.ResumeRequest)(self.id))
+        self._has_room.set()

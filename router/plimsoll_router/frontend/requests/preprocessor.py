@@ -1,0 +1,110 @@
+"""Parses, validates and tokenizes bodies off the event loop, and charges for the result.
+
+Every body of every route goes through here. While it is worked on, it is inside a fixed workspace.
+Whatever the route keeps of it is measured and charged before the next body can begin, so no route
+has to count its own memory.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from plimsoll_router.errors import HungUpError, RequestError
+from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
+from plimsoll_router.frontend.requests.retained_size import retained_size
+from plimsoll_router.frontend.text.cancellation import cancellable
+from plimsoll_router.memory import SMALL_BODY_LIMITS
+
+T = TypeVar("T")
+
+# Each job that a thread is handed in advance saves a turn of the event loop.
+_MOST_JOBS_AT_ONCE = 8
+
+
+class _Worker:
+    """A thread for the bodies up to a size. Those that it has been handed add up to no more."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._thread = ThreadPoolExecutor(1, f"bodies-to-{limit}")
+        self._room = limit
+        self._waiting: dict[asyncio.Future[None], int] = {}  # oldest first, with their sizes
+        # The smallest and the oldest take turns: a small body passes a backlog, and none starves.
+        self._is_turn_of_smallest = True
+
+    async def run(self, size: int, job: Callable[[], T]) -> T:
+        size = max(size, self.limit // _MOST_JOBS_AT_ONCE)
+        await self._acquire(size)
+        running = asyncio.get_running_loop().run_in_executor(self._thread, job)
+        # Also if the caller is cancelled, the workspace is in use until the job has ended.
+        running.add_done_callback(lambda _: self._release(size))
+        return await asyncio.shield(running)
+
+    async def _acquire(self, size: int) -> None:
+        turn = asyncio.get_running_loop().create_future()
+        self._waiting[turn] = size
+        self._start_waiting()
+        try:
+            await asyncio.shield(turn)
+        except asyncio.CancelledError:
+            is_started = self._waiting.pop(turn, None) is None
+            self._release(size if is_started else 0)
+            raise
+
+    def _release(self, size: int) -> None:
+        self._room += size
+        self._start_waiting()
+
+    def _start_waiting(self) -> None:
+        waiting = self._waiting
+        while waiting and self._room:
+            is_smallest = self._is_turn_of_smallest
+            turn = min(waiting, key=waiting.__getitem__) if is_smallest else next(iter(waiting))
+            if waiting[turn] > self._room:
+                return
+            self._room -= waiting.pop(turn)
+            self._is_turn_of_smallest = not is_smallest
+            turn.set_result(None)
+
+
+class Preprocessor:
+    def __init__(self, budget: ByteBudget, payload_limit: int) -> None:
+        self._budget = budget
+        limits = [limit for limit in SMALL_BODY_LIMITS if limit < payload_limit]
+        self._workers = [_Worker(limit) for limit in (*limits, payload_limit)]
+        # The ids of the objects that all requests share, which none of them is charged for.
+        self.shared: Collection[int] = ()
+
+    async def run(self, body: bytes, charge: Charge, translate: Callable[[bytes], T]) -> T:
+        """In `charge`, the result takes the place of the body, which the caller must not keep."""
+        is_cancelled = threading.Event()
+
+        # The type is quoted so that the union is not built on every call.
+        def job() -> "tuple[T, int] | Exception":
+            try:
+                with cancellable(is_cancelled):
+                    if is_cancelled.is_set():
+                        raise HungUpError
+                    result = translate(body)
+                return result, retained_size(result, self.shared)
+            except (RequestError, HungUpError) as error:  # its frames hold the parsed body
+                error.__context__ = error.__cause__ = None
+                return error.with_traceback(None)
+
+        worker = next(worker for worker in self._workers if len(body) <= worker.limit)
+        try:
+            outcome = await worker.run(len(body), job)
+        finally:
+            is_cancelled.set()
+        charge.remove(len(body))
+        body = b""
+        try:
+            if isinstance(outcome, Exception):
+                raise outcome
+            self._budget.check_size(charge.bytes + outcome[1])
+            charge.add(outcome[1])
+            return outcome[0]
+        finally:
+            del outcome  # or an error's traceback would keep it
