@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from plimsoll_proto.sizes import ceil_div
-from plimsoll_router.engine.scheduling.blocks import Blocks
+from plimsoll_router.engine.scheduling.cache.full_attention import FullAttentionCache
 from plimsoll_router.engine.scheduling.sequence import Sequence
 
 STEPS_IN_FLIGHT = 2
@@ -37,7 +37,7 @@ class RecentLengths:
             self._sorted.remove(length)
 
     def expected(self, sequence: Sequence) -> int:
-        limit, count = sequence.samples_allowed, len(self._sorted)
+        limit, count = sequence.max_samples, len(self._sorted)
         if count < _LEAST_HISTORY or 2 * self._well_short <= count or not _may_end_early(sequence):
             return limit
         longer = bisect_right(self._sorted, sequence.produced)
@@ -45,7 +45,7 @@ class RecentLengths:
 
 
 def _may_end_early(sequence: Sequence) -> bool:
-    return bool(sequence.call.work.end_tokens or sequence.call.work.make_stop_check)
+    return bool(sequence.params.end_tokens or sequence.params.has_stop_strings)
 
 
 def prompt_budget(step_tokens: int, decoding: int, wanting: int) -> int:
@@ -59,7 +59,7 @@ def prompt_budget(step_tokens: int, decoding: int, wanting: int) -> int:
 
 
 class Admission:
-    def __init__(self, blocks: Blocks, step_tokens: int) -> None:
+    def __init__(self, blocks: FullAttentionCache, step_tokens: int) -> None:
         self.lengths = RecentLengths()
         self._blocks = blocks
         self._step_tokens = step_tokens
@@ -72,13 +72,13 @@ class Admission:
         self._worst_case -= self._most_blocks(sequence)
 
     def surely_fits(self, candidate: Sequence) -> bool:
-        return self._worst_case + self._most_blocks(candidate) <= self._blocks.ledger.size
+        return self._worst_case + self._most_blocks(candidate) <= self._blocks.pool.size
 
     def fits(
         self, candidate: Sequence, matched: list[int], running: list[Sequence], budget: int
     ) -> bool:
         """Asked with `budget` left in the step, once all that run have closed their gaps in it."""
-        size = self._blocks.ledger.size
+        size = self._blocks.pool.size
         return (
             self.surely_fits(candidate)
             or self._projected_peak(candidate, matched, running, budget) <= size
@@ -86,29 +86,27 @@ class Admission:
 
     def allows_drafts(self, running: list[Sequence], longest: int) -> bool:
         """Drafts change who ends first, so all must fit at once, and have room for two steps."""
-        size, needed = self._blocks.ledger.size, 0
+        size, needed = self._blocks.pool.size, 0
         if self._worst_case <= size:
             return True
         for sequence in running:
             soon = sequence.produced + longest + STEPS_IN_FLIGHT
-            samples = min(max(self.lengths.expected(sequence), soon), sequence.samples_allowed)
+            samples = min(max(self.lengths.expected(sequence), soon), sequence.max_samples)
             needed += self._blocks.needed_for(len(sequence.prompt) + samples - 1)
         return needed <= size
 
     def _projected_peak(
         self, candidate: Sequence, matched: list[int], running: list[Sequence], budget: int
     ) -> int:
-        ledger, block_tokens = self._blocks.ledger, self._blocks.block_tokens
+        pool, block_tokens = self._blocks.pool, self._blocks.block_tokens
         # Shared blocks are counted once, as if they were never given back.
-        borrowed = _leading(len(matched), lambda i: ledger.holders(matched[i]) > 0)
-        shared = (
-            ledger.shared + borrowed - _leading(borrowed, lambda i: ledger.holders(matched[i]) > 1)
-        )
+        borrowed = _leading(len(matched), lambda i: pool.holders(matched[i]) > 0)
+        shared = pool.shared + borrowed - _leading(borrowed, lambda i: pool.holders(matched[i]) > 1)
 
         def in_common(table: list[int]) -> int:
             return _leading(
                 len(table) if shared else 0,
-                lambda i: ledger.holders(table[i]) > 1 or (i < borrowed and table[i] == matched[i]),
+                lambda i: pool.holders(table[i]) > 1 or (i < borrowed and table[i] == matched[i]),
             )
 
         # For each sequence: tokens now, tokens still to come, its last step, blocks shared.
@@ -130,7 +128,7 @@ class Admission:
         return shared + int((own * (held_until >= moments)).sum(axis=1).max())
 
     def _most_blocks(self, sequence: Sequence) -> int:
-        return self._blocks.needed_for(sequence.most_tokens)
+        return self._blocks.needed_for(sequence.max_computed)
 
 
 def _leading(count: int, holds: Callable[[int], bool]) -> int:

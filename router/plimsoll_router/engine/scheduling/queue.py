@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from itertools import chain
 from operator import attrgetter
 
-from plimsoll_router.engine.scheduling.sequence import Call, Sequence
+from plimsoll_router.engine.scheduling.sequence import Request, Sequence
 
 SENIORITY = attrgetter("seniority")
 
 
 class Queue:
     def __init__(self) -> None:
-        # The next sequence of each call. Calls arrive in order, so these need no sorting.
-        self._arrivals: OrderedDict[Call, Sequence] = OrderedDict()
+        # The next sequence of each request. Calls arrive in order, so these need no sorting.
+        self._arrivals: OrderedDict[Request, Sequence] = OrderedDict()
         # Those that were parked or paused.
         self._returned: list[Sequence] = []
 
@@ -32,27 +32,27 @@ class Queue:
             heads.append(next(iter(self._arrivals.values())))
         return min(heads, key=SENIORITY)
 
-    def arrive(self, call: Call) -> None:
-        if sequence := call.next_sequence():
-            self._arrivals[call] = sequence
+    def arrive(self, request: Request) -> None:
+        if sequence := request.create_sequence():
+            self._arrivals[request] = sequence
 
     def put_back(self, sequence: Sequence) -> None:
         insort(self._returned, sequence, key=SENIORITY)
 
     def take(self, sequence: Sequence) -> None:
-        """If it is the newest of its call, the call's next sequence gets its place."""
-        call = sequence.call
-        follower = call.next_sequence() if sequence is call.sequences[-1] else None
-        if follower and self._arrivals.get(call) is sequence:
-            self._arrivals[call] = follower
+        """If it is the newest of its request, the request's next sequence gets its place."""
+        request = sequence.request
+        follower = request.create_sequence() if sequence is request.newest else None
+        if follower and self._arrivals.get(request) is sequence:
+            self._arrivals[request] = follower
             return
         self.discard(sequence)
         if follower:
             self.put_back(follower)
 
     def discard(self, sequence: Sequence) -> None:
-        if self._arrivals.get(sequence.call) is sequence:
-            del self._arrivals[sequence.call]
+        if self._arrivals.get(sequence.request) is sequence:
+            del self._arrivals[sequence.request]
         else:
             discard_from(self._returned, sequence)
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from array import array
+from collections import Counter
 from typing import Any
 
 from plimsoll_proto import NO_TOKEN
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.sequence import Sequence
+from plimsoll_router.messages import Logprobs, StepOutput
 
 
 class Step:
@@ -15,7 +17,10 @@ class Step:
         self.plan = pb.StepPlan(number=number)
         self.is_prefill = False
         self.admitted: list[Sequence] = []
+        self.started: list[Sequence] = []  # admitted for the first time
+        self.prefilled: list[Sequence] = []  # sampling their first token
         self.sampled: list[Sequence] = []
+        self.discarded: set[Sequence] = set()  # their samples are to be dropped
         self.masked: list[Sequence] = []
         self.scored: list[Sequence] = []
         self.drafts: dict[Sequence, array[int]] = {}
@@ -26,11 +31,13 @@ class Step:
 
     def start_slot(self, sequence: Sequence) -> None:
         self.admitted.append(sequence)
+        if not sequence.ever_computed:
+            self.started.append(sequence)
         self.plan.slot_starts.add(
             slot=sequence.slot,
             prompt_length=len(sequence.prompt),
             seed=sequence.seed,
-            sampling=sequence.call.work.sampling,
+            sampling=sequence.params.sampling,
         )
 
     def compute(self, sequence: Sequence, length: int) -> None:
@@ -43,6 +50,8 @@ class Step:
             self._sampling_spans.append(len(self._spans) // 3)
             self.sampled.append(sequence)
             sequence.pending += 1
+            if not sequence.output:
+                self.prefilled.append(sequence)
         self._spans += sequence.slot, start, length
         sequence.computed = stop
 
@@ -54,7 +63,7 @@ class Step:
         self.sampled += sequences
         for sequence in sequences:
             spans += sequence.slot, sequence.computed, 1
-            sequence.computed = sequence.most_computed = sequence.computed + 1
+            sequence.computed = sequence.ever_computed = sequence.computed + 1
             sequence.pending += 1
 
     def add_draft(self, draft: array[int]) -> None:
@@ -71,28 +80,51 @@ class Step:
         if self.drafts:
             self.plan.drafts.extend(len(self.drafts.get(each, ())) for each in self.sampled)
 
-    def log_scores(self, result: pb.StepResult) -> None:
-        """Give the sequences the scores of their prompts, and of the tokens that they kept."""
-        for sequence, scores in zip(self.scored, result.prompt_scores, strict=True):
-            assert sequence.prompt_scores is not None
-            rows, tops = range(len(scores.logprobs)), range(len(scores.top_ids))
-            sequence.prompt_scores.extend(scores, rows, tops)
-        row = top = 0
-        for sequence in self.sampled if result.scores.logprobs else ():
-            if (log := sequence.scores) is not None:
-                kept = len(sequence.output) - len(log.logprobs)
-                width = sequence.call.work.sampling.top_tokens
-                log.extend(result.scores, range(row, row + kept), range(top, top + kept * width))
+    def begin_output(self, result: pb.StepResult) -> StepOutput:
+        """What the step says about prompts. Call it before any sequence ends in this step."""
+        return StepOutput(
+            started=[each.id for each in self.started if each.finish is None],
+            cached_tokens={
+                each.id: each.cached_tokens
+                for each in self.prefilled
+                if each.finish is None and each not in self.discarded
+            },
+            prompt_logprobs={
+                each.id: _logprobs(scores, slice(None), slice(None))
+                for each, scores in zip(self.scored, result.prompt_scores, strict=True)
+                if each.finish is None
+            },
+        )
+
+    def add_logprobs(self, scores: pb.Scores, output: StepOutput) -> None:
+        """For the tokens that are in the output, which leaves out rejected drafts."""
+        counts, row, top = Counter(output.sequence_ids), 0, 0
+        for sequence in self.sampled:
+            sampling = sequence.params.sampling
+            if sampling.logprobs:
+                width = sampling.top_tokens
+                if kept := counts[sequence.id]:
+                    rows, tops = slice(row, row + kept), slice(top, top + kept * width)
+                    output.logprobs[sequence.id] = _logprobs(scores, rows, tops)
                 sampled = 1 + len(self.drafts.get(sequence, ()))
                 row, top = row + sampled, top + sampled * width
 
     def _score_prompt(self, sequence: Sequence, stop: int) -> None:
         stop = min(stop, len(sequence.prompt) - 1)
-        if sequence.prompt_scores is not None and sequence.scored < stop:
+        if sequence.params.prompt_logprobs and sequence.scored < stop:
             self.plan.prompt_scorings.add(
                 first_row=len(self.token_ids) + sequence.scored - sequence.computed,
                 token_ids=sequence.prompt[sequence.scored + 1 : stop + 1],
-                top_tokens=sequence.call.work.sampling.top_tokens,
+                top_tokens=sequence.params.sampling.top_tokens,
             )
             self.scored.append(sequence)
             sequence.scored = stop
+
+
+def _logprobs(scores: pb.Scores, rows: slice, tops: slice) -> Logprobs:
+    logprobs = Logprobs()
+    logprobs.logprobs.extend(scores.logprobs[rows])
+    logprobs.ranks.extend(scores.ranks[rows])
+    logprobs.top_ids.extend(scores.top_ids[tops])
+    logprobs.top_logprobs.extend(scores.top_logprobs[tops])
+    return logprobs

@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from itertools import pairwise
 
 
-class Ledger:
+class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.shared = 0  # blocks with more than one holder

@@ -11,23 +11,16 @@ from hashlib import blake2b
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.sizes import ceil_div
-from plimsoll_router.engine.scheduling.ledger import Ledger
+from plimsoll_router.engine.scheduling.cache.block_pool import BlockPool
 from plimsoll_router.engine.scheduling.sequence import Sequence
 
 _DIGEST_BYTES = 16
 
 
-def cache_root(salt: str | None) -> bytes:
-    """Hashed apart from tokens, or a salt could pose as the first block of another's prompt."""
-    if salt is None:
-        return b""
-    return blake2b(salt.encode(), digest_size=_DIGEST_BYTES, person=b"cache_salt").digest()
-
-
-class Blocks:
+class FullAttentionCache:
     def __init__(self, capacity: pb.Capacity, caches_prefixes: bool) -> None:
         self.block_tokens = capacity.block_tokens
-        self.ledger = Ledger(capacity.blocks)
+        self.pool = BlockPool(capacity.blocks)
         self._swap_size = capacity.swap_blocks
         self._free_host_blocks = list(range(capacity.swap_blocks))
         self._caches_prefixes = caches_prefixes
@@ -45,7 +38,7 @@ class Blocks:
         if self._caches_prefixes and not sequence.has_own_copy:
             size = self.block_tokens
             for index in range(sequence.computed // size, sequence.reusable // size):
-                block = self.ledger.find(self._digest(sequence, index))
+                block = self.pool.find(self._digest(sequence, index))
                 if block is None:
                     break
                 found.append(block)
@@ -56,25 +49,25 @@ class Blocks:
             return
         whole = sequence.computed // self.block_tokens
         for block in matched:
-            self.ledger.share(block)
-        self.ledger.release(sequence.blocks[whole:])  # one that it had only begun
+            self.pool.share(block)
+        self.pool.release(sequence.blocks[whole:])  # one that it had only begun
         del sequence.blocks[whole:]
         for block in matched:
             self._append(sequence, block, plan)
         sequence.published = len(sequence.blocks)
         sequence.computed = len(sequence.blocks) * self.block_tokens
-        reused = min(sequence.computed, len(sequence.prompt)) - sequence.most_computed
+        reused = min(sequence.computed, len(sequence.prompt)) - sequence.ever_computed
         sequence.cached_tokens += max(0, reused)
-        sequence.most_computed = max(sequence.most_computed, sequence.computed)
+        sequence.ever_computed = max(sequence.ever_computed, sequence.computed)
 
     def grow(self, sequence: Sequence, count: int, plan: pb.StepPlan) -> None:
         for _ in range(count):
-            self._append(sequence, self.ledger.take(), plan)
+            self._append(sequence, self.pool.take(), plan)
 
     def trim(self, sequence: Sequence) -> None:
         """Take back the blocks that hold nothing but drafts."""
         needed = self.needed_for(sequence.computed)
-        self.ledger.release(sequence.blocks[needed:])
+        self.pool.release(sequence.blocks[needed:])
         del sequence.blocks[needed:]
 
     def publish(self, sequence: Sequence) -> None:
@@ -85,7 +78,7 @@ class Blocks:
                 sequence.blocks[sequence.published],
                 self._digest(sequence, sequence.published),
             )
-            sequence.has_own_copy = not self.ledger.publish(block, digest)
+            sequence.has_own_copy = not self.pool.publish(block, digest)
             sequence.published += 1
 
     def swap_out(self, sequence: Sequence, plan: pb.StepPlan) -> None:
@@ -105,9 +98,17 @@ class Blocks:
         sequence.computed = max(sequence.computed, sequence.swapped_tokens)
         self.release_host(sequence)
 
+    def rewind(self, sequence: Sequence, tokens: int) -> None:
+        """Forget what a sequence has computed past so many tokens, in the pool and in swap."""
+        sequence.computed = min(sequence.computed, tokens)
+        sequence.swapped_tokens = min(sequence.swapped_tokens, tokens)
+        needed = self.needed_for(sequence.swapped_tokens)
+        self._free_host_blocks += sequence.host_blocks[needed:]
+        del sequence.host_blocks[needed:]
+
     def release_device(self, sequence: Sequence) -> None:
         self.publish(sequence)
-        self.ledger.release(sequence.blocks)
+        self.pool.release(sequence.blocks)
         sequence.blocks, sequence.digests, sequence.has_own_copy = [], bytearray(), False
         sequence.computed = sequence.published = 0
 
@@ -129,6 +130,6 @@ class Blocks:
         while (count := len(digests) // _DIGEST_BYTES) <= index:
             start = count * self.block_tokens
             tokens = sequence.tokens(start, start + self.block_tokens).tobytes()
-            parent = digests[-_DIGEST_BYTES:] or sequence.call.work.cache_root
+            parent = digests[-_DIGEST_BYTES:] or sequence.params.cache_root
             digests += blake2b(parent + tokens, digest_size=_DIGEST_BYTES).digest()
         return bytes(digests[index * _DIGEST_BYTES : (index + 1) * _DIGEST_BYTES])
