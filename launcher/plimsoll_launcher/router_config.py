@@ -1,4 +1,4 @@
-"""The settings that the router gets: first enough to listen, and later the model."""
+"""The front end's settings, and later the model's, which the router gets too."""
 
 from plimsoll_launcher.nodes.machine import LocalModel
 from plimsoll_launcher.placement import Placement

@@ -112,7 +112,7 @@ def estimate(
         terms["router"] += _GRAMMAR_PROCESS_BYTES + model.vocab_size * _GRAMMAR_BYTES_PER_TOKEN
     terms["requests"] = memory.request_bytes(settings.caps, demand.longest_context)
     terms["swap"] = demand.swap_bytes
-    return Budget(limit, terms, block + memory.LEDGER_BYTES_PER_BLOCK)
+    return Budget(limit, terms, block + memory.ROUTER_BYTES_PER_BLOCK)
 
 
 def _weight_bytes(model: Architecture, own: Partition, item: int) -> int:

@@ -25,7 +25,7 @@ class Watchdog:
     def begin_serving(self, step_timeout: float) -> None:
         self.patience, self._flag, self._still_beats = step_timeout, "--step-timeout", 0
 
-    def look(self, shards: Mapping[int, Vitals], router: Vitals) -> str | None:
+    def look(self, shards: Mapping[int, Vitals], router: Vitals, frontend: Vitals) -> str | None:
         """What is wrong, if anything."""
         places = {rank: (each.pulse.position, each.pulse.finished) for rank, each in shards.items()}
         is_pending = bool(shards) and router.pulse.is_waiting
@@ -34,7 +34,8 @@ class Watchdog:
         is_still = is_pending and not awaits_masks and places == self._places
         self._places, self._still_beats = places, self._still_beats + 1 if is_still else 0
 
-        processes = {f"shard {rank}": each for rank, each in shards.items()} | {"router": router}
+        processes = {f"shard {rank}": each for rank, each in shards.items()}
+        processes |= {"router": router, "frontend": frontend}
         silences = {name: each.silent_beats for name, each in processes.items()}
         limit = self.patience / BEAT_SECONDS
         if max([self._still_beats, *silences.values()]) < limit:

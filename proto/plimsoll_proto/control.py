@@ -39,16 +39,21 @@ class Start:
 
 @dataclass(frozen=True)
 class Listening:
-    """From the router or a shard: it takes calls at this address."""
+    """From the front end or a shard: it listens at this address."""
 
     address: str
 
 
 @dataclass(frozen=True)
 class Ready:
-    """From the router: warmup is over."""
+    """From the front end: it accepts requests."""
 
     pool_tokens: int
+
+
+@dataclass(frozen=True)
+class WarmedUp:
+    """From the router: the shards have their pool."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class RestartShards:
 
 @dataclass(frozen=True)
 class Failed:
-    """From any child, just before it exits. To the router: fail all calls for this reason."""
+    """From any child, just before it exits. Also to the front end, which tells its clients."""
 
     reason: str
     is_echo: bool = False
@@ -66,7 +71,7 @@ class Failed:
 
 @dataclass(frozen=True)
 class Ping:
-    """To the router or a shard, which answers with a Pulse."""
+    """To a child, which answers with a Pulse."""
 
     # Seconds after which a launcher that sends no other is to be taken as stuck.
     patience: float

@@ -1,4 +1,4 @@
-"""What the launcher tells the router. Importing this loads none of the router's libraries."""
+"""What the launcher tells the front end and the router. It imports none of their libraries."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
@@ -14,7 +14,7 @@ MAX_STOP_CHARACTERS = 256
 
 @dataclass(frozen=True)
 class Caps:
-    """Limits on a call that are known before any model is."""
+    """Limits on requests that are known before any model is."""
 
     max_concurrent_requests: int
     max_client_batch_size: int
@@ -46,14 +46,14 @@ class TraceConfig:
 
 @dataclass(frozen=True)
 class RouterConfig:
-    """Enough to listen, which the router does while the model is still being fetched."""
+    """Enough to listen, which the front end does while the model is still being fetched."""
 
     host: str
     port: int
     caps: Caps
     client_timeout: float
     drain_seconds: float
-    # How long calls are still taken after SIGTERM, while readiness is already off.
+    # How long requests are still accepted after SIGTERM, while readiness is already off.
     drain_delay: float
     traces: TraceConfig
     grpc: GrpcConfig
@@ -70,6 +70,20 @@ class RouterConfig:
     def has_trusted_callers(self) -> bool:
         """Whether every caller has a key or is on this machine."""
         return bool(self.api_keys) or self.is_loopback_only
+
+
+@dataclass(frozen=True)
+class FrontendStart:
+    config: RouterConfig
+    # The file descriptor of its end of the socket pair that joins the two processes.
+    engine_socket: int
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    frontend_socket: int
+    has_grammars: bool
+    logs: LogConfig
 
 
 class ContentFormat(Enum):

@@ -8,7 +8,7 @@ class RequestError(Exception):
 
     # TGI's error_type.
     kind = "generation"
-    # The `reason` label of plimsoll_requests_refused_total. None if the request was accepted.
+    # The `reason` label of plimsoll_refused_requests_total. None if the request was accepted.
     reason: str | None = None
     # The HTTP status, unless an API has its own rule.
     status = 424
@@ -115,3 +115,11 @@ class GenerationError(RequestError):
 
 class HungUpError(Exception):
     """Nobody is left to answer."""
+
+
+def _reasons(kind: type[RequestError]) -> list[str]:
+    own = [kind.reason] if kind.reason else []
+    return own + [reason for subclass in kind.__subclasses__() for reason in _reasons(subclass)]
+
+
+REFUSAL_REASONS = sorted(set(_reasons(RequestError)))

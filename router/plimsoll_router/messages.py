@@ -96,11 +96,17 @@ class AddRequest(NamedTuple):
     def sequence_count(self) -> int:
         return sum(prompt.params.n for prompt in self.prompts)
 
+    @property
+    def has_grammars(self) -> bool:
+        return any(prompt.params.grammar for prompt in self.prompts)
+
 
 class AbortRequest(NamedTuple):
     """Ends every AddRequest, whether or not its sequences have finished."""
 
     id: int
+    # About how much memory that frees.
+    charged_bytes: int = 0
 
 
 class PauseRequest(NamedTuple):

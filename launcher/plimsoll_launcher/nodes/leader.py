@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import signal
+import socket
 import time
 from dataclasses import replace
 from itertools import count
@@ -16,12 +17,13 @@ from plimsoll_launcher.nodes.machine import Machine
 from plimsoll_launcher.placement import Placement
 from plimsoll_launcher.progress import ProgressDisplay, slowest
 from plimsoll_launcher.router_config import model_config, router_config
-from plimsoll_launcher.supervisor import Supervisor, first_of
+from plimsoll_launcher.supervisor import Child, Supervisor, first_of
 from plimsoll_launcher.watchdog import Vitals, Watchdog
-from plimsoll_proto.control import BEAT_SECONDS, Failed, Listening, Pulse, Ready
+from plimsoll_proto.control import BEAT_SECONDS, Failed, Listening, Pulse, Ready, WarmedUp
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.links import ShardLinks, host_and_port
 from plimsoll_proto.listening import listen
+from plimsoll_router.config import EngineConfig, FrontendStart
 from plimsoll_shard.config import ShardConfig
 
 log = logging.getLogger(__name__)
@@ -45,18 +47,27 @@ class Leader:
         self._crew = Crew(placement, supervisor, self._causes.add)
         self._watchdog = Watchdog(settings.startup_timeout)
         self._is_ready = False
+        self._frontend, self._router = self._spawn_frontend_and_router()
+
+    def _spawn_frontend_and_router(self) -> tuple[Child, Child]:
+        spawn, settings = self._supervisor.spawn, self._settings
         # Python's own allocator keeps a whole MiB for one surviving object, so what a wave of
-        # small calls has freed could not be used for a wave of large ones.
-        self._router = supervisor.spawn(
-            "router",
-            "plimsoll_router.frontend",
-            router_config(placement),
-            {"PYTHONMALLOC": "malloc"},
-        )
+        # small requests has freed could not be used for a wave of large ones.
+        environment = {"PYTHONMALLOC": "malloc"}
+        front, back = socket.socketpair()
+        with front, back:
+            start = FrontendStart(router_config(self._placement), front.fileno())
+            config = EngineConfig(
+                back.fileno(), not settings.disable_grammar_support, settings.logs
+            )
+            return (
+                spawn("frontend", "plimsoll_router.frontend", start, environment, front.fileno()),
+                spawn("router", "plimsoll_router.engine", config, environment, back.fileno()),
+            )
 
     async def run(self) -> str | None:
         """Until told to stop or until something fails. Returns the first cause of a failure."""
-        router, failure = self._router, None
+        frontend, failure = self._frontend, None
         self._supervisor.start(self._start())
         self._supervisor.start(self._watch())
         try:
@@ -64,40 +75,42 @@ class Leader:
         except StartError as error:
             failure = str(error)
         self._display.finish()
-        # The router answers its clients before its shards go.
+        # The front end answers its clients before the router and the shards go.
         if failure and self._is_ready:
-            router.send(Failed(failure))
+            frontend.send(Failed(failure))
         else:
-            router.process.send_signal(signal.SIGINT)
-        await first_of(router.has_ended.wait(), seconds=_STOP_SECONDS)
+            frontend.process.send_signal(signal.SIGINT)
+        await first_of(frontend.has_ended.wait(), seconds=_STOP_SECONDS)
         await first_of(self._crew.disband(failure), seconds=_STOP_SECONDS)
         await self._supervisor.close()
         return failure
 
     async def _start(self) -> None:
-        router, machine, crew = self._router, self._machine, self._crew
-        url = (await router.receive(Listening)).address
+        frontend, router, machine, crew = self._frontend, self._router, self._machine, self._crew
+        url = (await frontend.receive(Listening)).address
         log.info(f"Listening on {url}. /health is 503 until the model is ready.")
         await crew.assemble()
-        model = await machine.prepare(router)
+        model = await machine.prepare(frontend, router)
         if self._settings.num_nodes > 1:
             await crew.require_same(await machine.describe(model.shard))
         for attempt in count():
             self._start_shards(model.shard, attempt)
             addresses = await machine.shard_addresses() + await crew.shard_addresses()
-            router.send(model_config(self._placement, model, ShardLinks(addresses, crew.token)))
+            config = model_config(self._placement, model, ShardLinks(addresses, crew.token))
+            for child in (router,) if attempt else (frontend, router):
+                child.send(config)
             warmup_began = time.monotonic()
-            message: object = await router.receive()
-            if isinstance(message, Ready):
-                self._watchdog.begin_serving(self._step_timeout(time.monotonic() - warmup_began))
-                self._is_ready = True
-                self._display.finish()
-                self._look()  # so that the shards know the new timeout
-                crew.begin_serving()
-                self._announce(url, message)
-                return
+            if isinstance(await router.receive(), WarmedUp):
+                break
             crew.disown_shards()
             await machine.dismiss_shards()
+        ready = await frontend.receive(Ready)
+        self._watchdog.begin_serving(self._step_timeout(time.monotonic() - warmup_began))
+        self._is_ready = True
+        self._display.finish()
+        self._look()  # so that the shards know the new timeout
+        crew.begin_serving()
+        self._announce(url, ready)
 
     def _start_shards(self, config: ShardConfig, attempt: int) -> None:
         settings, host = self._settings, self._crew.own_host
@@ -129,15 +142,16 @@ class Leader:
     def _look(self) -> None:
         patience = self._watchdog.patience
         shards = self._machine.ping_shards(patience) | self._crew.ping_shards(patience)
-        if self._is_ready:
-            router = self._router.ping(patience)
-        else:  # it answers no pings yet, and is always waiting for the shards
+        router, frontend = self._router.ping(patience), self._frontend.ping(patience)
+        if not self._is_ready:
+            # They answer no ping until their imports are done, and then wait for the shards.
             router = Vitals(Pulse(is_waiting=True), self._router.count_idle_beats())
-        if problem := self._watchdog.look(shards, router):
+            frontend = Vitals(Pulse(), self._frontend.count_idle_beats())
+        if problem := self._watchdog.look(shards, router, frontend):
             self._causes.add("launcher", Failed(problem))
 
     async def _drain_when_told(self) -> None:
-        signals, router = self._supervisor.signals, self._router
+        signals, frontend = self._supervisor.signals, self._frontend
 
         async def hurry() -> None:
             # `make` passes on the SIGTERM that its whole group was sent; only Ctrl-C hurries.
@@ -148,10 +162,10 @@ class Leader:
         self._display.finish()
         log.info(f"Stopping on {number.name}")
         if number == signal.SIGTERM:
-            router.may_exit = True
-            router.process.send_signal(number)
+            frontend.may_exit = True
+            frontend.process.send_signal(number)
             seconds = self._settings.graceful_termination_timeout + _STOP_SECONDS
-            await first_of(router.has_ended.wait(), hurry(), seconds=seconds)
+            await first_of(frontend.has_ended.wait(), hurry(), seconds=seconds)
             if self._causes.is_any:
                 await self._causes.raise_first()
 

@@ -1,157 +1,150 @@
-"""The router process: listen, wait for the shards, warm up, serve, stop."""
+"""The front end's process: listen, wait for the model, serve, drain, stop."""
 
 import asyncio
-import contextlib
 import gc
 import logging
 import os
 import resource
 import signal
+import socket
 import sys
-from collections.abc import Iterator
-from functools import partial
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
-import uvicorn
+import uvloop
 
 from plimsoll_proto.control import Listening, Ready
+from plimsoll_proto.launcher_link import LauncherLink
 from plimsoll_proto.links import host_and_port
-from plimsoll_proto.listening import BACKLOG, listen
-from plimsoll_router.config import RouterConfig
+from plimsoll_proto.listening import listen
+from plimsoll_proto.logs import flush_log
+from plimsoll_router.config import FrontendStart, RouterConfig
 from plimsoll_router.errors import GenerationError
 from plimsoll_router.frontend.api.app import create_app
-from plimsoll_router.frontend.api.fmaas.server import GrpcServer
-from plimsoll_router.frontend.requests.model import start_model
+from plimsoll_router.frontend.api.fmaas.handlers import create_service
+from plimsoll_router.frontend.requests.retained_size import shared_ids
 from plimsoll_router.frontend.requests.service import Phase, Service
-from plimsoll_router.frontend.transport.connection import BoundedHttpProtocol
-from plimsoll_router.frontend.transport.event_loop import EventLoop
-from plimsoll_router.frontend.transport.spare import SpareConnections
-from plimsoll_router.pulse import answer_pings
+from plimsoll_router.frontend.startup import load_model
+from plimsoll_router.frontend.transport.grpc_server import GrpcServer
+from plimsoll_router.frontend.transport.http_server import HttpServer
 from plimsoll_router.telemetry.collector import find_collector
-from plimsoll_router.telemetry.replies import ReplyMetrics
+from plimsoll_router.telemetry.histograms import RequestHistograms
 
 if TYPE_CHECKING:
     from plimsoll_router.telemetry.traces import Traces
 
 log = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 1
+# For the ends of the last responses to leave, and then for the last spans.
+_CLOSE_SECONDS = 1
 _FLUSH_SECONDS = 1
 _POLL_SECONDS = 0.02
-# libuv accepts one connection from a socket in each turn of the loop, and a probe may be behind
-# hundreds. So it is given this many copies of the socket.
-_ACCEPTS_A_TURN = 32
-# Python's own 5 ms is as long as a GPU's step, and each turn of the loop may wait for a thread.
-_THREAD_SWITCH_SECONDS = 0.002
+# The event loop waits this long for the interpreter each time that a thread is tokenizing.
+# Python's own 5 ms is as long as a GPU's step.
+_THREAD_SWITCH_SECONDS = 0.001
 
 
-class _HttpServer(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # the router handles them
-
-
-def run(config: RouterConfig, launcher: Connection) -> None:
+def run(start: FrontendStart, launcher: Connection) -> None:
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
+
+    async def serve() -> None:  # gRPC's objects belong to the loop that makes them
+        frontend = _Frontend(start.config, LauncherLink(launcher))
+        await frontend.run(socket.socket(fileno=start.engine_socket))
+
     # The process exits without tidying the loop, which could wait for ever on a stuck client.
-    EventLoop().run_until_complete(_serve(config, launcher))
+    uvloop.new_event_loop().run_until_complete(serve())
 
 
-class _Router:
-    def __init__(self, config: RouterConfig, launcher: Connection) -> None:
+class _Frontend:
+    def __init__(self, config: RouterConfig, launcher: LauncherLink) -> None:
         self._config, self._launcher = config, launcher
         self._traces = _start_traces(config)
         self._service = service = Service(config, self._traces)
-        protocol: Any = partial(BoundedHttpProtocol, service, SpareConnections())
-        self._http = _HttpServer(
-            uvicorn.Config(
-                create_app(service),
-                interface="asgi3",
-                http=protocol,
-                ws="none",
-                lifespan="off",
-                log_config=None,
-                access_log=False,
-                server_header=False,
-                proxy_headers=False,
-                backlog=BACKLOG,
-                timeout_keep_alive=round(config.client_timeout) or 1,
-            )
-        )
-        self._grpc = GrpcServer(service)
+        budget, on_refusal = service.budget, service.tracker.refuse
+        self._http = HttpServer(create_app(service), budget, config, on_refusal)
+        self._grpc = GrpcServer(create_service(service), budget, config, on_refusal)
 
-    async def run(self) -> None:
+    async def run(self, engine_socket: socket.socket) -> None:
         config, service = self._config, self._service
         terminate, interrupt = asyncio.Event(), asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminate.set)
         asyncio.get_running_loop().add_signal_handler(signal.SIGINT, interrupt.set)
-        listener = listen(config.host, config.port, "--port")
-        await self._grpc.start()
-        copies = [listener.dup() for _ in range(_ACCEPTS_A_TURN - 1)]
-        http = asyncio.create_task(self._http.serve([listener, *copies]))
-        self._launcher.send(Listening(f"http://{host_and_port(*listener.getsockname()[:2])}"))
+        await service.engine.connect(engine_socket)
+        await self._listen()
 
-        model = asyncio.create_task(self._run_model())
-        hurry: set[asyncio.Future[Any]] = {model, asyncio.create_task(interrupt.wait())}
-        await _first_of({*hurry, http, asyncio.create_task(terminate.wait())})
-        if service.is_ready and not any(task.done() for task in hurry):
-            drain = asyncio.create_task(self._drain(http))
-            await _first_of({*hurry, drain}, config.drain_seconds)
+        # This ends only if the start, or another process, fails.
+        serving = asyncio.gather(self._launcher.run(), service.engine.run(), self._load())
+        urgent: set[asyncio.Future[Any]] = {serving, asyncio.create_task(interrupt.wait())}
+        await _first_of({*urgent, asyncio.create_task(terminate.wait())})
+        if service.is_ready and not any(task.done() for task in urgent):
+            drain = asyncio.create_task(self._drain())
+            await _first_of({*urgent, drain}, config.drain_seconds)
             if not drain.cancel():
                 drain.result()
+        await self._stop(serving.exception() if serving.done() else None)
 
-        failure = model.exception() if model.done() else None
+    async def _listen(self) -> None:
+        listener = listen(self._config.host, self._config.port, "--port")
+        url = f"http://{host_and_port(*listener.getsockname()[:2])}"
+        await self._enter(Phase.LOADING)
+        await self._grpc.start()
+        await self._http.start(listener)
+        await asyncio.to_thread(flush_log)  # so that the launcher's line comes after ours
+        self._launcher.send(Listening(url))
+
+    async def _load(self) -> None:
+        service, is_traced = self._service, self._traces is not None
+        model = await load_model(service, await self._launcher.receive(), is_traced)
+        await asyncio.to_thread(flush_log)
+        if service.phase is not Phase.LOADING:
+            return
+        service.model, limits = model, model.limits
+        service.preprocessor.shared = shared_ids(model)
+        service.engine.metrics.set_draft_tokens(model.config.draft_tokens)
+        service.tracker.histograms = RequestHistograms(
+            model.config.name, limits.max_input_tokens, limits.max_total_tokens
+        )
+        gc.freeze()  # so that collections look only at what requests have made
+        await self._enter(Phase.READY)
+        self._launcher.send(Ready(model.pool_tokens))
+
+    async def _drain(self) -> None:
+        """The ports stay open until the last request has ended, for the probes and the metrics."""
+        await self._enter(Phase.LEAVING)
+        await asyncio.sleep(self._config.drain_delay)
+        await self._enter(Phase.DRAINING)
+        log.info(
+            f"Accepting no more requests. {self._service.tracker.in_progress} are in progress."
+        )
+        await self._grpc.send_clients_away(self._config.drain_seconds + _CLOSE_SECONDS)
+        await self._close()
+
+    async def _stop(self, failure: BaseException | None) -> None:
+        engine = self._service.engine
         await self._enter(Phase.DRAINING if failure is None else Phase.FAILED)
-        if service.model is not None:
-            reason = failure or "told to"
-            error = GenerationError(f"The server stopped: {reason}")
-            service.model.engine.stop(error, has_lost_steps=failure is not None)
-        await _first_of({asyncio.create_task(self._close(http))}, _LAST_WORDS_SECONDS)
+        engine.stop(GenerationError(f"The server stopped: {failure or 'it was told to'}"))
+        if failure is not None:
+            engine.metrics.fail_steps_in_flight()
+        await _first_of({asyncio.create_task(self._close())}, _CLOSE_SECONDS)
         if self._traces is not None:
             flush = asyncio.create_task(asyncio.to_thread(self._traces.flush))
             await _first_of({flush}, _FLUSH_SECONDS)
         if failure is not None:
             raise failure
-        if http.done():
-            http.result()
 
-    async def _run_model(self) -> None:
-        service, is_traced = self._service, self._traces is not None
-        model = await start_model(self._config, service.budget, self._launcher, is_traced)
-        if service.phase is Phase.LOADING:
-            service.model, limits = model, model.limits
-            service.calls.replies = ReplyMetrics(
-                model.config.name, limits.max_input_tokens, limits.max_total_tokens
-            )
-            gc.freeze()  # so that collections look only at what requests have made
-            await self._enter(Phase.READY)
-            self._launcher.send(Ready(model.pool_tokens))
-            in_flight = model.engine.scheduler.in_flight
-            pings = answer_pings(self._launcher, lambda: bool(in_flight))
-            await asyncio.gather(model.engine.run(), pings)
-
-    async def _drain(self, http: asyncio.Task[None]) -> None:
-        """The ports stay open until the last call has ended, for the probes and the metrics."""
-        await self._enter(Phase.LEAVING)
-        await asyncio.sleep(self._config.drain_delay)
-        await self._enter(Phase.DRAINING)
-        log.info(f"Taking no more calls. {self._service.calls.in_progress} are in progress.")
-        await self._grpc.send_clients_away(self._config.drain_seconds + _LAST_WORDS_SECONDS)
-        await self._close(http)
-
-    async def _close(self, http: asyncio.Task[None]) -> None:
-        while self._service.calls.in_progress:  # noqa: ASYNC110
+    async def _close(self) -> None:
+        while self._service.tracker.in_progress:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
-        self._http.should_exit = True
-        # Both wait until the ends of the replies have left.
-        await asyncio.wait([http, asyncio.create_task(self._grpc.stop(_LAST_WORDS_SECONDS))])
+        await asyncio.gather(self._http.close(), self._grpc.stop(_CLOSE_SECONDS))
 
     async def _enter(self, phase: Phase) -> None:
-        self._service.phase = phase
-        await self._grpc.update_health()
+        service = self._service
+        service.phase = phase
+        if phase not in (Phase.LOADING, Phase.READY):
+            self._http.disable_keep_alive()  # a client's next connection finds another replica
+        await self._grpc.set_health(service.is_ready, service.is_alive)
 
 
 def _start_traces(config: RouterConfig) -> "Traces | None":
@@ -160,10 +153,6 @@ def _start_traces(config: RouterConfig) -> "Traces | None":
     from plimsoll_router.telemetry.traces import Traces
 
     return Traces(collector, config.traces.service_name)
-
-
-async def _serve(config: RouterConfig, launcher: Connection) -> None:
-    await _Router(config, launcher).run()  # gRPC's objects belong to the loop that makes them
 
 
 async def _first_of(tasks: set[asyncio.Future[Any]], seconds: float | None = None) -> None:

@@ -1,1 +1,1 @@
-"""What the router tells its operators."""
+"""Metrics, traces and the log of requests. It is told what has happened, and asks nobody."""

@@ -4,19 +4,18 @@ import contextlib
 import math
 import os
 import time
+from collections import defaultdict
 from pathlib import Path
 
-from plimsoll_proto.process_memory import process_memory
-from plimsoll_router.grammar.masker import Masker
+from plimsoll_proto.process_memory import ProcessMemory, process_memory
 
 _FRESH_SECONDS = 1
 
 
 class Footprint:
-    def __init__(self, masker: Masker | None) -> None:
-        self._masker = masker
-        launcher = os.getppid()
-        self._others = [launcher, *(_children(launcher) - {os.getpid()})]
+    def __init__(self) -> None:
+        self._others: list[int] = []
+        self._most_others = 0
         self._bytes, self._read_at = 0, -math.inf
 
     def bytes(self) -> int:
@@ -26,21 +25,32 @@ class Footprint:
 
     def _read(self) -> int:
         """Counted as warmup counts. PSS would take the kernel milliseconds for each GiB."""
-        others = []
-        for pid in [*self._others, *([self._masker.pid] if self._masker else [])]:
-            with contextlib.suppress(OSError):
-                others.append(process_memory(pid))
+        others = _memory_of(self._others)
+        if not others or len(others) < self._most_others:  # the grammar process can be replaced
+            self._others = [pid for pid in _process_tree(os.getppid()) if pid != os.getpid()]
+            others = _memory_of(self._others)
+            self._most_others = max(self._most_others, len(others))
         private = sum(memory.anonymous for memory in others)
         # The shards all map the same libraries and the same shared memory.
         shared = (memory.resident - memory.anonymous for memory in others)
         return process_memory().resident + private + max(shared, default=0)
 
 
-def _children(parent: int) -> set[int]:
-    found = set()
-    for pid in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
+def _memory_of(pids: list[int]) -> list[ProcessMemory]:
+    found = []
+    for pid in pids:
         with contextlib.suppress(OSError):
+            found.append(process_memory(pid))
+    return [memory for memory in found if memory.resident]
+
+
+def _process_tree(root: int) -> list[int]:
+    children = defaultdict(list)
+    for pid in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
+        with contextlib.suppress(OSError, IndexError):
             _, _, after_name = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")
-            if after_name.split()[1:2] == [b"%d" % parent]:
-                found.add(int(pid))
-    return found
+            children[int(after_name.split()[1])].append(int(pid))
+    tree = [root]
+    for parent in tree:
+        tree += children[parent]
+    return tree

@@ -1,4 +1,4 @@
-"""What is known of one call. Its metrics, its log line and its trace are all made from this.
+"""What is known of one request. Its metrics, its log line and its trace are all made from this.
 
 It holds no text of the body's, and what it keeps of the headers is bounded.
 """
@@ -8,7 +8,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from plimsoll_router.engine.scheduling.sequence import Call, FinishReason
+from plimsoll_router.messages import FinishReason
 
 # The operations of OpenTelemetry's conventions for generative AI.
 CHAT, TEXT_COMPLETION = "chat", "text_completion"
@@ -18,7 +18,7 @@ _ID_CHARACTERS = 128
 _TRACE_HEADER_CHARACTERS = 512
 
 
-class Mark(NamedTuple):
+class Timestamp(NamedTuple):
     """A moment, and all the work that the shards had done by then."""
 
     at: float
@@ -26,8 +26,13 @@ class Mark(NamedTuple):
     shard_seconds: float
 
 
-class Lengths(NamedTuple):
-    """One sequence's, in tokens."""
+class Refusal(NamedTuple):
+    reason: str
+    problem: str
+
+
+class SequenceRecord(NamedTuple):
+    """Lengths in tokens."""
 
     prompt: int
     limit: int
@@ -36,7 +41,7 @@ class Lengths(NamedTuple):
 
 class RequestRecord:
     def __init__(self, route: str, operation: str | None, headers: Mapping[str, str]) -> None:
-        """`operation` is None for a call that generates nothing."""
+        """`operation` is None for a request that generates nothing."""
         self.route, self.operation = route, operation
         self.correlation_id = _identifier(headers.get("x-correlation-id", ""))
         self.request_id = (
@@ -50,38 +55,30 @@ class RequestRecord:
             if (value := headers.get(name)) and len(value) <= _TRACE_HEADER_CHARACTERS
         }
         self.outcome = "dropped"
+        self.refusal: Refusal | None = None
+        # Its API's names for the fields that a refusal may name.
+        self.field_names: Mapping[str, str] = {}
         self.response_id: str | None = None
 
         self.received_at = self.ended_at = time.monotonic()
         self.submitted_at: float | None = None
         # Before its first step, and after the steps that gave its first and its last token.
-        self.started: Mark | None = None
-        self.first: Mark | None = None
-        self.last: Mark | None = None
+        self.started: Timestamp | None = None
+        self.first: Timestamp | None = None
+        self.last: Timestamp | None = None
 
         self.prompt_tokens = self.cached_tokens = 0
         self.temperature = 0.0
-        self.lengths: list[Lengths] = []
+        self.sequences: list[SequenceRecord] = []
         self.finishes: dict[FinishReason, None] = {}
 
     @property
     def generated_tokens(self) -> int:
-        return sum(lengths.output for lengths in self.lengths)
+        return sum(sequence.output for sequence in self.sequences)
 
     @property
     def finish_reasons(self) -> list[str]:
         return [finish.name.lower() for finish in self.finishes]
-
-    def add(self, call: Call) -> None:
-        """Once all of its sequences have ended."""
-        self.temperature = call.work.sampling.temperature
-        # A prompt counts once, however many choices it has.
-        for first in call.sequences[:: call.work.choices]:
-            self.prompt_tokens += len(first.prompt)
-            self.cached_tokens += first.cached_tokens
-        for each in call.sequences:
-            self.lengths.append(Lengths(len(each.prompt), each.max_new_tokens, len(each.output)))
-            self.finishes[each.finish or FinishReason.CANCELLED] = None
 
 
 def _identifier(given: str) -> str:

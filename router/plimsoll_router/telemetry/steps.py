@@ -1,18 +1,14 @@
-"""The metrics of steps. TGI's stages are given to the nearest that there are here."""
+"""The metrics of steps. Each of TGI's stages is mapped to the nearest one here."""
 
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterator, Mapping
 
-from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.engine.scheduling.sequence import Sequence
-from plimsoll_router.engine.scheduling.step import Step
-from plimsoll_router.telemetry.record import Mark
-from plimsoll_router.telemetry.series import TGI_SECONDS, Histogram, histograms, several
+from plimsoll_router.messages import EngineUpdate, SchedulerStats, StepStats
+from plimsoll_router.telemetry.series import TGI_SECONDS, Histogram, histograms, several, single
 
 _METHODS = "prefill", "decode"
 
 
-def method_of(step: Step) -> str:
+def _method(step: StepStats) -> str:
     return "prefill" if step.is_prefill else "decode"
 
 
@@ -21,14 +17,20 @@ def _by_method(name: str, help_: str) -> dict[str, Histogram]:
 
 
 class StepMetrics:
-    def __init__(self, draft_tokens: int) -> None:
+    def __init__(self) -> None:
+        self.scheduler = SchedulerStats()
         self.device_headroom: int | None = None
-        self._sent, self._answered, self._failed = (dict.fromkeys(_METHODS, 0) for _ in range(3))
+        self._generated_tokens, self._shard_seconds = 0, 0.0
+        self._sent, self._completed, self._failed = (dict.fromkeys(_METHODS, 0) for _ in range(3))
         self._joins = {"chunking": 0, "backpressure": 0, "wait_exceeded": 0}
         self._whole = _by_method("tgi_batch_inference_duration", "A step, as the router sees it")
         self._forward = _by_method("tgi_batch_forward_duration", "A step, as rank 0 sees it")
-        self._taking_in = _by_method("tgi_batch_filter_duration", "Taking in a step's result")
-        self.delivering = _by_method("tgi_batch_decode_duration", "Writing tokens to the streams")
+        self._completing = _by_method(
+            "tgi_batch_filter_duration", "The router's time on a step's result"
+        )
+        self._delivering = _by_method(
+            "tgi_batch_decode_duration", "The front end's time to hand out a step's tokens"
+        )
         self._joining = Histogram(
             "tgi_batch_concat_duration",
             "Planning a step in which sequences join a running batch",
@@ -38,66 +40,69 @@ class StepMetrics:
         self._admitted = Histogram(
             "tgi_batch_next_size", "Sequences that a step took from the queue", range(1, 1025)
         )
-        self._skipped = Histogram(
-            "tgi_request_skipped_tokens",
-            "Tokens beyond the first that a step gave a sequence",
-            range(draft_tokens + 1),
-        )
         self._gaps = Histogram(
             "plimsoll_time_between_tokens_seconds",
             "From one step that gave a sequence tokens to the next",
             TGI_SECONDS,
         )
+        self.set_draft_tokens(0)
 
-    def planned(self, step: Step, running: int, seconds: float) -> None:
-        self._sent[method_of(step)] += 1
+    def set_draft_tokens(self, count: int) -> None:
+        self._skipped = Histogram(
+            "tgi_request_skipped_tokens",
+            "Tokens beyond the first that a step gave a sequence",
+            range(count + 1),
+        )
+
+    def observe(self, update: EngineUpdate) -> None:
+        self.scheduler = update.scheduler
+        self._sent = {"prefill": update.prefill_steps, "decode": update.decode_steps}
+        if update.step is None:
+            return
+        step, method = update.step[0], _method(update.step[0])
+        self._completed[method] += 1
+        self._shard_seconds += step.shard_seconds
+        self._whole[method].observe(step.ended_at - step.began_at)
+        self._forward[method].observe(step.shard_seconds)
+        self._completing[method].observe(step.completing_seconds)
         if step.admitted:
-            self._admitted.observe(len(step.admitted))
-            if running > len(step.admitted):
-                self._joins["chunking"] += 1
-                self._joining.observe(seconds)
+            self._admitted.observe(step.admitted)
+        if step.joined_batch:
+            self._joins["chunking"] += 1
+            self._joining.observe(step.planning_seconds)
+        if step.device_headroom is not None:
+            self.device_headroom = step.device_headroom
 
-    def answered(self, step: Step, result: pb.StepResult, seconds: float, taking_in: float) -> None:
-        method = method_of(step)
-        self._answered[method] += 1
-        self._whole[method].observe(seconds)
-        self._forward[method].observe(result.seconds)
-        self._taking_in[method].observe(taking_in)
-        if result.HasField("device_headroom"):
-            self.device_headroom = result.device_headroom
-
-    def failed(self, step: Step) -> None:
-        self._failed[method_of(step)] += 1
-
-    def advanced(
+    def observe_tokens(
         self,
-        news: list[Sequence],
-        lengths: dict[Sequence, int],
-        earlier: list[Mark | None],
-        now: float,
+        step: StepStats,
+        new_tokens: Mapping[int, int],
+        last_token_at: Mapping[float | None, int],
+        seconds: float,
     ) -> None:
-        """`lengths` are those of the outputs before a step with drafts in it, or else empty.
+        """Both mappings count sequences: by how many tokens they kept, and when they last had one."""
+        self._delivering[_method(step)].observe(seconds)
+        for tokens, sequences in new_tokens.items():
+            self._generated_tokens += tokens * sequences
+            self._skipped.observe(tokens - 1, sequences)
+        for moment, sequences in last_token_at.items():
+            if moment is not None:
+                self._gaps.observe(step.ended_at - moment, sequences)
 
-        `earlier` has, for each of `news`, the step that last gave it a token.
-        """
-        # Nearly all had their last token from the same step, so this makes few observations.
-        for last, same in groupby(earlier):
-            if last is not None:
-                self._gaps.observe(now - last.at, len(list(same)))
-        if lengths:
-            for sequence in news:
-                self._skipped.observe(max(0, len(sequence.output) - lengths[sequence] - 1))
-        else:
-            self._skipped.observe(0, len(news))
+    def fail_steps_in_flight(self) -> None:
+        self._failed = {method: self._sent[method] - self._completed[method] for method in _METHODS}
 
     def series(self) -> Iterator[bytes]:
+        tokens, seconds = self._generated_tokens, self._shard_seconds
+        yield single("counter", "plimsoll_generated_tokens", "Tokens generated", tokens)
+        yield single("counter", "plimsoll_step_seconds", "Time that rank 0 spent in steps", seconds)
         for name, help_, counts in (
             ("tgi_batch_inference_count", "Steps sent to the shards", self._sent),
-            ("tgi_batch_inference_success", "Steps answered", self._answered),
+            ("tgi_batch_inference_success", "Steps completed", self._completed),
             ("tgi_batch_inference_failure", "Steps lost with a shard", self._failed),
         ):
             yield several("unknown", name, help_, "method", counts)
         help_ = "Steps in which sequences joined a running batch"
         yield several("unknown", "tgi_batch_concat", help_, "reason", self._joins)
-        yield from histograms(self._whole, self._forward, self._taking_in, self.delivering)
+        yield from histograms(self._whole, self._forward, self._completing, self._delivering)
         yield from histograms(self._joining, self._admitted, self._skipped, self._gaps)

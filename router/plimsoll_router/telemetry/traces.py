@@ -1,6 +1,6 @@
-"""Traces over OTLP. Only a router that has a collector imports this.
+"""Traces over OTLP. Only a server that has a collector imports this.
 
-A call's spans are all made when it ends, from its record, so tracing adds nothing to a token.
+A request's spans are all made when it ends, from its record, so tracing adds nothing to a token.
 """
 
 import logging
@@ -18,7 +18,7 @@ from opentelemetry.util.types import AttributeValue
 
 from plimsoll_proto.errors import StartError
 from plimsoll_router.telemetry.collector import Collector
-from plimsoll_router.telemetry.record import PROVIDER, Mark, RequestRecord
+from plimsoll_router.telemetry.record import PROVIDER, RequestRecord, Timestamp
 
 log = logging.getLogger(__name__)
 
@@ -87,9 +87,9 @@ def _attributes(record: RequestRecord, model: str | None) -> _Attributes:
         "plimsoll.route": record.route,
         "plimsoll.request_id": record.request_id,
     }
-    if record.lengths:
+    if record.sequences:
         attributes |= {
-            "gen_ai.request.max_tokens": max(lengths.limit for lengths in record.lengths),
+            "gen_ai.request.max_tokens": max(each.limit for each in record.sequences),
             "gen_ai.request.temperature": record.temperature,
             "gen_ai.response.finish_reasons": record.finish_reasons,
             "gen_ai.usage.input_tokens": record.prompt_tokens,
@@ -100,7 +100,7 @@ def _attributes(record: RequestRecord, model: str | None) -> _Attributes:
 
 
 def _stages(record: RequestRecord) -> list[tuple[str, float, _Attributes]]:
-    """Those that the call reached, each with its start."""
+    """Those that the request reached, each with its start."""
     stages: list[tuple[str, float, _Attributes]] = [("validation", record.received_at, {})]
     if record.submitted_at:
         stages.append(("queue", record.submitted_at, {}))
@@ -111,7 +111,7 @@ def _stages(record: RequestRecord) -> list[tuple[str, float, _Attributes]]:
     return stages
 
 
-def _shard_work(start: Mark, end: Mark | None) -> _Attributes:
+def _shard_work(start: Timestamp, end: Timestamp | None) -> _Attributes:
     if end is None:
         return {}
     return {

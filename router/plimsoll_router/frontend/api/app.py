@@ -1,11 +1,12 @@
 """The HTTP routes."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from importlib.metadata import version
 from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
@@ -13,9 +14,15 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from plimsoll_router.errors import InvalidRequestError, RequestError, UnavailableError
+from plimsoll_router.errors import (
+    MethodNotAllowedError,
+    NotFoundError,
+    RequestError,
+    UnavailableError,
+)
 from plimsoll_router.frontend.api import tokenizing
-from plimsoll_router.frontend.api.exchange import EndpointApp
+from plimsoll_router.frontend.api.endpoint import ERROR_HEADERS, EndpointApp
+from plimsoll_router.frontend.api.metrics import MetricsPage
 from plimsoll_router.frontend.api.openai import common as openai
 from plimsoll_router.frontend.api.openai.chat import CHAT
 from plimsoll_router.frontend.api.openai.completions import COMPLETIONS
@@ -24,8 +31,7 @@ from plimsoll_router.frontend.api.tgi import clouds
 from plimsoll_router.frontend.api.tgi import generate as tgi
 from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.requests.service import Service
-from plimsoll_router.frontend.transport.gate import Gate
-from plimsoll_router.telemetry.metrics import scrape
+from plimsoll_router.frontend.transport.access import check_access
 
 _VERSION = version("plimsoll")
 _ENDPOINTS = {
@@ -44,26 +50,56 @@ _ENDPOINTS = {
 
 def create_app(service: Service) -> ASGIApp:
     posts = {path: EndpointApp(service, endpoint) for path, endpoint in _ENDPOINTS.items()}
-    routes = [Route(path, _as_handler(page, service)) for path, page in _PAGES.items()]
+    metrics = MetricsPage(service)
+    pages = _PAGES | {
+        "/metrics": lambda _: Response(metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    }
+    routes = [Route(path, _as_handler(page, service)) for path, page in pages.items()]
     routes += [Route(path, post, methods=["POST"]) for path, post in posts.items()]
-    handlers: Any = {RequestError: _on_call_error, HTTPException: _on_wrong_route}
+
+    async def on_error(request: Request, error: RequestError | HTTPException) -> Response:
+        if isinstance(error, RequestError):
+            return _refuse(service, request.scope, error)
+        kind = MethodNotAllowedError if error.status_code == 405 else NotFoundError
+        detail = f"{request.method} {request.scope['path'][:200]}"
+        return _refuse(service, request.scope, kind(None, error.detail, detail), error.headers)
+
+    handlers: Any = dict.fromkeys([RequestError, HTTPException], on_error)
     routed = Starlette(routes=routes, exception_handlers=handlers)
 
     def dispatch(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        # A stream would pass through each of the framework's layers for each token.
-        post = posts.get(scope["path"]) if scope["method"] == "POST" else None
+        method, path = scope["method"], scope["path"]
+        try:
+            check_access(service.config, method, path, Headers(scope=scope))
+        except RequestError as error:
+            return _refuse(service, scope, error)(scope, receive, send)
+        # Starlette would add several layers of calls to each token of a stream.
+        post = posts.get(path) if method == "POST" else None
         return (post or routed)(scope, receive, send)
 
-    app: ASGIApp = Gate(dispatch, service)
     if origins := service.config.allowed_origins:
-        app = CORSMiddleware(app, origins, ["GET", "POST"], allow_headers=["*"])
-    return app
+        return CORSMiddleware(dispatch, origins, ["GET", "POST"], allow_headers=["*"])
+    return dispatch
+
+
+def _refuse(
+    service: Service, scope: Scope, error: RequestError, headers: Mapping[str, str] | None = None
+) -> Response:
+    service.tracker.refuse(scope["path"], error, Headers(scope=scope))
+    is_openai = scope["path"].startswith("/v1/")
+    status, body = (openai if is_openai else tgi).describe_error(error, {})
+    headers = headers or ERROR_HEADERS.get(status)
+    if status == 401 and not is_openai:  # TGI sends no body
+        return Response(status_code=status, headers=headers)
+    return JSONResponse(body, status, headers)
 
 
 def _probe(service: Service, passes: bool) -> Response:
-    if not passes:
-        raise UnavailableError(service.phase.value)
-    return Response()
+    """A probe that fails has been answered, not refused."""
+    if passes:
+        return Response()
+    status, body = tgi.describe_error(UnavailableError(service.phase.value), {})
+    return JSONResponse(body, status)
 
 
 def _readiness(service: Service) -> Response:
@@ -83,7 +119,6 @@ def _tokenizer_info(service: Service) -> Response:
 
 
 _PAGES: dict[str, Callable[[Service], Response]] = {
-    "/metrics": lambda service: Response(scrape(service), media_type=CONTENT_TYPE_PLAIN_0_0_4),
     "/health": _readiness,
     "/health/live": lambda service: _probe(service, service.is_alive),
     "/ping": _readiness,
@@ -103,25 +138,6 @@ def _as_handler(
         return page(service)
 
     return handle
-
-
-async def _on_call_error(request: Request, error: RequestError) -> Response:
-    status, body = _describe(request, error)
-    return JSONResponse(body, status)
-
-
-async def _on_wrong_route(request: Request, error: HTTPException) -> Response:
-    problem = f"{error.detail}: {request.method} {request.scope['path'][:200]}"
-    _, body = _describe(request, InvalidRequestError(None, problem))
-    if isinstance(body["error"], dict):
-        body["error"]["code"] = error.status_code
-    return JSONResponse(body, error.status_code, error.headers)
-
-
-def _describe(request: Request, error: RequestError) -> tuple[int, Any]:
-    api = openai if request.scope["path"].startswith("/v1/") else tgi
-    status, body = api.describe_error(error, {})
-    return status, body
 
 
 def _info(model: Model) -> dict[str, Any]:
@@ -144,7 +160,7 @@ def _info(model: Model) -> dict[str, Any]:
         "max_batch_prefill_tokens": config.step_tokens,
         "max_batch_size": config.batch_size,
         "payload_limit": caps.payload_limit,
-        "max_call_bytes": limits.max_call_bytes,
+        "max_call_bytes": limits.max_request_bytes,
         "num_shard": len(config.shards.addresses),
         "memory": {term.name: term.bytes for term in model.capacity.memory},
         "memory_limit": model.capacity.memory_limit,

@@ -1,4 +1,4 @@
-"""JSON written a piece at a time, so that a reply of any size is never whole in memory."""
+"""JSON written a piece at a time, so that a response of any size is never whole in memory."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -19,17 +19,7 @@ class LazyText:
 
 
 def dumps(value: Any) -> bytes:
-    return _without_line_breaks(orjson.dumps(value))
-
-
-def fill_in(before: bytes, texts: list[str], after: bytes) -> bytes:
-    """The same JSON for each of one or more texts, with that text in its middle."""
-    # One call encodes them all, each on a line of its own. No text has a raw newline in it.
-    lines = _without_line_breaks(orjson.dumps(texts, option=orjson.OPT_INDENT_2))
-    return before + lines[4:-2].replace(b",\n  ", after + before) + after
-
-
-def _without_line_breaks(data: bytes) -> bytes:
+    data = orjson.dumps(value)
     if not data.isascii():
         for raw, escaped in _LINE_BREAKS:
             data = data.replace(raw, escaped)

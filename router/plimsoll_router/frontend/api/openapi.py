@@ -32,7 +32,7 @@ _ERRORS = {
 
 class _Operation(NamedTuple):
     summary: str
-    reply: Any = None
+    response: Any = None
     body: Any = None
     event: Any = None
 
@@ -102,7 +102,7 @@ def describe_api(version: str) -> dict[str, Any]:
         method, path = route.split()
         errors = (_ERRORS if operation.body else {}) | {503: "The model is not ready"}
         responses = {
-            "200": {"description": "Done", "content": content(operation.reply, operation.event)},
+            "200": {"description": "Done", "content": content(operation.response, operation.event)},
             "401": {"description": "The server has an API key, and this was not it"},
             **{
                 str(n): {"description": text, "content": content(error)}

@@ -1,17 +1,16 @@
 """The routes that only convert between text and tokens, in TGI's shapes and in vLLM's."""
 
-import sys
 from array import array
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from plimsoll_router.frontend.api.body import Body, Items, parse_as
-from plimsoll_router.frontend.api.exchange import Endpoint
+from plimsoll_router.frontend.api.endpoint import Endpoint
 from plimsoll_router.frontend.api.lazy_json import LazyText
 from plimsoll_router.frontend.api.openai import common as openai
 from plimsoll_router.frontend.api.openai.chat_body import ChatBody
-from plimsoll_router.frontend.api.reply import Lookup
+from plimsoll_router.frontend.api.response import JsonResponse
 from plimsoll_router.frontend.api.tgi.generate import DIALECT
 from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.text.conversation import Chat
@@ -40,16 +39,6 @@ class TokensBody(Body):
     tokens: Items[int]
 
 
-def _tokenize(
-    model: Model, source: str | Chat, add_special_tokens: bool
-) -> tuple[str, TokenSpans, int]:
-    """The prompt's text, its tokens, and the bytes that both take."""
-    text, spans = model.prompts.spans(source, add_special_tokens)
-    size = sum(map(sys.getsizeof, [text, *spans]))
-    model.validator.check_size(size)
-    return text, spans, size
-
-
 def _described(text: str, spans: TokenSpans) -> Iterator[dict[str, Any]]:
     """TGI's offsets are in bytes."""
     character = byte = 0
@@ -64,32 +53,32 @@ def _read_chat(model: Model, data: dict[str, Any]) -> tuple[Chat, bool]:
     return body.chat(body.toolbox(model)), body.add_special_tokens
 
 
-def _tokenize_inputs(model: Model, data: dict[str, Any]) -> Lookup:
+def _tokenize_inputs(model: Model, data: dict[str, Any]) -> JsonResponse:
     body = parse_as(InputsBody, data)
-    text, spans, size = _tokenize(model, body.inputs, body.add_special_tokens)
-    return Lookup(_described(text, spans), size)
+    text, spans = model.prompts.spans(body.inputs, body.add_special_tokens)
+    return JsonResponse(_described(text, spans))
 
 
-def _tokenize_chat(model: Model, data: dict[str, Any]) -> Lookup:
-    text, spans, size = _tokenize(model, *_read_chat(model, data))
-    reply = {"tokenize_response": _described(text, spans), "templated_text": LazyText([text])}
-    return Lookup(reply, size)
+def _tokenize_chat(model: Model, data: dict[str, Any]) -> JsonResponse:
+    text, spans = model.prompts.spans(*_read_chat(model, data))
+    response = {"tokenize_response": _described(text, spans), "templated_text": LazyText([text])}
+    return JsonResponse(response)
 
 
-def _count(model: Model, data: dict[str, Any]) -> Lookup:
+def _count(model: Model, data: dict[str, Any]) -> JsonResponse:
     if data.get("prompt") is None:
-        _, spans, size = _tokenize(model, *_read_chat(model, data))
+        _, spans = model.prompts.spans(*_read_chat(model, data))
     else:
         body = parse_as(PromptBody, data)
-        _, spans, size = _tokenize(model, body.prompt, body.add_special_tokens)
+        _, spans = model.prompts.spans(body.prompt, body.add_special_tokens)
     context = model.limits.max_total_tokens
-    reply = {"count": len(spans.ids), "max_model_len": context, "tokens": iter(spans.ids)}
+    response = {"count": len(spans.ids), "max_model_len": context, "tokens": iter(spans.ids)}
     if parse_as(CountOptions, data).return_token_strs:
-        reply["token_strs"] = map(model.tokenizer.piece, spans.ids)
-    return Lookup(reply, size)
+        response["token_strs"] = map(model.tokenizer.piece, spans.ids)
+    return JsonResponse(response)
 
 
-def _detokenize(model: Model, data: dict[str, Any]) -> Lookup:
+def _detokenize(model: Model, data: dict[str, Any]) -> JsonResponse:
     listed = parse_as(TokensBody, data).tokens
     model.validator.check_ids("tokens", listed)
     tokens = array("i", listed)
@@ -101,9 +90,7 @@ def _detokenize(model: Model, data: dict[str, Any]) -> Lookup:
         yield stream.finish()
 
     in_runs = sum(map(model.tokenizer.byte_values.__contains__, tokens))
-    size = sys.getsizeof(tokens) + in_runs * _RUN_BYTES_PER_TOKEN
-    model.validator.check_size(size)
-    return Lookup({"prompt": LazyText(parts())}, size)
+    return JsonResponse({"prompt": LazyText(parts())}, in_runs * _RUN_BYTES_PER_TOKEN)
 
 
 _COUNT = Endpoint(openai.DIALECT, {}, _count, operation=None)

@@ -2,10 +2,18 @@
 
 from array import array
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from plimsoll_router.engine.scheduling.sequence import FinishReason, KeptOutput, Sequence
 from plimsoll_router.frontend.text.decoder import TextOptions, TextStream, continues_character
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
+from plimsoll_router.messages import FinishReason
+
+
+class KeptOutput(NamedTuple):
+    """What the client gets of an output that a stop ended: whole tokens, then part of the next."""
+
+    tokens: "array[int]"
+    text: str
 
 
 @dataclass(frozen=True)
@@ -15,17 +23,16 @@ class OutputCutter:
     # The model's special end tokens. A mask allows them only once the output is complete.
     closing_tokens: frozenset[int]
 
-    def kept(self, sequence: Sequence) -> KeptOutput | None:
+    def kept(self, tokens: "array[int]", finish: FinishReason) -> KeptOutput | None:
         """None if the way that the sequence ended leaves nothing to check."""
-        tokens = sequence.output
-        if sequence.finish is FinishReason.END_TOKEN:
+        if finish is FinishReason.END_TOKEN:
             # A stop string in a long run of byte tokens is found only when the run ends.
             ends_run = len(tokens) > 1 and tokens[-2] in self.tokenizer.byte_values
             is_closed = tokens[-1] in self.closing_tokens
             if is_closed and not ends_run:
                 return None
             tokens = tokens if self.options.include_stop and not is_closed else tokens[:-1]
-        elif sequence.finish is not FinishReason.STOP_STRING:
+        elif finish is not FinishReason.STOP_STRING:
             return None
         stream = TextStream(self.tokenizer, self.options)
         size = sum(len(stream.push(token).encode()) for token in tokens)

@@ -15,6 +15,7 @@ from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
 from plimsoll_router.frontend.requests.output_budget import OutputBudget
 from plimsoll_router.frontend.requests.outputs import RequestOutput, SequenceOutput
 from plimsoll_router.frontend.requests.request import AcceptedRequest
+from plimsoll_router.frontend.requests.request_memory import initial_bytes, max_output_bytes
 from plimsoll_router.messages import FinishReason
 from plimsoll_router.telemetry.record import RequestRecord, SequenceRecord, Timestamp
 from plimsoll_router.telemetry.steps import StepMetrics
@@ -22,8 +23,8 @@ from plimsoll_router.telemetry.steps import StepMetrics
 
 class EngineClient:
     def __init__(self, budget: ByteBudget, max_requests: int) -> None:
-        self.metrics = StepMetrics(draft_tokens=0)
-        self.output_budget = OutputBudget(budget)
+        self.metrics = StepMetrics()
+        self._output_budget = OutputBudget(budget)
         self._budget, self._max_requests = budget, max_requests
         self._ready: asyncio.Future[messages.EngineReady] | None = None
         self._requests: dict[int, RequestOutput] = {}
@@ -31,6 +32,10 @@ class EngineClient:
         self._next_id = self._turn = 0
         self._last_step = Timestamp(0, steps=0, shard_seconds=0)
         self._failure: errors.RequestError | None = None
+
+    @property
+    def paused_requests(self) -> int:
+        return self._output_budget.paused
 
     async def connect(self, end: socket.socket) -> None:
         self._channel = await Channel.open(end, self._on_messages)
@@ -68,24 +73,23 @@ class EngineClient:
         It has several `parts` if its prompts differ in their parameters. `response_bytes` is for
         an API that has to hold its whole response.
         """
-        initial = sum(part.initial_bytes for part in parts)
-        growth = sum(part.max_output_bytes for part in parts) + response_bytes
+        initial = sum(map(initial_bytes, parts))
+        growth = sum(map(max_output_bytes, parts)) + response_bytes
         self._budget.check_size(charge.bytes + initial + growth)
         charge.add(initial)
         await self._channel.wait_for_room()
         self.check_room()
         request = RequestOutput(self._next_id, parts, record, is_streamed, self._channel.send)
-        request.open(self.output_budget, charge.bytes, growth)
+        request.open(self._output_budget, charge.bytes, growth)
         try:
             self._submit(request, parts)
             await request.wait_until_queued()
-            record.submitted_at = record.submitted_at or time.monotonic()
             yield request
         finally:
             del self._requests[request.id]
             for sequence in request.sequences:
                 del self._sequences[sequence.id]
-            if record.submitted_at:
+            if request.is_queued:
                 _add_to_record(record, request.sequences)
             request.close()
 
@@ -102,7 +106,8 @@ class EngineClient:
         self._sequences |= {sequence.id: (request, sequence) for sequence in request.sequences}
         prompts = [prompt for part in parts for prompt in part.prompts]
         message = messages.AddRequest(request.id, prompts, min(part.priority for part in parts))
-        request.is_queued = not message.has_grammars
+        if not message.has_grammars:
+            request.set_queued()
         self._channel.send(message)
 
     def _on_messages(self, received: list[Any]) -> None:
@@ -115,8 +120,7 @@ class EngineClient:
                         self._on_step(*message.step)
                 case messages.GrammarsCompiled():
                     if request := self._requests.get(message.request_id):
-                        request.is_queued, request.record.submitted_at = True, time.monotonic()
-                        request.wake()
+                        request.set_queued()
                 case messages.GrammarFailed():
                     if request := self._requests.get(message.request_id):
                         request.fail(_grammar_error(message, request.is_queued))

@@ -1,22 +1,21 @@
 """The one stream of events. It is read from a sequence's arrays, so it can be read many times.
 
-A unary reply is the same events, joined.
+A unary response is the same events, joined.
 """
 
 import codecs
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from plimsoll_router.engine.scheduling.sequence import FinishReason, ScoreLog, Sequence
-from plimsoll_router.frontend.requests.request import AcceptedRequest, Echo
+from plimsoll_router.frontend.requests.outputs import SequenceOutput
+from plimsoll_router.frontend.requests.request import Echo
 from plimsoll_router.frontend.text.decoder import TextOptions, TextStream
 from plimsoll_router.frontend.text.offsets import DecodedOffsets
-from plimsoll_router.frontend.text.tokenizer import Tokenizer
+from plimsoll_router.messages import FinishReason, Logprobs
 
 # JSON has no infinity. This is the figure that OpenAI's API gives for "impossible".
 LOWEST_LOGPROB = -9999.0
 _ECHO_PIECE_BYTES = 2048
-_TEXTS_AT_ONCE = 16
 _AS_PROMPT = TextOptions(skip_special_tokens=False, is_continuation=False)
 
 
@@ -35,31 +34,18 @@ class Event(NamedTuple):
     finish: FinishReason | None
 
 
-class Reader:
-    """A place in one sequence's events."""
+class EventReader:
+    """A position in one sequence's events."""
 
     __slots__ = ("_is_done", "_shows_end_token", "count", "sequence", "text")
 
-    def __init__(self, sequence: Sequence, request: AcceptedRequest, tokenizer: Tokenizer) -> None:
+    def __init__(self, sequence: SequenceOutput) -> None:
+        request = sequence.request
         self.sequence = sequence
         self.count = 0  # tokens read
-        self.text = TextStream(tokenizer, request.text)
+        self.text = TextStream(request.tokenizer, request.text)
         self._is_done = False
         self._shows_end_token = request.text.include_stop
-
-    def read_texts(self) -> list[str]:
-        """Only the texts of the next few events, and never that of the last."""
-        start, sequence = self.count, self.sequence
-        stop = start + _TEXTS_AT_ONCE
-        if sequence.finish is not None:
-            stop = min(stop, len(sequence.output) - 1)
-        tokens = sequence.output[start:stop]
-        self.count += len(tokens)
-        return self.text.push_all(tokens)
-
-    @property
-    def unread(self) -> int:
-        return len(self.sequence.output) - self.count
 
     def read(self) -> Iterator[Event]:
         """The events that have not been read yet. The last waits until its reason is known."""
@@ -68,7 +54,7 @@ class Reader:
             finish = sequence.finish if self.count + 1 == len(output) else None
             if finish is not None and sequence.is_incomplete is None:
                 return
-            token, score = output[self.count], _score(sequence.scores, self.count)
+            token, score = output[self.count], _score(sequence.logprobs, self.count)
             self.count += 1
             is_dropped = finish is FinishReason.END_TOKEN and not self._shows_end_token
             text = "" if is_dropped else self.text.push(token)
@@ -81,50 +67,45 @@ class Reader:
             yield Event(None, self.text.finish(), None, sequence.finish)
 
 
-class Transcript:
-    """Ways to read a call's sequences from their start."""
-
-    def __init__(self, request: AcceptedRequest, tokenizer: Tokenizer) -> None:
-        self.request = request
-        self.tokenizer = tokenizer
-
-    def reader(self, sequence: Sequence) -> Reader:
-        return Reader(sequence, self.request, self.tokenizer)
-
-    def tokens(self, sequence: Sequence) -> Iterator[Event]:
-        return (event for event in self.reader(sequence).read() if event.token is not None)
-
-    def text(self, sequence: Sequence) -> Iterator[str]:
-        return (event.text for event in self.reader(sequence).read())
-
-    def prompt_tokens(self, sequence: Sequence) -> Iterator[Event]:
-        """The first has no score: nothing predicted it."""
-        stream = TextStream(self.tokenizer, _AS_PROMPT)
-        for index, token in enumerate(sequence.prompt):
-            text = stream.push(token)
-            if index == len(sequence.prompt) - 1:
-                text += stream.finish()
-            yield Event(token, text, _score(sequence.prompt_scores, index - 1), None)
-
-    def prompt_text(self, sequence: Sequence) -> Iterator[str]:
-        echo = self._echo(sequence)
-        if echo is None:
-            return (event.text for event in self.prompt_tokens(sequence))
-        starts = range(0, len(echo.text), _ECHO_PIECE_BYTES)
-        return codecs.iterdecode((echo.text[at : at + _ECHO_PIECE_BYTES] for at in starts), "utf-8")
-
-    def prompt_offsets(self, sequence: Sequence) -> Iterator[int]:
-        """Where each of the prompt's tokens starts in `prompt_text`."""
-        echo = self._echo(sequence)
-        if echo is None:
-            return map(DecodedOffsets(self.tokenizer, _AS_PROMPT).push, sequence.prompt)
-        return iter(echo.offsets)
-
-    def _echo(self, sequence: Sequence) -> Echo | None:
-        return self.request.echoes[sequence.index // self.request.work.choices]
+def output_tokens(sequence: SequenceOutput) -> Iterator[Event]:
+    return (event for event in EventReader(sequence).read() if event.token is not None)
 
 
-def _score(log: ScoreLog | None, index: int) -> Score | None:
+def output_text(sequence: SequenceOutput) -> Iterator[str]:
+    return (event.text for event in EventReader(sequence).read())
+
+
+def prompt_tokens(sequence: SequenceOutput) -> Iterator[Event]:
+    """The first has no logprob, since nothing predicted it."""
+    stream = TextStream(sequence.request.tokenizer, _AS_PROMPT)
+    for index, token in enumerate(sequence.prompt):
+        text = stream.push(token)
+        if index == len(sequence.prompt) - 1:
+            text += stream.finish()
+        yield Event(token, text, _score(sequence.prompt_logprobs, index - 1), None)
+
+
+def prompt_text(sequence: SequenceOutput) -> Iterator[str]:
+    echo = _echo(sequence)
+    if echo is None:
+        return (event.text for event in prompt_tokens(sequence))
+    starts = range(0, len(echo.text), _ECHO_PIECE_BYTES)
+    return codecs.iterdecode((echo.text[at : at + _ECHO_PIECE_BYTES] for at in starts), "utf-8")
+
+
+def prompt_offsets(sequence: SequenceOutput) -> Iterator[int]:
+    """Where each of the prompt's tokens starts in `prompt_text`."""
+    echo = _echo(sequence)
+    if echo is None:
+        return map(DecodedOffsets(sequence.request.tokenizer, _AS_PROMPT).push, sequence.prompt)
+    return iter(echo.offsets)
+
+
+def _echo(sequence: SequenceOutput) -> Echo | None:
+    return sequence.request.echoes[sequence.index // sequence.request.params.n]
+
+
+def _score(log: Logprobs | None, index: int) -> Score | None:
     if log is None or not 0 <= index < len(log.logprobs):
         return None
     width = len(log.top_ids) // len(log.logprobs)

@@ -88,6 +88,14 @@ class OutputBudget:
                 charge.is_paused = True
                 charge.on_change()
 
+    def grow_response(self, charge: OutputCharge, size: int) -> None:
+        """For a response whose size was an estimate. What it takes beyond that may be refused."""
+        if charge.bytes + size > charge.limit:
+            self._budget.check_size(charge.other_bytes + charge.bytes + size)
+            if size > self._budget.free - _PAUSE_BELOW:
+                raise self._budget.overloaded()
+        self.grow(charge, size)
+
     def close(self, charge: OutputCharge) -> None:
         self._paused.discard(charge)
         if self._is_large(charge):

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from array import array
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Collection
 
 from plimsoll_router import messages
 from plimsoll_router.errors import GenerationError
 from plimsoll_router.frontend.requests.output_budget import OutputBudget
 from plimsoll_router.frontend.requests.request import AcceptedRequest
+from plimsoll_router.frontend.requests.request_memory import bytes_per_token
 from plimsoll_router.frontend.text.decoder import TextStream
 from plimsoll_router.messages import FinishReason, Logprobs
 from plimsoll_router.telemetry.record import RequestRecord, Timestamp
@@ -23,6 +25,7 @@ class SequenceOutput:
     """Tokens and logprobs are kept in arrays, and become text only as they are sent."""
 
     __slots__ = (
+        "bytes_per_token",
         "cached_tokens",
         "finish",
         "id",
@@ -45,6 +48,7 @@ class SequenceOutput:
         self.output = array("i")
         self.logprobs = Logprobs() if params.sampling.logprobs else None
         self.prompt_logprobs = Logprobs() if params.prompt_logprobs else None
+        self.bytes_per_token = bytes_per_token(request)
         self.cached_tokens = 0
         self.last_token_at: float | None = None
         self.stop_finder: TextStream | None = None
@@ -86,12 +90,13 @@ class RequestOutput:
         self.unfinished = len(self.sequences)
         # False while the router compiles its grammars.
         self.is_queued = False
+        self._has_verdict = asyncio.Event()
         self._is_streamed, self._send = is_streamed, send
         self._error: Exception | None = None
         self._has_update = asyncio.Event()
         self._updated: dict[SequenceOutput, None] = {}
         self._unread_turns = self._last_turn = 0
-        self._is_paused = False
+        self._is_in_router, self._is_paused = True, False
         self._unchecked = 0  # sequences that wait for a MatchChecked
         self._has_room = asyncio.Event()
 
@@ -99,7 +104,7 @@ class RequestOutput:
         self._budget, self._charge = budget, budget.open(other_bytes, limit, self._update_pause)
 
     def close(self) -> None:
-        self._send(messages.AbortRequest(self.id, self._charge.other_bytes + self._charge.bytes))
+        self._leave_router()
         # These are cycles. Left to the collector, their memory would outlast its charge.
         self.sequences, self._updated, self._error = [], {}, None
         self._budget.close(self._charge)
@@ -141,34 +146,29 @@ class RequestOutput:
             if sequence.finish is None:
                 self.stop(sequence, reason)
 
-    async def charge_response(self, pieces: Iterator[bytes], copies: int) -> list[bytes]:
-        """Gather a response that has to be whole in memory. It waits while the budget is full."""
-        gathered = []
-        for piece in pieces:
-            gathered.append(piece)
-            self._budget.grow_response(self._charge, copies * len(piece) + 64)
-            await asyncio.sleep(0)
-            while self._charge.is_paused:
-                self._has_room.clear()
-                await self._has_room.wait()
-        return gathered
+    async def charge_response(self, size: int) -> None:
+        """For a piece of a response that has to be whole. It waits while the budget is full."""
+        self._budget.grow_response(self._charge, size)
+        while self._charge.is_paused:
+            self._has_room.clear()
+            await self._has_room.wait()
 
     # For the router's messages.
 
+    def set_queued(self) -> None:
+        self.is_queued, self.record.submitted_at = True, time.monotonic()
+        self._has_verdict.set()
+
     async def wait_until_queued(self) -> None:
-        while not self.is_queued:
-            await self._has_update.wait()
-            self._has_update.clear()
-            if self._error is not None:
-                raise self._error
-        if self._updated or self.is_done:
-            self.wake()
+        await self._has_verdict.wait()
+        if self._error is not None and not self.is_queued:
+            raise self._error
 
     def advance(self, sequence: SequenceOutput, tokens: int, now: Timestamp, turn: int) -> None:
         """A step has given it that many tokens, in that turn of the event loop."""
         record = self.record
         record.first, record.last = record.first or now, now
-        self._budget.grow(self._charge, tokens * sequence.request.bytes_per_token)
+        self._budget.grow(self._charge, tokens * sequence.bytes_per_token)
         if self._is_streamed:
             self._updated[sequence] = None
             self._has_update.set()
@@ -201,21 +201,29 @@ class RequestOutput:
         self._report_end(sequence)
 
     def fail(self, error: Exception) -> None:
-        """Have `updates` raise it. The router need not go on until the request is closed."""
+        """End the request, and have `updates` raise the error."""
         if self._error is None:
             self._error = error
-            self._update_pause()
+            self._leave_router()
+            self._has_verdict.set()
             self.wake()
 
     def _report_end(self, sequence: SequenceOutput) -> None:
         if self._is_streamed:
             self._updated[sequence] = None
+        if self.is_done:
+            self._leave_router()  # now, since a slow client may take long over the response
         if self._is_streamed or self.is_done:
             self.wake()
 
+    def _leave_router(self) -> None:
+        if self._is_in_router:
+            self._is_in_router, charge = False, self._charge
+            self._send(messages.AbortRequest(self.id, charge.other_bytes + charge.bytes))
+
     def _update_pause(self) -> None:
         is_unread = self._unread_turns > _MAX_UNREAD_TURNS
-        should_pause = is_unread or self._charge.is_paused or self._error is not None
+        should_pause = is_unread or self._charge.is_paused
         if should_pause != self._is_paused:
             self._is_paused = should_pause
             self._send((messages.PauseRequest if should_pause else messages.ResumeRequest)(self.id))

@@ -5,28 +5,32 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.engine.scheduling.sequence import Work
+from plimsoll_router.frontend.requests.completeness import OutputCutter
 from plimsoll_router.frontend.requests.constraint import Constraint
 from plimsoll_router.frontend.text.conversation import Chat
 from plimsoll_router.frontend.text.decoder import TextOptions
+from plimsoll_router.frontend.text.tokenizer import Tokenizer
+from plimsoll_router.messages import Prompt, SamplingParams
 
 PromptSource = str | list[int] | Chat
 
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """As the client asked: nothing has been checked but the types. None is off, or no limit."""
+    """As the client asked: only the types have been checked. None means off, or no limit."""
 
     prompts: Sequence[PromptSource]
     choices: int = 1
+    priority: int = 0
     add_special_tokens: bool = True
     truncate: int | None = None
     # Whether truncation keeps the start of a prompt, and not its end.
     keeps_start: bool = False
     cache_salt: str | None = None
     max_new_tokens: int | None = None
-    # Whether a max_new_tokens that would pass the context is lowered, and not refused.
-    clamps_to_context: bool = False
+    # A max_new_tokens that would pass the context is refused, unless the prompt leaves at least
+    # this many tokens of it. Then it is lowered to what is left.
+    clamps_with_room: int | None = None
     min_new_tokens: int = 0
 
     temperature: float = 0  # greedy
@@ -43,7 +47,7 @@ class GenerationRequest:
     end_boost: float | None = None
     end_boost_start: int = 0
     constraint: Constraint | None = None
-    # Whether the reply says that a stop came before the constraint was met.
+    # Whether the response says that a stop came before the constraint was met.
     reports_incomplete: bool = False
 
     stop: Sequence[str] = ()
@@ -56,15 +60,15 @@ class GenerationRequest:
 
     logprobs: pb.Logprobs.ValueType = pb.LOGPROBS_NONE
     top_tokens: int = 0
-    scores_prompt: bool = False
-    # Whether the reply repeats each prompt's text.
+    prompt_logprobs: bool = False
+    # Whether the response repeats each prompt's text.
     echoes: bool = False
-    # Whether the reply says where in its text each token starts.
+    # Whether the response says where in its text each token starts.
     has_offsets: bool = False
 
 
 class Echo(NamedTuple):
-    """A prompt's text in UTF-8, and its tokens' offsets if the reply has offsets."""
+    """A prompt's text in UTF-8, and its tokens' offsets if the response has offsets."""
 
     text: bytes
     offsets: Sequence[int]
@@ -72,16 +76,23 @@ class Echo(NamedTuple):
 
 @dataclass(frozen=True)
 class AcceptedRequest:
-    """Holds nothing of the body but what is counted in `bytes`."""
-
-    work: Work
+    prompts: list[Prompt]
+    # Those of all its prompts.
+    params: SamplingParams
+    priority: int
+    tokenizer: Tokenizer
     text: TextOptions
     # None unless asked for, and for a prompt that came as token ids.
     echoes: list[Echo | None]
     characters: int
-    # The most that the router will ever hold for it, the whole reply included.
-    bytes: int
+    has_offsets: bool
+    # Set if the response has to say whether a stop came before the grammar was complete.
+    output_cutter: OutputCutter | None
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(len(prompt.tokens) for prompt in self.work.prompts)
+        return sum(len(prompt.tokens) for prompt in self.prompts)
+
+    @property
+    def sequence_count(self) -> int:
+        return len(self.prompts) * self.params.n

@@ -1,17 +1,14 @@
-"""The one validator. What it accepts fits the pool and the byte budget, and is safe for a shard."""
+"""The one validator. What it accepts fits the block pool, and is safe for a shard."""
 
 import math
 import secrets
-import sys
 from array import array
 from collections.abc import Collection
 from dataclasses import dataclass
+from hashlib import blake2b
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_proto.sizes import format_size
 from plimsoll_router.config import MAX_STOP_CHARACTERS, Caps
-from plimsoll_router.engine.scheduling.blocks import cache_root
-from plimsoll_router.engine.scheduling.sequence import Grammar, Prompt, StopCheck, Work
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.requests.completeness import OutputCutter
 from plimsoll_router.frontend.requests.request import (
@@ -21,19 +18,15 @@ from plimsoll_router.frontend.requests.request import (
     PromptSource,
 )
 from plimsoll_router.frontend.text.conversation import Chat
-from plimsoll_router.frontend.text.decoder import TextOptions, TextStream
+from plimsoll_router.frontend.text.decoder import TextOptions
 from plimsoll_router.frontend.text.offsets import prompt_offsets
-from plimsoll_router.frontend.text.prompts import PromptEncoder
+from plimsoll_router.frontend.text.prompts import PromptEncoder, context_length_error
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
-from plimsoll_router.grammar.masker import Masker
-from plimsoll_router.memory import REQUEST_BYTES, SEQUENCE_BYTES
+from plimsoll_router.memory import MAX_LISTED_TOKENS
+from plimsoll_router.messages import Grammar, Prompt, SamplingParams
 
 MAX_SALT_CHARACTERS = 1024
-# For logit_bias and for stop_token_ids.
-MAX_LISTED_TOKENS = 1024
-_STARTS_IN_FLIGHT = 512
-# For each sequence: a stop string finder, or a second decoder to count offsets.
-_TEXT_STATE_BYTES = 640
+_DIGEST_BYTES = 16
 _NO_TOKENS = frozenset[int]()
 
 
@@ -43,7 +36,7 @@ class Limits:
     vocab_size: int
     max_input_tokens: int
     max_total_tokens: int
-    max_call_bytes: int
+    max_request_bytes: int
 
 
 class Validator:
@@ -52,73 +45,49 @@ class Validator:
         limits: Limits,
         tokenizer: Tokenizer,
         prompts: PromptEncoder,
-        masker: Masker | None,
+        has_grammars: bool,
         end_tokens: frozenset[int],
     ) -> None:
         self._limits = limits
         self._tokenizer = tokenizer
         self._prompts = prompts
-        self._masker = masker
+        self._has_grammars = has_grammars
         self._end_tokens = end_tokens
         self._closing_tokens = end_tokens & tokenizer.special_ids
 
     def accept(self, request: GenerationRequest) -> AcceptedRequest:
         self._check_options(request)
-        prompts = [self._prompt(source, request) for source in request.prompts]
-        # Calls share a set where they can, which keeps it in the cache for each step.
         end_tokens = _NO_TOKENS if request.ignore_eos else self._end_tokens
         if request.stop_token_ids:
             end_tokens = end_tokens.union(request.stop_token_ids)
-        text = TextOptions(
-            stop=tuple(request.stop),
-            include_stop=request.include_stop,
-            min_tokens=request.min_new_tokens,
-            skip_special_tokens=request.skip_special_tokens,
-            shown_tokens=request.shown_tokens,
-            # A grammar is matched against the tokens' own bytes, leading space and all.
-            is_continuation=request.constraint is not None
-            or not any(
-                isinstance(source, Chat) and not source.continue_final_message
-                for source in request.prompts
-            ),
-        )
-
-        def make_stop_check() -> StopCheck:
-            return TextStream(self._tokenizer, text).hits_stop
-
-        cutter = None
-        if request.reports_incomplete and (request.stop or end_tokens - self._closing_tokens):
-            cutter = OutputCutter(self._tokenizer, text, self._closing_tokens)
-        work = Work(
-            prompts=prompts,
-            choices=request.choices,
+        params = SamplingParams(
+            n=request.choices,
             sampling=_sampling(request, self._end_tokens),
             seed=secrets.randbits(64) if request.seed is None else request.seed % 2**64,
             end_tokens=end_tokens,
-            make_stop_check=make_stop_check if request.stop else None,
-            scores_prompt=request.scores_prompt,
+            has_stop_strings=bool(request.stop),
+            prompt_logprobs=request.prompt_logprobs,
             grammar=self._grammar(request),
-            kept_output=cutter.kept if cutter else None,
             cache_root=cache_root(request.cache_salt),
         )
-        echoes = [
-            self._echo(source, prompt, request)
-            for source, prompt in zip(request.prompts, prompts, strict=True)
-        ]
-        size = _bytes_held(work, text, echoes, request.has_offsets)
-        self.check_size(size)
-        characters = sum(len(source) for source in request.prompts if isinstance(source, str))
-        return AcceptedRequest(work, text, echoes, characters, size)
-
-    def check_size(self, size: int) -> None:
-        """A call that even an idle router has no room for must not be told to try again."""
-        if size > self._limits.max_call_bytes:
-            raise InvalidRequestError(
-                None,
-                f"This call could take {format_size(size)} of memory, and the limit is "
-                f"{format_size(self._limits.max_call_bytes)} (max_call_bytes). Split it, or ask "
-                "for fewer choices, tokens or logprobs",
-            )
+        prompts = [self._prompt(source, request, params) for source in request.prompts]
+        text, cutter = _text_options(request), None
+        if request.reports_incomplete and (request.stop or end_tokens - self._closing_tokens):
+            cutter = OutputCutter(self._tokenizer, text, self._closing_tokens)
+        return AcceptedRequest(
+            prompts=prompts,
+            params=params,
+            priority=request.priority,
+            tokenizer=self._tokenizer,
+            text=text,
+            echoes=[
+                self._echo(source, prompt, request)
+                for source, prompt in zip(request.prompts, prompts, strict=True)
+            ],
+            characters=sum(len(source) for source in request.prompts if isinstance(source, str)),
+            has_offsets=request.has_offsets,
+            output_cutter=cutter,
+        )
 
     def _check_options(self, request: GenerationRequest) -> None:
         limits, caps = self._limits, self._limits.caps
@@ -126,6 +95,7 @@ class Validator:
         if not request.prompts:
             raise InvalidRequestError("prompts", "cannot be empty")
         _within("choices", request.choices, 1, caps.max_best_of)
+        _within("priority", request.priority, -(2**63), 2**63 - 1)
         _within("truncate", request.truncate, 1, limits.max_input_tokens)
         _within("max_new_tokens", request.max_new_tokens, 0 if request.echoes else 1)
         _within("min_new_tokens", request.min_new_tokens, 0)
@@ -163,7 +133,7 @@ class Validator:
         constraint = request.constraint
         if constraint is None:
             return None
-        if self._masker is None:
+        if not self._has_grammars:
             problem = (
                 "is turned off, by --disable-grammar-support or for a reason in the server's log"
             )
@@ -172,9 +142,14 @@ class Validator:
         for name in "ignore_eos", "min_new_tokens":
             if getattr(request, name):
                 raise InvalidRequestError(name, f"cannot be combined with `{constraint.field}`")
-        return self._masker.register(constraint)
+        key = blake2b(
+            f"{constraint.syntax} {constraint.source}".encode(), digest_size=_DIGEST_BYTES
+        )
+        return Grammar(key.digest(), constraint.field, constraint.syntax, constraint.source)
 
-    def _prompt(self, source: PromptSource, request: GenerationRequest) -> Prompt:
+    def _prompt(
+        self, source: PromptSource, request: GenerationRequest, params: SamplingParams
+    ) -> Prompt:
         tokens = self._prompts.encode(
             source, request.add_special_tokens, request.truncate, request.keeps_start
         )
@@ -185,15 +160,12 @@ class Validator:
         total = self._limits.max_total_tokens
         room = total - len(tokens)
         max_new_tokens = room if request.max_new_tokens is None else request.max_new_tokens
-        if max_new_tokens > room and not request.clamps_to_context:
-            raise InvalidRequestError(
-                "max_new_tokens",
-                f"plus the prompt's tokens must be at most {total} (max_total_tokens). "
-                f"Given: {max_new_tokens} and {len(tokens)}",
-            )
+        may_clamp = request.clamps_with_room is not None and room >= request.clamps_with_room
+        if max_new_tokens > room and not may_clamp:
+            raise context_length_error(len(tokens), max_new_tokens, total)
         max_new_tokens = min(max_new_tokens, room)
         _within("min_new_tokens", request.min_new_tokens, 0, max_new_tokens)
-        return Prompt(array("i", tokens), max_new_tokens)
+        return Prompt(array("i", tokens), max_new_tokens, params)
 
     def _echo(
         self, source: PromptSource, prompt: Prompt, request: GenerationRequest
@@ -259,28 +231,23 @@ def _sampling(request: GenerationRequest, model_end_tokens: frozenset[int]) -> p
     )
 
 
-def _bytes_held(work: Work, text: TextOptions, echoes: list[Echo | None], has_offsets: bool) -> int:
-    """Replies are kept as arrays of 4-byte numbers, and become text only as they are sent."""
-    score = 8 + 8 * work.sampling.top_tokens
-    tables = 1  # a sequence's list of blocks and their digests
-    per_output = 4 + tables + score * bool(work.sampling.logprobs)
-    per_prompt = 4 + work.choices * (tables + score * work.scores_prompt)
-    arrays = sum(
-        len(tokens) * per_prompt + work.choices * max_new_tokens * per_output
-        for tokens, max_new_tokens in work.prompts
+def _text_options(request: GenerationRequest) -> TextOptions:
+    begins_message = any(
+        isinstance(source, Chat) and not source.continue_final_message for source in request.prompts
     )
-    longest_stop = 4 * max(map(len, text.stop), default=0)
-    # The scheduler and the reader each hold back some text, and the hidden tokens within it.
-    finders = 2 * (_TEXT_STATE_BYTES + 4 * longest_stop) if text.stop else 0
-    return (
-        REQUEST_BYTES
-        + arrays * 9 // 8  # they grow in steps
-        + work.sequence_count * (SEQUENCE_BYTES + finders + has_offsets * _TEXT_STATE_BYTES)
-        + len(text.stop) * longest_stop
-        + 128 * len(work.end_tokens)
-        # Each sequence's options are copied into a plan, and that into gRPC's buffers.
-        + 4 * work.sampling.ByteSize() * min(work.sequence_count, _STARTS_IN_FLIGHT)
-        + (sys.getsizeof(work.grammar.source) if work.grammar else 0)
-        + len(work.cache_root)
-        + sum(sys.getsizeof(part) for echo in echoes if echo for part in (echo, *echo))
+    return TextOptions(
+        stop=tuple(request.stop),
+        include_stop=request.include_stop,
+        min_tokens=request.min_new_tokens,
+        skip_special_tokens=request.skip_special_tokens,
+        shown_tokens=request.shown_tokens,
+        # A grammar is matched against the tokens' own bytes, leading space and all.
+        is_continuation=request.constraint is not None or not begins_message,
     )
+
+
+def cache_root(salt: str | None) -> bytes:
+    """Hashed apart from tokens, or a salt could pose as the first block of another's prompt."""
+    if salt is None:
+        return b""
+    return blake2b(salt.encode(), digest_size=_DIGEST_BYTES, person=b"cache_salt").digest()

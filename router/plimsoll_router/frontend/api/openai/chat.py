@@ -6,25 +6,27 @@ from itertools import takewhile
 from typing import Any
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.engine.scheduling.sequence import FinishReason, Sequence
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.body import parse_as
-from plimsoll_router.frontend.api.exchange import Endpoint
+from plimsoll_router.frontend.api.endpoint import Endpoint
 from plimsoll_router.frontend.api.lazy_json import LazyText
 from plimsoll_router.frontend.api.openai import common, unsupported
 from plimsoll_router.frontend.api.openai.chat_body import ChatBody
 from plimsoll_router.frontend.api.openai.common import only_constraint
-from plimsoll_router.frontend.api.openai.reply import OpenAiReply, finish_reason
+from plimsoll_router.frontend.api.openai.response import OpenAiResponse, finish_reason
 from plimsoll_router.frontend.api.openai.tool_calls import CallParser, Kind, Part
-from plimsoll_router.frontend.requests.events import Event, Reader
+from plimsoll_router.frontend.requests import events
+from plimsoll_router.frontend.requests.events import Event, EventReader
 from plimsoll_router.frontend.requests.model import Model
+from plimsoll_router.frontend.requests.outputs import SequenceOutput
 from plimsoll_router.frontend.text.tool_format import CLOSING_TAG, OPENING_TAG
+from plimsoll_router.messages import FinishReason
 from plimsoll_router.telemetry import record
 
 _REASONING = re.compile("think|reasoning", re.IGNORECASE)
 
 
-class ChatReply(OpenAiReply):
+class ChatResponse(OpenAiResponse):
     id_prefix = "chatcmpl"
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
@@ -66,17 +68,14 @@ class ChatReply(OpenAiReply):
                 error.field = "max_completion_tokens"
             raise
 
-    def whole(self, sequences: list[Sequence]) -> Any:
-        reply = self.wrap(map(self._whole_choice, sequences), sequences)
-        return reply | self.prompt_token_ids(sequences[0])
+    def whole(self, sequences: list[SequenceOutput]) -> Any:
+        response = self.wrap(map(self._whole_choice, sequences), sequences)
+        return response | self.prompt_token_ids(sequences[0])
 
-    def prediction(self, sequences: list[Sequence]) -> LazyText:
-        return LazyText(self.transcript.text(sequences[0]))
+    def prediction(self, sequences: list[SequenceOutput]) -> LazyText:
+        return LazyText(events.output_text(sequences[0]))
 
-    def plain_choice(self, index: Any, text: Any) -> dict[str, Any] | None:
-        return None if self._framing else _streamed(index, {"content": text}, None, None)
-
-    def chunks(self, reader: Reader) -> Iterator[Any]:
+    def chunks(self, reader: EventReader) -> Iterator[Any]:
         sequence = reader.sequence
         for event in reader.read():
             delta: dict[str, Any] = {"role": "assistant"} if reader.count <= 1 else {}
@@ -95,7 +94,9 @@ class ChatReply(OpenAiReply):
             chunk = self.chunk(choice, reader)
             yield chunk | self.prompt_token_ids(sequence) if reader.count <= 1 else chunk
 
-    def _tool_delta(self, sequence: Sequence, parser: CallParser, event: Event) -> dict[str, Any]:
+    def _tool_delta(
+        self, sequence: SequenceOutput, parser: CallParser, event: Event
+    ) -> dict[str, Any]:
         delta: dict[str, Any] = {}
         calls: dict[int, dict[str, Any]] = {}
         for kind, text in parser.feed(event.text, is_last=event.finish is not None):
@@ -109,8 +110,8 @@ class ChatReply(OpenAiReply):
                 call["function"]["arguments"] += text
         return delta | ({"tool_calls": list(calls.values())} if calls else {})
 
-    def _whole_choice(self, sequence: Sequence) -> dict[str, Any]:
-        message = {"role": "assistant", "content": LazyText(self.transcript.text(sequence))}
+    def _whole_choice(self, sequence: SequenceOutput) -> dict[str, Any]:
+        message = {"role": "assistant", "content": LazyText(events.output_text(sequence))}
         choice: dict[str, Any] = {"index": sequence.index, "message": message}
         parser = self._framing and CallParser(self._framing)
         if parser is not None:
@@ -122,13 +123,13 @@ class ChatReply(OpenAiReply):
             # A call that the token limit cut off would not parse, so it is left out.
             if parser.completed:
                 choice["message"]["tool_calls"] = self._calls(sequence, parser.completed)
-        logprobs = {"content": map(self._logprob, self.transcript.tokens(sequence))}
+        logprobs = {"content": map(self._logprob, events.output_tokens(sequence))}
         choice["logprobs"] = logprobs if self._has_logprobs else None
         choice["finish_reason"] = self._finish_reason(sequence, sequence.finish, parser)
         return choice | self.token_ids(iter(sequence.output))
 
     def _finish_reason(
-        self, sequence: Sequence, finish: FinishReason | None, parser: CallParser | None
+        self, sequence: SequenceOutput, finish: FinishReason | None, parser: CallParser | None
     ) -> str | None:
         if parser is None:
             return finish_reason(finish, sequence.is_incomplete)
@@ -136,20 +137,22 @@ class ChatReply(OpenAiReply):
         reason = finish_reason(finish, is_incomplete)
         return "tool_calls" if reason == "stop" and parser.completed else reason
 
-    def _parts(self, sequence: Sequence, parser: CallParser | None = None) -> Iterator[Part]:
+    def _parts(self, sequence: SequenceOutput, parser: CallParser | None = None) -> Iterator[Part]:
         assert self._framing is not None
         parser = parser or CallParser(self._framing)
-        for event in self.transcript.reader(sequence).read():
+        for event in EventReader(sequence).read():
             yield from parser.feed(event.text, is_last=event.finish is not None)
 
-    def _calls(self, sequence: Sequence, count: int) -> Iterator[dict[str, Any]]:
+    def _calls(self, sequence: SequenceOutput, count: int) -> Iterator[dict[str, Any]]:
         parts = self._parts(sequence)
         for index in range(count):
             name = next(text for kind, text in parts if kind is Kind.NAME)
             arguments = takewhile(lambda part: part.kind is Kind.ARGUMENTS, parts)
             yield self._call(sequence, index, name, LazyText(part.text for part in arguments))
 
-    def _call(self, sequence: Sequence, index: int, name: str, arguments: Any) -> dict[str, Any]:
+    def _call(
+        self, sequence: SequenceOutput, index: int, name: str, arguments: Any
+    ) -> dict[str, Any]:
         return {
             "id": f"call_{self.id[-16:]}_{sequence.index}_{index}",
             "type": "function",
@@ -176,4 +179,4 @@ def _may_reason(model: Model) -> bool:
 
 
 _FIELD_NAMES = common.FIELD_NAMES | {"prompts": "messages", "top_tokens": "top_logprobs"}
-CHAT = Endpoint(common.DIALECT, _FIELD_NAMES, ChatReply, record.CHAT)
+CHAT = Endpoint(common.DIALECT, _FIELD_NAMES, ChatResponse, record.CHAT)

@@ -7,12 +7,12 @@ from pydantic import field_validator
 
 from plimsoll_router import errors
 from plimsoll_router.frontend.api.body import Body, Items
-from plimsoll_router.frontend.api.exchange import Dialect
+from plimsoll_router.frontend.api.endpoint import Dialect
 from plimsoll_router.frontend.requests import constraint
 from plimsoll_router.frontend.requests.constraint import Constraint
 from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.requests.request import GenerationRequest
-from plimsoll_router.frontend.requests.validation import MAX_LISTED_TOKENS
+from plimsoll_router.memory import MAX_LISTED_TOKENS
 
 FIELD_NAMES = {
     "choices": "n",
@@ -20,18 +20,17 @@ FIELD_NAMES = {
     "min_new_tokens": "min_tokens",
     "truncate": "truncate_prompt_tokens",
 }
-_ERRORS = {
-    errors.BodyTooLargeError: (413, "invalid_request_error"),
-    errors.EncodedBodyError: (415, "invalid_request_error"),
-    errors.InvalidRequestError: (400, "invalid_request_error"),
-    errors.OverloadedError: (429, "rate_limit_error"),
-    errors.UnavailableError: (503, "server_error"),
-    errors.RequestError: (424, "server_error"),
+_ERROR_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    424: "server_error",
+    429: "rate_limit_error",
+    503: "server_error",
 }
 
 
 def describe_error(error: errors.RequestError, names: Mapping[str, str]) -> tuple[int, Any]:
-    status, kind = next(found for class_, found in _ERRORS.items() if isinstance(error, class_))
+    status, kind = error.status, _ERROR_TYPES.get(error.status, "invalid_request_error")
     field = error.field_name(names) if isinstance(error, errors.InvalidRequestError) else None
     fields = {"message": error.message(names), "type": kind, "param": field, "code": status}
     return status, {"error": fields}
@@ -66,6 +65,7 @@ class StreamOptions(Body):
 class SamplingBody(Body):
     model: str | None = None
     n: int = 1
+    priority: int = 0
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     min_tokens: int = 0
@@ -141,7 +141,7 @@ class SamplingBody(Body):
             return ours if name in self.model_fields_set else defaults.get(name, ours)
 
         top_k, temperature = setting("top_k"), setting("temperature")
-        # A grammar decides where its reply ends, so the model's own rules for that give way.
+        # A grammar decides where its response ends, so the model's own rules for that give way.
         is_free = specifics.get("constraint") is None
         min_tokens = setting("min_tokens") if is_free else self.min_tokens
         limit = defaults.get("max_tokens") if max_new_tokens is None else max_new_tokens
@@ -155,11 +155,12 @@ class SamplingBody(Body):
             truncate = max(1, min(room, model.limits.max_input_tokens))
         return GenerationRequest(
             choices=self.n,
+            priority=self.priority,
             truncate=truncate,
             keeps_start=self.truncation_side == "right",
             cache_salt=self.cache_salt,
             max_new_tokens=limit,
-            clamps_to_context=max_new_tokens is None,
+            clamps_with_room=0 if max_new_tokens is None else None,
             min_new_tokens=min_tokens,
             temperature=1 if temperature is None else temperature,
             top_k=None if top_k in (None, 0, -1) else int(top_k),

@@ -7,15 +7,16 @@ from typing import Annotated, Any
 from pydantic import PlainValidator
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.engine.scheduling.sequence import Sequence
 from plimsoll_router.frontend.api.body import parse_as
-from plimsoll_router.frontend.api.exchange import Endpoint
+from plimsoll_router.frontend.api.endpoint import Endpoint
 from plimsoll_router.frontend.api.lazy_json import LazyText
 from plimsoll_router.frontend.api.openai import common, unsupported
 from plimsoll_router.frontend.api.openai.common import SamplingBody
-from plimsoll_router.frontend.api.openai.reply import OpenAiReply, finish_reason
-from plimsoll_router.frontend.requests.events import Event, Reader
+from plimsoll_router.frontend.api.openai.response import OpenAiResponse, finish_reason
+from plimsoll_router.frontend.requests import events
+from plimsoll_router.frontend.requests.events import Event, EventReader
 from plimsoll_router.frontend.requests.model import Model
+from plimsoll_router.frontend.requests.outputs import SequenceOutput
 from plimsoll_router.frontend.text.offsets import DecodedOffsets
 
 
@@ -43,7 +44,7 @@ class CompletionBody(SamplingBody):
     add_special_tokens: bool = True
 
 
-class CompletionReply(OpenAiReply):
+class CompletionResponse(OpenAiResponse):
     id_prefix = "cmpl"
     whole_kind = chunk_kind = "text_completion"
 
@@ -59,7 +60,7 @@ class CompletionReply(OpenAiReply):
             max_new_tokens=body.max_tokens,
             logprobs=pb.LOGPROBS_RAW if self._has_logprobs else pb.LOGPROBS_NONE,
             top_tokens=body.logprobs or 0,
-            scores_prompt=body.echo and self._has_logprobs,
+            prompt_logprobs=body.echo and self._has_logprobs,
             echoes=body.echo,
             has_offsets=self._has_logprobs,
             constraint=constraint,
@@ -69,13 +70,10 @@ class CompletionReply(OpenAiReply):
         # Has an entry for each choice whose stream has begun.
         self._offsets_by_choice: dict[int, DecodedOffsets | None] = {}
 
-    def whole(self, sequences: list[Sequence]) -> Any:
+    def whole(self, sequences: list[SequenceOutput]) -> Any:
         return self.wrap(map(self._whole_choice, sequences), sequences)
 
-    def plain_choice(self, index: Any, text: Any) -> dict[str, Any]:
-        return _choice(index, text, None, None)
-
-    def chunks(self, reader: Reader) -> Iterator[Any]:
+    def chunks(self, reader: EventReader) -> Iterator[Any]:
         sequence = reader.sequence
         if sequence.index not in self._offsets_by_choice:
             offsets = self._offsets(sequence) if self._has_logprobs else None
@@ -88,55 +86,53 @@ class CompletionReply(OpenAiReply):
                 choice |= self.prompt_token_ids(sequence)
             yield self.chunk(choice, reader)
 
-    def _echo_choice(self, sequence: Sequence) -> dict[str, Any]:
-        transcript, logprobs = self.transcript, None
+    def _echo_choice(self, sequence: SequenceOutput) -> dict[str, Any]:
+        logprobs = None
         if self._has_logprobs:
-            offsets = transcript.prompt_offsets(sequence)
-            logprobs = self._logprobs(lambda: transcript.prompt_tokens(sequence), offsets)
-        choice = _choice(sequence.index, LazyText(transcript.prompt_text(sequence)), logprobs, None)
+            offsets = events.prompt_offsets(sequence)
+            logprobs = self._logprobs(lambda: events.prompt_tokens(sequence), offsets)
+        choice = _choice(sequence.index, LazyText(events.prompt_text(sequence)), logprobs, None)
         return choice | self.prompt_token_ids(sequence) | self.token_ids([])
 
-    def _streamed_choice(self, sequence: Sequence, event: Event) -> dict[str, Any]:
+    def _streamed_choice(self, sequence: SequenceOutput, event: Event) -> dict[str, Any]:
         tokens, logprobs = [] if event.token is None else [event.token], None
         if offsets := self._offsets_by_choice[sequence.index]:
-            events = [event] if tokens else []
-            columns = self._logprobs(lambda: events, map(offsets.push, tokens))
+            listed = [event] if tokens else []
+            columns = self._logprobs(lambda: listed, map(offsets.push, tokens))
             logprobs = {name: list(column) for name, column in columns.items()}
         reason = finish_reason(event.finish, sequence.is_incomplete)
         return _choice(sequence.index, event.text, logprobs, reason) | self.token_ids(tokens)
 
-    def _whole_choice(self, sequence: Sequence) -> dict[str, Any]:
-        transcript = self.transcript
+    def _whole_choice(self, sequence: SequenceOutput) -> dict[str, Any]:
+        def listed() -> Iterator[Event]:
+            prompt = events.prompt_tokens(sequence) if self._echoes else ()
+            return chain(prompt, events.output_tokens(sequence))
 
-        def events() -> Iterator[Event]:
-            prompt = transcript.prompt_tokens(sequence) if self._echoes else ()
-            return chain(prompt, transcript.tokens(sequence))
-
-        echo = transcript.prompt_text(sequence) if self._echoes else ()
-        text, logprobs = LazyText(echo, transcript.text(sequence)), None
+        echo = events.prompt_text(sequence) if self._echoes else ()
+        text, logprobs = LazyText(echo, events.output_text(sequence)), None
         if self._has_logprobs:
-            in_prompt = transcript.prompt_offsets(sequence) if self._echoes else ()
+            in_prompt = events.prompt_offsets(sequence) if self._echoes else ()
             in_output = map(self._offsets(sequence).push, sequence.output)
-            logprobs = self._logprobs(events, chain(in_prompt, in_output))
+            logprobs = self._logprobs(listed, chain(in_prompt, in_output))
         reason = finish_reason(sequence.finish, sequence.is_incomplete)
         choice = _choice(sequence.index, text, logprobs, reason)
         return choice | self.prompt_token_ids(sequence) | self.token_ids(iter(sequence.output))
 
-    def _offsets(self, sequence: Sequence) -> DecodedOffsets:
+    def _offsets(self, sequence: SequenceOutput) -> DecodedOffsets:
         """For the output's tokens, which follow the echo."""
-        start = sum(map(len, self.transcript.prompt_text(sequence))) if self._echoes else 0
+        start = sum(map(len, events.prompt_text(sequence))) if self._echoes else 0
         return DecodedOffsets(self.model.tokenizer, self.request.text, start)
 
     def _logprobs(
-        self, events: Callable[[], Iterable[Event]], offsets: Iterator[int]
+        self, listed: Callable[[], Iterable[Event]], offsets: Iterator[int]
     ) -> dict[str, Iterator[Any]]:
         """Each column reads the events afresh, so that they are never all in memory."""
         return {
             "tokens": (
-                self.token_name(event.token) for event in events() if event.token is not None
+                self.token_name(event.token) for event in listed() if event.token is not None
             ),
-            "token_logprobs": (event.score and event.score.logprob for event in events()),
-            "top_logprobs": map(self._top_logprobs, events()),
+            "token_logprobs": (event.score and event.score.logprob for event in listed()),
+            "top_logprobs": map(self._top_logprobs, listed()),
             "text_offset": offsets,
         }
 
@@ -152,4 +148,4 @@ def _choice(index: int, text: Any, logprobs: Any, finish: str | None) -> dict[st
 
 
 _FIELD_NAMES = common.FIELD_NAMES | {"prompts": "prompt", "top_tokens": "logprobs"}
-COMPLETIONS = Endpoint(common.DIALECT, _FIELD_NAMES, CompletionReply)
+COMPLETIONS = Endpoint(common.DIALECT, _FIELD_NAMES, CompletionResponse)

@@ -16,6 +16,8 @@ FIELD_NAMES = {
     "share_penalty": "frequency_penalty",
     "top_tokens": "top_n_tokens",
 }
+# TGI generates in slices of this many tokens, and checks only that the first fits the context.
+_TGI_SLICE_TOKENS = 1024
 
 
 class Parameters(Body):
@@ -63,6 +65,7 @@ class GenerateBody(Body):
             choices=given.best_of,
             truncate=given.truncate,
             max_new_tokens=given.max_new_tokens,
+            clamps_with_room=_TGI_SLICE_TOKENS,
             temperature=given.temperature if given.samples else 0,
             top_k=given.top_k,
             top_p=given.top_p,
@@ -77,6 +80,6 @@ class GenerateBody(Body):
             include_stop=True,
             logprobs=pb.LOGPROBS_PROCESSED if is_scored else pb.LOGPROBS_NONE,
             top_tokens=given.top_n_tokens,
-            scores_prompt=given.decoder_input_details,
+            prompt_logprobs=given.decoder_input_details,
             echoes=echoes,
         )

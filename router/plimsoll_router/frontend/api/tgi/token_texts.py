@@ -1,4 +1,4 @@
-"""The `text` of each token in TGI's replies: the characters that this token completes."""
+"""The `text` of each token in TGI's responses: the characters that this token completes."""
 
 import codecs
 

@@ -1,15 +1,16 @@
-"""Follows every call, and reports each that ends to the metrics, the traces and the log."""
+"""Tracks every request, and reports each that ends to the metrics, the traces and the log."""
 
 import logging
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
+from urllib.parse import quote
 
-from plimsoll_router.errors import HungUpError, RequestError
-from plimsoll_router.telemetry.record import RequestRecord
-from plimsoll_router.telemetry.replies import ReplyMetrics
+from plimsoll_router.errors import REFUSAL_REASONS, HungUpError, InvalidRequestError, RequestError
+from plimsoll_router.telemetry.histograms import RequestHistograms
+from plimsoll_router.telemetry.record import Refusal, RequestRecord
 from plimsoll_router.telemetry.series import several, single
 
 if TYPE_CHECKING:
@@ -18,28 +19,34 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _FAILURES = "validation", "template", "overloaded", "generation", "incomplete", "dropped"
-_FAILURE_LABELS = {"template_error": "template", "healthcheck": "overloaded"}
+_OUTCOME_BY_REASON = {
+    "chat_template": "template",
+    "unavailable": "overloaded",
+    "client_timeout": "dropped",
+}
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
+_ROUTE_CHARACTERS = 128
 
 
-class Calls:
+class RequestTracker:
     def __init__(self, traces: "Traces | None") -> None:
         self.in_progress = 0
         # Their labels and buckets depend on the model.
-        self.replies: ReplyMetrics | None = None
+        self.histograms: RequestHistograms | None = None
         self._traces = traces
-        self._received = self._answered = 0
+        self._received = self._succeeded = 0
         self._failures = dict.fromkeys(_FAILURES, 0)
+        self._refusals = dict.fromkeys(REFUSAL_REASONS, 0)
 
     @contextmanager
-    def follow(self, record: RequestRecord) -> Iterator[None]:
+    def track(self, record: RequestRecord) -> Iterator[None]:
         self.in_progress += 1
         self._received += record.operation is not None
         try:
             yield
             record.outcome = "success"
         except RequestError as error:
-            record.outcome = _FAILURE_LABELS.get(error.kind, error.kind)
+            _note_error(record, error)
             raise
         except Exception as error:
             if not isinstance(error, HungUpError | TimeoutError):
@@ -47,34 +54,56 @@ class Calls:
             raise
         finally:
             self.in_progress -= 1
-            record.ended_at = time.monotonic()
             self._report(record)
 
+    def refuse(
+        self, route: str, error: RequestError, headers: Mapping[str, str] | None = None
+    ) -> None:
+        """Report a request that was refused before it reached a route."""
+        # A path is the client's text, and must not be able to forge a line of the log.
+        escaped = quote(route[:_ROUTE_CHARACTERS], safe="/ ", errors="replace")
+        record = RequestRecord(escaped, None, headers or {})
+        _note_error(record, error)
+        self._report(record)
+
     def series(self) -> Iterator[bytes]:
-        yield single("unknown", "tgi_request_count", "Calls received", self._received)
-        yield single("unknown", "tgi_request_success", "Calls answered", self._answered)
-        yield several("unknown", "tgi_request_failure", "Calls that failed", "err", self._failures)
-        if self.replies is not None:
-            yield from self.replies.series()
+        yield single("unknown", "tgi_request_count", "Requests received", self._received)
+        yield single("unknown", "tgi_request_success", "Requests that succeeded", self._succeeded)
+        help_ = "Requests that failed"
+        yield several("unknown", "tgi_request_failure", help_, "err", self._failures)
+        help_ = "Requests that were refused, on any route"
+        yield several("counter", "plimsoll_refused_requests", help_, "reason", self._refusals)
+        if self.histograms is not None:
+            yield from self.histograms.series()
 
     def _report(self, record: RequestRecord) -> None:
+        record.ended_at = time.monotonic()
         given = _TRACEPARENT.match(record.trace_headers.get("traceparent", ""))
         trace_id = given[1] if given else None
+        if record.refusal is not None:
+            self._refusals[record.refusal.reason] += 1
         if record.operation is not None:
             if record.outcome == "success":
-                self._answered += 1
+                self._succeeded += 1
             else:
                 self._failures[record.outcome] += 1
-            if self.replies is not None:
-                self.replies.observe(record)
+            if self.histograms is not None:
+                self.histograms.observe(record)
             if self._traces is not None:
-                trace_id = self._traces.add(record, self.replies.model if self.replies else None)
+                model = self.histograms.model if self.histograms else None
+                trace_id = self._traces.add(record, model)
         if log.isEnabledFor(logging.INFO):
             _log(record, trace_id)
 
 
+def _note_error(record: RequestRecord, error: RequestError) -> None:
+    record.outcome = _OUTCOME_BY_REASON.get(error.reason or "", error.kind)
+    if error.reason is not None:
+        field = isinstance(error, InvalidRequestError) and error.field_name(record.field_names)
+        record.refusal = Refusal(error.reason, f"`{field}` {error}" if field else str(error))
+
+
 def _log(record: RequestRecord, trace_id: str | None) -> None:
-    """Without an error's message, which may quote the body."""
     seconds = record.ended_at - record.received_at
     parts = [f"{record.route}: {record.outcome} after {seconds:.3f} s"]
     fields: dict[str, object] = {
@@ -86,7 +115,10 @@ def _log(record: RequestRecord, trace_id: str | None) -> None:
         "response_id": record.response_id,
         "trace_id": trace_id,
     }
-    if record.lengths:
+    if refusal := record.refusal:
+        parts.append(f"{refusal.reason} {refusal.problem!r}")
+        fields |= {"reason": refusal.reason, "error": refusal.problem}
+    if record.sequences:
         generated = record.generated_tokens
         parts.append(f"{record.prompt_tokens} tokens in, {generated} out")
         fields |= {

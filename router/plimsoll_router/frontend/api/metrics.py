@@ -1,0 +1,56 @@
+"""All that `/metrics` gives."""
+
+import time
+from collections.abc import Iterator
+
+from plimsoll_proto.logs import dropped_lines
+from plimsoll_router.frontend.requests.model import Model
+from plimsoll_router.frontend.requests.service import Service
+from plimsoll_router.telemetry.footprint import Footprint
+from plimsoll_router.telemetry.scheduler import load_series, scheduler_series
+from plimsoll_router.telemetry.series import several, single
+
+_STARTED_AT = time.time()
+
+
+class MetricsPage:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._footprint = Footprint()
+
+    def render(self) -> bytes:
+        service, model, steps = self._service, self._service.model, self._service.engine.metrics
+        parts = [
+            *self._frontend(),
+            *load_series(steps.scheduler, model and model.capacity),
+            *service.tracker.series(),
+        ]
+        if model is not None:
+            parts += scheduler_series(steps.scheduler, model.capacity)
+            parts += [*self._memory(model), *steps.series()]
+        return b"".join(parts)
+
+    def _frontend(self) -> Iterator[bytes]:
+        service = self._service
+        yield single("gauge", "plimsoll_ready", "1 while /health is 200", int(service.is_ready))
+        yield single("gauge", "process_start_time_seconds", "When the server started", _STARTED_AT)
+        budget = {"used": service.budget.used, "limit": service.budget.size}
+        help_ = "The memory for requests"
+        yield several("gauge", "plimsoll_request_memory_bytes", help_, "state", budget)
+        help_ = "Requests that are paused until there is memory for their output"
+        yield single("gauge", "plimsoll_paused_requests", help_, service.engine.paused_requests)
+        help_ = "Lines that the front end dropped because its log was not being read"
+        yield single("counter", "plimsoll_dropped_log_lines", help_, dropped_lines())
+
+    def _memory(self, model: Model) -> Iterator[bytes]:
+        terms = {term.name: term.bytes for term in model.capacity.memory}
+        limit = model.capacity.memory_limit
+        help_ = "Memory, as warmup divided it"
+        yield several("gauge", "plimsoll_memory_bytes", help_, "term", terms)
+        yield single("gauge", "plimsoll_memory_limit_bytes", "What warmup had to divide", limit)
+        headroom = self._service.engine.metrics.device_headroom
+        if model.config.device == "cpu":
+            headroom = limit - self._footprint.bytes()
+        if headroom is not None:
+            help_ = "The limit less what is really held"
+            yield single("gauge", "plimsoll_memory_headroom_bytes", help_, headroom)

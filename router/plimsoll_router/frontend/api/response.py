@@ -1,0 +1,122 @@
+"""What a route makes of a body: an object that can write the response, as JSON that may be lazy."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from plimsoll_router.frontend.api.response_writer import ResponseWriter, as_events
+from plimsoll_router.frontend.requests.byte_budget import Charge
+from plimsoll_router.frontend.requests.events import EventReader
+from plimsoll_router.frontend.requests.model import Model
+from plimsoll_router.frontend.requests.outputs import RequestOutput, SequenceOutput
+from plimsoll_router.frontend.requests.request import AcceptedRequest, GenerationRequest
+from plimsoll_router.frontend.requests.service import Service
+from plimsoll_router.telemetry.record import RequestRecord
+
+_EVENT_STREAM = {
+    "content-type": "text/event-stream",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",
+}
+# Proxies give up on a stream that is silent, as one in the queue is, often after 30 seconds.
+# A silence can last two of these periods.
+_KEEP_ALIVE_SECONDS = 7.5
+
+
+@dataclass(frozen=True)
+class RequestContext:
+    service: Service
+    record: RequestRecord
+    charge: Charge
+    writer: ResponseWriter
+
+    def generate(
+        self, parts: list[AcceptedRequest], is_streamed: bool
+    ) -> AbstractAsyncContextManager[RequestOutput]:
+        return self.service.engine.generate(parts, self.charge, self.record, is_streamed)
+
+
+class Response(Protocol):
+    async def send(self, context: RequestContext) -> None: ...
+
+
+@dataclass(frozen=True)
+class JsonResponse:
+    """One that needs no generating. `working_bytes` is what writing a lazy `value` takes."""
+
+    value: Any
+    working_bytes: int = 0
+
+    async def send(self, context: RequestContext) -> None:
+        context.charge.add(self.working_bytes)
+        await context.writer.write_json(200, {}, self.value)
+
+
+class GeneratedResponse(ABC):
+    id: str | None = None
+
+    def __init__(self, model: Model, request: GenerationRequest, is_streamed: bool) -> None:
+        self.model = model
+        self.is_streamed = is_streamed
+        self.request = model.validator.accept(request)
+
+    def headers(self, output: RequestOutput, context: RequestContext) -> dict[str, str]:
+        return {}
+
+    @abstractmethod
+    def whole(self, sequences: list[SequenceOutput]) -> Any: ...
+
+    @abstractmethod
+    def chunks(self, reader: EventReader) -> Iterator[Any]:
+        """The stream's messages for the events that `reader` has not read yet."""
+
+    def last_chunks(self, sequences: list[SequenceOutput]) -> Iterator[Any]:
+        return iter(())
+
+    async def send(self, context: RequestContext) -> None:
+        context.record.response_id, writer = self.id, context.writer
+        async with context.generate([self.request], self.is_streamed) as output:
+            if self.is_streamed:
+                await writer.start(200, _EVENT_STREAM | self.headers(output, context))
+                await self._stream(output, writer)
+            else:
+                whole = self.whole(await output.result())
+                await writer.write_json(200, self.headers(output, context), whole)
+
+    async def _stream(self, output: RequestOutput, writer: ResponseWriter) -> None:
+        readers: dict[SequenceOutput, EventReader] = {}
+        with _KeepAlive(output) as keep_alive:
+            async for updated in output.updates():
+                is_last, keep_alive.is_silent = output.is_done, not updated
+                for sequence in updated:
+                    if sequence not in readers:
+                        readers[sequence] = EventReader(sequence)
+                    await writer.add(as_events(self.chunks(readers[sequence])))
+                if not updated:
+                    await writer.add([b":\n\n"])
+                if not is_last:
+                    await writer.flush()
+        await writer.end_stream(self.last_chunks(output.sequences))
+
+
+class _KeepAlive:
+    """Wakes a stream at the end of each period in which it has been silent."""
+
+    def __init__(self, output: RequestOutput) -> None:
+        self._output = output
+
+    def __enter__(self) -> "_KeepAlive":
+        self.is_silent = True
+        self._timer = asyncio.get_running_loop().call_later(_KEEP_ALIVE_SECONDS, self._check)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._timer.cancel()
+
+    def _check(self) -> None:
+        if self.is_silent:
+            self._output.wake()
+        self.__enter__()

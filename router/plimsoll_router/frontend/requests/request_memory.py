@@ -1,0 +1,53 @@
+"""The memory that a request will take in both processes once it is sent to the router."""
+
+import sys
+
+from plimsoll_router.frontend.requests.request import AcceptedRequest
+from plimsoll_router.memory import SEQUENCE_BYTES
+
+_TOKEN_ID_BYTES = 4
+# A sequence's block table and the digests of its blocks, for each token.
+_TABLE_BYTES = 1
+# For each sequence: a stop string finder, or a second decoder to count offsets.
+_TEXT_STATE_BYTES = 640
+_SET_ENTRY_BYTES = 128
+# Each sequence's sampling parameters are copied into a plan, and that into gRPC's buffers.
+_SAMPLING_COPIES, _STARTS_IN_FLIGHT = 4, 512
+
+
+def initial_bytes(request: AcceptedRequest) -> int:
+    """What it takes before its first token, beyond the accepted request itself."""
+    params, stops = request.params, request.text.stop
+    logprobs = _logprob_bytes(request) if params.prompt_logprobs else 0
+    per_prompt_token = _TOKEN_ID_BYTES + params.n * (_TABLE_BYTES + _with_slack(logprobs))
+    # Finding a stop string and writing the text each hold back some text, and its hidden tokens.
+    finders = 2 * (_TEXT_STATE_BYTES + 16 * max(map(len, stops))) if stops else 0
+    per_sequence = SEQUENCE_BYTES + finders + request.has_offsets * _TEXT_STATE_BYTES
+    starts = min(request.sequence_count, _STARTS_IN_FLIGHT)
+    return (
+        request.prompt_tokens * per_prompt_token
+        + request.sequence_count * per_sequence
+        + _SET_ENTRY_BYTES * len(params.end_tokens)
+        + _SAMPLING_COPIES * params.sampling.ByteSize() * starts
+        + (sys.getsizeof(params.grammar.source) if params.grammar else 0)
+    )
+
+
+def bytes_per_token(request: AcceptedRequest) -> int:
+    """Of output. Both processes keep its id, and the front end keeps its logprobs."""
+    logprobs = _logprob_bytes(request) if request.params.sampling.logprobs else 0
+    return _with_slack(2 * _TOKEN_ID_BYTES + logprobs) + _TABLE_BYTES
+
+
+def max_output_bytes(request: AcceptedRequest) -> int:
+    tokens = request.params.n * sum(prompt.max_new_tokens for prompt in request.prompts)
+    return tokens * bytes_per_token(request)
+
+
+def _logprob_bytes(request: AcceptedRequest) -> int:
+    return 8 + 8 * request.params.sampling.top_tokens
+
+
+def _with_slack(size: int) -> int:
+    """An array that grows keeps some room to spare."""
+    return size * 9 // 8

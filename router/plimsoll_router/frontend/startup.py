@@ -1,0 +1,71 @@
+"""From a model's configuration to a Model: load the tokenizer, and wait for warmup."""
+
+import asyncio
+import logging
+
+from plimsoll_proto.process_memory import process_memory
+from plimsoll_proto.sizes import format_size
+from plimsoll_router import memory
+from plimsoll_router.config import ModelConfig
+from plimsoll_router.frontend.requests.model import Model
+from plimsoll_router.frontend.requests.service import Service
+from plimsoll_router.frontend.requests.validation import Limits, Validator
+from plimsoll_router.frontend.text.chat import ChatTemplate
+from plimsoll_router.frontend.text.prompts import PromptEncoder
+from plimsoll_router.frontend.text.tokenizer import Tokenizer
+from plimsoll_router.messages import FrontendLoaded
+
+log = logging.getLogger(__name__)
+
+
+async def load_model(service: Service, config: ModelConfig, is_traced: bool) -> Model:
+    caps = service.config.caps
+    tokenizer = await asyncio.to_thread(Tokenizer, config.text.tokenizer_file)
+    chat = ChatTemplate(config.text, max_characters=caps.payload_limit)
+    loaded = FrontendLoaded(
+        resident_bytes=process_memory().resident,
+        request_bytes=memory.request_bytes(caps, config.longest_context)
+        + is_traced * memory.TRACE_BYTES,
+        max_top_tokens=caps.max_top_n_tokens,
+    )
+    capacity, has_grammars = await service.engine.warm_up(loaded)
+    service.budget.size = memory.byte_budget(caps, config.longest_context)
+    limits = Limits(
+        caps=caps,
+        vocab_size=config.vocab_size,
+        max_input_tokens=config.max_input_tokens or capacity.max_total_tokens - 1,
+        max_total_tokens=capacity.max_total_tokens,
+        max_request_bytes=service.budget.max_request_bytes,
+    )
+    prompts = PromptEncoder(config.text, tokenizer, chat, limits.max_input_tokens)
+    model = Model(
+        config=config,
+        capacity=capacity,
+        limits=limits,
+        tokenizer=tokenizer,
+        chat=chat,
+        prompts=prompts,
+        validator=Validator(limits, tokenizer, prompts, has_grammars, config.text.end_tokens),
+        has_trusted_callers=service.config.has_trusted_callers,
+    )
+    _log_capacity(model)
+    return model
+
+
+def _log_capacity(model: Model) -> None:
+    capacity = model.capacity
+    rows = [(term.name, term.bytes) for term in capacity.memory if term.bytes]
+    rows.append(("total", sum(size for _, size in rows)))
+    table = "".join(f"\n  {name:12}{format_size(size):>11}" for name, size in rows)
+    limit = f"{format_size(capacity.memory_limit)} ({capacity.memory_limit_source})"
+    log.info(f"Memory, out of {limit}:{table}")
+    log.info(
+        f"max_batch_total_tokens={model.pool_tokens} "
+        f"max_total_tokens={model.limits.max_total_tokens} "
+        f"max_input_tokens={model.limits.max_input_tokens}"
+    )
+    if capacity.max_total_tokens < model.config.longest_context:
+        log.warning(
+            f"The context is {capacity.max_total_tokens:,} tokens, not the model's "
+            f"{model.config.longest_context:,}: no more fit in memory."
+        )
