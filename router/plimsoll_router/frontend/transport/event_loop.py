@@ -5,6 +5,7 @@ takes one byte in each turn of the loop. So on a busy loop the socket fills up, 
 sleeps for some 200 turns, and every step and gRPC call with it.
 """
 
+import asyncio
 import socket
 from collections.abc import Callable
 from functools import partial
@@ -26,3 +27,7 @@ def _after_backlog(wakeups: socket.socket, handle_events: Callable[[], None]) ->
     if backlog := len(wakeups.recv(_MOST_BYTES, socket.MSG_PEEK)) - 1:
         wakeups.recv(backlog)
     handle_events()
+
+
+def new_event_loop() -> asyncio.AbstractEventLoop:
+    return EventLoop()

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import socket
 import ssl
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -15,21 +16,28 @@ from plimsoll_proto.errors import StartError
 from plimsoll_proto.links import host_and_port
 from plimsoll_proto.listening import listen
 from plimsoll_proto.sizes import KIB
-from plimsoll_router.config import GrpcConfig
-from plimsoll_router.frontend.api.fmaas.handlers import SERVICE_NAME, create_handler
-from plimsoll_router.frontend.requests.service import Service
+from plimsoll_router.config import GrpcConfig, RouterConfig
+from plimsoll_router.errors import RequestError
+from plimsoll_router.frontend.requests.byte_budget import ByteBudget
+from plimsoll_router.frontend.transport.descriptors import descriptor_shares
+from plimsoll_router.frontend.transport.grpc_rpc import Rpc, RpcDispatcher, RpcService
+
+__all__ = ["GrpcServer", "Rpc", "RpcService"]
 
 log = logging.getLogger(__name__)
 
-USUAL_PORT = 8033
-# Beyond the calls that generate: for those that tokenize, or are still being read.
-_SPARE_CALLS = 128
-# Beyond those again: for health checks, and for calls on their way to being refused.
-_SPARE_FOR_HEALTH = 128
+_USUAL_PORT = 8033
+# gRPC cannot evict a connection to make room for a probe, so it closes idle and silent ones soon.
+# Unlike in HTTP/1.1 that loses no request: the client is warned, and reconnects when it needs to.
+IDLE_SECONDS = 5
+# Beyond the requests that generate: for those that tokenize, or are still being read.
+_EXTRA_REQUESTS = 128
+# Beyond those again: for health checks, and for requests on their way to being refused.
+_EXTRA_FOR_HEALTH = 128
 
 
-class _Descriptors:
-    """The default pool, which unlike other languages' does not count a method as a symbol."""
+class _SymbolLookup:
+    """protobuf's default descriptor pool, which also finds methods as other languages' pools do."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(descriptor_pool.Default(), name)
@@ -43,67 +51,81 @@ class _Descriptors:
 
 
 class GrpcServer:
-    def __init__(self, service: Service) -> None:
-        self._service, self._config = service, service.config
-        self._most_calls = service.config.caps.max_concurrent_requests + _SPARE_CALLS
-        self._handler = create_handler(service, self._most_calls)
+    def __init__(
+        self,
+        service: RpcService,
+        budget: ByteBudget,
+        config: RouterConfig,
+        on_refusal: Callable[[str, RequestError], None],
+    ) -> None:
+        self._service_name, self._config = service.name, config
+        self._most_requests = config.caps.max_concurrent_requests + _EXTRA_REQUESTS
+        dispatcher = RpcDispatcher(service, budget, config, on_refusal, self._most_requests)
+        self._handler = dispatcher.generic_handler()
+        self._shares = descriptor_shares()
         self._health = health.aio.HealthServicer()
-        self._credentials = _credentials(service.config.grpc)
+        self._credentials = _credentials(config.grpc)
         self._servers: list[grpc.aio.Server] = []
 
     async def start(self) -> None:
-        host, health_port = self._config.host, self._config.grpc.health_port
-        await self.update_health()
+        """It starts alive but not ready."""
+        await self.set_health(is_ready=False, is_alive=True)
         with self._claim_port() as claim:
-            self._address = host_and_port(host, claim.getsockname()[1])
+            # Given a name, gRPC would listen on each of its addresses, with a limit for each.
+            host, port = claim.getsockname()[:2]
+            self._address = host_and_port(host, port)
             # The port was free, and may now be shared: see `send_clients_away`.
             _share_port(claim)
-            await self._serve_calls()
+            await self._serve_requests(self._shares.grpc)
         log.info(f"gRPC on {self._address}{' with TLS' * bool(self._credentials)}")
-        if health_port is not None:
+        if (health_port := self._config.grpc.health_port) is not None:
             listen(host, health_port, "--grpc-health-port").close()
-            server = self._new_server(_SPARE_FOR_HEALTH, is_shared=False)
+            server = self._new_server(_EXTRA_FOR_HEALTH, self._shares.grpc_probes, is_shared=False)
             port = server.add_insecure_port(host_and_port(host, health_port))
             await server.start()
             log.info(f"gRPC health on {host_and_port(host, port)}")
 
-    async def update_health(self) -> None:
-        states, service = health_pb2.HealthCheckResponse, self._service
-        passes = dict.fromkeys(["", "readiness", SERVICE_NAME], service.is_ready)
-        for name, is_well in (passes | {"liveness": service.is_alive}).items():
-            await self._health.set(name, states.SERVING if is_well else states.NOT_SERVING)
+    async def set_health(self, is_ready: bool, is_alive: bool) -> None:
+        states = health_pb2.HealthCheckResponse
+        passes = dict.fromkeys(["", "readiness", self._service_name], is_ready)
+        for name, is_serving in (passes | {"liveness": is_alive}).items():
+            await self._health.set(name, states.SERVING if is_serving else states.NOT_SERVING)
 
     async def send_clients_away(self, seconds: float) -> None:
-        """A client keeps its connection, and so this replica, until it is told to make another.
+        """Tell clients to reconnect, which takes them to another replica (GOAWAY).
 
-        gRPC tells it so only as a server stops, so a second one takes over the port for the probes.
+        gRPC does that only as a server stops, so a second one takes over the port for the probes.
+        Requests in progress have `seconds` to finish.
         """
         first = self._servers[0]
-        await self._serve_calls()
+        await self._serve_requests(self._shares.grpc_probes)
         self._first_stopped = asyncio.create_task(first.stop(seconds))
 
     async def stop(self, seconds: float) -> None:
         await asyncio.gather(*(server.stop(seconds) for server in self._servers))
 
-    async def _serve_calls(self) -> None:
-        server = self._new_server(self._most_calls + _SPARE_FOR_HEALTH, is_shared=True)
+    async def _serve_requests(self, descriptors: int) -> None:
+        most_rpcs = self._most_requests + _EXTRA_FOR_HEALTH
+        server = self._new_server(most_rpcs, descriptors, is_shared=True)
         server.add_generic_rpc_handlers([self._handler])
-        names = SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME
-        reflection.enable_server_reflection(names, server, _Descriptors())
+        names = self._service_name, health.SERVICE_NAME, reflection.SERVICE_NAME
+        reflection.enable_server_reflection(names, server, _SymbolLookup())
         if self._credentials is None:
             server.add_insecure_port(self._address)
         else:
             server.add_secure_port(self._address, self._credentials)
         await server.start()
 
-    def _new_server(self, most_calls: int, is_shared: bool) -> grpc.aio.Server:
+    def _new_server(self, most_rpcs: int, descriptors: int, is_shared: bool) -> grpc.aio.Server:
         server = grpc.aio.server(
-            maximum_concurrent_rpcs=most_calls,
+            maximum_concurrent_rpcs=most_rpcs,
             options=[
                 ("grpc.so_reuseport", int(is_shared)),
                 ("grpc.max_receive_message_length", self._config.caps.payload_limit),
-                ("grpc.max_allowed_incoming_connections", most_calls),
-                # So little of a message is buffered before the router asks for it.
+                ("grpc.max_allowed_incoming_connections", min(most_rpcs, descriptors)),
+                ("grpc.max_connection_idle_ms", int(IDLE_SECONDS * 1000)),
+                ("grpc.server_handshake_timeout_ms", int(IDLE_SECONDS * 1000)),
+                # These two keep gRPC from buffering much of a message before we ask for it.
                 ("grpc.http2.bdp_probe", 0),
                 ("grpc.http2.lookahead_bytes", 16 * KIB),
             ],
@@ -113,9 +135,9 @@ class GrpcServer:
         return server
 
     def _claim_port(self) -> socket.socket:
-        """With a plain socket, because gRPC does not say why it could not bind."""
+        """Bind with a plain socket first, because gRPC does not say why it could not bind."""
         host, wanted = self._config.host, self._config.grpc.port
-        port = USUAL_PORT if wanted is None else wanted
+        port = _USUAL_PORT if wanted is None else wanted
         try:
             return listen(host, port, "--grpc-port")
         except StartError:

@@ -1,0 +1,150 @@
+"""One gRPC request: its key, its limits, its messages and its status.
+
+Every method is served as a stream of raw messages, which looks the same on the wire. That way we
+decide when a message is read, can parse it off the event loop, and know when a response has left.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from plimsoll_router import errors
+from plimsoll_router.config import RouterConfig
+from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
+from plimsoll_router.frontend.transport.access import check_key
+from plimsoll_router.memory import REQUEST_BYTES
+
+# A message's size is not known until it is whole, so each read is charged the most it could be.
+_READS_AT_ONCE = 8
+# How long a read may keep its slot while all slots are taken.
+_SLOW_READ_SECONDS = 1
+_STALLED = "The client stalled (--client-timeout)"
+_STATUSES = {
+    errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.UnauthorizedError: grpc.StatusCode.UNAUTHENTICATED,
+    errors.ClientTimeoutError: grpc.StatusCode.CANCELLED,
+    errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    errors.RequestError: grpc.StatusCode.INTERNAL,
+}
+
+
+class Rpc:
+    def __init__(
+        self,
+        route: str,
+        context: Any,
+        budget: ByteBudget,
+        config: RouterConfig,
+        read_slots: asyncio.Semaphore,
+    ) -> None:
+        self.route = route
+        self.metadata: Mapping[str, str] = dict(context.invocation_metadata())
+        # Holds REQUEST_BYTES and, after `read`, the message. Released when the handler returns.
+        self.charge = Charge(budget)
+        self._context, self._budget, self._config = context, budget, config
+        self._read_slots = read_slots
+
+    async def read(self) -> bytes:
+        async with self._read_slots:
+            with Charge(self._budget) as while_reading:
+                while_reading.add(self._config.caps.payload_limit)
+                try:
+                    async with asyncio.timeout(self._config.client_timeout):
+                        data = await self._read_unless_slow()
+                except TimeoutError:
+                    raise errors.ClientTimeoutError(_STALLED) from None
+        if not isinstance(data, bytes):
+            raise errors.MalformedBodyError("The request has no message")
+        self.charge.add(len(data))
+        return data
+
+    async def write(self, data: bytes) -> None:
+        """The caller has charged for `data`, and for the copy that gRPC makes of it."""
+        try:
+            async with asyncio.timeout(self._config.client_timeout):
+                await self._context.write(data)
+        except (TimeoutError, grpc.aio.InternalError, asyncio.InvalidStateError):
+            raise errors.HungUpError from None
+
+    async def _read_unless_slow(self) -> object:
+        reading = asyncio.ensure_future(self._context.read())
+        try:
+            while not (await asyncio.wait([reading], timeout=_SLOW_READ_SECONDS))[0]:
+                if self._read_slots.locked():
+                    raise errors.OverloadedError("Too many requests are slow to send their message")
+            return reading.result()
+        finally:
+            reading.cancel()
+
+
+@dataclass(frozen=True)
+class RpcService:
+    name: str
+    methods: Mapping[str, Callable[[Rpc], Awaitable[None]]]
+    # The service's own names for the fields that errors mention.
+    field_names: Mapping[str, str]
+
+
+class RpcDispatcher:
+    """Admits requests to a service's methods, and turns their errors into statuses."""
+
+    def __init__(
+        self,
+        service: RpcService,
+        budget: ByteBudget,
+        config: RouterConfig,
+        on_refusal: Callable[[str, errors.RequestError], None],
+        most_requests: int,
+    ) -> None:
+        self._service, self._budget, self._config = service, budget, config
+        self._on_refusal, self._most_requests = on_refusal, most_requests
+        self._read_slots = asyncio.Semaphore(_READS_AT_ONCE)
+        self._in_progress = 0
+
+    def generic_handler(self) -> grpc.GenericRpcHandler:
+        methods = {name: self._method_handler(name) for name in self._service.methods}
+        return grpc.method_handlers_generic_handler(self._service.name, methods)
+
+    def _method_handler(self, name: str) -> Any:
+        route, method = f"/{self._service.name}/{name}", self._service.methods[name]
+
+        async def handle(_: object, context: Any) -> None:
+            rpc = Rpc(route, context, self._budget, self._config, self._read_slots)
+            try:
+                await self._run(method, rpc)
+                return
+            except errors.RequestError as error:
+                status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
+                details = error.with_traceback(None).message(self._service.field_names)
+            except errors.HungUpError:
+                if context.done():
+                    return
+                status, details = grpc.StatusCode.CANCELLED, _STALLED
+            await context.abort(status, details)
+
+        return grpc.stream_stream_rpc_method_handler(handle)
+
+    async def _run(self, method: Callable[[Rpc], Awaitable[None]], rpc: Rpc) -> None:
+        try:
+            self._admit(rpc)
+        except errors.RequestError as error:
+            self._on_refusal(rpc.route, error)
+            raise
+        self._in_progress += 1
+        try:
+            await method(rpc)
+        finally:
+            self._in_progress -= 1
+            rpc.charge.release()
+
+    def _admit(self, rpc: Rpc) -> None:
+        check_key(self._config, rpc.metadata.get("authorization", "").encode())
+        if self._in_progress >= self._most_requests:
+            raise errors.OverloadedError(
+                f"Model is overloaded: {self._most_requests} gRPC requests are in progress"
+            )
+        rpc.charge.add(REQUEST_BYTES)

@@ -1,0 +1,254 @@
+"""Bounds on the time, memory and descriptors that HTTP clients can hold."""
+
+import asyncio
+import contextlib
+import errno
+import gc
+import socket
+import tracemalloc
+
+import pytest
+
+from plimsoll_proto.sizes import KIB, MIB
+from plimsoll_router.frontend.transport import http_connection, http_server
+from plimsoll_router.frontend.transport.descriptors import DescriptorShares
+from plimsoll_router.memory import CONNECTION_BYTES, CONNECTION_RESERVE, REQUEST_BYTES
+from tests.router.transport.harness import PAYLOAD_LIMIT, request, serving
+from tests.support.server import PATIENCE, wait_until
+
+TIMEOUT = 0.3
+CHUNKED = request("/", None, "Transfer-Encoding: chunked", method="POST")
+
+
+def probe(served):
+    with served.connect(request("/ignore")) as client:
+        return client.response()[0] == 401
+
+
+def test_an_idle_connection_outlasts_the_client_timeout_and_a_proxy():
+    assert http_connection.IDLE_SECONDS > 600
+    with serving(client_timeout=TIMEOUT) as served:
+        idle = served.connect(request("/"))
+        idle.echoed()
+        assert served.connect().rest() == b""  # a younger one that never sent a request
+        idle.sendall(request("/"))
+        assert idle.echoed()
+        assert not served.refusals
+
+
+def test_an_idle_connection_is_closed_in_the_end_without_a_response(monkeypatch):
+    monkeypatch.setattr(http_connection, "IDLE_SECONDS", TIMEOUT)
+    with serving() as served:
+        idle = served.connect(request("/"))
+        idle.echoed()
+        assert (idle.rest(), served.refusals) == (b"", [])
+
+
+@pytest.mark.parametrize(
+    ("data", "route"), [(b"GET / HT", ""), (request("/slow", b"ab")[:-1], "/slow")]
+)
+def test_a_request_that_has_begun_has_the_client_timeout(data, route):
+    with serving(client_timeout=TIMEOUT) as served:
+        client = served.connect(request("/") + data)
+        assert (client.response()[0], client.response()[0], client.rest()) == (200, 408, b"")
+        assert served.refusals == [(route, 408)]
+        wait_until(lambda: served.budget.used == 0)  # although the client has not closed
+        assert served.app.cancelled == ([route] if route else [])
+
+
+def test_neither_a_slow_app_nor_a_request_pipelined_behind_it_times_out():
+    with serving(client_timeout=TIMEOUT) as served:
+        client = served.connect(request("/wait", b"") + request("/", b"ab")[:-1])
+        served.connect().rest()
+        client.sendall(b"b")
+        served.release()
+        assert (client.response()[2], client.echoed()["body"]) == (b"done", "ab")
+
+
+@pytest.mark.parametrize("data", [request("/endless", b""), request("/large")])
+def test_a_response_that_is_not_read_has_the_client_timeout(data):
+    with serving(client_timeout=TIMEOUT) as served:
+        served.connect(data, receive_buffer=2048)
+        wait_until(lambda: served.app.cancelled and served.budget.used == 0)
+        assert served.app.pieces_sent * 4096 < 128 * KIB  # the kernel's buffers
+
+
+def test_a_stream_goes_on_as_it_is_read_and_ends_at_a_hang_up():
+    with serving() as served:
+        with served.connect(request("/endless", b"")) as client, client.makefile("rb") as file:
+            assert len(file.read(2 * MIB)) == 2 * MIB
+        wait_until(lambda: served.app.cancelled)
+
+
+def test_a_page_is_charged_until_it_has_left():
+    with serving() as served:
+        client = served.connect(request("/large"), receive_buffer=64 * KIB)
+        wait_until(lambda: served.budget.used > MIB)
+        assert len(client.response()[2]) == MIB
+        wait_until(lambda: served.budget.used == CONNECTION_BYTES)
+
+
+@pytest.mark.parametrize(
+    ("data", "status"),
+    [
+        (request("/", b"x" * (PAYLOAD_LIMIT + 1))[:-PAYLOAD_LIMIT], 413),
+        (CHUNKED + b"fffff\r\n" + b"x" * (PAYLOAD_LIMIT + 1), 413),
+        (request("/", b"xy", "Content-Encoding: identity, GZIP")[:-1], 415),
+        (request("/", b"x" * PAYLOAD_LIMIT)[:-1], 429),
+    ],
+    ids=range(4),
+)
+def test_receive_raises_as_soon_as_the_body_is_refused(data, status):
+    room = REQUEST_BYTES + (PAYLOAD_LIMIT // 2 if status == 429 else MIB)
+    with serving(budget_bytes=CONNECTION_RESERVE + room) as served:
+        assert served.connect(data).response()[0] == status
+        assert not served.refusals  # the app has seen it
+
+
+FLOODS = {
+    "silent": (b"", 1400),
+    "idle": (request("/ignore"), 1400),
+    "long heads": (b"GET / HTTP/1.1\r\nx: " + b"y" * 30_000, 200),
+    "many headers": (request("/", None, *["x: y"] * 180)[:-2], 300),
+    "unread pages": (request("/large"), 20),
+    "unfinished bodies": (request("/", b"x" * 20_000)[:-1], 1400),
+    "unfinished trailers": (CHUNKED + b"0\r\nx: " + b"y" * 30_000, 1400),
+    "pipelines": (request("/wait", b"") + request("/", None, "x: " + "y" * 300) * 60, 1400),
+}
+
+
+@pytest.mark.parametrize("flood", FLOODS)
+def test_probes_get_through_connections_that_fill_the_budget(flood):
+    data, count = FLOODS[flood]
+    with serving(budget_bytes=CONNECTION_RESERVE + MIB) as served:
+        stream = served.connect(request("/wait", b""))
+        assert stream.recv(1, socket.MSG_PEEK)
+        for _ in range(count):
+            with contextlib.suppress(ConnectionError):  # it has been evicted already
+                served.connect(data, receive_buffer=2048)
+        assert probe(served)
+        wait_until(lambda: served.budget.used > CONNECTION_RESERVE - MIB)
+        assert probe(served)
+        served.release()
+        assert stream.response()[2] == b"done"
+
+
+@pytest.mark.parametrize("flood", FLOODS)
+def test_connections_hold_no_more_than_is_charged_and_nothing_once_closed(flood):
+    data, count = FLOODS[flood][0], 30
+    with serving() as served, contextlib.ExitStack() as stack:
+        assert probe(served)
+        gc.disable()
+        stack.callback(gc.enable)
+        tracemalloc.start()
+        stack.callback(tracemalloc.stop)
+        for _ in range(count):
+            served.connect(data, receive_buffer=2048)
+        assert probe(served)
+        held, charged = served.thread.run(held_and_charged(served))
+        assert count * KIB < held <= charged
+        while served.sockets:
+            served.sockets.pop().close()
+        wait_until(lambda: served.budget.used == 0)
+        assert served.thread.run(held_and_charged(served))[0] < max(held / 4, 100 * KIB)
+
+
+async def held_and_charged(served):
+    await asyncio.sleep(0)
+    return tracemalloc.get_traced_memory()[0], served.budget.used
+
+
+@pytest.fixture
+def few_descriptors(monkeypatch):
+    monkeypatch.setattr(http_server, "descriptor_shares", lambda: DescriptorShares(40, 0, 0))
+    with serving() as served:
+        yield served
+
+
+def test_the_oldest_idle_connection_is_evicted_for_a_descriptor(few_descriptors):
+    served = few_descriptors
+    recently_used, idle, silent = (served.connect(data) for data in [request("/")] * 2 + [b""])
+    idle.echoed()
+    recently_used.echoed()
+    for _ in range(60):
+        recently_used.sendall(request("/"))
+        recently_used.echoed()
+        served.connect(request("/")).echoed()
+    assert (idle.rest(), silent.response()[0]) == (b"", 429)
+    assert served.refusals == [("", 429)]
+
+
+def test_busy_connections_leave_descriptors_for_probes(few_descriptors):
+    served, streams = few_descriptors, []
+    served.app.on_read = lambda *asgi: read_and_wait(served.app, *asgi)
+    for _ in range(100):
+        client = served.connect(request("/read", b""))
+        if client.recv(12, socket.MSG_PEEK) == b"HTTP/1.1 200":
+            streams.append(client)
+        else:
+            status, _, content = client.response()
+            assert (status, b"ulimit -n" in content) == (429, True)
+    assert (len(streams), probe(served)) == (30, True)
+    served.release()
+    assert [stream.response()[2] for stream in streams] == [b"done"] * 30
+
+
+async def read_and_wait(app, scope, receive, send):
+    try:
+        await receive()
+    except Exception:
+        await app.echo(scope, receive, send)
+    else:
+        await app.on_wait(scope, receive, send)
+
+
+def test_a_probe_in_the_middle_of_a_burst_is_not_evicted(few_descriptors):
+    served = few_descriptors
+
+    async def burst():  # the server accepts nothing meanwhile
+        return [served.connect(request("/") if i % 50 == 0 else b"") for i in range(300)]
+
+    for client in served.thread.run(burst())[::50]:
+        assert client.echoed()
+
+
+def test_accepting_goes_on_after_the_machine_has_run_out_of_descriptors(monkeypatch, caplog):
+    errors, accept = [errno.ENFILE, errno.ECONNABORTED], socket.socket.accept
+
+    def failing_accept(listener):
+        if errors:
+            raise OSError(errors.pop(), "Out of files")
+        return accept(listener)
+
+    monkeypatch.setattr(socket.socket, "accept", failing_accept)
+    with serving() as served:
+        assert probe(served)
+    assert caplog.messages == ["Cannot accept a connection: Out of files"]
+
+
+def test_without_keep_alive_each_response_is_the_last():
+    with serving() as served:
+        client = served.connect(request("/"))
+        assert "connection" not in client.response()[1]
+        served.server.disable_keep_alive()
+        client.sendall(request("/"))
+        assert (client.response()[1]["connection"], client.rest()) == ("close", b"")
+
+
+def test_close_waits_for_responses_and_for_nothing_else():
+    with serving() as served:
+        reader = served.connect(request("/large"), receive_buffer=64 * KIB)
+        waiting = served.connect(request("/wait", b""))
+        served.connect(b"nonsense\r\n").response()  # and it lingers
+        idle, begun = served.connect(request("/")), served.connect(b"GET")
+        idle.echoed()
+        assert probe(served)
+        closed = served.thread.submit(served.server.close())
+        assert (idle.rest(), begun.rest()) == (b"", b"")
+        with pytest.raises(ConnectionRefusedError):
+            served.connect()
+        served.release()
+        assert (waiting.response()[2], waiting.rest()) == (b"done", b"")
+        assert not closed.done()
+        assert len(reader.response()[2]) == MIB
+        closed.result(PATIENCE)
