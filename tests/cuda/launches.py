@@ -23,7 +23,8 @@ from plimsoll_shard.gpu.transfer import GpuTransfer
 from plimsoll_shard.group import Group
 from tests.cuda.variants import AbsentDriver
 from tests.support.injected import fake_cuda
-from tests.support.local_shard import shard_config, work
+from tests.support.local_shard import request, shard_config
+from tests.support.step_outputs import run_to_end
 
 OPTIONS = {
     "temperature": 0.7,
@@ -54,16 +55,21 @@ assert reply.HasField("capacity"), reply
 during_warmup, pick = set(wanted), random.Random(0)
 
 scheduler, sizes = Scheduler(reply.capacity, 300, 70, draft_tokens=3), set()
+
+
+def run_plan(plan):
+    sizes.add(len(plan.token_ids))
+    return shard.runner.run(plan, [b"\xff" * 63] * 70)
+
+
+def random_request():
+    options = {name: value for name, value in OPTIONS.items() if pick.random() < 0.3}
+    prompt = pick.choices(range(9), k=round(600 ** pick.random()))
+    return request(prompt, pick.randint(1, 9), prompt_logprobs=pick.random() < 0.3, **options)
+
+
 for crowd in 1, 2, 3, 5, 11, 23, 70:
-    for _ in range(crowd):
-        options = {name: value for name, value in OPTIONS.items() if pick.random() < 0.3}
-        prompt = pick.choices(range(9), k=round(600 ** pick.random()))
-        scheduler.add(
-            work(prompt, pick.randint(1, 9), scores_prompt=pick.random() < 0.3, **options)
-        )
-    while step := scheduler.plan():
-        sizes.add(len(step.plan.token_ids))
-        scheduler.complete(shard.runner.run(step.plan, [b"\xff" * 63] * 70))
+    run_to_end(scheduler, [random_request() for _ in range(crowd)], run_plan)
 print(
     json.dumps(
         {"warmup": len(during_warmup), "later": sorted(wanted - during_warmup), "sizes": len(sizes)}

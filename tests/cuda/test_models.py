@@ -5,7 +5,7 @@ import pytest
 from plimsoll_shard.config import GpuConfig
 from plimsoll_shard.models.architecture import read_architecture
 from tests.support.checkpoints import VOCAB_SIZE, save_tiny
-from tests.support.local_shard import LocalShard, work
+from tests.support.local_shard import LocalShard, request
 from tests.support.oracle import TOLERANCE, Oracle, random_prompt
 from tests.support.quantized import save_quantized
 
@@ -16,12 +16,12 @@ LIMITS = {"gpu": GpuConfig(0, (1, 3)), "step_tokens": 8, "batch_size": 3, "conte
 def check(folder, oracle, tolerance=TOLERANCE, **options):
     shard = LocalShard(folder, architecture=read_architecture(folder), **LIMITS | options)
     prompts = [random_prompt(length, VOCAB_SIZE) for length in (1, 29)]
-    sequences = shard.run([work(prompt, 6, scores_prompt=True) for prompt in prompts])
+    sequences = shard.run([request(prompt, 6, prompt_logprobs=True) for prompt in prompts])
     for prompt, sequence in zip(prompts, sequences, strict=True):
-        ours = [*sequence.prompt_scores.logprobs, *sequence.scores.logprobs]
+        ours = [*sequence.prompt_logprobs.logprobs, *sequence.logprobs.logprobs]
         assert ours == pytest.approx(oracle.logprobs_of([*prompt, *sequence.output]), abs=tolerance)
         if tolerance == TOLERANCE:
-            oracle.check_greedy(prompt, sequence.output, sequence.scores.logprobs)
+            oracle.check_greedy(prompt, sequence.output, sequence.logprobs.logprobs)
 
 
 @pytest.mark.parametrize(

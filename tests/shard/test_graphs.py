@@ -6,7 +6,7 @@ import torch
 from plimsoll_shard.device import CpuDevice
 from plimsoll_shard.graphs import choose_sizes
 from tests.support.checkpoints import VOCAB_SIZE
-from tests.support.local_shard import LocalShard, work
+from tests.support.local_shard import LocalShard, request
 from tests.support.oracle import random_prompt
 
 
@@ -30,7 +30,7 @@ def replays(monkeypatch):
 def staggered():
     """Batches of 9 down to 1."""
     prompts = [random_prompt(3 + row % 3, VOCAB_SIZE, seed=row) for row in range(9)]
-    return [work(prompt, 30 + row, temperature=1) for row, prompt in enumerate(prompts)]
+    return [request(prompt, 30 + row, temperature=1) for row, prompt in enumerate(prompts)]
 
 
 def test_padded_steps_give_what_plain_ones_do_to_the_bit(tiny_model, request):
@@ -39,7 +39,10 @@ def test_padded_steps_give_what_plain_ones_do_to_the_bit(tiny_model, request):
     shard = LocalShard(tiny_model)
     replays.clear()
     for ours, expected in zip(shard.run(staggered()), plain, strict=True):
-        assert (ours.output, ours.scores.logprobs) == (expected.output, expected.scores.logprobs)
+        assert (ours.output, ours.logprobs.logprobs) == (
+            expected.output,
+            expected.logprobs.logprobs,
+        )
     assert replays == [7, 7, 7, 4, 4, 2, 2]
 
 
@@ -49,7 +52,7 @@ def test_padding_writes_only_to_a_block_that_no_request_can_have(tiny_model, rep
     assert pool.blocks == shard.capacity.blocks + 1
     with torch.inference_mode():
         pool.layers[0].zero_()
-    shard.run([work([5, 6], 4)])
+    shard.run([request([5, 6], 4)])
     written = pool.layers[0].any(dim=2).any(dim=0).nonzero().flatten().tolist()
     assert len(written) == 2
     assert written[-1] == shard.capacity.blocks

@@ -12,7 +12,7 @@ from plimsoll_proto.errors import StartError
 from plimsoll_shard.models.architecture import ModelOptions
 from plimsoll_shard.ops.cpu import _kernels
 from tests.support.checkpoints import VOCAB_SIZE, edit_json, edit_tensors, save_tiny_llama
-from tests.support.local_shard import LocalShard, logprob_error, work
+from tests.support.local_shard import LocalShard, logprob_error, request
 from tests.support.oracle import TOLERANCE, Oracle, random_prompt
 from tests.support.ranks import check_logprobs
 
@@ -30,11 +30,11 @@ LLAMA3 = {
 def check_against_transformers(folder, **options):
     oracle = Oracle(folder)
     prompts = [random_prompt(length, VOCAB_SIZE) for length in (1, 31, 32, 33, 300)]
-    works = [work(prompt, 8, scores_prompt=True) for prompt in prompts]
-    for prompt, sequence in zip(prompts, LocalShard(folder, **options).run(works), strict=True):
-        oracle.check_greedy(prompt, sequence.output, sequence.scores.logprobs)
+    requests = [request(prompt, 8, prompt_logprobs=True) for prompt in prompts]
+    for prompt, sequence in zip(prompts, LocalShard(folder, **options).run(requests), strict=True):
+        oracle.check_greedy(prompt, sequence.output, sequence.logprobs.logprobs)
         expected = oracle.logprobs_of(prompt)
-        assert list(sequence.prompt_scores.logprobs) == pytest.approx(expected, abs=TOLERANCE)
+        assert list(sequence.prompt_logprobs.logprobs) == pytest.approx(expected, abs=TOLERANCE)
 
 
 @pytest.mark.parametrize("kernels", KERNELS)

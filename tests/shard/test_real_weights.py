@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from plimsoll_proto.sizes import MIB
 from plimsoll_shard.models.architecture import ModelOptions, read_architecture
 from tests.support.checkpoints import GPT2
-from tests.support.local_shard import shard_config, work
+from tests.support.local_shard import request, shard_config
 from tests.support.quantized import save_quantized
 from tests.support.ranks import measure_loading, run_on_ranks
 
@@ -33,9 +33,11 @@ def test_int8_has_a_perplexity_within_a_hundredth_of_bfloat16(folder):
     texts = [tokenizer.encode(topics[name])[:511] for name in CHAPTERS]
 
     def perplexity(options):
-        works = [work(text, 1, scores_prompt=True) for text in texts]
-        sequences = run_on_ranks(folder, works, options=options, dtype="bfloat16", step_tokens=128)
-        logprobs = [each for sequence in sequences for each in sequence.prompt_scores.logprobs]
+        requests = [request(text, 1, prompt_logprobs=True) for text in texts]
+        sequences = run_on_ranks(
+            folder, requests, options=options, dtype="bfloat16", step_tokens=128
+        )
+        logprobs = [each for sequence in sequences for each in sequence.prompt_logprobs.logprobs]
         return math.exp(-sum(logprobs) / len(logprobs))
 
     exact, rounded = perplexity(None), perplexity(INT8)

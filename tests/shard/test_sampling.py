@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.engine.scheduling.sequence import FinishReason
+from plimsoll_router.messages import FinishReason
 from plimsoll_shard.sampling.options import uniform
 from tests.support.checkpoints import VOCAB_SIZE
-from tests.support.local_shard import LocalShard, work
+from tests.support.local_shard import LocalShard, request
 from tests.support.oracle import TOLERANCE, random_prompt
 
 PROMPT = random_prompt(40, 30)  # few distinct tokens, so that counts matter
@@ -54,8 +54,8 @@ CASES = {
 def test_each_option_shapes_the_distribution_as_it_should(shard, tiny_oracle, case):
     options, process = CASES[case]
     options = {"temperature": 1, "logprobs": pb.LOGPROBS_PROCESSED, "top_tokens": 3} | options
-    (sequence,) = shard.run([work(PROMPT, 30, **options)])
-    tokens, scores = torch.tensor([PROMPT + list(sequence.output)]), sequence.scores
+    (sequence,) = shard.run([request(PROMPT, 30, **options)])
+    tokens, scores = torch.tensor([PROMPT + list(sequence.output)]), sequence.logprobs
     with torch.inference_mode():
         logits = tiny_oracle.model(tokens).logits[0]
         logits[:, tiny_oracle.spare_rows] = -torch.inf
@@ -69,14 +69,14 @@ def test_each_option_shapes_the_distribution_as_it_should(shard, tiny_oracle, ca
 
 
 def test_raw_logprobs_ignore_the_options(shard, tiny_oracle):
-    (sequence,) = shard.run([work(PROMPT, 9, temperature=0.5, top_k=3, repetition_penalty=2)])
+    (sequence,) = shard.run([request(PROMPT, 9, temperature=0.5, top_k=3, repetition_penalty=2)])
     expected = tiny_oracle.logprobs_of(PROMPT + list(sequence.output))[-9:]
-    assert list(sequence.scores.logprobs) == pytest.approx(expected, abs=TOLERANCE)
+    assert list(sequence.logprobs.logprobs) == pytest.approx(expected, abs=TOLERANCE)
 
 
 def test_draws_follow_the_distribution(shard, tiny_oracle):
     draws = 2000
-    sequences = shard.run([work(PROMPT[:3], 1, choices=draws, temperature=1, top_k=6)])
+    sequences = shard.run([request(PROMPT[:3], 1, n=draws, temperature=1, top_k=6)])
     seen = Counter(sequence.output[0] for sequence in sequences)
     top = tiny_oracle.logprobs(PROMPT[:3])[-1].topk(6)
     expected = dict(
@@ -95,27 +95,27 @@ def test_neighbouring_seeds_and_positions_draw_unrelated_numbers():
 
 
 def test_any_mix_of_options_gives_each_sequence_what_it_gets_alone(shard):
-    works = [
-        work(
+    requests = [
+        request(
             random_prompt(5 + index, VOCAB_SIZE), 6, seed=index, **{"temperature": index % 2} | mix
         )
         for index, mix in enumerate(7 * [options for options, _ in CASES.values()])
     ]
-    alone = [shard.run([each])[0].output for each in works]
-    assert [sequence.output for sequence in shard.run(works)] == alone
+    alone = [shard.run([each])[0].output for each in requests]
+    assert [sequence.output for sequence in shard.run(requests)] == alone
 
 
 @pytest.mark.parametrize("name", ["temperature", "repetition_penalty", "top_p", "typical_p"])
 @pytest.mark.parametrize("value", [5e-324, 1e-4, 1e300])
 def test_extreme_options_still_give_tokens(shard, name, value):
     options = {"temperature": 1, name: min(value, 1) if name.endswith("_p") else value}
-    (sequence,) = shard.run([work(PROMPT, 5, logprobs=pb.LOGPROBS_PROCESSED, **options)])
+    (sequence,) = shard.run([request(PROMPT, 5, logprobs=pb.LOGPROBS_PROCESSED, **options)])
     assert sequence.finish is FinishReason.LENGTH
-    assert all(map(math.isfinite, sequence.scores.logprobs))
+    assert all(map(math.isfinite, sequence.logprobs.logprobs))
 
 
 def test_a_sequence_with_no_token_left_fails_alone(shard, tiny_oracle):
-    impossible = work(PROMPT, 5, min_tokens=5, end_tokens=range(VOCAB_SIZE))
-    failed, other = shard.run([impossible, work(PROMPT, 5)])
+    impossible = request(PROMPT, 5, min_tokens=5, end_tokens=range(VOCAB_SIZE))
+    failed, other = shard.run([impossible, request(PROMPT, 5)])
     assert failed.finish is FinishReason.ERROR
-    tiny_oracle.check_greedy(PROMPT, other.output, other.scores.logprobs)
+    tiny_oracle.check_greedy(PROMPT, other.output, other.logprobs.logprobs)

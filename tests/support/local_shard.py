@@ -9,12 +9,13 @@ import torch
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
-from plimsoll_router.engine.scheduling.sequence import Prompt, Work
+from plimsoll_router.messages import Prompt, SamplingParams
 from plimsoll_shard.config import Demand, ShardConfig
 from plimsoll_shard.device import open_device
 from plimsoll_shard.models.architecture import read_architecture
 from plimsoll_shard.shard import Shard
 from tests.support.oracle import Oracle, spare_rows
+from tests.support.step_outputs import run_to_end
 
 
 def shard_config(
@@ -47,17 +48,15 @@ class LocalShard:
         self.runner, self.capacity = self._shard.runner, reply.capacity
         self._scheduler = Scheduler(reply.capacity, demand.step_tokens, demand.batch_size)
 
-    def run(self, works):
-        calls = [self._scheduler.add(work) for work in works]
-        while step := self._scheduler.plan():
-            self._scheduler.complete(self.runner.run(step.plan))
-        return [sequence for call in calls for sequence in call.sequences]
+    def run(self, requests):
+        return run_to_end(self._scheduler, requests, self.runner.run)
 
 
-def work(prompt, count, choices=1, seed=0, scores_prompt=False, **sampling):
+def request(tokens, max_new_tokens, n=1, seed=0, prompt_logprobs=False, **sampling):
+    """A request of one prompt, as `LocalShard.run` and `run_on_ranks` take it."""
     options = pb.Sampling(**{"logprobs": pb.LOGPROBS_RAW} | sampling)
-    prompts = [Prompt(array("i", prompt), count)]
-    return Work(prompts, choices, options, seed, scores_prompt=scores_prompt)
+    params = SamplingParams(n, options, seed, prompt_logprobs=prompt_logprobs)
+    return Prompt(array("i", tokens), max_new_tokens, params)
 
 
 def logprob_error(model, tokens, dtype, kernels):
@@ -65,6 +64,6 @@ def logprob_error(model, tokens, dtype, kernels):
     exact = torch.tensor(Oracle(model).logprobs_of(tokens))
     theirs = torch.tensor(Oracle(model, getattr(torch, dtype)).logprobs_of(tokens))
     shard = LocalShard(model, dtype=dtype, kernels=kernels)
-    (sequence,) = shard.run([work(tokens, 1, scores_prompt=True)])
-    ours = torch.tensor(sequence.prompt_scores.logprobs)
+    (sequence,) = shard.run([request(tokens, 1, prompt_logprobs=True)])
+    ours = torch.tensor(sequence.prompt_logprobs.logprobs)
     return float((ours - exact).abs().mean()), float((theirs - exact).abs().mean())

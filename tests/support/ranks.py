@@ -16,8 +16,9 @@ from plimsoll_shard.models.architecture import read_architecture
 from plimsoll_shard.models.loading import import_runtime, load_model
 from plimsoll_shard.shard import Shard
 from tests.support.forking import FORKS
-from tests.support.local_shard import shard_config, work
+from tests.support.local_shard import request, shard_config
 from tests.support.oracle import TOLERANCE, random_prompt
+from tests.support.step_outputs import run_to_end
 
 _M_MMAP_THRESHOLD = -3
 
@@ -58,7 +59,7 @@ def _start(config, stack):
     return run, receive(pb.WarmupReply)
 
 
-def run_on_ranks(folder, works, shards=1, options=None, changes=None, **settings):
+def run_on_ranks(folder, requests, shards=1, options=None, changes=None, **settings):
     """`changes` are made to the architecture, after it is read."""
     model = replace(read_architecture(folder, options), **changes or {})
     config = shard_config(folder, architecture=model, **settings)
@@ -66,10 +67,7 @@ def run_on_ranks(folder, works, shards=1, options=None, changes=None, **settings
         run, reply = _start(replace(config, shard_count=shards, threads=1), stack)
         assert reply.HasField("capacity"), reply
         scheduler = Scheduler(reply.capacity, config.demand.step_tokens, config.demand.batch_size)
-        calls = [scheduler.add(each) for each in works]
-        while step := scheduler.plan():
-            scheduler.complete(run(step.plan))
-    return [sequence for call in calls for sequence in call.sequences]
+        return run_to_end(scheduler, requests, run)
 
 
 def measure_loading(config):
@@ -92,9 +90,9 @@ def _measure_loading(config):
 def check_logprobs(folder, oracle, lengths=(1, 33, 150), **arguments):
     """Of prompts that are computed in chunks and side by side, and of what follows each."""
     prompts = [random_prompt(length, oracle.model.config.vocab_size) for length in lengths]
-    works = [work(prompt, 4, scores_prompt=True) for prompt in prompts]
-    sequences = run_on_ranks(folder, works, **{"context": 160} | arguments)
+    requests = [request(prompt, 4, prompt_logprobs=True) for prompt in prompts]
+    sequences = run_on_ranks(folder, requests, **{"context": 160} | arguments)
     for prompt, sequence in zip(prompts, sequences, strict=True):
-        ours = [*sequence.prompt_scores.logprobs, *sequence.scores.logprobs]
+        ours = [*sequence.prompt_logprobs.logprobs, *sequence.logprobs.logprobs]
         theirs = oracle.logprobs_of([*prompt, *sequence.output])
         assert ours == pytest.approx(theirs, abs=TOLERANCE), "the logprobs differ"
