@@ -23,6 +23,16 @@ from plimsoll_proto import control
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.preloaded"])
+ROLES = {
+    "plimsoll_router.frontend": "frontend",
+    "plimsoll_router.engine": "router",
+    "plimsoll_shard": "shard",
+}
+
+
+def short_name(module):
+    """For a forked process. The kernel keeps only 15 characters of a name."""
+    return module.removeprefix("plimsoll_")[:15]
 
 
 class ForkedLauncher(psutil.Process):
@@ -100,8 +110,8 @@ def _run_child(module, argument, files, environment):
         if number != nothing:
             os.dup2(nothing, number, inheritable=number == 0)
     control.subprocess = control.subprocess.real  # the router has threads, so it must not fork
-    Path("/proc/self/comm").write_text(module)  # its command line is still the fork server's
-    _become(module.removeprefix("plimsoll_").partition(".")[0], environment)
+    Path("/proc/self/comm").write_text(short_name(module))  # its command line is still the fork server's
+    _become(ROLES.get(module), environment)
     sys.argv = [module, argument]
     runpy.run_module(module, run_name="__main__")
 

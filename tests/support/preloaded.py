@@ -6,6 +6,7 @@ import importlib
 for _module in (
     "plimsoll_launcher.nodes.worker",
     "plimsoll_launcher.text_config",
+    "plimsoll_router.engine.main",
     "plimsoll_router.frontend.main",
     "plimsoll_shard.ops.cpu.backend",
     "plimsoll_shard.service",

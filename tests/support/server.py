@@ -17,7 +17,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from plimsoll_launcher.settings import Settings, variables
-from tests.support.forking import ForkedLauncher
+from tests.support.forking import ForkedLauncher, short_name
 
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(sys.executable).with_name("plimsoll")
@@ -53,8 +53,8 @@ def is_alive(process):
 
 def runs_module(process, module):
     try:
-        # A forked process has the module as its name, which the kernel cuts short.
-        return module in process.cmdline() or (process.name() == module[:15] and is_alive(process))
+        is_forked = process.name() == short_name(module) and is_alive(process)
+        return is_forked or module in process.cmdline()
     except psutil.NoSuchProcess:  # a zombie is one too
         return False
 
@@ -185,7 +185,7 @@ class Server:
 
     @property
     def grpc_address(self):
-        return "127.0.0.1:" + re.search(r"gRPC on \S+:(\d+)", self.log)[1]
+        return "127.0.0.1:" + self.wait_for_log(r"gRPC on \S+:(\d+)")[1]
 
     @property
     def info(self):

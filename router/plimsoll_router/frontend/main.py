@@ -11,7 +11,6 @@ import sys
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
-import uvloop
 
 from plimsoll_proto.control import Listening, Ready
 from plimsoll_proto.launcher_link import LauncherLink
@@ -25,6 +24,7 @@ from plimsoll_router.frontend.api.fmaas.handlers import create_service
 from plimsoll_router.frontend.requests.retained_size import shared_ids
 from plimsoll_router.frontend.requests.service import Phase, Service
 from plimsoll_router.frontend.startup import load_model
+from plimsoll_router.frontend.transport.event_loop import new_event_loop
 from plimsoll_router.frontend.transport.grpc_server import GrpcServer
 from plimsoll_router.frontend.transport.http_server import HttpServer
 from plimsoll_router.telemetry.collector import find_collector
@@ -54,7 +54,7 @@ def run(start: FrontendStart, launcher: Connection) -> None:
         await frontend.run(socket.socket(fileno=start.engine_socket))
 
     # The process exits without tidying the loop, which could wait for ever on a stuck client.
-    uvloop.new_event_loop().run_until_complete(serve())
+    new_event_loop().run_until_complete(serve())
 
 
 class _Frontend:

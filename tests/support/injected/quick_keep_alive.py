@@ -3,6 +3,6 @@
 from unittest.mock import patch
 
 
-def patch_router():
+def patch_frontend():
     # Unlike an assignment, this fails if the name has moved.
-    patch("plimsoll_router.frontend.api.event_stream._KEEP_ALIVE_SECONDS", 0.2).start()
+    patch("plimsoll_router.frontend.api.response._KEEP_ALIVE_SECONDS", 0.2).start()

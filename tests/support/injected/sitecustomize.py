@@ -5,10 +5,11 @@ import os
 import sys
 
 _module = importlib.import_module(f"tests.support.injected.{os.environ['INJECTED_MODULE']}")
-for _process in ("shard", "router"):
-    if any(a.startswith(f"plimsoll_{_process}") for a in sys.orig_argv) and hasattr(
-        _module, f"patch_{_process}"
-    ):
-        getattr(_module, f"patch_{_process}")()
-if "serve" in sys.orig_argv and hasattr(_module, "patch_launcher"):
-    _module.patch_launcher()
+for _argument, _role in (
+    ("serve", "launcher"),
+    ("plimsoll_router.frontend", "frontend"),
+    ("plimsoll_router.engine", "router"),
+    ("plimsoll_shard", "shard"),
+):
+    if _argument in sys.orig_argv and hasattr(_module, f"patch_{_role}"):
+        getattr(_module, f"patch_{_role}")()

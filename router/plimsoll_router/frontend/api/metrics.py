@@ -22,7 +22,7 @@ class MetricsPage:
         service, model, steps = self._service, self._service.model, self._service.engine.metrics
         parts = [
             *self._frontend(),
-            *load_series(steps.scheduler, model and model.capacity),
+            *load_series(steps.scheduler, model.capacity if model else None),
             *service.tracker.series(),
         ]
         if model is not None:

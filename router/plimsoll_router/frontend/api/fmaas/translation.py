@@ -110,11 +110,11 @@ def _constraint(decoding: fmaas.DecodingParameters) -> Constraint | None:
 
 def tokenize(model: Model, message: fmaas.BatchedTokenizeRequest) -> bytes:
     _check_envelope(model, message)
-    response, listed = fmaas.BatchedTokenizeResponse(), 0
+    batch, listed = fmaas.BatchedTokenizeResponse(), 0
     for request in message.requests:
         spans = model.tokenizer.spans(request.text, add_special_tokens=True)
         kept = model.prompts.kept(spans.ids, message.truncate_input_tokens or len(spans.ids))
-        response = response.responses.add(token_count=len(kept))
+        response = batch.responses.add(token_count=len(kept))
         listed += len(kept) * (message.return_tokens or message.return_offsets)
         if listed > MAX_DETAILED_TOKENS:
             problem = (
@@ -126,7 +126,7 @@ def tokenize(model: Model, message: fmaas.BatchedTokenizeRequest) -> bytes:
         for index in kept if message.return_offsets else ():
             if spans.stops[index]:  # a token that the tokenizer added has no place in the text
                 response.offsets.add(start=spans.starts[index], end=spans.stops[index])
-    return response.SerializeToString()
+    return batch.SerializeToString()
 
 
 def _check_envelope(model: Model, message: Generate | fmaas.BatchedTokenizeRequest) -> None:
