@@ -205,6 +205,8 @@ KILL, STOP = signal.SIGKILL, signal.SIGSTOP
         (1, "router", KILL, "The router process was killed by SIGKILL"),
         (1, "shard 0", STOP, "The shard 0 process is stuck"),
         (1, "router", STOP, "The router process is stuck"),
+        (1, "frontend", KILL, "The frontend process was killed by SIGKILL"),
+        (1, "frontend", STOP, "The frontend process is stuck"),
         (1, "launcher 0", STOP, "The launcher was silent"),
     ],
 )
@@ -214,12 +216,15 @@ def test_any_process_that_dies_or_stops_ends_the_group(tiny_model, size, victim,
     with ready(*group(tiny_model, size, step_timeout=patience)) as nodes:
         leader = nodes[0]
         shards = [shard for server in nodes for shard in server.children("plimsoll_shard")]
-        processes = {"router": leader.children("plimsoll_router.frontend")[0]}
+        processes = {
+            "frontend": leader.children("plimsoll_router.frontend")[0],
+            "router": leader.children("plimsoll_router.engine")[0],
+        }
         processes |= {f"shard {rank}": shard for rank, shard in enumerate(shards)}
         processes |= {f"launcher {index}": server.process for index, server in enumerate(nodes)}
         with leader.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
             processes[victim].send_signal(how)
-            if victim == "router" or (victim, how) == ("launcher 0", KILL):
+            if victim == "frontend" or (victim, how) == ("launcher 0", KILL):
                 with pytest.raises(httpx.TransportError):
                     response.read()
             else:

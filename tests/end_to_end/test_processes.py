@@ -19,9 +19,10 @@ ENDLESS = greedy([5], 2000, stream=True, n=16)
 
 def test_ctrl_c_ends_streams_with_an_error_and_leaves_nothing_behind(tiny_model, tmp_path):
     with Server(tiny_model, num_shard=2, env={"TMPDIR": tmp_path}, **SMALL) as server:
-        assert len(server.children()) == 4  # the router, its grammar process, two shards
-        (router,) = server.children("plimsoll_router.frontend")
-        assert not any("torch" in mapped.path for mapped in router.memory_maps())
+        assert len(server.children()) == 5  # the front end, the router, grammars, two shards
+        for module, absent in ("frontend", "torch"), ("engine", "torch|tokenizers"):
+            (process,) = server.children(f"plimsoll_router.{module}")
+            assert not any(re.search(absent, mapped.path) for mapped in process.memory_maps())
         with server.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
             os.killpg(server.process.pid, signal.SIGINT)
             *_, error, done = filter(None, response.iter_lines())
@@ -53,7 +54,11 @@ def test_a_containers_first_process_obeys_an_early_sigterm():
 
 @pytest.mark.parametrize(
     ("name", "module"),
-    [("router", "plimsoll_router.frontend"), ("download", "plimsoll_launcher.fetch")],
+    [
+        ("frontend", "plimsoll_router.frontend"),
+        ("router", "plimsoll_router.engine"),
+        ("download", "plimsoll_launcher.fetch"),
+    ],
 )
 def test_a_process_that_stops_before_the_shards_start_is_named(tiny_model, name, module):
     server = Server(tiny_model, startup_timeout=2, **SMALL)

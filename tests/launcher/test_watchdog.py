@@ -18,7 +18,7 @@ def verdict(shards_at, router=BUSY, silent=None, is_serving=True):
     for beat in range(200):
         shards = {r: Vitals(p, beat * (r == silent)) for r, p in enumerate(shards_at(beat))}
         routers = Vitals(router, beat * (silent == "router"))
-        if problem := watchdog.look(shards, routers):
+        if problem := watchdog.look(shards, routers, Vitals(IDLE, beat * (silent == "frontend"))):
             return beat * BEAT_SECONDS, problem
     return None
 
@@ -38,7 +38,7 @@ def test_the_rank_that_is_behind_is_blamed(pulses, blamed):
 
 
 @pytest.mark.parametrize("router", [BUSY, IDLE])
-@pytest.mark.parametrize(("silent", "name"), [(0, "shard 0"), ("router", "router")])
+@pytest.mark.parametrize(("silent", "name"), [(0, "shard 0"), ("router",) * 2, ("frontend",) * 2])
 def test_a_silent_process_is_blamed_wherever_it_was(router, silent, name):
     seconds, problem = verdict(lambda _: [Pulse(8), Pulse(7)], router, silent)
     assert (seconds, problem.startswith(f"The {name} process is stuck")) == (10, True)

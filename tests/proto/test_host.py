@@ -101,7 +101,7 @@ def tree(version, own, limits, others=(), *, parent=1, used=0, mounted=""):
         files[f"{top}/{cgroup}/memory.{usage}"] = used
     ours = [
         process(LAUNCHER, "plimsoll serve", parent, 40 * MIB),
-        process(LAUNCHER + 1, "python -m plimsoll_router", LAUNCHER, 90 * MIB),
+        process(LAUNCHER + 1, "python -m plimsoll_router.frontend", LAUNCHER, 90 * MIB),
     ]
     for each in (*ours, *others):
         members = f"{top}/{own if each['cgroup'] is None else each['cgroup']}/cgroup.procs"

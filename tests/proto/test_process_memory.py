@@ -98,6 +98,7 @@ def test_a_server_counts_all_of_its_memory_with_gvisors_proc(tiny_model):
             for process in (
                 server.process,
                 *server.children("plimsoll_router.frontend"),
+                *server.children("plimsoll_router.engine"),
                 *server.children("plimsoll_router.grammar.worker"),
                 *server.children("plimsoll_shard"),
             )

@@ -101,7 +101,7 @@ def test_from_a_long_load_to_a_drain_that_cuts_no_stream(tiny_model):
         streams.append(open_stream(server, stack))  # load balancers have not noticed yet
         assert streams[-1].headers["connection"] == "close"
 
-        server.wait_for_log("Taking no more calls. 13 are in progress")
+        server.wait_for_log("Accepting no more requests. 13 are in progress")
         assert probes(server) == ONLY_ALIVE
         assert server.metric("plimsoll_ready") == 0
         assert server.http.post("/v1/completions", json=STREAM, headers=KEY).status_code == 503

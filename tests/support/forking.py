@@ -110,7 +110,9 @@ def _run_child(module, argument, files, environment):
         if number != nothing:
             os.dup2(nothing, number, inheritable=number == 0)
     control.subprocess = control.subprocess.real  # the router has threads, so it must not fork
-    Path("/proc/self/comm").write_text(short_name(module))  # its command line is still the fork server's
+    Path("/proc/self/comm").write_text(
+        short_name(module)
+    )  # its command line is still the fork server's
     _become(ROLES.get(module), environment)
     sys.argv = [module, argument]
     runpy.run_module(module, run_name="__main__")

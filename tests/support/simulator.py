@@ -4,8 +4,9 @@ import random
 from array import array
 from collections import Counter, deque
 
-from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.blocks import cache_root
+
+from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.engine.scheduling.sequence import Call, FinishReason, Grammar, Prompt, Work
 from tests.support.simulated_shard import (

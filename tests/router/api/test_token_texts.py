@@ -1,12 +1,10 @@
-from array import array
-from types import SimpleNamespace
-
-from plimsoll_router.engine.scheduling.sequence import Call, FinishReason, Prompt, Work
 from plimsoll_router.frontend.api.tgi.token_texts import TokenTexts
-from plimsoll_router.frontend.requests.events import Reader
-from plimsoll_router.frontend.text.decoder import TextOptions
+from plimsoll_router.frontend.requests.events import EventReader
+from plimsoll_router.frontend.requests.outputs import SequenceOutput
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
+from plimsoll_router.messages import FinishReason
 from tests.support.checkpoints import sentencepiece_tokenizer
+from tests.support.outputs import accepted_request
 
 
 def test_byte_tokens_get_the_characters_that_they_complete(tmp_path):
@@ -14,9 +12,9 @@ def test_byte_tokens_get_the_characters_that_they_complete(tmp_path):
     plain.save(str(tmp_path / "tokenizer.json"))
     tokenizer = Tokenizer(tmp_path / "tokenizer.json")
     pieces = ["<0x0A>", "<0xC3>", "<0xA9>", "▁water", "<0x0A>", "<s>", "a", "<0x0A>", "</s>"]
-    sequence = Call(Work([Prompt(array("i", [1]), 99)]), arrival=0).next_sequence()
+    sequence = SequenceOutput(accepted_request(tokenizer, 99, include_stop=True), 0, 0)
     sequence.output.extend(map(plain.token_to_id, pieces))
     sequence.finish = FinishReason.END_TOKEN
-    reader = Reader(sequence, SimpleNamespace(text=TextOptions(include_stop=True)), tokenizer)
+    reader = EventReader(sequence)
     texts = list(map(TokenTexts(tokenizer).text, reader.read()))
     assert texts == ["\n", "", "é", " water", "\n", "<s>", "a", "\n", "</s>"]

@@ -1,7 +1,7 @@
 import pytest
-
 from plimsoll_router.engine.scheduling.blocks import Blocks
 from plimsoll_router.engine.scheduling.ledger import Ledger
+
 from tests.support.simulator import simulate
 
 HARD_CASES = (

@@ -4,9 +4,7 @@ from collections import defaultdict
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.engine.scheduling.scheduler import Scheduler
-from plimsoll_router.engine.scheduling.sequence import Prompt, Work
+from plimsoll_router.messages import StepStats
 from plimsoll_router.telemetry.series import Histogram, histograms
 from plimsoll_router.telemetry.steps import StepMetrics
 from tests.support.server import greedy
@@ -72,14 +70,14 @@ def test_tgis_dashboard_finds_its_series_in_tgis_buckets(tiny_server):
     assert now("vllm:cache_config_info", **shape) == now("plimsoll_ready") == 1
 
 
-def test_calls_are_counted_and_timed_once_each(tiny_server):
+def test_requests_are_counted_and_timed_once_each(tiny_server):
     tiny_server.wait_until_idle()
     before, began = scrape(tiny_server), time.monotonic()
     tiny_server.stream("/v1/completions", **greedy([5] * 40, 30, n=2, stream=True))
     chat = {"messages": [{"role": "user", "content": "Ahoy"}], "ignore_eos": True}
     usage = tiny_server.post("/v1/chat/completions", max_tokens=7, **chat)["usage"]
     assert tiny_server.http.post("/v1/chat/completions", json=chat | {"n": 0}).status_code == 400
-    tiny_server.post("/tokenize", inputs="not a call for text")
+    tiny_server.post("/tokenize", inputs="generates nothing")
     seconds = time.monotonic() - began
     tiny_server.wait_until_idle()
     after = scrape(tiny_server)
@@ -127,13 +125,9 @@ def test_headroom_is_the_limit_less_what_the_processes_hold(tiny_server):
 
 
 def test_a_step_with_drafts_counts_the_tokens_beyond_the_first():
-    scheduler = Scheduler(pb.Capacity(block_tokens=32, blocks=4, max_total_tokens=64), 64, 2)
-    call = scheduler.add(Work([Prompt([5], 20)], choices=2))
-    first, second = call.sequences[0], call.next_sequence()
-    metrics = StepMetrics(draft_tokens=3)
-    first.output.extend([7, 7, 7, 7])
-    second.output.extend([7, 7])
-    metrics.advanced([first, second], {first: 1, second: 1}, [None, None], now=0)
+    metrics, step = StepMetrics(), StepStats(False, 0, 0, 0, 0, 0, 0, False, None)
+    metrics.set_draft_tokens(3)
+    metrics.observe_tokens(step, new_tokens={3: 1, 1: 1}, last_token_at={None: 2}, seconds=0)
     now = Scrape(b"".join(metrics.series()).decode())
     counts = [sample.value for sample in now.select("tgi_request_skipped_tokens_bucket")]
     assert counts == [1, 1, 2, 2, 2]

@@ -167,7 +167,7 @@ def test_each_call_has_one_json_line_with_its_ids_and_no_text(voyage):
         assert hidden not in log + str(receiver.requests)
 
 
-def a_call():
+def a_request():
     return RequestRecord("/generate", "text_completion", {})
 
 
@@ -192,7 +192,7 @@ def test_over_http_with_the_standard_variables(monkeypatch):
             "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
         }
         traces = Traces(find_collector(None, variables), None)
-        trace_id = traces.add(a_call(), "tiny")
+        trace_id = traces.add(a_request(), "tiny")
         traces.flush()
     assert (seen, len(receiver.trace(trace_id))) == ([("/v1/traces", "pilots")], 2)
     assert attributes(receiver.groups[0].resource)["service.name"] == "harbour"
@@ -210,7 +210,7 @@ def test_a_silent_collector_costs_one_line_and_a_bounded_queue(monkeypatch, capl
         traces = Traces(Collector(f"http://127.0.0.1:{silent.getsockname()[1]}", speaks_http), "s")
         before = spans_held()
         for _ in range(3000):
-            traces.add(a_call(), "tiny")
+            traces.add(a_request(), "tiny")
         assert spans_held() - before <= 2048 + 512
         traces.flush()
     (complaint,) = [record for record in caplog.records if record.levelno >= logging.WARNING]

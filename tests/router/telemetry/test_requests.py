@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from plimsoll_router.errors import GenerationError, HungUpError
-from plimsoll_router.telemetry.calls import Calls
 from plimsoll_router.telemetry.record import CHAT, RequestRecord
+from plimsoll_router.telemetry.requests import RequestTracker
 
 
 @pytest.mark.parametrize(
@@ -18,8 +18,8 @@ from plimsoll_router.telemetry.record import CHAT, RequestRecord
     ],
 )
 def test_only_what_the_client_did_counts_as_dropped(error, label):
-    calls = Calls(traces=None)
-    with pytest.raises(error), calls.follow(RequestRecord("/", CHAT, {})):
+    tracker = RequestTracker(traces=None)
+    with pytest.raises(error), tracker.track(RequestRecord("/", CHAT, {})):
         raise error
-    assert f'tgi_request_failure{{err="{label}"}} 1\n' in b"".join(calls.series()).decode()
-    assert calls.in_progress == 0
+    assert f'tgi_request_failure{{err="{label}"}} 1\n' in b"".join(tracker.series()).decode()
+    assert tracker.in_progress == 0

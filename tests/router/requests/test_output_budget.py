@@ -1,0 +1,79 @@
+"""Requests that grow at random in a budget that is far too small for all of them."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from plimsoll_proto.sizes import KIB, MIB
+from plimsoll_router.errors import InvalidRequestError, OverloadedError
+from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
+from plimsoll_router.frontend.requests.output_budget import OutputBudget
+from plimsoll_router.memory import CONNECTION_RESERVE
+
+SIZE, STEP = 64 * MIB, 256 * KIB
+
+
+def run(seed):
+    pick, seen, budget = random.Random(seed), Counter(), ByteBudget(SIZE)
+    outputs, live, to_come = OutputBudget(budget), {}, 60
+    while to_come or live:
+        if to_come and pick.random() < 0.3:
+            to_come -= 1
+            charge, limit = Charge(budget), pick.choice([1, 4, 16, 60, 60, 150]) * STEP
+            try:
+                charge.add(pick.choice([1, 8]) * STEP)
+                live[outputs.open(charge.bytes, limit, lambda: None)] = charge
+                seen["large"] += limit > SIZE // 4
+            except OverloadedError:
+                assert live, "an idle server refused a legal request"
+                charge.release()
+        running = [output for output in live if not output.is_paused]
+        assert running or not live, "deadlock"
+        seen["paused"] += len(live) - len(running)
+        seen["alone"] += len(running) == 1 < len(live)
+        if running:
+            output = pick.choice(running)
+            outputs.grow(output, STEP)
+            # Each may have had one step on its way when it was paused.
+            assert budget.used <= SIZE - CONNECTION_RESERVE + STEP * len(live)
+            if output.bytes == output.limit or pick.random() < 0.005:
+                outputs.close(output)
+                live.pop(output).release()
+    assert (budget.used, budget.reserved, outputs.paused) == (0, 0, 0)
+    return seen
+
+
+def test_every_accepted_request_finishes_within_the_budget(monkeypatch):
+    monkeypatch.setattr("gc.collect", lambda: 0)  # with torch loaded, that takes most of the time
+    seen = sum(map(run, range(150)), Counter())
+    assert min(seen["large"], seen["paused"], seen["alone"]) > 20
+
+
+def test_output_that_may_never_come_is_not_charged():
+    budget = ByteBudget(SIZE)
+    outputs = OutputBudget(budget)
+    for _ in range(1000):
+        outputs.open(0, 10 * MIB, None)
+    assert (budget.used, budget.reserved) == (0, 10 * MIB)
+
+
+def test_the_oldest_paused_request_is_the_next_to_finish():
+    budget = ByteBudget(SIZE)
+    outputs = OutputBudget(budget)
+    first, second, third, fourth = (outputs.open(0, 16 * MIB, lambda: None) for _ in range(4))
+    for output in first, second, third, fourth:
+        outputs.grow(output, 10 * MIB)
+    for output in first, fourth, third, second:
+        outputs.grow(output, 5 * MIB)
+    assert [each.is_paused for each in (first, second, third, fourth)] == [False, True, True, True]
+    outputs.close(first)
+    assert [each.is_paused for each in (second, third, fourth)] == [False, True, True]
+
+
+def test_a_response_far_beyond_its_estimate_is_told_the_limit():
+    outputs = OutputBudget(ByteBudget(SIZE))
+    output = outputs.open(0, MIB, None)
+    outputs.grow_response(output, 30 * MIB)
+    with pytest.raises(InvalidRequestError, match="the limit is 40 MiB"):
+        outputs.grow_response(output, 11 * MIB)
