@@ -3,13 +3,12 @@
 import asyncio
 import pickle
 import socket
-import struct
 from collections.abc import Callable
 from typing import Any, Self, cast
 
+from plimsoll_proto.framing import LENGTH
 from plimsoll_proto.sizes import KIB
 
-_LENGTH = struct.Struct("<Q")
 # A sender that waits while `is_full` holds at most this much, and one message.
 HIGH_WATER_BYTES = 256 * KIB
 
@@ -38,7 +37,7 @@ class Channel(asyncio.Protocol):
         """Never blocks. If the other process has gone, `wait_closed` says so."""
         if not self._transport.is_closing():
             data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-            self._transport.writelines([_LENGTH.pack(len(data)), data])
+            self._transport.writelines([LENGTH.pack(len(data)), data])
 
     async def wait_for_room(self) -> None:
         while self.is_full:  # another sender may have woken first
@@ -78,8 +77,8 @@ class Channel(asyncio.Protocol):
     def _take_messages(self) -> list[Any]:
         messages, start = [], 0
         with memoryview(self._unread) as unread:
-            while (body := start + _LENGTH.size) <= len(unread):
-                (length,) = _LENGTH.unpack_from(unread, start)
+            while (body := start + LENGTH.size) <= len(unread):
+                (length,) = LENGTH.unpack_from(unread, start)
                 if body + length > len(unread):
                     break
                 start = body + length

@@ -127,13 +127,17 @@ def spawn_child(
     return process, connection
 
 
+def die_with_parent(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # it died before the signal was asked for
+        os._exit(1)
+
+
 def run_child(main: Callable[[Any, Connection], None]) -> NoReturn:
     """Call main(config, connection) and report how it ends."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     launcher = Connection(int(sys.argv[1]))
     start: Start = launcher.recv()
-    if os.getppid() != start.parent:  # it died before the signal was asked for
-        _exit(1)
+    die_with_parent(start.parent)
     configure_logging(start.name, start.logs)
     try:
         main(start.config, launcher)

@@ -53,13 +53,18 @@ def process_memory(pid: int | str = "self", proc: Path = Path("/proc")) -> Proce
     return ProcessMemory(resident, anonymous, file_backed, status["VmSize"], status["VmData"])
 
 
-def limit_growth(size: int) -> None:
-    """Have the kernel refuse to give this process more than `size` bytes beyond what it has."""
-    now = process_memory()
+def limit_growth(size: int, since: ProcessMemory | None = None) -> None:
+    """Have the kernel refuse to give this process more than `size` bytes beyond what it has.
+
+    With `since`, beyond what it had then. A later call replaces the limit.
+    """
+    base = since or process_memory()
     # The data limit also covers address space that malloc has already reserved. gVisor applies it
     # to brk but not to mmap, so there it is the address-space limit that holds.
-    resource.setrlimit(resource.RLIMIT_DATA, (now.data + size,) * 2)
-    resource.setrlimit(resource.RLIMIT_AS, (now.address_space + size,) * 2)
+    for kind, used in (resource.RLIMIT_DATA, base.data), (resource.RLIMIT_AS, base.address_space):
+        _, hard = resource.getrlimit(kind)
+        soft = used + size if hard == resource.RLIM_INFINITY else min(used + size, hard)
+        resource.setrlimit(kind, (soft, hard))
 
 
 class Growth:

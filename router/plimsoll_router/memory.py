@@ -16,8 +16,19 @@ SEQUENCE_BYTES = 2 * KIB
 CONNECTION_RESERVE = 8 * MIB
 # Bodies up to this size have a thread of their own, so that they never wait behind large ones.
 SMALL_BODY_BYTES = 64 * KIB
-# For compiled grammars and their state. The kernel holds the grammar process to this.
-GRAMMAR_BYTES = 32 * MIB
+# The kernel holds each grammar worker to a limit. One grammar may have this much: 128 tools in
+# 243 KB take 34 MiB to compile.
+GRAMMAR_LIMIT_BYTES = 48 * MIB
+# The limits of the worker that tries new grammars and of the one that the small ones share, and
+# the total for the workers that hold one grammar each.
+GRAMMAR_TRIAL_BYTES, GRAMMAR_SHARED_BYTES, GRAMMAR_PRIVATE_BYTES = 3 * MIB, 21 * MIB, 64 * MIB
+# What a worker takes beyond its limit: page tables, and copies of the pages that it writes to.
+GRAMMAR_FORK_BYTES = 3 * MIB
+GRAMMAR_WORKER_BYTES = (
+    GRAMMAR_TRIAL_BYTES + GRAMMAR_SHARED_BYTES + 2 * GRAMMAR_FORK_BYTES + GRAMMAR_PRIVATE_BYTES
+)
+PREEMPTED_MASK_BYTES = 2 * MIB
+GRAMMAR_BYTES = GRAMMAR_WORKER_BYTES + PREEMPTED_MASK_BYTES
 # With traces on: for the 2,048 spans that may wait for the collector, and the 512 on their way.
 TRACE_BYTES = 28 * MIB
 

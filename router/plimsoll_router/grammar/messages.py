@@ -1,38 +1,102 @@
-"""What passes between the router and its grammar process."""
+"""What the router sends to the grammar process and to its workers, and what they send back."""
 
-from array import array
-from dataclasses import dataclass
-from pathlib import Path
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
+# Between the router and the grammar process.
 
-@dataclass(frozen=True)
-class WorkerConfig:
-    tokenizer_file: Path
+
+class TokenizerConfig(NamedTuple):
+    # An open descriptor of tokenizer.json, which keeps working if the file is deleted.
+    file: int
     vocab_size: int
     end_tokens: list[int]
+
+
+class Started(NamedTuple):
+    # Set if llguidance cannot read the tokenizer.
+    problem: str | None = None
+
+
+# From the router: a worker's id. With a socket attached it asks for a fork, and without for a kill.
+COMMAND = struct.Struct("<Q")
+
+
+class Forked(NamedTuple):
+    worker_id: int
+    pid: int
+
+
+class Exited(NamedTuple):
+    worker_id: int
+    # Negative for a signal, as in subprocess.
+    status: int
+    # The id of the grammar or matcher that it worked on last, or 0.
+    last_job: int
+
+
+# The exit status of a worker in which Python ran out of memory. Rust aborts instead.
+OUT_OF_MEMORY = 3
+
+# From the router to a worker, in lists. Grammars and matchers draw their ids from one counter.
+
+
+class SetLimits(NamedTuple):
+    """The kernel ends a worker that passes either."""
+
+    # How far it may grow beyond its size when it was forked.
     memory: int
+    # CPU time for one compilation or one mask.
+    seconds: float
 
 
-class Question(NamedTuple):
-    """Which tokens may follow these? It says all there is to know, so the worker may forget."""
+class Compile(NamedTuple):
+    """Its result is the grammar's first mask."""
 
     grammar_id: int
-    # Its call's number and its own. None asks for the grammar's first mask.
-    sequence: tuple[int, int] | None
-    tokens: "array[int]"
-    # (syntax, source). Sent only when the worker has answered None, which means it lacks it.
-    grammar: tuple[str, str] | None = None
-    # Asks instead whether the tokens, followed by this text, are a complete match.
-    ending: str | None = None
+    request_id: int
+    syntax: str
+    source: str
 
 
-class Refusal(NamedTuple):
+class Open(NamedTuple):
+    matcher_id: int
+    request_id: int
+    grammar_id: int
+    # If set, its result is not a mask, but whether its tokens and this text are a complete match.
+    ending: str | None
+
+
+class Drop(NamedTuple):
+    """Frees a grammar or a matcher."""
+
+    id: int
+
+
+# Asks for a matcher's next mask: its id, its new tokens, and whether a step is waiting for it.
+# There is one for each token, so it is a plain tuple, which is much quicker to pickle.
+Advance = tuple[int, Sequence[int], bool]
+Job = SetLimits | Compile | Open | Drop | Advance
+
+# From a worker to the router.
+
+
+class Failure(NamedTuple):
+    # It may quote the grammar.
     reason: str
+    # Whether the fault is the server's, so that the same grammar may work later.
+    is_retryable: bool = False
 
-
-# The answers to a question with an `ending`.
-COMPLETE, INCOMPLETE = b"complete", b"incomplete"
 
 # A mask has one bit for each token, the lowest bit first.
-Answer = bytes | Refusal | None
+Result = bytes | bool | Failure
+
+
+class Results(NamedTuple):
+    # The id of a grammar or matcher, its result, and how many seconds the mask took.
+    rows: list[tuple[int, Result, float]]
+    # How far the worker has grown since it was forked.
+    memory: int

@@ -1,114 +1,138 @@
-"""The process that runs llguidance.
+"""The grammar process. It loads the tokenizer once, and forks a worker whenever the router asks.
 
-A grammar is a program written by a client. Nothing can interrupt it or cap its memory inside the
-router, so it runs here, under a limit that the kernel enforces, where it can be killed.
+A grammar is a program written by a client, and llguidance can neither be interrupted nor held to a
+size. So grammars run only in workers, which the kernel limits and which take a millisecond to
+replace. This process never runs one itself, so every worker starts from the same state.
 """
 
+import ctypes
+import gc
+import mmap
+import os
 import resource
-import time
-from collections import OrderedDict
+import select
+import signal
+import socket
 from multiprocessing.connection import Connection
+from typing import NamedTuple, NoReturn
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark
-
-from plimsoll_proto.control import run_child
+from plimsoll_proto.control import die_with_parent, run_child
 from plimsoll_proto.host import trim_heap
-from plimsoll_proto.process_memory import Growth, limit_growth
+from plimsoll_proto.process_memory import process_memory
+from plimsoll_proto.sizes import KIB
+from plimsoll_router.grammar.jobs import JobLoop
+from plimsoll_router.grammar.matching import Vocabulary
 from plimsoll_router.grammar.messages import (
-    COMPLETE,
-    INCOMPLETE,
-    Answer,
-    Question,
-    Refusal,
-    WorkerConfig,
+    COMMAND,
+    OUT_OF_MEMORY,
+    Exited,
+    Forked,
+    Started,
+    TokenizerConfig,
 )
 
-_MAX_MATCHERS = 4096
-# Each message wakes the router, which costs more than a mask. Slow answers are not held back.
-_ANSWERS_AT_ONCE = 32
-_HOLD_SECONDS = 0.02
-_LIMITS = LLParserLimits(verbose_errors=False)
+
+class _Worker(NamedTuple):
+    id: int
+    pid: int
+    last_job: memoryview
 
 
-class Matchers:
-    def __init__(self, config: WorkerConfig) -> None:
-        self._tokenizer = LLTokenizer(
-            config.tokenizer_file.read_text(), config.vocab_size, config.end_tokens
-        )
-        self._mask_bytes = (config.vocab_size + 7) // 8
-        # With how many tokens each has consumed, least recently used first. A grammar's own entry
-        # has None for a sequence, and is what its sequences' matchers are copied from.
-        self._matchers: OrderedDict[tuple[int, object], tuple[LLMatcher, int]] = OrderedDict()
+class _ForkServer:
+    def __init__(self, vocabulary: Vocabulary, router: Connection) -> None:
+        self._vocabulary, self._router = vocabulary, router
+        self._commands = socket.socket(fileno=os.dup(router.fileno()))
+        # By the read end of a pipe that only the worker holds open, so that poll sees it exit.
+        self._workers: dict[int, _Worker] = {}
+        self._poll = select.poll()
+        self._poll.register(self._commands, select.POLLIN)
 
-    def answer(self, question: Question) -> Answer:
-        key, original = (question.grammar_id, question.sequence), (question.grammar_id, None)
-        if question.grammar is not None and original not in self._matchers:
-            try:
-                grammar = _as_lark(*question.grammar)
-            except Exception as error:  # its GBNF reader raises whatever it runs into
-                return Refusal(str(error))
-            compiled = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-            self._matchers[original] = compiled, 0
-        if question.ending is not None and original in self._matchers:
-            # The sequence's own matcher has gone past the stop string, so this one starts over.
-            matcher = self._matchers[original][0].deep_copy()
-            ending = self._tokenizer.greedy_tokenize(question.ending)
-            matcher.consume_tokens([*question.tokens, *ending])
-            return COMPLETE if not matcher.is_error() and matcher.is_accepting() else INCOMPLETE
-        if key not in self._matchers:
-            if original not in self._matchers:
-                return None
-            self._matchers[key] = self._matchers[original][0].deep_copy(), 0
+    def run(self) -> None:
+        while True:
+            for ready, _ in self._poll.poll():
+                if ready in self._workers:
+                    self._reap(ready)
+                    continue
+                command, sockets, _, _ = socket.recv_fds(self._commands, COMMAND.size, 1)
+                if not command:
+                    return
+                (worker_id,) = COMMAND.unpack(command)
+                if sockets:
+                    self._fork(worker_id, sockets[0])
+                else:
+                    self._kill(worker_id)
 
-        matcher, consumed = self._matchers.pop(key)
-        matcher.consume_tokens(question.tokens[consumed:].tolist())
-        mask = matcher.compute_bitmask()[: self._mask_bytes]
-        if matcher.is_error():
-            return Refusal(matcher.get_error())
-        self._matchers[key] = matcher, len(question.tokens)
-        if len(self._matchers) > _MAX_MATCHERS:
-            self._matchers.popitem(last=False)
-        return mask
+    def _fork(self, worker_id: int, channel: int) -> None:
+        last_job = memoryview(mmap.mmap(-1, 8)).cast("Q")
+        exited, alive = os.pipe()
+        parent = os.getpid()
+        if (pid := os.fork()) == 0:
+            self._work(parent, channel, last_job)
+        os.close(alive)
+        os.close(channel)
+        self._workers[exited] = _Worker(worker_id, pid, last_job)
+        self._poll.register(exited, select.POLLIN)
+        self._router.send(Forked(worker_id, pid))
 
-    def forget_half(self) -> bool:
-        count = (len(self._matchers) + 1) // 2
-        for _ in range(count):
-            self._matchers.popitem(last=False)
-        return count > 0
+    def _work(self, parent: int, channel: int, last_job: memoryview) -> NoReturn:
+        status = 1
+        try:
+            die_with_parent(parent)
+            # The router learns of this process's parent's death when these close.
+            self._router.close()
+            self._commands.close()
+            JobLoop(self._vocabulary, socket.socket(fileno=channel), last_job).run()
+        except MemoryError:
+            status = OUT_OF_MEMORY
+        finally:
+            os._exit(status)
+
+    def _kill(self, worker_id: int) -> None:
+        for worker in self._workers.values():
+            if worker.id == worker_id:
+                os.kill(worker.pid, signal.SIGKILL)
+
+    def _reap(self, exited: int) -> None:
+        worker = self._workers.pop(exited)
+        self._poll.unregister(exited)
+        os.close(exited)
+        status = os.waitstatus_to_exitcode(os.waitpid(worker.pid, 0)[1])
+        self._router.send(Exited(worker.id, status, worker.last_job[0]))
 
 
-def _as_lark(syntax: str, source: str) -> str:
-    if syntax == "regex":
-        # Nobody who writes \d means the digits of all scripts.
-        source = f"start: /{regex_to_lark(source, 'd')}/"
-    elif syntax == "gbnf":
-        source = gbnf_to_lark(source)
-    # Forcing tokenizes the only text that can follow, and may find a special token in it.
-    return source + '\n%llguidance {"no_forcing": true}'
+def _use_up_free_heap() -> None:
+    """Allocate the holes that loading left in the heap, without touching their pages.
+
+    The kernel limits only a heap's growth, so each worker could otherwise fill them for free.
+    """
+    libc = ctypes.CDLL(None)
+    libc.sbrk.restype = ctypes.c_void_p
+    heap_bytes = process_memory().data
+    for size in 64 * KIB, 4 * KIB, 256:
+        end = libc.sbrk(None)
+        for _ in range(heap_bytes // size):
+            libc.malloc(size)
+            if libc.sbrk(None) != end:
+                break
 
 
-def work(config: WorkerConfig, router: Connection) -> None:
-    matchers = Matchers(config)
-    trim_heap()
-    growth = Growth()
+def _read(file: int) -> str:
+    return os.pread(file, os.fstat(file).st_size, 0).decode()
+
+
+def serve(config: TokenizerConfig, router: Connection) -> None:
+    try:
+        vocabulary = Vocabulary(_read(config.file), config.vocab_size, config.end_tokens)
+    except ValueError as error:
+        router.send(Started(" ".join(str(error).split())))
+        return
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    limit_growth(config.memory)
-    router.send(None)
-
-    while True:
-        questions, answers, sent_at = router.recv(), [], time.monotonic()
-        for question in questions:
-            answers.append(matchers.answer(question))
-            is_due = len(answers) == _ANSWERS_AT_ONCE or time.monotonic() > sent_at + _HOLD_SECONDS
-            if is_due or question is questions[-1]:
-                router.send(answers)
-                answers, sent_at = [], time.monotonic()
-            # Half of the memory is kept free, so that a grammar that runs out has itself to blame.
-            if question.grammar or len(question.tokens) % 16 == 0:
-                while growth.bytes() > config.memory // 2 and matchers.forget_half():
-                    trim_heap()
+    gc.freeze()  # a collection in a worker would copy every page that holds an object
+    trim_heap()
+    _use_up_free_heap()
+    router.send(Started())
+    _ForkServer(vocabulary, router).run()
 
 
 if __name__ == "__main__":
-    run_child(work)
+    run_child(serve)

@@ -1,5 +1,4 @@
 import json
-from array import array
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -11,8 +10,7 @@ from hypothesis import strategies as st
 from plimsoll_router.frontend.api.openai.tool_calls import CallParser, Framing, Kind
 from plimsoll_router.frontend.api.openai.tools import Tool, Toolbox
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
-from plimsoll_router.grammar.messages import Question, WorkerConfig
-from plimsoll_router.grammar.worker import Matchers
+from plimsoll_router.grammar.matching import Vocabulary
 from tests.support.checkpoints import (
     CHAT_TEMPLATE,
     END_TOKEN,
@@ -219,9 +217,10 @@ def test_auto_lets_nothing_through_that_would_be_misread_as_a_call(
         tokenizer=Tokenizer(file), chat=SimpleNamespace(tags_tool_calls=bool(tags))
     )
     constraint = Toolbox(model, [Tool.model_validate(t) for t in TOOLS], "auto", True).constraint()
-    matchers = Matchers(WorkerConfig(file, VOCAB_SIZE, [END_TOKEN], memory=0))
-    question = Question(0, 0, array("i", tokens), (constraint.syntax, constraint.source))
-    assert isinstance(matchers.answer(question), bytes) == is_allowed
+    vocabulary = Vocabulary(file.read_text(), VOCAB_SIZE, [END_TOKEN])
+    matcher = vocabulary.compile(constraint.syntax, constraint.source)
+    assert isinstance(vocabulary.mask(matcher), bytes)
+    assert matcher.consume_tokens(tokens) == is_allowed
 
 
 def test_a_template_that_knows_tools_renders_them_as_in_transformers(tiny_server, tiny_model):
