@@ -9,7 +9,7 @@ import pytest
 import uvloop
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from plimsoll_router.frontend.transport.event_loop import EventLoop
+from plimsoll_router.frontend.transport.event_loop import new_event_loop
 from tests.support.server import PATIENCE
 
 CALLS = 100
@@ -21,15 +21,18 @@ def unread_bytes(wakeups):
     return 0
 
 
-# Once uvloop's own case fails, gRPC has been mended and the guard can go.
-@pytest.mark.parametrize(("kind", "keeps_up"), [(EventLoop, True), (uvloop.Loop, False)])
-def test_grpc_s_wakeups_do_not_pile_up_on_a_busy_loop(kind, keeps_up):
+# Once plain uvloop keeps up too, gRPC has been fixed and event_loop.py can go.
+@pytest.mark.parametrize(
+    ("new_loop", "keeps_up"), [(new_event_loop, True), (uvloop.new_event_loop, False)]
+)
+def test_grpc_wakeups_do_not_pile_up_on_a_busy_loop(new_loop, keeps_up):
     watched = []
 
-    class Loop(kind):
-        def add_reader(self, fd, *rest):
-            watched.append(fd)
-            super().add_reader(fd, *rest)
+    def watched_loop():
+        loop = new_loop()
+        add_reader = loop.add_reader
+        loop.add_reader = lambda fd, *rest: watched.append(fd) or add_reader(fd, *rest)
+        return loop
 
     def be_busy_until_all_are_answered():
         deadline = time.monotonic() + PATIENCE
@@ -53,7 +56,35 @@ def test_grpc_s_wakeups_do_not_pile_up_on_a_busy_loop(kind, keeps_up):
     port = server.add_insecure_port("127.0.0.1:0")
     server.start()
     try:
-        with asyncio.Runner(loop_factory=Loop) as runner:
+        with asyncio.Runner(loop_factory=watched_loop) as runner:
             assert (runner.run(run(port)) < CALLS / 2) == keeps_up
     finally:
         server.stop(None)
+
+
+@pytest.mark.parametrize(
+    ("size", "removes_itself", "expected"),
+    [(1, False, [b"a", b"b", b"c"]), (100, False, [b"abc"]), (1, True, [b"a"])],
+)
+def test_a_reader_is_called_again_only_while_it_has_data_and_is_registered(
+    size, removes_itself, expected
+):
+    async def one_turn():
+        loop, received = asyncio.get_running_loop(), []
+        seen = loop.create_future()
+
+        def read():
+            if not received:
+                loop.call_soon(lambda: seen.set_result(received.copy()))
+            received.append(None)
+            received[-1] = ours.recv(size, socket.MSG_DONTWAIT)
+            if removes_itself:
+                loop.remove_reader(ours)
+
+        theirs.send(b"abc")
+        loop.add_reader(ours, read)
+        return await seen
+
+    ours, theirs = socket.socketpair()
+    with ours, theirs, asyncio.Runner(loop_factory=new_event_loop) as runner:
+        assert runner.run(one_turn()) == expected

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+import resource
 import socket
 import threading
 from contextlib import contextmanager
@@ -113,7 +114,7 @@ class App:
 
     async def on_large(self, scope, receive, send):
         await send(start())
-        await send(body(b"x" * MIB))
+        await send(body(bytes(MIB)))
 
 
 class _Tracebacks(logging.Handler):
@@ -155,6 +156,8 @@ class Served:
 @contextmanager
 def serving(app=None, budget_bytes=64 * MIB, **flags):
     """On the way out it checks that nothing is still charged, and that no traceback is unread."""
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with LoopThread() as thread:
         served = Served(thread, app or App(), budget_bytes, config_with(**flags))
         logging.getLogger("plimsoll_router").addHandler(served.log)

@@ -2,6 +2,8 @@
 
 import asyncio
 import socket
+import subprocess
+import sys
 import threading
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
@@ -128,18 +130,40 @@ def test_a_client_that_never_sends_its_message_times_out():
         may_end.set()
 
 
-def test_clients_that_stop_reading_are_cancelled_and_keep_no_slot():
-    with serving(client_timeout=0.3, max_concurrent_requests=1) as served:
-        calls = []
-        for _ in range(3):  # more in all than gRPC has slots for
-            calls += [served.endless(b"200000") for _ in range(100)]
-            wait_until(lambda: len(served.endings) == len(calls) or any(c.done() for c in calls))
-        wait_until(lambda: all(call.done() for call in calls) or len(served.endings) == 300)
-        assert served.endings == [errors.HungUpError] * 300
-        assert served.echo(b"")
-        with pytest.raises(grpc.RpcError) as cut:
+def test_what_grpc_holds_for_stalled_clients_stays_counted_and_probes_get_in(caplog):
+    with serving(256 * MIB, client_timeout=1, max_concurrent_requests=1) as served:
+        calls = [served.endless(b"200000") for _ in range(129)]
+        wait_until(lambda: served.budget.used == 129 * (REQUEST_BYTES + 2 * 200_000))
+        assert served.endings == [errors.HungUpError] * 129
+        for _ in range(200):
+            assert served.endless(b"200000").code() == Status.RESOURCE_EXHAUSTED
+        assert is_alive(served.port)
+        with pytest.raises(grpc.RpcError, match="--client-timeout"):
             list(calls[0])
-        assert cut.value.code() == Status.CANCELLED
+        for call in calls:
+            call.cancel()
+        wait_until(lambda: served.budget.used == 0)
+    assert not caplog.messages
+
+
+FROZEN_CLIENT = """
+import grpc, os, signal, sys
+channel = grpc.insecure_channel(sys.argv[1], [("grpc.enable_http_proxy", 0)])
+next(call := channel.unary_stream("/test.Service/Endless")(b"50000"))
+os.kill(os.getpid(), signal.SIGSTOP)
+"""
+
+
+def test_a_frozen_client_is_dropped(monkeypatch):
+    monkeypatch.setattr(grpc_server, "PING_SECONDS", 0.5)
+    with serving() as served:
+        client = subprocess.Popen([sys.executable, "-c", FROZEN_CLIENT, f"127.0.0.1:{served.port}"])
+        try:
+            wait_until(lambda: served.endings and served.budget.used == 0)
+            assert client.poll() is None
+        finally:
+            client.kill()
+            client.wait()
 
 
 @pytest.mark.parametrize("kind", ["idle channels", "silent sockets"])

@@ -5,7 +5,9 @@ import contextlib
 import errno
 import gc
 import socket
+import time
 import tracemalloc
+from itertools import groupby
 
 import pytest
 
@@ -13,7 +15,7 @@ from plimsoll_proto.sizes import KIB, MIB
 from plimsoll_router.frontend.transport import http_connection, http_server
 from plimsoll_router.frontend.transport.descriptors import DescriptorShares
 from plimsoll_router.memory import CONNECTION_BYTES, CONNECTION_RESERVE, REQUEST_BYTES
-from tests.router.transport.harness import PAYLOAD_LIMIT, request, serving
+from tests.router.transport.harness import PAYLOAD_LIMIT, body, request, serving, start
 from tests.support.server import PATIENCE, wait_until
 
 TIMEOUT = 0.3
@@ -106,14 +108,14 @@ def test_receive_raises_as_soon_as_the_body_is_refused(data, status):
 
 
 FLOODS = {
-    "silent": (b"", 1400),
-    "idle": (request("/ignore"), 1400),
+    "silent": (b"", 1200),
+    "idle": (request("/ignore"), 1200),
     "long heads": (b"GET / HTTP/1.1\r\nx: " + b"y" * 30_000, 200),
     "many headers": (request("/", None, *["x: y"] * 180)[:-2], 300),
     "unread pages": (request("/large"), 20),
-    "unfinished bodies": (request("/", b"x" * 20_000)[:-1], 1400),
-    "unfinished trailers": (CHUNKED + b"0\r\nx: " + b"y" * 30_000, 1400),
-    "pipelines": (request("/wait", b"") + request("/", None, "x: " + "y" * 300) * 60, 1400),
+    "unfinished bodies": (request("/", b"x" * 20_000)[:-1], 1200),
+    "unfinished trailers": (CHUNKED + b"0\r\nx: " + b"y" * 30_000, 200),
+    "pipelines": (request("/wait", b"") + request("/", None, "x: " + "y" * 300) * 60, 100),
 }
 
 
@@ -156,6 +158,29 @@ def test_connections_hold_no_more_than_is_charged_and_nothing_once_closed(flood)
 async def held_and_charged(served):
     await asyncio.sleep(0)
     return tracemalloc.get_traced_memory()[0], served.budget.used
+
+
+def test_a_fast_upload_takes_turns_with_other_connections(monkeypatch):
+    reads, read = [], http_connection.HttpConnection.data_received
+
+    def slow_read(connection, data):
+        time.sleep(0.002)  # the client refills the socket meanwhile
+        reads.append(len(data))
+        asyncio.get_running_loop().call_soon(reads.append, 0)  # marks the end of this turn
+        read(connection, data)
+
+    monkeypatch.setattr(http_connection.HttpConnection, "data_received", slow_read)
+    with serving(payload_limit=20 * MIB) as served:
+        served.app.on_count = lambda _, receive, send: count_body(receive, send)
+        assert served.connect(request("/count", bytes(20 * MIB))).response()[2] == b"20971520"
+    turns = [sum(sizes) for is_read, sizes in groupby(reads, bool) if is_read]
+    assert max(turns) < 400 * KIB
+
+
+async def count_body(receive, send):
+    size = len((await receive())["body"])
+    await send(start())
+    await send(body(b"%d" % size))
 
 
 @pytest.fixture

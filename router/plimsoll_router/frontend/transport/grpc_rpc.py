@@ -5,6 +5,7 @@ decide when a message is read, can parse it off the event loop, and know when a 
 """
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -47,6 +48,7 @@ class Rpc:
         self.charge = Charge(budget)
         self._context, self._budget, self._config = context, budget, config
         self._read_slots = read_slots
+        self._stalled_write: tuple[asyncio.Future[object], int] | None = None
 
     async def read(self) -> bytes:
         async with self._read_slots:
@@ -64,21 +66,38 @@ class Rpc:
 
     async def write(self, data: bytes) -> None:
         """The caller has charged for `data`, and for the copy that gRPC makes of it."""
+        writing = _start(self._context.write(data))
+        if not (await asyncio.wait([writing], timeout=self._config.client_timeout))[0]:
+            self._stalled_write = writing, 2 * len(data)
+            raise errors.HungUpError
         try:
-            async with asyncio.timeout(self._config.client_timeout):
-                await self._context.write(data)
-        except (TimeoutError, grpc.aio.InternalError, asyncio.InvalidStateError):
+            writing.result()
+        except (grpc.aio.InternalError, asyncio.InvalidStateError):
             raise errors.HungUpError from None
 
+    async def wait_for_stalled_write(self) -> None:
+        """gRPC cannot take a message back, and holds it until the client reads it or leaves."""
+        if self._stalled_write is not None:
+            writing, size = self._stalled_write
+            self.charge.release()
+            with contextlib.suppress(errors.OverloadedError):  # the handler has just freed as much
+                self.charge.add(REQUEST_BYTES + size)
+            await asyncio.wait([writing])
+
     async def _read_unless_slow(self) -> object:
-        reading = asyncio.ensure_future(self._context.read())
-        try:
-            while not (await asyncio.wait([reading], timeout=_SLOW_READ_SECONDS))[0]:
-                if self._read_slots.locked():
-                    raise errors.OverloadedError("Too many requests are slow to send their message")
-            return reading.result()
-        finally:
-            reading.cancel()
+        reading = _start(self._context.read())
+        while not (await asyncio.wait([reading], timeout=_SLOW_READ_SECONDS))[0]:
+            if self._read_slots.locked():
+                raise errors.OverloadedError("Too many requests are slow to send their message")
+        return reading.result()
+
+
+def _start(operation: Awaitable[object]) -> asyncio.Future[object]:
+    """Cancelling a read or a write would not stop it in gRPC's core, so each runs to its end."""
+    task = asyncio.ensure_future(operation)
+    # Its waiter may have given up, and asyncio logs an error that nobody has looked at.
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    return task
 
 
 @dataclass(frozen=True)
@@ -121,10 +140,10 @@ class RpcDispatcher:
                 status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
                 details = error.with_traceback(None).message(self._service.field_names)
             except errors.HungUpError:
-                if context.done():
-                    return
+                # A client that was only stalled must not take a part of its response for all of it.
                 status, details = grpc.StatusCode.CANCELLED, _STALLED
-            await context.abort(status, details)
+            with contextlib.suppress(grpc.aio.InternalError):  # the client has gone
+                await context.abort(status, details)
 
         return grpc.stream_stream_rpc_method_handler(handle)
 
@@ -137,6 +156,10 @@ class RpcDispatcher:
         self._in_progress += 1
         try:
             await method(rpc)
+        except errors.HungUpError as error:
+            error.with_traceback(None)  # its frames hold the response
+            await rpc.wait_for_stalled_write()
+            raise
         finally:
             self._in_progress -= 1
             rpc.charge.release()

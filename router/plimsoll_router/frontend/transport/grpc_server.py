@@ -30,6 +30,8 @@ _USUAL_PORT = 8033
 # gRPC cannot evict a connection to make room for a probe, so it closes idle and silent ones soon.
 # Unlike in HTTP/1.1 that loses no request: the client is warned, and reconnects when it needs to.
 IDLE_SECONDS = 5
+# A client that has frozen or vanished in the middle of a request is found by a ping.
+PING_SECONDS = 60
 # Beyond the requests that generate: for those that tokenize, or are still being read.
 _EXTRA_REQUESTS = 128
 # Beyond those again: for health checks, and for requests on their way to being refused.
@@ -125,6 +127,8 @@ class GrpcServer:
                 ("grpc.max_allowed_incoming_connections", min(most_rpcs, descriptors)),
                 ("grpc.max_connection_idle_ms", int(IDLE_SECONDS * 1000)),
                 ("grpc.server_handshake_timeout_ms", int(IDLE_SECONDS * 1000)),
+                ("grpc.keepalive_time_ms", int(PING_SECONDS * 1000)),
+                ("grpc.keepalive_timeout_ms", int(PING_SECONDS * 1000)),
                 # These two keep gRPC from buffering much of a message before we ask for it.
                 ("grpc.http2.bdp_probe", 0),
                 ("grpc.http2.lookahead_bytes", 16 * KIB),

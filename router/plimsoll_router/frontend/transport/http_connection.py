@@ -8,6 +8,7 @@ from typing import cast
 
 from starlette.types import ASGIApp
 
+from plimsoll_proto.sizes import KIB
 from plimsoll_router.config import RouterConfig
 from plimsoll_router.errors import (
     BodyTooLargeError,
@@ -32,6 +33,9 @@ IDLE_SECONDS = 620
 MAX_PIPELINED_REQUESTS = 64
 # What a request costs as Python objects, beyond its head's text and its body.
 _REQUEST_OVERHEAD = 2048
+# After such a read, other connections get a turn. uvloop would go on for up to 8 MB, and a body in
+# one-byte chunks takes a second to parse for every few megabytes.
+_LARGE_READ_BYTES = 64 * KIB
 
 
 class _AppFailedError(RequestError):
@@ -53,8 +57,8 @@ class ServerState:
 
 
 class HttpConnection(asyncio.Protocol):
-    """Reading is never paused, since that would hide a hang-up. Pipelined requests are queued
-    instead. If they do not fit, the connection closes after those that did, and the client sends
+    """Pipelined requests are read and queued, since leaving them in the socket would hide a
+    hang-up. If they do not fit, the connection closes after those that did, and the client sends
     the rest again (RFC 9112, section 9.3.2).
     """
 
@@ -75,7 +79,8 @@ class HttpConnection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         timeout = self._server.config.client_timeout
-        self._writer = SocketWriter(cast(asyncio.Transport, transport), timeout)
+        self._transport = cast(asyncio.Transport, transport)
+        self._writer = SocketWriter(self._transport, timeout)
         peer, own = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
         self._addresses = {"client": peer and peer[:2], "server": own and own[:2]}
         self._parser, self._is_connected = RequestParser(self), True
@@ -95,6 +100,9 @@ class HttpConnection(asyncio.Protocol):
                 self._parser.feed(data)
             except RequestError as error:
                 self._refuse(error)
+        if len(data) >= _LARGE_READ_BYTES:
+            self._transport.pause_reading()
+            asyncio.get_running_loop().call_soon(self._transport.resume_reading)
 
     def pause_writing(self) -> None:
         self._writer.on_blocked()

@@ -65,7 +65,7 @@ class HttpRequest:
         if message["type"] == "http.response.body":
             data = self.response.encode(message.get("body", b""), not message.get("more_body"))
             if not self._writer.write(data):
-                self._on_unsent_bytes(len(data))
+                self._on_unsent_bytes(2 * len(data))  # the app still has the body that was copied
                 await self._writer.drain()
         elif message["type"] == "http.response.start":
             self.response.start(message["status"], message.get("headers", ()), self._keeps_alive())
