@@ -210,7 +210,7 @@ class GrammarClient:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._process.run(on_restart=self._has_changed.set))
+            self._process.supervise(tasks, on_restart=self._has_changed.set)
             tasks.create_task(self._fail_while_down())
             while True:
                 await self._has_changed.wait()

@@ -146,14 +146,12 @@ class JobLoop:
             return
         grammar_id, ending = matcher.opened.grammar_id, matcher.opened.ending
         state = matcher.state = matcher.state or self._grammars[grammar_id].deep_copy()
-        if ending is not None:
-            tokens = [*tokens, *self._vocabulary.tokenize(ending)]
         for _ in consume(state, tokens):
             yield None
             if self._find(matcher_id) is None:
                 return
         if ending is not None:
-            yield not state.is_error() and state.is_accepting()
+            yield self._vocabulary.is_complete(state, ending)
             return
         mask = self._vocabulary.mask(state)
         if isinstance(mask, Failure):

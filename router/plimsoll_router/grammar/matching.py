@@ -43,8 +43,10 @@ class Vocabulary:
         mask = matcher.compute_bitmask()
         return _failure(matcher.get_error()) if matcher.is_error() else mask[: self._mask_bytes]
 
-    def tokenize(self, text: str) -> list[int]:
-        return self._tokenizer.greedy_tokenize(text)
+    def is_complete(self, matcher: LLMatcher, ending: str) -> bool:
+        """Whether what it has consumed, followed by this text, is a complete match."""
+        matcher.consume_tokens(self._tokenizer.greedy_tokenize(ending))
+        return not matcher.is_error() and matcher.is_accepting()
 
 
 def consume(matcher: LLMatcher, tokens: Sequence[int]) -> Iterator[None]:

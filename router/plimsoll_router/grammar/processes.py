@@ -132,7 +132,6 @@ class GrammarProcess:
         self._workers: dict[int, WorkerProcess] = {}
         self._ids = count(1)
         self._progress = _Progress()
-        self._tasks = asyncio.TaskGroup()
 
     @property
     def pid(self) -> int:
@@ -150,18 +149,11 @@ class GrammarProcess:
                 log.warning(f"{error} Trying again.")
                 await asyncio.sleep(_FIRST_RETRY_SECONDS * 2**attempt)
 
-    async def run(self, on_restart: Callable[[], None]) -> NoReturn:
-        try:
-            async with self._tasks:
-                self._tasks.create_task(self._kill_stuck_processes())
-                while True:
-                    await self._read_reports()
-                    log.warning("The grammar process has died. Starting another.")
-                    await self._restart()
-                    on_restart()
-        finally:
-            self._process.kill()
-        raise AssertionError("unreachable")
+    def supervise(self, tasks: asyncio.TaskGroup, on_restart: Callable[[], None]) -> None:
+        """Replace it whenever it dies or is stuck, until the group is cancelled."""
+        self._tasks = tasks
+        tasks.create_task(self._keep_running(on_restart))
+        tasks.create_task(self._kill_stuck_processes())
 
     def fork(
         self, on_results: Callable[[Results], None], on_exit: Callable[[Death, int], None]
@@ -193,6 +185,16 @@ class GrammarProcess:
         if death is Death.OTHER and self.is_up and not worker.is_killed:
             log.warning(f"A grammar worker ended with status {exited.status}. Replacing it.")
         on_exit(death, exited.last_job)
+
+    async def _keep_running(self, on_restart: Callable[[], None]) -> NoReturn:
+        try:
+            while True:
+                await self._read_reports()
+                log.warning("The grammar process has died. Starting another.")
+                await self._restart()
+                on_restart()
+        finally:
+            self._process.kill()
 
     async def _read_reports(self) -> None:
         """Until the process dies, which kills its workers too."""

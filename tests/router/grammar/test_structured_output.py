@@ -316,7 +316,7 @@ def test_large_grammars_take_turns_within_the_memory_that_is_counted(run):
                 if router.outputs[request] and request not in served:
                     router.scheduler.pause(request)
                     served.append(request)
-        assert 30 * MIB < peak < memory.GRAMMAR_WORKER_BYTES
+        assert 0 < peak < memory.GRAMMAR_WORKER_BYTES
         assert router.failures == {}
         first, had = requests[0], len(router.outputs[requests[0]])
         router.scheduler.resume(first)

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from plimsoll_router.engine.scheduling.sequence import Call, FinishReason, Prompt, Work
 from plimsoll_router.frontend.requests.completeness import OutputCutter
 from plimsoll_router.frontend.text.decoder import TextOptions, TextStream
-from plimsoll_router.grammar.messages import COMPLETE, Question, WorkerConfig
-from plimsoll_router.grammar.worker import Matchers
+from plimsoll_router.grammar.matching import Vocabulary
 from tests.support.checkpoints import END_TOKEN, VOCAB_SIZE
 
 PATTERN = "( ?(wat(er)?|船の|の|é+))*"
@@ -19,15 +18,13 @@ WORDS = st.sampled_from([" water", "water", " wat", "船の", "é", "é" * 40])
 
 
 @pytest.fixture(scope="module")
-def matchers(pair, tmp_path_factory):
-    file = tmp_path_factory.mktemp("grammar") / "tokenizer.json"
-    pair[1].save(str(file))
-    return Matchers(WorkerConfig(file, VOCAB_SIZE, [END_TOKEN], memory=0))
+def vocabulary(pair):
+    return Vocabulary(pair[1].to_str(), VOCAB_SIZE, [END_TOKEN])
 
 
 @given(words=st.lists(WORDS, min_size=1, max_size=5), include=st.booleans(), data=st.data())
 def test_an_output_is_complete_if_the_text_that_is_sent_matches(
-    pair, matchers, words, include, data
+    pair, vocabulary, words, include, data
 ):
     tokenizer, plain = pair
     text = "".join(words)
@@ -49,5 +46,6 @@ def test_an_output_is_complete_if_the_text_that_is_sent_matches(
 
     kept = OutputCutter(tokenizer, options, frozenset([END_TOKEN])).kept(sequence)
     assert b"".join(map(tokenizer.token_bytes, kept.tokens)).decode() + kept.text == sent
-    answer = matchers.answer(Question(0, None, kept.tokens, ("regex", PATTERN), kept.text))
-    assert (answer == COMPLETE) == bool(re.fullmatch(PATTERN, sent))
+    matcher = vocabulary.compile("regex", PATTERN)
+    matcher.consume_tokens(kept.tokens.tolist())
+    assert vocabulary.is_complete(matcher, kept.text) == bool(re.fullmatch(PATTERN, sent))
