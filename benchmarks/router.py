@@ -1,4 +1,4 @@
-"""What the router costs, against a shard that takes 5 ms a step and almost no processor time."""
+"""What the front end and the router cost, against a shard that takes 5 ms a step and almost no processor time."""
 
 import ctypes
 import gc
@@ -29,20 +29,21 @@ from tests.support.server import Server, greedy
 SCRAPE_INTERVAL = 0.05
 
 
-def router_clock(server: Server) -> Callable[[], float]:
-    """Reads the router's processor time in seconds. psutil's counts in ticks of 10 ms."""
-    (router,) = server.children("plimsoll_router.frontend")
+def processor_clock(server: Server, module: str) -> Callable[[], float]:
+    """Reads a process's processor time in seconds. psutil's counts in ticks of 10 ms."""
+    (process,) = server.children(f"plimsoll_router.{module}")
     clock = ctypes.c_int()
-    if error := ctypes.CDLL(None).clock_getcpuclockid(router.pid, ctypes.byref(clock)):
+    if error := ctypes.CDLL(None).clock_getcpuclockid(process.pid, ctypes.byref(clock)):
         raise OSError(error, os.strerror(error))
     return lambda: time.clock_gettime(clock.value)
 
 
 def streams(paced: PacedServer) -> Iterator[Figure]:
-    bodies, processor_seconds = streaming_bodies(), router_clock(paced.server)
-    before = processor_seconds()
+    bodies = streaming_bodies()
+    clocks = [processor_clock(paced.server, module) for module in ("engine", "frontend")]
+    before = [clock() for clock in clocks]
     reads = read_streams(paced.server, bodies)
-    spent = processor_seconds() - before
+    spent = [clock() - start for clock, start in zip(clocks, before, strict=True)]
     if paced.server.metric("plimsoll_parkings_total"):
         raise RuntimeError("A stream was preempted, so its tokens cannot be matched with steps.")
 
@@ -63,9 +64,10 @@ def streams(paced: PacedServer) -> Iterator[Figure]:
     yield Figure("From a step's end to the client, median", np.median(delays), "{:.1f} ms")
     yield Figure("99th percentile", np.percentile(delays, 99), "{:.1f} ms", at_most=50)
     yield Figure("Tokens in each read by the client", len(delays) / sum(map(len, reads)), "{:.1f}")
+    router, frontend = (1e6 * seconds / len(delays) for seconds in spent)
+    yield Figure("The router's processor time a token", router, "{:.1f} µs", at_most=8)
     # One core has 5 ms for a step's 256 tokens.
-    microseconds = 1e6 * spent / len(delays)
-    yield Figure("The router's processor time a token", microseconds, "{:.1f} µs", at_most=19)
+    yield Figure("The front end's", frontend, "{:.1f} µs", at_most=19)
 
 
 def scrapes(server: Server) -> Iterator[Figure]:
@@ -75,7 +77,7 @@ def scrapes(server: Server) -> Iterator[Figure]:
         "A scrape after another": ("/metrics", most_ms),
         "For comparison, a probe": ("/health", None),
     }
-    processor_seconds = router_clock(server)
+    processor_seconds = processor_clock(server, "frontend")
     costs: dict[str, list[float]] = {name: [] for name in cases}
     for _ in range(50):
         server.post("/v1/completions", **greedy("The line", 2, seed=REQUESTS))
@@ -83,7 +85,7 @@ def scrapes(server: Server) -> Iterator[Figure]:
             time.sleep(SCRAPE_INTERVAL)
             before = processor_seconds()
             server.http.get(path).raise_for_status()
-            time.sleep(0.002)  # for what the router does after it has replied
+            time.sleep(0.002)  # for what the front end does after it has replied
             costs[name].append(1000 * (processor_seconds() - before))
     for name, (_, target) in cases.items():
         yield Figure(name, median(costs[name]), "{:.2f} ms", at_most=target)
@@ -102,8 +104,8 @@ def main() -> None:
     with TemporaryDirectory() as folder, paced_server(Path(folder)) as paced:
         gc.disable()  # a collection in this client would be taken for the server's delay
         report(f"Router: {STREAMS} streams", streams(paced))
-        report("Router: median processor time for a scrape every 50 ms", scrapes(paced.server))
-        report("Router: slowest probe under overload", probes(paced.server))
+        report("Front end: median processor time for a scrape every 50 ms", scrapes(paced.server))
+        report("Front end: slowest probe under overload", probes(paced.server))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ model:
   id: HuggingFaceTB/SmolLM2-135M-Instruct
   # Its branch, tag or commit on the Hub.
   revision: ""
-  # Its name in replies. Default: its id.
+  # Its name in responses. Default: its id.
   name: ""
   # A volume that holds the model, mounted read-only at /models. Any volume source will do, such as
   # {persistentVolumeClaim: {claimName: models}}.
@@ -101,7 +101,7 @@ route:
   # Default: one that OpenShift chooses.
   host: ""
   annotations:
-    # A reply that is not streamed is silent until it is whole.
+    # A response that is not streamed is silent until it is whole.
     haproxy.router.openshift.io/timeout: 10m
     haproxy.router.openshift.io/balance: leastconn
     haproxy.router.openshift.io/disable_cookies: "true"

@@ -142,7 +142,7 @@ class Settings(BaseModel):
         metavar="REVISION",
     )
     served_model_name: str | None = _setting(
-        _MODEL, None, "The model's name in replies. Default: its id.", metavar="NAME"
+        _MODEL, None, "The model's name in responses. Default: its id.", metavar="NAME"
     )
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Lower] = _setting(
         _MODEL,
@@ -250,7 +250,7 @@ class Settings(BaseModel):
     grpc_health_port: Port | None = _setting(
         _NETWORK,
         None,
-        "Also serve gRPC health here, for the kubelet: no TLS, and no call limits.",
+        "Also serve gRPC health here, for the kubelet: no TLS, and no request limits.",
         metavar="PORT",
     )
     tls_cert_path: FilePath | None = _setting(
@@ -305,7 +305,7 @@ class Settings(BaseModel):
         metavar="N,N,...",
     )
     swap_space: Memory = _setting(
-        _MEMORY, 0, "Host memory for the KV blocks of parked requests.", metavar="SIZE"
+        _MEMORY, 0, "Host memory for the KV blocks of preempted sequences.", metavar="SIZE"
     )
     max_total_tokens: Context | None = _setting(
         _MEMORY,
@@ -339,11 +339,11 @@ class Settings(BaseModel):
     )
 
     max_concurrent_requests: Count = _setting(
-        _REQUESTS, 1024, "Calls queued or running. Any more get status 429."
+        _REQUESTS, 1024, "Requests queued or running. Any more get status 429."
     )
-    max_client_batch_size: Count = _setting(_REQUESTS, 512, "The most prompts in one call.")
+    max_client_batch_size: Count = _setting(_REQUESTS, 512, "The most prompts in one request.")
     max_best_of: Count = _setting(_REQUESTS, 16, "The limit on best_of and n.")
-    max_stop_sequences: Cap = _setting(_REQUESTS, 16, "The most stop strings in one call.")
+    max_stop_sequences: Cap = _setting(_REQUESTS, 16, "The most stop strings in one request.")
     max_top_n_tokens: Cap = _setting(_REQUESTS, 20, "The most alternatives reported for a token.")
     payload_limit: Annotated[Bytes, Field(gt=0, lt=2**31)] = _setting(
         _REQUESTS, 2_000_000, "The largest HTTP body or gRPC message, in bytes.", metavar="SIZE"
@@ -351,7 +351,7 @@ class Settings(BaseModel):
     client_timeout: Annotated[float, Field(gt=0)] = _setting(
         _REQUESTS,
         60,
-        "Seconds that a client may take to send a request, or leave a reply unread.",
+        "Seconds that a client may take to send a request, or leave a response unread.",
         metavar="SECONDS",
     )
     disable_grammar_support: bool = _setting(
@@ -488,7 +488,7 @@ class Settings(BaseModel):
     kv_cache_dtype: str | None = _refused("An 8-bit KV cache.")
     lora_adapters: str | None = _refused("LoRA adapters.", with_model_name=("LORA_MODULES",))
     output_special_tokens: bool | None = _refused(
-        "Special tokens in the text of gRPC replies.", has_flag=False
+        "Special tokens in the text of gRPC responses.", has_flag=False
     )
     other_tokenizer: str | None = _refused(
         "A tokenizer or chat template from elsewhere, except through --tokenizer-config-path.",

@@ -42,7 +42,7 @@ groups:
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: Over 1% of calls fail in the server.
+          summary: Over 1% of requests fail in the server.
           description: Bad input and hang-ups are not counted. The log has each failure's cause.
 
       - alert: PlimsollOverloaded
@@ -52,7 +52,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Over 1% of calls are turned away with status 429.
+          summary: Over 1% of requests are turned away with status 429.
           description: Add copies of the server.
 
       - alert: PlimsollQueueSlow
@@ -62,7 +62,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Over 5% of calls wait more than 10 seconds to start.
+          summary: Over 5% of requests wait more than 10 seconds to start.
           description: Add copies, or memory if the KV pool is full.
 
       - alert: PlimsollRecomputing
@@ -74,7 +74,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Over 20% of tokens are computed again after their requests were parked.
+          summary: Over 20% of tokens are computed again after their requests were preempted.
           description: Set SWAP_SPACE, or add memory or copies.
 
       # A full server is meant to sit near its limit, so this measures against the margin.

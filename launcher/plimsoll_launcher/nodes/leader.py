@@ -12,8 +12,8 @@ from pathlib import Path
 
 from plimsoll_launcher.causes import Causes
 from plimsoll_launcher.nodes import network
-from plimsoll_launcher.nodes.crew import Crew
 from plimsoll_launcher.nodes.machine import Machine
+from plimsoll_launcher.nodes.node_group import NodeGroup
 from plimsoll_launcher.placement import Placement
 from plimsoll_launcher.progress import ProgressDisplay, slowest
 from plimsoll_launcher.router_config import model_config, router_config
@@ -44,7 +44,7 @@ class Leader:
         self._causes = Causes()
         self._supervisor = supervisor = Supervisor(settings.logs, self._causes.add)
         self._machine = Machine(placement, supervisor, private_folder)
-        self._crew = Crew(placement, supervisor, self._causes.add)
+        self._group = NodeGroup(placement, supervisor, self._causes.add)
         self._watchdog = Watchdog(settings.startup_timeout)
         self._is_ready = False
         self._frontend, self._router = self._spawn_frontend_and_router()
@@ -81,39 +81,39 @@ class Leader:
         else:
             frontend.process.send_signal(signal.SIGINT)
         await first_of(frontend.has_ended.wait(), seconds=_STOP_SECONDS)
-        await first_of(self._crew.disband(failure), seconds=_STOP_SECONDS)
+        await first_of(self._group.disband(failure), seconds=_STOP_SECONDS)
         await self._supervisor.close()
         return failure
 
     async def _start(self) -> None:
-        frontend, router, machine, crew = self._frontend, self._router, self._machine, self._crew
+        frontend, router, machine, group = self._frontend, self._router, self._machine, self._group
         url = (await frontend.receive(Listening)).address
         log.info(f"Listening on {url}. /health is 503 until the model is ready.")
-        await crew.assemble()
+        await group.assemble()
         model = await machine.prepare(frontend, router)
         if self._settings.num_nodes > 1:
-            await crew.require_same(await machine.describe(model.shard))
+            await group.require_same(await machine.describe(model.shard))
         for attempt in count():
             self._start_shards(model.shard, attempt)
-            addresses = await machine.shard_addresses() + await crew.shard_addresses()
-            config = model_config(self._placement, model, ShardLinks(addresses, crew.token))
+            addresses = await machine.shard_addresses() + await group.shard_addresses()
+            config = model_config(self._placement, model, ShardLinks(addresses, group.token))
             for child in (router,) if attempt else (frontend, router):
                 child.send(config)
             warmup_began = time.monotonic()
             if isinstance(await router.receive(), WarmedUp):
                 break
-            crew.disown_shards()
+            group.disown_shards()
             await machine.dismiss_shards()
         ready = await frontend.receive(Ready)
         self._watchdog.begin_serving(self._step_timeout(time.monotonic() - warmup_began))
         self._is_ready = True
         self._display.finish()
         self._look()  # so that the shards know the new timeout
-        crew.begin_serving()
+        group.begin_serving()
         self._announce(url, ready)
 
     def _start_shards(self, config: ShardConfig, attempt: int) -> None:
-        settings, host = self._settings, self._crew.own_host
+        settings, host = self._settings, self._group.own_host
         if config.shard_count == 1 or not (settings.master_addr or settings.master_port):
             config = replace(config, rendezvous=f"file://{self._private_folder}/meeting-{attempt}")
             self._machine.start_shards(config, attempt, host)
@@ -125,7 +125,7 @@ class Leader:
             url = f"tcp://{host_and_port(host, port)}"
             config = replace(config, rendezvous=url, rendezvous_socket=listener.fileno())
             self._machine.start_shards(config, attempt, host)
-        self._crew.launch(port)
+        self._group.launch(port)
 
     def _step_timeout(self, warmup_seconds: float) -> float:
         """A large model's step can take minutes on a processor. Warmup has run the slowest."""
@@ -135,13 +135,13 @@ class Leader:
     async def _watch(self) -> None:
         while True:
             self._look()
-            reports = self._machine.startup_progress(), *self._crew.startup_progress()
+            reports = self._machine.startup_progress(), *self._group.startup_progress()
             self._display.update(slowest(reports))
             await asyncio.sleep(BEAT_SECONDS)
 
     def _look(self) -> None:
         patience = self._watchdog.patience
-        shards = self._machine.ping_shards(patience) | self._crew.ping_shards(patience)
+        shards = self._machine.ping_shards(patience) | self._group.ping_shards(patience)
         router, frontend = self._router.ping(patience), self._frontend.ping(patience)
         if not self._is_ready:
             # They answer no ping until their imports are done, and then wait for the shards.

@@ -11,7 +11,6 @@ import sys
 from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING, Any
 
-
 from plimsoll_proto.control import Listening, Ready
 from plimsoll_proto.launcher_link import LauncherLink
 from plimsoll_proto.links import host_and_port

@@ -29,10 +29,6 @@ def untouched(tiny_server):
         ({"inputs": None}, "`inputs` is required"),
         ({"inputs": 7}, "`inputs` must be a valid string"),
         ({"inputs": "é" * 9000}, "`inputs` must have at most 2047 tokens"),
-        (
-            {"max_new_tokens": 2047},
-            "`max_new_tokens` plus the prompt's tokens must be at most 2048",
-        ),
         ({"max_new_tokens": 0}, "`parameters.max_new_tokens` must be greater than 0"),
         ({"temperature": 0}, "`parameters.temperature` must be greater than 0"),
         ({"temperature": "NaN"}, "`parameters.temperature` must be a finite number"),

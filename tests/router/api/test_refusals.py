@@ -1,4 +1,4 @@
-"""Every refusal is counted and logged with its reason, and the log quotes nothing of the request."""
+"""Every refusal is counted and logged with its reason. The log quotes nothing of the request."""
 
 import json
 import socket
@@ -11,11 +11,13 @@ from plimsoll_proto.generation_pb2_grpc import GenerationServiceStub
 from tests.support.server import ForkedServer, greedy, wait_until
 
 KEY, SECRET = {"authorization": "Bearer Sesame"}, "mutiny"
+PREFLIGHT = {"origin": "http://a.test", "access-control-request-method": "POST"}
 
 
 @pytest.fixture(scope="module")
 def server(tiny_model):
     flags = {"api_key": "Sesame", "json_output": True, "payload_limit": 100_000}
+    flags["cors_allow_origin"] = "http://allowed.test"
     with ForkedServer(tiny_model, max_batch_total_tokens=2048, **flags) as server:
         yield server
 
@@ -50,6 +52,7 @@ def chat(**message):
         ("POST", "/generate", {"headers": {"authorization": SECRET}}, 401, "unauthorized"),
         ("GET", "/v1/models", {"headers": {}}, 401, "unauthorized"),
         ("POST", "/", {"headers": KEY | {"origin": "http://a.test"}}, 403, "forbidden_origin"),
+        ("OPTIONS", "/", {"headers": PREFLIGHT}, 400, "forbidden_origin"),
         ("GET", f"/v1/nowhere?key={SECRET}", {}, 404, "not_found"),
         ("GET", "/generate", {}, 405, "method_not_allowed"),
         ("POST", "/generate", {"content": SECRET}, 400, "malformed_body"),
@@ -82,7 +85,7 @@ def chat(**message):
             "invalid_request",
         ),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_over_http(server, method, path, options, status, reason):
     def send():

@@ -113,3 +113,24 @@ def test_info_models_and_metrics(tiny_server):
     generate(tiny_server)
     tiny_server.http.post("/generate", json={})
     assert [tiny_server.metric(n) - b for n, b in zip(names, before, strict=True)] == [2, 1, 12]
+
+
+@pytest.mark.parametrize(
+    ("prompt_tokens", "limit", "generated"),
+    [(1024, 10**6, 1024), (1025, 1024, None), (2000, 48, 48), (2000, 49, None)],
+)
+def test_a_limit_past_the_context_is_accepted_if_tgis_first_1024_tokens_fit(
+    tiny_server, prompt_tokens, limit, generated
+):
+    # The grammar keeps the end token away.
+    grammar = {"type": "regex", "value": "[0-9]{5000}"}
+    parameters = {"truncate": prompt_tokens, "max_new_tokens": limit, "grammar": grammar}
+    body = {"inputs": "1" * 3000, "parameters": parameters | {"details": True}}
+    response = tiny_server.http.post("/generate", json=body)
+    if generated is None:
+        assert response.status_code == 422
+        assert "`max_new_tokens`" in response.text
+        assert "context_length_exceeded" in response.text
+    else:
+        details = response.json()["details"]
+        assert (details["generated_tokens"], details["finish_reason"]) == (generated, "length")

@@ -12,9 +12,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from plimsoll_router.errors import (
+    ForbiddenOriginError,
     MethodNotAllowedError,
     NotFoundError,
     RequestError,
@@ -77,9 +78,23 @@ def create_app(service: Service) -> ASGIApp:
         post = posts.get(path) if method == "POST" else None
         return (post or routed)(scope, receive, send)
 
-    if origins := service.config.allowed_origins:
-        return CORSMiddleware(dispatch, origins, ["GET", "POST"], allow_headers=["*"])
-    return dispatch
+    return _with_cors(dispatch, service) if service.config.allowed_origins else dispatch
+
+
+def _with_cors(app: ASGIApp, service: Service) -> ASGIApp:
+    cors = CORSMiddleware(app, service.config.allowed_origins, ["GET", "POST"], allow_headers=["*"])
+
+    def handle(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        # The middleware answers preflight requests itself, and tells nobody when it refuses one.
+        async def report_refusal(message: Message) -> None:
+            if message.get("status") == 400:
+                error = ForbiddenOriginError("The preflight request failed (--cors-allow-origin)")
+                service.tracker.refuse(scope["path"], error, Headers(scope=scope))
+            await send(message)
+
+        return cors(scope, receive, report_refusal if scope["method"] == "OPTIONS" else send)
+
+    return handle
 
 
 def _refuse(

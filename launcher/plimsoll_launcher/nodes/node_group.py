@@ -41,7 +41,7 @@ class _Worker:
     has_left: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Crew:
+class NodeGroup:
     def __init__(self, placement: Placement, supervisor: Supervisor, blame: Blame) -> None:
         self._placement = placement
         self._settings = placement.settings
