@@ -39,16 +39,21 @@ class Start:
 
 @dataclass(frozen=True)
 class Listening:
-    """From the router or a shard: it takes calls at this address."""
+    """From the front end or a shard: it listens at this address."""
 
     address: str
 
 
 @dataclass(frozen=True)
 class Ready:
-    """From the router: warmup is over."""
+    """From the front end: it accepts requests."""
 
     pool_tokens: int
+
+
+@dataclass(frozen=True)
+class WarmedUp:
+    """From the router: the shards have their pool."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class RestartShards:
 
 @dataclass(frozen=True)
 class Failed:
-    """From any child, just before it exits. To the router: fail all calls for this reason."""
+    """From any child, just before it exits. Also to the front end, which tells its clients."""
 
     reason: str
     is_echo: bool = False
@@ -66,7 +71,7 @@ class Failed:
 
 @dataclass(frozen=True)
 class Ping:
-    """To the router or a shard, which answers with a Pulse."""
+    """To a child, which answers with a Pulse."""
 
     # Seconds after which a launcher that sends no other is to be taken as stuck.
     patience: float
@@ -127,13 +132,17 @@ def spawn_child(
     return process, connection
 
 
+def die_with_parent(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # it died before the signal was asked for
+        os._exit(1)
+
+
 def run_child(main: Callable[[Any, Connection], None]) -> NoReturn:
     """Call main(config, connection) and report how it ends."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     launcher = Connection(int(sys.argv[1]))
     start: Start = launcher.recv()
-    if os.getppid() != start.parent:  # it died before the signal was asked for
-        _exit(1)
+    die_with_parent(start.parent)
     configure_logging(start.name, start.logs)
     try:
         main(start.config, launcher)
