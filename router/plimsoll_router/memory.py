@@ -16,11 +16,8 @@ REQUEST_BYTES = 24 * KIB + 3 * WRITE_BYTES
 SEQUENCE_BYTES = 3 * KIB
 # Kept back for connections, so that probes and refusals get through when the budget is full.
 CONNECTION_RESERVE = 8 * MIB
-# Bodies up to this size have a thread of their own, so that they never wait behind large ones.
-SMALL_BODY_BYTES = 64 * KIB
 # A workspace for bodies of this size has room for the most arrays and objects that any may have.
 FULL_WORKSPACE = 2_000_000
-GRAMMAR_BYTES = 32 * MIB
 # Kept back from new requests, so that a full queue does not pause the requests that are running.
 OUTPUT_RESERVE = 8 * MIB
 # Bodies up to each of these sizes have a thread of their own, and never wait behind larger ones.
@@ -62,10 +59,16 @@ def byte_budget(caps: Caps, context: int) -> int:
     return CONNECTION_RESERVE + OUTPUT_RESERVE + max(bodies, requests) + tokens
 
 
+def workspaces(payload_limit: int) -> list[int]:
+    """For each thread that parses and tokenizes, the size of body that it has memory for."""
+    # The limit on arrays and objects follows from this, so a low payload limit gets extra room.
+    largest = max(payload_limit, min(4 * payload_limit, FULL_WORKSPACE), SMALL_BODY_LIMITS[0])
+    return [*(limit for limit in SMALL_BODY_LIMITS if limit < payload_limit), largest]
+
+
 def preprocessing_bytes(caps: Caps, context: int) -> int:
     """The workspace for the bodies that are being parsed and tokenized, on all threads."""
-    smaller = [limit for limit in SMALL_BODY_LIMITS if limit < caps.payload_limit]
-    bodies = (caps.payload_limit + sum(smaller)) * _PREPROCESSING_FACTOR
+    bodies = sum(workspaces(caps.payload_limit)) * _PREPROCESSING_FACTOR
     return bodies + _TOKENIZER_BYTES + context * _TOKENIZER_BYTES_PER_TOKEN
 
 

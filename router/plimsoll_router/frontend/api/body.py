@@ -1,5 +1,9 @@
 """From a parsed body to a typed object, with errors that name a field."""
 
+from collections.abc import Sequence
+from functools import reduce
+from itertools import takewhile
+from operator import getitem
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -11,12 +15,18 @@ B = TypeVar("B", bound=BaseModel)
 
 # A million bad items should make one error, not a million.
 Items = Annotated[list[T], Field(fail_fast=True)]
+# The fields of all bodies.
+_FIELD_NAMES = set[str]()
 
 
 class Body(BaseModel):
     """As in the servers that clients were written for, unknown fields and nulls are ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
+        _FIELD_NAMES.update(cls.model_fields)
 
     @model_validator(mode="before")
     @classmethod
@@ -32,17 +42,30 @@ def parse_as(shape: type[B], data: dict[str, Any]) -> B:
         return shape.model_validate(data)
     except ValidationError as error:
         first = error.errors(include_url=False, include_input=False)[0]
-        field = ".".join(str(part)[:64] for part in first["loc"])
-        if first["type"] == "value_error":
-            raise InvalidRequestError(field, *first["ctx"]["error"].args) from None
-        problem = first["msg"].replace("Input should", "must")
-        if first["type"] == "missing":
-            problem = "is required"
-        elif first["type"] == "model_type":
-            problem = "must be an object"
-        elif not problem.startswith("must"):
-            problem = f"is not valid: {problem}"
-        raise InvalidRequestError(field, problem) from None
+    # A field's name is logged, so it ends before any key that the client chose.
+    path = list(takewhile(lambda part: type(part) is int or part in _FIELD_NAMES, first["loc"]))
+    field, detail = ".".join(map(str, path)), ""
+    if len(path) < len(first["loc"]) and _has_path(data, first["loc"][: len(path) + 1]):
+        detail = f"at the key {first['loc'][len(path)]!r:.64}"
+    problem = first["msg"].replace("Input should", "must")
+    if first["type"] == "value_error":
+        problem, detail, *_ = *first["ctx"]["error"].args, detail
+    elif first["type"] == "missing":
+        problem = "is required"
+    elif first["type"] == "model_type":
+        problem = "must be an object"
+    elif not problem.startswith("must"):
+        problem = f"is not valid: {problem}"
+    raise InvalidRequestError(field, problem, detail)
+
+
+def _has_path(data: Any, path: Sequence[int | str]) -> bool:
+    """False if the path ends in pydantic's name for a member of a union."""
+    try:
+        reduce(getitem, path, data)
+    except (LookupError, TypeError):
+        return False
+    return True
 
 
 def refuse_unbuilt(body: BaseModel, *names: str) -> None:

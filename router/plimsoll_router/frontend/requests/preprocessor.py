@@ -9,13 +9,15 @@ import asyncio
 import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from plimsoll_router.errors import HungUpError, RequestError
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
 from plimsoll_router.frontend.requests.retained_size import retained_size
+from plimsoll_router.frontend.text.allowance import Allowance, limited_by
 from plimsoll_router.frontend.text.cancellation import cancellable
-from plimsoll_router.memory import SMALL_BODY_LIMITS
+from plimsoll_router.memory import workspaces
 
 T = TypeVar("T")
 
@@ -72,8 +74,7 @@ class _Worker:
 class Preprocessor:
     def __init__(self, budget: ByteBudget, payload_limit: int) -> None:
         self._budget = budget
-        limits = [limit for limit in SMALL_BODY_LIMITS if limit < payload_limit]
-        self._workers = [_Worker(limit) for limit in (*limits, payload_limit)]
+        self._workers = [_Worker(limit) for limit in workspaces(payload_limit)]
         # The ids of the objects that all requests share, which none of them is charged for.
         self.shared: Collection[int] = ()
 
@@ -82,9 +83,9 @@ class Preprocessor:
         is_cancelled = threading.Event()
 
         # The type is quoted so that the union is not built on every call.
-        def job() -> "tuple[T, int] | Exception":
+        def job(allowance: Allowance) -> "tuple[T, int] | Exception":
             try:
-                with cancellable(is_cancelled):
+                with cancellable(is_cancelled), limited_by(allowance):
                     if is_cancelled.is_set():
                         raise HungUpError
                     result = translate(body)
@@ -93,9 +94,14 @@ class Preprocessor:
                 error.__context__ = error.__cause__ = None
                 return error.with_traceback(None)
 
-        worker = next(worker for worker in self._workers if len(body) <= worker.limit)
         try:
-            outcome = await worker.run(len(body), job)
+            # A small body that turns out to be costly starts again on the next larger thread.
+            for worker in self._workers:
+                if len(body) <= worker.limit:
+                    allowance = Allowance(worker.limit)
+                    outcome = await worker.run(len(body), partial(job, allowance))
+                    if not allowance.is_exceeded:
+                        break
         finally:
             is_cancelled.set()
         charge.remove(len(body))

@@ -121,10 +121,10 @@ class SamplingBody(Body):
                 found.append(make(f"guided_{kind}", value))
         for kind, value in self.structured_outputs.items():
             if value is not None and value is not False and kind not in _ALWAYS_IN_EFFECT:
-                field = f"structured_outputs.{kind[:64]}"
                 if kind not in _CONSTRAINTS:
-                    raise errors.InvalidRequestError(field, "is not supported")
-                found.append(_CONSTRAINTS[kind](field, value))
+                    problem = "has a key that is not supported"
+                    raise errors.InvalidRequestError("structured_outputs", problem, kind[:64])
+                found.append(_CONSTRAINTS[kind](f"structured_outputs.{kind}", value))
         return only_constraint(*found)
 
     def to_request(
