@@ -1,4 +1,4 @@
-"""What the front end and the router cost, against a shard that takes 5 ms a step and almost no processor time."""
+"""What the front end and the router cost, against an idle shard whose steps take 5 ms."""
 
 import ctypes
 import gc
