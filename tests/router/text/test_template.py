@@ -6,6 +6,7 @@ import pytest
 
 from plimsoll_proto.errors import StartError
 from plimsoll_router.config import TemplateTraits
+from plimsoll_router.errors import ContextLengthError
 from plimsoll_router.frontend.text.template import RenderError, Template
 
 MACRO = "{% macro show(m) %}{{ m.role.strip() }}{% endmacro %}"
@@ -29,7 +30,7 @@ def test_no_message_outlives_its_rendering(source):
     is_held = weakref.ref(message)
     gc.disable()
     try:
-        with contextlib.suppress(RenderError):
+        with contextlib.suppress(RenderError, ContextLengthError):
             template.render({"messages": [message], "collect": gc.collect}, max_characters=100)
         del message
         assert is_held() is None

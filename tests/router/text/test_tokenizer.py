@@ -1,11 +1,15 @@
 import random
+import string
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 import tokenizers
 
+from plimsoll_proto.sizes import MIB
 from plimsoll_router.config import TextConfig
-from plimsoll_router.errors import InvalidRequestError
-from plimsoll_router.frontend.text.prompts import PromptEncoder
+from plimsoll_router.errors import ContextLengthError
+from plimsoll_router.frontend.text.prompts import PromptEncoder, context_length_error
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
 from tests.support.checkpoints import CORPUS
 
@@ -29,7 +33,7 @@ def test_long_text_gets_the_ids_of_a_single_call_right_up_to_the_limit(pair, nam
     tokenizer, plain = pair
     ids = plain.encode(TEXTS[name]).ids
     assert encode(tokenizer, TEXTS[name], limit=len(ids)) == ids
-    with pytest.raises(InvalidRequestError, match=f"at most {len(ids) - 1} tokens"):
+    with pytest.raises(ContextLengthError, match=f"is {len(ids) - 1} tokens .* has {len(ids)} "):
         encode(tokenizer, TEXTS[name], limit=len(ids) - 1)
 
 
@@ -83,7 +87,7 @@ def test_the_work_on_a_huge_prompt_stops_near_the_limit(pair, monkeypatch):
         return plain(self, text)
 
     monkeypatch.setattr(Tokenizer, "encode", counted)
-    with pytest.raises(InvalidRequestError):
+    with pytest.raises(ContextLengthError, match="has more than 8192 tokens"):
         encode(tokenizer, "7" * 2_000_000, limit=8192)
     assert len(encode(tokenizer, "7" * 2_000_000, truncate=8192)) == 8192
     assert sum(seen) < 50_000
@@ -93,3 +97,40 @@ def test_the_bytes_of_tokens_join_into_the_text(pair):
     tokenizer, plain = pair
     ids = plain.encode("a 🦑 ξ mark", add_special_tokens=False).ids
     assert b"".join(map(tokenizer.token_bytes, ids)).decode().strip() == "a 🦑 ξ mark"
+
+
+def test_context_errors_have_the_words_that_litellm_and_langchain_search_for(pair):
+    with pytest.raises(ContextLengthError) as caught:
+        encode(pair[0], [5] * 12, limit=10)
+    assert caught.value.message({"prompts": "prompt"}) == (
+        "`prompt` is too long (context_length_exceeded). This model's maximum context length is "
+        "10 tokens for a prompt (max_input_tokens), but the prompt has 12 tokens"
+    )
+    assert context_length_error(7, 5, 11).message({"max_new_tokens": "max_tokens"}) == (
+        "`max_tokens` is too large (context_length_exceeded). This model's maximum context length "
+        "is 11 tokens (max_total_tokens), but the request needs 12: 7 for the prompt and 5 for the "
+        "output"
+    )
+
+
+@pytest.mark.parametrize("kind", ["BPE", "Unigram"])
+def test_long_words_do_not_pile_up_in_the_librarys_cache(tmp_path, kind):
+    """Left alone, the cache would keep over 40 MiB of these."""
+    pieces = ["<unk>", *string.ascii_letters]
+    model = tokenizers.models.Unigram([(piece, -1.0) for piece in pieces], 0)
+    if kind == "BPE":
+        vocabulary = {piece: id_ for id_, piece in enumerate(pieces)}
+        model = tokenizers.models.BPE(vocabulary, [], unk_token="<unk>")
+    plain = tokenizers.Tokenizer(model)
+    plain.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    plain.save(str(tmp_path / "tokenizer.json"))
+    tokenizer, letters = Tokenizer(tmp_path / "tokenizer.json"), random.Random(0)
+
+    def growth():
+        before = psutil.Process().memory_info().rss
+        for _ in range(6000):
+            tokenizer.encode("".join(letters.choices(string.ascii_letters, k=10)) * 25)
+        return psutil.Process().memory_info().rss - before
+
+    with ThreadPoolExecutor(1) as another_thread:
+        assert another_thread.submit(growth).result() < 12 * MIB

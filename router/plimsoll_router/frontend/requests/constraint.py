@@ -59,7 +59,6 @@ def from_regex(field: str, pattern: Any) -> Constraint:
 def from_choices(field: str, choices: Any) -> Constraint:
     if not isinstance(choices, list) or set(map(type, choices)) != {str}:
         raise InvalidRequestError(field, "must be a list of one or more strings")
-    _check_size(field, len(orjson.dumps(choices)))  # first, since each literal takes 80 bytes
     return Constraint(field, "lark", f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}")
 
 

@@ -24,7 +24,7 @@ _STRING_OR_OPENING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|([\[{])', re.DOT
 def parse_json(body: bytes, name: str = "The body") -> dict[str, Any]:
     """`name` is what errors call it."""
     raise_if_cancelled()
-    containers = _charge_containers(body)
+    containers = _charge(body)
     try:
         data = orjson.loads(memoryview(body)[3 if body.startswith(codecs.BOM_UTF8) else 0 :])
     except orjson.JSONDecodeError as error:
@@ -38,18 +38,24 @@ def parse_json(body: bytes, name: str = "The body") -> dict[str, Any]:
     return data
 
 
-def _charge_containers(body: bytes) -> int:
-    allowance, count = current_allowance(), 0
+def _charge(body: bytes) -> int:
+    """Returns the number of arrays and objects."""
+    allowance = current_allowance()
+    containers_before = allowance.containers_left
     for match in _STRING_OR_OPENING.finditer(body):
-        if match.lastindex and (count := count + 1) > allowance.containers_left:
+        if match.lastindex:
+            allowance.containers_left -= 1
+        else:
+            allowance.strings_left -= 1
+        if allowance.containers_left < 0 or allowance.strings_left < 0:
             allowance.is_exceeded = True
             raise InvalidRequestError(
                 None,
-                "The request has too many JSON arrays and objects. The limit is "
-                f"{allowance.max_containers}, and includes those in strings that hold JSON",
+                f"The request has too many JSON values. The limit is {allowance.max_containers} "
+                f"arrays and objects, and {allowance.max_strings} strings and keys. It includes "
+                "JSON that is inside strings, such as the arguments of tool calls",
             )
-    allowance.containers_left -= count
-    return count
+    return containers_before - allowance.containers_left
 
 
 def _is_too_deep(data: dict[str, Any]) -> bool:

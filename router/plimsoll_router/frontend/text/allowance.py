@@ -1,4 +1,4 @@
-"""Limits on what a request's size does not bound: its JSON containers and its template's work.
+"""Limits on what a request's size does not bound: its JSON values and its template's work.
 
 They hold for a whole request, however many strings in it are parsed and however often its
 conversation is rendered. They grow with the workspace of the thread that runs the request, so a
@@ -11,8 +11,9 @@ from contextvars import ContextVar
 
 from plimsoll_router.memory import FULL_WORKSPACE
 
-# Two bytes of brackets become 88 bytes of Python objects.
+# However short it is in JSON, each takes 60 to 200 bytes in Python, and is then copied.
 MAX_CONTAINERS = 32_768
+MAX_STRINGS = 131_072
 # See sandbox.py for what a step is.
 MAX_TEMPLATE_STEPS = 4_000_000
 
@@ -23,8 +24,8 @@ class Allowance:
     def __init__(self, workspace: int = FULL_WORKSPACE) -> None:
         share = min(1, workspace / FULL_WORKSPACE)
         self.max_containers = self.containers_left = int(MAX_CONTAINERS * share)
-        self.max_steps = int(MAX_TEMPLATE_STEPS * share)
-        self.steps_left = self.max_steps
+        self.max_strings = self.strings_left = int(MAX_STRINGS * share)
+        self.max_steps = self.steps_left = int(MAX_TEMPLATE_STEPS * share)
         self.max_prompt_characters = workspace
         # Set by whoever refuses the request for one of these limits.
         self.is_exceeded = False

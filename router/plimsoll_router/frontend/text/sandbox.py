@@ -15,7 +15,7 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, LoopContext
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -27,7 +27,7 @@ from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
 # The variable that holds the Meter. No template can name it, because it has a space in it.
 METER = "work meter"
 
-_STEPS_PER_CALL = 8
+_STEPS_PER_CALL, _STEPS_PER_MACRO_CALL = 4, 16
 # For copying or searching a string, and a list.
 _CHARACTERS_PER_STEP = 256
 _ITEMS_PER_STEP = 32
@@ -108,22 +108,23 @@ class Sandbox(ImmutableSandboxedEnvironment):
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         meter: Meter = context.parent[METER]
-        meter.add_steps(_STEPS_PER_CALL)
+        meter.add_steps(_STEPS_PER_MACRO_CALL if type(function) is Macro else _STEPS_PER_CALL)
         meter.add_value(getattr(function, "__self__", None))  # a method may search its string
         result = super().call(context, function, *args, **kwargs)
         meter.add_value(result)
         return result
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        # Shortcuts, here and below, for the lookups that take half of a rendering's time.
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES and attribute in obj:
+        """With shortcuts for the safe lookups that otherwise take half of a rendering's time."""
+        kind = type(obj)
+        if kind is dict and attribute not in _DICT_ATTRIBUTES and attribute in obj:
             return obj[attribute]
+        if (kind is Namespace or kind is LoopContext) and not attribute.startswith("_"):
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                pass
         return super().getattr(obj, attribute)
-
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        if type(obj) in (Namespace, LoopContext):
-            return not attr.startswith("_")
-        return super().is_safe_attribute(obj, attr, value)
 
 
 class _AddMetering(NodeTransformer):

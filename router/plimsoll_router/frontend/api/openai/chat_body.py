@@ -12,8 +12,6 @@ from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
 from plimsoll_router.frontend.text.conversation import ROLES, Chat, Message
 
-# They are copied several times on their way to the template.
-MAX_TEMPLATE_KWARGS = 1024
 _CONVERTED = ("role", "content", "refusal", "tool_calls", "function_call")
 
 
@@ -107,7 +105,7 @@ class ChatBody(SamplingBody):
     top_logprobs: int = 0
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = Field({}, max_length=MAX_TEMPLATE_KWARGS)
+    chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
     add_special_tokens: bool = False  # the template writes them
     tools: Items[Tool] = []
