@@ -1,6 +1,7 @@
 """The rules of HTTP/1.1 (RFC 9110 and 9112), on real sockets."""
 
 import asyncio
+import contextlib
 import json
 import random
 import socket
@@ -9,9 +10,11 @@ from email.utils import parsedate_to_datetime
 import h11
 import pytest
 
+from plimsoll_router.frontend.transport import http_server
+from plimsoll_router.frontend.transport.descriptors import DescriptorShares
 from plimsoll_router.frontend.transport.http_connection import MAX_PIPELINED_REQUESTS
 from plimsoll_router.frontend.transport.socket_writer import SocketWriter
-from plimsoll_router.memory import REQUEST_BYTES
+from plimsoll_router.memory import CONNECTION_RESERVE, REQUEST_BYTES
 from tests.router.transport.harness import PAYLOAD_LIMIT, body, request, serving, start
 from tests.support.server import wait_until
 
@@ -289,3 +292,35 @@ def test_an_app_that_fails_later_cuts_the_connection(served, ending):
     with pytest.raises(h11.RemoteProtocolError, match="incomplete chunked read"):
         client.response()
     expect_traceback(served)
+
+
+@pytest.mark.parametrize("rounds", [600, pytest.param(15_000, marks=pytest.mark.soak)])
+def test_random_traffic_leaves_no_charge_and_no_traceback(monkeypatch, rounds):
+    """Damaged, split, pipelined and abandoned requests, with little memory and few descriptors."""
+    monkeypatch.setattr(http_server, "descriptor_shares", lambda: DescriptorShares(16, 0, 0))
+    pick, clients = random.Random(0), []
+    samples = [
+        *(request(path, b"x" * 3000) for path in ("/", "/ignore", "/stream", "/wait", "/endless")),
+        *(request(path) for path in ("/", "/stream", "/large", "/wait", "http://a:1/b")),
+        request("/", b"hello", "Expect: 100-continue", *UPGRADE),
+        request("/stream", method="HEAD", version="1.0"),
+        CHUNKED + b"2\r\nab\r\n0\r\nX: y\r\n\r\n",
+    ]
+    with serving(budget_bytes=CONNECTION_RESERVE + 200_000, client_timeout=0.05) as served:
+        for _ in range(rounds):
+            if len(clients) < 20:
+                data = bytearray(b"".join(pick.choices(samples, k=pick.randint(1, 4))))
+                for _ in range(pick.choice([0, 0, 1, 3])):
+                    data[pick.randrange(min(len(data), 150))] = pick.choice(b"\r\n :%0a\xff")
+                clients.append((served.connect(receive_buffer=2048), data))
+            client, unsent = clients[index := pick.randrange(len(clients))]
+            size = pick.choice([1, 30, 3000, 20_000])
+            with contextlib.suppress(OSError):
+                client.sendall(unsent[:size])
+            del unsent[:size]
+            served.thread.run(asyncio.sleep(0))
+            if pick.random() < 0.25:
+                client.close()
+                del clients[index]
+        assert {400, 429} <= {status for _, status in served.refusals}
+        assert len(served.app.cancelled) > rounds / 100 < len(served.app.returned)
