@@ -1,4 +1,4 @@
-"""The probes, from loading to the end of a drain. A suspended shard holds the calls still."""
+"""The probes, from loading to the end of a drain. A suspended shard holds the requests still."""
 
 import contextlib
 import json
@@ -15,11 +15,13 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from plimsoll_proto import generation_pb2 as fmaas
 from plimsoll_proto.generation_pb2_grpc import GenerationServiceStub
+from plimsoll_router.memory import CONNECTION_RESERVE, OUTPUT_RESERVE
 from tests.support.server import PATIENCE, ForkedServer, Server, greedy, http_request, wait_until
 
 KEY = {"authorization": "Bearer Sesame"}
 READY, ONLY_ALIVE = (True, True), (False, True)
 TOKENS = 300
+UNFINISHED_REQUEST = http_request("/generate", b"{}")[:-1]
 STREAM = greedy([5, 6], TOKENS, stream=True)
 RPC = fmaas.SingleGenerationRequest(
     request={"text": "The line"},
@@ -53,8 +55,8 @@ def grpc_probes(address):
 
 
 def probes(server):
-    (answer,) = {http_probes(server.url), grpc_probes(server.grpc_address)}
-    return answer
+    (result,) = {http_probes(server.url), grpc_probes(server.grpc_address)}
+    return result
 
 
 def open_stream(server, stack):
@@ -155,18 +157,18 @@ def cramped(tiny_model):
         (3500, b""),
         (500, b"GET /health HTTP/1.1\r\nx: " + b"y" * 30_000),
         (400, b"GET /metrics HTTP/1.1\r\n\r\n"),
-        (3500, http_request("/generate", b"{}")[:-1]),
+        (3500, UNFINISHED_REQUEST),
     ],
-    ids=["silent", "long heads", "unread scrapes", "unfinished calls"],
+    ids=["silent", "long heads", "unread scrapes", "unfinished requests"],
 )
-def test_probes_and_scrapes_get_through_connections_that_fill_the_budget(cramped, count, data):
+def test_probes_and_scrapes_get_through_a_flood_of_connections(cramped, count, data):
     cramped.wait_until_idle()
     with ExitStack() as stack:
         for _ in range(count):
             connection = stack.enter_context(socket.socket())
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
             connection.connect(cramped.address)
-            with contextlib.suppress(ConnectionError):  # it has been made to give way already
+            with contextlib.suppress(ConnectionError):  # it has been evicted already
                 connection.sendall(data)
         assert probes(cramped) == READY
         cramped.http.close()
@@ -175,11 +177,15 @@ def test_probes_and_scrapes_get_through_connections_that_fill_the_budget(cramped
             cramped.metric("plimsoll_request_memory_bytes", state=state)
             for state in ("used", "limit")
         )
-        assert 0.98 * limit < used <= limit
+        if data is UNFINISHED_REQUEST:
+            assert 0.98 * limit < used <= limit
+        else:  # these may take only half, so that requests get in too
+            assert 0.95 < used / ((limit - CONNECTION_RESERVE - OUTPUT_RESERVE) / 2) <= 1
+            assert cramped.post("/v1/completions", **greedy([5], 1))
     cramped.wait_until_idle()
 
 
-def test_grpc_probes_get_through_calls_and_connections_that_fill_their_limits(cramped):
+def test_grpc_probes_get_through_requests_and_connections_that_fill_their_limits(cramped):
     (shard,) = cramped.children("plimsoll_shard")
     health_address = "127.0.0.1:" + cramped.wait_for_log(r"gRPC health on \S+:(\d+)")[1]
     with ExitStack() as stack:

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import re
 import socket
 
 import pytest
@@ -147,7 +148,7 @@ def test_a_call_that_could_outgrow_the_routers_memory_is_told_the_limit(untouche
     assert f"{untouched.info['max_call_bytes'] / 2**20:.0f} MiB (max_call_bytes)" in response.text
 
 
-def exchange(server, data):
+def send_raw(server, data):
     with socket.create_connection(server.address) as connection:
         connection.sendall(data)
         return connection.makefile("rb").read()
@@ -175,19 +176,22 @@ def exchange(server, data):
     ids=range(7),
 )
 def test_what_is_not_a_request_for_text(untouched, data, status):
-    head, _, body = exchange(untouched, data).partition(b"\r\n\r\n")
+    head, _, body = send_raw(untouched, data).partition(b"\r\n\r\n")
     assert head.split()[1] == status
     assert json.loads(body)["error"]
 
 
 def test_a_client_that_reads_only_after_sending_everything_still_gets_the_refusal(untouched):
-    answer = exchange(untouched, http_request("/generate", b" " * 30_000_000, version="1.0"))
-    assert answer.startswith(b"HTTP/1.1 413")
+    response = send_raw(untouched, http_request("/generate", b" " * 30_000_000, version="1.0"))
+    assert response.startswith(b"HTTP/1.1 413")
 
 
-def test_pipelined_requests_get_one_answer_and_a_closed_connection(tiny_server):
-    answer = exchange(tiny_server, 50 * http_request("/v1/completions", greedy("x", 2)))
-    assert answer.count(b"HTTP/1.1 200") == answer.count(b"connection: close") == 1
+def test_pipelined_requests_are_answered_in_order(tiny_server):
+    counts = range(1, 21)
+    requests = [http_request("/v1/completions", greedy("x", count)) for count in counts]
+    received = send_raw(tiny_server, b"".join(requests) + b"GET /health HTTP/1.0\r\n\r\n")
+    assert [int(n) for n in re.findall(rb'"completion_tokens":(\d+)', received)] == list(counts)
+    assert received.count(b"HTTP/1.1 200") == len(counts) + 1
 
 
 def test_requests_as_people_really_send_them(tiny_server):

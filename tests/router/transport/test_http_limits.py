@@ -12,13 +12,20 @@ from itertools import groupby
 import pytest
 
 from plimsoll_proto.sizes import KIB, MIB
+from plimsoll_router.frontend.requests.byte_budget import Charge
 from plimsoll_router.frontend.transport import http_connection, http_server
 from plimsoll_router.frontend.transport.descriptors import DescriptorShares
-from plimsoll_router.memory import CONNECTION_BYTES, CONNECTION_RESERVE, REQUEST_BYTES
+from plimsoll_router.memory import (
+    CONNECTION_BYTES,
+    CONNECTION_RESERVE,
+    OUTPUT_RESERVE,
+    REQUEST_BYTES,
+)
 from tests.router.transport.harness import PAYLOAD_LIMIT, body, request, serving, start
 from tests.support.server import PATIENCE, wait_until
 
 TIMEOUT = 0.3
+RESERVES = CONNECTION_RESERVE + OUTPUT_RESERVE
 CHUNKED = request("/", None, "Transfer-Encoding: chunked", method="POST")
 
 
@@ -102,43 +109,65 @@ def test_a_page_is_charged_until_it_has_left():
 )
 def test_receive_raises_as_soon_as_the_body_is_refused(data, status):
     room = REQUEST_BYTES + (PAYLOAD_LIMIT // 2 if status == 429 else MIB)
-    with serving(budget_bytes=CONNECTION_RESERVE + room) as served:
+    with serving(budget_bytes=RESERVES + room) as served:
         assert served.connect(data).response()[0] == status
         assert not served.refusals  # the app has seen it
 
 
+# What each connection sends, and how many of them take more than the reserve.
 FLOODS = {
-    "silent": (b"", 1200),
-    "idle": (request("/ignore"), 1200),
-    "long heads": (b"GET / HTTP/1.1\r\nx: " + b"y" * 30_000, 200),
-    "many headers": (request("/", None, *["x: y"] * 180)[:-2], 300),
-    "unread pages": (request("/large"), 20),
-    "unfinished bodies": (request("/", b"x" * 20_000)[:-1], 1200),
-    "unfinished trailers": (CHUNKED + b"0\r\nx: " + b"y" * 30_000, 200),
-    "pipelines": (request("/wait", b"") + request("/", None, "x: " + "y" * 300) * 60, 100),
+    "silent": (b"", 1100),
+    "idle": (request("/ignore"), 1100),
+    "long heads": (b"GET / HTTP/1.1\r\nx: " + b"y" * 30_000, 160),
+    "many headers": (request("/", None, *["x: y"] * 180)[:-2], 230),
+    "unread pages": (request("/large"), 8),
+    "unfinished bodies": (request("/", b"x" * 20_000)[:-1], 1100),
+    "unfinished trailers": (CHUNKED + b"0\r\nx: " + b"y" * 30_000, 1100),
+    "pipelines": (request("/wait", b"") + request("/", None, "x: " + "y" * 300) * 60, 30),
 }
 
 
-@pytest.mark.parametrize("flood", FLOODS)
+@pytest.mark.parametrize("flood", [name for name in FLOODS if name != "pipelines"])
 def test_probes_get_through_connections_that_fill_the_budget(flood):
     data, count = FLOODS[flood]
-    with serving(budget_bytes=CONNECTION_RESERVE + MIB) as served:
+    with serving(budget_bytes=RESERVES + MIB) as served, Charge(served.budget, True) as outputs:
         stream = served.connect(request("/wait", b""))
         assert stream.recv(1, socket.MSG_PEEK)
+        outputs.add(served.budget.free - CONNECTION_RESERVE - 64 * KIB)
         for _ in range(count):
             with contextlib.suppress(ConnectionError):  # it has been evicted already
                 served.connect(data, receive_buffer=2048)
         assert probe(served)
-        wait_until(lambda: served.budget.used > CONNECTION_RESERVE - MIB)
+        wait_until(lambda: served.budget.free < 256 * KIB)
         assert probe(served)
         served.release()
         assert stream.response()[2] == b"done"
 
 
+def test_a_pipelined_request_cannot_use_the_reserve():
+    with serving(budget_bytes=CONNECTION_RESERVE) as served:
+        client = served.connect(request("/") * 2)
+        assert (client.response()[1]["connection"], client.rest()) == ("close", b"")
+
+
+def test_busy_connections_cannot_use_the_reserve():
+    with serving(budget_bytes=RESERVES + REQUEST_BYTES + 20 * KIB) as served:
+        client = served.connect(CHUNKED + b"0\r\nx: " + b"y" * 30_000)
+        assert (client.response()[0], served.refusals) == (429, [("/", 429)])
+
+
+def test_connections_without_a_request_leave_half_of_the_memory_for_requests():
+    with serving(budget_bytes=3 * RESERVES) as served:
+        for _ in range(3 * RESERVES // (64 * KIB)):
+            served.connect(FLOODS["long heads"][0])
+        assert served.connect(request("/", b"x" * PAYLOAD_LIMIT)).echoed()
+        assert 0.99 * RESERVES < served.budget.used < RESERVES + MIB
+
+
 @pytest.mark.parametrize("flood", FLOODS)
 def test_connections_hold_no_more_than_is_charged_and_nothing_once_closed(flood):
     data, count = FLOODS[flood][0], 30
-    with serving() as served, contextlib.ExitStack() as stack:
+    with serving(budget_bytes=256 * MIB) as served, contextlib.ExitStack() as stack:
         assert probe(served)
         gc.disable()
         stack.callback(gc.enable)

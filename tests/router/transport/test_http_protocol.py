@@ -14,7 +14,7 @@ from plimsoll_router.frontend.transport import http_server
 from plimsoll_router.frontend.transport.descriptors import DescriptorShares
 from plimsoll_router.frontend.transport.http_connection import MAX_PIPELINED_REQUESTS
 from plimsoll_router.frontend.transport.socket_writer import SocketWriter
-from plimsoll_router.memory import CONNECTION_RESERVE, REQUEST_BYTES
+from plimsoll_router.memory import CONNECTION_RESERVE, OUTPUT_RESERVE, REQUEST_BYTES
 from tests.router.transport.harness import PAYLOAD_LIMIT, body, request, serving, start
 from tests.support.server import wait_until
 
@@ -306,7 +306,8 @@ def test_random_traffic_leaves_no_charge_and_no_traceback(monkeypatch, rounds):
         request("/stream", method="HEAD", version="1.0"),
         CHUNKED + b"2\r\nab\r\n0\r\nX: y\r\n\r\n",
     ]
-    with serving(budget_bytes=CONNECTION_RESERVE + 200_000, client_timeout=0.05) as served:
+    budget_bytes = CONNECTION_RESERVE + OUTPUT_RESERVE + 200_000
+    with serving(budget_bytes=budget_bytes, client_timeout=0.05) as served:
         for _ in range(rounds):
             if len(clients) < 20:
                 data = bytearray(b"".join(pick.choices(samples, k=pick.randint(1, 4))))

@@ -78,7 +78,7 @@ def test_probes_get_through_every_kind_of_connection_at_once(tiny_model):
         for port in grpc_port, health_port, server.address[1]:
             list(open_sockets(port, LIMIT))
             assert passes_http_probes(server)
-        assert 0.7 * LIMIT < front_end.num_fds() < LIMIT - 32
+            assert LIMIT / 2 < front_end.num_fds() < LIMIT - 32
 
         # The requests that were let in have lost nothing.
         statuses = Counter(map(finish, unfinished))

@@ -2,7 +2,8 @@
 
 A connection is busy while the app handles a POST on it, and evictable at all other times. Busy
 connections may use neither the byte budget's reserve nor the last descriptors. So whatever holds
-those can be evicted, and a probe always gets in.
+those can be evicted, and a probe always gets in. Evictable connections hold at most half of the
+memory for requests, so they cannot keep requests out either.
 """
 
 import asyncio
@@ -11,6 +12,7 @@ from typing import Protocol
 
 from plimsoll_router.errors import OverloadedError
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
+from plimsoll_router.memory import CONNECTION_RESERVE, OUTPUT_RESERVE
 
 _MOST_RESERVED_DESCRIPTORS = 256
 # A new connection needs about four turns of the event loop to get its response. The reserve takes
@@ -20,7 +22,7 @@ _TURNS_TO_FILL_RESERVE = 8
 
 class Connection(Protocol):
     def evict(self) -> None:
-        """Release every charge now, and the descriptor in the next turn of the event loop."""
+        """Free its memory now, and its descriptor in the next turn of the event loop."""
 
     def shut_down(self) -> None:
         """Close once the response in progress, if any, has been sent."""
@@ -33,9 +35,10 @@ class ConnectionPool:
         self._budget, self._descriptors = budget, descriptors
         self._most_busy = descriptors - reserve
         # Every connection that has a descriptor, also while it is being set up or closed.
-        self._open: set[Connection] = set()
+        self._open: dict[Connection, Charge] = {}
         self._busy: set[Connection] = set()
         self._evictable: OrderedDict[Connection, None] = OrderedDict()  # oldest first
+        self._evictable_bytes = 0
         self._connection_closed = asyncio.Event()
 
     @property
@@ -43,16 +46,16 @@ class ConnectionPool:
         return len(self._open) >= self._descriptors
 
     def add(self, connection: Connection) -> None:
-        self._open.add(connection)
+        self._open[connection] = Charge(self._budget, may_use_reserve=True)
         # Evicting early leaves descriptors free for the next turn's connections.
         if len(self._open) > self._descriptors - self.accepts_per_turn:
             self.evict_oldest()
 
     def remove(self, connection: Connection) -> None:
-        self._open.discard(connection)
-        self._busy.discard(connection)
-        self._evictable.pop(connection, None)
-        self._connection_closed.set()
+        if connection in self._open:
+            self._unmark(connection)
+            self._open.pop(connection).release()
+            self._connection_closed.set()
 
     def mark_busy(self, connection: Connection) -> None:
         if len(self._busy) >= self._most_busy:
@@ -60,33 +63,42 @@ class ConnectionPool:
                 f"Model is overloaded: the limit on open files (ulimit -n) allows "
                 f"{self._most_busy} HTTP requests at once"
             )
+        self._unmark(connection)
         self._busy.add(connection)
-        self._evictable.pop(connection, None)
 
     def mark_evictable(self, connection: Connection) -> None:
         """It becomes the last in line for eviction."""
-        self._busy.discard(connection)
+        self._unmark(connection)
         self._evictable[connection] = None
-        self._evictable.move_to_end(connection)
+        self._evictable_bytes += self._open[connection].bytes
 
     def evict_oldest(self, but: Connection | None = None) -> bool:
         oldest = next((each for each in self._evictable if each is not but), None)
         if oldest is not None:
-            del self._evictable[oldest]
             oldest.evict()
+            self._unmark(oldest)
+            self._open[oldest].release()
         return oldest is not None
 
-    def charge(self, connection: Connection, charge: Charge, size: int) -> None:
-        """Add to a charge that may use the reserve, evicting other connections to make room."""
-        if connection in self._busy:
+    def charge(self, connection: Connection, size: int, may_evict: bool) -> None:
+        """Raises OverloadedError. Only a charge that may evict others may use the reserve."""
+        if may_evict:
+            while self._is_short_of(size) and self.evict_oldest(but=connection):
+                pass
+        elif connection in self._evictable and self._is_short_of(size):
+            raise self._budget.overloaded()
+        else:
             with Charge(self._budget) as outside_reserve:
                 outside_reserve.add(size)
-        while True:
-            try:
-                return charge.add(size)
-            except OverloadedError:
-                if not self.evict_oldest(but=connection):
-                    raise
+        self._open[connection].add(size)
+        if connection in self._evictable:
+            self._evictable_bytes += size
+
+    def refund(self, connection: Connection, size: int) -> None:
+        if size:
+            self._open[connection].remove(size)
+            if connection in self._evictable:
+                self._evictable_bytes -= size
 
     async def shut_down(self) -> None:
         for connection in list(self._open):
@@ -94,3 +106,14 @@ class ConnectionPool:
         while self._open:
             self._connection_closed.clear()
             await self._connection_closed.wait()
+
+    def _is_short_of(self, size: int) -> bool:
+        for_requests = self._budget.size - CONNECTION_RESERVE - OUTPUT_RESERVE
+        most_evictable_bytes = max(for_requests // 2, CONNECTION_RESERVE)
+        return size > min(self._budget.free, most_evictable_bytes - self._evictable_bytes)
+
+    def _unmark(self, connection: Connection) -> None:
+        self._busy.discard(connection)
+        if connection in self._evictable:
+            del self._evictable[connection]
+            self._evictable_bytes -= self._open[connection].bytes

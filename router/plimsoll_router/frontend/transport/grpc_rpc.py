@@ -22,6 +22,7 @@ from plimsoll_router.memory import REQUEST_BYTES
 _READS_AT_ONCE = 8
 # How long a read may keep its slot while all slots are taken.
 _SLOW_READ_SECONDS = 1
+_RECHARGE_SECONDS = 1
 _STALLED = "The client stalled (--client-timeout)"
 _STATUSES = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -77,12 +78,15 @@ class Rpc:
 
     async def wait_for_stalled_write(self) -> None:
         """gRPC cannot take a message back, and holds it until the client reads it or leaves."""
-        if self._stalled_write is not None:
-            writing, size = self._stalled_write
-            self.charge.release()
-            with contextlib.suppress(errors.OverloadedError):  # the handler has just freed as much
-                self.charge.add(REQUEST_BYTES + size)
-            await asyncio.wait([writing])
+        if self._stalled_write is None:
+            return
+        writing, size = self._stalled_write
+        self.charge.release()
+        while not writing.done():
+            # The handler has just freed as much, but the budget may be too full to charge it yet.
+            with contextlib.suppress(errors.OverloadedError):
+                self.charge.add(REQUEST_BYTES + size - self.charge.bytes)
+            await asyncio.wait([writing], timeout=_RECHARGE_SECONDS)
 
     async def _read_unless_slow(self) -> object:
         reading = _start(self._context.read())

@@ -69,9 +69,8 @@ class HttpConnection(asyncio.Protocol):
         self._requests: list[HttpRequest] = []
         self._task: asyncio.Task[None] | None = None  # the app, on the first request
         self._deadline = Deadline()  # for the next request to begin, or for the first to arrive
-        self._own_charge = self._new_charge()
-        self._parser_charge = self._new_charge()
-        self._next_head_charge = self._new_charge()
+        # Charged to the pool, as are CONNECTION_BYTES and each request's `pool_bytes`.
+        self._parser_bytes = self._next_head_bytes = 0
         self._is_head_arriving = self._has_had_request = False
         self._is_connected = self._is_shutting_down = False
 
@@ -87,7 +86,7 @@ class HttpConnection(asyncio.Protocol):
         self._pool.mark_evictable(self)
         self._await_request()
         try:
-            self._pool.charge(self, self._own_charge, CONNECTION_BYTES)
+            self._pool.charge(self, CONNECTION_BYTES, may_evict=True)
         except OverloadedError as error:
             self._refuse(error)
             self._writer.close()  # an uncharged connection cannot linger
@@ -113,7 +112,6 @@ class HttpConnection(asyncio.Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._drop_requests()
         self._writer.on_closed()
-        self._own_charge.release()
         self._pool.remove(self)
         self._is_connected = False
 
@@ -129,24 +127,27 @@ class HttpConnection(asyncio.Protocol):
         self.on_head_bytes(_REQUEST_OVERHEAD)
 
     def on_head_bytes(self, size: int) -> None:
-        self._pool.charge(self, self._next_head_charge, size)
+        # A pipelined request can be sent again, so it takes nothing from other connections.
+        self._pool.charge(self, size, may_evict=not self._requests)
+        self._next_head_bytes += size
 
     def on_buffered_bytes(self, total: int) -> None:
-        self._parser_charge.release()
-        if total:
-            self._pool.charge(self, self._parser_charge, total)
+        if total > self._parser_bytes:
+            self._pool.charge(self, total - self._parser_bytes, may_evict=not self._requests)
+        else:
+            self._pool.refund(self, self._parser_bytes - total)
+        self._parser_bytes = total
 
     def on_head(self, head: RequestHead) -> None:
         request = HttpRequest(
             head,
-            self._next_head_charge,
             Charge(self._server.budget),
             self._server.config.caps.payload_limit,
             self._writer,
             self._may_keep_alive,
             self._on_unsent_bytes,
         )
-        self._next_head_charge = self._new_charge()
+        request.pool_bytes, self._next_head_bytes = self._next_head_bytes, 0
         self._is_head_arriving, self._has_had_request = False, True
         self._requests.append(request)
         if len(self._requests) == 1:
@@ -172,7 +173,6 @@ class HttpConnection(asyncio.Protocol):
         if self._parser is not None and (self._is_head_arriving or not self._has_had_request):
             self._refuse(OverloadedError("Model is overloaded: there are too many connections"))
         self._abort()
-        self._own_charge.release()
 
     def shut_down(self) -> None:
         self._is_shutting_down = True
@@ -219,7 +219,7 @@ class HttpConnection(asyncio.Protocol):
             self._next_request()
 
     def _next_request(self) -> None:
-        self._requests.pop(0).head_charge.release()
+        self._pool.refund(self, self._requests.pop(0).pool_bytes)
         if not self._requests or not self._requests[0].body.is_complete:
             self._await_request()
         if self._requests:
@@ -235,7 +235,8 @@ class HttpConnection(asyncio.Protocol):
         """A POST's response is the app's to charge. Others, such as /metrics, are charged here."""
         if self._writer.is_blocked and self._requests and self._requests[0].head.method != "POST":
             try:
-                self._pool.charge(self, self._requests[0].head_charge, size)
+                self._pool.charge(self, size, may_evict=True)
+                self._requests[0].pool_bytes += size
             except OverloadedError as error:
                 self._server.on_refusal(self._requests[0].head.path, error)
                 self._abort()
@@ -263,7 +264,7 @@ class HttpConnection(asyncio.Protocol):
             if not self._requests[-1].body.is_complete:
                 unfinished = self._requests.pop()
                 unfinished.release()
-                unfinished.head_charge.release()
+                self._pool.refund(self, unfinished.pool_bytes)
         elif first is not None and first.response.is_complete:
             self._close()
         else:
@@ -303,8 +304,7 @@ class HttpConnection(asyncio.Protocol):
         self._stop_parsing()
         self._deadline.clear()
         requests, task, self._requests, self._task = self._requests, self._task, [], None
-        for request in requests:
-            request.head_charge.release()
+        self._pool.refund(self, sum(request.pool_bytes for request in requests))
         if task is not None:
             first = requests.pop(0)  # its charge is released when the app has returned
             is_delivered = first.response.is_complete and not self._writer.is_blocked
@@ -318,8 +318,4 @@ class HttpConnection(asyncio.Protocol):
         if self._parser is not None:
             self._parser.close()
             self._parser, self._is_head_arriving = None, False
-            self._parser_charge.release()
-            self._next_head_charge.release()
-
-    def _new_charge(self) -> Charge:
-        return Charge(self._server.budget, may_use_reserve=True)
+            self._pool.refund(self, self._parser_bytes + self._next_head_bytes)

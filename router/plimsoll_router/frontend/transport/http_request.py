@@ -17,14 +17,14 @@ class HttpRequest:
     def __init__(
         self,
         head: RequestHead,
-        head_charge: Charge,
         charge: Charge,
         payload_limit: int,
         writer: SocketWriter,
         may_keep_alive: Callable[["HttpRequest"], bool],
         on_unsent_bytes: Callable[[int], None],
     ) -> None:
-        self.head, self.head_charge, self.charge = head, head_charge, charge
+        self.head, self.charge = head, charge
+        self.pool_bytes = 0  # charged to its connection: for its head, and for an unsent page
         self.body = RequestBody(charge, payload_limit)
         self.body.check_headers(head.headers)
         self.response = ResponseEncoder(head.method, head.version)
