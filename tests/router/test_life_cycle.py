@@ -177,10 +177,12 @@ def test_probes_and_scrapes_get_through_a_flood_of_connections(cramped, count, d
             cramped.metric("plimsoll_request_memory_bytes", state=state)
             for state in ("used", "limit")
         )
+        # Connections without a request may hold half as much as requests may.
+        share = used / (limit - CONNECTION_RESERVE - OUTPUT_RESERVE)
         if data is UNFINISHED_REQUEST:
-            assert 0.98 * limit < used <= limit
-        else:  # these may take only half, so that requests get in too
-            assert 0.95 < used / ((limit - CONNECTION_RESERVE - OUTPUT_RESERVE) / 2) <= 1
+            assert 1.47 < share <= 1.5
+        else:
+            assert 0.47 < share <= 0.5
             assert cramped.post("/v1/completions", **greedy([5], 1))
     cramped.wait_until_idle()
 

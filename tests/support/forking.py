@@ -20,6 +20,7 @@ import psutil
 
 from plimsoll_launcher import cli
 from plimsoll_proto import control
+from plimsoll_proto.logs import flush_log
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["tests.support.preloaded"])
@@ -66,7 +67,10 @@ def _run_launcher(arguments, environment, folder, log):
     _become("launcher", environment)
     real = control.subprocess
     control.subprocess = SimpleNamespace(Popen=_ForkedChild, DEVNULL=real.DEVNULL, real=real)
-    cli.main(arguments)
+    try:
+        cli.main(arguments)
+    finally:
+        flush_log()  # a real process does so at exit, and a forked one skips that
 
 
 class _ForkedChild:

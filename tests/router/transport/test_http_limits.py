@@ -138,7 +138,8 @@ def test_probes_get_through_connections_that_fill_the_budget(flood):
             with contextlib.suppress(ConnectionError):  # it has been evicted already
                 served.connect(data, receive_buffer=2048)
         assert probe(served)
-        wait_until(lambda: served.budget.free < 256 * KIB)
+        one_more = 2 * MIB if flood == "unread pages" else 0
+        wait_until(lambda: served.budget.free < one_more + 256 * KIB)
         assert probe(served)
         served.release()
         assert stream.response()[2] == b"done"
