@@ -351,7 +351,8 @@ class Settings(BaseModel):
     client_timeout: Annotated[float, Field(gt=0)] = _setting(
         _REQUESTS,
         60,
-        "Seconds that a client may take to send a request, or leave a response unread.",
+        "Seconds that a client may take to send a request, or leave a response unread. It does not "
+        "apply to a connection that is idle between requests.",
         metavar="SECONDS",
     )
     disable_grammar_support: bool = _setting(

@@ -1,4 +1,4 @@
-"""Who gets an answer: callers with a key, and web pages."""
+"""Who may make a request: callers with a key, and web pages."""
 
 import asyncio
 
@@ -65,9 +65,9 @@ def test_a_keyless_server_on_loopback_refuses_a_foreign_page(tiny_server, page):
     http, headers = tiny_server.http, FOREIGN_PAGES[page]
     for path in "/info", "/metrics", "/health", "/docs", "/v1/models":
         assert http.get(path, headers=headers).status_code == 403
-    reply = http.post("/v1/completions", json={"prompt": "x"}, headers=headers)
-    assert reply.status_code == 403
-    assert "--cors-allow-origin" in reply.json()["error"]["message"]
+    response = http.post("/v1/completions", json={"prompt": "x"}, headers=headers)
+    assert response.status_code == 403
+    assert "--cors-allow-origin" in response.json()["error"]["message"]
 
 
 @pytest.mark.parametrize("client", OTHER_CLIENTS)

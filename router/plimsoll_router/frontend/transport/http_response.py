@@ -53,7 +53,7 @@ class ResponseEncoder:
         self._has_body = self._method != "HEAD" and status not in (204, 304)
 
     def encode(self, body: bytes, is_last: bool) -> bytes:
-        """The next bytes to write. The first call's begin with the head."""
+        """The next bytes to write, which begin with the head if that has not been sent."""
         if self._is_chunked and body and not is_last:  # every streamed token
             return b"%x\r\n%b\r\n" % (len(body), body)
         if self.is_complete or not (self.is_head_sent or self._head):
