@@ -171,7 +171,7 @@ def test_guided_decoding(stub, guided, pattern):
     ("parameters", "complaint"),
     [
         ({"text": ""}, "`text` cannot be empty"),
-        ({"text": "1" * 5000}, "`text` must have at most 2047 tokens"),
+        ({"text": "1" * 5000}, "`text` is too long (context_length_exceeded)"),
         ({"stopping": {"max_new_tokens": 1025}}, "`max_new_tokens` must be at most 1024"),
         ({"stopping": {"max_new_tokens": 5, "min_new_tokens": 6}}, "`min_new_tokens`"),
         ({"method": "SAMPLE", "sampling": {"temperature": "NaN"}}, "`temperature`"),

@@ -283,10 +283,10 @@ def test_calls_are_found_wherever_the_tokens_divide_them(value, words, is_tagged
     text = f"{words}<tool_call>\n{call}\n</tool_call>\n<tool_call>{call}</tool_call>"
     found, count = parse(text if is_tagged else f"\n{call}", cuts, is_tagged), 1 + is_tagged
     assert (found[Kind.NAME], found[Kind.ARGUMENTS]) == (count * "load", count * arguments)
-    assert found[Kind.WORDS] == words * is_tagged
+    assert found[Kind.CONTENT] == words * is_tagged
 
 
 @given(text=st.sampled_from(['{"nam', ' {"name": "Ada"}', "a <tool_cal", "  "]), cuts=CUTS)
 def test_what_only_begins_like_a_call_is_words(text, cuts):
     for is_tagged in False, True:
-        assert parse(text, cuts, is_tagged)[Kind.WORDS] == text
+        assert parse(text, cuts, is_tagged)[Kind.CONTENT] == text

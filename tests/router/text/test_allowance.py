@@ -22,7 +22,7 @@ from plimsoll_router.frontend.requests.constraint import from_schema
 from plimsoll_router.frontend.requests.json_input import parse_json
 from plimsoll_router.frontend.text.allowance import (
     MAX_CONTAINERS,
-    MAX_STRINGS,
+    MAX_SCALARS,
     Allowance,
     limited_by,
 )
@@ -62,7 +62,9 @@ def calling(count, content="", **function):
     return [{"role": "assistant", "content": content, "tool_calls": calls}]
 
 
-@pytest.mark.parametrize(("item", "limit"), [([], MAX_CONTAINERS), ('"[{\\', MAX_STRINGS)])
+@pytest.mark.parametrize(
+    ("item", "limit"), [([], MAX_CONTAINERS), ('"[{\\', MAX_SCALARS), (-1.5e-30, MAX_SCALARS)]
+)
 def test_all_of_a_requests_json_shares_one_limit(item, limit):
     def body(count):
         return json.dumps({"a": [item] * count}).encode()
@@ -75,6 +77,10 @@ def test_all_of_a_requests_json_shares_one_limit(item, limit):
         with pytest.raises(InvalidRequestError, match=f"too many JSON values.* {limit} "):
             parse_json(body(0))
     assert allowance.is_exceeded
+
+
+def test_token_ids_are_not_counted():
+    assert len(parse_json(json.dumps({"prompt": [*range(262_144)]}).encode())["prompt"]) == 262_144
 
 
 def test_arguments_and_schemas_in_strings_are_charged(text):

@@ -18,7 +18,8 @@ from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
 # Templates, schemas and error messages all walk a body by recursion.
 MAX_DEPTH = 100
 _GZIP_MAGIC = b"\x1f\x8b"
-_STRING_OR_OPENING = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|([\[{])', re.DOTALL)
+# A string, the opening of an array or object, or a sign, fraction or exponent. Booleans end in "e".
+_COUNTED = re.compile(rb'"[^"\\]*+(?:\\.[^"\\]*+)*+"?|([\[{])|[-.eE][-+.eE\d]*+', re.DOTALL)
 
 
 def parse_json(body: bytes, name: str = "The body") -> dict[str, Any]:
@@ -42,18 +43,18 @@ def _charge(body: bytes) -> int:
     """Returns the number of arrays and objects."""
     allowance = current_allowance()
     containers_before = allowance.containers_left
-    for match in _STRING_OR_OPENING.finditer(body):
+    for match in _COUNTED.finditer(body):
         if match.lastindex:
             allowance.containers_left -= 1
         else:
-            allowance.strings_left -= 1
-        if allowance.containers_left < 0 or allowance.strings_left < 0:
+            allowance.scalars_left -= 1
+        if allowance.containers_left < 0 or allowance.scalars_left < 0:
             allowance.is_exceeded = True
             raise InvalidRequestError(
                 None,
                 f"The request has too many JSON values. The limit is {allowance.max_containers} "
-                f"arrays and objects, and {allowance.max_strings} strings and keys. It includes "
-                "JSON that is inside strings, such as the arguments of tool calls",
+                f"arrays and objects, and {allowance.max_scalars} keys and other values, not "
+                "counting token ids. It includes JSON inside strings, such as `arguments`",
             )
     return containers_before - allowance.containers_left
 

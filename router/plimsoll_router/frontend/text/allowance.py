@@ -8,12 +8,15 @@ request that exceeds them on a thread for small bodies can be run again on a lar
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NoReturn
 
+from plimsoll_router.errors import ContextLengthError
 from plimsoll_router.memory import FULL_WORKSPACE
 
-# However short it is in JSON, each takes 60 to 200 bytes in Python, and is then copied.
+# However short it is in JSON, each takes 30 to 200 bytes in Python, and is then copied.
 MAX_CONTAINERS = 32_768
-MAX_STRINGS = 131_072
+# Includes keys. Nulls and whole numbers from 0 are not counted, since prompts may be token ids.
+MAX_SCALARS = 131_072
 # See sandbox.py for what a step is.
 MAX_TEMPLATE_STEPS = 4_000_000
 
@@ -24,11 +27,20 @@ class Allowance:
     def __init__(self, workspace: int = FULL_WORKSPACE) -> None:
         share = min(1, workspace / FULL_WORKSPACE)
         self.max_containers = self.containers_left = int(MAX_CONTAINERS * share)
-        self.max_strings = self.strings_left = int(MAX_STRINGS * share)
+        self.max_scalars = self.scalars_left = int(MAX_SCALARS * share)
         self.max_steps = self.steps_left = int(MAX_TEMPLATE_STEPS * share)
         self.max_prompt_characters = workspace
         # Set by whoever refuses the request for one of these limits.
         self.is_exceeded = False
+
+    def refuse_long_prompt(self, limit: int) -> NoReturn:
+        self.is_exceeded = True
+        # LiteLLM and LangChain both search for "prompt is too long".
+        raise ContextLengthError(
+            "messages",
+            "cannot be rendered, because the prompt is too long (context_length_exceeded). "
+            f"It has more than {limit} characters (--payload-limit)",
+        )
 
 
 _current: ContextVar[Allowance | None] = ContextVar("allowance", default=None)

@@ -1,7 +1,7 @@
-"""Tokenizes a rendered chat, in which only the template's own control tokens are tokens.
+"""Tokenizes a rendered chat, so that only the template can write control tokens.
 
-Where a client's text spells one, it gets the ids of ordinary text. Nearly all prompts have no such
-text, and get the ids of the checkpoint's tokenizer with no further work.
+A control token in a client's text is tokenized as ordinary text. Nearly all prompts have none,
+and get the ids of the checkpoint's tokenizer with no further work.
 """
 
 import secrets
@@ -23,7 +23,8 @@ class ChatTokenizer:
         added = own.get_added_tokens_decoder()
         controls = {id_: token for id_, token in added.items() if token.content in control_tokens}
         self._control_ids = frozenset(controls)
-        # Such a token may fail to match, by what is next to it, and so hide a client's in a count.
+        # Counting control tokens reveals a client's only if each of the template's always matches.
+        # A single-word or normalized token may not, depending on the text next to it.
         self._can_count = not any(
             token.single_word or (token.normalized and own.normalizer is not None)
             for token in controls.values()
@@ -59,7 +60,7 @@ class ChatTokenizer:
 
     def spans(self, chat: Rendered) -> TokenSpans:
         spans = self._tokenizer.spans(chat.text, add_special_tokens=False)
-        if self._has_only_the_templates_tokens(chat, spans):
+        if self._has_exactly_the_templates_tokens(chat, spans):
             return spans
         del spans
         return self._spans_by_aliases(chat)
@@ -72,9 +73,10 @@ class ChatTokenizer:
 
         return self._tokenizer.encode_in_pieces(self._aliased, self._with_aliases(chat), real_ids)
 
-    def _has_only_the_templates_tokens(self, chat: Rendered, spans: TokenSpans) -> bool:
-        """And all of those. A token's offsets may take in the white space around it."""
-        found = (span for token, *span in zip(*spans, strict=True) if token in self._control_ids)
+    def _has_exactly_the_templates_tokens(self, chat: Rendered, spans: TokenSpans) -> bool:
+        """Offsets only need to overlap, since a token's may include the whitespace around it."""
+        indexes = (index for index, token in enumerate(spans.ids) if token in self._control_ids)
+        found = ((spans.starts[index], spans.stops[index]) for index in indexes)
         written = zip(chat.starts, chat.stops, strict=True)
         return all(
             ours and theirs and ours[0] < theirs[1] and theirs[0] < ours[1]

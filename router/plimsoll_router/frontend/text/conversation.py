@@ -14,13 +14,13 @@ from plimsoll_router.frontend.text.template import END_TAG
 
 ROLES = ("system", "developer", "user", "assistant", "tool", "function")
 MAX_DOCUMENT_TEXTS = 16_384
-# What names a document, and so need not reach the prompt.
+# A document's metadata, which a template may leave out.
 _METADATA_KEY = re.compile(r"title|name|source|url|metadata|(.*_)?id", re.IGNORECASE)
 # Templates take the reasoning from after its opening tag, and drop what is before that.
 _OPENING_TAG = re.compile(r"\s*<[^<>]{1,40}>|")
 _SECRET = str(10**11 + secrets.randbelow(9 * 10**11))
 _TRACER = re.compile(_SECRET + r"(\d{7})")
-# All that a traced prompt is read for.
+# The only parts of a traced prompt that are kept.
 TRACERS_AND_END = re.compile(rf"{_SECRET}\d{{7}}|{END_TAG}")
 
 
@@ -70,13 +70,13 @@ class Tracer:
     def __init__(self) -> None:
         self._items: list[Item] = []
         self._document_texts = 0
-        # At least what it has added to the prompt's length.
+        # An upper bound on what the tracers add to the prompt's length.
         self.characters = 0
 
     def trace(self, text: str, item: Item) -> str:
         number = f"{_SECRET}{len(self._items):07}"
         self._items.append(item)
-        # A tool or a call also gets a property to carry a number, which a template may dress up.
+        # A tool or a call carries its number in an extra property, which a template may wrap.
         self.characters += len(number) * (1 if item.kind is Kind.CONTENT else 4)
         return text + number
 
@@ -93,7 +93,7 @@ class Tracer:
 
     def message(self, message: Message, number: int, is_past: bool) -> Message:
         content, calls = Item(Kind.CONTENT, number), Item(Kind.CALLS, number)
-        # The start of a past reply may be reasoning, which templates cut off on purpose.
+        # A past assistant message may start with reasoning, which templates cut off on purpose.
         trace = self.trace if is_past and message.role == "assistant" else self._trace_both_ends
         return message._replace(
             parts=[trace(part, content) if part.strip() else part for part in message.parts],

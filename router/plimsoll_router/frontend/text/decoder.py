@@ -1,4 +1,4 @@
-"""Tokens to text as they come. Joined, the pieces equal one decode of the whole sequence."""
+"""The incremental detokenizer. Joined, its pieces equal one decode of the whole sequence."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from plimsoll_router.frontend.text.tokenizer import Tokenizer
 
 # Enough tokens to hold the start of any unfinished character.
 _CONTEXT = 4
-# Looking into a run of byte tokens costs its length each time, so only short ones are searched.
+# Searching a run of byte tokens for a stop decodes all of it, so only short runs are searched.
 _SHORT_RUN = 64
 
 
@@ -27,7 +27,7 @@ class TextOptions:
 
 
 class _Decoder:
-    """Decodes a short window of recent tokens, and gives out the text that can no longer change."""
+    """Decodes a short window of recent tokens, and returns the text that can no longer change."""
 
     __slots__ = ("_given", "_is_settled", "_tokenizer", "_window", "run")
 
@@ -70,7 +70,7 @@ class _Decoder:
         return long_run + settled
 
     def look_up(self, tokens: Sequence[int]) -> list[str] | None:
-        """Their texts, if pushing them would change nothing and give just those."""
+        """The tokens' texts from the table, or None if any of them needs `push`."""
         table = self._tokenizer.plain_texts
         try:
             texts: list[Any] = [table[token] for token in tokens]
@@ -79,7 +79,7 @@ class _Decoder:
         return texts if self._is_settled and all(texts) else None
 
     def rest(self) -> str:
-        """What is still held back, as it reads if nothing follows. Nothing may, if it is long."""
+        """The text that is held back, decoded as if the sequence ended here. Ends a long run."""
         if len(self.run) > _SHORT_RUN:
             return self._end_long_run()
         return self._tokenizer.decode(self._window)[self._given :]
@@ -125,7 +125,7 @@ class TextStream:
     def push(self, token: int) -> str:
         """The text that this token makes final."""
         decoder, finder = self._decoder, self._finder
-        is_hidden = token in self._skipped and self.hides(token)  # most tokens save the call
+        is_hidden = token in self._skipped and self.hides(token)  # most tokens skip the call
         text = "" if is_hidden else decoder.push(token)
         if finder is None:
             return text
@@ -142,12 +142,12 @@ class TextStream:
                 return ""
             finder.add_hidden(spelling, len(text + pending))
         elif 0 < len(decoder.run) <= _SHORT_RUN:
-            # A sentencepiece newline is a byte token, and should stop a reply without delay.
+            # A sentencepiece newline is a byte token, and should stop a sequence without delay.
             pending = decoder.rest()
         return finder.feed(text, pending, self._tokens > self._options.min_tokens)
 
     def push_all(self, tokens: Sequence[int]) -> list[str]:
-        """What `push` gives for each."""
+        """Like `push` for each token, but faster."""
         texts = None if self._finder else self._decoder.look_up(tokens)
         return texts or list(map(self.push, tokens))
 

@@ -46,9 +46,9 @@ def prompt_offsets(
     add_special_tokens: bool,
     keeps_start: bool,
 ) -> "array[int]":
-    """Positions in the client's own text, of the tokens that were kept of it.
+    """Positions in the client's own text, of the tokens that truncation kept.
 
-    Decoding them would not do: a tokenizer adds tokens, and may normalize the text.
+    Decoding the tokens would give wrong positions: a tokenizer adds tokens and normalizes text.
     """
     spans = tokenizer.spans(text, add_special_tokens)
     offsets, covered = array("i"), 0

@@ -81,9 +81,11 @@ def probe(
     controls = frozenset([*control_tokens, *turn_markers])
     assembled = {token for prober in (default, *others) for token in prober.assembled_tokens()}
     plain = default.text(Chat(_CONVERSATIONS["assistant"])) or default.text(Chat([_USER]))
-    answered = default.text(Chat([_USER, _ASSISTANT], add_generation_prompt=False))
+    completed = default.text(Chat([_USER, _ASSISTANT], add_generation_prompt=False))
     # Some templates leave the last message open, so the token shows only before another.
-    end_of_turn = _token_after_answer(answered, controls) or _token_after_answer(plain, controls)
+    end_of_turn = _token_after_assistant(completed, controls) or _token_after_assistant(
+        plain, controls
+    )
     bos = special_tokens.get("bos_token")
     return Findings(
         traits=TemplateTraits(controls, frozenset(assembled & controls), default.formats),
@@ -178,7 +180,7 @@ class _Prober:
             return None
 
 
-def _token_after_answer(text: str, tokens: Collection[str]) -> str | None:
+def _token_after_assistant(text: str, tokens: Collection[str]) -> str | None:
     after = text.partition(_ASSISTANT.text)[2].lstrip()
     return max((token for token in tokens if after.startswith(token)), key=len, default=None)
 

@@ -79,7 +79,7 @@ class PromptEncoder:
     def _truncated(
         self, prompt: str | Rendered, add_special_tokens: bool, count: int, keeps_start: bool
     ) -> list[int]:
-        """Text that is well outside the tokens that are kept is not tokenized."""
+        """Tokenizes only the part of the text that is kept, and a margin."""
         tokenizer, text = self._tokenizer, _text_of(prompt)
         start, stop = tokenizer.window(text, count, keeps_start)
         ids = self._encode(prompt, start, stop)

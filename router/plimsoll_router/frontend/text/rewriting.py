@@ -1,9 +1,11 @@
-"""Moves what a chat template would leave out to a place where it is rendered."""
+"""Rewrites a conversation so that its template renders the parts that it would leave out."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
+from typing import Any
 
+from plimsoll_router.frontend.text.allowance import current_allowance
 from plimsoll_router.frontend.text.conversation import Chat, Item, Kind, Message
 from plimsoll_router.frontend.text.tool_format import CLOSING_TAG, OPENING_TAG, to_json
 
@@ -29,8 +31,8 @@ def developer_as_system(chat: Chat) -> Chat:
 
 
 def add_tool_text(chat: Chat, lists_tools: bool) -> Chat:
-    """After the last user message: the tool prompt, and the tools unless the template has them."""
-    listed = [to_json(tool["function"]) for tool in chat.tools or ()] if lists_tools else []
+    """Appends the tool prompt to the last user message, and with `lists_tools` the tools too."""
+    listed = _functions_as_json(chat.tools or ()) if lists_tools else []
     lines = [chat.tool_prompt or _TOOL_INSTRUCTION, *listed]
     messages = list(chat.messages)
     at = max((i for i, message in enumerate(messages) if message.role == "user"), default=-1)
@@ -39,7 +41,7 @@ def add_tool_text(chat: Chat, lists_tools: bool) -> Chat:
 
 
 def rewrite(chat: Chat, missing: Collection[Item], tags_calls: bool) -> Chat:
-    """The chat with the missing items moved, as far as there is another place for them."""
+    """Moves each missing item that has another place to go."""
     placed: list[_Placed] = []
     for number, message in enumerate(chat.messages):
         if Item(Kind.CALLS, number) in missing:
@@ -55,7 +57,7 @@ def rewrite(chat: Chat, missing: Collection[Item], tags_calls: bool) -> Chat:
 
 
 def tool_use_as_text(chat: Chat, tags_calls: bool) -> Chat:
-    """The last resort: calls and results as plain turns, which alternate as any template wants."""
+    """The last resort: tool calls and results become plain assistant and user messages."""
     placed = [
         (_result_as_text(message), True)
         if message.role in _RESULT_ROLES
@@ -70,17 +72,25 @@ def _result_as_text(message: Message) -> Message:
 
 
 def _calls_as_text(message: Message, tags_calls: bool) -> Message:
-    """In the form in which the model is asked to write them."""
+    """Appends the tool calls to the content, in the format that the model is asked to use."""
     if not message.calls:
         return message
-    calls = [to_json(call["function"]) for call in message.calls]
+    calls = _functions_as_json(message.calls)
     if tags_calls:
         calls = [f"{OPENING_TAG}\n{call}\n{CLOSING_TAG}" for call in calls]
     return message._replace(parts=["\n".join(filter(None, [message.text, *calls]))], calls=())
 
 
+def _functions_as_json(tools_or_calls: Iterable[dict[str, Any]]) -> list[str]:
+    """Checked before it is copied, since numbers can be four times as long as they were sent."""
+    texts, allowance = [to_json(each["function"]) for each in tools_or_calls], current_allowance()
+    if sum(map(len, texts)) > allowance.max_prompt_characters:
+        allowance.refuse_long_prompt(allowance.max_prompt_characters)
+    return texts
+
+
 def _move_content(message: Message, neighbourhood: list[Message]) -> Iterator[_Placed]:
-    if message.calls:  # the template shows an assistant's words or its calls, but not both
+    if message.calls:  # the template shows an assistant's content or its calls, but not both
         yield message._replace(calls=(), extras=None), False
         yield message._replace(parts=()), False
     elif message.role in _RESULT_ROLES:
@@ -94,7 +104,7 @@ def _move_content(message: Message, neighbourhood: list[Message]) -> Iterator[_P
 
 
 def _joined(placed: list[_Placed]) -> list[Message]:
-    """Templates that want the roles to alternate would refuse a moved message as a turn."""
+    """Merges a moved message with its neighbours, since many templates need roles to alternate."""
     messages: list[Message] = []
     for _, group in groupby(placed, key=lambda each: (each[0].role, bool(each[0].calls))):
         run, joins = zip(*group, strict=True)

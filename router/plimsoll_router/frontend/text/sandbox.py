@@ -20,7 +20,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
-from plimsoll_router.errors import ChatTemplateError, ContextLengthError
+from plimsoll_router.errors import ChatTemplateError
 from plimsoll_router.frontend.text.allowance import current_allowance
 from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
 
@@ -82,13 +82,7 @@ class Meter:
 
     def check_length(self, characters: int) -> None:
         if characters > self._longest:
-            self._allowance.is_exceeded = True
-            # LiteLLM and LangChain both search for "prompt is too long".
-            raise ContextLengthError(
-                "messages",
-                "cannot be rendered, because the prompt is too long (context_length_exceeded). "
-                f"It has more than {self._limit} characters (--payload-limit)",
-            )
+            self._allowance.refuse_long_prompt(self._limit)
 
 
 class Sandbox(ImmutableSandboxedEnvironment):

@@ -1,8 +1,8 @@
-"""Finds stop strings in a sequence's text as it comes, and holds back what could begin one.
+"""Finds stop strings in a sequence's text incrementally, and holds back a partial match.
 
-A special token that the reply hides is still part of what the model wrote. So a stop string is
-looked for in the visible text, and also in the text with the hidden tokens spelled out. There it
-has to cover each of them whole: "end" does not match inside a hidden <|im_end|>.
+A special token that is skipped ("hidden") is still part of what the model wrote. So a stop string
+is searched for in the visible text, and also in the text that includes the hidden tokens. There a
+match must cover whole tokens: "end" does not match inside a hidden <|im_end|>.
 """
 
 import sys
@@ -134,11 +134,11 @@ class StopFinder:
             self._exempt_hidden = max(0, self._exempt_hidden - count)
 
     def _start_of_any(self, text: str) -> int:
-        return min([start_of_part(text, stop) for stop in self._stops])
+        return min([partial_match_start(text, stop) for stop in self._stops])
 
 
-def start_of_part(text: str, stop: str) -> int:
-    """Where the longest end of `text` begins that is an unfinished `stop`."""
+def partial_match_start(text: str, stop: str) -> int:
+    """The start of the longest suffix of `text` that is a proper prefix of `stop`."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

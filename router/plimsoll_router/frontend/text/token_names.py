@@ -1,4 +1,4 @@
-"""A different name for each token, for replies that list logprobs by name."""
+"""A different name for each token, for responses that list logprobs by name."""
 
 from functools import cache
 
@@ -10,7 +10,7 @@ _BYTES, _ID = "bytes:", "token_id:"
 
 
 class TokenNames:
-    r"""A token is named by its text where that tells it from all others.
+    r"""A token is named by its text if no other token has that text.
 
     Part of a character is `bytes:\xe3\x81`, as in OpenAI's API, and so is a byte-fallback token
     with the same text as an ordinary one. What is still ambiguous is `token_id:7`, as in vLLM's.

@@ -5,7 +5,7 @@ import re
 import threading
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from itertools import accumulate, chain
 from pathlib import Path
@@ -17,9 +17,9 @@ from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
 
 # The tokenizer takes hundreds of bytes for each token, so long text is measured in pieces first.
 _PIECE_CHARACTERS = 4096
-# A cut can add tokens that the whole text would not have. This is far more than it does.
+# Cutting a text can add tokens at the cut. This is a generous bound on how many.
 _TOKENS_PER_CUT = 16
-# It also takes 85 bytes for each character, however few the tokens.
+# The tokenizer also takes 85 bytes for each character, so longer text is encoded in pieces.
 _ONE_CALL_CHARACTERS = 2**17
 # The memory plan has room for one such call at a time.
 _LONG_CALL = threading.Lock()
@@ -35,7 +35,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
 }
 
-Translate = Callable[[int, int, int], Iterable[int]]
+Translate = Callable[[int, int, int], list[int]]
 
 
 class TokenSpans(NamedTuple):
@@ -54,7 +54,7 @@ class Tokenizer:
         self._this_thread = threading.local()
         added = inner.get_added_tokens_decoder()
         self._added_ids = frozenset(added)
-        # Added tokens that a reply shows, such as <think>.
+        # Added tokens that are not special, and so appear in the output's text, such as <think>.
         self.marks = {
             token.content: id_
             for id_, token in added.items()
@@ -67,10 +67,10 @@ class Tokenizer:
         self.byte_values: dict[int, int] = {id_: byte for id_, byte in found if id_ is not None}
         # What the tokenizer puts around a text, such as BOS.
         self.leading_ids, self.trailing_ids = ids_around_text(inner)
-        # Some decoders drop the space before the first word. After the anchor, they keep it.
+        # Some decoders drop the space before the first word, so tokens are decoded after this one.
         self.anchor = self.encode("a")[-1:]
         self.anchor_length = len(self.decode(self.anchor))
-        # Whether a token reads the same after any whole text as it does after the anchor.
+        # Whether a token decodes to the same text whatever complete characters come before it.
         self.is_context_free = (
             all(map(_is_context_free, steps))
             and self.anchor_length > 0
@@ -108,24 +108,31 @@ class Tokenizer:
             (encoding,) = pipeline.encode_batch(
                 [text[before : stop + _OVERLAP_CHARACTERS]], add_special_tokens=False
             )
-            for token, (first, end) in zip(encoding.ids, encoding.offsets, strict=True):
-                first, end = before + first, before + end
-                if start <= first and (first < stop or stop == len(text)):
-                    for id_ in translate(token, first, end) if translate else (token,):
-                        spans.ids.append(id_)
-                        spans.starts.append(first)
-                        spans.stops.append(end)
+            # Keep the tokens that start in this piece.
+            offsets, is_last = encoding.offsets, stop == len(text)
+            starts = [before + offset for offset, _ in offsets]
+            kept = slice(bisect_left(starts, start), None if is_last else bisect_left(starts, stop))
+            ids, starts = encoding.ids[kept], starts[kept]
+            stops = [before + offset for _, offset in offsets[kept]]
+            if translate is not None:
+                replaced = list(map(translate, ids, starts, stops))
+                ids = list(chain.from_iterable(replaced))
+                starts = [at for at, each in zip(starts, replaced, strict=True) for _ in each]
+                stops = [at for at, each in zip(stops, replaced, strict=True) for _ in each]
+            spans.ids.fromlist(ids)
+            spans.starts.fromlist(starts)
+            spans.stops.fromlist(stops)
         return spans
 
     def is_surely_over(self, text: str, limit: int) -> bool:
-        """Whether it has more tokens than that, found out without tokenizing much more."""
+        """Whether the text has over `limit` tokens. It stops tokenizing soon after the limit."""
         if len(text) <= _PIECE_CHARACTERS:
             return False
         counts = (self._count(text[start:stop]) for start, stop in _pieces(text))
         return any(at_least > limit for at_least in accumulate(counts))
 
     def window(self, text: str, count: int, at_start: bool) -> tuple[int, int]:
-        """A part of the text that has its last `count` tokens, or its first, and some to spare."""
+        """The range of the text that holds its last (or first) `count` tokens, and a few more."""
         pieces, at_least = list(_pieces(text)), 0
         for start, stop in pieces[:-1] if at_start else pieces[:0:-1]:
             at_least += self._count(text[start:stop])
@@ -147,7 +154,7 @@ class Tokenizer:
         return spans
 
     def piece(self, token: int) -> str:
-        """As the vocabulary spells it."""
+        """The token's string in the vocabulary."""
         return self.pipeline.id_to_token(token) or ""
 
     def added_token(self, text: str) -> int | None:
@@ -239,7 +246,7 @@ def _is_context_free(step: dict[str, Any]) -> bool:
 
 
 def _pieces(text: str) -> Iterator[tuple[int, int]]:
-    """Cut before a word where there is one near, as tokenizers themselves do."""
+    """Cuts before a nearby word if there is one, as pre-tokenizers do."""
     start = 0
     for near in chain(range(_PIECE_CHARACTERS, len(text), _PIECE_CHARACTERS), [len(text)]):
         word = _WORD_START.search(text, near, near + _PIECE_CHARACTERS // 2)

@@ -101,7 +101,7 @@ class ChatResponse(OpenAiResponse):
         calls: dict[int, dict[str, Any]] = {}
         for kind, text in parser.feed(event.text, is_last=event.finish is not None):
             index = parser.begun - 1
-            if kind is Kind.WORDS:
+            if kind is Kind.CONTENT:
                 delta["content"] = delta.get("content", "") + text
             elif kind is Kind.NAME:
                 calls[index] = {"index": index, **self._call(sequence, index, text, "")}
@@ -115,10 +115,12 @@ class ChatResponse(OpenAiResponse):
         choice: dict[str, Any] = {"index": sequence.index, "message": message}
         parser = self._framing and CallParser(self._framing)
         if parser is not None:
-            has_words = Kind.WORDS in {part.kind for part in self._parts(sequence, parser)}
-            words = (text for kind, text in self._parts(sequence) if kind is Kind.WORDS)
+            has_content = Kind.CONTENT in {part.kind for part in self._parts(sequence, parser)}
+            content = (text for kind, text in self._parts(sequence) if kind is Kind.CONTENT)
             choice["message"]["content"] = (
-                LazyText(words) if has_words or not (parser.begun or parser.is_in_call) else None
+                LazyText(content)
+                if has_content or not (parser.begun or parser.is_in_call)
+                else None
             )
             # A call that the token limit cut off would not parse, so it is left out.
             if parser.completed:

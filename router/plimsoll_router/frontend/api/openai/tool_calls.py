@@ -1,4 +1,4 @@
-"""Splits a reply, as it comes, into words and tool calls. A grammar has seen to their form."""
+"""Splits an output incrementally into content and tool calls. A grammar guarantees their format."""
 
 import json
 import re
@@ -6,16 +6,16 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from plimsoll_router.frontend.text.stops import start_of_part
+from plimsoll_router.frontend.text.stops import partial_match_start
 from plimsoll_router.frontend.text.tool_format import OPENING_TAG
 
 _HEAD = re.compile(r'\{"name": ("[^"]*"), "(?:arguments|parameters)": ')
-# More white space than this is not held back in case a call follows.
+# More leading whitespace than this is not held back in case a call follows.
 _LONGEST_LEAD = 64
 
 
 class Kind(Enum):
-    WORDS = auto()
+    CONTENT = auto()
     NAME = auto()
     ARGUMENTS = auto()
     END = auto()  # of a call's arguments
@@ -28,7 +28,7 @@ class Part(NamedTuple):
 
 class Framing(NamedTuple):
     is_tagged: bool
-    # Without tags: the texts that, at the start of a reply, make it a call. "" if any does.
+    # Without tags: the texts that, at the start of an output, make it a call. "" if any does.
     openings: tuple[str, ...] = ()
 
 
@@ -48,31 +48,34 @@ class CallParser:
             read = self._read
             yield from (part for part in read() if part.text or part.kind is Kind.END)
         if is_last and not (self.begun or self.is_in_call) and self._held:
-            yield Part(Kind.WORDS, self._take(len(self._held)))
+            yield Part(Kind.CONTENT, self._take(len(self._held)))
 
     def _take(self, count: int) -> str:
         taken, self._held = self._held[:count], self._held[count:]
         return taken
 
     def _read_opening(self) -> Iterator[Part]:
-        """Without tags, a call is the whole reply or none of it."""
+        """Without tags, a call is the whole output or none of it."""
         start = self._held.lstrip()
         if start.startswith(self._openings):
             self._read, self.is_in_call = self._read_head, True
         elif not any(opening.startswith(start) for opening in self._openings):
-            self._read = self._read_words
+            self._read = self._read_content
         else:
-            yield Part(Kind.WORDS, self._take(max(0, len(self._held) - len(start) - _LONGEST_LEAD)))
+            yield Part(
+                Kind.CONTENT, self._take(max(0, len(self._held) - len(start) - _LONGEST_LEAD))
+            )
 
-    def _read_words(self) -> Iterator[Part]:
-        yield Part(Kind.WORDS, self._take(len(self._held)))
+    def _read_content(self) -> Iterator[Part]:
+        yield Part(Kind.CONTENT, self._take(len(self._held)))
 
     def _read_before_tag(self) -> Iterator[Part]:
         at = self._held.find(OPENING_TAG)
         if at >= 0:
             self._read, self.is_in_call = self._read_head, True
         yield Part(
-            Kind.WORDS, self._take(at if at >= 0 else start_of_part(self._held, OPENING_TAG))
+            Kind.CONTENT,
+            self._take(at if at >= 0 else partial_match_start(self._held, OPENING_TAG)),
         )
 
     def _read_head(self) -> Iterator[Part]:

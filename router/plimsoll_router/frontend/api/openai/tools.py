@@ -1,7 +1,7 @@
-"""Tools: how the model is told of them, and the grammar that keeps its calls to their schemas.
+"""Tools: their definitions for the template, and the grammar that holds calls to their schemas.
 
 A call is always written `{"name": ..., "arguments": {...}}`, inside `<tool_call>` tags if the
-model's template uses those. Llama 3 says "parameters" for "arguments", and may.
+model's template uses those. "parameters" is allowed in place of "arguments", for Llama 3.
 """
 
 from typing import Any, Literal
@@ -57,7 +57,7 @@ class Tool(Body):
 
     @property
     def as_sent(self) -> dict[str, Any]:
-        """But with TGI's `arguments` under the name that templates read."""
+        """The tool as it was sent, but with TGI's `arguments` renamed to `parameters`."""
         function = self._as_sent["function"]
         if self.function.arguments is None or self.function.parameters is not None:
             return self._as_sent
@@ -131,11 +131,11 @@ class Toolbox:
             return None
         calls = [f"call_{index}" for index in range(len(self._callable))]
         rules = [*self._outer_rules(), f"call: {' | '.join(calls)}"]
-        # White space could be words too. The lexer keeps both open only within one terminal.
+        # Whitespace may begin content or a call, which a lexer decides only within a terminal.
         lead = "/\\s*/ " if self.is_optional and not self.is_tagged else ""
         for call, tool in zip(calls, self._callable, strict=True):
             name = f"{_opening(tool)}, "
-            # Where a call is not promised, one odd keyword should not fail the whole conversation.
+            # If calling is optional, one unsupported keyword should not fail the whole request.
             arguments = json_rule("tools", tool.function.schema_of_arguments, self.is_optional)
             heads = " | ".join(literal(f'{name}"{key}": ') for key in ("arguments", "parameters"))
             rules.append(f"{call.upper()}: {lead}({heads})")
@@ -144,7 +144,7 @@ class Toolbox:
         return Constraint("tools", "lark", "\n".join(rules))
 
     def _outer_rules(self) -> list[str]:
-        """The rules around `call`. Words may be anything that the parser would not take for one."""
+        """The rules around `call`. `words` is any text that CallParser would not take for a call."""
         if not self.is_tagged:
             if not self.is_optional:
                 return ["start: call"]
@@ -155,7 +155,7 @@ class Toolbox:
         calls = "body more*" if self._is_parallel else "body"
         if not self.is_optional:
             return [f"start: {opening} {calls if len(self._callable) > 1 else 'body'}", *rules]
-        # A tag that is plain text has to end the words before it, which only a lazy rule does.
+        # A tag that is plain text must end the content before it, which takes a lazy rule.
         lead = f"lead[lazy]: ANY {opening}" if opening.startswith('"') else f"lead: words {opening}"
         words = self._words(f"ANY {literal(OPENING_TAG)} ANY")
         return [f"start: words | lead {calls}", lead, *words, *rules]

@@ -1,4 +1,4 @@
-"""Fields of OpenAI, vLLM, SGLang and TGI that would change the reply, and are not implemented."""
+"""Fields of OpenAI, vLLM, SGLang and TGI that would change the output, and are not implemented."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
