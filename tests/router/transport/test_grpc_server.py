@@ -110,6 +110,15 @@ def test_a_wrong_key_and_a_full_budget_are_reported():
         assert is_alive(served.port)
 
 
+def test_an_unknown_method_is_reported():
+    routes = "/test.Service/Nothing", "/other.Service/Echo"
+    with serving() as served:
+        for route in routes:
+            assert served.channel.unary_unary(route).future(b"").code() == Status.UNIMPLEMENTED
+        assert is_alive(served.port)
+        assert refusals(served) == [(route, errors.NotFoundError) for route in routes]
+
+
 def test_requests_beyond_the_limit_are_reported_and_a_hang_up_ends_a_handler():
     with serving(max_concurrent_requests=1) as served:
         calls = [served.endless(b"50000") for _ in range(129)]

@@ -175,3 +175,19 @@ class RpcDispatcher:
                 f"Model is overloaded: {self._most_requests} gRPC requests are in progress"
             )
         rpc.charge.add(REQUEST_BYTES)
+
+
+class UnknownMethods(grpc.GenericRpcHandler):
+    """A server's last handler. It refuses as gRPC itself would, but reports the refusal."""
+
+    def __init__(self, on_refusal: Callable[[str, errors.RequestError], None]) -> None:
+        self._on_refusal = on_refusal
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        async def refuse(_: object, context: Any) -> None:
+            error = errors.NotFoundError(None, "Method not found")
+            self._on_refusal(handler_call_details.method, error)
+            with contextlib.suppress(grpc.aio.InternalError):  # the client has gone
+                await context.abort(grpc.StatusCode.UNIMPLEMENTED, str(error))
+
+        return grpc.stream_stream_rpc_method_handler(refuse)

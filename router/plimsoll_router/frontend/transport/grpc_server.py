@@ -20,7 +20,12 @@ from plimsoll_router.config import GrpcConfig, RouterConfig
 from plimsoll_router.errors import RequestError
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget
 from plimsoll_router.frontend.transport.descriptors import descriptor_shares
-from plimsoll_router.frontend.transport.grpc_rpc import Rpc, RpcDispatcher, RpcService
+from plimsoll_router.frontend.transport.grpc_rpc import (
+    Rpc,
+    RpcDispatcher,
+    RpcService,
+    UnknownMethods,
+)
 
 __all__ = ["GrpcServer", "Rpc", "RpcService"]
 
@@ -64,6 +69,7 @@ class GrpcServer:
         self._most_requests = config.caps.max_concurrent_requests + _EXTRA_REQUESTS
         dispatcher = RpcDispatcher(service, budget, config, on_refusal, self._most_requests)
         self._handler = dispatcher.generic_handler()
+        self._unknown_methods = UnknownMethods(on_refusal)
         self._shares = descriptor_shares()
         self._health = health.aio.HealthServicer()
         self._credentials = _credentials(config.grpc)
@@ -83,6 +89,7 @@ class GrpcServer:
         if (health_port := self._config.grpc.health_port) is not None:
             listen(host, health_port, "--grpc-health-port").close()
             server = self._new_server(_EXTRA_FOR_HEALTH, self._shares.grpc_probes, is_shared=False)
+            server.add_generic_rpc_handlers([self._unknown_methods])
             port = server.add_insecure_port(host_and_port(host, health_port))
             await server.start()
             log.info(f"gRPC health on {host_and_port(host, port)}")
@@ -112,6 +119,7 @@ class GrpcServer:
         server.add_generic_rpc_handlers([self._handler])
         names = self._service_name, health.SERVICE_NAME, reflection.SERVICE_NAME
         reflection.enable_server_reflection(names, server, _SymbolLookup())
+        server.add_generic_rpc_handlers([self._unknown_methods])
         if self._credentials is None:
             server.add_insecure_port(self._address)
         else:
