@@ -469,6 +469,8 @@ class GrammarClient:
         else:
             assert isinstance(result, bytes)
             entry.first_mask = result
+            where = "the shared" if worker is self._shared else "a private"
+            log.debug(f"Loaded a grammar in {where} worker, which holds {format_size(size)}.")
             if worker is not self._shared:
                 self._compiling[self._compiling.index(worker)] = None
                 limit = min(max(_with_headroom(size), entry.least_memory), worker.limits.memory)
