@@ -108,9 +108,10 @@ def estimate(
     if model.fallback:
         terms["runtime"] += _FALLBACK_BYTES
     terms["router"] = _ROUTER_BYTES + model.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
+    terms["requests"] = memory.request_bytes(settings.caps, demand.longest_context)
     if not settings.disable_grammar_support:
         terms["router"] += _GRAMMAR_PROCESS_BYTES + model.vocab_size * _GRAMMAR_BYTES_PER_TOKEN
-    terms["requests"] = memory.request_bytes(settings.caps, demand.longest_context)
+        terms["requests"] += memory.grammar_bytes(model.vocab_size, demand.batch_size)
     terms["swap"] = demand.swap_bytes
     return Budget(limit, terms, block + memory.ROUTER_BYTES_PER_BLOCK)
 

@@ -29,7 +29,7 @@ class Watchdog:
         """What is wrong, if anything."""
         places = {rank: (each.pulse.position, each.pulse.finished) for rank, each in shards.items()}
         is_pending = bool(shards) and router.pulse.is_waiting
-        # Grammars have deadlines of their own, and a step may wait for hundreds of them.
+        # The router has its own deadline for masks, which can be longer than a step.
         awaits_masks = any(each.pulse.is_waiting for each in shards.values())
         is_still = is_pending and not awaits_masks and places == self._places
         self._places, self._still_beats = places, self._still_beats + 1 if is_still else 0

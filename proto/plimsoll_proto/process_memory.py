@@ -67,23 +67,6 @@ def limit_growth(size: int, since: ProcessMemory | None = None) -> None:
         resource.setrlimit(kind, (soft, hard))
 
 
-class Growth:
-    """How far this process's own memory has grown. Cheap enough to read at every step."""
-
-    def __init__(self) -> None:
-        self._statm = Path("/proc/self/statm").open("rb", buffering=0)  # noqa: SIM115
-        self._pages_at_start = self._pages()
-
-    def bytes(self) -> int:
-        return (self._pages() - self._pages_at_start) * resource.getpagesize()
-
-    def _pages(self) -> int:
-        # gVisor reports no shared pages, so there a newly mapped file counts as growth too.
-        self._statm.seek(0)
-        _, resident, shared, *_ = map(int, self._statm.read(256).split())
-        return resident - shared
-
-
 class PeakMeter:
     """The highest resident size of this process in a run of some work, which may be repeated.
 

@@ -20,19 +20,19 @@ CONNECTION_RESERVE = 8 * MIB
 OUTPUT_RESERVE = 8 * MIB
 # Bodies up to each of these sizes have a thread of their own, and never wait behind larger ones.
 SMALL_BODY_LIMITS = 64 * KIB, 256 * KIB
-# The kernel holds each grammar worker to a limit. One grammar may have this much: 128 tools in
-# 243 KB take 34 MiB to compile.
-GRAMMAR_LIMIT_BYTES = 48 * MIB
+# The kernel holds each grammar worker to a limit. One grammar may have this much: the largest legal
+# set of tools takes 35 MiB to compile.
+GRAMMAR_LIMIT_BYTES = 40 * MIB
 # The limits of the worker that tries new grammars and of the one that the small ones share, and
 # the total for the workers that hold one grammar each.
-GRAMMAR_TRIAL_BYTES, GRAMMAR_SHARED_BYTES, GRAMMAR_PRIVATE_BYTES = 3 * MIB, 21 * MIB, 64 * MIB
+GRAMMAR_TRIAL_BYTES, GRAMMAR_SHARED_BYTES, GRAMMAR_PRIVATE_BYTES = 3 * MIB, 16 * MIB, 53 * MIB
 # What a worker takes beyond its limit: page tables, and copies of the pages that it writes to.
 GRAMMAR_FORK_BYTES = 3 * MIB
 GRAMMAR_WORKER_BYTES = (
     GRAMMAR_TRIAL_BYTES + GRAMMAR_SHARED_BYTES + 2 * GRAMMAR_FORK_BYTES + GRAMMAR_PRIVATE_BYTES
 )
-PREEMPTED_MASK_BYTES = 2 * MIB
-GRAMMAR_BYTES = GRAMMAR_WORKER_BYTES + PREEMPTED_MASK_BYTES
+# For the masks that preempted sequences will resume with.
+PREEMPTED_MASK_BYTES = MIB
 # With traces on: for the 2,048 spans that may wait for the collector, and the 512 on their way.
 TRACE_BYTES = 28 * MIB
 
@@ -65,6 +65,12 @@ def preprocessing_bytes(caps: Caps, context: int) -> int:
 
 
 def request_bytes(caps: Caps, context: int) -> int:
-    """All that the front end, the router and the grammar process may take beyond their rest."""
-    grammars = 0 if caps.disable_grammar_support else GRAMMAR_BYTES
-    return byte_budget(caps, context) + preprocessing_bytes(caps, context) + _QUEUE_BYTES + grammars
+    """All that the front end and the router may take beyond their rest, but for grammars."""
+    return byte_budget(caps, context) + preprocessing_bytes(caps, context) + _QUEUE_BYTES
+
+
+def grammar_bytes(vocab_size: int, batch_size: int) -> int:
+    """For the grammar workers, and for the masks that the router holds."""
+    # A step's masks are held as they came, in the step's message, serialized, and by gRPC.
+    masks = 4 * batch_size * ((vocab_size + 7) // 8)
+    return GRAMMAR_WORKER_BYTES + masks + PREEMPTED_MASK_BYTES

@@ -40,16 +40,15 @@ def about(*mebibytes):
 def test_a_process_own_memory_is_told_from_the_files_that_it_maps(kernel, tmp_path):
     (tmp_path / "library").write_bytes(bytes(10 * MIB))
     script = f"""
-before, growth = process_memory(), Growth()
+before = process_memory()
 own = hold(30)
-grown = growth.bytes()
 with open({str(tmp_path / "library")!r}, "rb") as file:
     library = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
 library.find(b"x")
 now = process_memory()
-result = [now.anonymous - before.anonymous, now.file_backed - before.file_backed, grown]
+result = [now.anonymous - before.anonymous, now.file_backed - before.file_backed]
 """
-    assert run(kernel, script) == about(30, 10, 30)
+    assert run(kernel, script) == about(30, 10)
 
 
 @both_kernels

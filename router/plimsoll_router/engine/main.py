@@ -88,9 +88,10 @@ class _Engine:
     ) -> tuple[Shards, pb.Capacity]:
         # Libraries are counted once, with the front end: the others map little that it does not.
         others = [os.getppid(), os.getpid(), *([grammars.pid] if grammars else [])]
+        grammar_bytes = memory.grammar_bytes(model.vocab_size, model.batch_size) if grammars else 0
         request = pb.WarmupRequest(
             router_bytes=frontend.resident_bytes + sum(process_memory(p).anonymous for p in others),
-            request_bytes=frontend.request_bytes,
+            request_bytes=frontend.request_bytes + grammar_bytes,
             router_bytes_per_block=memory.ROUTER_BYTES_PER_BLOCK,
             max_top_tokens=frontend.max_top_tokens,
             max_biased_tokens=memory.MAX_LISTED_TOKENS,

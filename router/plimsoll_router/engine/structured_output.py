@@ -13,7 +13,7 @@ import sys
 import time
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import accumulate
 
@@ -156,7 +156,7 @@ class StructuredOutput:
                 if state and sequence.finish is None and sequence not in step.discarded:
                     state.mask = None
                     self._ask(state)
-            self._sweep()
+            self._sweep(active)
         self._send_step_masks()
 
     # Compiling.
@@ -222,10 +222,12 @@ class StructuredOutput:
         state.mask, sequence = result, state.sequence
         self._needs_wake |= sequence.masks_ready <= len(sequence.output) + sequence.pending
         sequence.masks_ready = sys.maxsize if state.matcher.is_quick else len(sequence.output) + 1
+        if sequence.slot is None:
+            self._sweep([sequence])
 
-    def _sweep(self) -> None:
+    def _sweep(self, sequences: Iterable[Sequence]) -> None:
         """Close the matchers that no step needs, so that their grammars can be unloaded."""
-        for sequence in [each for each in self._active if each.slot is None]:
+        for sequence in [each for each in sequences if each.slot is None]:
             state = self._active[sequence]
             has_ended = sequence.finish is not None
             if not has_ended and (sequence.pending or state.mask is None):
@@ -248,7 +250,7 @@ class StructuredOutput:
         """Sequences are also paused and stopped while no step is running."""
         while True:
             await asyncio.sleep(BEAT_SECONDS)
-            self._sweep()
+            self._sweep(self._active)
 
     # Steps.
 

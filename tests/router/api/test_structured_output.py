@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 
 import jsonschema
 import pytest
@@ -19,7 +18,7 @@ from tests.support.oracle import random_prompt
 from tests.support.server import (
     ForkedServer,
     greedy,
-    http_request,
+    is_alive,
     scored,
     tokens_and_logprobs,
     wait_until,
@@ -183,7 +182,6 @@ def test_what_cannot_be_enforced_is_refused(tiny_server, options, complaint):
 def test_a_grammar_that_takes_too_much_is_refused_and_harms_no_other(tiny_server):
     long = greedy("x", 1500, guided_regex="[0-9]{1400}", ignore_eos=False)
     expected = tiny_server.post("/v1/completions", **long)["choices"][0]["text"]
-    (before,) = tiny_server.children("plimsoll_router.grammar.worker")
     with tiny_server.http.stream(
         "POST", "/v1/completions", json=long | {"stream": True}
     ) as running:
@@ -194,31 +192,12 @@ def test_a_grammar_that_takes_too_much_is_refused_and_harms_no_other(tiny_server
         ]
     assert (refusal.status_code, "too complex" in refusal.text) == (400, True)
     assert "".join(chunk["choices"][0]["text"] for chunk in chunks) == expected
-    assert not before.is_running()
-
-
-def test_a_grammar_that_is_being_compiled_holds_up_no_request_without_one(tiny_server):
-    texts(tiny_server, guided_regex="a")
-    (worker,) = tiny_server.children("plimsoll_router.grammar.worker")
-    calls = tiny_server.metric("tgi_request_count")
-    worker.suspend()
-    with socket.create_connection(tiny_server.address) as stuck:
-        stuck.sendall(http_request("/v1/completions", {"prompt": "x", "guided_regex": "b"}))
-        wait_until(lambda: tiny_server.metric("tgi_request_count") > calls)
-        tiny_server.post("/v1/completions", **greedy("x", 1))
-        # Had it waited, the worker would have been given up on first.
-        assert worker.status() == "stopped"
-        worker.resume()
-    tiny_server.wait_until_idle()
 
 
 @pytest.mark.parametrize("fate", ["kill", "suspend"])
 def test_the_grammar_process_is_replaced_if_it_dies_or_hangs(tiny_server, fate):
-    texts(tiny_server, guided_regex="a")
-    (worker,) = tiny_server.children("plimsoll_router.grammar.worker")
-    getattr(worker, fate)()
-    wait_until(lambda: worker.status() in ("zombie", "stopped"))
-    if fate == "suspend":
-        blamed = tiny_server.http.post("/v1/completions", json={"prompt": "x", "guided_regex": "b"})
-        assert "takes more than 2 seconds" in blamed.text
-    assert set(texts(tiny_server, guided_regex="b")) == {"b"}
+    process, *_ = tiny_server.children("plimsoll_router.grammar.worker")
+    getattr(process, fate)()
+    wait_until(lambda: not is_alive(process) or process.status() == "stopped")
+    assert set(texts(tiny_server, guided_regex=fate)) == {fate}
+    assert not is_alive(process)

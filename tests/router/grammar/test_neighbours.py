@@ -1,4 +1,4 @@
-"""On a real server, one request's grammar costs the others little, and failures blame no grammar."""
+"""On a real server, a grammar costs other requests little, and is not blamed for failures."""
 
 import contextlib
 import json
@@ -59,7 +59,9 @@ def sent(server, bodies):
     """The connections, which hang up at the end."""
     received = server.metric("tgi_request_count")
     with contextlib.ExitStack() as stack:
-        connections = [stack.enter_context(socket.create_connection(server.address)) for _ in bodies]
+        connections = [
+            stack.enter_context(socket.create_connection(server.address)) for _ in bodies
+        ]
         for connection, body in zip(connections, bodies, strict=True):
             connection.sendall(http_request(COMPLETIONS, body))
         wait_until(lambda: server.metric("tgi_request_count") == received + len(bodies))
@@ -80,23 +82,33 @@ def test_slow_masks_do_not_set_the_pace_of_other_requests(server):
 def test_stopping_the_grammar_processes_stops_no_other_request_and_changes_no_output(server):
     body = many_sequences(guided_regex="[0-9]{2000}", max_tokens=120)
     expected = server.post(COMPLETIONS, **body)["choices"]
-    with ThreadPoolExecutor() as threads:
-        with server.http.stream("POST", COMPLETIONS, json=body | {"stream": True}) as response:
-            lines = response.iter_lines()
-            first = next(lines)
-            stopped = server.children(GRAMMAR_PROCESS)
-            for process in stopped:
-                process.suspend()
-            rest = threads.submit(list, lines)
-            server.post(COMPLETIONS, **greedy("x", 20))
-            # Had it waited for the masks, the stopped processes would have been replaced first.
-            assert stopped[0].status() == psutil.STATUS_STOPPED
-            events = [first, *rest.result()]
+    stream = server.http.stream("POST", COMPLETIONS, json=body | {"stream": True})
+    with ThreadPoolExecutor() as threads, stream as response:
+        lines = response.iter_lines()
+        first = next(lines)
+        stopped = server.children(GRAMMAR_PROCESS)
+        for process in stopped:
+            process.suspend()
+        rest = threads.submit(list, lines)
+        server.post(COMPLETIONS, **greedy("x", 20))
+        # Had it waited for the masks, the stopped processes would have been replaced first.
+        assert stopped[0].status() == psutil.STATUS_STOPPED
+        events = [first, *rest.result()]
     texts = [""] * 128
     for event in events:
         for choice in json.loads(event[6:])["choices"] if event.startswith("data: {") else ():
             texts[choice["index"]] += choice["text"]
     assert texts == [choice["text"] for choice in expected]
+
+
+def test_a_request_that_waits_for_its_grammar_holds_up_no_request_without_one(server):
+    process, *_ = server.children(GRAMMAR_PROCESS)
+    process.suspend()
+    with sent(server, [with_schema({"enum": ["new"]})]) as (waiting,):
+        server.post(COMPLETIONS, **greedy("x", 1))
+        assert process.status() == psutil.STATUS_STOPPED
+        process.resume()
+        assert waiting.recv(12) == b"HTTP/1.1 200"
 
 
 def test_the_grammar_process_is_replaced_after_its_tokenizer_file_is_gone(tmp_path):

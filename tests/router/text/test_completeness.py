@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plimsoll_router.engine.scheduling.sequence import Call, FinishReason, Prompt, Work
 from plimsoll_router.frontend.requests.completeness import OutputCutter
 from plimsoll_router.frontend.text.decoder import TextOptions, TextStream
 from plimsoll_router.grammar.matching import Vocabulary
+from plimsoll_router.messages import FinishReason
 from tests.support.checkpoints import END_TOKEN, VOCAB_SIZE
 
 PATTERN = "( ?(wat(er)?|船の|の|é+))*"
@@ -32,19 +32,19 @@ def test_an_output_is_complete_if_the_text_that_is_sent_matches(
     options = TextOptions(
         stop=(text[at : at + data.draw(st.integers(1, 3))],), include_stop=include
     )
-    sequence = Call(Work([Prompt(array("i", [1]), 999)]), arrival=0).next_sequence()
+    output = array("i")
     stream, sent = TextStream(tokenizer, options), ""
     for token in plain.encode(text, add_special_tokens=False).ids:
-        sequence.output.append(token)
+        output.append(token)
         sent += stream.push(token)
         if stream.stop_found:
-            sequence.finish = FinishReason.STOP_STRING
+            finish = FinishReason.STOP_STRING
             break
     else:
-        sequence.output.append(END_TOKEN)
-        sequence.finish, sent = FinishReason.END_TOKEN, sent + stream.finish()
+        output.append(END_TOKEN)
+        finish, sent = FinishReason.END_TOKEN, sent + stream.finish()
 
-    kept = OutputCutter(tokenizer, options, frozenset([END_TOKEN])).kept(sequence)
+    kept = OutputCutter(tokenizer, options, frozenset([END_TOKEN])).kept(output, finish)
     assert b"".join(map(tokenizer.token_bytes, kept.tokens)).decode() + kept.text == sent
     matcher = vocabulary.compile("regex", PATTERN)
     matcher.consume_tokens(kept.tokens.tolist())

@@ -3,9 +3,9 @@
 The process stays alive, and goes on answering its launcher.
 """
 
+import asyncio
 import os
 import threading
-import time
 
 RANK, TROUBLE = os.environ["TROUBLE"].split()
 FIRST_BAD_PLAN = 5
@@ -47,17 +47,16 @@ def patch_shard():
 
 
 def patch_router():
-    from plimsoll_router.grammar.masker import Masker
+    from plimsoll_router.engine.shards import Shards
 
-    plain_answer, calls = Masker._answer, []
+    plain_send = Shards.send_masks
 
-    def answer(*arguments):
-        calls.append(None)
-        if TROUBLE == "waits_for_a_mask" and len(calls) == 3:
-            time.sleep(3 * float(os.environ["STEP_TIMEOUT"]))
-        return plain_answer(*arguments)
+    def send_masks(self, masks):
+        is_late = TROUBLE == "waits_for_a_mask" and masks.number == FIRST_BAD_PLAN
+        delay = 3 * float(os.environ["STEP_TIMEOUT"]) if is_late else 0
+        asyncio.get_running_loop().call_later(delay, plain_send, self, masks)
 
-    Masker._answer = answer
+    Shards.send_masks = send_masks
 
 
 def device_error():
