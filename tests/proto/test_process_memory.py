@@ -92,16 +92,17 @@ def test_a_server_counts_all_of_its_memory_with_gvisors_proc(tiny_model):
             server.metric(f"plimsoll_memory_{name}_bytes") for name in ("limit", "headroom")
         )
         # This process reads the real /proc.
-        launcher, router, worker, shard = (
+        launcher, frontend, router, grammars, shard = (
             process_memory(process.pid)
             for process in (
                 server.process,
                 *server.children("plimsoll_router.frontend"),
                 *server.children("plimsoll_router.engine"),
-                *server.children("plimsoll_router.grammar.worker"),
+                server.children("plimsoll_router.grammar.worker")[0],
                 *server.children("plimsoll_shard"),
             )
         )
-        beside_the_shard = launcher.anonymous + router.resident + worker.anonymous
+        others = launcher.anonymous + router.anonymous + grammars.anonymous
+        beside_the_shard = frontend.resident + others
         assert server.info["memory"]["router"] == pytest.approx(beside_the_shard, rel=0.1)
         assert limit - headroom == pytest.approx(beside_the_shard + shard.resident, rel=0.03)

@@ -143,8 +143,8 @@ def test_clients_with_their_own_large_tool_sets_load_each_once(server):
 def test_a_large_tool_set_is_accepted_whatever_came_before_it(server):
     for index in range(18):
         server.post(CHAT, **with_tools(tools(20, 16, salt=f"s{index}"), 1))
-    large = with_tools(tools(128, 30), 1)
-    assert len(json.dumps(large)) > 220_000
+    large = with_tools(tools(128, 32), 1)
+    assert len(json.dumps(large)) > 230_000
     server.post(CHAT, **large)
 
 

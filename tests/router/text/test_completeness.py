@@ -13,7 +13,7 @@ from plimsoll_router.grammar.matching import Vocabulary
 from plimsoll_router.messages import FinishReason
 from tests.support.checkpoints import END_TOKEN, VOCAB_SIZE
 
-PATTERN = "( ?(wat(er)?|船の|の|é+))*"
+PATTERN = "( ?(wat(er)?|船の|の|é))*"
 WORDS = st.sampled_from([" water", "water", " wat", "船の", "é", "é" * 40])
 
 
