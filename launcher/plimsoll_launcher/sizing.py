@@ -30,8 +30,8 @@ _FALLBACK_COPIES = 4
 # The launcher and the router, and the tokenizer in it.
 _ROUTER_BYTES = 98 * MIB
 _TOKENIZER_BYTES_PER_TOKEN = 700
-_GRAMMAR_PROCESS_BYTES = 12 * MIB
-_GRAMMAR_BYTES_PER_TOKEN = 500
+_GRAMMAR_PROCESS_BYTES = 8 * MIB
+_GRAMMAR_BYTES_PER_TOKEN = 700
 # Typical figures for a GPU, not measured ones.
 _CUDA_CONTEXT_BYTES = 600 * MIB
 _CUDA_GRAPH_BYTES = GIB // 2

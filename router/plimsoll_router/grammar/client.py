@@ -1,7 +1,7 @@
 """Decides which worker holds each grammar, and whose fault it is when a worker dies.
 
 A new grammar is compiled alone in a fresh worker, under the smallest of three limits, and under the
-next one if it fails. One that fits the smallest moves to the shared worker. Any other keeps a
+next one if it fails. One that fits the smallest moves to a shared worker. Any other keeps a
 private worker, as does one whose masks turn out to be slow. The workers' memory limits add up to
 memory.GRAMMAR_WORKER_BYTES at most. A grammar is blamed only for what it does alone in a worker,
 under the largest limit.
@@ -31,6 +31,7 @@ from plimsoll_proto.sizes import KIB, MIB, format_size
 from plimsoll_router import memory
 from plimsoll_router.grammar.messages import (
     Compile,
+    Compiled,
     Drop,
     Failure,
     Open,
@@ -65,11 +66,11 @@ _LARGEST = _LEVELS[-1]
 _SHARED = _Limits(memory.GRAMMAR_SHARED_BYTES, 0.2)
 # What a private worker may grow by before the router has to raise its limit.
 _HEADROOM_BYTES = 2 * MIB
-# About how long a byte of a large schema takes to compile, times the 50 that may be waiting.
+# For its trial, a grammar of 20 KB queues as if it had arrived a second later.
 _TRIAL_DELAY_PER_BYTE = 50e-6
 # A grammar's masks may take this much longer than their allowance, in all, before it is slow.
 _CREDIT_SECONDS = 0.05
-# The shared worker keeps a slow grammar only if its masks are shorter than this.
+# A shared worker keeps a slow grammar only if its masks are shorter than this.
 _SHARED_MASK_SECONDS = 0.002
 # Requests fail, with a retryable error, after waiting this long for the grammar process, or
 # after losing this many workers in a row.
@@ -85,7 +86,7 @@ class _Entry:
         self.grammar = grammar
         # The lowest of _LEVELS that it has not failed at.
         self.level = 0
-        # What it takes compiled, if it may go to the shared worker.
+        # What it takes compiled, if it may go to a shared worker.
         self.shared_bytes: int | None = None
         self.needs_private_worker = False
         # These two are set when a private worker has run out of memory.
@@ -106,7 +107,7 @@ class _Worker:
     process: WorkerProcess
 
     def __init__(self, limits: _Limits) -> None:
-        self.limits = limits
+        self.limits, self.is_shared = limits, limits is _SHARED
         self.entries: dict[int, _Entry] = {}
         self.matchers: dict[int, Matcher] = {}
         self.matchers_ever = 0
@@ -188,8 +189,11 @@ class GrammarClient:
         self.on_results: Callable[[], None] = lambda: None
         self._entries: WeakValueDictionary[bytes, _Entry] = WeakValueDictionary()
         self._ids = count(1)
-        self._shared: _Worker | None = None
-        self._private: list[_Worker] = []
+        # One shared worker has memory of its own, so that small grammars never wait for large ones.
+        self._reserved: _Worker | None = None
+        self._pool: list[_Worker] = []
+        # The turn of the first request that the pool lacks room for, and the bytes that it needs.
+        self._blocked: tuple[float, int] | None = None
         self._compiling: list[_Worker | None] = [None] * len(_LEVELS)
         # The matchers that are asking, and whose question no worker has yet.
         self._waiting: dict[Matcher, None] = {}
@@ -248,7 +252,7 @@ class GrammarClient:
     def ask(self, matcher: Matcher, is_urgent: bool = False) -> None:
         """For the mask that follows its tokens. `on_result` is called once, maybe at once."""
         matcher.is_asking, matcher.is_urgent = True, is_urgent
-        is_queued = matcher.is_lease and matcher.entry.worker is not self._shared
+        is_queued = matcher.is_lease and matcher.entry.worker is not self._reserved
         if is_queued or not self._send(matcher):
             self._waiting[matcher] = None
             self._has_changed.set()
@@ -293,7 +297,7 @@ class GrammarClient:
             worker.matchers[matcher.id] = matcher
             worker.matchers_ever += 1
             entry.open_count += 1
-            if worker is not self._shared:
+            if not worker.is_shared:
                 # llguidance gives each matcher a copy of the source, and room for a mask.
                 worker.used_bytes += len(entry.grammar.source) + self.mask_bytes + 4 * KIB
                 self._grow(worker)
@@ -321,7 +325,7 @@ class GrammarClient:
             elif entry := worker.entries.get(job_id):
                 worker.process.owed -= 1
                 self._on_compiled(worker, entry, result, results.memory)
-        if worker is not self._shared and worker.entries:
+        if not worker.is_shared and worker.entries:
             # Matchers that it has yet to make are in the estimate, and not in its own figure.
             floor = worker.used_bytes if worker.process.owed else 0
             worker.used_bytes = max(results.memory, floor)
@@ -337,7 +341,7 @@ class GrammarClient:
             credit = entry.credit + self.mask_allowance - seconds
             entry.credit = max(-_CREDIT_SECONDS, min(credit, _CREDIT_SECONDS))
             is_too_slow = credit < -_CREDIT_SECONDS and seconds > _SHARED_MASK_SECONDS
-            if is_too_slow and worker is self._shared:
+            if is_too_slow and worker.is_shared:
                 entry.needs_private_worker = True
                 self._unload(entry)
         matcher.is_caught_up = matcher.id != 0
@@ -346,62 +350,97 @@ class GrammarClient:
     # Loading.
 
     def _serve_waiting(self) -> None:
-        """Requests get private workers in turn. A later one may pass one that lacks room, but only
-        into memory which that one will not need once the earlier ones have ended.
+        """Requests get memory from the pool in turn. A later one may pass one that lacks room, but
+        only into memory which that one will not need once the earlier ones have ended.
         """
-        blocked: tuple[float, int] | None = None  # the first such request's turn, and its need
-        new: list[Matcher] = []
+        self._blocked = None
+        untried: list[Matcher] = []
         for matcher in sorted(self._waiting, key=attrgetter("request.turn")):
-            entry, worker, turn = matcher.entry, matcher.entry.worker, matcher.request.turn
-            if matcher not in self._waiting:
+            entry, request = matcher.entry, matcher.request
+            if matcher not in self._waiting:  # an earlier one's callback has closed it
                 continue
-            if worker is None:
-                if not self._process.is_up or self._load_shared(entry, matcher.request):
-                    continue
+            if entry.worker is None and self._process.is_up:
                 if entry.level == 0 and entry.shared_bytes is None:
-                    new.append(matcher)
-                    continue
-                level = max(entry.level, 1)
-                limit = max(_LEVELS[level].memory, entry.least_memory)
-                need = limit + memory.GRAMMAR_FORK_BYTES
-                if self._compiling[level] or not self._may_pass(blocked, need):
-                    continue
-                if self._make_room(need):
-                    self._compile(entry, matcher.request, level, limit)
+                    untried.append(matcher)
+                elif entry.level == 0 and not entry.needs_private_worker:
+                    self._load_shared(entry, request)
                 else:
-                    blocked = blocked or (turn, need)
-            elif entry.first_mask is not None:
-                if matcher.is_lease and worker is not self._shared:
-                    is_passing = blocked and worker.turn <= blocked[0]
-                    if is_passing and not self._may_pass(blocked, worker.cost):
-                        continue
-                    worker.turn = max(worker.turn, turn)
+                    self._load_private(entry, request)
+            elif entry.worker and entry.first_mask:
+                if matcher.is_lease and not self._let_in(entry.worker, request):
+                    continue
                 del self._waiting[matcher]
                 if not self._send(matcher):
                     self._waiting[matcher] = None
-        if new and not self._compiling[0]:
-            first = min(new, key=_trial_order)
-            self._compile(first.entry, first.request, 0, _LEVELS[0].memory)
+        if untried and not self._compiling[0]:
+            first = min(untried, key=_trial_order)
+            self._compiling[0] = self._fork(_LEVELS[0])
+            self._load(self._compiling[0], first.entry, first.request)
 
-    def _may_pass(self, blocked: tuple[float, int] | None, cost: int) -> bool:
-        if blocked is None:
+    def _load_shared(self, entry: _Entry, request: Request) -> None:
+        """Compiled grammars may take half of a shared worker. The rest is for their matchers."""
+        self._reserved = self._reserved or self._fork(_SHARED)
+        for worker in self._reserved, *(w for w in self._pool if w.is_shared and w.entries):
+            idle = [e for e in worker.entries.values() if e.first_mask and not e.matchers]
+            excess = _shared_bytes([entry, *worker.entries.values()]) - _SHARED.memory // 2
+            if excess <= _shared_bytes(idle) and self._let_in(worker, request):
+                self._load(worker, entry, request)
+                for each in sorted(idle, key=attrgetter("used_at")):
+                    if excess > 0:
+                        excess -= _shared_bytes([each])
+                        self._unload(each)
+                return
+        if another := self._fork_from_pool(_SHARED, request):
+            self._load(another, entry, request)
+
+    def _load_private(self, entry: _Entry, request: Request) -> None:
+        level = max(entry.level, 1)
+        limits = _Limits(max(_LEVELS[level].memory, entry.least_memory), _LEVELS[level].seconds)
+        if not self._compiling[level] and (worker := self._fork_from_pool(limits, request)):
+            self._compiling[level] = worker
+            self._load(worker, entry, request)
+            if len(request.entries) > 1:  # its next grammar queues behind other requests
+                request.turn = time.monotonic()
+
+    def _fork_from_pool(self, limits: _Limits, request: Request) -> _Worker | None:
+        cost = limits.memory + memory.GRAMMAR_FORK_BYTES
+        if not self._may_pass(cost):
+            return None
+        if not self._make_room(cost):
+            self._blocked = self._blocked or (request.turn, cost)
+            return None
+        self._pool.append(worker := self._fork(limits))
+        worker.turn = request.turn
+        return worker
+
+    def _let_in(self, worker: _Worker, request: Request) -> bool:
+        """New requests could otherwise keep a worker busy for ever, while another waits for room."""
+        is_passing = self._blocked and (worker.turn <= self._blocked[0] or worker.is_idle)
+        if is_passing and worker is not self._reserved and not self._may_pass(worker.cost):
+            return False
+        worker.turn = max(worker.turn, request.turn)
+        return True
+
+    def _may_pass(self, cost: int) -> bool:
+        if self._blocked is None:
             return True
-        turn, need = blocked
-        passed = sum(w.cost for w in self._private if w.turn > turn and not w.is_idle)
-        return passed + cost + need <= memory.GRAMMAR_PRIVATE_BYTES
+        turn, need = self._blocked
+        passed = sum(w.cost for w in self._pool if w.turn > turn and not w.is_idle)
+        return passed + cost + need <= memory.GRAMMAR_POOL_BYTES
 
     def _make_room(self, size: int) -> bool:
-        """Whether a private worker can have this much more now. If not, idle workers may go."""
-        free = memory.GRAMMAR_PRIVATE_BYTES - sum(worker.cost for worker in self._private)
+        """Whether the pool has this much free now. If not, idle workers may be killed for later."""
+        free = memory.GRAMMAR_POOL_BYTES - sum(worker.cost for worker in self._pool)
         if free >= size:
             return True
-        free += sum(worker.cost for worker in self._private if not worker.entries)
-        idle = [e for w in self._private if w.is_idle for e in w.entries.values()]
-        if free + sum(entry.worker.cost for entry in idle if entry.worker) >= size:
-            for entry in sorted(idle, key=attrgetter("used_at")):
-                if free < size and entry.worker:
-                    free += entry.worker.cost
-                    self._unload(entry)
+        # Those that have been killed already come first.
+        idle = sorted((worker for worker in self._pool if worker.is_idle), key=_last_use)
+        if free + sum(worker.cost for worker in idle) >= size:
+            for worker in idle:
+                if free < size:
+                    free += worker.cost
+                    for entry in list(worker.entries.values()):
+                        self._unload(entry)
         return False
 
     def _grow(self, worker: _Worker) -> None:
@@ -411,32 +450,6 @@ class GrammarClient:
             wanted = _with_headroom(worker.used_bytes)
             if self._make_room(wanted - limit):
                 self._set_limits(worker, _Limits(wanted, _LARGEST.seconds))
-
-    def _load_shared(self, entry: _Entry, request: Request) -> bool:
-        """Compiled grammars may take half of the shared worker. The rest is for their matchers."""
-        if entry.shared_bytes is None or entry.needs_private_worker:
-            return False
-        worker = self._shared = self._shared or self._fork(_SHARED)
-        held = sorted(worker.entries.values(), key=attrgetter("used_at"))
-        idle = [each for each in held if each.first_mask and not each.matchers]
-        excess = _shared_bytes([entry, *held]) - _SHARED.memory // 2
-        if excess > _shared_bytes(idle):
-            return False
-        for each in idle:
-            if excess > 0:
-                excess -= _shared_bytes([each])
-                self._unload(each)
-        self._load(worker, entry, request)
-        return True
-
-    def _compile(self, entry: _Entry, request: Request, level: int, limit: int) -> None:
-        worker = self._compiling[level] = self._fork(_Limits(limit, _LEVELS[level].seconds))
-        worker.turn = request.turn
-        if level:
-            self._private.append(worker)
-            if len(request.entries) > 1:  # its next grammar queues behind other requests
-                request.turn = time.monotonic()
-        self._load(worker, entry, request)
 
     def _fork(self, limits: _Limits) -> _Worker:
         worker = _Worker(limits)
@@ -457,23 +470,24 @@ class GrammarClient:
         worker.process.send(Compile(entry.id, request.id, grammar.syntax, grammar.source))
         worker.process.owed += 1
 
-    def _on_compiled(self, worker: _Worker, entry: _Entry, result: Result, size: int) -> None:
+    def _on_compiled(self, worker: _Worker, entry: _Entry, result: Result, grown: int) -> None:
         self._has_changed.set()
         if isinstance(result, Failure):
             self._unload(entry)
             self._fail(entry.matchers, result)
-        elif worker is self._compiling[0]:
-            # The router's copies of the source and the first mask count too.
-            entry.shared_bytes = size + sys.getsizeof(entry.grammar.source) + self.mask_bytes
+            return
+        assert isinstance(result, Compiled)
+        if worker is self._compiling[0]:
+            # The router keeps the source too. The first mask is in the worker's figure.
+            entry.shared_bytes = result.size + sys.getsizeof(entry.grammar.source)
             self._unload(entry)
         else:
-            assert isinstance(result, bytes)
-            entry.first_mask = result
-            where = "the shared" if worker is self._shared else "a private"
-            log.debug(f"Loaded a grammar in {where} worker, which holds {format_size(size)}.")
-            if worker is not self._shared:
+            entry.first_mask = result.first_mask
+            where = "a shared" if worker.is_shared else "a private"
+            log.debug(f"Loaded a grammar of {format_size(result.size)} in {where} worker.")
+            if not worker.is_shared:
                 self._compiling[self._compiling.index(worker)] = None
-                limit = min(max(_with_headroom(size), entry.least_memory), worker.limits.memory)
+                limit = min(max(_with_headroom(grown), entry.least_memory), worker.limits.memory)
                 self._set_limits(worker, _Limits(limit, _LARGEST.seconds))
 
     def _unload(self, entry: _Entry) -> None:
@@ -487,7 +501,7 @@ class GrammarClient:
             if matcher.is_asking:
                 self._waiting[matcher] = None
         del worker.entries[entry.id]
-        if worker is self._shared:
+        if worker.entries or worker is self._reserved:
             worker.process.send(Drop(entry.id))
         else:
             self._process.kill(worker.process)
@@ -502,9 +516,9 @@ class GrammarClient:
         for entry in list(worker.entries.values()):
             open_count, was_loaded = entry.open_count, entry.first_mask is not None
             self._unload(entry)
-            if death is Death.OTHER or (worker is self._shared and suspect is None):
+            if death is Death.OTHER or (worker.is_shared and suspect is None):
                 self._count_loss(entry)
-            elif worker is self._shared:
+            elif worker.is_shared:
                 entry.needs_private_worker |= entry is suspect
             elif was_loaded:
                 self._judge_mask(worker, entry, death, culprit, open_count)
@@ -512,9 +526,9 @@ class GrammarClient:
                 entry.level = level
             else:
                 self._fail(entry.matchers, _too_complex(death))
-        if worker is self._shared:
-            self._shared = None
-        self._private = [each for each in self._private if each is not worker]
+        if worker is self._reserved:
+            self._reserved = None
+        self._pool = [each for each in self._pool if each is not worker]
         self._compiling = [None if each is worker else each for each in self._compiling]
         self._has_changed.set()
 
@@ -556,6 +570,10 @@ class GrammarClient:
 def _trial_order(matcher: Matcher) -> float:
     """Short grammars go first, but a long one is passed only for a while."""
     return matcher.request.turn + len(matcher.entry.grammar.source) * _TRIAL_DELAY_PER_BYTE
+
+
+def _last_use(worker: _Worker) -> float:
+    return max((entry.used_at for entry in worker.entries.values()), default=-1)
 
 
 def _shared_bytes(entries: list[_Entry]) -> int:

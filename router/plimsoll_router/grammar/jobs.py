@@ -13,9 +13,11 @@ from llguidance import LLMatcher
 
 from plimsoll_proto import framing
 from plimsoll_proto.process_memory import limit_growth, process_memory
+from plimsoll_router.grammar.heap import allocated_bytes
 from plimsoll_router.grammar.matching import Vocabulary, consume
 from plimsoll_router.grammar.messages import (
     Compile,
+    Compiled,
     Drop,
     Failure,
     Job,
@@ -132,14 +134,17 @@ class JobLoop:
 
     def _compile(self, job: Compile) -> _Slices:
         self._measure_at = 0
+        before = allocated_bytes()
         compiled = self._vocabulary.compile(job.syntax, job.source)
         if isinstance(compiled, Failure):
             yield compiled
             return
         mask = self._vocabulary.mask(compiled)
-        if isinstance(mask, bytes):
-            self._grammars[job.grammar_id] = compiled
-        yield mask
+        if isinstance(mask, Failure):
+            yield mask
+            return
+        self._grammars[job.grammar_id] = compiled
+        yield Compiled(mask, allocated_bytes() - before)
 
     def _advance(self, matcher_id: int, tokens: Sequence[int]) -> _Slices:
         if (matcher := self._find(matcher_id)) is None:

@@ -54,8 +54,6 @@ class SetLimits(NamedTuple):
 
 
 class Compile(NamedTuple):
-    """Its result is the grammar's first mask."""
-
     grammar_id: int
     request_id: int
     syntax: str
@@ -91,8 +89,14 @@ class Failure(NamedTuple):
     is_retryable: bool = False
 
 
+class Compiled(NamedTuple):
+    first_mask: bytes
+    # The bytes that the grammar holds.
+    size: int
+
+
 # A mask has one bit for each token, the lowest bit first.
-Result = bytes | bool | Failure
+Result = bytes | bool | Compiled | Failure
 
 
 class Results(NamedTuple):

@@ -5,7 +5,6 @@ size. So grammars run only in workers, which the kernel limits and which take a 
 replace. This process never runs one itself, so every worker starts from the same state.
 """
 
-import ctypes
 import gc
 import mmap
 import os
@@ -18,8 +17,7 @@ from typing import NamedTuple, NoReturn
 
 from plimsoll_proto.control import die_with_parent, run_child
 from plimsoll_proto.host import trim_heap
-from plimsoll_proto.process_memory import process_memory
-from plimsoll_proto.sizes import KIB
+from plimsoll_router.grammar.heap import fill_holes
 from plimsoll_router.grammar.jobs import JobLoop
 from plimsoll_router.grammar.matching import Vocabulary
 from plimsoll_router.grammar.messages import (
@@ -100,22 +98,6 @@ class _ForkServer:
         self._router.send(Exited(worker.id, status, worker.last_job[0]))
 
 
-def _use_up_free_heap() -> None:
-    """Allocate the holes that loading left in the heap, without touching their pages.
-
-    The kernel limits only a heap's growth, so each worker could otherwise fill them for free.
-    """
-    libc = ctypes.CDLL(None)
-    libc.sbrk.restype = ctypes.c_void_p
-    heap_bytes = process_memory().data
-    for size in 64 * KIB, 4 * KIB, 256:
-        end = libc.sbrk(None)
-        for _ in range(heap_bytes // size):
-            libc.malloc(size)
-            if libc.sbrk(None) != end:
-                break
-
-
 def _read(file: int) -> str:
     return os.pread(file, os.fstat(file).st_size, 0).decode()
 
@@ -129,7 +111,7 @@ def serve(config: TokenizerConfig, router: Connection) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     gc.freeze()  # a collection in a worker would copy every page that holds an object
     trim_heap()
-    _use_up_free_heap()
+    fill_holes()
     router.send(Started())
     _ForkServer(vocabulary, router).run()
 

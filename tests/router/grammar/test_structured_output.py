@@ -201,6 +201,35 @@ def test_quick_grammars_get_a_token_in_every_step(run):
     run(scenario)
 
 
+def test_more_small_grammars_than_one_worker_holds_run_together(run, monkeypatch):
+    monkeypatch.setattr(client_module, "_SHARED", client_module._SHARED._replace(memory=MIB))
+
+    async def scenario(router):
+        requests = [router.add(f"{NUMBERS}\n# {index}", length=90_000) for index in range(20)]
+        await router.until(lambda: all(len(router.outputs[each]) > 3 for each in requests))
+        assert router.finished == []
+        assert 2 < len(router.workers) < 10
+
+    run(scenario)
+
+
+def test_a_large_grammar_is_not_starved_by_a_popular_one(run):
+    async def scenario(router):
+        popular, large = as_lark(slow_schema(0, integers=600)), as_lark(slow_schema(1, 1100))
+        first = router.add(popular, length=90_000)
+        await router.until(lambda: router.outputs[first])
+        waiting = router.add(large, length=5)
+        await router.until(lambda: router.client._blocked and router.client._blocked[1] > 40 * MIB)
+        later = router.add(popular, length=5)
+        await router.serves(router.add(DIGITS, length=5))
+        assert {waiting, later}.isdisjoint(router.compiled)
+        router.abort(first)
+        await router.serves(waiting, later)
+        assert router.compiled[-2:] == [waiting, later]
+
+    run(scenario)
+
+
 def test_a_slow_grammar_sits_out_steps_and_moves_to_a_worker_of_its_own(run):
     async def scenario(router):
         slow = router.add(AMBIGUOUS, length=200, n=16)
@@ -328,7 +357,7 @@ def test_large_grammars_take_turns_within_the_memory_that_is_counted(run):
 
 
 def test_one_request_may_have_more_grammars_than_fit_at_once(run, monkeypatch):
-    monkeypatch.setattr(memory, "GRAMMAR_PRIVATE_BYTES", 32 * MIB)
+    monkeypatch.setattr(memory, "GRAMMAR_POOL_BYTES", 32 * MIB)
 
     async def scenario(router):
         sources = [as_lark(slow_schema(salt, integers=200)) for salt in range(4)]
