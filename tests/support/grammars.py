@@ -1,6 +1,8 @@
 """Grammars that are costly, each in its own way."""
 
 import json
+import random
+import string
 
 # Every way to split a text into words is a parse, so each mask costs more than the one before.
 AMBIGUOUS = "start: w+\nw: c+\nc: /[a-z ]/"
@@ -30,6 +32,12 @@ def slow_schema(salt, integers=800):
         for at in range(integers)
     }
     return {"type": "object", "properties": fields, "required": list(fields)}
+
+
+def heavy(mebibytes, salt=0):
+    """Holds about this much memory, compiles quickly for its size, and begins with endless digits."""
+    letters = "".join(random.Random(salt).choices(string.ascii_lowercase, k=3500 * mebibytes))
+    return f'start: /[0-9]{{100000}}/ PART\nPART: %regex {{"substring_chars": "{letters}"}}'
 
 
 def as_lark(schema):

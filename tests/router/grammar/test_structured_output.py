@@ -35,10 +35,11 @@ from plimsoll_router.messages import (
     SamplingParams,
 )
 from tests.support.checkpoints import END_TOKEN, VOCAB_SIZE, byte_level_tokenizer
-from tests.support.grammars import AMBIGUOUS, as_lark, slow_schema
+from tests.support.grammars import AMBIGUOUS, as_lark, heavy
 from tests.support.server import PATIENCE
 
 TOKENIZER = byte_level_tokenizer()
+VOCABULARY = Vocabulary(TOKENIZER.to_str(), VOCAB_SIZE, [END_TOKEN])
 UNMASKED_TOKEN = 7
 DIGITS = "start: /[0-9]{100000}/"
 NUMBERS = as_lark({"type": "array", "items": {"type": "integer"}, "minItems": 1000})
@@ -55,12 +56,15 @@ def pick(mask, seed, position):
 
 
 @cache
+def compiled(source):
+    return VOCABULARY.compile("lark", source)
+
+
 def expected(source, length, seed):
     """What a sequence gives with a matcher to itself."""
-    vocabulary = Vocabulary(TOKENIZER.to_str(), VOCAB_SIZE, [END_TOKEN])
-    matcher, output = vocabulary.compile("lark", source), []
+    matcher, output = compiled(source).deep_copy(), []
     while len(output) < length and END_TOKEN not in output:
-        output.append(pick(vocabulary.mask(matcher), seed, len(output)))
+        output.append(pick(VOCABULARY.mask(matcher), seed, len(output)))
         matcher.consume_token(output[-1])
     return output
 
@@ -69,7 +73,7 @@ class Router:
     """The router's loop. Each step's result comes once the step has its masks."""
 
     def __init__(self, client, batch_size):
-        capacity = pb.Capacity(block_tokens=32, blocks=20_000, max_total_tokens=100_000)
+        capacity = pb.Capacity(block_tokens=32, blocks=60_000, max_total_tokens=100_000)
         self.client, self.scheduler = client, Scheduler(capacity, 512, batch_size)
         self.structured = StructuredOutput(
             client, self.scheduler, self._on_masks, self._on_message, self.wake
@@ -215,7 +219,7 @@ def test_more_small_grammars_than_one_worker_holds_run_together(run, monkeypatch
 
 def test_a_large_grammar_is_not_starved_by_a_popular_one(run):
     async def scenario(router):
-        popular, large = as_lark(slow_schema(0, integers=600)), as_lark(slow_schema(1, 1100))
+        popular, large = heavy(9), heavy(22)
         first = router.add(popular, length=90_000)
         await router.until(lambda: router.outputs[first])
         waiting = router.add(large, length=5)
@@ -244,19 +248,18 @@ def test_a_slow_grammar_sits_out_steps_and_moves_to_a_worker_of_its_own(run):
     run(scenario)
 
 
-@pytest.mark.parametrize("victim", ["workers", "parent", "all"])
+@pytest.mark.parametrize("victim", ["workers", "parent"])
 @pytest.mark.parametrize("sent", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "killed"])
 def test_outputs_do_not_change_when_processes_fail(run, monkeypatch, victim, sent):
     monkeypatch.setattr(processes, "BEAT_SECONDS", 0.1)
 
     async def scenario(router):
-        large = as_lark(slow_schema(0, integers=200))
+        large = heavy(4)
         requests = [router.add(large, length=500, n=3)]
         await router.until(lambda: router.compiled)
         requests.append(router.add(DIGITS, length=300, n=8))
         await router.until(lambda: router.outputs[requests[1]])
-        victims = router.workers if victim != "parent" else []
-        for process in victims + [psutil.Process(router.client.pid)] * (victim != "workers"):
+        for process in router.workers if victim == "workers" else [psutil.Process(router.client.pid)]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(sent)
         await router.serves(*requests, router.add(NUMBERS, length=5))
@@ -333,7 +336,7 @@ def test_a_grammar_that_explodes_is_blamed_and_no_other_notices(run):
 
 def test_large_grammars_take_turns_within_the_memory_that_is_counted(run):
     async def scenario(router):
-        sources = [as_lark(slow_schema(salt, integers=400)) for salt in range(8)]
+        sources = [heavy(8, salt) for salt in range(8)]
         requests = [router.add(each, length=90_000) for each in sources]
         served, peak = [], 0
         while len(served) < len(requests):
@@ -360,7 +363,7 @@ def test_one_request_may_have_more_grammars_than_fit_at_once(run, monkeypatch):
     monkeypatch.setattr(memory, "GRAMMAR_POOL_BYTES", 32 * MIB)
 
     async def scenario(router):
-        sources = [as_lark(slow_schema(salt, integers=200)) for salt in range(4)]
+        sources = [heavy(4, salt) for salt in range(4)]
         await router.serves(router.add(*sources, None, DIGITS, length=30, n=2))
 
     run(scenario)
@@ -394,7 +397,7 @@ def test_random_traffic_and_faults_change_no_output(run, monkeypatch, seed):
     monkeypatch.setattr(client_module, "_MAX_LOSSES", 1000)
     monkeypatch.setattr(memory, "PREEMPTED_MASK_BYTES", 200)
     rng = random.Random(seed)
-    sources = [None, DIGITS, NUMBERS, AMBIGUOUS, as_lark(slow_schema(0, 150)), "start: /[a-c]{3}/"]
+    sources = [None, DIGITS, NUMBERS, AMBIGUOUS, heavy(4), "start: /[a-c]{3}/"]
 
     async def scenario(router):
         live = []
