@@ -36,7 +36,7 @@ def slow_schema(salt, integers=800):
 
 def heavy(mebibytes, salt=0):
     """Holds about this much memory, compiles quickly for its size, and begins with endless digits."""
-    letters = "".join(random.Random(salt).choices(string.ascii_lowercase, k=3500 * mebibytes))
+    letters = "".join(random.Random(salt).choices(string.ascii_lowercase, k=1750 * mebibytes))
     return f'start: /[0-9]{{100000}}/ PART\nPART: %regex {{"substring_chars": "{letters}"}}'
 
 

@@ -123,7 +123,12 @@ class _Worker:
 
     @property
     def is_idle(self) -> bool:
-        return not any(entry.matchers for entry in self.entries.values())
+        """Requests that are still waiting to be let in do not count."""
+        return all(
+            matcher.is_lease and matcher.is_asking and matcher.request.turn > self.turn
+            for entry in self.entries.values()
+            for matcher in entry.matchers
+        )
 
 
 class Request:
@@ -400,7 +405,7 @@ class GrammarClient:
             self._compiling[level] = worker
             self._load(worker, entry, request)
             if len(request.entries) > 1:  # its next grammar queues behind other requests
-                request.turn = time.monotonic()
+                request.turn = worker.turn = time.monotonic()
 
     def _fork_from_pool(self, limits: _Limits, request: Request) -> _Worker | None:
         cost = limits.memory + memory.GRAMMAR_FORK_BYTES

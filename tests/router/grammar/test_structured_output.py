@@ -219,7 +219,7 @@ def test_more_small_grammars_than_one_worker_holds_run_together(run, monkeypatch
 
 def test_a_large_grammar_is_not_starved_by_a_popular_one(run):
     async def scenario(router):
-        popular, large = heavy(9), heavy(22)
+        popular, large = heavy(12), heavy(24)
         first = router.add(popular, length=90_000)
         await router.until(lambda: router.outputs[first])
         waiting = router.add(large, length=5)
@@ -254,7 +254,7 @@ def test_outputs_do_not_change_when_processes_fail(run, monkeypatch, victim, sen
     monkeypatch.setattr(processes, "BEAT_SECONDS", 0.1)
 
     async def scenario(router):
-        large = heavy(4)
+        large = heavy(6)
         requests = [router.add(large, length=500, n=3)]
         await router.until(lambda: router.compiled)
         requests.append(router.add(DIGITS, length=300, n=8))
@@ -336,7 +336,7 @@ def test_a_grammar_that_explodes_is_blamed_and_no_other_notices(run):
 
 def test_large_grammars_take_turns_within_the_memory_that_is_counted(run):
     async def scenario(router):
-        sources = [heavy(8, salt) for salt in range(8)]
+        sources = [heavy(10, salt) for salt in range(8)]
         requests = [router.add(each, length=90_000) for each in sources]
         served, peak = [], 0
         while len(served) < len(requests):
@@ -363,7 +363,7 @@ def test_one_request_may_have_more_grammars_than_fit_at_once(run, monkeypatch):
     monkeypatch.setattr(memory, "GRAMMAR_POOL_BYTES", 32 * MIB)
 
     async def scenario(router):
-        sources = [heavy(4, salt) for salt in range(4)]
+        sources = [heavy(6, salt) for salt in range(4)]
         await router.serves(router.add(*sources, None, DIGITS, length=30, n=2))
 
     run(scenario)
@@ -397,7 +397,8 @@ def test_random_traffic_and_faults_change_no_output(run, monkeypatch, seed):
     monkeypatch.setattr(client_module, "_MAX_LOSSES", 1000)
     monkeypatch.setattr(memory, "PREEMPTED_MASK_BYTES", 200)
     rng = random.Random(seed)
-    sources = [None, DIGITS, NUMBERS, AMBIGUOUS, heavy(4), "start: /[a-c]{3}/"]
+    sources = [None, DIGITS, NUMBERS, AMBIGUOUS, "start: /[a-c]{3}/", heavy(6)]
+    sources += [heavy(12), heavy(24)] if seed else []  # which do not fit together
 
     async def scenario(router):
         live = []
