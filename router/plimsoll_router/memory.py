@@ -20,14 +20,16 @@ CONNECTION_RESERVE = 8 * MIB
 OUTPUT_RESERVE = 8 * MIB
 # Bodies up to each of these sizes have a thread of their own, and never wait behind larger ones.
 SMALL_BODY_LIMITS = 64 * KIB, 256 * KIB
-# The kernel holds each grammar worker to a limit. One grammar may have this much: 128 tools in
-# 235 KB take about 35 MiB to compile.
-GRAMMAR_LIMIT_BYTES = 40 * MIB
-# The limits of the worker that tries new grammars and of one that small grammars share. One of each
-# is set aside, and all other workers draw on a pool.
-GRAMMAR_TRIAL_BYTES, GRAMMAR_SHARED_BYTES, GRAMMAR_POOL_BYTES = 3 * MIB, 16 * MIB, 54 * MIB
+# The kernel holds each grammar worker to a limit. A new grammar is tried under each of these in
+# turn. 128 tools in 235 KB take about 35 MiB to compile.
+GRAMMAR_TRIAL_BYTES, GRAMMAR_MEDIUM_BYTES, GRAMMAR_LIMIT_BYTES = 3 * MIB, 16 * MIB, 40 * MIB
+# The limit of a worker that small grammars share.
+GRAMMAR_SHARED_BYTES = 16 * MIB
 # What a worker takes beyond its limit: page tables, and copies of the pages that it writes to.
 GRAMMAR_FORK_BYTES = 3 * MIB + 256 * KIB
+# One trial worker and one shared worker are set aside, and all others draw on this pool. It lets
+# medium grammars pass while one of the largest compiles.
+GRAMMAR_POOL_BYTES = GRAMMAR_LIMIT_BYTES + GRAMMAR_MEDIUM_BYTES + 2 * GRAMMAR_FORK_BYTES
 GRAMMAR_WORKER_BYTES = (
     GRAMMAR_TRIAL_BYTES + GRAMMAR_SHARED_BYTES + 2 * GRAMMAR_FORK_BYTES + GRAMMAR_POOL_BYTES
 )

@@ -59,7 +59,7 @@ class _Limits(NamedTuple):
 # One grammar compiles at each level at a time, so a cheap one never waits for a costly one's turn.
 _LEVELS = (
     _Limits(memory.GRAMMAR_TRIAL_BYTES, 0.03),
-    _Limits(16 * MIB, 0.25),
+    _Limits(memory.GRAMMAR_MEDIUM_BYTES, 0.25),
     _Limits(memory.GRAMMAR_LIMIT_BYTES, 2),
 )
 _LARGEST = _LEVELS[-1]

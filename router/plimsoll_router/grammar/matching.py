@@ -19,7 +19,6 @@ _QUOTATION = re.compile(r"\s*\d*\s*\|")
 
 class Vocabulary:
     def __init__(self, tokenizer_json: str, size: int, end_tokens: list[int]) -> None:
-        """Raises ValueError if llguidance cannot read the tokenizer."""
         self._tokenizer = LLTokenizer(tokenizer_json, size, end_tokens)
         self._mask_bytes = (size + 7) // 8
 

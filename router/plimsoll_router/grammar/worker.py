@@ -105,7 +105,9 @@ def _read(file: int) -> str:
 def serve(config: TokenizerConfig, router: Connection) -> None:
     try:
         vocabulary = Vocabulary(_read(config.file), config.vocab_size, config.end_tokens)
-    except ValueError as error:
+    except (MemoryError, OSError):
+        raise  # another attempt may work
+    except BaseException as error:  # a panic in Rust is not an Exception
         router.send(Started(" ".join(str(error).split())))
         return
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

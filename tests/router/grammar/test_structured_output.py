@@ -219,7 +219,7 @@ def test_more_small_grammars_than_one_worker_holds_run_together(run, monkeypatch
 
 def test_a_large_grammar_is_not_starved_by_a_popular_one(run):
     async def scenario(router):
-        popular, large = heavy(12), heavy(24)
+        popular, large = heavy(18), heavy(24)
         first = router.add(popular, length=90_000)
         await router.until(lambda: router.outputs[first])
         waiting = router.add(large, length=5)
@@ -259,7 +259,9 @@ def test_outputs_do_not_change_when_processes_fail(run, monkeypatch, victim, sen
         await router.until(lambda: router.compiled)
         requests.append(router.add(DIGITS, length=300, n=8))
         await router.until(lambda: router.outputs[requests[1]])
-        for process in router.workers if victim == "workers" else [psutil.Process(router.client.pid)]:
+        for process in (
+            router.workers if victim == "workers" else [psutil.Process(router.client.pid)]
+        ):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(sent)
         await router.serves(*requests, router.add(NUMBERS, length=5))
