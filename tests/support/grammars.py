@@ -35,7 +35,7 @@ def slow_schema(salt, integers=800):
 
 
 def heavy(mebibytes, salt=0):
-    """Holds about this much memory, compiles quickly for its size, and begins with endless digits."""
+    """Takes about this much memory but little time to compile, and begins with endless digits."""
     letters = "".join(random.Random(salt).choices(string.ascii_lowercase, k=1750 * mebibytes))
     return f'start: /[0-9]{{100000}}/ PART\nPART: %regex {{"substring_chars": "{letters}"}}'
 

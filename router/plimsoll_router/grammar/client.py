@@ -379,8 +379,8 @@ class GrammarClient:
                     self._waiting[matcher] = None
         if untried and not self._compiling[0]:
             first = min(untried, key=_trial_order)
-            self._compiling[0] = self._fork(_LEVELS[0])
-            self._load(self._compiling[0], first.entry, first.request)
+            trial = self._compiling[0] = self._fork(_LEVELS[0])
+            self._load(trial, first.entry, first.request)
 
     def _load_shared(self, entry: _Entry, request: Request) -> None:
         """Compiled grammars may take half of a shared worker. The rest is for their matchers."""
@@ -419,7 +419,7 @@ class GrammarClient:
         return worker
 
     def _let_in(self, worker: _Worker, request: Request) -> bool:
-        """New requests could otherwise keep a worker busy for ever, while another waits for room."""
+        """New requests must not keep a worker busy for ever while another waits for room."""
         is_passing = self._blocked and (worker.turn <= self._blocked[0] or worker.is_idle)
         if is_passing and worker is not self._reserved and not self._may_pass(worker.cost):
             return False
