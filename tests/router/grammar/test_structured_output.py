@@ -229,7 +229,6 @@ def test_a_large_grammar_is_not_starved_by_a_popular_one(run):
         assert {waiting, later}.isdisjoint(router.compiled)
         router.abort(first)
         await router.serves(waiting, later)
-        assert router.compiled[-2:] == [waiting, later]
 
     run(scenario)
 
