@@ -335,6 +335,34 @@ def test_a_grammar_that_explodes_is_blamed_and_no_other_notices(run):
     run(scenario)
 
 
+def test_a_grammar_that_fails_midway_ends_only_the_request_that_got_there(run):
+    # After the digits, there are more alternatives than llguidance allows.
+    alternatives = " | ".join(f'"x" "y" "{index}"' for index in range(2500))
+    source = f"start: /[0-9]{{60}}/ ({alternatives})"
+
+    async def scenario(router):
+        failing = router.add(source, length=100)
+        await router.until(lambda: router.outputs[failing])
+        innocent = router.add(source, length=20, n=4)
+        failure = await router.outcome(failing)
+        assert (failure.is_retryable, failing in router.compiled) == (False, True)
+        await router.serves(innocent, router.add(source, length=20))
+
+    run(scenario)
+
+
+def test_a_mask_that_passes_the_time_limit_ends_only_its_own_request(run):
+    async def scenario(router):
+        requests = [router.add(heavy(6), length=400) for _ in range(3)]
+        await router.until(lambda: all(len(router.outputs[each]) > 2 for each in requests))
+        (worker,) = router.workers
+        worker.send_signal(signal.SIGPROF)
+        (failure,) = filter(None, [await router.outcome(each) for each in requests])
+        assert "takes more than 2 seconds" in failure.reason
+
+    run(scenario)
+
+
 def test_large_grammars_take_turns_within_the_memory_that_is_counted(run):
     async def scenario(router):
         sources = [heavy(10, salt) for salt in range(8)]
