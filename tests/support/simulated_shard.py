@@ -5,19 +5,18 @@ stores the hash of all tokens up to it, so a block with any other past in it can
 The hash starts from the request's cache salt, so neither can a block of another salt.
 """
 
-from collections import deque
 from itertools import accumulate
 
 from plimsoll_proto import NO_TOKEN
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.engine.scheduling.sequence import FinishReason
+from plimsoll_router.messages import FinishReason
 
 VOCABULARY = 5
 END_TOKEN, STOP_PAIR = 0, (1, 1)
 # Memory that nobody wrote can be read and copied, as on a device. No context is as long as this
 # value's count of tokens, so it equals no token's hash.
 UNWRITTEN = 1023
-# What some prompts and replies mostly repeat, so that drafts come true, stops and all.
+# What some prompts and outputs mostly repeat, so that drafts come true, stops and all.
 REFRAIN = 2, 3, 4, 2, 2, 1, 1, 3, 3, 2, 4, 4, 1, 2, END_TOKEN, 4
 
 
@@ -46,18 +45,18 @@ def logprob(past, token):
 class Truth:
     """What a sequence gives when it has a shard to itself."""
 
-    def __init__(self, work, index):
-        prompt, limit = work.prompts[index // work.choices]
-        seed = work.seed + index % work.choices
-        self.is_masked = work.grammar is not None
-        self.start = int.from_bytes(work.cache_root[:4]) << 10
+    def __init__(self, sequence):
+        prompt, limit, params = sequence.prompt
+        seed = params.seed + sequence.choice
+        self.is_masked = params.grammar is not None
+        self.start = int.from_bytes(params.cache_root[:4]) << 10
         self.hashes = list(accumulate(prompt, extend_hash, initial=self.start))[1:]
         self._prompt, self.output, self.finish = prompt, [], None
         # It runs on past its end, as a step in flight may.
         for _ in range(limit or 1):
             token = next_token(self.hashes[-1], seed)
             if self.finish is None:
-                self._take(token, work, limit)
+                self._take(token, params, limit)
             self.hashes.append(extend_hash(self.hashes[-1], max(token, 0)))
 
     @property
@@ -68,23 +67,18 @@ class Truth:
     def logprobs(self):
         return list(map(logprob, self.hashes[len(self._prompt) - 1 :], self.output))
 
-    def _take(self, token, work, limit):
+    def _take(self, token, params, limit):
         if token == NO_TOKEN:
             self.finish = FinishReason.ERROR
             return
         if limit:
             self.output.append(token)
-        if limit and token in work.end_tokens:
+        if limit and token in params.end_tokens:
             self.finish = FinishReason.END_TOKEN
-        elif work.make_stop_check and tuple(self.output[-2:]) == STOP_PAIR:
+        elif params.has_stop_strings and tuple(self.output[-2:]) == STOP_PAIR:
             self.finish = FinishReason.STOP_STRING
         elif len(self.output) == limit:
             self.finish = FinishReason.LENGTH
-
-
-def make_stop_check():
-    recent = deque(maxlen=2)
-    return lambda token: recent.append(token) or tuple(recent) == STOP_PAIR
 
 
 class FakeShard:

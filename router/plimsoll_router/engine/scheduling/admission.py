@@ -1,138 +1,143 @@
-"""Admission by projected peak: run the batch forward on paper, and see if it ever overflows."""
+"""Decides whether a waiting sequence may start now, and which running ones it preempts to do so.
 
-from bisect import bisect_left, bisect_right, insort
-from collections import deque
-from collections.abc import Callable
+A sequence starts if there is a slot, blocks for the tokens that it has now, and headroom. Failing
+that, it may take the place of sequences that it outranks, or that are stalled on their masks.
+"""
 
-import numpy as np
-
-from plimsoll_proto.sizes import ceil_div
-from plimsoll_router.engine.scheduling.cache.full_attention import FullAttentionCache
+from plimsoll_proto import MAX_TABLE_WRITES
+from plimsoll_router.engine.scheduling.batch import Batch
+from plimsoll_router.engine.scheduling.cache.full_attention import CacheHit
+from plimsoll_router.engine.scheduling.headroom import Headroom
 from plimsoll_router.engine.scheduling.sequence import Sequence
 
-STEPS_IN_FLIGHT = 2
-
-_HISTORY = 256
-_LEAST_HISTORY = 8
-
-
-class RecentLengths:
-    """Guesses how long a reply will be, where limits have lately said little about that."""
-
-    def __init__(self) -> None:
-        self._recent: deque[tuple[int, bool]] = deque()
-        self._sorted: list[int] = []
-        self._well_short = 0
-
-    def record(self, sequence: Sequence) -> None:
-        if not _may_end_early(sequence):
-            return
-        length = len(sequence.output)
-        self._recent.append((length, length < 0.75 * sequence.max_new_tokens))
-        self._well_short += self._recent[-1][1]
-        insort(self._sorted, length)
-        if len(self._recent) > _HISTORY:
-            length, was_short = self._recent.popleft()
-            self._well_short -= was_short
-            self._sorted.remove(length)
-
-    def expected(self, sequence: Sequence) -> int:
-        limit, count = sequence.max_samples, len(self._sorted)
-        if count < _LEAST_HISTORY or 2 * self._well_short <= count or not _may_end_early(sequence):
-            return limit
-        longer = bisect_right(self._sorted, sequence.produced)
-        return limit if longer == count else min(limit, self._sorted[(longer + count) // 2])
-
-
-def _may_end_early(sequence: Sequence) -> bool:
-    return bool(sequence.params.end_tokens or sequence.params.has_stop_strings)
-
-
-def prompt_budget(step_tokens: int, decoding: int, wanting: int) -> int:
-    """What prompts may have of a step, while so many sequences decode and so many want to begin.
-
-    A full step clears a backlog soonest, but stalls every stream. Once there are more than two
-    streams for each prompt, there are steps enough to ride on, and prompts yield up to half.
-    """
-    share = max(2 * step_tokens * wanting // max(1, decoding), ceil_div(step_tokens, 2))
-    return min(share, step_tokens - decoding)
+# After so many steps, the head of the queue preempts the sequences that overtook it.
+PATIENCE_STEPS = 256
+# Sequences that overtake the head leave free the blocks it needs, up to this share of the pool.
+_RESERVED_FOR_HEAD = 1 / 4
+# A request may borrow up to this share of the pool, in its first few steps.
+_BORROWED_SHARE, _BORROWING_STEPS = 1 / 8, 4
+# With two steps in flight, even a mask that is quick to compute can cost a sequence two steps.
+_STALL_STEPS = 3
 
 
 class Admission:
-    def __init__(self, blocks: FullAttentionCache, step_tokens: int) -> None:
-        self.lengths = RecentLengths()
-        self._blocks = blocks
-        self._step_tokens = step_tokens
-        self._worst_case = 0  # blocks, if all that run reached their limits together
+    def __init__(self, batch: Batch) -> None:
+        self._batch, self._cache, self._queue = batch, batch.cache, batch.queue
+        self.headroom = Headroom(batch.cache)
+        self._borrower: Sequence | None = None
+        self._is_idle = False
+        self._is_overtaking_closed = False
 
-    def count_in(self, sequence: Sequence) -> None:
-        self._worst_case += self._most_blocks(sequence)
+    def begin_step(self, is_idle: bool) -> None:
+        """`is_idle` says that the shards have nothing to do unless a sequence is admitted."""
+        self._is_idle, self._is_overtaking_closed = is_idle, False
 
-    def count_out(self, sequence: Sequence) -> None:
-        self._worst_case -= self._most_blocks(sequence)
+    def could_have_slot(self, sequence: Sequence) -> bool:
+        """A quick check, which can save looking its prompt up in the prefix cache."""
+        return bool(self._batch.free_slots or self._preemptible_by(sequence))
 
-    def surely_fits(self, candidate: Sequence) -> bool:
-        return self._worst_case + self._most_blocks(candidate) <= self._blocks.pool.size
+    def admit(self, sequence: Sequence) -> bool:
+        """Start the sequence if it fits, and say whether it did."""
+        batch = self._batch
+        # One that was preempted with a step in flight has to wait for that step's token.
+        if sequence.pending or not self.could_have_slot(sequence):
+            return False
+        if batch.step.count_table_writes() >= MAX_TABLE_WRITES:
+            return False
+        hit = self._cache.look_up(sequence)
+        if not (self._fits(sequence, hit) or self._preempt_for(sequence, hit)):
+            if not self._may_borrow(sequence, hit):
+                return False
+            self._borrower = sequence
+        batch.start(sequence, hit)
+        return True
 
-    def fits(
-        self, candidate: Sequence, matched: list[int], running: list[Sequence], budget: int
-    ) -> bool:
-        """Asked with `budget` left in the step, once all that run have closed their gaps in it."""
-        size = self._blocks.pool.size
+    def _free_blocks(self) -> int:
+        """Blocks that nobody holds, less those that the prompts being prefilled still need."""
+        cache = self._cache
+        owed = sum(cache.blocks_to_add(each, each.confirmed) for each in self._batch.prefilling)
+        return cache.pool.available - owed
+
+    def _fits(self, sequence: Sequence, hit: CacheHit) -> bool:
+        batch, head = self._batch, self._queue.head
+        spare = self._free_blocks() - hit.blocks_to_take
+        if spare < 0 or not batch.free_slots:
+            return False
+        if sequence is head:
+            return self.headroom.is_within(spare, batch.running, sequence, hit)
+        if self._is_overtaking_closed or self._would_take_heads_slot():
+            return False
+        needed = self._cache.look_up(head).blocks_to_take
+        spare -= min(needed, int(self._cache.pool.size * _RESERVED_FOR_HEAD))
+        if spare < 0:
+            return False
+        # The projection takes a pass over the batch, so one failure is the last of this step.
+        self._is_overtaking_closed = not self.headroom.is_within(
+            spare, batch.running, sequence, hit
+        )
+        return not self._is_overtaking_closed
+
+    def _would_take_heads_slot(self) -> bool:
+        """Whether only one slot is free, and the head has the blocks to use it."""
+        if len(self._batch.free_slots) > 1:
+            return False
+        return self._cache.look_up(self._queue.head).blocks_to_take <= self._free_blocks()
+
+    def _may_borrow(self, sequence: Sequence, hit: CacheHit) -> bool:
+        """A short new request need not wait while the blocks for its prompt lie free.
+
+        It may use the headroom, or the blocks that are kept for the head. Only one may at a time,
+        or a stream of them would leave no headroom.
+        """
+        batch, request, head = self._batch, sequence.request, self._queue.head
         return (
-            self.surely_fits(candidate)
-            or self._projected_peak(candidate, matched, running, budget) <= size
+            (self._borrower is None or self._borrower.finish is not None)
+            and batch.step.plan.number - request.arrival_step <= _BORROWING_STEPS
+            and not (request.running or sequence.ever_computed)
+            and sequence.priority <= head.priority
+            and hit.blocks_to_take <= self._cache.pool.size * _BORROWED_SHARE
+            and hit.blocks_to_take <= self._free_blocks()
+            and bool(batch.free_slots)
+            and (sequence is head or not self._would_take_heads_slot())
         )
 
-    def allows_drafts(self, running: list[Sequence], longest: int) -> bool:
-        """Drafts change who ends first, so all must fit at once, and have room for two steps."""
-        size, needed = self._blocks.pool.size, 0
-        if self._worst_case <= size:
-            return True
-        for sequence in running:
-            soon = sequence.produced + longest + STEPS_IN_FLIGHT
-            samples = min(max(self.lengths.expected(sequence), soon), sequence.max_samples)
-            needed += self._blocks.needed_for(len(sequence.prompt) + samples - 1)
-        return needed <= size
+    def _preempt_for(self, sequence: Sequence, hit: CacheHit) -> bool:
+        """Preempt as few as make room for the sequence. If all would not be enough, preempt none.
 
-    def _projected_peak(
-        self, candidate: Sequence, matched: list[int], running: list[Sequence], budget: int
-    ) -> int:
-        pool, block_tokens = self._blocks.pool, self._blocks.block_tokens
-        # Shared blocks are counted once, as if they were never given back.
-        borrowed = _leading(len(matched), lambda i: pool.holders(matched[i]) > 0)
-        shared = pool.shared + borrowed - _leading(borrowed, lambda i: pool.holders(matched[i]) > 1)
+        It needs no headroom, since those that it could have preempted are the first to go later.
+        """
+        candidates = self._preemptible_by(sequence)
+        if not candidates:
+            return False
+        freed = self._cache.blocks_freed_by(candidates, hit)
+        missing, victims = hit.blocks_to_take - self._free_blocks(), 0
+        while missing > 0 or not (victims or self._batch.free_slots):
+            if victims == len(candidates):
+                return False
+            missing, victims = missing - next(freed), victims + 1
+        for victim in candidates[:victims]:
+            self._batch.preempt(victim)
+        return True
 
-        def in_common(table: list[int]) -> int:
-            return _leading(
-                len(table) if shared else 0,
-                lambda i: pool.holders(table[i]) > 1 or (i < borrowed and table[i] == matched[i]),
-            )
+    def _preemptible_by(self, sequence: Sequence) -> list[Sequence]:
+        """The running sequences that it may preempt, in the order in which it would."""
+        batch, rank = self._batch, sequence.waiting_rank
+        found = [
+            e for e in reversed(batch.running) if e.is_masked and self._is_stalled(e, sequence)
+        ]
+        is_overdue = sequence.blocked_steps >= PATIENCE_STEPS
+        for other, each in batch.ranking():
+            if other < rank or (other.is_peer_of(rank) and not is_overdue):
+                break
+            found.append(each)
+        return [each for each in dict.fromkeys(found) if each not in batch.step.pinned]
 
-        # For each sequence: tokens now, tokens still to come, its last step, blocks shared.
-        rows = []
-        for sequence in running:
-            left = max(0, self.lengths.expected(sequence) - sequence.produced)
-            rows.append((sequence.computed, left, left, in_common(sequence.blocks)))
-        left = self.lengths.expected(candidate) - candidate.produced - 1
-        beyond_this_step = max(0, candidate.confirmed - len(matched) * block_tokens - budget)
-        least_budget = prompt_budget(self._step_tokens, len(running), wanting=1)
-        prefill_steps = ceil_div(beyond_this_step, least_budget)
-        rows.append((candidate.confirmed, left, prefill_steps + left, borrowed))
-
-        tokens, growth, last_step, shared_by_each = np.array(rows).T
-        # Its blocks come back only with its last result. Use peaks just before each such moment.
-        held_until = last_step + STEPS_IN_FLIGHT - 1
-        moments = held_until[:, None]
-        own = -(-(tokens + np.minimum(moments, growth)) // block_tokens) - shared_by_each
-        return shared + int((own * (held_until >= moments)).sum(axis=1).max())
-
-    def _most_blocks(self, sequence: Sequence) -> int:
-        return self._blocks.needed_for(sequence.max_computed)
-
-
-def _leading(count: int, holds: Callable[[int], bool]) -> int:
-    """For how many indexes below `count` something holds that, once false, stays false."""
-    if count == 0 or not holds(0):
-        return 0
-    return bisect_left(range(count), True, key=lambda index: not holds(index))
+    def _is_stalled(self, running: Sequence, waiting: Sequence) -> bool:
+        """Whether one has waited so long for a mask that the other may have its place."""
+        # Sequences with slow grammars would otherwise preempt each other at every token.
+        if not running.is_waiting_for_mask or (waiting.is_masked and waiting.ever_computed):
+            return False
+        # So would these two, if the stalled one could take its place back once it has its mask.
+        would_return = running.priority < waiting.priority or waiting.request.running > 0
+        steps = self._batch.step.plan.number - running.last_masked_step
+        return self._is_idle or steps > (PATIENCE_STEPS if would_return else _STALL_STEPS)

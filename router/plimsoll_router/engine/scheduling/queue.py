@@ -1,63 +1,89 @@
-"""The sequences that wait, in order of seniority. Serving them takes no longer if they are many."""
+"""The sequences that wait for the batch. No operation walks the queue.
+
+Requests are served in order of priority, then of how many of their sequences are running, then of
+ticket. A sequence gets its ticket when it is created, which is when the one before it in its
+request starts. So a request of many sequences goes to the back after each, and a preempted
+sequence keeps its place.
+"""
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Iterator
-from itertools import chain
+from itertools import count, islice
 from operator import attrgetter
 
-from plimsoll_router.engine.scheduling.sequence import Request, Sequence
+from plimsoll_router.engine.scheduling.sequence import Rank, Request, Sequence
 
-SENIORITY = attrgetter("seniority")
+_WITHIN_REQUEST = attrgetter("priority", "ticket")
 
 
 class Queue:
     def __init__(self) -> None:
-        # The next sequence of each request. Calls arrive in order, so these need no sorting.
-        self._arrivals: OrderedDict[Request, Sequence] = OrderedDict()
-        # Those that were parked or paused.
-        self._returned: list[Sequence] = []
+        self._tickets = count()
+        # One entry for each request that has a sequence ready to start: the first such sequence.
+        self._by_rank: list[tuple[Rank, Sequence]] = []
+        # The same, by ticket, for the requests that have nothing running.
+        self._by_age: list[tuple[int, Sequence]] = []
+        # Each request's rank in those lists, in the order in which `look_ahead` visits them.
+        self._ranks: OrderedDict[Request, Rank] = OrderedDict()
 
     def __bool__(self) -> bool:
-        return bool(self._arrivals or self._returned)
-
-    def __iter__(self) -> Iterator[Sequence]:
-        """In no order."""
-        return chain(self._returned, self._arrivals.values())
+        return bool(self._ranks)
 
     @property
     def head(self) -> Sequence:
-        heads = self._returned[:1]
-        if self._arrivals:
-            heads.append(next(iter(self._arrivals.values())))
-        return min(heads, key=SENIORITY)
+        return self._by_rank[0][1]
 
-    def arrive(self, request: Request) -> None:
-        if sequence := request.create_sequence():
-            self._arrivals[request] = sequence
+    @property
+    def oldest(self) -> Sequence | None:
+        """The sequence that has waited longest, among requests that have nothing running."""
+        return self._by_age[0][1] if self._by_age else None
 
-    def put_back(self, sequence: Sequence) -> None:
-        insort(self._returned, sequence, key=SENIORITY)
+    def first_of(self, request: Request) -> Sequence | None:
+        return request.ready[0] if request in self._ranks else None
 
-    def take(self, sequence: Sequence) -> None:
-        """If it is the newest of its request, the request's next sequence gets its place."""
-        request = sequence.request
-        follower = request.create_sequence() if sequence is request.newest else None
-        if follower and self._arrivals.get(request) is sequence:
-            self._arrivals[request] = follower
+    def look_ahead(self, limit: int) -> list[Request]:
+        """A few requests from anywhere in the queue: new ones first, then all others in turn."""
+        requests = list(islice(self._ranks, limit))
+        for request in requests:
+            self._ranks.move_to_end(request)
+        return requests
+
+    def add_next(self, request: Request) -> None:
+        """Create and queue the request's next sequence, if it has another."""
+        if request.uncreated:
+            self.add(request.create_sequence(next(self._tickets)))
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.on_masks_changed = self.refresh
+        if not sequence.is_waiting_for_mask:
+            insort(sequence.request.ready, sequence, key=_WITHIN_REQUEST)
+        self.reorder(sequence.request)
+
+    def remove(self, sequence: Sequence) -> None:
+        sequence.on_masks_changed = None
+        if sequence in sequence.request.ready:
+            sequence.request.ready.remove(sequence)
+        self.reorder(sequence.request)
+
+    def refresh(self, sequence: Sequence) -> None:
+        """Call it when a waiting sequence's priority has changed, or whether its mask is ready."""
+        self.remove(sequence)
+        self.add(sequence)
+
+    def reorder(self, request: Request) -> None:
+        """Call it when a request is paused or resumed, or its number of running sequences changes."""
+        old = self._ranks.get(request)
+        if old is not None:
+            del self._by_rank[bisect_left(self._by_rank, (old,))]
+            if not old.turn:
+                del self._by_age[bisect_left(self._by_age, (old.ticket,))]
+        if request.is_paused or not request.ready:
+            self._ranks.pop(request, None)
             return
-        self.discard(sequence)
-        if follower:
-            self.put_back(follower)
-
-    def discard(self, sequence: Sequence) -> None:
-        if self._arrivals.get(sequence.request) is sequence:
-            del self._arrivals[sequence.request]
-        else:
-            discard_from(self._returned, sequence)
-
-
-def discard_from(ordered: list[Sequence], sequence: Sequence) -> None:
-    index = bisect_left(ordered, sequence.seniority, key=SENIORITY)
-    if index < len(ordered) and ordered[index] is sequence:
-        del ordered[index]
+        first = request.ready[0]
+        rank = self._ranks[request] = first.waiting_rank
+        insort(self._by_rank, (rank, first))
+        if not rank.turn:
+            insort(self._by_age, (rank.ticket, first))
+        if old is None:
+            self._ranks.move_to_end(request, last=False)

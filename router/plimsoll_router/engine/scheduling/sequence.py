@@ -4,8 +4,26 @@ from __future__ import annotations
 
 import sys
 from array import array
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 from plimsoll_router.messages import AddRequest, FinishReason, Prompt
+
+if TYPE_CHECKING:
+    from plimsoll_router.engine.scheduling.drafts import Drafter
+
+
+class Rank(NamedTuple):
+    """The order in which sequences are admitted, lowest first. They are preempted in reverse."""
+
+    priority: float
+    # How many running sequences of the same request come before it.
+    turn: int
+    ticket: int
+
+    def is_peer_of(self, other: Rank) -> bool:
+        """Whether they differ only in which came first."""
+        return self.priority == other.priority and self.turn == other.turn
 
 
 class Sequence:
@@ -14,17 +32,23 @@ class Sequence:
     Steps in flight count as done, but their drafts do not: those count once they are accepted.
     """
 
-    def __init__(self, request: Request, id_: int, prompt: Prompt, choice: int) -> None:
+    def __init__(
+        self, request: Request, id_: int, prompt: Prompt, choice: int, ticket: int
+    ) -> None:
         self.request, self.request_id, self.id = request, request.id, id_
-        self.seniority = request.arrival, id_
+        self.ticket = ticket
+        self.priority: float = request.priority
         self.prompt, self.max_new_tokens, self.params = prompt
         # Copied because every step reads them, and following pointers misses the CPU's cache.
         self.end_tokens, self.is_masked = self.params.end_tokens, self.params.grammar is not None
+        self.may_end_early = bool(self.end_tokens) or self.params.has_stop_strings
         # A sequence that only scores its prompt still samples one token, which is dropped.
         self.max_samples = self.max_new_tokens or 1
         # The last token is sampled but never computed.
         self.max_computed = len(self.prompt) + self.max_samples - 1
         self.seed = (self.params.seed + choice) % 2**64
+        # Set while it is in the queue, which holds it back until its mask is ready.
+        self.on_masks_changed: Callable[[Sequence], None] | None = None
         self.masks_ready = 1 if self.is_masked else sys.maxsize
 
         self.output = array("i")
@@ -36,6 +60,12 @@ class Sequence:
         self.pending = 0  # tokens sampled by steps in flight
         self.scored = 0  # prompt positions whose logprobs have been asked for
         self.slot: int | None = None
+        self.is_prefilling = False
+        self.drafter: Drafter | None = None
+        self.last_masked_step = 0  # the number of the last step that sampled it under a mask
+        self.age = 0  # steps for which it was the oldest in the queue, and priorities held it back
+        self.blocked_steps = 0  # steps for which it was the head of the queue and did not fit
+
         self.blocks: list[int] = []
         self.digests = bytearray()
         self.has_own_copy = False
@@ -53,6 +83,12 @@ class Sequence:
         self._masks_ready = count
         # Both limits in one number, so that a decode step checks them with one comparison.
         self.compute_limit = len(self.prompt) + min(count, self.max_samples) - 1
+        if self.on_masks_changed is not None:
+            self.on_masks_changed(self)
+
+    @property
+    def waiting_rank(self) -> Rank:
+        return Rank(self.priority, self.request.running, self.ticket)
 
     @property
     def is_waiting_for_mask(self) -> bool:
@@ -88,21 +124,21 @@ class Sequence:
 class Request:
     """Its sequences are created one at a time, so a request of thousands is cheap to queue."""
 
-    def __init__(self, message: AddRequest, arrival: int) -> None:
-        self.id, self.priority, self.arrival = message.id, message.priority, arrival
+    def __init__(self, message: AddRequest, arrival_step: int) -> None:
+        self.id, self.priority = message.id, message.priority
+        self.arrival_step = arrival_step
         self.sequences: dict[int, Sequence] = {}  # those that are created and have not ended
         self.uncreated = message.sequence_count
+        self.ready: list[Sequence] = []  # those in the queue that are not waiting for a mask
+        self.running = 0
         self.is_paused = False
         self._choices = enumerate(
             ((prompt, choice) for prompt in message.prompts for choice in range(prompt.params.n)),
             start=message.id,
         )
-        self.newest: Sequence | None = None
 
-    def create_sequence(self) -> Sequence | None:
-        if not self.uncreated:
-            return None
+    def create_sequence(self, ticket: int) -> Sequence:
         self.uncreated -= 1
         id_, (prompt, choice) = next(self._choices)
-        self.newest = self.sequences[id_] = Sequence(self, id_, prompt, choice)
-        return self.newest
+        sequence = self.sequences[id_] = Sequence(self, id_, prompt, choice, ticket)
+        return sequence

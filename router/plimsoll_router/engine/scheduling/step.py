@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
 from plimsoll_proto import NO_TOKEN
@@ -24,6 +24,11 @@ class Step:
         self.masked: list[Sequence] = []
         self.scored: list[Sequence] = []
         self.drafts: dict[Sequence, array[int]] = {}
+        # Sequences that have a chunk in this step, and so cannot be preempted while it is planned.
+        self.pinned: set[Sequence] = set()
+        self.blocked_head: Sequence | None = None
+        # By slot, so that they can be dropped if the slot's sequence is preempted after all.
+        self.table_writes: defaultdict[int, list[int]] = defaultdict(list)
         # Gathered in lists, which are much quicker to append to than a message's fields.
         self.token_ids: list[int] = []
         self._spans: list[Any] = []
@@ -40,7 +45,10 @@ class Step:
             sampling=sequence.params.sampling,
         )
 
-    def compute(self, sequence: Sequence, length: int) -> None:
+    def count_table_writes(self) -> int:
+        return sum(map(len, self.table_writes.values())) // 3
+
+    def prefill(self, sequence: Sequence, length: int) -> None:
         """Add a sequence's next confirmed tokens to the plan, and count them as computed."""
         start, stop = sequence.computed, sequence.computed + length
         self._score_prompt(sequence, stop)
@@ -53,13 +61,13 @@ class Step:
             if not sequence.output:
                 self.prefilled.append(sequence)
         self._spans += sequence.slot, start, length
-        sequence.computed = stop
+        sequence.computed, sequence.ever_computed = stop, max(stop, sequence.ever_computed)
 
     def decode(self, sequences: list[Sequence]) -> None:
-        """Likewise for the token of each that a step in flight will leave on the shard."""
+        """Add each sequence's last token. If a step in flight samples it, the shard has it."""
         spans, first = self._spans, len(self._spans) // 3
         self._sampling_spans += range(first, first + len(sequences))
-        self.token_ids += [NO_TOKEN] * len(sequences)
+        self.token_ids += [NO_TOKEN if each.pending else each.output[-1] for each in sequences]
         self.sampled += sequences
         for sequence in sequences:
             spans += sequence.slot, sequence.computed, 1
@@ -67,13 +75,17 @@ class Step:
             sequence.pending += 1
 
     def add_draft(self, draft: array[int]) -> None:
-        """To the last span, which samples."""
+        """Append it to the sequence that was added last."""
         self.drafts[self.sampled[-1]] = draft
         self.token_ids += draft
         self._spans[-1] += len(draft)
 
     def seal(self) -> None:
         self.masked = [sequence for sequence in self.sampled if sequence.is_masked]
+        for sequence in self.masked:
+            sequence.last_masked_step = self.plan.number
+        for writes in self.table_writes.values():
+            self.plan.table_writes.extend(writes)
         self.plan.spans.extend(self._spans)
         self.plan.token_ids.extend(self.token_ids)
         self.plan.sampling_spans.extend(self._sampling_spans)

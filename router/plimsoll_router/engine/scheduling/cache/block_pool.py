@@ -1,4 +1,4 @@
-"""The account of the pool's blocks. Each is free, cached or held, and they always add up."""
+"""The blocks of the KV cache. Each is free, kept for the prefix cache, or held by sequences."""
 
 from collections import Counter, OrderedDict
 from itertools import pairwise
@@ -7,7 +7,6 @@ from itertools import pairwise
 class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
-        self.shared = 0  # blocks with more than one holder
         self._holders = [0] * size
         self._free = list(reversed(range(size)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -42,7 +41,6 @@ class BlockPool:
         self._holders[block] += 1
         if self._holders[block] == 1:
             del self._cached[block]
-        self.shared += self._holders[block] == 2
 
     def publish(self, block: int, digest: bytes) -> bool:
         """Let others find a held block, unless one with the same tokens is held already."""
@@ -59,7 +57,6 @@ class BlockPool:
         # The last goes first, and so is evicted first: it is no use without those before it.
         for block in reversed(blocks):
             self._holders[block] -= 1
-            self.shared -= self._holders[block] == 1
             if self._holders[block] > 0:
                 continue
             if block in self._digests:
@@ -68,12 +65,11 @@ class BlockPool:
                 self._free.append(block)
 
     def audit(self, tables: list[list[int]]) -> None:
-        """Check the books against the block tables of all who hold blocks."""
+        """Check the pool against the block tables of all running sequences."""
         holders = Counter(block for table in tables for block in table)
         assert sorted([*self._free, *self._cached, *holders]) == list(range(self.size))
         assert self._holders == [holders[block] for block in range(self.size)]
         for table in tables:
             assert all(holders[block] >= holders[later] for block, later in pairwise(table))
-        assert self.shared == sum(count > 1 for count in holders.values())
         assert self._by_digest == {digest: block for block, digest in self._digests.items()}
         assert self._cached.keys() == self._digests.keys() - holders.keys()

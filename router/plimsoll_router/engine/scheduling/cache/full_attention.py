@@ -3,18 +3,37 @@
 Shards run plans in order. So a block may be handed on while steps that use it are in flight, and
 may be shared as soon as the step that fills it has been planned.
 
-Sequences share only the start of their tables: one that has had to make its own copy of a block
-that another holds takes no further part in the cache. Admission relies on that.
+Sequences share only the start of their block tables: one that has had to make its own copy of a
+block that another holds takes no further part in the prefix cache. `blocks_freed_by` relies on that.
+
+Admission knows nothing of how tokens map to blocks. It asks `look_up`, `blocks_to_add`,
+`blocks_to_decode`, `own_blocks` and `blocks_freed_by`, which all answer in blocks of the pool.
 """
 
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Callable, Iterator
 from hashlib import blake2b
+from typing import NamedTuple
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.sizes import ceil_div
 from plimsoll_router.engine.scheduling.cache.block_pool import BlockPool
 from plimsoll_router.engine.scheduling.sequence import Sequence
+from plimsoll_router.engine.scheduling.step import Step
 
 _DIGEST_BYTES = 16
+
+
+class CacheHit(NamedTuple):
+    """What a waiting sequence would get if it started now."""
+
+    # From the prefix cache.
+    blocks: list[int]
+    # How many tokens it would not have to compute, thanks to those blocks or to swap.
+    tokens: int
+    # By how many the pool's available blocks would fall, once all its tokens are computed.
+    blocks_to_take: int
 
 
 class FullAttentionCache:
@@ -23,14 +42,53 @@ class FullAttentionCache:
         self.pool = BlockPool(capacity.blocks)
         self._swap_size = capacity.swap_blocks
         self._free_host_blocks = list(range(capacity.swap_blocks))
+        # A shard runs all of a step's swap-outs first, so these cannot be reused in the same step.
+        self._released_host_blocks: list[int] = []
         self._caches_prefixes = caches_prefixes
 
     @property
     def swapped(self) -> int:
-        return self._swap_size - len(self._free_host_blocks)
+        return self._swap_size - len(self._free_host_blocks) - len(self._released_host_blocks)
 
     def needed_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.block_tokens)
+
+    def look_up(self, sequence: Sequence) -> CacheHit:
+        blocks = self.match(sequence)
+        held = _first_false(0, len(blocks), lambda index: self.pool.holders(blocks[index]) > 0)
+        tokens = max(len(blocks) * self.block_tokens, sequence.swapped_tokens)
+        return CacheHit(
+            blocks, tokens, self.needed_for(sequence.confirmed + sequence.pending) - held
+        )
+
+    def blocks_to_add(self, sequence: Sequence, tokens: int) -> int:
+        """For a running sequence to hold so many tokens in all."""
+        return max(0, self.needed_for(tokens) - len(sequence.blocks))
+
+    def blocks_to_decode(self, sequence: Sequence, steps: int) -> int:
+        """For it to decode for so many steps after its prefill, or up to its token limit."""
+        now, size = sequence.computed, self.block_tokens
+        if sequence.is_prefilling or not now:
+            now = sequence.confirmed
+        return max(0, -now // size - -min(now + steps, sequence.max_computed) // size)
+
+    def own_blocks(self, sequence: Sequence) -> int:
+        """Those that a running sequence does not share, counting any that its prefill will add."""
+        table, holders = sequence.blocks, self.pool.holders
+        shared = _first_false(0, len(table), lambda index: holders(table[index]) > 1)
+        return len(table) - shared + self.blocks_to_add(sequence, sequence.confirmed)
+
+    def blocks_freed_by(self, victims: list[Sequence], hit: CacheHit) -> Iterator[int]:
+        """For each victim, what preempting it would gain after those before it, for this hit."""
+        # A shared run of blocks is named by its first. It is freed when all its holders have gone.
+        gone: Counter[int] = Counter()
+        for victim in victims:
+            freed = self.blocks_to_add(victim, victim.confirmed) if victim.is_prefilling else 0
+            for first, length in self._runs(victim.blocks, hit.blocks):
+                gone[first] += 1
+                if gone[first] == self.pool.holders(first):
+                    freed += length
+            yield freed
 
     def match(self, sequence: Sequence) -> list[int]:
         """The cached blocks that carry on from where a sequence has got to."""
@@ -44,7 +102,7 @@ class FullAttentionCache:
                 found.append(block)
         return found
 
-    def reuse(self, sequence: Sequence, matched: list[int], plan: pb.StepPlan) -> None:
+    def reuse(self, sequence: Sequence, matched: list[int], step: Step) -> None:
         if not matched:
             return
         whole = sequence.computed // self.block_tokens
@@ -53,16 +111,16 @@ class FullAttentionCache:
         self.pool.release(sequence.blocks[whole:])  # one that it had only begun
         del sequence.blocks[whole:]
         for block in matched:
-            self._append(sequence, block, plan)
+            self._append(sequence, block, step)
         sequence.published = len(sequence.blocks)
         sequence.computed = len(sequence.blocks) * self.block_tokens
         reused = min(sequence.computed, len(sequence.prompt)) - sequence.ever_computed
         sequence.cached_tokens += max(0, reused)
         sequence.ever_computed = max(sequence.ever_computed, sequence.computed)
 
-    def grow(self, sequence: Sequence, count: int, plan: pb.StepPlan) -> None:
+    def grow(self, sequence: Sequence, count: int, step: Step) -> None:
         for _ in range(count):
-            self._append(sequence, self.pool.take(), plan)
+            self._append(sequence, self.pool.take(), step)
 
     def trim(self, sequence: Sequence) -> None:
         """Take back the blocks that hold nothing but drafts."""
@@ -81,20 +139,20 @@ class FullAttentionCache:
             sequence.has_own_copy = not self.pool.publish(block, digest)
             sequence.published += 1
 
-    def swap_out(self, sequence: Sequence, plan: pb.StepPlan) -> None:
+    def swap_out(self, sequence: Sequence, step: Step) -> None:
         """Copy as many of its leading blocks to the host as there is room for."""
         self.trim(sequence)
         for block in sequence.blocks[: len(self._free_host_blocks)]:
             sequence.host_blocks.append(self._free_host_blocks.pop())
-            plan.swap_out.add(device_block=block, host_block=sequence.host_blocks[-1])
+            step.plan.swap_out.add(device_block=block, host_block=sequence.host_blocks[-1])
         saved = len(sequence.host_blocks) * self.block_tokens
         sequence.swapped_tokens = min(sequence.computed, saved)
 
-    def swap_in(self, sequence: Sequence, plan: pb.StepPlan) -> None:
+    def swap_in(self, sequence: Sequence, step: Step) -> None:
         """Copy back what the cache could not supply."""
         for host_block in sequence.host_blocks[len(sequence.blocks) :]:
-            self.grow(sequence, 1, plan)
-            plan.swap_in.add(device_block=sequence.blocks[-1], host_block=host_block)
+            self.grow(sequence, 1, step)
+            step.plan.swap_in.add(device_block=sequence.blocks[-1], host_block=host_block)
         sequence.computed = max(sequence.computed, sequence.swapped_tokens)
         self.release_host(sequence)
 
@@ -103,7 +161,7 @@ class FullAttentionCache:
         sequence.computed = min(sequence.computed, tokens)
         sequence.swapped_tokens = min(sequence.swapped_tokens, tokens)
         needed = self.needed_for(sequence.swapped_tokens)
-        self._free_host_blocks += sequence.host_blocks[needed:]
+        self._released_host_blocks += sequence.host_blocks[needed:]
         del sequence.host_blocks[needed:]
 
     def release_device(self, sequence: Sequence) -> None:
@@ -113,13 +171,28 @@ class FullAttentionCache:
         sequence.computed = sequence.published = 0
 
     def release_host(self, sequence: Sequence) -> None:
-        self._free_host_blocks += sequence.host_blocks
+        self._released_host_blocks += sequence.host_blocks
         sequence.host_blocks, sequence.swapped_tokens = [], 0
 
-    def _append(self, sequence: Sequence, block: int, plan: pb.StepPlan) -> None:
+    def end_step(self) -> None:
+        self._free_host_blocks += self._released_host_blocks
+        self._released_host_blocks.clear()
+
+    def _append(self, sequence: Sequence, block: int, step: Step) -> None:
         assert sequence.slot is not None
-        plan.table_writes.extend((sequence.slot, len(sequence.blocks), block))
+        step.table_writes[sequence.slot] += sequence.slot, len(sequence.blocks), block
         sequence.blocks.append(block)
+
+    def _runs(self, table: list[int], kept: list[int]) -> Iterator[tuple[int, int]]:
+        """The first block and length of each run with the same holders, apart from `kept`."""
+        holders = self.pool.holders
+        start = _first_false(0, min(len(table), len(kept)), lambda i: table[i] == kept[i])
+        while start < len(table):
+            stop = _first_false(
+                start, len(table), lambda i: holders(table[i]) == holders(table[start])
+            )  # noqa: B023
+            yield table[start], stop - start
+            start = stop
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
         """Names the salt and all tokens up to a block's end.
@@ -133,3 +206,10 @@ class FullAttentionCache:
             parent = digests[-_DIGEST_BYTES:] or sequence.params.cache_root
             digests += blake2b(parent + tokens, digest_size=_DIGEST_BYTES).digest()
         return bytes(digests[index * _DIGEST_BYTES : (index + 1) * _DIGEST_BYTES])
+
+
+def _first_false(start: int, stop: int, condition: Callable[[int], bool]) -> int:
+    """The first index at which a condition is false, or `stop`. Once false, it must stay false."""
+    if start == stop or not condition(start):
+        return start
+    return bisect_left(range(stop), True, lo=start, key=lambda index: not condition(index))

@@ -1,0 +1,168 @@
+"""The running sequences, and every move between the queue, the batch and the end."""
+
+import math
+from bisect import insort
+from collections import Counter
+from dataclasses import dataclass
+from operator import attrgetter
+
+from plimsoll_router.engine.scheduling.cache.full_attention import CacheHit, FullAttentionCache
+from plimsoll_router.engine.scheduling.queue import Queue
+from plimsoll_router.engine.scheduling.sequence import Rank, Sequence
+from plimsoll_router.engine.scheduling.step import Step
+from plimsoll_router.messages import FinishReason
+
+# For so many steps, later requests of a more urgent priority may run while the oldest one waits.
+AGING_STEPS = 512
+
+_TICKET = attrgetter("ticket")
+
+
+@dataclass
+class Counts:
+    """The fields of `SchedulerStats` that are counted as things happen."""
+
+    queued: int = 0
+    preempted: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    recomputed_tokens: int = 0
+    preemptions: int = 0
+    swapped_out_blocks: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+
+
+class Batch:
+    def __init__(self, cache: FullAttentionCache, queue: Queue, size: int) -> None:
+        self.cache, self.queue, self.counts = cache, queue, Counts()
+        # Both by ticket. A sequence prefills until it has sampled once in its slot.
+        self.running: list[Sequence] = []
+        self.prefilling: list[Sequence] = []
+        self.free_slots = list(reversed(range(size)))
+        # The step being planned. It exists between plans too, for the swaps of a paused request.
+        self.step = Step(0)
+        self._promoted: Sequence | None = None
+        self._ranking: list[tuple[Rank, Sequence]] | None = None
+
+    def ranking(self) -> list[tuple[Rank, Sequence]]:
+        """The running sequences, from the first to be preempted to the last."""
+        if self._ranking is None:
+            turns: Counter[int] = Counter()
+            self._ranking = []
+            for each in self.running:
+                self._ranking.append(
+                    (Rank(each.priority, turns[each.request_id], each.ticket), each)
+                )
+                turns[each.request_id] += 1
+            self._ranking.sort(reverse=True)
+        return self._ranking
+
+    def start(self, sequence: Sequence, hit: CacheHit) -> None:
+        request = sequence.request
+        request.running += 1
+        if sequence.ever_computed:
+            self.counts.preempted -= 1
+        else:
+            self.counts.queued -= 1
+            self.queue.add_next(request)
+        self.queue.remove(sequence)
+        sequence.slot, sequence.is_prefilling = self.free_slots.pop(), True
+        sequence.blocked_steps = 0
+        insort(self.running, sequence, key=_TICKET)
+        insort(self.prefilling, sequence, key=_TICKET)
+        self._ranking = None
+        self.step.start_slot(sequence)
+        self.cache.reuse(sequence, hit.blocks, self.step)
+        self.cache.swap_in(sequence, self.step)
+
+    def prefill(self, sequence: Sequence, budget: int) -> int:
+        """Add the sequence's next chunk to the step, if it can get blocks. Return its length."""
+        self.step.pinned.add(sequence)
+        self.cache.reuse(sequence, self.cache.match(sequence), self.step)
+        start, length = sequence.computed, min(sequence.gap, budget)
+        if not (length and self.allocate(sequence, length)):
+            return 0
+        self.counts.recomputed_tokens += max(0, min(length, sequence.ever_computed - start))
+        self.step.prefill(sequence, length)
+        self.cache.publish(sequence)
+        if sequence.pending:
+            sequence.is_prefilling = False
+            self.prefilling.remove(sequence)
+        return length
+
+    def allocate(self, sequence: Sequence, tokens: int) -> bool:
+        """Get blocks for so many more tokens, preempting sequences of lower rank if need be."""
+        missing = self.cache.blocks_to_add(sequence, sequence.computed + tokens)
+        if missing > self.cache.pool.available:
+            for _, victim in self.ranking():
+                if victim is sequence:
+                    return False
+                if victim not in self.step.pinned:
+                    self.preempt(victim)
+                    if missing <= self.cache.pool.available:
+                        break
+        self.cache.grow(sequence, missing, self.step)
+        return True
+
+    def preempt(self, sequence: Sequence) -> None:
+        self.cache.swap_out(sequence, self.step)
+        self.counts.swapped_out_blocks += len(sequence.host_blocks)
+        self.counts.preemptions += 1
+        self.counts.preempted += 1
+        self._vacate(sequence)
+        self.queue.add(sequence)
+        self.demote(sequence)
+
+    def release(self, sequence: Sequence, finish: FinishReason) -> None:
+        """The one way out, whatever the reason and wherever the sequence is."""
+        assert sequence.finish is None
+        if sequence.slot is not None:
+            self._vacate(sequence)
+        elif sequence.ever_computed:
+            self.counts.preempted -= 1
+        else:
+            self.counts.queued -= 1
+        self.queue.remove(sequence)
+        self.cache.release_host(sequence)
+        if sequence is self._promoted:
+            self._promoted = None
+        sequence.finish = finish
+        del sequence.request.sequences[sequence.id]
+        self.counts.prompt_tokens += min(sequence.ever_computed, len(sequence.prompt))
+        self.counts.cached_tokens += sequence.cached_tokens
+
+    def age(self) -> None:
+        """Once a step. A sequence that priorities have held back too long gets the top priority.
+
+        Raising it by degrees would never end, since priorities may be 2**64 apart. Only one sequence
+        is promoted at a time, so a backlog of old requests cannot crowd out the urgent ones.
+        """
+        oldest = self.queue.oldest
+        if oldest is None or self._promoted is not None:
+            return
+        ticket, priority = oldest.ticket, oldest.priority
+        oldest.age += any(
+            each.priority < priority and each.ticket > ticket for each in self.running
+        )
+        if oldest.age >= AGING_STEPS:
+            self._promoted, oldest.priority = oldest, -math.inf
+            self.queue.refresh(oldest)
+
+    def demote(self, sequence: Sequence) -> None:
+        """End a waiting sequence's promotion, because it cannot use it now."""
+        if sequence is self._promoted:
+            self._promoted, sequence.priority, sequence.age = None, sequence.request.priority, 0
+            self.queue.refresh(sequence)
+
+    def _vacate(self, sequence: Sequence) -> None:
+        assert sequence.slot is not None
+        self.step.table_writes.pop(sequence.slot, None)
+        self.free_slots.append(sequence.slot)
+        sequence.slot = sequence.drafter = None
+        sequence.request.running -= 1
+        self.running.remove(sequence)
+        if sequence.is_prefilling:
+            self.prefilling.remove(sequence)
+        self._ranking = None
+        self.cache.release_device(sequence)

@@ -1,0 +1,102 @@
+"""Divides a step's tokens among the prompts: those in the batch, and those that can join it.
+
+Prompts are prefilled one after another, which gives the lowest mean time to first token when they
+are of similar length. But up to half of each step goes to prompts that are much shorter, or more
+urgent, than those ahead of them.
+"""
+
+from heapq import heappop, heappush
+
+from plimsoll_proto.sizes import ceil_div
+from plimsoll_router.engine.scheduling.admission import Admission
+from plimsoll_router.engine.scheduling.batch import Batch
+from plimsoll_router.engine.scheduling.sequence import Request, Sequence
+
+# How many waiting requests, besides the head, each step considers.
+_LOOK_AHEAD = 8
+
+
+def prefill_budget(step_tokens: int, decodes: int, prompts: int) -> int:
+    """How many tokens of a step may go to prompts, given how many sequences decode or want to start.
+
+    A full step clears a backlog soonest, but makes every stream wait longest for its next token.
+    So once more than two sequences decode for each prompt, prompts get less, down to half a step.
+    They always get a quarter, even if some decodes then have to sit out.
+    """
+    share = max(2 * step_tokens * prompts // max(1, decodes), ceil_div(step_tokens, 2))
+    return min(share, max(step_tokens - decodes, ceil_div(step_tokens, 4)))
+
+
+class PrefillPlanner:
+    def __init__(self, batch: Batch, admission: Admission) -> None:
+        self._batch, self._queue, self._admission = batch, batch.queue, admission
+
+    def plan(self, budget: int) -> None:
+        batch, queue = self._batch, self._queue
+        others = queue.look_ahead(_LOOK_AHEAD)
+        budget -= self._let_short_prompts_pass(budget, others)
+        for sequence in batch.prefilling[:]:
+            if budget and sequence.slot is not None and sequence not in batch.step.pinned:
+                budget -= batch.prefill(sequence, budget)
+        while budget and queue:
+            head = queue.head
+            if not self._admission.admit(head):
+                batch.step.blocked_head = head
+                if not head.pending:
+                    self._backfill(budget, others)
+                return
+            budget -= batch.prefill(head, budget)
+
+    def _let_short_prompts_pass(self, budget: int, others: list[Request]) -> int:
+        """Return how many tokens they took."""
+        batch, queue = self._batch, self._queue
+        waiting = [queue.head] if queue and self._admission.could_have_slot(queue.head) else []
+        gaps = {each: self._gap(each) for each in batch.prefilling + waiting}
+        if sum(gaps.values()) <= budget:
+            return 0
+        leader, *line = gaps
+        longest = max(gaps.values())
+        heap: list[tuple[float, int, int, int, Sequence]] = []
+
+        def consider(sequence: Sequence) -> None:
+            gap = gaps[sequence] if sequence in gaps else self._gap(sequence)
+            if (sequence.priority, 2 * gap) <= (leader.priority, longest):
+                siblings = sequence.request.running - (sequence.slot is not None)
+                heappush(heap, (sequence.priority, siblings, gap, sequence.ticket, sequence))
+
+        for sequence in line:
+            consider(sequence)
+        for request in others if waiting else ():
+            if (first := queue.first_of(request)) and first not in gaps and self._is_peer(first):
+                consider(first)
+        left = share = budget // 2
+        while heap and left:
+            sequence = heappop(heap)[-1]
+            if sequence.slot is None:
+                if sequence is not queue.first_of(sequence.request) or not self._admission.admit(
+                    sequence
+                ):
+                    continue
+                left -= batch.prefill(sequence, left)
+                if queue and queue.head.request is sequence.request and queue.head not in gaps:
+                    consider(queue.head)
+            else:
+                left -= batch.prefill(sequence, left)
+        return share - left
+
+    def _backfill(self, budget: int, others: list[Request]) -> None:
+        """The head does not fit, so start others that do."""
+        for request in others:
+            while budget and (sequence := self._queue.first_of(request)):
+                if sequence is self._queue.head or not self._admission.admit(sequence):
+                    break
+                budget -= self._batch.prefill(sequence, budget)
+
+    def _is_peer(self, sequence: Sequence) -> bool:
+        """Whether only its ticket puts it behind the head."""
+        return sequence.waiting_rank.is_peer_of(self._queue.head.waiting_rank)
+
+    def _gap(self, sequence: Sequence) -> int:
+        if sequence.slot is not None:
+            return sequence.gap
+        return sequence.confirmed - self._batch.cache.look_up(sequence).tokens
