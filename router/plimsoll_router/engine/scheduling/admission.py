@@ -2,7 +2,13 @@
 
 A sequence starts if there is a slot, blocks for the tokens that it has now, and headroom. Failing
 that, it may take the place of sequences that it outranks, or that are stalled on their masks.
+
+Others may overtake the head of the queue with blocks that it could not use yet, so a long prompt
+that does not fit leaves little of the pool idle. If it still waits some time later, it preempts
+them, so it cannot starve.
 """
+
+from dataclasses import dataclass
 
 from plimsoll_proto import MAX_TABLE_WRITES
 from plimsoll_router.engine.scheduling.batch import Batch
@@ -10,7 +16,7 @@ from plimsoll_router.engine.scheduling.cache.full_attention import CacheHit
 from plimsoll_router.engine.scheduling.headroom import Headroom
 from plimsoll_router.engine.scheduling.sequence import Sequence
 
-# After so many steps, the head of the queue preempts the sequences that overtook it.
+# So many steps after the head was first overtaken, it may preempt the sequences that came later.
 PATIENCE_STEPS = 256
 # Sequences that overtake the head leave free the blocks it needs, up to this share of the pool.
 _RESERVED_FOR_HEAD = 1 / 4
@@ -20,35 +26,63 @@ _BORROWED_SHARE, _BORROWING_STEPS = 1 / 8, 4
 _STALL_STEPS = 3
 
 
+@dataclass
+class _Room:
+    """What there is for whom. It holds until the batch or the head changes."""
+
+    head: Sequence
+    batch_version: int
+    head_fits: bool
+    # What a sequence that overtakes the head may take, headroom included.
+    spare_slots: int
+    spare_blocks: int
+
+
 class Admission:
     def __init__(self, batch: Batch) -> None:
         self._batch, self._cache, self._queue = batch, batch.cache, batch.queue
         self.headroom = Headroom(batch.cache)
+        self._room: _Room | None = None
         self._borrower: Sequence | None = None
         self._is_idle = False
-        self._is_overtaking_closed = False
+        self._sitting_out: list[Sequence] = []
 
     def begin_step(self, is_idle: bool) -> None:
         """`is_idle` says that the shards have nothing to do unless a sequence is admitted."""
-        self._is_idle, self._is_overtaking_closed = is_idle, False
+        self._is_idle = is_idle
+        running = reversed(self._batch.running)
+        self._sitting_out = [
+            each for each in running if each.is_masked and each.is_waiting_for_mask
+        ]
 
-    def could_have_slot(self, sequence: Sequence) -> bool:
-        """A quick check, which can save looking its prompt up in the prefix cache."""
-        return bool(self._batch.free_slots or self._preemptible_by(sequence))
+    def might_admit(self, sequence: Sequence) -> bool:
+        """A quick check, which saves looking most waiting prompts up in the prefix cache."""
+        # One that was preempted with a step in flight has to wait for that step's token.
+        if sequence.pending:
+            return False
+        if self._preemptible_by(sequence):
+            return True
+        if not self._batch.free_slots:
+            return False
+        room = self._measure_room()
+        if sequence is room.head:
+            return room.head_fits or self._may_borrow(sequence)
+        return room.spare_slots > 0 and (room.spare_blocks > 0 or self._may_borrow(sequence))
 
     def admit(self, sequence: Sequence) -> bool:
         """Start the sequence if it fits, and say whether it did."""
-        batch = self._batch
-        # One that was preempted with a step in flight has to wait for that step's token.
-        if sequence.pending or not self.could_have_slot(sequence):
-            return False
-        if batch.step.count_table_writes() >= MAX_TABLE_WRITES:
+        batch, head = self._batch, self._queue.head
+        if not self.might_admit(sequence) or batch.step.count_table_writes() >= MAX_TABLE_WRITES:
             return False
         hit = self._cache.look_up(sequence)
-        if not (self._fits(sequence, hit) or self._preempt_for(sequence, hit)):
-            if not self._may_borrow(sequence, hit):
-                return False
-            self._borrower = sequence
+        if not (
+            self._fits(sequence, hit)
+            or self._preempt_for(sequence, hit)
+            or self._borrow(sequence, hit)
+        ):
+            return False
+        if head.overtaken_at is None:
+            head.overtaken_at = batch.step.plan.number
         batch.start(sequence, hit)
         return True
 
@@ -58,48 +92,56 @@ class Admission:
         owed = sum(cache.blocks_to_add(each, each.confirmed) for each in self._batch.prefilling)
         return cache.pool.available - owed
 
+    def _measure_room(self) -> _Room:
+        batch, head, room = self._batch, self._queue.head, self._room
+        if room is None or room.head is not head or room.batch_version != batch.version:
+            hit, free, slots = self._cache.look_up(head), self._free_blocks(), len(batch.free_slots)
+            left = free - hit.blocks_to_take
+            if left < 0:
+                reserved = min(hit.blocks_to_take, int(self._cache.pool.size * _RESERVED_FOR_HEAD))
+                room = _Room(head, batch.version, False, slots, free - reserved)
+            elif self.headroom.is_within(left, batch.running, head, hit):
+                room = _Room(head, batch.version, True, slots - 1, left)
+            else:
+                room = _Room(head, batch.version, False, slots, 0)
+            self._room = room
+        return room
+
     def _fits(self, sequence: Sequence, hit: CacheHit) -> bool:
-        batch, head = self._batch, self._queue.head
-        spare = self._free_blocks() - hit.blocks_to_take
-        if spare < 0 or not batch.free_slots:
+        if not self._batch.free_slots:
             return False
-        if sequence is head:
-            return self.headroom.is_within(spare, batch.running, sequence, hit)
-        if self._is_overtaking_closed or self._would_take_heads_slot():
+        room = self._measure_room()
+        if sequence is room.head:
+            return room.head_fits and hit.blocks_to_take <= self._free_blocks()
+        left = min(room.spare_blocks, self._free_blocks()) - hit.blocks_to_take
+        if left < 0 or not room.spare_slots:
             return False
-        needed = self._cache.look_up(head).blocks_to_take
-        spare -= min(needed, int(self._cache.pool.size * _RESERVED_FOR_HEAD))
-        if spare < 0:
-            return False
-        # The projection takes a pass over the batch, so one failure is the last of this step.
-        self._is_overtaking_closed = not self.headroom.is_within(
-            spare, batch.running, sequence, hit
+        if self.headroom.is_within(left, self._batch.running, sequence, hit):
+            return True
+        room.spare_blocks = 0  # projecting takes a pass over the batch, so try no others
+        return False
+
+    def _may_borrow(self, sequence: Sequence) -> bool:
+        request = sequence.request
+        return (
+            (self._borrower is None or self._borrower.finish is not None)
+            and self._batch.step.plan.number - request.arrival_step <= _BORROWING_STEPS
+            and not (request.running or sequence.ever_computed)
+            and sequence.priority <= self._queue.head.priority
         )
-        return not self._is_overtaking_closed
 
-    def _would_take_heads_slot(self) -> bool:
-        """Whether only one slot is free, and the head has the blocks to use it."""
-        if len(self._batch.free_slots) > 1:
-            return False
-        return self._cache.look_up(self._queue.head).blocks_to_take <= self._free_blocks()
-
-    def _may_borrow(self, sequence: Sequence, hit: CacheHit) -> bool:
+    def _borrow(self, sequence: Sequence, hit: CacheHit) -> bool:
         """A short new request need not wait while the blocks for its prompt lie free.
 
         It may use the headroom, or the blocks that are kept for the head. Only one may at a time,
         or a stream of them would leave no headroom.
         """
-        batch, request, head = self._batch, sequence.request, self._queue.head
-        return (
-            (self._borrower is None or self._borrower.finish is not None)
-            and batch.step.plan.number - request.arrival_step <= _BORROWING_STEPS
-            and not (request.running or sequence.ever_computed)
-            and sequence.priority <= head.priority
-            and hit.blocks_to_take <= self._cache.pool.size * _BORROWED_SHARE
-            and hit.blocks_to_take <= self._free_blocks()
-            and bool(batch.free_slots)
-            and (sequence is head or not self._would_take_heads_slot())
-        )
+        if not (self._batch.free_slots and self._may_borrow(sequence)):
+            return False
+        if hit.blocks_to_take > min(self._free_blocks(), self._cache.pool.size * _BORROWED_SHARE):
+            return False
+        self._borrower = sequence
+        return True
 
     def _preempt_for(self, sequence: Sequence, hit: CacheHit) -> bool:
         """Preempt as few as make room for the sequence. If all would not be enough, preempt none.
@@ -121,21 +163,19 @@ class Admission:
 
     def _preemptible_by(self, sequence: Sequence) -> list[Sequence]:
         """The running sequences that it may preempt, in the order in which it would."""
-        batch, rank = self._batch, sequence.waiting_rank
-        found = [
-            e for e in reversed(batch.running) if e.is_masked and self._is_stalled(e, sequence)
-        ]
-        is_overdue = sequence.blocked_steps >= PATIENCE_STEPS
-        for other, each in batch.ranking():
+        step, rank, since = self._batch.step, sequence.waiting_rank, sequence.overtaken_at
+        is_overdue = since is not None and step.plan.number - since >= PATIENCE_STEPS
+        found = [each for each in self._sitting_out if self._is_stalled(each, sequence)]
+        for other, each in self._batch.ranking():
             if other < rank or (other.is_peer_of(rank) and not is_overdue):
                 break
             found.append(each)
-        return [each for each in dict.fromkeys(found) if each not in batch.step.pinned]
+        return [e for e in dict.fromkeys(found) if e.slot is not None and e not in step.pinned]
 
     def _is_stalled(self, running: Sequence, waiting: Sequence) -> bool:
         """Whether one has waited so long for a mask that the other may have its place."""
         # Sequences with slow grammars would otherwise preempt each other at every token.
-        if not running.is_waiting_for_mask or (waiting.is_masked and waiting.ever_computed):
+        if waiting.is_masked and waiting.ever_computed:
             return False
         # So would these two, if the stalled one could take its place back once it has its mask.
         would_return = running.priority < waiting.priority or waiting.request.running > 0

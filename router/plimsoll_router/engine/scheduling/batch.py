@@ -42,6 +42,7 @@ class Batch:
         self.free_slots = list(reversed(range(size)))
         # The step being planned. It exists between plans too, for the swaps of a paused request.
         self.step = Step(0)
+        self.version = 0  # goes up whenever a sequence starts, prefills or stops running
         self._promoted: Sequence | None = None
         self._ranking: list[tuple[Rank, Sequence]] | None = None
 
@@ -59,19 +60,17 @@ class Batch:
         return self._ranking
 
     def start(self, sequence: Sequence, hit: CacheHit) -> None:
-        request = sequence.request
-        request.running += 1
+        sequence.request.running += 1
         if sequence.ever_computed:
             self.counts.preempted -= 1
         else:
             self.counts.queued -= 1
-            self.queue.add_next(request)
-        self.queue.remove(sequence)
+        self.queue.take(sequence)
         sequence.slot, sequence.is_prefilling = self.free_slots.pop(), True
-        sequence.blocked_steps = 0
+        sequence.overtaken_at = None
         insort(self.running, sequence, key=_TICKET)
         insort(self.prefilling, sequence, key=_TICKET)
-        self._ranking = None
+        self._changed()
         self.step.start_slot(sequence)
         self.cache.reuse(sequence, hit.blocks, self.step)
         self.cache.swap_in(sequence, self.step)
@@ -79,6 +78,7 @@ class Batch:
     def prefill(self, sequence: Sequence, budget: int) -> int:
         """Add the sequence's next chunk to the step, if it can get blocks. Return its length."""
         self.step.pinned.add(sequence)
+        self.version += 1
         self.cache.reuse(sequence, self.cache.match(sequence), self.step)
         start, length = sequence.computed, min(sequence.gap, budget)
         if not (length and self.allocate(sequence, length)):
@@ -155,6 +155,9 @@ class Batch:
             self._promoted, sequence.priority, sequence.age = None, sequence.request.priority, 0
             self.queue.refresh(sequence)
 
+    def _changed(self) -> None:
+        self.version, self._ranking = self.version + 1, None
+
     def _vacate(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
         self.step.table_writes.pop(sequence.slot, None)
@@ -164,5 +167,5 @@ class Batch:
         self.running.remove(sequence)
         if sequence.is_prefilling:
             self.prefilling.remove(sequence)
-        self._ranking = None
+        self._changed()
         self.cache.release_device(sequence)

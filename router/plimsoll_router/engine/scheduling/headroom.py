@@ -54,7 +54,8 @@ class Headroom:
                 freed = gained + (
                     hit.blocks_to_take if each is candidate else cache.own_blocks(each)
                 )
-            rows.append((max(1, min(left, horizon)), gained, freed))
+            # Its blocks come back with its last result, when one more step has been planned.
+            rows.append((max(0, min(left, horizon)) + 1, gained, freed))
         rows.sort()
         settled, rate = 0, sum(gained / steps for steps, gained, _ in rows)
         for steps, gained, freed in rows:

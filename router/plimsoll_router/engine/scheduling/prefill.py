@@ -10,7 +10,7 @@ from heapq import heappop, heappush
 from plimsoll_proto.sizes import ceil_div
 from plimsoll_router.engine.scheduling.admission import Admission
 from plimsoll_router.engine.scheduling.batch import Batch
-from plimsoll_router.engine.scheduling.sequence import Request, Sequence
+from plimsoll_router.engine.scheduling.sequence import Request, Sequence, Ticket
 
 # How many waiting requests, besides the head, each step considers.
 _LOOK_AHEAD = 8
@@ -41,7 +41,6 @@ class PrefillPlanner:
         while budget and queue:
             head = queue.head
             if not self._admission.admit(head):
-                batch.step.blocked_head = head
                 if not head.pending:
                     self._backfill(budget, others)
                 return
@@ -50,24 +49,27 @@ class PrefillPlanner:
     def _let_short_prompts_pass(self, budget: int, others: list[Request]) -> int:
         """Return how many tokens they took."""
         batch, queue = self._batch, self._queue
-        waiting = [queue.head] if queue and self._admission.could_have_slot(queue.head) else []
-        gaps = {each: self._gap(each) for each in batch.prefilling + waiting}
+        gaps = {each: each.gap for each in batch.prefilling}
+        if queue and self._admission.might_admit(queue.head):
+            gaps[queue.head] = self._gap(queue.head)
         if sum(gaps.values()) <= budget:
             return 0
-        leader, *line = gaps
-        longest = max(gaps.values())
-        heap: list[tuple[float, int, int, int, Sequence]] = []
+        leader, longest = next(iter(gaps)), max(gaps.values())
+        heap: list[tuple[float, int, int, Ticket, Sequence]] = []
 
         def consider(sequence: Sequence) -> None:
-            gap = gaps[sequence] if sequence in gaps else self._gap(sequence)
-            if (sequence.priority, 2 * gap) <= (leader.priority, longest):
+            gap = self._gap(sequence)
+            if sequence is not leader and (sequence.priority, 2 * gap) <= (
+                leader.priority,
+                longest,
+            ):
                 siblings = sequence.request.running - (sequence.slot is not None)
                 heappush(heap, (sequence.priority, siblings, gap, sequence.ticket, sequence))
 
-        for sequence in line:
+        for sequence in gaps:
             consider(sequence)
-        for request in others if waiting else ():
-            if (first := queue.first_of(request)) and first not in gaps and self._is_peer(first):
+        for first in filter(None, map(queue.first_of, others)):
+            if first not in gaps and self._is_peer(first) and self._admission.might_admit(first):
                 consider(first)
         left = share = budget // 2
         while heap and left:

@@ -11,18 +11,18 @@ from collections import OrderedDict
 from itertools import count, islice
 from operator import attrgetter
 
-from plimsoll_router.engine.scheduling.sequence import Rank, Request, Sequence
+from plimsoll_router.engine.scheduling.sequence import Rank, Request, Sequence, Ticket
 
 _WITHIN_REQUEST = attrgetter("priority", "ticket")
 
 
 class Queue:
     def __init__(self) -> None:
-        self._tickets = count()
+        self._serials = count()
         # One entry for each request that has a sequence ready to start: the first such sequence.
         self._by_rank: list[tuple[Rank, Sequence]] = []
         # The same, by ticket, for the requests that have nothing running.
-        self._by_age: list[tuple[int, Sequence]] = []
+        self._by_age: list[tuple[Ticket, Sequence]] = []
         # Each request's rank in those lists, in the order in which `look_ahead` visits them.
         self._ranks: OrderedDict[Request, Rank] = OrderedDict()
 
@@ -51,7 +51,8 @@ class Queue:
     def add_next(self, request: Request) -> None:
         """Create and queue the request's next sequence, if it has another."""
         if request.uncreated:
-            self.add(request.create_sequence(next(self._tickets)))
+            serial = next(self._serials)
+            self.add(request.create_sequence(ticket=(serial, serial)))
 
     def add(self, sequence: Sequence) -> None:
         sequence.on_masks_changed = self.refresh
@@ -64,6 +65,16 @@ class Queue:
         if sequence in sequence.request.ready:
             sequence.request.ready.remove(sequence)
         self.reorder(sequence.request)
+
+    def take(self, sequence: Sequence) -> None:
+        """Remove a sequence that starts, and queue its request's next one."""
+        head = self.head
+        if not sequence.ever_computed:
+            self.add_next(sequence.request)
+        self.remove(sequence)
+        # If it overtook the head, it moves up behind it. From its old place it would be the first
+        # to be preempted for as long as it runs, and then wait for the whole queue.
+        sequence.ticket = min(sequence.ticket, (head.ticket[0], sequence.ticket[1]))
 
     def refresh(self, sequence: Sequence) -> None:
         """Call it when a waiting sequence's priority has changed, or whether its mask is ready."""

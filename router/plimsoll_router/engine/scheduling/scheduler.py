@@ -124,10 +124,7 @@ class Scheduler:
             assert self.in_flight or is_waiting or not (self.running or self.queue), "deadlock"
             assert self.running or self.cache.pool.held == 0, "blocks have leaked"
             return None
-        if self.queue:
-            if step.blocked_head is self.queue.head:
-                step.blocked_head.blocked_steps += 1
-            batch.age()
+        batch.age()
         step.seal()
         self.cache.end_step()
         self.in_flight.append(step)

@@ -13,13 +13,17 @@ if TYPE_CHECKING:
     from plimsoll_router.engine.scheduling.drafts import Drafter
 
 
+# A place in line, and a serial number that breaks ties. Lower came first.
+Ticket = tuple[int, int]
+
+
 class Rank(NamedTuple):
     """The order in which sequences are admitted, lowest first. They are preempted in reverse."""
 
     priority: float
     # How many running sequences of the same request come before it.
     turn: int
-    ticket: int
+    ticket: Ticket
 
     def is_peer_of(self, other: Rank) -> bool:
         """Whether they differ only in which came first."""
@@ -33,7 +37,7 @@ class Sequence:
     """
 
     def __init__(
-        self, request: Request, id_: int, prompt: Prompt, choice: int, ticket: int
+        self, request: Request, id_: int, prompt: Prompt, choice: int, ticket: Ticket
     ) -> None:
         self.request, self.request_id, self.id = request, request.id, id_
         self.ticket = ticket
@@ -64,8 +68,7 @@ class Sequence:
         self.drafter: Drafter | None = None
         self.last_masked_step = 0  # the number of the last step that sampled it under a mask
         self.age = 0  # steps for which it was the oldest in the queue, and priorities held it back
-        self.blocked_steps = 0  # steps for which it was the head of the queue and did not fit
-
+        self.overtaken_at: int | None = None  # the step in which another first passed it as head
         self.blocks: list[int] = []
         self.digests = bytearray()
         self.has_own_copy = False
@@ -137,7 +140,7 @@ class Request:
             start=message.id,
         )
 
-    def create_sequence(self, ticket: int) -> Sequence:
+    def create_sequence(self, ticket: Ticket) -> Sequence:
         self.uncreated -= 1
         id_, (prompt, choice) = next(self._choices)
         sequence = self.sequences[id_] = Sequence(self, id_, prompt, choice, ticket)

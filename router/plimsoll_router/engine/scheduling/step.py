@@ -26,7 +26,6 @@ class Step:
         self.drafts: dict[Sequence, array[int]] = {}
         # Sequences that have a chunk in this step, and so cannot be preempted while it is planned.
         self.pinned: set[Sequence] = set()
-        self.blocked_head: Sequence | None = None
         # By slot, so that they can be dropped if the slot's sequence is preempted after all.
         self.table_writes: defaultdict[int, list[int]] = defaultdict(list)
         # Gathered in lists, which are much quicker to append to than a message's fields.

@@ -42,6 +42,11 @@ class BlockPool:
         if self._holders[block] == 1:
             del self._cached[block]
 
+    def touch(self, blocks: list[int]) -> None:
+        """Mark cached blocks that nobody holds as just used, so that they are evicted last."""
+        for block in reversed(blocks):
+            self._cached.move_to_end(block)
+
     def publish(self, block: int, digest: bytes) -> bool:
         """Let others find a held block, unless one with the same tokens is held already."""
         twin = self._by_digest.get(digest, block)

@@ -56,6 +56,8 @@ class FullAttentionCache:
     def look_up(self, sequence: Sequence) -> CacheHit:
         blocks = self.match(sequence)
         held = _first_false(0, len(blocks), lambda index: self.pool.holders(blocks[index]) > 0)
+        # Otherwise those of a preempted sequence would be evicted before those of finished ones.
+        self.pool.touch(blocks[held:])
         tokens = max(len(blocks) * self.block_tokens, sequence.swapped_tokens)
         return CacheHit(
             blocks, tokens, self.needed_for(sequence.confirmed + sequence.pending) - held
