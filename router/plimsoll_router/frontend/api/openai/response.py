@@ -1,0 +1,95 @@
+"""What the responses of completions and chat share: the envelope, usage and finish reasons."""
+
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from plimsoll_router.frontend.api.openai.common import SamplingBody
+from plimsoll_router.frontend.api.response import GeneratedResponse
+from plimsoll_router.frontend.requests.events import EventReader
+from plimsoll_router.frontend.requests.model import Model
+from plimsoll_router.frontend.requests.outputs import SequenceOutput
+from plimsoll_router.frontend.requests.request import GenerationRequest
+from plimsoll_router.frontend.text.token_names import name_by_id, token_names
+from plimsoll_router.messages import FinishReason
+
+_FINISH_REASONS: dict[FinishReason | None, str] = {
+    FinishReason.LENGTH: "length",
+    FinishReason.END_TOKEN: "stop",
+    FinishReason.STOP_STRING: "stop",
+}
+
+
+def finish_reason(finish: FinishReason | None, is_incomplete: bool | None) -> str | None:
+    """`length` is the one reason that tells a client that something is missing."""
+    reason = _FINISH_REASONS.get(finish)
+    return "length" if reason and is_incomplete else reason
+
+
+class OpenAiResponse(GeneratedResponse):
+    id: str
+    id_prefix: str
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(self, model: Model, body: SamplingBody, request: GenerationRequest) -> None:
+        super().__init__(model, request, body.stream)
+        self._stream_options = body.stream_options
+        self._returns_token_ids = body.return_token_ids
+        self._names_by_id = body.return_tokens_as_token_ids
+        if request.logprobs and not self._names_by_id:
+            token_names(model.tokenizer)  # the first call is slow, and this is off the event loop
+        # The count would confirm a guess at a stranger's prompt, unless a salt keeps those apart.
+        self._reports_cached_tokens = model.has_trusted_callers or body.cache_salt is not None
+        self.id = f"{self.id_prefix}-{secrets.token_hex(16)}"
+        self._envelope = {
+            "id": self.id,
+            "object": self.chunk_kind if body.stream else self.whole_kind,
+            "created": int(time.time()),
+            "model": model.config.name,
+            "system_fingerprint": "plimsoll",
+        }
+
+    def token_name(self, token: int) -> str:
+        return (
+            name_by_id(token)
+            if self._names_by_id
+            else token_names(self.model.tokenizer).name(token)
+        )
+
+    def token_ids(self, tokens: Iterable[int]) -> dict[str, Any]:
+        return {"token_ids": tokens} if self._returns_token_ids else {}
+
+    def prompt_token_ids(self, sequence: SequenceOutput) -> dict[str, Any]:
+        return {"prompt_token_ids": iter(sequence.prompt)} if self._returns_token_ids else {}
+
+    def wrap(self, choices: Iterator[Any], sequences: list[SequenceOutput]) -> dict[str, Any]:
+        return {**self._envelope, "choices": choices, "usage": self._total_usage(sequences)}
+
+    def chunk(self, choice: dict[str, Any], reader: EventReader) -> dict[str, Any]:
+        chunk = {**self._envelope, "choices": [choice]}
+        if self._stream_options.continuous_usage_stats:
+            sequence = reader.sequence
+            chunk["usage"] = self._usage(len(sequence.prompt), sequence.cached_tokens, reader.count)
+        return chunk
+
+    def last_chunks(self, sequences: list[SequenceOutput]) -> Iterator[Any]:
+        if self._stream_options.include_usage:
+            yield {**self._envelope, "choices": [], "usage": self._total_usage(sequences)}
+
+    def _total_usage(self, sequences: list[SequenceOutput]) -> dict[str, Any]:
+        # A prompt counts once, however many choices it has.
+        cached = sum(first.cached_tokens for first in sequences[:: self.request.params.n])
+        generated = sum(len(sequence.output) for sequence in sequences)
+        return self._usage(self.request.prompt_tokens, cached, generated)
+
+    def _usage(self, prompt: int, cached: int, generated: int) -> dict[str, Any]:
+        usage: dict[str, Any] = {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+        }
+        if self._reports_cached_tokens:
+            usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        return usage

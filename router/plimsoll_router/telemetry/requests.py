@@ -1,0 +1,141 @@
+"""Tracks every request, and reports each that ends to the metrics, the traces and the log."""
+
+import logging
+import re
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from plimsoll_router.errors import REFUSAL_REASONS, HungUpError, InvalidRequestError, RequestError
+from plimsoll_router.telemetry.histograms import RequestHistograms
+from plimsoll_router.telemetry.record import Refusal, RequestRecord
+from plimsoll_router.telemetry.series import several, single
+
+if TYPE_CHECKING:
+    from plimsoll_router.telemetry.traces import Traces
+
+log = logging.getLogger(__name__)
+
+_FAILURES = "validation", "template", "overloaded", "generation", "incomplete", "dropped"
+_OUTCOME_BY_REASON = {
+    "chat_template": "template",
+    "unavailable": "overloaded",
+    "client_timeout": "dropped",
+}
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
+_ROUTE_CHARACTERS = 128
+
+
+class RequestTracker:
+    def __init__(self, traces: "Traces | None") -> None:
+        self.in_progress = 0
+        # Their labels and buckets depend on the model.
+        self.histograms: RequestHistograms | None = None
+        self._traces = traces
+        self._received = self._succeeded = 0
+        self._failures = dict.fromkeys(_FAILURES, 0)
+        self._refusals = dict.fromkeys(REFUSAL_REASONS, 0)
+
+    @contextmanager
+    def track(self, record: RequestRecord) -> Iterator[None]:
+        self.in_progress += 1
+        self._received += record.operation is not None
+        try:
+            yield
+            record.outcome = "success"
+        except RequestError as error:
+            _note_error(record, error)
+            raise
+        except Exception as error:
+            if not isinstance(error, HungUpError | TimeoutError):
+                record.outcome = "incomplete"  # a bug here, which the alerts have to see
+            raise
+        finally:
+            self.in_progress -= 1
+            self._report(record)
+
+    def refuse(
+        self, route: str, error: RequestError, headers: Mapping[str, str] | None = None
+    ) -> None:
+        """Report a request that was refused before it reached a route."""
+        # A path is the client's text, and must not be able to forge a line of the log.
+        escaped = quote(route[:_ROUTE_CHARACTERS], safe="/ ", errors="replace")
+        record = RequestRecord(escaped, None, headers or {})
+        _note_error(record, error)
+        self._report(record)
+
+    def series(self) -> Iterator[bytes]:
+        yield single("unknown", "tgi_request_count", "Requests received", self._received)
+        yield single("unknown", "tgi_request_success", "Requests that succeeded", self._succeeded)
+        help_ = "Requests that failed"
+        yield several("unknown", "tgi_request_failure", help_, "err", self._failures)
+        help_ = "Requests that were refused, on any route"
+        yield several("counter", "plimsoll_refused_requests", help_, "reason", self._refusals)
+        if self.histograms is not None:
+            yield from self.histograms.series()
+
+    def _report(self, record: RequestRecord) -> None:
+        record.ended_at = time.monotonic()
+        given = _TRACEPARENT.match(record.trace_headers.get("traceparent", ""))
+        trace_id = given[1] if given else None
+        if record.refusal is not None:
+            self._refusals[record.refusal.reason] += 1
+        if record.operation is not None:
+            if record.outcome == "success":
+                self._succeeded += 1
+            else:
+                self._failures[record.outcome] += 1
+            if self.histograms is not None:
+                self.histograms.observe(record)
+            if self._traces is not None:
+                model = self.histograms.model if self.histograms else None
+                trace_id = self._traces.add(record, model)
+        if log.isEnabledFor(logging.INFO):
+            _log(record, trace_id)
+
+
+def _note_error(record: RequestRecord, error: RequestError) -> None:
+    record.outcome = _OUTCOME_BY_REASON.get(error.reason or "", error.kind)
+    if error.reason is not None:
+        field = isinstance(error, InvalidRequestError) and error.field_name(record.field_names)
+        record.refusal = Refusal(error.reason, f"`{field}` {error}" if field else str(error))
+
+
+def _log(record: RequestRecord, trace_id: str | None) -> None:
+    seconds = record.ended_at - record.received_at
+    parts = [f"{record.route}: {record.outcome} after {seconds:.3f} s"]
+    fields: dict[str, object] = {
+        "route": record.route,
+        "outcome": record.outcome,
+        "seconds": round(seconds, 6),
+        "request_id": record.request_id,
+        "correlation_id": record.correlation_id or None,
+        "response_id": record.response_id,
+        "trace_id": trace_id,
+    }
+    if refusal := record.refusal:
+        parts.append(f"{refusal.reason} {refusal.problem!r}")
+        fields |= {"reason": refusal.reason, "error": refusal.problem}
+    if record.sequences:
+        generated = record.generated_tokens
+        parts.append(f"{record.prompt_tokens} tokens in, {generated} out")
+        fields |= {
+            "prompt_tokens": record.prompt_tokens,
+            "cached_tokens": record.cached_tokens,
+            "generated_tokens": generated,
+            "finish_reasons": record.finish_reasons,
+        }
+    if record.started and record.submitted_at:
+        fields["queue_seconds"] = round(record.started.at - record.submitted_at, 6)
+    if record.first:
+        fields["first_token_seconds"] = round(record.first.at - record.received_at, 6)
+    if record.request_id != record.correlation_id:
+        parts.append(f"x-request-id {record.request_id!r}")
+    if record.correlation_id:
+        parts.append(f"x-correlation-id {record.correlation_id!r}")
+    if trace_id:
+        parts.append(f"trace {trace_id}")
+    known = {name: value for name, value in fields.items() if value is not None}
+    log.info(", ".join(parts), extra={"fields": known})
