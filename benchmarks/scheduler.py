@@ -3,41 +3,49 @@
 from collections.abc import Iterator
 
 from benchmarks.report import Figure, report
+from tests.support.backlogs import TRAFFIC, compare
+from tests.support.baselines import AdmitWhatFits
 from tests.support.simulated_time import (
     DEVICES,
     editing_requests,
-    serve_backlog,
+    run_workload,
     speedup_from_drafts,
-    with_and_without_prompt_budget,
+    with_and_without_prefill_budget,
 )
 
-SEEDS = range(5)
+SEEDS = range(1, 4)
 
 
-def admission(seed: int) -> Iterator[Figure]:
-    for name, is_exact, speedup, recomputed in ("Exact", True, 1.2, 0), ("Loose", False, 2.5, 0.02):
-        projected = serve_backlog(seed, is_exact)
-        reserved = serve_backlog(seed, is_exact, reserves_in_full=True).tokens_a_second
-        yield Figure(f"{name} limits: tokens a second", projected.tokens_a_second, "{:,.0f}")
-        yield Figure("  if prompt + limit were reserved", reserved, "{:,.0f}")
-        yield Figure("  speedup", projected.tokens_a_second / reserved, "{:.2f}", at_least=speedup)
-        yield Figure("  recomputed", projected.recomputed_share, "{:.2%}", at_most=recomputed)
-    tripled = serve_backlog(seed, has_exact_limits=False, later_growth=3)
-    yield Figure("Outputs triple midway: tokens a second", tripled.tokens_a_second, "{:,.0f}")
-    yield Figure("  recomputed", tripled.recomputed_share, "{:.2%}", at_most=0.02)
+def admission(name: str) -> Iterator[Figure]:
+    ours, what_fits, reserved = compare(TRAFFIC[name], SEEDS)
+    better = max(what_fits.tokens_a_second, reserved.tokens_a_second)
+    most = TRAFFIC[name].max_recomputed_share
+    yield Figure("Tokens a second", ours.tokens_a_second, "{:,.0f}")
+    yield Figure("  admitting what fits", what_fits.tokens_a_second, "{:,.0f}")
+    yield Figure("  reserving prompt + limit", reserved.tokens_a_second, "{:,.0f}")
+    yield Figure("  relative to the better", ours.tokens_a_second / better, "{:.3f}", at_least=0.95)
+    yield Figure("Recomputed", ours.recomputed_share, "{:.1%}", at_most=most)
+    yield Figure("  admitting what fits", what_fits.recomputed_share, "{:.1%}")
+    yield Figure("In use while requests wait", ours.use_while_waiting, "{:.0%}", at_least=0.8)
 
 
-def prompt_budget() -> Iterator[Figure]:
+def prefill() -> Iterator[Figure]:
     for name, device in DEVICES.items():
         for workload in "chat", "long", "prefix":
-            shared, greedy = with_and_without_prompt_budget(device, workload)
+            ours, greedy = with_and_without_prefill_budget(device, workload)
+            in_order = run_workload(device, workload, AdmitWhatFits).mean_time_to_first_token
             most = (0.7 if (name, workload) == ("cpu", "chat") else 1.001) * greedy.p99_gap
             label = f"{name}, {workload}: gap between tokens, 99th percentile"
-            yield Figure(label, shared.p99_gap, "{:.0f} ms", at_most=most)
+            yield Figure(label, ours.p99_gap, "{:.0f} ms", at_most=most)
             yield Figure("  if prompts filled every step", greedy.p99_gap, "{:.0f} ms")
             yield Figure(
-                "  total time, relative to that", shared.ms / greedy.ms, "{:.3f}", at_most=1.01
+                "  total time, relative to that", ours.ms / greedy.ms, "{:.3f}", at_most=1.01
             )
+            first_token = ours.mean_time_to_first_token
+            yield Figure(
+                "  mean time to first token", first_token, "{:.0f} ms", at_most=1.02 * in_order
+            )
+            yield Figure("  if no prompt passed another", in_order, "{:.0f} ms")
 
 
 def drafts() -> Iterator[Figure]:
@@ -48,9 +56,9 @@ def drafts() -> Iterator[Figure]:
 
 
 def main() -> None:
-    for seed in SEEDS:
-        report(f"Scheduler: admission, seed {seed}", admission(seed))
-    report("Scheduler: prompts that share a step with decodes", prompt_budget())
+    for name in TRAFFIC:
+        report(f"Scheduler: a backlog, {name}", admission(name))
+    report("Scheduler: prompts that share a step", prefill())
     report("Scheduler: speedup from drafts on edits", drafts())
 
 

@@ -4,6 +4,7 @@ import random
 from array import array
 from collections import deque
 from collections.abc import Callable
+from statistics import mean
 from typing import NamedTuple
 
 from plimsoll_proto import shard_pb2 as pb
@@ -24,6 +25,10 @@ class Traffic(NamedTuple):
     lengths: Callable[[random.Random, float], tuple[float, float]]
     # Otherwise no request gives a token limit, so each may fill the context.
     has_exact_limits: bool = False
+
+    @property
+    def max_recomputed_share(self):
+        return 0.02 if self.has_exact_limits else 0.05
 
 
 def chat(pick, _):
@@ -56,7 +61,7 @@ TRAFFIC = {
     "cold start": Traffic(150, 16_384, 4096, chat),
     "chats": Traffic(1000, 16_384, 4096, chat),
     "heavy tails": Traffic(1000, 16_384, 8192, heavy_tailed),
-    "reasoning": Traffic(200, 65_536, 16_384, reasoning),
+    "reasoning": Traffic(400, 65_536, 16_384, reasoning),
     "outputs triple": Traffic(800, 16_384, 4096, shifting(1, 3)),
     "outputs shrink": Traffic(800, 16_384, 4096, shifting(3, 0.3)),
     "exact limits": Traffic(1000, 16_384, 4096, chat, has_exact_limits=True),
@@ -73,12 +78,12 @@ class Outcome(NamedTuple):
     use_while_waiting: float
 
 
-def serve(traffic, seed, policy=Scheduler, caches_prefixes=True):
+def serve(traffic, seed, policy=Scheduler):
     blocks = traffic.pool_tokens // BLOCK_TOKENS
     capacity = pb.Capacity(
         block_tokens=BLOCK_TOKENS, blocks=blocks, max_total_tokens=traffic.context
     )
-    scheduler = policy(capacity, STEP_TOKENS, BATCH_SIZE, caches_prefixes)
+    scheduler = policy(capacity, STEP_TOKENS, BATCH_SIZE)
     pick, outputs, all_tokens = random.Random(seed), [], 0
     params = SamplingParams(end_tokens=frozenset([END_TOKEN]))
     for index in range(traffic.requests):
@@ -107,6 +112,12 @@ def serve(traffic, seed, policy=Scheduler, caches_prefixes=True):
     return Outcome(generated / seconds, recomputed, sum(uses) / len(uses))
 
 
-def better_baseline(traffic, seed):
-    outcomes = (serve(traffic, seed, policy) for policy in (AdmitWhatFits, FullReservation))
-    return max(outcome.tokens_a_second for outcome in outcomes)
+def compare(traffic, seeds):
+    """The mean outcomes of the scheduler, admit-what-fits and full reservation, in that order.
+
+    One run's throughput depends by a few percent on when its last long output happens to start.
+    """
+    return [
+        Outcome(*map(mean, zip(*(serve(traffic, seed, policy) for seed in seeds), strict=True)))
+        for policy in (Scheduler, AdmitWhatFits, FullReservation)
+    ]

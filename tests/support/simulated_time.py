@@ -38,7 +38,9 @@ class Run:
 
     def __init__(self, device, clients, requests, draft_tokens=0, pool=POOL, policy=Scheduler):
         batch_size = min(256, device.step_tokens)
-        scheduler = self.scheduler = policy(pool, device.step_tokens, batch_size, True, draft_tokens)
+        scheduler = self.scheduler = policy(
+            pool, device.step_tokens, batch_size, True, draft_tokens
+        )
         self._results, unsent = Results(scheduler), iter(requests)
         # By sequence id: all its tokens, when it was sent, and when each output token arrived.
         self._texts, self._sent_at, self.token_times = [], [], []
@@ -105,8 +107,8 @@ def run_workload(device, name, policy=Scheduler):
 def with_and_without_prefill_budget(device, name):
     """Two runs of a workload. In the second, prompts fill every step."""
 
-    def whole_step(step_tokens, decodes, prompts):
-        return step_tokens - decodes
+    def whole_step(step_tokens, streams, prompts):
+        return step_tokens - streams
 
     budgeted = run_workload(device, name)
     with patch.object(scheduling, "prefill_budget", whole_step):

@@ -8,6 +8,7 @@ import sys
 from array import array
 from collections import Counter, deque
 from unittest.mock import patch
+from weakref import WeakSet
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling import admission, batch
@@ -59,6 +60,7 @@ class Simulation:
         self.stems = [self._tokens(pool_tokens) for _ in range(2)]
         self.results, self.truths, self.in_flight = Results(self.scheduler), [], deque()
         self.live, self.paused, self.seen = [], set(), Counter()
+        self.admitted = WeakSet()
         self.masked = {}  # by id: the scheduler's own sequences that have a grammar
 
     def run(self):
@@ -172,13 +174,17 @@ class Simulation:
         for sequence in self.live:
             truth = self.truths[sequence.id]
             has_stop = truth.finish is FinishReason.STOP_STRING
-            if has_stop and len(sequence.output) >= len(truth.output) and self.random.random() < 0.5:
+            if (
+                has_stop
+                and len(sequence.output) >= len(truth.output)
+                and self.random.random() < 0.5
+            ):
                 self.scheduler.stop(sequence.request.id, sequence.id)
                 self.seen["stops"] += sequence.finish is None
                 sequence.finish = sequence.finish or FinishReason.STOP_STRING
 
     def _compute_masks(self):
-        """As the grammar process does: quick for some sequences, slow for others, or both in turn."""
+        """As the grammar process does: a sequence's masks are sometimes quick, sometimes slow."""
         for id_, sequence in list(self.masked.items()):
             chance = self.random.random()
             if sequence.finish is not None:
@@ -191,7 +197,9 @@ class Simulation:
                 sequence.masks_ready = len(sequence.output) + (chance < 0.08)
                 self.scheduler.discard_pending(sequence)
                 assert sequence.slot is None
-            elif chance < 0.5:
+            elif chance < 0.2 and not sequence.pending:
+                sequence.masks_ready = len(sequence.output)
+            elif chance < 0.6:
                 self.seen["masks_for_the_preempted"] += (
                     sequence.is_waiting_for_mask and sequence.slot is None
                 )
@@ -244,6 +252,7 @@ class Simulation:
             assert sequence.produced <= sequence.masks_ready, "it samples without a mask"
         for sequence in step.admitted:
             assert sequence.request_id not in self.paused
+            self.admitted.add(sequence)
             self.seen["promotions"] += sequence.priority != sequence.request.priority
             if sequence.params.grammar:
                 self.masked[sequence.id] = sequence
@@ -258,7 +267,8 @@ class Simulation:
         stats = scheduler.stats()
         assert stats.used_blocks == stats.swapped_blocks == 0
         assert stats.running == stats.queued == stats.preempted == 0
-        assert not (scheduler.queue or scheduler._requests), "it keeps a request that has ended"
+        self.masked.clear()
+        assert not self.admitted, "it keeps a sequence that has ended"
         for sequence, truth in zip(self.results.sequences, self.truths, strict=True):
             self._check_sequence(sequence, truth)
 

@@ -6,7 +6,8 @@ from itertools import pairwise
 import pytest
 
 from plimsoll_router.engine.scheduling.drafts import Drafter
-from plimsoll_router.engine.scheduling.sequence import Call, Prompt, Work
+from plimsoll_router.engine.scheduling.sequence import Request
+from plimsoll_router.messages import AddRequest, Prompt
 from tests.support.simulated_time import (
     CPU,
     DEVICES,
@@ -24,7 +25,7 @@ on_each_device = pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES
 
 @on_each_device
 @pytest.mark.parametrize(("clients", "least"), [(1, 2.2), (4, 1.5), (12, 1.1)])
-def test_drafts_pay_where_a_reply_is_its_prompt_with_edits(device, clients, least):
+def test_drafts_pay_where_an_output_is_its_prompt_with_edits(device, clients, least):
     assert speedup_from_drafts(device, clients, editing_requests(2 * clients)) > least
 
 
@@ -41,7 +42,7 @@ def test_a_sequence_with_nothing_to_repeat_keeps_two_steps_in_flight_beside_one_
     novel, copied = (noise(50, 0), noise(200, 1)), (noise(50, 2), 12 * noise(50, 2))
     assert speedup_from_drafts(CPU, 1, [novel]) == 1
     run = Run(Device(512, 7, 0), 2, [novel, copied], draft_tokens=8)
-    times, drafter_times = run.arrivals.values()
+    times, drafter_times = run.token_times
     assert [b - a for a, b in pairwise(times)] == pytest.approx(199 * [7])
     assert drafter_times[-1] < times[-1]
 
@@ -49,7 +50,7 @@ def test_a_sequence_with_nothing_to_repeat_keeps_two_steps_in_flight_beside_one_
 def test_a_wide_batch_does_not_draft():
     requests = [(noise(20, seed), 3 * noise(20, seed)) for seed in range(17)]
     totals = [
-        Run(GPU._replace(step_tokens=n), 17, requests, 4).scheduler.totals for n in (512, 2048)
+        Run(GPU._replace(step_tokens=n), 17, requests, 4).scheduler.stats() for n in (512, 2048)
     ]
     assert [each.drafted_tokens > 0 for each in totals] == [False, True]
 
@@ -57,7 +58,8 @@ def test_a_wide_batch_does_not_draft():
 def test_any_part_of_a_long_prompt_is_found_by_searches_of_bounded_size():
     prompt = noise(100_000, seed=0)
     for start in 0, 4090, 50_000, 95_900, 99_900:
-        sequence = Call(Work([Prompt(array("i", prompt), 99)]), arrival=0).next_sequence()
+        request = Request(AddRequest(0, [Prompt(array("i", prompt), 99)]), arrival_step=0)
+        sequence = request.create_sequence(ticket=(0, 0))
         read, drafter, sizes = sequence.tokens, Drafter(), []
         sequence.tokens = lambda a, b, read=read, sizes=sizes: sizes.append(b - a) or read(a, b)
         for token in prompt[start : start + 32]:

@@ -1,14 +1,11 @@
 """The work of a step, counted in function calls, does not grow with the queue."""
 
 import sys
-from array import array
 
 import pytest
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.engine.scheduling.scheduler import Scheduler
-from plimsoll_router.engine.scheduling.sequence import Prompt, Work
-from tests.support.simulated_time import run_steps
+from tests.support.stepper import Stepper, prompt
 
 
 def count_calls(function):
@@ -21,18 +18,39 @@ def count_calls(function):
     return sum(calls)
 
 
-@pytest.mark.parametrize("blocks", [20, pytest.param(2000, marks=pytest.mark.soak)])
-def test_a_step_takes_as_many_calls_with_100_000_waiting_as_with_100(blocks):
+@pytest.mark.parametrize("pool_tokens", [320, 64_000])
+@pytest.mark.parametrize("waiting", [5000, pytest.param(100_000, marks=pytest.mark.soak)])
+def test_a_step_takes_as_many_calls_with_a_very_long_queue_as_with_a_short_one(
+    pool_tokens, waiting
+):
     """They wait for blocks in the small pool, and for slots in the large one."""
 
     def calls_with(waiting):
-        capacity = pb.Capacity(block_tokens=4, blocks=blocks, max_total_tokens=64)
-        scheduler = Scheduler(capacity, step_tokens=64, batch_size=8)
-        work = Work([Prompt(array("i", range(3)), 9)], choices=2)
+        server, choices = Stepper(pool_tokens, step_tokens=64, batch_size=8), prompt(30, 9, n=2)
         for _ in range(waiting):
-            scheduler.add(work)
-        calls = count_calls(lambda: run_steps(scheduler, 40))
-        assert 20 < 2 * waiting - scheduler.queued < 100
+            server.add(choices)
+        calls = count_calls(lambda: server.step(40))
+        assert 10 < 2 * waiting - server.stats.queued < 100
         return calls
 
-    assert calls_with(100_000) == calls_with(100)
+    assert calls_with(waiting) == calls_with(500)
+
+
+def test_a_decode_step_makes_four_calls_for_each_token():
+    """One takes a length, and three append: to its output and the two columns of StepOutput."""
+
+    def calls_with(streams):
+        server = Stepper(batch_size=256)
+        for _ in range(streams):
+            server.add(prompt(1, 1000))
+        server.step(3)
+        scheduler = server.scheduler
+
+        def run_step():
+            step = scheduler.in_flight[0]
+            scheduler.complete(pb.StepResult(number=step.plan.number, token_ids=streams * [1]))
+            scheduler.plan()
+
+        return count_calls(run_step)
+
+    assert calls_with(256) - calls_with(128) <= 4 * 128

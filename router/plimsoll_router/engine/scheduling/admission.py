@@ -8,9 +8,8 @@ that does not fit leaves little of the pool idle. If it still waits some time la
 them, so it cannot starve.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from plimsoll_proto import MAX_TABLE_WRITES
 from plimsoll_router.engine.scheduling.batch import Batch
 from plimsoll_router.engine.scheduling.cache.full_attention import CacheHit
 from plimsoll_router.engine.scheduling.headroom import Headroom
@@ -20,19 +19,20 @@ from plimsoll_router.engine.scheduling.sequence import Sequence
 PATIENCE_STEPS = 256
 # Sequences that overtake the head leave free the blocks it needs, up to this share of the pool.
 _RESERVED_FOR_HEAD = 1 / 4
-# A request may borrow up to this share of the pool, in its first few steps.
-_BORROWED_SHARE, _BORROWING_STEPS = 1 / 8, 4
+# A request is new for so many steps, in which it may borrow up to this share of the pool.
+_NEW_STEPS, _BORROWED_SHARE = 4, 1 / 8
 # With two steps in flight, even a mask that is quick to compute can cost a sequence two steps.
 _STALL_STEPS = 3
 
 
-@dataclass
-class _Room:
+class _Room(NamedTuple):
     """What there is for whom. It holds until the batch or the head changes."""
 
     head: Sequence
     batch_version: int
     head_fits: bool
+    # False also if the head lacks only headroom, since few others would then have it.
+    has_room_for_others: bool
     # What a sequence that overtakes the head may take, headroom included.
     spare_slots: int
     spare_blocks: int
@@ -41,7 +41,7 @@ class _Room:
 class Admission:
     def __init__(self, batch: Batch) -> None:
         self._batch, self._cache, self._queue = batch, batch.cache, batch.queue
-        self.headroom = Headroom(batch.cache)
+        self.headroom = Headroom(batch.cache, batch.running)
         self._room: _Room | None = None
         self._borrower: Sequence | None = None
         self._is_idle = False
@@ -50,6 +50,7 @@ class Admission:
     def begin_step(self, is_idle: bool) -> None:
         """`is_idle` says that the shards have nothing to do unless a sequence is admitted."""
         self._is_idle = is_idle
+        self.headroom.begin_step()
         running = reversed(self._batch.running)
         self._sitting_out = [
             each for each in running if each.is_masked and each.is_waiting_for_mask
@@ -60,19 +61,17 @@ class Admission:
         # One that was preempted with a step in flight has to wait for that step's token.
         if sequence.pending:
             return False
-        if self._preemptible_by(sequence):
-            return True
-        if not self._batch.free_slots:
-            return False
-        room = self._measure_room()
-        if sequence is room.head:
-            return room.head_fits or self._may_borrow(sequence)
-        return room.spare_slots > 0 and (room.spare_blocks > 0 or self._may_borrow(sequence))
+        if self._batch.free_slots:
+            room = self._measure_room()
+            has_room = room.head_fits if sequence is room.head else room.has_room_for_others
+            if has_room or self._is_new(sequence):
+                return True
+        return bool(self._preemptible_by(sequence))
 
     def admit(self, sequence: Sequence) -> bool:
         """Start the sequence if it fits, and say whether it did."""
         batch, head = self._batch, self._queue.head
-        if not self.might_admit(sequence) or batch.step.count_table_writes() >= MAX_TABLE_WRITES:
+        if not self.might_admit(sequence) or batch.step.has_max_table_writes():
             return False
         hit = self._cache.look_up(sequence)
         if not (
@@ -84,7 +83,16 @@ class Admission:
         if head.overtaken_at is None:
             head.overtaken_at = batch.step.plan.number
         batch.start(sequence, hit)
+        self.headroom.on_start(sequence)
         return True
+
+    def on_release(self, sequence: Sequence) -> None:
+        """Call it before a sequence is released."""
+        if sequence.slot is not None and len(sequence.output) < sequence.max_new_tokens:
+            self.headroom.count_early_ending()
+        if sequence is self._borrower:
+            self._borrower = None
+        self._room, self._sitting_out = None, []  # they must not keep its request in memory
 
     def _free_blocks(self) -> int:
         """Blocks that nobody holds, less those that the prompts being prefilled still need."""
@@ -99,11 +107,10 @@ class Admission:
             left = free - hit.blocks_to_take
             if left < 0:
                 reserved = min(hit.blocks_to_take, int(self._cache.pool.size * _RESERVED_FOR_HEAD))
-                room = _Room(head, batch.version, False, slots, free - reserved)
-            elif self.headroom.is_within(left, batch.running, head, hit):
-                room = _Room(head, batch.version, True, slots - 1, left)
+                room = _Room(head, batch.version, False, free > reserved, slots, free - reserved)
             else:
-                room = _Room(head, batch.version, False, slots, 0)
+                fits = self.headroom.is_within(left, head, hit)
+                room = _Room(head, batch.version, fits, fits, slots - fits, left)
             self._room = room
         return room
 
@@ -116,19 +123,12 @@ class Admission:
         left = min(room.spare_blocks, self._free_blocks()) - hit.blocks_to_take
         if left < 0 or not room.spare_slots:
             return False
-        if self.headroom.is_within(left, self._batch.running, sequence, hit):
-            return True
-        room.spare_blocks = 0  # projecting takes a pass over the batch, so try no others
-        return False
+        return self.headroom.is_within(left, sequence, hit)
 
-    def _may_borrow(self, sequence: Sequence) -> bool:
+    def _is_new(self, sequence: Sequence) -> bool:
         request = sequence.request
-        return (
-            (self._borrower is None or self._borrower.finish is not None)
-            and self._batch.step.plan.number - request.arrival_step <= _BORROWING_STEPS
-            and not (request.running or sequence.ever_computed)
-            and sequence.priority <= self._queue.head.priority
-        )
+        waited = self._batch.step.plan.number - request.arrival_step
+        return waited <= _NEW_STEPS and not (request.running or sequence.ever_computed)
 
     def _borrow(self, sequence: Sequence, hit: CacheHit) -> bool:
         """A short new request need not wait while the blocks for its prompt lie free.
@@ -136,7 +136,12 @@ class Admission:
         It may use the headroom, or the blocks that are kept for the head. Only one may at a time,
         or a stream of them would leave no headroom.
         """
-        if not (self._batch.free_slots and self._may_borrow(sequence)):
+        if self._borrower is not None or not (self._batch.free_slots and self._is_new(sequence)):
+            return False
+        room = self._measure_room()
+        if sequence.priority > room.head.priority or not (
+            sequence is room.head or room.spare_slots
+        ):
             return False
         if hit.blocks_to_take > min(self._free_blocks(), self._cache.pool.size * _BORROWED_SHARE):
             return False
@@ -166,10 +171,11 @@ class Admission:
         step, rank, since = self._batch.step, sequence.waiting_rank, sequence.overtaken_at
         is_overdue = since is not None and step.plan.number - since >= PATIENCE_STEPS
         found = [each for each in self._sitting_out if self._is_stalled(each, sequence)]
-        for other, each in self._batch.ranking():
-            if other < rank or (other.is_peer_of(rank) and not is_overdue):
-                break
-            found.append(each)
+        if is_overdue or self._batch.has_any_below(rank):
+            for other, each in self._batch.ranking():
+                if other < rank or (other.is_peer_of(rank) and not is_overdue):
+                    break
+                found.append(each)
         return [e for e in dict.fromkeys(found) if e.slot is not None and e not in step.pinned]
 
     def _is_stalled(self, running: Sequence, waiting: Sequence) -> bool:
@@ -179,5 +185,5 @@ class Admission:
             return False
         # So would these two, if the stalled one could take its place back once it has its mask.
         would_return = running.priority < waiting.priority or waiting.request.running > 0
-        steps = self._batch.step.plan.number - running.last_masked_step
+        steps = self._batch.step.plan.number - running.last_step
         return self._is_idle or steps > (PATIENCE_STEPS if would_return else _STALL_STEPS)

@@ -45,6 +45,7 @@ class Batch:
         self.version = 0  # goes up whenever a sequence starts, prefills or stops running
         self._promoted: Sequence | None = None
         self._ranking: list[tuple[Rank, Sequence]] | None = None
+        self._lowest: tuple[float, int] | None = None
 
     def ranking(self) -> list[tuple[Rank, Sequence]]:
         """The running sequences, from the first to be preempted to the last."""
@@ -58,6 +59,17 @@ class Batch:
                 turns[each.request_id] += 1
             self._ranking.sort(reverse=True)
         return self._ranking
+
+    def has_any_below(self, rank: Rank) -> bool:
+        """Whether it may outrank any by priority or turn. Much cheaper than the ranking."""
+        if self._lowest is None:
+            pairs = [(each.priority, each.request.running - 1) for each in self.running]
+            self._lowest = max(pairs, default=(-math.inf, 0))
+        return self._lowest > (rank.priority, rank.turn)
+
+    def prompts(self) -> list[Sequence]:
+        """The sequences that can go on with their prefill now, oldest first."""
+        return [each for each in self.prefilling if each.gap]
 
     def start(self, sequence: Sequence, hit: CacheHit) -> None:
         sequence.request.running += 1
@@ -77,11 +89,13 @@ class Batch:
 
     def prefill(self, sequence: Sequence, budget: int) -> int:
         """Add the sequence's next chunk to the step, if it can get blocks. Return its length."""
+        if self.step.has_max_table_writes() and sequence not in self.step.admitted:
+            return 0
         self.step.pinned.add(sequence)
         self.version += 1
         self.cache.reuse(sequence, self.cache.match(sequence), self.step)
         start, length = sequence.computed, min(sequence.gap, budget)
-        if not (length and self.allocate(sequence, length)):
+        if not self.allocate(sequence, length):
             return 0
         self.counts.recomputed_tokens += max(0, min(length, sequence.ever_computed - start))
         self.step.prefill(sequence, length)
@@ -92,16 +106,21 @@ class Batch:
         return length
 
     def allocate(self, sequence: Sequence, tokens: int) -> bool:
-        """Get blocks for so many more tokens, preempting sequences of lower rank if need be."""
+        """Get blocks for so many more tokens. If there are none, it sits out the step.
+
+        It preempts sequences of lower rank if need be, and then any that wait for a mask.
+        """
         missing = self.cache.blocks_to_add(sequence, sequence.computed + tokens)
         if missing > self.cache.pool.available:
-            for _, victim in self.ranking():
-                if victim is sequence:
-                    return False
-                if victim not in self.step.pinned:
+            ranked = [each for _, each in self.ranking()]
+            stalled = [each for each in ranked if each.is_waiting_for_mask]
+            for victim in ranked[: ranked.index(sequence)] + stalled:
+                if victim.slot is not None and victim not in self.step.pinned:
                     self.preempt(victim)
                     if missing <= self.cache.pool.available:
                         break
+            else:
+                return False
         self.cache.grow(sequence, missing, self.step)
         return True
 
@@ -135,8 +154,8 @@ class Batch:
     def age(self) -> None:
         """Once a step. A sequence that priorities have held back too long gets the top priority.
 
-        Raising it by degrees would never end, since priorities may be 2**64 apart. Only one sequence
-        is promoted at a time, so a backlog of old requests cannot crowd out the urgent ones.
+        Raising it by degrees would never end, since priorities may be 2**64 apart. Only one is
+        promoted at a time, so a backlog of old requests cannot crowd out the urgent ones.
         """
         oldest = self.queue.oldest
         if oldest is None or self._promoted is not None:
@@ -156,7 +175,8 @@ class Batch:
             self.queue.refresh(sequence)
 
     def _changed(self) -> None:
-        self.version, self._ranking = self.version + 1, None
+        self.version += 1
+        self._ranking = self._lowest = None
 
     def _vacate(self, sequence: Sequence) -> None:
         assert sequence.slot is not None

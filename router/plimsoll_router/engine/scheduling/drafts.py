@@ -13,32 +13,32 @@ from plimsoll_router.engine.scheduling.sequence import Sequence
 
 _NGRAM_SIZES = (3, 4, 6, 8, 12)
 _WINDOW_TOKENS = 4096
-# A draft costs its sequence the second step in flight, which this many right guesses repay.
+# A sequence that drafts has one step in flight, not two. This many accepted tokens make up for it.
 _WORTHWHILE_RUN = 4
 _MOST_EVIDENCE = 64
-# Drafts use arithmetic that a small step leaves idle while it reads the weights. The step budget
-# is sized to the device's arithmetic, and a step is small up to this part of it.
+# Drafts are nearly free while a step is bound by memory bandwidth, and not by compute. That is
+# taken to hold up to this share of the step's token budget.
 _SMALL_STEP = 1 / 8
 _SHORTEST_ALLOWANCE = 3
 
 
 def draft_allowance(draft_tokens: int, step_tokens: int, batch: int) -> int:
-    """The longest draft for each of so many decodes. 0 if they are too many for drafts to pay."""
+    """The longest draft for each sequence of a batch. 0 if it is too large to gain from drafts."""
     width = min(step_tokens, max(int(step_tokens * _SMALL_STEP), 1 + draft_tokens))
     allowance = min(draft_tokens, width // batch - 1)
     return allowance if batch == 1 or allowance >= min(draft_tokens, _SHORTEST_ALLOWANCE) else 0
 
 
 class Drafter:
-    """For one sequence."""
+    """The state of one sequence's search."""
 
     __slots__ = ("_evidence", "_matched", "_seen", "_source", "_trusted_at", "_window")
 
     def __init__(self) -> None:
         # The last `_matched` of the `_seen` tokens are the same as those before `_source`.
         self._seen = self._source = self._matched = 0
-        self._evidence = _WORTHWHILE_RUN  # how many have to match before it drafts
-        self._trusted_at = 0  # how many did when it began to, or 0
+        self._evidence = _WORTHWHILE_RUN  # how many tokens have to match before it drafts
+        self._trusted_at = 0  # how many matched when it began to draft, or 0
         self._window = 0  # where the next search of older text starts
 
     def draft(self, sequence: Sequence, longest: int) -> array[int] | None:
@@ -50,20 +50,20 @@ class Drafter:
         self._trusted_at = self._trusted_at or self._matched
         length = min(longest, self._matched)
         tokens = sequence.tokens(self._source, self._source + length)
-        # A passage that runs into the present is a loop.
+        # If the passage reaches the end of the sequence, the text is looping, so repeat it.
         return (tokens * ceil_div(length, len(tokens)))[:length]
 
     def _catch_up(self, sequence: Sequence) -> None:
         seen, self._seen = self._seen, sequence.confirmed
-        news = self._seen - seen
-        if self._matched and news <= _MOST_EVIDENCE:
-            expected = sequence.tokens(self._source, self._source + news)
+        added = self._seen - seen
+        if self._matched and added <= _MOST_EVIDENCE:
+            expected = sequence.tokens(self._source, self._source + added)
             if sequence.tokens(seen, self._seen) == expected:
-                self._source += news
-                self._matched += news
+                self._source += added
+                self._matched += added
                 return
             if self._trusted_at:
-                self._learn(run=self._matched + news - 1 - self._trusted_at)
+                self._learn(run=self._matched + added - 1 - self._trusted_at)
         self._trusted_at = 0
         self._search(sequence)
 
@@ -74,7 +74,7 @@ class Drafter:
             self._evidence = min(self._evidence * 2, _MOST_EVIDENCE)
 
     def _search(self, sequence: Sequence) -> None:
-        """In the latest text, and in a window that moves through the rest until it finds some."""
+        """Search the latest text, and a window that moves through the rest until it matches."""
         recent = max(0, self._seen - 1 - _WINDOW_TOKENS)
         found = _longest_match(sequence, recent)
         if recent:
@@ -89,7 +89,7 @@ class Drafter:
 
 
 def _longest_match(sequence: Sequence, start: int) -> tuple[int, int]:
-    """Of the sequence's ending, in the window from `start`: its size, and where it last ends."""
+    """The longest suffix that recurs in the window at `start`: its length, and where it ends."""
     count, item = sequence.confirmed, sequence.output.itemsize
     ending = sequence.tokens(max(0, count - _NGRAM_SIZES[-1]), count).tobytes()
     text = sequence.tokens(start, min(start + _WINDOW_TOKENS, count - 1)).tobytes()

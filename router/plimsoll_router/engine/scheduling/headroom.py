@@ -21,11 +21,19 @@ _LARGE_BATCH = 32
 _EXACT_HORIZON = 512
 
 
+# For how many steps a sequence grows, the blocks that it takes at an even rate over those steps,
+# and the blocks that it then gives back.
+_Growth = tuple[int, int, int]
+
+
 class Headroom:
-    def __init__(self, cache: FullAttentionCache) -> None:
-        self._cache = cache
+    def __init__(self, cache: FullAttentionCache, running: list[Sequence]) -> None:
+        self._cache, self._running = cache, running
         self._tokens = 0
         self._tokens_at_endings = deque([0], maxlen=_RECENT_ENDINGS)
+        self._horizon = 0
+        # The batch's growth, by its number of steps. Computed at most once a step.
+        self._projection: dict[int, _Growth] | None = None
 
     def count_tokens(self, count: int) -> None:
         self._tokens += count
@@ -34,40 +42,53 @@ class Headroom:
         """A sequence has ended before its token limit."""
         self._tokens_at_endings.append(self._tokens)
 
-    def is_within(
-        self, blocks: int, running: list[Sequence], candidate: Sequence, hit: CacheHit
-    ) -> bool:
-        """Whether so many blocks are enough headroom, once the candidate has started."""
-        cache, count = self._cache, len(running) + 1
-        guessed = self._horizon(count)
-        exact = max(guessed, _EXACT_HORIZON)
-        if blocks >= count * cache.needed_for(exact):
-            return True
+    def begin_step(self) -> None:
+        # Tokens for each ending, and not the lengths of finished outputs: this also rises when
+        # nothing finishes, as after a cold start or when outputs get longer.
+        cache, endings = self._cache, self._tokens_at_endings
+        mean_output = (self._tokens - endings[0]) / len(endings)
+        limit = cache.pool.size * cache.block_tokens / (len(self._running) + _LARGE_BATCH)
+        self._horizon = max(cache.block_tokens, int(min(_SHARE_OF_OUTPUT * mean_output, limit)))
+        self._projection = None
 
-        # For each sequence: the steps for which it grows, and the blocks it gains and then frees.
-        rows = []
-        for each in [*running, candidate]:
-            left = each.max_computed - max(each.computed, len(each.prompt) + len(each.output))
-            horizon = guessed if each.may_end_early else exact
-            gained, freed = cache.blocks_to_decode(each, horizon), 0
-            if left <= horizon:
-                freed = gained + (
-                    hit.blocks_to_take if each is candidate else cache.own_blocks(each)
-                )
-            # Its blocks come back with its last result, when one more step has been planned.
-            rows.append((max(0, min(left, horizon)) + 1, gained, freed))
-        rows.sort()
-        settled, rate = 0, sum(gained / steps for steps, gained, _ in rows)
-        for steps, gained, freed in rows:
+    def on_start(self, sequence: Sequence) -> None:
+        if self._projection is not None:
+            _add(self._projection, self._growth(sequence))
+
+    def is_within(self, blocks: int, candidate: Sequence, hit: CacheHit) -> bool:
+        """Whether so many blocks are enough headroom, once the candidate has started."""
+        most = self._cache.needed_for(max(self._horizon, _EXACT_HORIZON))
+        if blocks >= (len(self._running) + 1) * most:
+            return True
+        if self._projection is None:
+            self._projection = {}
+            for sequence in self._running:
+                _add(self._projection, self._growth(sequence))
+        projection, own = self._projection.copy(), self._growth(candidate, hit)
+        _add(projection, own)
+        own_steps, _, own_freed = own
+
+        settled, rate = 0, sum(gained / steps for steps, gained, _ in projection.values())
+        for steps, gained, freed in sorted(projection.values()):
             if round(settled + rate * steps) > blocks:
                 return False
+            if own_freed and steps == own_steps:
+                break  # a shortage after the candidate has ended is no reason to keep it waiting
             settled, rate = settled + gained - freed, rate - gained / steps
         return True
 
-    def _horizon(self, sequences: int) -> int:
-        # Tokens for each ending, and not the lengths of finished outputs: this also rises when
-        # nothing finishes, as after a cold start or when outputs get longer.
-        endings = self._tokens_at_endings
-        mean_output = (self._tokens - endings[0]) / len(endings)
-        limit = self._cache.pool.size * self._cache.block_tokens / (sequences + _LARGE_BATCH)
-        return max(self._cache.block_tokens, int(min(_SHARE_OF_OUTPUT * mean_output, limit)))
+    def _growth(self, sequence: Sequence, hit: CacheHit | None = None) -> _Growth:
+        horizon = self._horizon if sequence.may_end_early else max(self._horizon, _EXACT_HORIZON)
+        gained = self._cache.blocks_to_decode(sequence, horizon)
+        left = sequence.max_samples - len(sequence.output) - sequence.pending
+        if left > horizon:
+            return horizon + 1, gained, 0
+        held = hit.blocks_to_take if hit else self._cache.own_blocks(sequence)
+        # Its blocks come back with its last result, when one more step has been planned.
+        return left + 1, gained, held + gained
+
+
+def _add(projection: dict[int, _Growth], growth: _Growth) -> None:
+    steps, gained, freed = growth
+    _, others_gained, others_freed = projection.get(steps, (steps, 0, 0))
+    projection[steps] = steps, gained + others_gained, freed + others_freed

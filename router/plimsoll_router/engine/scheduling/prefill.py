@@ -16,15 +16,15 @@ from plimsoll_router.engine.scheduling.sequence import Request, Sequence, Ticket
 _LOOK_AHEAD = 8
 
 
-def prefill_budget(step_tokens: int, decodes: int, prompts: int) -> int:
-    """How many tokens of a step may go to prompts, given how many sequences decode or want to start.
+def prefill_budget(step_tokens: int, streams: int, prompts: int) -> int:
+    """How many of a step's tokens go to prefill, with so many sequences past it and before it.
 
     A full step clears a backlog soonest, but makes every stream wait longest for its next token.
-    So once more than two sequences decode for each prompt, prompts get less, down to half a step.
-    They always get a quarter, even if some decodes then have to sit out.
+    So with more than two streams for each prompt, prompts get less, down to half a step. If the
+    streams alone would fill the step, prompts still get a quarter, and some streams sit it out.
     """
-    share = max(2 * step_tokens * prompts // max(1, decodes), ceil_div(step_tokens, 2))
-    return min(share, max(step_tokens - decodes, ceil_div(step_tokens, 4)))
+    share = max(2 * step_tokens * prompts // max(1, streams), ceil_div(step_tokens, 2))
+    return min(share, max(step_tokens - streams, ceil_div(step_tokens, 4)))
 
 
 class PrefillPlanner:
@@ -35,7 +35,7 @@ class PrefillPlanner:
         batch, queue = self._batch, self._queue
         others = queue.look_ahead(_LOOK_AHEAD)
         budget -= self._let_short_prompts_pass(budget, others)
-        for sequence in batch.prefilling[:]:
+        for sequence in batch.prompts():
             if budget and sequence.slot is not None and sequence not in batch.step.pinned:
                 budget -= batch.prefill(sequence, budget)
         while budget and queue:
@@ -49,7 +49,7 @@ class PrefillPlanner:
     def _let_short_prompts_pass(self, budget: int, others: list[Request]) -> int:
         """Return how many tokens they took."""
         batch, queue = self._batch, self._queue
-        gaps = {each: each.gap for each in batch.prefilling}
+        gaps = {each: each.gap for each in batch.prompts()}
         if queue and self._admission.might_admit(queue.head):
             gaps[queue.head] = self._gap(queue.head)
         if sum(gaps.values()) <= budget:

@@ -82,7 +82,7 @@ class Queue:
         self.add(sequence)
 
     def reorder(self, request: Request) -> None:
-        """Call it when a request is paused or resumed, or its number of running sequences changes."""
+        """Call it when a request is paused or resumed, or its count of running ones changes."""
         old = self._ranks.get(request)
         if old is not None:
             del self._by_rank[bisect_left(self._by_rank, (old,))]

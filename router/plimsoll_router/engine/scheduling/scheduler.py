@@ -1,7 +1,18 @@
-"""First come, first served, on one token budget a step.
+"""Plans each step within one token budget: first the decodes, then the prompts.
 
-It cannot deadlock: a sequence that is not running holds no block, the youngest is always the one
-to give way, and no sequence may be longer than the pool. So the oldest can always go on.
+Every sequence has a rank: its priority, then how many running sequences of its request come before
+it, then its ticket. The queue is served in that order, and the batch is preempted in reverse.
+
+Why it cannot deadlock, and nobody starves:
+
+- Only running sequences hold blocks, and no sequence may be longer than the pool.
+- A running sequence that needs a block takes it from those of lower rank. So of those that can
+  run, the one of highest rank is never preempted for blocks, and can have the whole pool.
+- A sequence that is paused, or stalled on a mask, gives its slot and blocks to those that can run.
+- At equal priority, only finitely many tickets are older than a waiting request's. Then it is the
+  head of the queue, where those that overtake it delay it for a bounded number of steps.
+- If priorities keep the oldest request waiting, it is promoted above them all. The promoted
+  sequence is safe from every preemption but a pause or a slow mask of its own.
 """
 
 from __future__ import annotations
@@ -105,9 +116,10 @@ class Scheduler:
         preemptions = counts.preemptions
         decodes = self._prepare_decodes()
         if batch.prefilling or self.queue:
-            self.admission.begin_step(is_idle=not (decodes or batch.prefilling or self.in_flight))
+            self.admission.begin_step(is_idle=not (decodes or self.in_flight or batch.prompts()))
+            streams = len(self.running) - len(batch.prefilling)
             prompts = len(batch.prefilling) + counts.queued + counts.preempted
-            self.prefills.plan(prefill_budget(self._step_tokens, len(decodes), prompts))
+            self.prefills.plan(prefill_budget(self._step_tokens, streams, prompts))
         if counts.preemptions != preemptions:
             decodes = [
                 each for each in decodes if each.slot is not None and each not in step.pinned
@@ -175,7 +187,7 @@ class Scheduler:
     def _draft_allowance(self) -> int:
         """Drafts use only the tokens and blocks that nobody else wants."""
         batch = self.batch
-        if not (self._draft_tokens and self.running) or batch.step.token_ids or batch.prefilling:
+        if not (self._draft_tokens and self.running) or batch.step.token_ids:
             return 0
         if self.queue and batch.free_slots:
             return 0
@@ -246,8 +258,7 @@ class Scheduler:
             self._release(sequence, finish)
 
     def _release(self, sequence: Sequence, finish: FinishReason) -> None:
-        if sequence.slot is not None and len(sequence.output) < sequence.max_new_tokens:
-            self.admission.headroom.count_early_ending()
+        self.admission.on_release(sequence)
         self.batch.release(sequence, finish)
         if not sequence.request.sequences:
             del self._requests[sequence.request_id]

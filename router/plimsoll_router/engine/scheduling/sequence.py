@@ -66,7 +66,7 @@ class Sequence:
         self.slot: int | None = None
         self.is_prefilling = False
         self.drafter: Drafter | None = None
-        self.last_masked_step = 0  # the number of the last step that sampled it under a mask
+        self.last_step = 0  # the last that it took part in, if it has a grammar
         self.age = 0  # steps for which it was the oldest in the queue, and priorities held it back
         self.overtaken_at: int | None = None  # the step in which another first passed it as head
         self.blocks: list[int] = []

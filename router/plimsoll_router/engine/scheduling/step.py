@@ -1,4 +1,4 @@
-"""One step: the plan that the shards get, and who is waiting for its result."""
+"""One step: the plan that the shards get, and the sequences that its result is for."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from array import array
 from collections import Counter, defaultdict
 from typing import Any
 
-from plimsoll_proto import NO_TOKEN
+from plimsoll_proto import MAX_TABLE_WRITES, NO_TOKEN
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.sequence import Sequence
 from plimsoll_router.messages import Logprobs, StepOutput
@@ -44,12 +44,14 @@ class Step:
             sampling=sequence.params.sampling,
         )
 
-    def count_table_writes(self) -> int:
-        return sum(map(len, self.table_writes.values())) // 3
+    def has_max_table_writes(self) -> bool:
+        """Warmup has measured plans with this many, and one more sequence's."""
+        return sum(map(len, self.table_writes.values())) >= 3 * MAX_TABLE_WRITES
 
     def prefill(self, sequence: Sequence, length: int) -> None:
         """Add a sequence's next confirmed tokens to the plan, and count them as computed."""
         start, stop = sequence.computed, sequence.computed + length
+        sequence.last_step = self.plan.number
         self._score_prompt(sequence, stop)
         self.token_ids += sequence.tokens(start, stop)
         self.is_prefill |= length > 1 or start < len(sequence.prompt)
@@ -82,7 +84,7 @@ class Step:
     def seal(self) -> None:
         self.masked = [sequence for sequence in self.sampled if sequence.is_masked]
         for sequence in self.masked:
-            sequence.last_masked_step = self.plan.number
+            sequence.last_step = self.plan.number
         for writes in self.table_writes.values():
             self.plan.table_writes.extend(writes)
         self.plan.spans.extend(self._spans)

@@ -4,7 +4,8 @@ Shards run plans in order. So a block may be handed on while steps that use it a
 may be shared as soon as the step that fills it has been planned.
 
 Sequences share only the start of their block tables: one that has had to make its own copy of a
-block that another holds takes no further part in the prefix cache. `blocks_freed_by` relies on that.
+block that another holds takes no further part in the prefix cache. So the number of holders never
+rises along a table, and a binary search finds what a sequence shares.
 
 Admission knows nothing of how tokens map to blocks. It asks `look_up`, `blocks_to_add`,
 `blocks_to_decode`, `own_blocks` and `blocks_freed_by`, which all answer in blocks of the pool.
@@ -93,7 +94,7 @@ class FullAttentionCache:
             yield freed
 
     def match(self, sequence: Sequence) -> list[int]:
-        """The cached blocks that carry on from where a sequence has got to."""
+        """The cached blocks that follow the sequence's computed tokens."""
         found: list[int] = []
         if self._caches_prefixes and not sequence.has_own_copy:
             size = self.block_tokens
@@ -110,7 +111,7 @@ class FullAttentionCache:
         whole = sequence.computed // self.block_tokens
         for block in matched:
             self.pool.share(block)
-        self.pool.release(sequence.blocks[whole:])  # one that it had only begun
+        self.pool.release(sequence.blocks[whole:])  # a block that it had only partly filled
         del sequence.blocks[whole:]
         for block in matched:
             self._append(sequence, block, step)
@@ -125,13 +126,13 @@ class FullAttentionCache:
             self._append(sequence, self.pool.take(), step)
 
     def trim(self, sequence: Sequence) -> None:
-        """Take back the blocks that hold nothing but drafts."""
+        """Take back the blocks past its computed tokens, such as those of rejected drafts."""
         needed = self.needed_for(sequence.computed)
         self.pool.release(sequence.blocks[needed:])
         del sequence.blocks[needed:]
 
     def publish(self, sequence: Sequence) -> None:
-        """Offer the cache each block that is full, and whose tokens the router has seen."""
+        """Add to the prefix cache each block that is full, and whose tokens are all known."""
         full = min(sequence.computed, sequence.confirmed) // self.block_tokens
         while sequence.published < full and self._caches_prefixes and not sequence.has_own_copy:
             block, digest = (
@@ -187,19 +188,21 @@ class FullAttentionCache:
 
     def _runs(self, table: list[int], kept: list[int]) -> Iterator[tuple[int, int]]:
         """The first block and length of each run with the same holders, apart from `kept`."""
-        holders = self.pool.holders
+
+        def end_of_run(start: int) -> int:
+            count = self.pool.holders(table[start])
+            return _first_false(start, len(table), lambda i: self.pool.holders(table[i]) == count)
+
         start = _first_false(0, min(len(table), len(kept)), lambda i: table[i] == kept[i])
         while start < len(table):
-            stop = _first_false(
-                start, len(table), lambda i: holders(table[i]) == holders(table[start])
-            )  # noqa: B023
+            stop = end_of_run(start)
             yield table[start], stop - start
             start = stop
 
     def _digest(self, sequence: Sequence, index: int) -> bytes:
-        """Names the salt and all tokens up to a block's end.
+        """A block's key in the prefix cache: a hash of the salt and all tokens up to its end.
 
-        It is cryptographic, because a collision would leak text.
+        It is cryptographic, because a collision would leak one request's text to another.
         """
         digests = sequence.digests
         while (count := len(digests) // _DIGEST_BYTES) <= index:
