@@ -30,8 +30,8 @@ _FALLBACK_COPIES = 4
 # The launcher and the router, and the tokenizer in it.
 _ROUTER_BYTES = 98 * MIB
 _TOKENIZER_BYTES_PER_TOKEN = 700
-_GRAMMAR_PROCESS_BYTES = 12 * MIB
-_GRAMMAR_BYTES_PER_TOKEN = 500
+_GRAMMAR_PROCESS_BYTES = 8 * MIB
+_GRAMMAR_BYTES_PER_TOKEN = 700
 # Typical figures for a GPU, not measured ones.
 _CUDA_CONTEXT_BYTES = 600 * MIB
 _CUDA_GRAPH_BYTES = GIB // 2
@@ -108,9 +108,10 @@ def estimate(
     if model.fallback:
         terms["runtime"] += _FALLBACK_BYTES
     terms["router"] = _ROUTER_BYTES + model.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
+    terms["requests"] = memory.request_bytes(settings.caps, demand.longest_context)
     if not settings.disable_grammar_support:
         terms["router"] += _GRAMMAR_PROCESS_BYTES + model.vocab_size * _GRAMMAR_BYTES_PER_TOKEN
-    terms["requests"] = memory.request_bytes(settings.caps, demand.longest_context)
+        terms["requests"] += memory.grammar_bytes(model.vocab_size, demand.batch_size)
     terms["swap"] = demand.swap_bytes
     return Budget(limit, terms, block + memory.ROUTER_BYTES_PER_BLOCK)
 

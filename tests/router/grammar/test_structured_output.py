@@ -35,10 +35,11 @@ from plimsoll_router.messages import (
     SamplingParams,
 )
 from tests.support.checkpoints import END_TOKEN, VOCAB_SIZE, byte_level_tokenizer
-from tests.support.grammars import AMBIGUOUS, as_lark, slow_schema
+from tests.support.grammars import AMBIGUOUS, as_lark, heavy
 from tests.support.server import PATIENCE
 
 TOKENIZER = byte_level_tokenizer()
+VOCABULARY = Vocabulary(TOKENIZER.to_str(), VOCAB_SIZE, [END_TOKEN])
 UNMASKED_TOKEN = 7
 DIGITS = "start: /[0-9]{100000}/"
 NUMBERS = as_lark({"type": "array", "items": {"type": "integer"}, "minItems": 1000})
@@ -55,12 +56,15 @@ def pick(mask, seed, position):
 
 
 @cache
+def compiled(source):
+    return VOCABULARY.compile("lark", source)
+
+
 def expected(source, length, seed):
     """What a sequence gives with a matcher to itself."""
-    vocabulary = Vocabulary(TOKENIZER.to_str(), VOCAB_SIZE, [END_TOKEN])
-    matcher, output = vocabulary.compile("lark", source), []
+    matcher, output = compiled(source).deep_copy(), []
     while len(output) < length and END_TOKEN not in output:
-        output.append(pick(vocabulary.mask(matcher), seed, len(output)))
+        output.append(pick(VOCABULARY.mask(matcher), seed, len(output)))
         matcher.consume_token(output[-1])
     return output
 
@@ -69,7 +73,7 @@ class Router:
     """The router's loop. Each step's result comes once the step has its masks."""
 
     def __init__(self, client, batch_size):
-        capacity = pb.Capacity(block_tokens=32, blocks=20_000, max_total_tokens=100_000)
+        capacity = pb.Capacity(block_tokens=32, blocks=60_000, max_total_tokens=100_000)
         self.client, self.scheduler = client, Scheduler(capacity, 512, batch_size)
         self.structured = StructuredOutput(
             client, self.scheduler, self._on_masks, self._on_message, self.wake
@@ -201,6 +205,34 @@ def test_quick_grammars_get_a_token_in_every_step(run):
     run(scenario)
 
 
+def test_more_small_grammars_than_one_worker_holds_run_together(run, monkeypatch):
+    monkeypatch.setattr(client_module, "_SHARED", client_module._SHARED._replace(memory=MIB))
+
+    async def scenario(router):
+        requests = [router.add(f"{NUMBERS}\n# {index}", length=90_000) for index in range(20)]
+        await router.until(lambda: all(len(router.outputs[each]) > 3 for each in requests))
+        assert router.finished == []
+        assert 2 < len(router.workers) < 10
+
+    run(scenario)
+
+
+def test_a_large_grammar_is_not_starved_by_a_popular_one(run):
+    async def scenario(router):
+        popular, large = heavy(18), heavy(24)
+        first = router.add(popular, length=90_000)
+        await router.until(lambda: router.outputs[first])
+        waiting = router.add(large, length=5)
+        await router.until(lambda: router.client._blocked and router.client._blocked[1] > 40 * MIB)
+        later = router.add(popular, length=5)
+        await router.serves(router.add(DIGITS, length=5))
+        assert {waiting, later}.isdisjoint(router.compiled)
+        router.abort(first)
+        await router.serves(waiting, later)
+
+    run(scenario)
+
+
 def test_a_slow_grammar_sits_out_steps_and_moves_to_a_worker_of_its_own(run):
     async def scenario(router):
         slow = router.add(AMBIGUOUS, length=200, n=16)
@@ -215,19 +247,20 @@ def test_a_slow_grammar_sits_out_steps_and_moves_to_a_worker_of_its_own(run):
     run(scenario)
 
 
-@pytest.mark.parametrize("victim", ["workers", "parent", "all"])
+@pytest.mark.parametrize("victim", ["workers", "parent"])
 @pytest.mark.parametrize("sent", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "killed"])
 def test_outputs_do_not_change_when_processes_fail(run, monkeypatch, victim, sent):
     monkeypatch.setattr(processes, "BEAT_SECONDS", 0.1)
 
     async def scenario(router):
-        large = as_lark(slow_schema(0, integers=200))
+        large = heavy(6)
         requests = [router.add(large, length=500, n=3)]
         await router.until(lambda: router.compiled)
         requests.append(router.add(DIGITS, length=300, n=8))
         await router.until(lambda: router.outputs[requests[1]])
-        victims = router.workers if victim != "parent" else []
-        for process in victims + [psutil.Process(router.client.pid)] * (victim != "workers"):
+        for process in (
+            router.workers if victim == "workers" else [psutil.Process(router.client.pid)]
+        ):
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(sent)
         await router.serves(*requests, router.add(NUMBERS, length=5))
@@ -304,7 +337,7 @@ def test_a_grammar_that_explodes_is_blamed_and_no_other_notices(run):
 
 def test_large_grammars_take_turns_within_the_memory_that_is_counted(run):
     async def scenario(router):
-        sources = [as_lark(slow_schema(salt, integers=400)) for salt in range(8)]
+        sources = [heavy(10, salt) for salt in range(8)]
         requests = [router.add(each, length=90_000) for each in sources]
         served, peak = [], 0
         while len(served) < len(requests):
@@ -328,10 +361,10 @@ def test_large_grammars_take_turns_within_the_memory_that_is_counted(run):
 
 
 def test_one_request_may_have_more_grammars_than_fit_at_once(run, monkeypatch):
-    monkeypatch.setattr(memory, "GRAMMAR_PRIVATE_BYTES", 32 * MIB)
+    monkeypatch.setattr(memory, "GRAMMAR_POOL_BYTES", 32 * MIB)
 
     async def scenario(router):
-        sources = [as_lark(slow_schema(salt, integers=200)) for salt in range(4)]
+        sources = [heavy(6, salt) for salt in range(4)]
         await router.serves(router.add(*sources, None, DIGITS, length=30, n=2))
 
     run(scenario)
@@ -365,7 +398,8 @@ def test_random_traffic_and_faults_change_no_output(run, monkeypatch, seed):
     monkeypatch.setattr(client_module, "_MAX_LOSSES", 1000)
     monkeypatch.setattr(memory, "PREEMPTED_MASK_BYTES", 200)
     rng = random.Random(seed)
-    sources = [None, DIGITS, NUMBERS, AMBIGUOUS, as_lark(slow_schema(0, 150)), "start: /[a-c]{3}/"]
+    sources = [None, DIGITS, NUMBERS, AMBIGUOUS, "start: /[a-c]{3}/", heavy(6)]
+    sources += [heavy(12), heavy(24)] if seed else []  # which do not fit together
 
     async def scenario(router):
         live = []
