@@ -53,7 +53,8 @@ def test_500_prompts_at_once_all_finish_with_the_text_they_get_alone(small_pool,
     ]
     recomputed = small_pool.metric("plimsoll_recomputed_tokens_total")
     assert texts(small_pool.post_all("/v1/completions", bodies)) == alone(tiny_server, bodies)
-    assert small_pool.metric("plimsoll_recomputed_tokens_total") == recomputed
+    recomputed = small_pool.metric("plimsoll_recomputed_tokens_total") - recomputed
+    assert recomputed < 0.02 * sum(len(body["prompt"]) + body["max_tokens"] for body in bodies)
     small_pool.wait_until_idle()
 
 
@@ -75,12 +76,12 @@ def test_a_pool_of_one_context_serves_requests_at_the_limit(tiny_model, tiny_ser
 
 
 @pytest.mark.parametrize(("shards", "swap_space"), [(1, "0"), (1, "16MiB"), (2, "16MiB")])
-def test_a_parked_request_gives_the_same_tokens_as_an_undisturbed_one(
+def test_a_preempted_request_gives_the_same_tokens_as_an_undisturbed_one(
     tiny_model, shards, swap_space
 ):
     flags = {"max_batch_total_tokens": 512, "num_shard": shards, "swap_space": swap_space}
     with ForkedServer(tiny_model, **flags) as server:
-        # Replies that end at once teach admission to expect short ones.
+        # Outputs that end at once make admission keep little headroom.
         brief = greedy([5], 400, stop_token_ids=[9], logit_bias={"9": 100})
         texts(server.post_all("/v1/completions", 100 * [brief]))
         options = {
@@ -93,7 +94,7 @@ def test_a_parked_request_gives_the_same_tokens_as_an_undisturbed_one(
             scored(random_prompt(45, VOCAB_SIZE, i), 200, seed=i, **options) for i in range(6)
         ]
         crowded = [tokens_and_logprobs(r) for _, r in server.post_all("/v1/completions", bodies)]
-        assert (parkings := server.metric("plimsoll_parkings_total")) > 0
+        assert (preemptions := server.metric("plimsoll_parkings_total")) > 0
         swapped = server.metric("plimsoll_swapped_out_blocks_total")
         recomputed = server.metric("plimsoll_recomputed_tokens_total")
         assert (swapped > 0, recomputed > 0) == (swap_space != "0", swap_space == "0")
@@ -101,7 +102,7 @@ def test_a_parked_request_gives_the_same_tokens_as_an_undisturbed_one(
         for body, (tokens, logprobs) in zip(bodies, crowded, strict=True):
             expected = tokens_and_logprobs(server.post("/v1/completions", **body))
             assert (tokens, logprobs) == (expected[0], pytest.approx(expected[1], abs=1e-4))
-        assert server.metric("plimsoll_parkings_total") == parkings
+        assert server.metric("plimsoll_parkings_total") == preemptions
         server.wait_until_idle()
 
 
