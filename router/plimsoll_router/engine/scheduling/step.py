@@ -1,12 +1,12 @@
-"""One step: the plan that the shards get, and who is waiting for its result."""
+"""One step: the plan that the shards get, and the sequences that its result is for."""
 
 from __future__ import annotations
 
 from array import array
-from collections import Counter
+from collections import Counter, defaultdict
 from typing import Any
 
-from plimsoll_proto import NO_TOKEN
+from plimsoll_proto import MAX_TABLE_WRITES, NO_TOKEN
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.sequence import Sequence
 from plimsoll_router.messages import Logprobs, StepOutput
@@ -24,6 +24,10 @@ class Step:
         self.masked: list[Sequence] = []
         self.scored: list[Sequence] = []
         self.drafts: dict[Sequence, array[int]] = {}
+        # Sequences that have a chunk in this step, and so cannot be preempted while it is planned.
+        self.pinned: set[Sequence] = set()
+        # By slot, so that they can be dropped if the slot's sequence is preempted after all.
+        self.table_writes: defaultdict[int, list[int]] = defaultdict(list)
         # Gathered in lists, which are much quicker to append to than a message's fields.
         self.token_ids: list[int] = []
         self._spans: list[Any] = []
@@ -40,9 +44,14 @@ class Step:
             sampling=sequence.params.sampling,
         )
 
-    def compute(self, sequence: Sequence, length: int) -> None:
+    def has_max_table_writes(self) -> bool:
+        """Warmup has measured plans with this many, and one more sequence's."""
+        return sum(map(len, self.table_writes.values())) >= 3 * MAX_TABLE_WRITES
+
+    def prefill(self, sequence: Sequence, length: int) -> None:
         """Add a sequence's next confirmed tokens to the plan, and count them as computed."""
         start, stop = sequence.computed, sequence.computed + length
+        sequence.last_step = self.plan.number
         self._score_prompt(sequence, stop)
         self.token_ids += sequence.tokens(start, stop)
         self.is_prefill |= length > 1 or start < len(sequence.prompt)
@@ -53,13 +62,13 @@ class Step:
             if not sequence.output:
                 self.prefilled.append(sequence)
         self._spans += sequence.slot, start, length
-        sequence.computed = stop
+        sequence.computed, sequence.ever_computed = stop, max(stop, sequence.ever_computed)
 
     def decode(self, sequences: list[Sequence]) -> None:
-        """Likewise for the token of each that a step in flight will leave on the shard."""
+        """Add each sequence's last token. If a step in flight samples it, the shard has it."""
         spans, first = self._spans, len(self._spans) // 3
         self._sampling_spans += range(first, first + len(sequences))
-        self.token_ids += [NO_TOKEN] * len(sequences)
+        self.token_ids += [NO_TOKEN if each.pending else each.output[-1] for each in sequences]
         self.sampled += sequences
         for sequence in sequences:
             spans += sequence.slot, sequence.computed, 1
@@ -67,13 +76,17 @@ class Step:
             sequence.pending += 1
 
     def add_draft(self, draft: array[int]) -> None:
-        """To the last span, which samples."""
+        """Append it to the sequence that was added last."""
         self.drafts[self.sampled[-1]] = draft
         self.token_ids += draft
         self._spans[-1] += len(draft)
 
     def seal(self) -> None:
         self.masked = [sequence for sequence in self.sampled if sequence.is_masked]
+        for sequence in self.masked:
+            sequence.last_step = self.plan.number
+        for writes in self.table_writes.values():
+            self.plan.table_writes.extend(writes)
         self.plan.spans.extend(self._spans)
         self.plan.token_ids.extend(self.token_ids)
         self.plan.sampling_spans.extend(self._sampling_spans)
