@@ -167,7 +167,7 @@ def nested(depth):
         ({"guided_regex": "a", "guided_json": SHIP}, "cannot be combined with"),
         ({"guided_regex": "a", "ignore_eos": True}, "`ignore_eos` cannot be combined"),
         ({"response_format": {"type": "yaml"}}, "`response_format` must have the type"),
-        ({"structured_outputs": {"structural_tag": "x"}}, "structural_tag` is not supported"),
+        ({"structured_outputs": {"structural_tag": "x"}}, "not supported: structural_tag"),
     ],
     ids=range(18),
 )

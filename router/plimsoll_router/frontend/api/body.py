@@ -49,7 +49,8 @@ def parse_as(shape: type[B], data: dict[str, Any]) -> B:
         detail = f"at the key {first['loc'][len(path)]!r:.64}"
     problem = first["msg"].replace("Input should", "must")
     if first["type"] == "value_error":
-        problem, detail, *_ = *first["ctx"]["error"].args, detail
+        problem, *quoted = first["ctx"]["error"].args
+        detail = quoted[0] if quoted else detail
     elif first["type"] == "missing":
         problem = "is required"
     elif first["type"] == "model_type":

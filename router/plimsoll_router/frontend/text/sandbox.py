@@ -100,7 +100,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         """To render it, put a Meter in the variable METER."""
         return self.from_string(_AddMetering().visit(tree).set_environment(self))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         meter: Meter = context.parent[METER]
         meter.add_steps(_STEPS_PER_MACRO_CALL if type(function) is Macro else _STEPS_PER_CALL)
         meter.add_value(getattr(function, "__self__", None))  # a method may search its string
@@ -126,8 +126,8 @@ class _AddMetering(NodeTransformer):
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         match node := super().generic_visit(node):
-            case nodes.For():
-                node.iter = filtered(node.iter, "meter items")
+            case nodes.For(iter=nodes.Expr() as source):
+                node.iter = filtered(source, "meter items")
             case nodes.Operand(op="in" | "notin"):
                 node.expr = filtered(node.expr, "meter value")
             case nodes.Filter(node=nodes.Expr() as source, name=name) if name in _LOOPING_FILTERS:

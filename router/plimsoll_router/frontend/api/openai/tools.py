@@ -144,7 +144,7 @@ class Toolbox:
         return Constraint("tools", "lark", "\n".join(rules))
 
     def _outer_rules(self) -> list[str]:
-        """The rules around `call`. `words` is any text that CallParser would not take for a call."""
+        """The rules around `call`. `words` is any text that CallParser takes for content."""
         if not self.is_tagged:
             if not self.is_optional:
                 return ["start: call"]
