@@ -248,7 +248,7 @@ def test_health_reflection_and_a_correlation_id(channel, stub, tiny_server):
     )
     assert len(described.service[0].method) == 4
     stub.ModelInfo(fmaas.ModelInfoRequest(), metadata=[("x-correlation-id", "voyage %s 7")])
-    assert "x-correlation-id 'voyage %s 7'" in tiny_server.log
+    tiny_server.wait_for_log("x-correlation-id 'voyage %s 7'")
 
 
 def test_mutual_tls_the_key_a_full_queue_and_a_drain(tiny_model, tmp_path):
