@@ -15,7 +15,12 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from plimsoll_launcher import serve as serving
-from plimsoll_launcher.bench import USUAL_TIME_LIMIT, USUAL_VOCAB_SIZE, BenchError
+from plimsoll_launcher.bench import (
+    USUAL_CHAT_TIMEOUT,
+    USUAL_TIME_LIMIT,
+    USUAL_VOCAB_SIZE,
+    BenchError,
+)
 from plimsoll_launcher.help import GroupedCommand
 from plimsoll_launcher.reading import read_settings
 from plimsoll_launcher.settings import (
@@ -167,6 +172,8 @@ def plan(
 _SERVERS = partial(typer.Option, rich_help_panel="Servers")
 _LOAD = partial(typer.Option, rich_help_panel="Load")
 _REQUESTS = partial(typer.Option, rich_help_panel="Requests")
+_NEIGHBOURS = partial(typer.Option, rich_help_panel="Neighbours")
+_WORST_CASE = partial(typer.Option, rich_help_panel="Worst case")
 _RESULTS = partial(typer.Option, rich_help_panel="Results")
 
 
@@ -196,9 +203,6 @@ def bench(
         float,
         _LOAD(metavar="SECONDS", min=0, help="Requests not finished in this total time fail."),
     ] = USUAL_TIME_LIMIT,
-    worst_case: Annotated[
-        bool, _LOAD("--worst-case", help="Send one Plimsoll the costliest legal traffic.")
-    ] = False,
     temperature: Annotated[
         float, _REQUESTS(metavar="NUMBER", min=0, help="The sampling temperature. 0 is greedy.")
     ] = 0,
@@ -212,6 +216,26 @@ def bench(
     vocab_size: Annotated[
         int, _REQUESTS(metavar="N", min=32, help="Prompts are random token ids below this.")
     ] = USUAL_VOCAB_SIZE,
+    neighbours: Annotated[
+        bool,
+        _NEIGHBOURS(
+            "--neighbours",
+            help="Time a short chat beside each bad neighbour. --workload names some of them.",
+        ),
+    ] = False,
+    chat_timeout: Annotated[
+        float, _NEIGHBOURS(metavar="SECONDS", min=0, help="A chat that takes longer has failed.")
+    ] = USUAL_CHAT_TIMEOUT,
+    worst_case: Annotated[
+        bool, _WORST_CASE("--worst-case", help="Send one Plimsoll the costliest legal traffic.")
+    ] = False,
+    grpc: Annotated[
+        str | None,
+        _WORST_CASE(metavar="HOST:PORT", help="Its gRPC address, to cover the RPCs too. No TLS."),
+    ] = None,
+    seed: Annotated[
+        int, _WORST_CASE(metavar="N", help="Chooses which fields of each route are grown.")
+    ] = 0,
     json_file: Annotated[
         Path | None, _RESULTS("--json", metavar="PATH", help="Save all figures as JSON.")
     ] = None,
@@ -224,8 +248,10 @@ def bench(
     Give each server as URL or NAME=URL. The exit status is 1 if any request fails.
     """
     from plimsoll_launcher.bench import command
+    from plimsoll_launcher.bench.neighbours import NeighbourOptions
     from plimsoll_launcher.bench.target import Target
     from plimsoll_launcher.bench.workloads import RequestOptions
+    from plimsoll_launcher.bench.worst_case import WorstCaseOptions
 
     targets = [Target.parse(url, api_key) for url in urls]
     if top_p != 1 and not temperature:
@@ -233,18 +259,31 @@ def bench(
     options = RequestOptions(
         model, temperature, top_p, command.read_schema(schema) if schema else None, vocab_size
     )
-    if not worst_case:
+    if (grpc or seed) and not worst_case:
+        raise BenchError("--grpc and --seed need --worst-case.")
+    if chat_timeout != USUAL_CHAT_TIMEOUT and not neighbours:
+        raise BenchError("--chat-timeout needs --neighbours.")
+    shapes_workloads = sweep or plot or temperature or schema
+    if worst_case:
+        if urls[1:] or neighbours or workload or model or shapes_workloads:
+            raise BenchError(
+                "--worst-case takes one URL, and only --grpc, --seed, --rounds, --api-key, "
+                "--vocab-size, --time-limit and --json."
+            )
+        worst = WorstCaseOptions(vocab_size, time_limit, grpc, rounds, seed)
+        passed = command.run_worst_case(targets[0], worst, json_file)
+    elif neighbours:
+        if shapes_workloads:
+            raise BenchError("--neighbours takes no --sweep, --plot, --temperature or --schema.")
+        chosen = command.choose_neighbours(workload or [])
+        chats = NeighbourOptions(model, vocab_size, rounds, chat_timeout, time_limit)
+        passed = command.run_neighbours(targets, chosen, chats, json_file)
+    else:
         workloads = command.choose_workloads(workload or [], sweep)
-        is_well = command.run_workloads(
+        passed = command.run_workloads(
             targets, workloads, options, rounds, time_limit, json_file, plot
         )
-    elif urls[1:] or workload or sweep or plot or options != RequestOptions(vocab_size=vocab_size):
-        raise BenchError(
-            "--worst-case takes one URL, and only --api-key, --vocab-size, --time-limit and --json."
-        )
-    else:
-        is_well = command.run_worst_case(targets[0], vocab_size, time_limit, json_file)
-    raise typer.Exit(0 if is_well else 1)
+    raise typer.Exit(0 if passed else 1)
 
 
 def serve_main() -> None:

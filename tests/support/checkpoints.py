@@ -1,6 +1,7 @@
 """Tiny random checkpoints, saved by transformers, with tokenizers trained on the spot."""
 
 import json
+import shutil
 
 import sentencepiece
 import torch
@@ -11,6 +12,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Tests expect certain answers of it, which a new commit on the Hub could change.
 REAL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
+REAL_VOCAB_SIZE = 49152
 GPT2 = "openai-community/gpt2"
 VOCAB_SIZE = 500
 END_TOKEN = 2
@@ -108,6 +110,15 @@ def save_tokenizer(folder, tokenizer, chat_template=CHAT_TEMPLATE):
 
 def save_tiny_llama(folder, **changes):
     return save_tiny(folder, "llama", **changes)
+
+
+def save_with_real_tokenizer(folder, real_model, **changes):
+    """For tests of the front end: the model itself takes almost no time."""
+    shape = {"hidden_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
+    save_tiny_llama(folder, vocab_size=REAL_VOCAB_SIZE, **shape | changes)
+    for name in "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(real_model / name, folder)
+    return folder
 
 
 def save_tiny(folder, model_type, max_shard_size="1GB", save_original_format=True, **changes):

@@ -1,9 +1,10 @@
 """`plimsoll bench`: a client that measures servers, and one that tests Plimsoll's promise."""
 
-# The command line imports this much even to serve, so the libraries are left to the modules.
+# `plimsoll serve` imports this file too, so it must not import any library.
 
 USUAL_VOCAB_SIZE = 32_000  # no common model has fewer tokens
 USUAL_TIME_LIMIT = 3600.0
+USUAL_CHAT_TIMEOUT = 20.0
 
 
 class BenchError(Exception):

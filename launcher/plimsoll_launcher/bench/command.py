@@ -5,21 +5,25 @@ from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from plimsoll_launcher.bench import BenchError, report
+from plimsoll_launcher.bench.bad_neighbours import NEIGHBOURS, Neighbour
 from plimsoll_launcher.bench.measure import Result, Watcher, measure
+from plimsoll_launcher.bench.neighbours import NeighbourOptions, measure_neighbours
 from plimsoll_launcher.bench.target import Target
 from plimsoll_launcher.bench.workloads import WORKLOADS, RequestOptions, Workload
-from plimsoll_launcher.bench.worst_case import send_worst_case
+from plimsoll_launcher.bench.worst_case import WorstCaseOptions, send_worst_case
+
+T = TypeVar("T")
 
 
 class _ProgressBar(Watcher):
-    """Or, where nobody watches a terminal, a line for each turn."""
+    """Prints a line for each turn instead, if stderr is not a terminal."""
 
     def __init__(self, requests: int) -> None:
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
@@ -44,17 +48,25 @@ class _ProgressBar(Watcher):
 
 
 def choose_workloads(names: list[str], sweep: str | None) -> list[Workload]:
-    names = [name for listed in names for name in listed.split(",")]
-    if unknown := [name for name in names if name not in WORKLOADS]:
-        raise BenchError(f"--workload takes {', '.join(WORKLOADS)}. Given: {unknown[0]}")
-    usual = WORKLOADS if sweep is None else ["chat"]
-    workloads = [WORKLOADS[name] for name in dict.fromkeys(names or usual)]
+    workloads = _choose(names or ([] if sweep is None else ["chat"]), WORKLOADS)
     if sweep is None:
         return workloads
     counts = [count.strip() for count in sweep.split(",")]
     if not all(count.isdecimal() and int(count) for count in counts):
-        raise BenchError(f"--sweep takes numbers of clients, such as 1,4,16. Given: {sweep}")
+        raise BenchError(f"--sweep takes numbers of clients, such as 1,4,16, not {sweep!r}.")
     return [each.with_clients(count) for each in workloads for count in sorted({*map(int, counts)})]
+
+
+def choose_neighbours(names: list[str]) -> list[Neighbour]:
+    return _choose(names, NEIGHBOURS)
+
+
+def _choose(names: list[str], known: dict[str, T]) -> list[T]:
+    """All of them, if none is named."""
+    names = [name for listed in names for name in listed.split(",")]
+    if unknown := [name for name in names if name not in known]:
+        raise BenchError(f"--workload takes {', '.join(known)}, not {unknown[0]!r}.")
+    return [known[name] for name in dict.fromkeys(names or known)]
 
 
 def read_schema(path: Path) -> dict[str, Any]:
@@ -89,12 +101,25 @@ def run_workloads(
     return not any(result.failures for result in results)
 
 
-def run_worst_case(
-    target: Target, vocab_size: int, time_limit: float, json_file: Path | None
+def run_neighbours(
+    targets: list[Target],
+    neighbours: list[Neighbour],
+    options: NeighbourOptions,
+    json_file: Path | None,
 ) -> bool:
+    """Return whether every short chat was served in time."""
+    _check_writable(json_file)
+    on_turn = partial(Console(stderr=True, highlight=False).print, markup=False)
+    results = measure_neighbours(targets, neighbours, options, on_turn)
+    report.show_neighbours(results, Console(highlight=False))
+    _save_json(report.neighbours_as_json(results, options), json_file)
+    return not any(result.failures for result in results)
+
+
+def run_worst_case(target: Target, options: WorstCaseOptions, json_file: Path | None) -> bool:
     """Return whether the promise held."""
     _check_writable(json_file)
-    outcome = send_worst_case(target, vocab_size, time_limit, Console(stderr=True).print)
+    outcome = send_worst_case(target, options, Console(stderr=True).print)
     report.show_worst_case(outcome, Console(highlight=False))
     _save_json(asdict(outcome), json_file)
     return not outcome.failures
@@ -107,12 +132,12 @@ def _plotter(path: Path) -> Callable[[list[Result]], None]:
         remedy = "Install it with `pip install matplotlib`, or the extra `plot`"
         raise BenchError(f"--plot needs matplotlib ({error}). {remedy}.") from None
     if path.suffix[1:].lower() not in plot.FORMATS:
-        raise BenchError(f"--plot takes a file such as plot.png or plot.svg. Given: {path}")
+        raise BenchError(f"--plot takes a file such as plot.png or plot.svg, not {path}.")
     return partial(plot.save_plot, path=path)
 
 
 def _check_writable(*paths: Path | None) -> None:
-    """Before measuring, which takes minutes."""
+    """Fail now, and not after minutes of measuring."""
     for path in filter(None, paths):
         try:
             is_new = not path.exists()

@@ -1,4 +1,4 @@
-"""The requests that cost a Plimsoll the most memory, given the limits that its /info publishes."""
+"""Hand-written requests that are known to cost a Plimsoll the most, at the limits in its /info."""
 
 import random
 import string
@@ -7,20 +7,21 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from plimsoll_launcher.bench.routes import Route
 from plimsoll_launcher.bench.workloads import random_prompt
 from plimsoll_proto.sizes import ceil_div
 
 # Limits of the API that no setting changes.
 _LISTED_TOKENS = 1024
 _STOP_CHARACTERS = 256
-_REFUSED = (400, 422)
+INVALID = (400, 422)
 
 
 class Request(NamedTuple):
-    what: str
-    body: bytes
-    path: str = "v1/completions"
-    # Statuses that are as right an answer as 200 and 429 are.
+    name: str
+    body: bytes | None
+    route: Route = Route("POST", "/v1/completions")
+    # Statuses that are also correct, besides 200 and 429.
     refusals: tuple[int, ...] = ()
 
 
@@ -40,11 +41,11 @@ class CostlyRequests:
     def widest_batch(self) -> Iterator[Request]:
         info = self._info
         choices = min(info["max_best_of"], info["max_batch_size"])
-        calls = ceil_div(info["max_batch_size"], choices)
+        requests = ceil_div(info["max_batch_size"], choices)
         prompts = min(
-            ceil_div(calls, info["max_concurrent_requests"]), info["max_client_batch_size"]
+            ceil_div(requests, info["max_concurrent_requests"]), info["max_client_batch_size"]
         )
-        for _ in range(ceil_div(calls, prompts)):
+        for _ in range(ceil_div(requests, prompts)):
             body = self.every_option(1, min(6, info["max_total_tokens"] - 1))
             body |= {"prompt": prompts * [body["prompt"]], "n": choices}
             yield Request("the widest batch", orjson.dumps(body))
@@ -58,22 +59,23 @@ class CostlyRequests:
             yield Request("a full queue of the longest prompts", orjson.dumps(body))
 
     def grammars(self) -> Iterator[Request]:
-        """Large ones that are served, and one that takes all the memory that it is given."""
+        """Large schemas that are served, and a grammar that exceeds its memory limit."""
         fields = {f"field_{i}": {"type": "string", "maxLength": 50 + i} for i in range(400)}
         schema = {"type": "object", "properties": fields, "required": list(fields)}
         small = {"prompt": [5], "max_tokens": 4}
         body = orjson.dumps(small | {"n": self._info["max_best_of"], "guided_json": schema})
         # Grammars may be turned off, and the payload limit may be lower than these need.
-        yield from 4 * [Request("large schemas", body, refusals=(*_REFUSED, 413))]
+        yield from 4 * [Request("large schemas", body, refusals=(*INVALID, 413))]
         body = orjson.dumps(small | {"guided_grammar": exploding_grammar()})
-        yield Request("a grammar that explodes", body, refusals=(*_REFUSED, 413, 424))
+        yield Request("a grammar that explodes", body, refusals=(*INVALID, 413))
 
     def largest_bodies(self) -> Iterator[Request]:
         """Each is just within the payload limit, and costly to parse or tokenize in its own way."""
         size = self._info["payload_limit"] - 200
 
         def request(path: str, **body: Any) -> Request:
-            return Request("the largest bodies", orjson.dumps(body), path, _REFUSED)
+            route = Route("POST", f"/{path}")
+            return Request("the largest bodies", orjson.dumps(body), route, INVALID)
 
         def filling(item: Any) -> list[Any]:
             return [item] * (size // (len(orjson.dumps(item)) + 1))
@@ -115,6 +117,6 @@ class CostlyRequests:
 
 
 def exploding_grammar() -> str:
-    """Any part of a long text: an automaton of 70 MiB."""
+    """Matches any substring of a long text, which takes an automaton of 70 MiB."""
     letters = "".join(random.Random(0).choices(string.ascii_lowercase, k=250_000))
     return f'start: PART\nPART: %regex {{"substring_chars": "{letters}"}}'

@@ -1,4 +1,4 @@
-"""Runs workloads against servers that take turns, and reduces the replies to figures."""
+"""Runs workloads against servers that take turns, and reduces the responses to figures."""
 
 import asyncio
 import contextlib
@@ -12,8 +12,8 @@ from typing import Any, Self
 import uvloop
 
 from plimsoll_launcher.bench import USUAL_TIME_LIMIT, BenchError
-from plimsoll_launcher.bench.streams import FailedRequestError, Reply, Stream
-from plimsoll_launcher.bench.target import OUT_OF_TIME, Target
+from plimsoll_launcher.bench.streams import FailedRequestError, Response, Stream
+from plimsoll_launcher.bench.target import OUT_OF_TIME, Target, check_names
 from plimsoll_launcher.bench.workloads import Job, RequestOptions, Workload, random_prompt
 
 
@@ -27,29 +27,30 @@ class Figures:
     token_gap_p99_ms: float
     latency_p50_ms: float
     output_tokens: float
-    cached_tokens: float  # as far as the server says
+    cached_tokens: float  # as the server reports them
 
     @classmethod
-    def of(cls, replies: list[Reply], seconds: float) -> Self:
-        first_tokens = [reply.first_token for reply in replies]
-        gaps = [gap for reply in replies for gap in reply.gaps] or [0.0]
-        output_tokens = sum(reply.output_tokens for reply in replies)
+    def of(cls, responses: list[Response], seconds: float) -> Self:
+        first_tokens = [response.first_token for response in responses]
+        gaps = [gap for response in responses for gap in response.gaps] or [0.0]
+        output_tokens = sum(response.output_tokens for response in responses)
         return cls(
             output_tokens_per_second=output_tokens / seconds,
-            prompt_tokens_per_second=sum(reply.prompt_tokens for reply in replies) / seconds,
+            prompt_tokens_per_second=sum(response.prompt_tokens for response in responses)
+            / seconds,
             first_token_p50_ms=1000 * median(first_tokens),
             first_token_p99_ms=1000 * _p99(first_tokens),
             token_gap_p50_ms=1000 * median(gaps),
             token_gap_p99_ms=1000 * _p99(gaps),
-            latency_p50_ms=1000 * median(reply.latency for reply in replies),
+            latency_p50_ms=1000 * median(response.latency for response in responses),
             output_tokens=output_tokens,
-            cached_tokens=sum(reply.cached_tokens for reply in replies),
+            cached_tokens=sum(response.cached_tokens for response in responses),
         )
 
 
 @dataclass
 class Result:
-    """Of one workload on one server. A round in which any request failed gives no figures."""
+    """One workload on one server. A round in which any request failed gives no figures."""
 
     server: str
     model: str
@@ -63,14 +64,14 @@ class Result:
         return Figures(*map(median, columns)) if self.rounds else None
 
     def throughput(self, figures: Figures) -> float:
-        """The one that the workload is judged by."""
+        """Of prompt or output tokens, whichever the workload is judged by."""
         if self.workload.judged_by == "prompt":
             return figures.prompt_tokens_per_second
         return figures.output_tokens_per_second
 
 
 class Watcher:
-    """Is told how far a measurement has got."""
+    """Receives the progress of a measurement."""
 
     def turn_begins(self, target: Target, what: str) -> None:
         """Until the next call, requests go only to this server."""
@@ -88,8 +89,7 @@ def measure(
     watcher: Watcher | None = None,
 ) -> list[Result]:
     """A result for each workload and server, in that order, within `time_limit` seconds."""
-    if len({target.name for target in targets}) < len(targets):
-        raise BenchError("Two servers have the same name. Tell them apart with NAME=URL.")
+    check_names(targets)
     measurement = _Measurement(options or RequestOptions(), time_limit, watcher or Watcher())
     return uvloop.run(measurement.run(targets, workloads, rounds))
 
@@ -124,46 +124,34 @@ class _Measurement:
         return results
 
     async def _warm_up(self, target: Target) -> None:
-        self._fields[target] = self._options.common_fields(await self._model(target))
+        model = await target.find_model(self._options.model)
+        self._fields[target] = self._options.common_fields(model)
         last_id = self._options.vocab_size - 1
         job = Job([*random_prompt(63, self._options.vocab_size), last_id], 8)
         stream = Stream(job, self._fields[target])
         async with target.connect() as session:
             await stream.run(session)
         try:
-            stream.reply()
+            stream.response()
         except FailedRequestError as error:
             raise BenchError(
                 f"A first request to {target.url} failed: {error}\n"
                 f"It had token ids up to {last_id} (--vocab-size)."
             ) from None
 
-    async def _model(self, target: Target) -> dict[str, Any]:
-        name = self._options.model
-        try:
-            listed = (await target.get_json("v1/models"))["data"][0]
-            return {"id": name or listed["id"], "owned_by": listed.get("owned_by")}
-        except BenchError:
-            if name is None:
-                raise
-        except (LookupError, TypeError, AttributeError):
-            if name is None:
-                raise BenchError(f"{target.url} lists no model. Name one with --model.") from None
-        return {"id": name}
-
     async def _round(self, target: Target, result: Result) -> None:
         jobs = result.workload.jobs(self._options.vocab_size)
         streams = [Stream(job, self._fields[target]) for job in jobs]
         seconds = await self._send(target, streams, result.workload.clients)
-        replies, failures = [], Counter(result.failures)
+        responses, failures = [], Counter(result.failures)
         for stream in streams:
             try:
-                replies.append(stream.reply())
+                responses.append(stream.response())
             except FailedRequestError as error:
                 failures[str(error)] += 1
         result.failures = dict(failures)
-        if len(replies) == len(streams):
-            result.rounds.append(Figures.of(replies, seconds))
+        if len(responses) == len(streams):
+            result.rounds.append(Figures.of(responses, seconds))
 
     async def _send(self, target: Target, streams: list[Stream], clients: int) -> float:
         """Return how many seconds it took."""

@@ -19,7 +19,7 @@ class FailedRequestError(Exception):
 
 
 @dataclass(frozen=True)
-class Reply:
+class Response:
     """Times are in seconds."""
 
     prompt_tokens: int
@@ -33,7 +33,7 @@ class Reply:
 class Stream:
     def __init__(self, job: Job, fields: dict[str, Any]) -> None:
         self._job = job
-        # Only a schema may end a reply early.
+        # Only a schema may end an output early.
         self._has_schema = "ignore_eos" not in fields
         self._body = orjson.dumps(fields | {"prompt": job.prompt, "max_tokens": job.output_tokens})
         self._pieces: list[tuple[float, bytes]] = []
@@ -53,16 +53,16 @@ class Stream:
         except (aiohttp.ClientError, TimeoutError) as error:
             self._failure = describe_failure(error)
 
-    def reply(self) -> Reply:
-        """Or a FailedRequestError, if the server did anything other than what it was asked."""
+    def response(self) -> Response:
+        """Raises FailedRequestError unless the server did exactly what was asked."""
         if self._failure is not None:
             raise FailedRequestError(self._failure)
         try:
             return self._parse()
         except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise FailedRequestError(f"not OpenAI's events: {describe_failure(error)}") from None
+            raise FailedRequestError(f"not an OpenAI stream: {describe_failure(error)}") from None
 
-    def _parse(self) -> Reply:
+    def _parse(self) -> Response:
         arrivals, text, usage = [], "", None
         for arrival, event in self._events():
             if error := event.get("error"):
@@ -77,15 +77,13 @@ class Stream:
         if self._has_schema:
             _check_json(text)
         elif count != self._job.output_tokens:
-            raise FailedRequestError(
-                "a reply has not the length asked for: is `ignore_eos` obeyed?"
-            )
+            raise FailedRequestError("an output has the wrong length: is `ignore_eos` obeyed?")
         if usage["prompt_tokens"] < len(self._job.prompt):
             raise FailedRequestError("a prompt was truncated")
         # A closing event may carry no token. Tokens that share an event have no time between them.
         del arrivals[count:]
         gaps = [later - earlier for earlier, later in pairwise(arrivals)]
-        return Reply(
+        return Response(
             prompt_tokens=len(self._job.prompt),
             cached_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
             output_tokens=count,
@@ -107,4 +105,4 @@ def _check_json(text: str) -> None:
     try:
         pydantic_core.from_json(text.strip() or "{", allow_partial="trailing-strings")
     except ValueError:
-        raise FailedRequestError("a reply is not JSON: is the schema obeyed?") from None
+        raise FailedRequestError("an output is not JSON: is the schema obeyed?") from None

@@ -1,12 +1,14 @@
 """A server to send load to, and the HTTP client that sends it."""
 
 import resource
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 from urllib.parse import urlsplit
 
 import aiohttp
 import orjson
+from prometheus_client.parser import text_string_to_metric_families
 
 from plimsoll_launcher.bench import BenchError
 
@@ -44,7 +46,7 @@ class Target:
         return aiohttp.ClientSession(
             self.url + "/",
             headers=headers,
-            # A connection that is kept can be closed by the server just as it is used again.
+            # No keep-alive: the server could close an idle connection just as it is reused.
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
         )
@@ -59,6 +61,31 @@ class Target:
         except (aiohttp.ClientError, TimeoutError, orjson.JSONDecodeError) as error:
             problem = describe_failure(error)
         raise BenchError(f"Cannot read {self.url}/{path}: {problem}")
+
+    async def find_model(self, name: str | None) -> dict[str, Any]:
+        """The first entry of /v1/models, under `name` if that is given."""
+        try:
+            listed: dict[str, Any] = (await self.get_json("v1/models"))["data"][0]
+            return listed | {"id": name or listed["id"]}
+        except BenchError:
+            if name is None:
+                raise
+        except (LookupError, TypeError, AttributeError):
+            if name is None:
+                raise BenchError(f"{self.url} lists no model. Name one with --model.") from None
+        return {"id": name}
+
+
+def check_names(targets: Sequence[Target]) -> None:
+    if len({target.name for target in targets}) < len(targets):
+        raise BenchError("Two servers have the same name. Tell them apart with NAME=URL.")
+
+
+def metric_values(page: str, name: str) -> list[float]:
+    """Of every series with this name on a Prometheus page."""
+    lines = "".join(line for line in page.splitlines(True) if line.startswith(name))
+    families = text_string_to_metric_families(lines)
+    return [s.value for family in families for s in family.samples if s.name == name]
 
 
 def describe_refusal(status: int, content: bytes) -> str:

@@ -21,11 +21,11 @@ class Workload:
     requests: int
     prompt_tokens: tuple[int, int]
     output_tokens: tuple[int, int]
-    shared_tokens: int = 0  # before each prompt, and the same in all of a round's
+    shared_tokens: int = 0  # the length of a prefix that all prompts of a round share
     judged_by: Literal["output", "prompt"] = "output"
 
     def with_clients(self, clients: int) -> Self:
-        """Each of them sends as many requests as before."""
+        """The number of requests for each client stays the same."""
         requests = max(clients, self.requests * clients // self.clients)
         return replace(self, clients=clients, requests=requests)
 
@@ -67,7 +67,7 @@ class RequestOptions:
     vocab_size: int = USUAL_VOCAB_SIZE
 
     def common_fields(self, model: dict[str, Any]) -> dict[str, Any]:
-        """Of every request to a server that lists this model."""
+        """The fields that all requests share. `model` is the server's entry in /v1/models."""
         fields: dict[str, Any] = {
             "model": model["id"],
             "temperature": self.temperature,
@@ -81,5 +81,5 @@ class RequestOptions:
             return fields | {"ignore_eos": True}
         if model.get("owned_by") == "llamacpp":  # it reads `response_format` only in chat
             return fields | {"json_schema": self.schema}
-        described = {"name": "reply", "schema": self.schema}
+        described = {"name": "output", "schema": self.schema}
         return fields | {"response_format": {"type": "json_schema", "json_schema": described}}

@@ -1,7 +1,6 @@
 """Tests the promise on a running Plimsoll: the costliest legal traffic, all at once."""
 
 import asyncio
-import io
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -9,11 +8,20 @@ from typing import Any
 
 import aiohttp
 import uvloop
-from prometheus_client.parser import text_string_to_metric_families
 
 from plimsoll_launcher.bench import USUAL_TIME_LIMIT, USUAL_VOCAB_SIZE, BenchError
-from plimsoll_launcher.bench.costly_requests import CostlyRequests, Request
-from plimsoll_launcher.bench.target import OUT_OF_TIME, Target, describe_failure, describe_refusal
+from plimsoll_launcher.bench.client import Client, connect
+from plimsoll_launcher.bench.costly_requests import INVALID, CostlyRequests, Request
+from plimsoll_launcher.bench.recipes import Recipe
+from plimsoll_launcher.bench.routes import Route, http_routes, rpc_routes
+from plimsoll_launcher.bench.search import Search
+from plimsoll_launcher.bench.target import (
+    OUT_OF_TIME,
+    Target,
+    describe_failure,
+    describe_refusal,
+    metric_values,
+)
 
 _HEADROOM = "plimsoll_memory_headroom_bytes"
 _OVERLOADED = 429
@@ -21,137 +29,161 @@ _PAUSE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
+class WorstCaseOptions:
+    vocab_size: int = USUAL_VOCAB_SIZE
+    time_limit: float = USUAL_TIME_LIMIT
+    grpc_address: str | None = None  # None leaves the RPCs out
+    bodies_per_route: int = 3
+    seed: int = 0
+
+
+@dataclass(frozen=True)
 class WorstCase:
     model: str
     memory_limit: int
-    least_headroom: int | None  # bytes; None if the server never gave it
-    statuses: dict[str, dict[int, int]]  # how often each was seen, by kind of request
+    least_headroom: int | None  # bytes; None if the server never reported it
+    statuses: dict[str, dict[int, int]]  # how often each was seen, by route or kind of request
+    bodies: list[str]  # the generated bodies, in words
     failures: dict[str, int]  # empty if the promise held
 
 
 def send_worst_case(
-    target: Target,
-    vocab_size: int = USUAL_VOCAB_SIZE,
-    time_limit: float = USUAL_TIME_LIMIT,
-    on_stage: Callable[[str], object] = lambda _: None,
+    target: Target, options: WorstCaseOptions, on_stage: Callable[[str], object] = lambda _: None
 ) -> WorstCase:
-    """Returns within `time_limit` seconds. What has not finished by then has failed."""
-    return uvloop.run(_send(target, vocab_size, time_limit, on_stage))
+    """Returns within the time limit. Whatever has not finished by then has failed."""
+    return uvloop.run(_send(target, options, on_stage))
 
 
 async def _send(
-    target: Target, vocab_size: int, time_limit: float, on_stage: Callable[[str], object]
+    target: Target, options: WorstCaseOptions, on_stage: Callable[[str], object]
 ) -> WorstCase:
-    deadline = asyncio.get_running_loop().time() + time_limit
+    deadline = asyncio.get_running_loop().time() + options.time_limit
     try:
         async with asyncio.timeout_at(deadline):
             info = await target.get_json("info")
+            if not isinstance(info, dict) or info.get("router") != "plimsoll":
+                raise BenchError(f"{target.url} is not a Plimsoll, so its limits are not known.")
+            routes = list(http_routes(await target.get_json("api-doc/openapi.json")))
     except TimeoutError:
-        raise BenchError(f"Reading {target.url}/info was {OUT_OF_TIME}.") from None
-    if not isinstance(info, dict) or info.get("router") != "plimsoll":
-        raise BenchError(f"{target.url} is not a Plimsoll, so its limits are not known.")
-    async with target.connect() as session:
-        trial = _Trial(session, info, CostlyRequests(info, vocab_size))
+        raise BenchError(f"Reading the limits of {target.url} was {OUT_OF_TIME}.") from None
+    if options.grpc_address is not None:
+        routes += rpc_routes()
+    async with connect(target, options.grpc_address) as client:
+        traffic = _Traffic(client, info, routes, options, on_stage)
         try:
             async with asyncio.timeout_at(deadline):
-                await trial.run(on_stage)
+                await traffic.run()
         except TimeoutError:
-            trial.failures[f"the traffic: {OUT_OF_TIME}"] += 1
-    headroom = min(trial.headrooms, default=None)
+            traffic.failures[f"the traffic: {OUT_OF_TIME}"] += 1
+    headroom = min(traffic.headrooms, default=None)
     if headroom is not None and headroom < 0:
-        trial.failures["the memory limit was passed"] += 1
-    statuses = {what: dict(sorted(seen.items())) for what, seen in trial.statuses.items()}
+        traffic.failures["the memory limit was exceeded"] += 1
     return WorstCase(
-        info["model_id"], info["memory_limit"], headroom, statuses, dict(trial.failures)
+        model=info["model_id"],
+        memory_limit=info["memory_limit"],
+        least_headroom=headroom,
+        statuses={name: dict(sorted(seen.items())) for name, seen in traffic.statuses.items()},
+        bodies=list(map(str, traffic.recipes)),
+        failures=dict(traffic.failures),
     )
 
 
-class _Trial:
+class _Traffic:
     def __init__(
-        self, session: aiohttp.ClientSession, info: dict[str, Any], requests: CostlyRequests
+        self,
+        client: Client,
+        info: dict[str, Any],
+        routes: list[Route],
+        options: WorstCaseOptions,
+        on_stage: Callable[[str], object],
     ) -> None:
         self.statuses: dict[str, Counter[int]] = {}
         self.failures: Counter[str] = Counter()
         self.headrooms: list[int] = []
-        self._session = session
-        self._requests = requests
-        self._most_calls: int = info["max_concurrent_requests"]
-        self._may_hang_up = asyncio.Event()
+        self.recipes: list[Recipe] = []
+        self._client, self._info, self._routes = client, info, routes
+        self._options, self._on_stage = options, on_stage
+        self._requests = CostlyRequests(info, options.vocab_size)
 
-    async def run(self, on_stage: Callable[[str], object]) -> None:
+    async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
             watch = group.create_task(self._watch_headroom())
-            await self._crowd(on_stage)
-            on_stage("checking that it still serves")
-            await self._insist(self._requests.smallest())
+            self._on_stage("growing each route's bodies until they are refused")
+            await self._find_costly_bodies()
+            await self._send_everything()
+            self._on_stage("checking that it still serves")
+            await self._retry_until_served(self._requests.smallest())
             watch.cancel()
 
-    async def _crowd(self, on_stage: Callable[[str], object]) -> None:
-        requests = self._requests
+    async def _find_costly_bodies(self) -> None:
+        async def is_accepted(recipe: Recipe) -> bool:
+            return await self._send(_request(recipe)) == 200
+
+        options = self._options
+        search = Search(self._info, options.vocab_size, is_accepted, options.seed)
+        for route in self._routes:
+            async for recipe in search.recipes(route, options.bodies_per_route):
+                self.recipes.append(recipe)
+
+    async def _send_everything(self) -> None:
+        requests, queue_size = self._requests, self._info["max_concurrent_requests"]
+        hang_up = asyncio.Event()
         async with asyncio.TaskGroup() as group:
 
-            async def send(some: Iterable[Request], pause: float, reads: bool = True) -> None:
+            async def start(some: Iterable[Request], pause: float, reads: bool = True) -> None:
                 for request in some:
-                    group.create_task(self._call(request, reads))
+                    group.create_task(self._send(request, None if reads else hang_up))
                     await asyncio.sleep(pause)
 
-            on_stage("the longest context and the widest batch, with every option")
-            longest = group.create_task(self._insist(requests.longest_context()))
+            self._on_stage("the longest context and the widest batch, with every option")
+            longest = group.create_task(self._retry_until_served(requests.longest_context()))
             await asyncio.sleep(_PAUSE_SECONDS)
             for request in requests.widest_batch():
-                group.create_task(self._insist(request))
+                group.create_task(self._retry_until_served(request))
             await asyncio.sleep(_PAUSE_SECONDS)
-            # The queue is two thirds full while large bodies are worked on, and then too full.
-            on_stage("a queue of the longest prompts, whose clients do not read")
-            await send(requests.longest_prompts(self._most_calls * 2 // 3), 0.002, reads=False)
-            on_stage("grammars and the largest bodies")
-            await send(requests.grammars(), 0)
-            for _ in range(2):
-                await send(requests.largest_bodies(), _PAUSE_SECONDS)
-            on_stage("more calls than it takes")
-            await send(requests.longest_prompts(self._most_calls // 2 + 1), 0.002, reads=False)
-            on_stage("waiting for the replies")
+            # The queue is two thirds full while large bodies are preprocessed, and then overflows.
+            self._on_stage("a queue of the longest prompts, whose clients do not read")
+            await start(requests.longest_prompts(queue_size * 2 // 3), 0.002, reads=False)
+            self._on_stage("grammars, the largest bodies, and every route")
+            await start(requests.grammars(), 0)
+            await start(requests.largest_bodies(), _PAUSE_SECONDS)
+            await start((_request(recipe, copy=1) for recipe in self.recipes), _PAUSE_SECONDS / 2)
+            await start((Request(str(r), None, r) for r in self._routes if r.schema is None), 0)
+            self._on_stage("more requests than the queue holds")
+            await start(requests.longest_prompts(queue_size // 2 + 1), 0.002, reads=False)
+            self._on_stage("waiting for the responses")
             await longest
-            self._may_hang_up.set()
+            hang_up.set()
 
-    async def _insist(self, request: Request) -> None:
-        """Being told to wait is legal, but these have tested nothing until they are served."""
-        while await self._call(request) == _OVERLOADED:  # noqa: ASYNC110
+    async def _retry_until_served(self, request: Request) -> None:
+        """429 is a correct response, but these requests test nothing until they have run."""
+        while await self._send(request) == _OVERLOADED:  # noqa: ASYNC110
             await asyncio.sleep(_PAUSE_SECONDS)
 
-    async def _call(self, request: Request, reads: bool = True) -> int | None:
-        try:
-            body = io.BytesIO(request.body)  # so that it is sent in pieces
-            async with self._session.post(request.path, data=body, allow_redirects=False) as reply:
-                self.statuses.setdefault(request.what, Counter())[reply.status] += 1
-                if reply.status not in (200, _OVERLOADED, *request.refusals):
-                    refusal = describe_refusal(reply.status, await reply.read())
-                    self.failures[f"{request.what}: {refusal}"] += 1
-                elif reads or reply.status != 200:
-                    while await reply.content.readany():
-                        pass
-                else:
-                    await self._may_hang_up.wait()
-                return reply.status
-        except (aiohttp.ClientError, TimeoutError) as error:
-            self.failures[f"{request.what}: {describe_failure(error)}"] += 1
-            return None
+    async def _send(self, request: Request, hang_up: asyncio.Event | None = None) -> int | None:
+        status = await self._client.send(request.route, request.body, hang_up)
+        if status.code is not None:
+            self.statuses.setdefault(request.name, Counter())[status.code] += 1
+        if (
+            status.code not in (200, _OVERLOADED, *request.refusals)
+            and not status.is_grammar_failure
+        ):
+            self.failures[f"{request.name}: {status.text}"] += 1
+        return status.code
 
     async def _watch_headroom(self) -> None:
         while True:
             try:
-                async with self._session.get("metrics") as reply:
-                    content = await reply.read()
-                if reply.status == 200:
-                    self.headrooms += _headrooms(content.decode())
-                elif reply.status != _OVERLOADED:
-                    self.failures[f"/metrics: {describe_refusal(reply.status, content)}"] += 1
+                async with self._client.session.get("metrics") as response:
+                    content = await response.read()
+                if response.status == 200:
+                    self.headrooms += map(int, metric_values(content.decode(), _HEADROOM))
+                elif response.status != _OVERLOADED:
+                    self.failures[f"/metrics: {describe_refusal(response.status, content)}"] += 1
             except (aiohttp.ClientError, TimeoutError) as error:
                 self.failures[f"/metrics: {describe_failure(error)}"] += 1
             await asyncio.sleep(_PAUSE_SECONDS)
 
 
-def _headrooms(metrics: str) -> list[int]:
-    lines = "".join(line for line in metrics.splitlines(True) if line.startswith(_HEADROOM))
-    families = text_string_to_metric_families(lines)
-    return [int(sample.value) for family in families for sample in family.samples]
+def _request(recipe: Recipe, copy: int = 0) -> Request:
+    return Request(str(recipe.route), recipe.body(copy), recipe.route, INVALID)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from plimsoll_launcher.bench.measure import measure
 from plimsoll_launcher.bench.target import Target
 from plimsoll_launcher.bench.workloads import RequestOptions, Workload, random_prompt
-from plimsoll_launcher.bench.worst_case import send_worst_case
+from plimsoll_launcher.bench.worst_case import WorstCaseOptions, send_worst_case
 from plimsoll_launcher.gpu_check.scale import Scale
 from plimsoll_launcher.gpu_check.server import call
 from plimsoll_proto.sizes import format_size
@@ -17,7 +17,7 @@ _TOLERATED_ERROR = 0.05
 _LEAST_FULLNESS = 0.9
 
 
-class Reply(NamedTuple):
+class Output(NamedTuple):
     prompt: list[int]
     tokens: list[int]
     logprobs: list[float]
@@ -32,8 +32,8 @@ class Speeds(NamedTuple):
     prompts: float
 
 
-def decode(url: str, scale: Scale) -> list[Reply]:
-    replies, length = [], min(40, scale.context // 32)
+def decode(url: str, scale: Scale) -> list[Output]:
+    outputs, length = [], min(40, scale.context // 32)
     for batch in scale.compared_batches:
         prompts = [random_prompt(length + row, scale.vocab_size) for row in range(batch)]
         body = {
@@ -47,27 +47,28 @@ def decode(url: str, scale: Scale) -> list[Reply]:
         for choice in call(f"{url}/v1/completions", body)["choices"]:
             scores = choice["logprobs"]
             tokens = [int(token.removeprefix("token_id:")) for token in scores["tokens"]]
-            replies.append(Reply(prompts[choice["index"]], tokens, scores["token_logprobs"]))
-    return replies
+            outputs.append(Output(prompts[choice["index"]], tokens, scores["token_logprobs"]))
+    return outputs
 
 
-def compare_with_eager(url: str, replies: list[Reply]) -> str:
+def compare_with_eager(url: str, outputs: list[Output]) -> str:
     """Have the server score the same tokens as a prompt, which no graph ever runs."""
     errors = []
-    for prompt, tokens, logprobs in replies:
+    for prompt, tokens, logprobs in outputs:
         body = {"prompt": prompt + tokens, "max_tokens": 0, "echo": True, "logprobs": 0}
         scores = call(f"{url}/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"]
         errors.append(
             fmean(abs(a - b) for a, b in zip(logprobs, scores[len(prompt) :], strict=True))
         )
-    assert max(errors) < _TOLERATED_ERROR, f"a reply's logprobs are off by {max(errors):.3f}"
+    assert max(errors) < _TOLERATED_ERROR, f"an output's logprobs are off by {max(errors):.3f}"
     return f"logprobs differ by {fmean(errors):.4f}"
 
 
 def check_memory(url: str, scale: Scale) -> str:
     info = call(f"{url}/info")
     limit = info["memory_limit"]
-    outcome = send_worst_case(Target.parse(url), scale.vocab_size, scale.worst_case_seconds)
+    options = WorstCaseOptions(scale.vocab_size, scale.worst_case_seconds, bodies_per_route=1)
+    outcome = send_worst_case(Target.parse(url), options)
     assert not outcome.failures, f"the worst traffic failed: {outcome.failures}"
     assert outcome.least_headroom is not None, "the server reported no headroom"
     used = limit - outcome.least_headroom
@@ -81,9 +82,9 @@ def check_memory(url: str, scale: Scale) -> str:
 
 def measure_speeds(url: str, scale: Scale) -> Speeds:
     short, long = max(2, scale.context // 128), scale.context // 4
-    reply = (4 * short,) * 2
-    one = Workload("one stream", 1, 1, (short, short), reply)
-    many = Workload("many streams", short, short, (1, 4 * short), reply)
+    output = (4 * short,) * 2
+    one = Workload("one stream", 1, 1, (short, short), output)
+    many = Workload("many streams", short, short, (1, 4 * short), output)
     prompts = Workload("prompts", 4, 4, (long, long), (1, 1), judged_by="prompt")
 
     def speeds(*workloads: Workload, temperature: float = 0) -> Iterator[float]:

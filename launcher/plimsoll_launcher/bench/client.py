@@ -1,0 +1,83 @@
+"""Sends a request to any of a Plimsoll's routes, over HTTP or gRPC."""
+
+import asyncio
+import io
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+import aiohttp
+import grpc
+
+from plimsoll_launcher.bench.routes import Route
+from plimsoll_launcher.bench.target import Target, describe_failure, describe_refusal
+
+_HTTP_STATUSES = {
+    grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.INTERNAL: 424,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
+}
+
+
+@dataclass(frozen=True)
+class Status:
+    # HTTP's, or the one that a gRPC code stands for. None if the connection failed.
+    code: int | None
+    text: str = ""
+
+    @property
+    def is_grammar_failure(self) -> bool:
+        """A grammar may exceed its limits only after the request has been accepted."""
+        return self.code == 424 and "grammar" in self.text.lower()
+
+
+@dataclass(frozen=True)
+class Client:
+    session: aiohttp.ClientSession
+    channel: grpc.aio.Channel | None
+    api_key: str | None
+
+    async def send(
+        self, route: Route, body: bytes | None, hang_up: asyncio.Event | None = None
+    ) -> Status:
+        """With `hang_up`, an HTTP response is left unread until that is set."""
+        if route.is_rpc:
+            return await self._call(route, body)
+        # A file is sent in pieces, where bytes would be copied into the socket's buffer at once.
+        data = None if body is None else io.BytesIO(body)
+        path = route.path.removeprefix("/")
+        try:
+            request = self.session.request(route.method, path, data=data, allow_redirects=False)
+            async with request as response:
+                if (code := response.status) != 200:
+                    return Status(code, describe_refusal(code, await response.read()))
+                if hang_up is not None:
+                    await hang_up.wait()
+                while hang_up is None and await response.content.readany():
+                    pass
+                return Status(code)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            return Status(None, describe_failure(error))
+
+    async def _call(self, route: Route, message: bytes | None) -> Status:
+        assert self.channel is not None
+        metadata = [("authorization", f"Bearer {self.api_key}")] if self.api_key else []
+        try:
+            # On the wire, a unary response is a stream of one message.
+            async for _ in self.channel.unary_stream(route.path)(message, metadata=tuple(metadata)):
+                pass
+        except grpc.aio.AioRpcError as error:
+            text = f"{error.code().name} {(error.details() or '')[:300]}"
+            return Status(_HTTP_STATUSES.get(error.code()), text)
+        return Status(200)
+
+
+@asynccontextmanager
+async def connect(target: Target, grpc_address: str | None) -> AsyncIterator[Client]:
+    async with AsyncExitStack() as stack:
+        session, channel = await stack.enter_async_context(target.connect()), None
+        if grpc_address is not None:
+            options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
+            channel = grpc.aio.insecure_channel(grpc_address, options)
+            await stack.enter_async_context(channel)
+        yield Client(session, channel, target.api_key)

@@ -1,0 +1,197 @@
+"""The front end and the router never hold more memory for requests than they have charged.
+
+The bodies come from the server's own description of its routes, so new routes and fields are tested
+without a change here.
+"""
+
+import asyncio
+import socket
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import grpc
+import orjson
+import psutil
+import pytest
+import uvloop
+
+from plimsoll_launcher.bench.client import connect
+from plimsoll_launcher.bench.costly_requests import CostlyRequests
+from plimsoll_launcher.bench.fillers import bounded_integers, token_ids
+from plimsoll_launcher.bench.routes import Route, http_routes, rpc_routes
+from plimsoll_launcher.bench.search import Search
+from plimsoll_launcher.bench.target import Target
+from plimsoll_proto.process_memory import process_memory, read_figures
+from plimsoll_proto.sizes import MIB
+from plimsoll_router.memory import GRAMMAR_BYTES
+from tests.support.checkpoints import REAL_VOCAB_SIZE, save_with_real_tokenizer
+from tests.support.memory_watch import MemoryWatch
+from tests.support.server import PATIENCE, Server, http_request, wait_until
+
+# Python frees its objects' memory in arenas of 1 MiB, and one live object keeps a whole arena.
+ALLOCATOR_SLACK = 4 * MIB
+COMPLETIONS = Route("POST", "/v1/completions")
+
+
+@pytest.fixture(scope="module")
+def model(real_model, tmp_path_factory):
+    return save_with_real_tokenizer(tmp_path_factory.mktemp("charged"), real_model)
+
+
+class Audit:
+    """Compares what a server's processes hold with what it says that it has charged."""
+
+    def __init__(self, server, sockets):
+        self.server, self._sockets = server, sockets
+        self._children = server.children()
+        self._processes = [
+            *server.children("plimsoll_router.frontend"),
+            *server.children("plimsoll_router.engine"),
+        ]
+        (self._shard,) = server.children("plimsoll_shard")
+        self._budget = server.metric("plimsoll_request_memory_bytes", state="limit")
+        self._workspace = server.info["memory"]["requests"] - self._budget - GRAMMAR_BYTES
+
+    def excesses(self, name, route, make_body, seconds):
+        """Hold copies of a request, first in the queue and then with their responses unread.
+
+        Copies are added until the server has spent about `seconds` of processor time on them.
+        """
+        self.server.wait_until_idle()
+        self._most_charged = 0
+        self._wait_until_still()
+        at_rest = self._held()
+        for process in self._processes:
+            Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+        checks, copies, wave_bytes = {}, 0, 0
+        with ExitStack() as clients:
+            self._shard.suspend()
+            try:
+                deadline = self._processor_seconds() + seconds
+                while copies < 128 and self._processor_seconds() < deadline:
+                    bodies = [make_body(copies + index) for index in range(max(2, copies))]
+                    self._send(clients, route, bodies)
+                    copies, wave_bytes = copies + len(bodies), sum(map(len, bodies))
+                    if self._wait_until_still() > self._budget / 2:
+                        break
+                checks["queued"] = self._held() - at_rest, self._charged() + ALLOCATOR_SLACK
+            finally:
+                self._shard.resume()
+            charged = self._wait_until_still()
+            checks["unread"] = self._held() - at_rest, charged + ALLOCATOR_SLACK
+        # A body is charged until it has been parsed, which the gauge's readings can miss.
+        most_charged = min(self._most_charged + wave_bytes, self._budget)
+        checks["peak"] = self._peak() - at_rest, most_charged + self._workspace
+        figures = {k: f"{k} {a / MIB:.1f} MiB of {b / MIB:.1f}" for k, (a, b) in checks.items()}
+        print(f"{copies} × {name}: {', '.join(figures.values())}")
+        return [f"{name}: {figures[k]}" for k, (held, allowed) in checks.items() if held > allowed]
+
+    def _send(self, clients, route, bodies):
+        if route.is_rpc:
+            # Without its probes, gRPC keeps a small window, so an unread response stays unsent.
+            channel = grpc.insecure_channel(self.server.grpc_address, [("grpc.http2.bdp_probe", 0)])
+            clients.enter_context(channel)
+            grpc.channel_ready_future(channel).result(PATIENCE)
+            for body in bodies:
+                clients.callback(channel.unary_stream(route.path)(body).cancel)
+            return
+        for body in bodies:
+            connection = clients.enter_context(socket.socket())
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+            connection.connect(self.server.address)
+            try:
+                connection.sendall(http_request(route.path, body))
+            except ConnectionError:  # refused before the body was sent
+                continue
+
+    def _wait_until_still(self):
+        """Until neither the server nor this process has anything to do. Returns the charge."""
+
+        def is_still():
+            self._charged()
+            before = self._processor_seconds()
+            for _ in range(4):
+                time.sleep(0.01)
+                if any(map(is_runnable, self.server.children())):
+                    return False
+            return self._processor_seconds() == before
+
+        wait_until(is_still, "the server to go quiet")
+        return self._charged()
+
+    def _processor_seconds(self):
+        return sum(sum(child.cpu_times()[:2]) for child in self.server.children())
+
+    def _charged(self):
+        charged = self.server.metric("plimsoll_request_memory_bytes", state="used")
+        self._most_charged = max(self._most_charged, charged)
+        return charged
+
+    def _held(self):
+        for process in self._processes:
+            with socket.socket(socket.AF_UNIX) as connection:
+                connection.connect(f"{self._sockets}/{process.pid}")
+                connection.recv(1)
+        return sum(process_memory(process.pid).anonymous for process in self._processes)
+
+    def _peak(self):
+        statuses = [read_figures(Path(f"/proc/{p.pid}/status")) for p in self._processes]
+        return sum(status["VmHWM"] - status["RssFile"] for status in statuses)
+
+
+def is_runnable(process):
+    """On a busy machine, a process with work to do may get no processor time for a while."""
+    try:
+        threads = Path(f"/proc/{process.pid}/task").iterdir()
+        return any((thread / "stat").read_text().rpartition(") ")[2][0] == "R" for thread in threads)
+    except (FileNotFoundError, ProcessLookupError):  # a thread has just ended
+        return True
+
+
+@contextmanager
+def audited(model, env=None, **flags):
+    limits = {"max_batch_total_tokens": 65536, "client_timeout": PATIENCE, "step_timeout": PATIENCE}
+    with tempfile.TemporaryDirectory() as sockets:
+        environment = {"TRIMMABLE_HEAP": sockets} | (env or {})
+        with Server(model, inject="trimmable_heap", env=environment, **limits | flags) as server:
+            yield Audit(server, sockets)
+
+
+def find_recipes(server, route, count, seed):
+    async def search():
+        async with connect(Target.parse(server.url), server.grpc_address) as client:
+
+            async def is_accepted(recipe):
+                status = await client.send(route, recipe.body())
+                assert status.code in (200, 400, 422, 429) or status.is_grammar_failure, str(recipe)
+                return status.code == 200
+
+            finder = Search(info, REAL_VOCAB_SIZE, is_accepted, seed, prompt_tokens=32)
+            return [recipe async for recipe in finder.recipes(route, count)]
+
+    info = server.info
+    return uvloop.run(search())
+
+
+def check_every_route(audit, count, seed, seconds):
+    description = audit.server.http.get("/api-doc/openapi.json").json()
+    excesses = []
+    for route in *http_routes(description), *rpc_routes():
+        if route.schema is not None:
+            recipes = find_recipes(audit.server, route, count, seed)
+            assert recipes, f"{route} accepted nothing: its description needs an example"
+            for recipe in recipes:
+                excesses += audit.excesses(str(recipe), route, recipe.body, seconds)
+    assert excesses == []
+
+
+def test_every_route(model):
+    with audited(model, payload_limit=250_000) as audit:
+        check_every_route(audit, 3, 0, 0.3)
+
+
+def test_big(model):
+    with audited(model) as audit:
+        check_every_route(audit, 3, 1, 1)

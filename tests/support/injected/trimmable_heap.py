@@ -1,0 +1,24 @@
+"""Each of the router's processes returns its free memory to the kernel when a test asks.
+
+What is resident afterwards is what it holds. To ask, connect to the socket named after its pid in
+the folder TRIMMABLE_HEAP, and wait for it to close the connection.
+"""
+
+import os
+import socket
+import threading
+
+from plimsoll_proto.host import trim_heap
+
+
+def patch_router():
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(f"{os.environ['TRIMMABLE_HEAP']}/{os.getpid()}")
+    listener.listen()
+
+    def serve():
+        while True:
+            with listener.accept()[0]:
+                trim_heap()
+
+    threading.Thread(target=serve, daemon=True).start()
