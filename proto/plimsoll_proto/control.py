@@ -18,7 +18,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from plimsoll_proto.errors import EchoError, describe, needs_traceback
-from plimsoll_proto.logs import LogConfig, configure_logging
+from plimsoll_proto.logs import LogConfig, configure_logging, flush_log
 
 # How often processes show that they are alive. Timeouts count these beats and read no clock, so
 # that a machine which was paused as a whole blames nobody when it wakes.
@@ -39,16 +39,21 @@ class Start:
 
 @dataclass(frozen=True)
 class Listening:
-    """From the router or a shard: it takes calls at this address."""
+    """From the front end or a shard: it listens at this address."""
 
     address: str
 
 
 @dataclass(frozen=True)
 class Ready:
-    """From the router: warmup is over."""
+    """From the front end: it accepts requests."""
 
     pool_tokens: int
+
+
+@dataclass(frozen=True)
+class WarmedUp:
+    """From the router: the shards have their pool."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ class RestartShards:
 
 @dataclass(frozen=True)
 class Failed:
-    """From any child, just before it exits. To the router: fail all calls for this reason."""
+    """From any child, just before it exits. Also to the front end, which tells its clients."""
 
     reason: str
     is_echo: bool = False
@@ -66,7 +71,7 @@ class Failed:
 
 @dataclass(frozen=True)
 class Ping:
-    """To the router or a shard, which answers with a Pulse."""
+    """To a child, which answers with a Pulse."""
 
     # Seconds after which a launcher that sends no other is to be taken as stuck.
     patience: float
@@ -127,13 +132,17 @@ def spawn_child(
     return process, connection
 
 
+def die_with_parent(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:  # it died before the signal was asked for
+        os._exit(1)
+
+
 def run_child(main: Callable[[Any, Connection], None]) -> NoReturn:
     """Call main(config, connection) and report how it ends."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     launcher = Connection(int(sys.argv[1]))
     start: Start = launcher.recv()
-    if os.getppid() != start.parent:  # it died before the signal was asked for
-        _exit(1)
+    die_with_parent(start.parent)
     configure_logging(start.name, start.logs)
     try:
         main(start.config, launcher)
@@ -146,12 +155,13 @@ def fail(launcher: Connection, error: Exception) -> NoReturn:
     """Report the error and end this process, from any of its threads."""
     if needs_traceback(error):
         logging.error("Stopping after an unexpected error", exc_info=error)
+    flush_log()  # first, because the launcher may kill this process once it has the report
     with contextlib.suppress(OSError):
         launcher.send(Failed(describe(error), isinstance(error, EchoError)))
     _exit(1)
 
 
 def _exit(status: int) -> NoReturn:
-    sys.stderr.flush()
+    flush_log()
     # An orderly exit would wait for threads that may be stuck in a collective or a call.
     os._exit(status)
