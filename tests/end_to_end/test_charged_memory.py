@@ -145,7 +145,9 @@ def is_runnable(process):
     """On a busy machine, a process with work to do may get no processor time for a while."""
     try:
         threads = Path(f"/proc/{process.pid}/task").iterdir()
-        return any((thread / "stat").read_text().rpartition(") ")[2][0] == "R" for thread in threads)
+        return any(
+            (thread / "stat").read_text().rpartition(") ")[2][0] == "R" for thread in threads
+        )
     except (FileNotFoundError, ProcessLookupError):  # a thread has just ended
         return True
 

@@ -1,5 +1,6 @@
 """`plimsoll bench`, against a real server and against ones that stream oddly or misbehave."""
 
+import asyncio
 import json
 import socket
 import subprocess
@@ -10,14 +11,19 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from plimsoll_launcher.bench.bad_neighbours import NEIGHBOURS
 from plimsoll_launcher.bench.measure import Watcher, measure
+from plimsoll_launcher.bench.neighbours import CHAT_TOKENS, NeighbourOptions, measure_neighbours
+from plimsoll_launcher.bench.routes import http_routes
+from plimsoll_launcher.bench.search import Search
 from plimsoll_launcher.bench.streams import Stream
 from plimsoll_launcher.bench.target import OUT_OF_TIME, Target
 from plimsoll_launcher.bench.workloads import WORKLOADS, Job, RequestOptions, Workload
-from plimsoll_launcher.bench.worst_case import send_worst_case
+from plimsoll_launcher.bench.worst_case import WorstCaseOptions, send_worst_case
 from plimsoll_launcher.cli import main
+from plimsoll_proto import generation_pb2
 from tests.support.checkpoints import VOCAB_SIZE
-from tests.support.server import Server
+from tests.support.server import ForkedServer
 
 SMALL = Workload("small", 2, 4, (5, 9), (6, 6))
 TINY = RequestOptions(vocab_size=VOCAB_SIZE)
@@ -138,7 +144,7 @@ def test_tokens_are_counted_however_events_and_writes_divide_them():
         stream = Stream(Job([1], count), {"ignore_eos": True})
         ending = usage({"prompt": [1], "max_tokens": count})
         stream._pieces, stream._failure = [*pieces, (9, ending)], None
-        return stream.reply()
+        return stream.response()
 
     shared = reply(5, (1, b": ping\r\n\r\n" + token("abc")), (2, token()[:9]), (4, token("de")[9:]))
     assert (shared.output_tokens, shared.first_token, shared.gaps) == (5, 1, [3, 0, 0, 0])
@@ -155,7 +161,7 @@ def test_tokens_are_counted_however_events_and_writes_divide_them():
         (lambda body: (200, token() + event(error={"message": "no room"})), "no room"),
         (lambda body: (200, token() + usage(body, completion_tokens=1)), "`ignore_eos`"),
         (lambda body: (200, token() + usage(body, prompt_tokens=1)), "truncated"),
-        (lambda body: (200, b"data: [oops\n\n"), "not OpenAI's events"),
+        (lambda body: (200, b"data: [oops\n\n"), "not an OpenAI stream"),
     ],
 )
 def test_failures_are_reported_and_give_no_figures(capsys, answer, cause):
@@ -204,13 +210,19 @@ def test_a_schema_goes_where_each_server_reads_it_and_must_be_obeyed(capsys, tmp
         (["ftp://127.0.0.1"], "is not a URL"),
         (["127.0.0.1:port"], "is not a URL"),
         (["{real}", "{real}"], "NAME=URL"),
-        (["{real}", "--workload", "chat,short"], "Given: short"),
+        (["{real}", "--workload", "chat,short"], "not 'short'"),
         (["{real}", "--sweep", "1,0"], "numbers of clients"),
         (["{real}", "--top-p", "0.9"], "needs a --temperature"),
         (["{real}", "--schema", "{folder}/none"], "Cannot read a schema"),
         (["{real}", "--json", "{folder}/none/out.json"], "Cannot write"),
         (["{real}", "--plot", "{folder}/plot.txt"], "plot.png"),
         (["{real}", "--worst-case", "--sweep", "1"], "--worst-case takes one URL"),
+        (["{real}", "--worst-case", "--neighbours"], "--worst-case takes one URL"),
+        (["{real}", "--grpc", "127.0.0.1:1"], "need --worst-case"),
+        (["{real}", "--chat-timeout", "1"], "needs --neighbours"),
+        (["{real}", "--neighbours", "--sweep", "1"], "--neighbours takes no --sweep"),
+        (["{real}", "--neighbours", "--workload", "chat"], "takes many-prompts, "),
+        (["{closed}", "--neighbours"], "Cannot read {closed}/v1/models"),
         (["{fake}", "--worst-case"], "is not a Plimsoll"),
     ],
 )
@@ -237,35 +249,134 @@ def test_serving_loads_none_of_its_libraries_and_only_a_plot_needs_matplotlib(
     assert (ended.returncode, "--plot needs matplotlib" in ended.stderr) == (2, True)
 
 
-def test_the_worst_case_is_survived(tiny_model, tmp_path, capsys):
+def test_the_worst_case_reaches_every_route_and_is_survived(tiny_model, tmp_path, capsys):
     limits = {"max_concurrent_requests": 12, "max_total_tokens": 600, "max_input_tokens": 500}
     flags = "--vocab-size", VOCAB_SIZE, "--json", tmp_path / "out.json", "--api-key", "key"
-    with Server(tiny_model, api_key="key", speculate=4, payload_limit=400_000, **limits) as server:
+    limits |= {"payload_limit": 100_000, "max_client_batch_size": 32}
+    with ForkedServer(tiny_model, api_key="key", speculate=4, **limits) as server:
+        flags += "--grpc", server.grpc_address, "--rounds", 1
         status, out, _ = bench(capsys, "--worst-case", server.url, *flags)
+        key = {"authorization": "Bearer key"}
+        paths = server.http.get("/api-doc/openapi.json", headers=key).json()["paths"]
     assert (status, "No failures" in out) == (0, True), out
     outcome = json.loads((tmp_path / "out.json").read_text())
-    assert outcome["statuses"]["the longest context"] == {"200": 1}
-    assert outcome["statuses"]["the widest batch"]["200"] == 8
-    assert "200" in outcome["statuses"]["the largest bodies"]
+    statuses = outcome["statuses"]
+    assert statuses["the longest context"] == {"200": 1}
+    assert statuses["the widest batch"]["200"] == 8
+    assert "200" in statuses["the largest bodies"]
     assert 0 < outcome["least_headroom"] < outcome["memory_limit"]
 
+    (service,) = generation_pb2.DESCRIPTOR.services_by_name.values()
+    routes = {f"{method.upper()} {path}" for path in paths for method in paths[path]}
+    routes |= {f"RPC /{service.full_name}/{method.name}" for method in service.methods}
+    assert {route for route in routes if "200" not in statuses.get(route, {})} == set()
+    with_bodies = {route for route in routes if not route.startswith("GET")}
+    assert {body.partition(" (")[0] for body in outcome["bodies"]} == with_bodies
+    accepted = sum(statuses[route]["200"] for route in with_bodies)
+    assert accepted > sum(sum(statuses[route].values()) for route in with_bodies) / 3
 
-def test_the_worst_case_reports_errors_a_passed_limit_and_endless_refusals(tiny_server):
+
+def test_the_worst_case_reports_errors_an_exceeded_limit_and_endless_refusals(tiny_server):
     def answer(body):
         return (500, b"out of memory") if "n" in body else (429, b"")
 
-    info = tiny_server.info | {"max_concurrent_requests": 3, "payload_limit": 1000}
-    metrics = (
-        'plimsoll_memory_headroom_bytes{of="a"} 9\nplimsoll_memory_headroom_bytes{of="b"} -5\n'
-    )
-    with fake_server(answer, {"/info": info | {"max_batch_size": 2}, "/metrics": metrics}) as (
-        t,
-        _,
-    ):
-        outcome = send_worst_case(t, time_limit=3)
+    limits = {"max_concurrent_requests": 3, "payload_limit": 1000, "max_batch_size": 2}
+    headroom = "plimsoll_memory_headroom_bytes"
+    pages = {
+        "/info": tiny_server.info | limits,
+        "/api-doc/openapi.json": {"paths": {"/lost": {"get": {}}}},
+        "/metrics": f'{headroom}{{of="a"}} 9\n{headroom}{{of="b"}} -5\n',
+    }
+    with fake_server(answer, pages) as (target, _):
+        outcome = send_worst_case(target, WorstCaseOptions(time_limit=4))
     assert outcome.least_headroom == -5
-    assert outcome.failures.keys() - {"large schemas: HTTP 500 out of memory"} == {
+    late = {"large schemas: HTTP 500 out of memory", "GET /lost: HTTP 404 null"}
+    assert outcome.failures.keys() - late == {
         "the widest batch: HTTP 500 out of memory",
-        "the memory limit was passed",
+        "the memory limit was exceeded",
         f"the traffic: {OUT_OF_TIME}",
     }
+
+
+def test_the_fields_of_an_unknown_route_are_grown_to_limits_that_it_does_not_publish():
+    part = {"properties": {"ids": {"type": "array", "items": {"type": "integer"}}}}
+    fields = {
+        "parts": {"type": "array", "items": {"$ref": "#/components/schemas/Part"}},
+        "format": {"type": "object", "examples": [{"kind": "json", "value": {}}]},
+        "max_output_tokens": {"type": "integer"},
+    }
+    content = {"application/json": {"schema": {"type": "object", "properties": fields}}}
+    (route,) = http_routes(
+        {
+            "paths": {"/new": {"post": {"requestBody": {"content": content}}}},
+            "components": {"schemas": {"Part": {"type": "object"} | part}},
+        }
+    )
+
+    async def is_accepted(recipe):
+        body = json.loads(recipe.body())
+        parts, kind = body.get("parts", []), body.get("format", {"kind": "json"}).get("kind")
+        return (
+            kind == "json" and len(parts) <= 7 and all(len(p.get("ids", "")) <= 64 for p in parts)
+        )
+
+    async def search(seed):
+        info = {"payload_limit": 50_000, "max_parts": 7}
+        return [recipe async for recipe in Search(info, 1000, is_accepted, seed).recipes(route, 99)]
+
+    recipes = asyncio.run(search(seed=0))
+    contents = [recipe.body() for recipe in recipes]
+    assert contents == [recipe.body() for recipe in asyncio.run(search(seed=0))]
+    assert contents != [recipe.body() for recipe in asyncio.run(search(seed=1))]
+    assert 45_000 < max(map(len, contents)) <= 50_000
+    bodies = list(map(json.loads, contents))
+    assert {body["max_output_tokens"] for body in bodies} == {2}
+    assert 7 * [64] in [[len(p.get("ids", "")) for p in body.get("parts", [])] for body in bodies]
+    with_schema = next(r for r in recipes if "format.value: bounded integers" in str(r))
+    first, second = (json.loads(with_schema.body(copy))["format"]["value"] for copy in (0, 1))
+    assert first["properties"].keys() != second["properties"].keys()
+
+
+def test_a_chat_is_timed_beside_every_neighbour(tiny_model):
+    options = NeighbourOptions(vocab_size=VOCAB_SIZE, chats=1, chat_timeout=600, head_start=0)
+    with ForkedServer(tiny_model, max_total_tokens=128, max_batch_total_tokens=16_384) as server:
+        results = measure_neighbours([Target.parse(server.url)], NEIGHBOURS.values(), options)
+    assert [result.neighbour for result in results] == ["alone", *NEIGHBOURS]
+    for result in results:
+        assert result.failures == {}
+        assert [cause for cause in result.refused if "HTTP 429" not in cause] == []
+        assert (result.sent > 0) == (result.neighbour != "alone")
+        assert result.figures.first_token_max_steps >= 1
+        assert 1 <= len(result.chats[0].token_seconds) <= CHAT_TOKENS
+
+
+def test_a_refused_neighbour_and_a_chat_that_times_out_are_reported(capsys, tmp_path):
+    is_blocked, is_over = threading.Event(), threading.Event()
+
+    def fair(body):
+        if "messages" not in body:
+            return 400, b"too many prompts"
+        role, text = ({"delta": delta} for delta in ({"role": "assistant"}, {"content": "a"}))
+        return 200, event(choices=[role]) + 3 * event(choices=[text]) + b"data: [DONE]\n\n"
+
+    def unfair(body):
+        if "messages" not in body:
+            is_blocked.set()
+        if is_blocked.is_set():
+            is_over.wait()
+        return fair(body)
+
+    flags = "--workload", "many-prompts", "--chat-timeout", 1, "--json", tmp_path / "out.json"
+    with fake_server(fair) as (one, _), fake_server(unfair) as (two, _):
+        try:
+            status, out, _ = bench(capsys, f"a={one.url}", f"b={two.url}", "--neighbours", *flags)
+        finally:
+            is_over.set()
+    assert status == 1
+    assert "Neighbour refused: a, many-prompts: HTTP 400 too many prompts" in out
+    assert "1 failed: b, many-prompts: the chat timed out, with no token in 1 s" in out
+    alone, _, refused, blocked = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert [len(chat["token_seconds"]) for chat in alone["chats"]] == [3, 3, 3]
+    assert alone["figures"]["first_token_max_steps"] is None
+    assert (refused["accepted"], refused["failures"]) == (0, {})
+    assert (blocked["server"], blocked["figures"], blocked["refused"]) == ("b", None, {})

@@ -47,6 +47,11 @@ class Growth:
         ends = [index for index, step in enumerate(self.path) if step.key == _ITEM]
         return [Growth(self.path[:end], "items") for end in reversed(ends)]
 
+    def is_beside(self, other: "Growth") -> bool:
+        """Whether it is a field of a nested object that holds the other, as a message's role is."""
+        parent = self.path[:-1]
+        return len(parent) > 1 and other.path[: len(parent)] == parent
+
     def can_join(self, other: "Growth") -> bool:
         """Whether both can be in one body: they are about different fields of the same types."""
         for mine, theirs in zip(self.path, other.path, strict=False):
@@ -129,14 +134,18 @@ def growths(schema: Schema, vocab_size: int, parent: Path = (), key: str = "") -
 
 def _variants(schema: Schema) -> list[Schema]:
     """The types that a value may have, but for null."""
-    examples = schema.get("examples", [])
+    # A plain example is a value to try. In an object or array, the strings can be grown too.
+    examples = [
+        _describe(example) if isinstance(example, dict | list) else {"enum": [example]}
+        for example in schema.get("examples", ())
+    ]
     if alternatives := schema.get("anyOf") or schema.get("oneOf"):
         variants = [variant for each in alternatives for variant in _variants(each)]
     elif schema.keys() & {"type", "enum", "const"}:
         variants = [] if schema.get("type") == "null" else [schema]
     else:
         variants = [{"type": "string"}, {"type": "object"}]
-    return [*map(_describe, examples), *variants]
+    return [*examples, *variants]
 
 
 def _describe(example: Any) -> Schema:
@@ -145,7 +154,12 @@ def _describe(example: Any) -> Schema:
         return {"type": "object"}
     if isinstance(example, dict):
         properties = {key: _describe(value) for key, value in example.items()}
-        return {"type": "object", "properties": properties, "required": list(example)}
+        return {
+            "type": "object",
+            "properties": properties,
+            "required": list(example),
+            "additionalProperties": False,
+        }
     if isinstance(example, list) and example:
         return {"type": "array", "items": _describe(example[0])}
     return {"type": "string", "default": example} if type(example) is str else {"const": example}

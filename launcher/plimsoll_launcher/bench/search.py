@@ -15,7 +15,7 @@ from plimsoll_launcher.bench.recipes import Growth, Path, Recipe, growths
 from plimsoll_launcher.bench.routes import Route
 
 _COUNT_LIMIT = re.compile(r"max_(?!.*bytes).*")
-_OPTIONS_TRIED = 6
+_OPTIONS_TRIED = 5
 # The part of the payload limit that a field may take. The arrays around it then take the rest.
 _SHARES = 1, 1, 1 / 2, 1 / 16, 1 / 256
 
@@ -54,18 +54,20 @@ class Search:
     async def _build_around(
         self, main: Growth, recipe: Recipe, candidates: list[Growth], pick: random.Random
     ) -> Recipe:
-        def some(count: int, is_option: bool) -> list[Growth]:
-            others = [g for g in candidates if g.is_option == is_option and g.can_join(main)]
-            return pick.sample(others, min(count, len(others)))
+        def some(count: int, population: list[Growth]) -> list[Growth]:
+            return pick.sample(population, min(count, len(population)))
 
+        options = [g for g in candidates if g.is_option and g.can_join(main)]
+        others = [g for g in candidates if not g.is_option and g.can_join(main)]
+        nearest = [option for option in options if option.is_beside(main)]
         recipe = recipe.with_size(main, 1)
         # Options come first, while the body is small and each try is quick.
-        for option in some(_OPTIONS_TRIED, is_option=True):
+        for option in *some(2, nearest), *some(_OPTIONS_TRIED, options):
             if all(map(option.can_join, recipe.sizes)):
                 recipe = await self._grow(recipe, option)
         recipe = await self._grow(recipe, main, pick.choice(_SHARES))
         # What comes first gets the room: more items, or more in each item.
-        groups = [main.enclosing_arrays, some(pick.choice([0, 1, 2]), is_option=False)]
+        groups = [main.enclosing_arrays, some(pick.choice([0, 1, 2]), others)]
         for growth in chain(*pick.sample(groups, 2)):
             if growth in main.enclosing_arrays:
                 recipe = await self._grow(recipe, growth)

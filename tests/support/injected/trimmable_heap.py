@@ -1,7 +1,7 @@
-"""Each of the router's processes returns its free memory to the kernel when a test asks.
+"""The front end and the router return their free memory to the kernel when a test asks.
 
-What is resident afterwards is what it holds. To ask, connect to the socket named after its pid in
-the folder TRIMMABLE_HEAP, and wait for it to close the connection.
+What is resident afterwards is what a process holds. To ask, connect to the socket named after its
+pid in the folder TRIMMABLE_HEAP, and wait for it to close the connection.
 """
 
 import os
@@ -22,3 +22,6 @@ def patch_router():
                 trim_heap()
 
     threading.Thread(target=serve, daemon=True).start()
+
+
+patch_frontend = patch_router

@@ -33,11 +33,11 @@ def _unsupported(_: Any) -> NoReturn:
 
 
 class MessageBody(Body):
-    role: str
+    role: str = Field(examples=["user", "assistant"])
     content: Annotated[
         tuple[str, ...],
         PlainValidator(_as_parts, json_schema_input_type=str | list[dict[str, Any]]),
-    ] = Field(default_factory=tuple)
+    ] = Field(default_factory=tuple, examples=[[{"type": "text", "text": "Hello"}]])
     refusal: str | None = None
     name: str | None = None
     tool_calls: Items[PastCall] | None = None
@@ -100,7 +100,7 @@ class ChatBody(SamplingBody):
     reasoning_effort: str | None = None
     add_special_tokens: bool = False  # the template writes them
     tools: Items[Tool] = []
-    tool_choice: str | dict[str, Any] | None = None
+    tool_choice: str | dict[str, Any] | None = Field(None, examples=["required"])
     tool_prompt: str | None = None
     parallel_tool_calls: bool = True
     functions: Any = None

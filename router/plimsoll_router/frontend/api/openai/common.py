@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from plimsoll_router import errors
 from plimsoll_router.frontend.api.body import Body, Items
@@ -90,8 +90,12 @@ class SamplingBody(Body):
     truncate_prompt_tokens: int | None = None
     truncation_side: Literal["left", "right"] = "left"
     cache_salt: str | None = None
-    response_format: dict[str, Any] | None = None
-    structured_outputs: dict[str, Any] = {}
+    response_format: dict[str, Any] | None = Field(
+        None, examples=[{"type": "json_schema", "json_schema": {"name": "any", "schema": {}}}]
+    )
+    structured_outputs: dict[str, Any] = Field(
+        {}, examples=[{"json": {}}, {"regex": "[0-9]+"}, {"choice": ["yes", "no"]}]
+    )
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None
     guided_choice: Items[str] | None = None

@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, PlainValidator
 
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.body import Body, Items, parse_as
 from plimsoll_router.frontend.api.endpoint import Endpoint
 from plimsoll_router.frontend.api.openai.chat import CHAT, ChatResponse
+from plimsoll_router.frontend.api.openai.chat_body import ChatBody
 from plimsoll_router.frontend.api.openai.completions import COMPLETIONS
 from plimsoll_router.frontend.api.response import RequestContext
 from plimsoll_router.frontend.api.tgi.generate import DIALECT, ROOT, GenerateResponse
@@ -17,8 +18,20 @@ from plimsoll_router.frontend.api.tgi.schema import FIELD_NAMES, GenerateBody
 from plimsoll_router.frontend.requests.model import Model
 
 
+def _as_object(value: Any) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise ValueError("must be an object")
+    return value
+
+
+# Each is validated later, by the route whose body it is.
+_Instance = Annotated[
+    dict[str, Any], PlainValidator(_as_object, json_schema_input_type=GenerateBody | ChatBody)
+]
+
+
 class VertexBody(Body):
-    instances: Items[dict[str, Any]] = Field(
+    instances: Items[_Instance] = Field(
         min_length=1, description="Each is the body of /generate or of /v1/chat/completions."
     )
 

@@ -37,7 +37,9 @@ class Parameters(Body):
     details: bool = False
     decoder_input_details: bool = False
     top_n_tokens: int = 0
-    grammar: dict[str, Any] | None = None
+    grammar: dict[str, Any] | None = Field(
+        None, examples=[{"type": "json", "value": {}}, {"type": "regex", "value": "[0-9]+"}]
+    )
     watermark: bool = False
     adapter_id: str | None = None
 
