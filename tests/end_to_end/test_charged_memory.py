@@ -4,11 +4,10 @@ The bodies come from the server's own description of its routes, so new routes a
 without a change here.
 """
 
-import asyncio
 import socket
 import tempfile
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import grpc
@@ -26,7 +25,7 @@ from plimsoll_launcher.bench.target import Target
 from plimsoll_proto.process_memory import process_memory, read_figures
 from plimsoll_proto.sizes import MIB
 from plimsoll_router.memory import GRAMMAR_BYTES
-from tests.support.checkpoints import REAL_VOCAB_SIZE, save_with_real_tokenizer
+from tests.support.checkpoints import REAL_VOCAB_SIZE, save_tiny_llama, save_with_real_tokenizer
 from tests.support.memory_watch import MemoryWatch
 from tests.support.server import PATIENCE, Server, http_request, wait_until
 
@@ -45,7 +44,6 @@ class Audit:
 
     def __init__(self, server, sockets):
         self.server, self._sockets = server, sockets
-        self._children = server.children()
         self._processes = [
             *server.children("plimsoll_router.frontend"),
             *server.children("plimsoll_router.engine"),
@@ -54,7 +52,7 @@ class Audit:
         self._budget = server.metric("plimsoll_request_memory_bytes", state="limit")
         self._workspace = server.info["memory"]["requests"] - self._budget - GRAMMAR_BYTES
 
-    def excesses(self, name, route, make_body, seconds):
+    def excesses(self, name, route, make_body, seconds, max_copies=128):
         """Hold copies of a request, first in the queue and then with their responses unread.
 
         Copies are added until the server has spent about `seconds` of processor time on them.
@@ -70,7 +68,7 @@ class Audit:
             self._shard.suspend()
             try:
                 deadline = self._processor_seconds() + seconds
-                while copies < 128 and self._processor_seconds() < deadline:
+                while copies < max_copies and self._processor_seconds() < deadline:
                     bodies = [make_body(copies + index) for index in range(max(2, copies))]
                     self._send(clients, route, bodies)
                     copies, wave_bytes = copies + len(bodies), sum(map(len, bodies))
@@ -101,13 +99,11 @@ class Audit:
             connection = clients.enter_context(socket.socket())
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
             connection.connect(self.server.address)
-            try:
+            with suppress(ConnectionError):  # it may be refused before all of it is sent
                 connection.sendall(http_request(route.path, body))
-            except ConnectionError:  # refused before the body was sent
-                continue
 
     def _wait_until_still(self):
-        """Until neither the server nor this process has anything to do. Returns the charge."""
+        """Until none of the server's processes has anything to do. Returns the charge."""
 
         def is_still():
             self._charged()
@@ -122,7 +118,11 @@ class Audit:
         return self._charged()
 
     def _processor_seconds(self):
-        return sum(sum(child.cpu_times()[:2]) for child in self.server.children())
+        total = 0
+        for child in self.server.children():
+            with suppress(psutil.NoSuchProcess):  # grammar workers come and go
+                total += sum(child.cpu_times()[:4])
+        return total
 
     def _charged(self):
         charged = self.server.metric("plimsoll_request_memory_bytes", state="used")
@@ -177,23 +177,101 @@ def find_recipes(server, route, count, seed):
     return uvloop.run(search())
 
 
-def check_every_route(audit, count, seed, seconds):
+def excesses_of_every_route(audit, count, seed, seconds):
     description = audit.server.http.get("/api-doc/openapi.json").json()
-    excesses = []
     for route in *http_routes(description), *rpc_routes():
         if route.schema is not None:
             recipes = find_recipes(audit.server, route, count, seed)
-            assert recipes, f"{route} accepted nothing: its description needs an example"
+            assert recipes, f"{route} accepted nothing: its description may need an example"
             for recipe in recipes:
-                excesses += audit.excesses(str(recipe), route, recipe.body, seconds)
+                yield from audit.excesses(str(recipe), route, recipe.body, seconds)
+
+
+def excesses_of_many_tokens(audit):
+    """Generated bodies have short prompts and outputs, so these are written by hand."""
+    info = audit.server.info
+    requests = CostlyRequests(info, REAL_VOCAB_SIZE)
+    prompts = {"prompt": 8 * [token_ids(info["max_input_tokens"], REAL_VOCAB_SIZE)]}
+    for name, body in {
+        "long prompts": prompts | {"max_tokens": 1},
+        "long outputs": requests.every_option(8, 64) | {"n": 4},
+        "long streams": requests.every_option(8, 64) | {"n": 4, "stream": True},
+    }.items():
+        content = orjson.dumps(body)
+        yield from audit.excesses(name, COMPLETIONS, lambda _, c=content: c, PATIENCE, max_copies=16)
+
+
+QUICK = {"count": 1, "seed": 0, "seconds": 0.3}
+
+
+def test_no_route_holds_more_than_it_has_charged(model):
+    with audited(model, payload_limit=250_000) as audit:
+        excesses = list(excesses_of_every_route(audit, **QUICK))
     assert excesses == []
 
 
-def test_every_route(model):
-    with audited(model, payload_limit=250_000) as audit:
-        check_every_route(audit, 3, 0, 0.3)
+@pytest.mark.soak
+@pytest.mark.parametrize(
+    ("payload_limit", "count", "seed"), [(250_000, 12, 1), (2_000_000, 4, 2)]
+)
+def test_no_field_holds_more_than_it_has_charged(model, payload_limit, count, seed):
+    with audited(model, payload_limit=payload_limit) as audit:
+        excesses = [
+            *excesses_of_many_tokens(audit),
+            *excesses_of_every_route(audit, count, seed, seconds=payload_limit / 1e6 + 0.25),
+        ]
+    assert excesses == []
 
 
-def test_big(model):
-    with audited(model) as audit:
-        check_every_route(audit, 3, 1, 1)
+@pytest.mark.soak
+def test_the_quick_audit_notices_bodies_that_are_kept_uncharged(model):
+    with audited(model, {"KEEPS_BODIES": 1}, payload_limit=250_000) as audit:
+        assert ": queued " in next(excesses_of_every_route(audit, **QUICK), "")
+
+
+def vertex_body(*instances):
+    return orjson.dumps({"instances": instances})
+
+
+def test_vertex_instances_behind_a_slow_schema_stay_under_the_memory_limit(tmp_path):
+    """Instances that waited for the first one's grammar were once held without a charge."""
+
+    def chat(**fields):
+        return {"messages": [{"role": "user", "content": "Ahoy"}], "max_tokens": 2} | fields
+
+    def with_schema(number):
+        return chat(guided_json=bounded_integers(800, f"name{number}"))
+
+    with_stops = chat(stop_token_ids=token_ids(1024, 2048))
+    save_tiny_llama(tmp_path, vocab_size=2048)
+    limits = {"memory_limit": "800MiB", "step_timeout": PATIENCE, "client_timeout": PATIENCE}
+    server = Server(tmp_path, **limits)
+    watch = MemoryWatch(server.process)
+    with server:
+        (frontend,) = server.children("plimsoll_router.frontend")
+        (shard,) = server.children("plimsoll_shard")
+        # As one request each, in one request, and in the largest request that is accepted.
+        apart = [*map(with_schema, range(100)), *250 * [with_stops]]
+        for bodies in (
+            map(vertex_body, apart),
+            (vertex_body(with_schema(n), *250 * [with_stops]) for n in range(100, 200)),
+            (vertex_body(with_schema(n), *25 * [with_stops]) for n in range(200, 300)),
+        ):
+            began = time.monotonic()
+            with ExitStack() as clients:
+                shard.suspend()
+                clients.callback(shard.resume)
+                for body in bodies:
+                    connection = clients.enter_context(socket.create_connection(server.address))
+                    with suppress(ConnectionError):
+                        connection.sendall(http_request("/vertex", body))
+                    # A body that has to wait for the one before it may be refused unparsed.
+                    while is_runnable(frontend):
+                        time.sleep(0.001)
+                print(server.metric("plimsoll_request_memory_bytes", state="used"), watch.peak/MIB, time.monotonic()-began)
+            server.wait_until_idle()
+        assert len(server.post("/vertex", instances=[with_schema(0), with_stops])["predictions"]) == 2
+        import re, collections; print(collections.Counter(re.findall(r"/vertex: (\w+)", server.log)))
+    peak = watch.stop()
+    print(f"{peak / MIB:.0f} MiB")
+    assert peak < 800 * MIB

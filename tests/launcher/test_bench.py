@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import socket
 import subprocess
 import sys
@@ -170,7 +171,7 @@ def test_failures_are_reported_and_give_no_figures(capsys, answer, cause):
     assert status == 1
     assert "8 failed" in out
     assert cause in out
-    assert " out" not in out
+    assert not re.search(r"\d out", out)
 
 
 def test_a_server_that_hangs_is_left_at_the_time_limit():
@@ -321,14 +322,14 @@ def test_the_fields_of_an_unknown_route_are_grown_to_limits_that_it_does_not_pub
         )
 
     async def search(seed):
-        info = {"payload_limit": 50_000, "max_parts": 7}
+        info = {"payload_limit": 10_000, "max_parts": 7}
         return [recipe async for recipe in Search(info, 1000, is_accepted, seed).recipes(route, 99)]
 
     recipes = asyncio.run(search(seed=0))
     contents = [recipe.body() for recipe in recipes]
     assert contents == [recipe.body() for recipe in asyncio.run(search(seed=0))]
     assert contents != [recipe.body() for recipe in asyncio.run(search(seed=1))]
-    assert 45_000 < max(map(len, contents)) <= 50_000
+    assert 9_000 < max(map(len, contents)) <= 10_000
     bodies = list(map(json.loads, contents))
     assert {body["max_output_tokens"] for body in bodies} == {2}
     assert 7 * [64] in [[len(p.get("ids", "")) for p in body.get("parts", [])] for body in bodies]

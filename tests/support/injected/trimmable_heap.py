@@ -24,4 +24,20 @@ def patch_router():
     threading.Thread(target=serve, daemon=True).start()
 
 
-patch_frontend = patch_router
+def patch_frontend():
+    patch_router()
+    if "KEEPS_BODIES" in os.environ:
+        _keep_bodies()
+
+
+def _keep_bodies():
+    """A fault for the tests to find: each request keeps its body, which it no longer pays for."""
+    from plimsoll_router.frontend.requests.preprocessor import Preprocessor
+
+    plain_run = Preprocessor.run
+
+    def run(self, body, charge, translate):
+        charge.kept_body = body
+        return plain_run(self, body, charge, translate)
+
+    Preprocessor.run = run
