@@ -30,7 +30,8 @@ class Grammar(NamedTuple):
     # Where the client put it, for error messages.
     field: str
     syntax: str
-    source: str
+    # UTF-8. A string can take four times as much, and keeps an encoded copy once it is pickled.
+    source: bytes
 
 
 @dataclass(frozen=True, slots=True)

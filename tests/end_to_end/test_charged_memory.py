@@ -7,6 +7,7 @@ without a change here.
 import socket
 import tempfile
 import time
+from collections import Counter
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -27,7 +28,7 @@ from plimsoll_proto.sizes import MIB
 from plimsoll_router.memory import GRAMMAR_BYTES
 from tests.support.checkpoints import REAL_VOCAB_SIZE, save_tiny_llama, save_with_real_tokenizer
 from tests.support.memory_watch import MemoryWatch
-from tests.support.server import PATIENCE, Server, http_request, wait_until
+from tests.support.server import PATIENCE, Server, greedy, http_request, wait_until
 
 # Python frees its objects' memory in arenas of 1 MiB, and one live object keeps a whole arena.
 ALLOCATOR_SLACK = 4 * MIB
@@ -187,18 +188,21 @@ def excesses_of_every_route(audit, count, seed, seconds):
                 yield from audit.excesses(str(recipe), route, recipe.body, seconds)
 
 
-def excesses_of_many_tokens(audit):
-    """Generated bodies have short prompts and outputs, so these are written by hand."""
+def excesses_of_known_costs(audit):
+    """Long prompts and outputs, which generated bodies never have, and past mistakes."""
     info = audit.server.info
-    requests = CostlyRequests(info, REAL_VOCAB_SIZE)
-    prompts = {"prompt": 8 * [token_ids(info["max_input_tokens"], REAL_VOCAB_SIZE)]}
-    for name, body in {
-        "long prompts": prompts | {"max_tokens": 1},
-        "long outputs": requests.every_option(8, 64) | {"n": 4},
-        "long streams": requests.every_option(8, 64) | {"n": 4, "stream": True},
-    }.items():
-        content = orjson.dumps(body)
-        yield from audit.excesses(name, COMPLETIONS, lambda _, c=content: c, PATIENCE, max_copies=16)
+    prompts = 8 * [token_ids(info["max_input_tokens"], REAL_VOCAB_SIZE)]
+    scored = CostlyRequests(info, REAL_VOCAB_SIZE).every_option(8, 64) | {"n": 4}
+    wide_text = "🚢" + "1" * 200_000
+    for name, copies, make_body in (
+        ("long prompts", 16, lambda _: greedy(prompts, 1)),
+        ("long outputs", 32, lambda _: scored),
+        ("long streams", 32, lambda _: scored | {"stream": True}),
+        ("a wide regex", 32, lambda n: {"prompt": [5], "guided_regex": f"{n}{wide_text}"}),
+    ):
+        yield from audit.excesses(
+            name, COMPLETIONS, lambda n, f=make_body: orjson.dumps(f(n)), PATIENCE, copies
+        )
 
 
 QUICK = {"count": 1, "seed": 0, "seconds": 0.3}
@@ -211,13 +215,11 @@ def test_no_route_holds_more_than_it_has_charged(model):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize(
-    ("payload_limit", "count", "seed"), [(250_000, 12, 1), (2_000_000, 4, 2)]
-)
+@pytest.mark.parametrize(("payload_limit", "count", "seed"), [(250_000, 12, 1), (2_000_000, 4, 2)])
 def test_no_field_holds_more_than_it_has_charged(model, payload_limit, count, seed):
     with audited(model, payload_limit=payload_limit) as audit:
         excesses = [
-            *excesses_of_many_tokens(audit),
+            *excesses_of_known_costs(audit),
             *excesses_of_every_route(audit, count, seed, seconds=payload_limit / 1e6 + 0.25),
         ]
     assert excesses == []
@@ -229,49 +231,43 @@ def test_the_quick_audit_notices_bodies_that_are_kept_uncharged(model):
         assert ": queued " in next(excesses_of_every_route(audit, **QUICK), "")
 
 
-def vertex_body(*instances):
-    return orjson.dumps({"instances": instances})
+def chat(**fields):
+    return {"messages": [{"role": "user", "content": "Ahoy"}], "max_tokens": 2} | fields
 
 
-def test_vertex_instances_behind_a_slow_schema_stay_under_the_memory_limit(tmp_path):
-    """Instances that waited for the first one's grammar were once held without a charge."""
+def with_schema(number):
+    return chat(guided_json=bounded_integers(800, f"name{number}"))
 
-    def chat(**fields):
-        return {"messages": [{"role": "user", "content": "Ahoy"}], "max_tokens": 2} | fields
 
-    def with_schema(number):
-        return chat(guided_json=bounded_integers(800, f"name{number}"))
+WITH_STOPS = chat(stop_token_ids=token_ids(1024, 2048))
+VERTEX_TRAFFIC = {
+    # The instances that waited for the first one's grammar were once held without a charge.
+    "251 instances": lambda: ([with_schema(n), *250 * [WITH_STOPS]] for n in range(100)),
+    "26 instances": lambda: ([with_schema(n), *25 * [WITH_STOPS]] for n in range(100)),
+    "one instance": lambda: (
+        [each] for each in (*map(with_schema, range(100)), *250 * [WITH_STOPS])
+    ),
+}
 
-    with_stops = chat(stop_token_ids=token_ids(1024, 2048))
+
+@pytest.mark.parametrize(
+    "traffic",
+    ["251 instances", *(pytest.param(n, marks=pytest.mark.soak) for n in [*VERTEX_TRAFFIC][1:])],
+)
+def test_vertex_instances_behind_slow_schemas_stay_under_the_memory_limit(tmp_path, traffic):
+    bodies = [orjson.dumps({"instances": instances}) for instances in VERTEX_TRAFFIC[traffic]()]
     save_tiny_llama(tmp_path, vocab_size=2048)
-    limits = {"memory_limit": "800MiB", "step_timeout": PATIENCE, "client_timeout": PATIENCE}
-    server = Server(tmp_path, **limits)
-    watch = MemoryWatch(server.process)
-    with server:
-        (frontend,) = server.children("plimsoll_router.frontend")
-        (shard,) = server.children("plimsoll_shard")
-        # As one request each, in one request, and in the largest request that is accepted.
-        apart = [*map(with_schema, range(100)), *250 * [with_stops]]
-        for bodies in (
-            map(vertex_body, apart),
-            (vertex_body(with_schema(n), *250 * [with_stops]) for n in range(100, 200)),
-            (vertex_body(with_schema(n), *25 * [with_stops]) for n in range(200, 300)),
-        ):
-            began = time.monotonic()
-            with ExitStack() as clients:
-                shard.suspend()
-                clients.callback(shard.resume)
-                for body in bodies:
-                    connection = clients.enter_context(socket.create_connection(server.address))
-                    with suppress(ConnectionError):
-                        connection.sendall(http_request("/vertex", body))
-                    # A body that has to wait for the one before it may be refused unparsed.
-                    while is_runnable(frontend):
-                        time.sleep(0.001)
-                print(server.metric("plimsoll_request_memory_bytes", state="used"), watch.peak/MIB, time.monotonic()-began)
-            server.wait_until_idle()
-        assert len(server.post("/vertex", instances=[with_schema(0), with_stops])["predictions"]) == 2
-        import re, collections; print(collections.Counter(re.findall(r"/vertex: (\w+)", server.log)))
-    peak = watch.stop()
-    print(f"{peak / MIB:.0f} MiB")
+    with Server(tmp_path, memory_limit="800MiB") as server:
+        watch, requests = MemoryWatch(server.process), server.info["memory"]["requests"]
+        at_rest = wait_until(lambda: watch.peak)
+        statuses = Counter(status for status, _ in server.post_all("/vertex", bodies))
+        peak = watch.stop()
+        server.wait_until_idle()
+        served = server.post("/vertex", instances=[with_schema(0), WITH_STOPS])
+    print(f"{at_rest / MIB:.0f} MiB, then {peak / MIB:.0f}: {statuses}")
     assert peak < 800 * MIB
+    # Libraries that other processes also map count for less, so the limit alone could be too easy.
+    assert peak - at_rest < requests
+    assert {200, 422} & statuses.keys()
+    assert statuses.keys() <= {200, 422, 429}
+    assert len(served["predictions"]) == 2

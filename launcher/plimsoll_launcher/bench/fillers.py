@@ -19,7 +19,8 @@ def bounded_integers(count: int, name: str = MARK) -> dict[str, Any]:
         f"n{i}": {"type": "integer", "minimum": -7919 * i - 13, "maximum": 104_729 * i + 17}
         for i in range(count)
     }
-    return {"type": "object", "properties": {name: {"type": "null"}} | fields}
+    properties = {name: {"type": "null"}} | fields
+    return {"type": "object", "properties": properties, "required": list(fields)}
 
 
 def token_ids(count: int, vocab_size: int) -> list[int]:

@@ -132,7 +132,7 @@ class JobLoop:
 
     def _compile(self, job: Compile) -> _Slices:
         self._measure_at = 0
-        compiled = self._vocabulary.compile(job.syntax, job.source)
+        compiled = self._vocabulary.compile(job.syntax, job.source.decode())
         if isinstance(compiled, Failure):
             yield compiled
             return

@@ -59,7 +59,7 @@ class Compile(NamedTuple):
     grammar_id: int
     request_id: int
     syntax: str
-    source: str
+    source: bytes
 
 
 class Open(NamedTuple):

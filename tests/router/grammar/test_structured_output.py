@@ -58,7 +58,7 @@ def pick(mask, seed, position):
 def expected(source, length, seed):
     """What a sequence gives with a matcher to itself."""
     vocabulary = Vocabulary(TOKENIZER.to_str(), VOCAB_SIZE, [END_TOKEN])
-    matcher, output = vocabulary.compile("lark", source), []
+    matcher, output = vocabulary.compile("lark", source.encode()), []
     while len(output) < length and END_TOKEN not in output:
         output.append(pick(vocabulary.mask(matcher), seed, len(output)))
         matcher.consume_token(output[-1])
@@ -88,7 +88,7 @@ class Router:
                 n=n,
                 sampling=pb.Sampling(is_masked=bool(source)),
                 end_tokens=frozenset([END_TOKEN]),
-                grammar=source and Grammar(key, "field", "lark", source),
+                grammar=source and Grammar(key, "field", "lark", source.encode()),
             )
             prompts.append(Prompt(array("i", [5, 6]), length, params))
         self._asked[request_id] = [(each, length, seed) for each in sources for seed in range(n)]

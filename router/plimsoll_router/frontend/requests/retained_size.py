@@ -11,6 +11,8 @@ from google.protobuf.message import Message
 _ALWAYS_SHARED = (type, ModuleType, CodeType, Enum)
 _MALLOC_OVERHEAD = 24
 _POINTER = 8
+_NUMBERS = frozenset([int, float])
+_NUMBER_BYTES = sys.getsizeof(2**31) + _MALLOC_OVERHEAD
 # A protobuf message is one object to Python. This is the size of its arena against the wire's.
 _ARENA_FACTOR, _ARENA_BYTES = 8, 1024
 # Smaller strings and numbers are counted each time that they are met. Remembering them all would
@@ -32,8 +34,10 @@ def retained_size(root: object, shared: Collection[int]) -> int:
             size += _POINTER * len(children)  # getsizeof leaves out an instance's attributes
         if children or size > _SMALL_BYTES:
             seen.add(id(value))
-        total += size
-        unvisited += children
+        # Lists of token ids are most of what is measured, and numbers need none of the above.
+        others = [child for child in children if type(child) not in _NUMBERS]
+        total += size + (len(children) - len(others)) * _NUMBER_BYTES
+        unvisited += others
     return total
 
 

@@ -142,10 +142,9 @@ class Validator:
         for name in "ignore_eos", "min_new_tokens":
             if getattr(request, name):
                 raise InvalidRequestError(name, f"cannot be combined with `{constraint.field}`")
-        key = blake2b(
-            f"{constraint.syntax} {constraint.source}".encode(), digest_size=_DIGEST_BYTES
-        )
-        return Grammar(key.digest(), constraint.field, constraint.syntax, constraint.source)
+        source = constraint.source.encode()
+        key = blake2b(f"{constraint.syntax} ".encode() + source, digest_size=_DIGEST_BYTES)
+        return Grammar(key.digest(), constraint.field, constraint.syntax, source)
 
     def _prompt(
         self, source: PromptSource, request: GenerationRequest, params: SamplingParams
