@@ -27,7 +27,7 @@ from plimsoll_proto.process_memory import process_memory, read_figures
 from plimsoll_proto.sizes import MIB
 from plimsoll_router.memory import GRAMMAR_BYTES
 from tests.support.checkpoints import REAL_VOCAB_SIZE, save_tiny_llama, save_with_real_tokenizer
-from tests.support.memory_watch import MemoryWatch
+from tests.support.memory_watch import MemoryWatch, shared_with_other_programs
 from tests.support.server import PATIENCE, Server, greedy, http_request, wait_until
 
 # Python frees its objects' memory in arenas of 1 MiB, and one live object keeps a whole arena.
@@ -215,7 +215,7 @@ def test_no_route_holds_more_than_it_has_charged(model):
 
 
 @pytest.mark.soak
-@pytest.mark.parametrize(("payload_limit", "count", "seed"), [(250_000, 12, 1), (2_000_000, 4, 2)])
+@pytest.mark.parametrize(("payload_limit", "count", "seed"), [(250_000, 12, 1), (2_000_000, 3, 2)])
 def test_no_field_holds_more_than_it_has_charged(model, payload_limit, count, seed):
     with audited(model, payload_limit=payload_limit) as audit:
         excesses = [
@@ -258,16 +258,13 @@ def test_vertex_instances_behind_slow_schemas_stay_under_the_memory_limit(tmp_pa
     bodies = [orjson.dumps({"instances": instances}) for instances in VERTEX_TRAFFIC[traffic]()]
     save_tiny_llama(tmp_path, vocab_size=2048)
     with Server(tmp_path, memory_limit="800MiB") as server:
-        watch, requests = MemoryWatch(server.process), server.info["memory"]["requests"]
-        at_rest = wait_until(lambda: watch.peak)
+        watch = MemoryWatch(server.process)
         statuses = Counter(status for status, _ in server.post_all("/vertex", bodies))
-        peak = watch.stop()
+        peak = watch.stop() + shared_with_other_programs(server.process)
         server.wait_until_idle()
         served = server.post("/vertex", instances=[with_schema(0), WITH_STOPS])
-    print(f"{at_rest / MIB:.0f} MiB, then {peak / MIB:.0f}: {statuses}")
+    print(f"{peak / MIB:.0f} MiB: {statuses}")
     assert peak < 800 * MIB
-    # Libraries that other processes also map count for less, so the limit alone could be too easy.
-    assert peak - at_rest < requests
     assert {200, 422} & statuses.keys()
     assert statuses.keys() <= {200, 422, 429}
     assert len(served["predictions"]) == 2

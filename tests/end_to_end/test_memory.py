@@ -1,4 +1,4 @@
-"""The promise, on real servers: the limit holds, and a start that cannot fit says what would."""
+"""On real servers: the memory limit holds, and a start that cannot fit names flags that would."""
 
 import itertools
 import json
@@ -9,14 +9,20 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from safetensors.torch import load_file, save_file
 
 from plimsoll_launcher.bench.costly_requests import CostlyRequests
 from plimsoll_launcher.bench.target import Target
-from plimsoll_launcher.bench.worst_case import send_worst_case
+from plimsoll_launcher.bench.worst_case import WorstCaseOptions, send_worst_case
 from plimsoll_proto.process_memory import process_memory, read_figures
 from plimsoll_proto.sizes import GIB, MIB
-from tests.support.checkpoints import REAL_MODEL, REAL_REVISION, VOCAB_SIZE, save_tiny_llama
-from tests.support.memory_watch import MemoryWatch
+from tests.support.checkpoints import (
+    REAL_VOCAB_SIZE,
+    VOCAB_SIZE,
+    save_tiny_llama,
+    save_with_real_tokenizer,
+)
+from tests.support.memory_watch import MemoryWatch, shared_with_other_programs
 from tests.support.oracle import random_prompt
 from tests.support.server import COMMAND, ForkedServer, Server, clean_environment, greedy
 from tests.support.traffic import (
@@ -31,9 +37,29 @@ def planned_tokens(model, *flags):
     return plan["max_batch_total_tokens"]
 
 
-@pytest.mark.parametrize("shards", [1, pytest.param(2, marks=pytest.mark.soak)])
-def test_the_worst_traffic_comes_close_to_the_limit_and_stays_under_it(real_model, shards):
-    server = Server(REAL_MODEL, revision=REAL_REVISION, memory_limit="1.5GiB", num_shard=shards)
+def save_first_layers(model, folder, count):
+    shutil.copytree(
+        model, folder, ignore=shutil.ignore_patterns("*.safetensors"), dirs_exist_ok=True
+    )
+    config = json.loads((model / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": count}))
+    dropped = tuple(f"model.layers.{n}." for n in range(count, config["num_hidden_layers"]))
+    weights = load_file(model / "model.safetensors")
+    kept = {name: tensor for name, tensor in weights.items() if not name.startswith(dropped)}
+    save_file(kept, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("layers", "shards"),
+    # Every layer uses the same workspace, so a few of them reach the same peak in far less time.
+    [(3, 1), *(pytest.param(30, shards, marks=pytest.mark.soak) for shards in (1, 2))],
+)
+def test_the_worst_traffic_comes_close_to_the_limit_and_stays_under_it(
+    real_model, tmp_path, layers, shards
+):
+    model = save_first_layers(real_model, tmp_path, layers)
+    server = Server(model, memory_limit="1.5GiB", num_shard=shards)
     watch = MemoryWatch(server.process)
     with server:
         info = server.info
@@ -42,33 +68,34 @@ def test_the_worst_traffic_comes_close_to_the_limit_and_stays_under_it(real_mode
         for term in "weights", "scratch", "runtime", "router", "requests", "pool":
             assert re.search(rf"\n  {term} +{round(info['memory'][term] / MIB)} MiB", server.log)
 
-        outcome = send_worst_case(Target.parse(server.url), vocab_size=49152)
+        options = WorstCaseOptions(
+            REAL_VOCAB_SIZE, grpc_address=server.grpc_address, bodies_per_route=1
+        )
+        outcome = send_worst_case(Target.parse(server.url), options)
         statuses = sum(map(Counter, outcome.statuses.values()), Counter())
         server.wait_until_idle()
         assert server.http.get("/health").status_code == 200
-    peak = watch.stop()
-    planned = planned_tokens(real_model, "--memory-limit", "1.5GiB", "--num-shard", shards)
+        shared = shared_with_other_programs(server.process)
+    peak = watch.stop() + shared
+    planned = planned_tokens(model, "--memory-limit", "1.5GiB", "--num-shard", shards)
     print(f"{peak / MIB:.0f} MiB, {statuses}, {planned=}, {info['max_batch_total_tokens']=}")
     assert outcome.failures == {}
-    assert statuses.keys() == {200, 400, 422, 429}
+    assert statuses.keys() - {424} == {200, 400, 422, 429}  # 424 is a grammar that fails midway
     assert 0.8 * 1.5 * GIB <= peak < 1.5 * GIB
     assert planned == pytest.approx(info["max_batch_total_tokens"], rel=0.1)
 
 
-def test_nothing_takes_the_router_past_its_share(real_model, tmp_path):
+def test_the_front_end_stays_within_its_share(real_model, tmp_path):
     """With a long context and a real tokenizer, on a model that takes no time."""
-    shape = {"hidden_size": 16, "num_attention_heads": 1, "num_key_value_heads": 1}
-    save_tiny_llama(tmp_path, vocab_size=49152, max_position_embeddings=32768, **shape)
-    for name in "tokenizer.json", "tokenizer_config.json":
-        shutil.copy(real_model / name, tmp_path)
+    save_with_real_tokenizer(tmp_path, real_model, max_position_embeddings=32768)
     flags = {"max_batch_total_tokens": 65536, "max_concurrent_requests": 128}
     with Server(tmp_path, disable_grammar_support=True, **flags) as server:
-        info, (router,) = server.info, server.children("plimsoll_router.frontend")
-        Path(f"/proc/{router.pid}/clear_refs").write_text("5")
-        at_rest = process_memory(router.pid).resident
+        info, (frontend,) = server.info, server.children("plimsoll_router.frontend")
+        Path(f"/proc/{frontend.pid}/clear_refs").write_text("5")
+        at_rest = process_memory(frontend.pid).resident
 
         def check(what, allowed):
-            growth = read_figures(Path(f"/proc/{router.pid}/status"))["VmHWM"] - at_rest
+            growth = read_figures(Path(f"/proc/{frontend.pid}/status"))["VmHWM"] - at_rest
             print(f"{what}: {growth / MIB:.0f} MiB of {allowed / MIB:.0f}")
             assert growth < allowed
 
@@ -86,11 +113,8 @@ def test_nothing_takes_the_router_past_its_share(real_model, tmp_path):
 
         connections = hold_connections(server, 400, b"{}")
         for request in CostlyRequests(info, 400).largest_bodies():
-            assert server.http.post(request.path, content=request.body).status_code in (
-                200,
-                400,
-                422,
-            )
+            response = server.http.post(request.route.path, content=request.body)
+            assert response.status_code in (200, 400, 422)
         for connection in connections:
             connection.close()
         server.wait_until_idle()
@@ -138,7 +162,7 @@ def remedies(failure):
     ]
 
 
-def test_limits_that_cannot_hold_fail_with_values_that_work(hungry_model):
+def test_limits_that_do_not_fit_fail_and_suggest_values_that_work(hungry_model):
     flags = {"memory_limit": "800MiB", "max_total_tokens": 8192, "max_input_tokens": 8000, **QUICK}
     failure = Server(hungry_model, **flags).failure()
     needed = re.search(r"needs ([\d,]+) bytes .* --memory-limit allows 838,860,800 bytes", failure)
@@ -153,7 +177,7 @@ def test_limits_that_cannot_hold_fail_with_values_that_work(hungry_model):
             assert server.info["max_total_tokens"] == int((flags | remedy)["max_total_tokens"])
 
 
-def test_a_hopeless_limit_fails_before_any_shard_starts_and_is_never_passed(hungry_model):
+def test_a_far_too_small_limit_fails_before_any_shard_starts_and_is_never_exceeded(hungry_model):
     server = Server(hungry_model, memory_limit="300MiB", **QUICK)
     watch = MemoryWatch(server.process)
     (remedy,) = remedies(server.failure())

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import threading
+from collections import Counter
 
 import psutil
 
@@ -56,3 +57,14 @@ def _total(processes, read):
         with contextlib.suppress(psutil.NoSuchProcess):
             total += read(process)
     return total
+
+
+def shared_with_other_programs(process):
+    """What PSS leaves out of a server's libraries because other programs have them loaded too."""
+    resident, counted = Counter(), Counter()
+    for each in process, *process.children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for file in each.memory_maps():
+                resident[file.path] = max(resident[file.path], file.rss - file.anonymous)
+                counted[file.path] += max(0, file.pss - file.anonymous)
+    return sum((resident - counted).values())

@@ -5,6 +5,7 @@ import io
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import aiohttp
 import grpc
@@ -62,9 +63,10 @@ class Client:
     async def _call(self, route: Route, message: bytes | None) -> Status:
         assert self.channel is not None
         metadata = [("authorization", f"Bearer {self.api_key}")] if self.api_key else []
+        # On the wire, a unary response is a stream of one message.
+        method: Any = self.channel.unary_stream(route.path)
         try:
-            # On the wire, a unary response is a stream of one message.
-            async for _ in self.channel.unary_stream(route.path)(message, metadata=tuple(metadata)):
+            async for _ in method(message, metadata=tuple(metadata)):
                 pass
         except grpc.aio.AioRpcError as error:
             text = f"{error.code().name} {(error.details() or '')[:300]}"

@@ -190,7 +190,7 @@ def _smallest(schema: Schema) -> Any:
 def _options(schema: Schema) -> dict[str, Filler]:
     if schema.get("type") == "integer":
         return {"a limit": lambda size: size}
-    usual = {"boolean": [not schema.get("default")], "number": [0.5, 1.5]}
+    usual: dict[str, list[Any]] = {"boolean": [not schema.get("default")], "number": [0.5, 1.5]}
     values = schema.get("enum") or usual.get(schema.get("type", ""), [])
     return {str(value): _constant(value) for value in values}
 

@@ -71,9 +71,9 @@ def _check_nccl(setup: Setup) -> Iterator[str]:
     if setup.gpu_count < 2:
         raise SkippedError("It needs two GPUs.")
     with serving(setup, setup.scale.compared_layers, shards=2) as url:
-        replies = traffic.decode(url, setup.scale)
+        outputs = traffic.decode(url, setup.scale)
     with serving(setup, setup.scale.compared_layers) as url:
-        yield traffic.compare_with_eager(url, replies)
+        yield traffic.compare_with_eager(url, outputs)
 
 
 PARTS: dict[str, Part] = {

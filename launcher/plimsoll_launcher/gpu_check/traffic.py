@@ -67,7 +67,8 @@ def compare_with_eager(url: str, outputs: list[Output]) -> str:
 def check_memory(url: str, scale: Scale) -> str:
     info = call(f"{url}/info")
     limit = info["memory_limit"]
-    options = WorstCaseOptions(scale.vocab_size, scale.worst_case_seconds, bodies_per_route=1)
+    # Generated bodies cost the host's memory, and this check is about the card's.
+    options = WorstCaseOptions(scale.vocab_size, scale.worst_case_seconds, bodies_per_route=0)
     outcome = send_worst_case(Target.parse(url), options)
     assert not outcome.failures, f"the worst traffic failed: {outcome.failures}"
     assert outcome.least_headroom is not None, "the server reported no headroom"
