@@ -25,7 +25,7 @@ from plimsoll_launcher.bench.search import Search
 from plimsoll_launcher.bench.target import Target
 from plimsoll_proto.process_memory import process_memory, read_figures
 from plimsoll_proto.sizes import MIB
-from plimsoll_router.memory import GRAMMAR_BYTES
+from plimsoll_router.memory import grammar_bytes
 from tests.support.checkpoints import REAL_VOCAB_SIZE, save_tiny_llama, save_with_real_tokenizer
 from tests.support.memory_watch import MemoryWatch, shared_with_other_programs
 from tests.support.server import PATIENCE, Server, greedy, http_request, wait_until
@@ -51,7 +51,9 @@ class Audit:
         ]
         (self._shard,) = server.children("plimsoll_shard")
         self._budget = server.metric("plimsoll_request_memory_bytes", state="limit")
-        self._workspace = server.info["memory"]["requests"] - self._budget - GRAMMAR_BYTES
+        info = server.info
+        grammars = grammar_bytes(REAL_VOCAB_SIZE, info["max_batch_size"])
+        self._workspace = info["memory"]["requests"] - self._budget - grammars
 
     def excesses(self, name, route, make_body, seconds, max_copies=128):
         """Hold copies of a request, first in the queue and then with their responses unread.
