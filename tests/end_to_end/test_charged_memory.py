@@ -32,6 +32,8 @@ from tests.support.server import PATIENCE, Server, greedy, http_request, wait_un
 
 # Python frees its objects' memory in arenas of 1 MiB, and one live object keeps a whole arena.
 ALLOCATOR_SLACK = 4 * MIB
+# For the same reason, this much of what finished requests were charged may stay until it is reused.
+UNRETURNED_SHARE = 1 / 2
 COMPLETIONS = Route("POST", "/v1/completions")
 
 
@@ -77,11 +79,13 @@ class Audit:
                     copies, wave_bytes = copies + len(bodies), sum(map(len, bodies))
                     if self._wait_until_still() > self._budget / 2:
                         break
-                checks["queued"] = self._held() - at_rest, self._charged() + ALLOCATOR_SLACK
+                queued = self._charged()
+                checks["queued"] = self._held() - at_rest, queued + ALLOCATOR_SLACK
             finally:
                 self._shard.resume()
             charged = self._wait_until_still()
-            checks["unread"] = self._held() - at_rest, charged + ALLOCATOR_SLACK
+            unreturned = UNRETURNED_SHARE * max(0, queued - charged)
+            checks["unread"] = self._held() - at_rest, charged + unreturned + ALLOCATOR_SLACK
         # A body is charged until it has been parsed, which the gauge's readings can miss.
         most_charged = min(self._most_charged + wave_bytes, self._budget)
         checks["peak"] = self._peak() - at_rest, most_charged + self._workspace
