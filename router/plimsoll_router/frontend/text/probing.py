@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from plimsoll_router.config import ContentFormat, TemplateTraits
+from plimsoll_router.errors import RequestError
 from plimsoll_router.frontend.text.conversation import (
     Chat,
     Item,
@@ -80,9 +81,11 @@ def probe(
     controls = frozenset([*control_tokens, *turn_markers])
     assembled = {token for prober in (default, *others) for token in prober.assembled_tokens()}
     plain = default.text(Chat(_CONVERSATIONS["assistant"])) or default.text(Chat([_USER]))
-    answered = default.text(Chat([_USER, _ASSISTANT], add_generation_prompt=False))
+    completed = default.text(Chat([_USER, _ASSISTANT], add_generation_prompt=False))
     # Some templates leave the last message open, so the token shows only before another.
-    end_of_turn = _token_after_answer(answered, controls) or _token_after_answer(plain, controls)
+    end_of_turn = _token_after_assistant(completed, controls) or _token_after_assistant(
+        plain, controls
+    )
     bos = special_tokens.get("bos_token")
     return Findings(
         traits=TemplateTraits(controls, frozenset(assembled & controls), default.formats),
@@ -173,11 +176,11 @@ class _Prober:
         variables = template_variables(chat, {**self.formats, **(formats or {})}, tracer)
         try:
             return self._template.render(variables, _LONGEST_PROMPT)
-        except RenderError:
+        except (RenderError, RequestError):
             return None
 
 
-def _token_after_answer(text: str, tokens: Collection[str]) -> str | None:
+def _token_after_assistant(text: str, tokens: Collection[str]) -> str | None:
     after = text.partition(_ASSISTANT.text)[2].lstrip()
     return max((token for token in tokens if after.startswith(token)), key=len, default=None)
 

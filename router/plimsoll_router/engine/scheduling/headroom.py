@@ -1,0 +1,94 @@
+"""How many blocks admission keeps free, for the running sequences to grow into.
+
+With none, a busy server recomputes a quarter to a half of its tokens. So the batch is projected a
+little way ahead: every sequence grows, and those that reach their token limits give their blocks
+back. The highest point is the headroom.
+"""
+
+from collections import deque
+
+from plimsoll_router.engine.scheduling.cache.full_attention import CacheHit, FullAttentionCache
+from plimsoll_router.engine.scheduling.sequence import Sequence
+
+# The horizon, as a share of the mean output length. Less means more recomputing, and more means a
+# smaller batch. benchmarks/scheduler.py measures both.
+_SHARE_OF_OUTPUT = 0.22
+_RECENT_ENDINGS = 32
+# A guess never claims more than n / (n + this) of the pool for n sequences. So a wrong guess
+# cannot hold back a small batch.
+_LARGE_BATCH = 32
+# For a sequence that can only end at its limit, growth is no guess, so it is projected further.
+_EXACT_HORIZON = 512
+
+
+# For how many steps a sequence grows, the blocks that it takes at an even rate over those steps,
+# and the blocks that it then gives back.
+_Growth = tuple[int, int, int]
+
+
+class Headroom:
+    def __init__(self, cache: FullAttentionCache, running: list[Sequence]) -> None:
+        self._cache, self._running = cache, running
+        self._tokens = 0
+        self._tokens_at_endings = deque([0], maxlen=_RECENT_ENDINGS)
+        self._horizon = 0
+        # The batch's growth, by its number of steps. Computed at most once a step.
+        self._projection: dict[int, _Growth] | None = None
+
+    def count_tokens(self, count: int) -> None:
+        self._tokens += count
+
+    def count_early_ending(self) -> None:
+        """A sequence has ended before its token limit."""
+        self._tokens_at_endings.append(self._tokens)
+
+    def begin_step(self) -> None:
+        # Tokens for each ending, and not the lengths of finished outputs: this also rises when
+        # nothing finishes, as after a cold start or when outputs get longer.
+        cache, endings = self._cache, self._tokens_at_endings
+        mean_output = (self._tokens - endings[0]) / len(endings)
+        limit = cache.pool.size * cache.block_tokens / (len(self._running) + _LARGE_BATCH)
+        self._horizon = max(cache.block_tokens, int(min(_SHARE_OF_OUTPUT * mean_output, limit)))
+        self._projection = None
+
+    def on_start(self, sequence: Sequence) -> None:
+        if self._projection is not None:
+            _add(self._projection, self._growth(sequence))
+
+    def is_within(self, blocks: int, candidate: Sequence, hit: CacheHit) -> bool:
+        """Whether so many blocks are enough headroom, once the candidate has started."""
+        most = self._cache.needed_for(max(self._horizon, _EXACT_HORIZON))
+        if blocks >= (len(self._running) + 1) * most:
+            return True
+        if self._projection is None:
+            self._projection = {}
+            for sequence in self._running:
+                _add(self._projection, self._growth(sequence))
+        projection, own = self._projection.copy(), self._growth(candidate, hit)
+        _add(projection, own)
+        own_steps, _, own_freed = own
+
+        settled, rate = 0, sum(gained / steps for steps, gained, _ in projection.values())
+        for steps, gained, freed in sorted(projection.values()):
+            if round(settled + rate * steps) > blocks:
+                return False
+            if own_freed and steps == own_steps:
+                break  # a shortage after the candidate has ended is no reason to keep it waiting
+            settled, rate = settled + gained - freed, rate - gained / steps
+        return True
+
+    def _growth(self, sequence: Sequence, hit: CacheHit | None = None) -> _Growth:
+        horizon = self._horizon if sequence.may_end_early else max(self._horizon, _EXACT_HORIZON)
+        gained = self._cache.blocks_to_decode(sequence, horizon)
+        left = sequence.max_samples - len(sequence.output) - sequence.pending
+        if left > horizon:
+            return horizon + 1, gained, 0
+        held = hit.blocks_to_take if hit else self._cache.own_blocks(sequence)
+        # Its blocks come back with its last result, when one more step has been planned.
+        return left + 1, gained, held + gained
+
+
+def _add(projection: dict[int, _Growth], growth: _Growth) -> None:
+    steps, gained, freed = growth
+    _, others_gained, others_freed = projection.get(steps, (steps, 0, 0))
+    projection[steps] = steps, gained + others_gained, freed + others_freed
