@@ -92,7 +92,7 @@ class Router:
                 n=n,
                 sampling=pb.Sampling(is_masked=bool(source)),
                 end_tokens=frozenset([END_TOKEN]),
-                grammar=source and Grammar(key, "field", "lark", source),
+                grammar=source and Grammar(key, "field", "lark", source.encode()),
             )
             prompts.append(Prompt(array("i", [5, 6]), length, params))
         self._asked[request_id] = [(each, length, seed) for each in sources for seed in range(n)]
