@@ -23,8 +23,9 @@ from plimsoll_router import memory
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.engine.scheduling.sequence import Sequence
 from plimsoll_router.engine.scheduling.step import Step
-from plimsoll_router.grammar import client as grammars
+from plimsoll_router.grammar.client import GrammarClient
 from plimsoll_router.grammar.messages import Failure, Result
+from plimsoll_router.grammar.state import Matcher
 from plimsoll_router.messages import (
     AddRequest,
     CheckMatch,
@@ -36,8 +37,8 @@ from plimsoll_router.messages import (
 
 # A step waits this long for its masks, or twice as long as the last step took.
 _DEADLINE_SECONDS = 0.25
-# A step's masks may take as long as the model does. However quick the model is, they may take
-# this long each, which ordinary JSON schemas stay within, up to this much for the step.
+# A step's masks may take as long as its forward pass. With a very fast model they still get 0.25 ms
+# each, which is enough for ordinary JSON schemas, up to 25 ms for the step.
 _MASK_SECONDS, _STEP_MASK_SECONDS = 0.00025, 0.025
 # A request keeps its grammar loaded until it starts. The time is limited, since it may be paused
 # until another request ends, and that request may need the memory.
@@ -45,13 +46,13 @@ _LEASE_SECONDS = 10
 
 
 class _Request:
-    def __init__(self, message: AddRequest, client: grammars.GrammarClient) -> None:
+    def __init__(self, message: AddRequest, client: GrammarClient) -> None:
         self.message = message
         used = [prompt.params.grammar for prompt in message.prompts]
         # Popped from the end, so that the first prompt's grammar is the one left loaded.
         self.uncompiled = list({grammar.key: grammar for grammar in used if grammar}.values())
         self.handle = client.register(message.id, self.uncompiled)
-        self.lease: grammars.Matcher | None = None
+        self.lease: Matcher | None = None
         self.states: set[_State] = set()
         self._ends = list(accumulate(prompt.params.n for prompt in message.prompts))
 
@@ -61,13 +62,13 @@ class _Request:
 
 
 class _State:
-    """Of a sequence that has started."""
+    """The grammar's side of a sequence that has started."""
 
     __slots__ = "grammar", "mask", "matcher", "request", "sequence"
 
     def __init__(self, request: _Request, sequence: Sequence, grammar: Grammar) -> None:
         self.request, self.sequence, self.grammar = request, sequence, grammar
-        self.matcher: grammars.Matcher | None = None
+        self.matcher: Matcher | None = None
         # The mask that follows the sequence's output, once it is known.
         self.mask: bytes | None = None
 
@@ -75,7 +76,7 @@ class _State:
 class StructuredOutput:
     def __init__(
         self,
-        client: grammars.GrammarClient,
+        client: GrammarClient,
         scheduler: Scheduler,
         send_masks: Callable[[pb.StepMasks], None],
         to_frontend: Callable[[object], None],
@@ -88,12 +89,12 @@ class StructuredOutput:
         # The sequences that have a matcher, and the preempted ones that have only a mask.
         self._active: dict[Sequence, _State] = {}
         self._preempted: dict[Sequence, _State] = {}
-        # The steps in flight whose masks have not been sent, and the masks that the first has.
+        # The steps in flight whose masks have not been sent, and the oldest one's masks so far.
         self._unsent: deque[Step] = deque()
         self._collected: list[bytes] = []
         self._deadline: asyncio.TimerHandle | None = None
         self._is_overdue = self._needs_wake = False
-        # When the oldest step in flight had all its inputs, and how long the last step then took.
+        # Steps are timed from when they have their masks, so this is the model's time alone.
         self._step_began_at = self._step_seconds = 0.0
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
@@ -271,7 +272,7 @@ class StructuredOutput:
                 masks.append(b"")
             elif state.mask is not None:
                 masks.append(state.mask)
-            elif self._is_overdue or (state.matcher and state.matcher.is_far_off):
+            elif self._is_overdue or (state.matcher and state.matcher.needs_long_compile):
                 self._give_up_on(state)
                 masks.append(b"")
             else:

@@ -47,7 +47,7 @@ OUT_OF_MEMORY = 3
 class SetLimits(NamedTuple):
     """The kernel ends a worker that passes either."""
 
-    # How far it may grow beyond its size when it was forked.
+    # How many bytes it may grow beyond its size when it was forked.
     memory: int
     # CPU time for one compilation or one mask.
     seconds: float

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 _START_ATTEMPTS = 4
 _START_SECONDS = 60
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 5
-# A process is stuck if it owes an answer, and has used no CPU time for this many beats.
+# A process is stuck if the router is waiting for it, and it has used no CPU time for this many beats.
 _STUCK_BEATS = 4
 # One heap that grows in small steps, so that its size is what a worker's grammars take.
 _ALLOCATOR = {"PYTHONMALLOC": "malloc", "MALLOC_ARENA_MAX": "1", "MALLOC_TOP_PAD_": "16384"}
@@ -72,7 +72,7 @@ class _Progress:
         self._still_beats = 0
 
     def is_stuck(self, pid: int) -> bool:
-        """Call once a beat, while the process owes an answer."""
+        """Call once a beat, while the router is waiting for the process."""
         try:
             fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         except OSError:  # it has exited, which is about to be reported
@@ -88,8 +88,8 @@ class WorkerProcess:
         self.id, self._on_results = worker_id, on_results
         self.pid: int | None = None
         self.is_killed = self.has_closed = False
-        # How many results it owes. Whoever sends it jobs keeps the count.
-        self.owed = 0
+        # Whoever sends it jobs keeps this count.
+        self.pending_results = 0
         self.progress = _Progress()
         self.exited: asyncio.Future[Exited] = asyncio.get_running_loop().create_future()
         self._channel: Channel | None = None
@@ -102,7 +102,7 @@ class WorkerProcess:
         self._unsent.append(job)
 
     async def run(self, end: socket.socket) -> Exited:
-        """Until it has exited, and all its results have been read."""
+        """Returns when it has exited, and all its results have been read."""
         self._channel = await Channel.open(end, self._on_messages)
         try:
             self._flush()
@@ -197,7 +197,7 @@ class GrammarProcess:
             self._process.kill()
 
     async def _read_reports(self) -> None:
-        """Until the process dies, which kills its workers too."""
+        """Returns when the process has died, which kills its workers too."""
         while not isinstance(report := await self._receive(), Failed):
             self._progress.reset()
             if isinstance(report, Forked):
@@ -248,7 +248,7 @@ class GrammarProcess:
         self.is_up = True
 
     async def _receive(self) -> Any:
-        """Reports are small and are written whole, so one that has begun to arrive is all there."""
+        """Each report is one small write, so reading it does not block once it is readable."""
         loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(self._reports.fileno(), is_readable.set)
         try:
@@ -272,11 +272,11 @@ class GrammarProcess:
             await asyncio.sleep(BEAT_SECONDS)
             workers = list(self._workers.values()) if self.is_up else []
             for worker in workers:
-                is_watched = worker.owed and not worker.is_killed
+                is_watched = worker.pending_results and not worker.is_killed
                 if is_watched and worker.pid and worker.progress.is_stuck(worker.pid):
                     log.warning("A grammar worker is stuck. Replacing it.")
                     self.kill(worker)
-            owes_report = any(w.pid is None or w.is_killed or w.has_closed for w in workers)
-            if owes_report and self._progress.is_stuck(self.pid):
+            expects_report = any(w.pid is None or w.is_killed or w.has_closed for w in workers)
+            if expects_report and self._progress.is_stuck(self.pid):
                 log.warning("The grammar process is stuck. Killing it.")
                 self._process.kill()

@@ -76,7 +76,7 @@ class _ForkServer:
         status = 1
         try:
             die_with_parent(parent)
-            # The router learns of this process's parent's death when these close.
+            # The router detects the parent's death by the end of this socket, so keep no copy.
             self._router.close()
             self._commands.close()
             JobLoop(self._vocabulary, socket.socket(fileno=channel), last_job).run()

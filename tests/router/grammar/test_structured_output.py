@@ -22,7 +22,7 @@ from plimsoll_router import memory
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.engine.structured_output import StructuredOutput
 from plimsoll_router.grammar import client as client_module
-from plimsoll_router.grammar import processes
+from plimsoll_router.grammar import pool, processes, recovery
 from plimsoll_router.grammar.client import GrammarClient
 from plimsoll_router.grammar.matching import Vocabulary
 from plimsoll_router.messages import (
@@ -206,7 +206,7 @@ def test_quick_grammars_get_a_token_in_every_step(run):
 
 
 def test_more_small_grammars_than_one_worker_holds_run_together(run, monkeypatch):
-    monkeypatch.setattr(client_module, "_SHARED", client_module._SHARED._replace(memory=MIB))
+    monkeypatch.setattr(pool, "_SHARED_LIMITS", pool._SHARED_LIMITS._replace(memory=MIB))
 
     async def scenario(router):
         requests = [router.add(f"{NUMBERS}\n# {index}", length=90_000) for index in range(20)]
@@ -223,7 +223,8 @@ def test_a_large_grammar_is_not_starved_by_a_popular_one(run):
         first = router.add(popular, length=90_000)
         await router.until(lambda: router.outputs[first])
         waiting = router.add(large, length=5)
-        await router.until(lambda: router.client._blocked and router.client._blocked[1] > 40 * MIB)
+        workers = router.client._pool
+        await router.until(lambda: workers.blocked and workers.blocked.needed_bytes > 40 * MIB)
         later = router.add(popular, length=5)
         await router.serves(router.add(DIGITS, length=5))
         assert {waiting, later}.isdisjoint(router.compiled)
@@ -423,7 +424,7 @@ def test_a_stop_is_checked_against_the_right_prompts_grammar(run):
     "seed", [0, *(pytest.param(s, marks=pytest.mark.soak) for s in range(1, 20))]
 )
 def test_random_traffic_and_faults_change_no_output(run, monkeypatch, seed):
-    monkeypatch.setattr(client_module, "_MAX_LOSSES", 1000)
+    monkeypatch.setattr(recovery, "_MAX_LOST_WORKERS", 1000)
     monkeypatch.setattr(memory, "PREEMPTED_MASK_BYTES", 200)
     rng = random.Random(seed)
     sources = [None, DIGITS, NUMBERS, AMBIGUOUS, "start: /[a-c]{3}/", heavy(6)]
