@@ -80,8 +80,11 @@ class _ForkServer:
             self._router.close()
             self._commands.close()
             JobLoop(self._vocabulary, socket.socket(fileno=channel), last_job).run()
-        except MemoryError:
-            status = OUT_OF_MEMORY
+        except BaseException as error:
+            # When Python has no memory for what llguidance returns, Rust panics. A panic is not an
+            # Exception, and its class cannot be imported.
+            if isinstance(error, MemoryError) or type(error).__name__ == "PanicException":
+                status = OUT_OF_MEMORY
         finally:
             os._exit(status)
 
