@@ -129,7 +129,9 @@ class GrammarClient:
         if worker and matcher.id:
             worker.drop(matcher)
             entry.max_open += 1
-        matcher.awaits_result = False
+        # The callback usually refers back to the matcher. Left to the garbage collector, that cycle
+        # would keep the request's prompts in memory after they have stopped being charged.
+        matcher.awaits_result, matcher.on_result = False, lambda _: None
         if worker and not entry.matchers and self._loader.compile_level(worker) is not None:
             self._unload(entry)  # nobody is waiting for it any more
         if self._waiting:
@@ -200,7 +202,13 @@ class GrammarClient:
         entry = matcher.entry
         matcher.awaits_result, entry.lost_workers = False, 0
         if isinstance(result, Failure):
+            # The grammar's matchers share a lexer, and an error breaks it for all. Another matcher
+            # may have caused this one, so it counts only if it recurs on a fresh copy.
             self._unload(entry)
+            if matcher.failed_at != len(matcher.tokens):
+                matcher.failed_at = len(matcher.tokens)
+                self.ask(matcher, matcher.is_urgent)
+                return
         elif matcher.is_caught_up:
             credit = entry.credit + self.mask_allowance - seconds
             entry.credit = max(-CREDIT_SECONDS, min(credit, CREDIT_SECONDS))
@@ -260,5 +268,6 @@ class GrammarClient:
     def _fail(self, matchers: Iterable[Matcher], failure: Failure) -> None:
         for matcher in list(matchers):
             if matcher.awaits_result:  # an earlier one's callback may have closed it
+                on_result = matcher.on_result
                 self.close(matcher)
-                matcher.on_result(failure)
+                on_result(failure)

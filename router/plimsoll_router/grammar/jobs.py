@@ -160,7 +160,6 @@ class JobLoop:
             return
         mask = self._vocabulary.mask(state)
         if isinstance(mask, Failure):
-            del self._grammars[grammar_id]  # its other matchers must not inherit the error
             # This reason is logged, and llguidance's own may quote the grammar or the output.
             mask = Failure("it allows no next token, or has too many ways to go on")
         yield mask

@@ -1,9 +1,9 @@
 """Forks workers, and keeps the sum of their memory limits within what warmup has counted.
 
 One trial worker and one shared worker have memory set aside, so small grammars never wait for large
-ones. All other workers draw on a pool, which requests get in the order in which they queued. A later
-request may overtake one that is blocked, but only with memory that the blocked one will not need
-once the requests ahead of it have ended.
+ones. All other workers draw on a pool, which requests get in the order in which they queued. A
+later request may overtake one that is blocked, but only with memory that the blocked one will not
+need once the requests ahead of it have ended.
 """
 
 from collections.abc import Callable

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 _START_ATTEMPTS = 4
 _START_SECONDS = 60
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 5
-# A process is stuck if the router is waiting for it, and it has used no CPU time for this many beats.
+# A process is stuck if the router is waiting for it and it uses no CPU time for this many beats.
 _STUCK_BEATS = 4
 # One heap that grows in small steps, so that its size is what a worker's grammars take.
 _ALLOCATOR = {"PYTHONMALLOC": "malloc", "MALLOC_ARENA_MAX": "1", "MALLOC_TOP_PAD_": "16384"}

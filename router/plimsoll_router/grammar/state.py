@@ -76,6 +76,8 @@ class Matcher:
         self.id = self.sent = 0
         # False while a worker has yet to replay its tokens.
         self.is_caught_up = not tokens
+        # How many tokens it had when a mask last failed.
+        self.failed_at: int | None = None
 
     @property
     def is_quick(self) -> bool:

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import gc
 import random
 import signal
+import weakref
 from array import array
 from collections import defaultdict, deque
 from functools import cache
@@ -25,6 +27,7 @@ from plimsoll_router.grammar import client as client_module
 from plimsoll_router.grammar import pool, processes, recovery
 from plimsoll_router.grammar.client import GrammarClient
 from plimsoll_router.grammar.matching import Vocabulary
+from plimsoll_router.grammar.messages import Failure
 from plimsoll_router.messages import (
     AddRequest,
     CheckMatch,
@@ -350,6 +353,49 @@ def test_a_grammar_that_fails_midway_ends_only_the_request_that_got_there(run):
         await router.serves(innocent, router.add(source, length=20))
 
     run(scenario)
+
+
+def test_a_failure_that_crosses_an_abort_harms_no_other_request(run, monkeypatch):
+    # After the digits the lexer runs out of fuel, which breaks it for all the grammar's matchers.
+    source = "start: T\nT: /[0-9]{60}/ (/.*a.{24}/ & /.*b.{23}/ & /.*c.{22}/)"
+    deliver, aborted = processes.WorkerProcess._on_messages, []
+    monkeypatch.setattr(processes, "_STUCK_BEATS", 10**6)  # as when other grammars keep it busy
+
+    async def scenario(router):
+        def abort_first(worker, messages):
+            results = [result for each in messages for _, result, _ in each.rows]
+            if not aborted and any(isinstance(each, Failure) for each in results):
+                router.abort(failing)
+                aborted.append(failing)
+            deliver(worker, messages)
+
+        monkeypatch.setattr(processes.WorkerProcess, "_on_messages", abort_first)
+        failing = router.add(source, length=100)
+        await router.until(lambda: aborted)
+        await router.serves(router.add(source, length=20, n=2))
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("is_checking_a_stop", [False, True])
+def test_an_aborted_request_is_freed_without_the_garbage_collector(run, is_checking_a_stop):
+    async def scenario(router):
+        request = router.add(DIGITS, length=90_000)
+        await router.until(lambda: len(router.outputs[request]) > 3)
+        tokens = router.scheduler.running[0].prompt
+        if is_checking_a_stop:
+            tokens = array("i", router.outputs[request])
+            router.structured.check_match(CheckMatch(request, request, tokens, ""))
+        tokens = weakref.ref(tokens)
+        router.abort(request)
+        await router.serves(router.add(None, length=5))
+        assert tokens() is None
+
+    gc.disable()
+    try:
+        run(scenario)
+    finally:
+        gc.enable()
 
 
 def test_a_mask_that_passes_the_time_limit_ends_only_its_own_request(run):
