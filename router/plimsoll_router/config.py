@@ -45,7 +45,7 @@ class TraceConfig:
 
 
 @dataclass(frozen=True)
-class RouterConfig:
+class FrontendConfig:
     """Enough to listen, which the front end does while the model is still being fetched."""
 
     host: str
@@ -74,7 +74,7 @@ class RouterConfig:
 
 @dataclass(frozen=True)
 class FrontendStart:
-    config: RouterConfig
+    config: FrontendConfig
     # The file descriptor of its end of the socket pair that joins the two processes.
     engine_socket: int
 

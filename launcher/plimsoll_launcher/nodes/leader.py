@@ -11,12 +11,12 @@ from itertools import count
 from pathlib import Path
 
 from plimsoll_launcher.causes import Causes
+from plimsoll_launcher.child_configs import frontend_config, model_config
 from plimsoll_launcher.nodes import network
 from plimsoll_launcher.nodes.machine import Machine
 from plimsoll_launcher.nodes.node_group import NodeGroup
 from plimsoll_launcher.placement import Placement
 from plimsoll_launcher.progress import ProgressDisplay, slowest
-from plimsoll_launcher.router_config import model_config, router_config
 from plimsoll_launcher.supervisor import Child, Supervisor, first_of
 from plimsoll_launcher.watchdog import Vitals, Watchdog
 from plimsoll_proto.control import BEAT_SECONDS, Failed, Listening, Pulse, Ready, WarmedUp
@@ -56,7 +56,7 @@ class Leader:
         environment = {"PYTHONMALLOC": "malloc"}
         front, back = socket.socketpair()
         with front, back:
-            start = FrontendStart(router_config(self._placement), front.fileno())
+            start = FrontendStart(frontend_config(self._placement), front.fileno())
             config = EngineConfig(
                 back.fileno(), not settings.disable_grammar_support, settings.logs
             )

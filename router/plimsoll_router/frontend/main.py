@@ -16,7 +16,7 @@ from plimsoll_proto.launcher_link import LauncherLink
 from plimsoll_proto.links import host_and_port
 from plimsoll_proto.listening import listen
 from plimsoll_proto.logs import flush_log
-from plimsoll_router.config import FrontendStart, RouterConfig
+from plimsoll_router.config import FrontendConfig, FrontendStart
 from plimsoll_router.errors import GenerationError
 from plimsoll_router.frontend.api.app import create_app
 from plimsoll_router.frontend.api.fmaas.handlers import create_service
@@ -57,7 +57,7 @@ def run(start: FrontendStart, launcher: Connection) -> None:
 
 
 class _Frontend:
-    def __init__(self, config: RouterConfig, launcher: LauncherLink) -> None:
+    def __init__(self, config: FrontendConfig, launcher: LauncherLink) -> None:
         self._config, self._launcher = config, launcher
         self._traces = _start_traces(config)
         self._service = service = Service(config, self._traces)
@@ -146,7 +146,7 @@ class _Frontend:
         await self._grpc.set_health(service.is_ready, service.is_alive)
 
 
-def _start_traces(config: RouterConfig) -> "Traces | None":
+def _start_traces(config: FrontendConfig) -> "Traces | None":
     if (collector := find_collector(config.traces.endpoint, os.environ)) is None:
         return None
     from plimsoll_router.telemetry.traces import Traces

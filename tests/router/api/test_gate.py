@@ -6,9 +6,9 @@ import grpc
 import httpx
 import pytest
 
+from plimsoll_launcher.child_configs import frontend_config
 from plimsoll_launcher.placement import Placement
 from plimsoll_launcher.reading import read_settings
-from plimsoll_launcher.router_config import router_config
 from plimsoll_proto.generation_pb2 import ModelInfoRequest
 from plimsoll_proto.generation_pb2_grpc import GenerationServiceStub
 from plimsoll_router.frontend.api.app import create_app
@@ -51,7 +51,7 @@ OTHER_CLIENTS = {
 def status(headers, **flags):
     """Of /metrics, on a router that has no model yet."""
     settings = read_settings(flags, {}).settings
-    app = create_app(Service(router_config(Placement(settings, 1, range(1), []))))
+    app = create_app(Service(frontend_config(Placement(settings, 1, range(1), []))))
 
     async def get():
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:

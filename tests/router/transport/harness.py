@@ -10,9 +10,9 @@ from contextlib import contextmanager
 
 import h11
 
+from plimsoll_launcher.child_configs import frontend_config
 from plimsoll_launcher.placement import Placement
 from plimsoll_launcher.reading import read_settings
-from plimsoll_launcher.router_config import router_config
 from plimsoll_proto.listening import listen
 from plimsoll_proto.sizes import MIB
 from plimsoll_router.errors import RequestError
@@ -26,7 +26,7 @@ PAYLOAD_LIMIT = 100_000
 
 def config_with(**flags):
     flags = {"payload_limit": PAYLOAD_LIMIT, "client_timeout": PATIENCE, "grpc_port": 0} | flags
-    return router_config(Placement(read_settings(flags, {}).settings, 1, range(1), []))
+    return frontend_config(Placement(read_settings(flags, {}).settings, 1, range(1), []))
 
 
 class LoopThread:

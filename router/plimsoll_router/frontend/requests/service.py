@@ -4,7 +4,7 @@ import asyncio
 from enum import Enum
 from typing import TYPE_CHECKING
 
-from plimsoll_router.config import RouterConfig
+from plimsoll_router.config import FrontendConfig
 from plimsoll_router.errors import UnavailableError
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget
 from plimsoll_router.frontend.requests.engine_client import EngineClient
@@ -27,7 +27,7 @@ class Phase(Enum):
 
 
 class Service:
-    def __init__(self, config: RouterConfig, traces: "Traces | None" = None) -> None:
+    def __init__(self, config: FrontendConfig, traces: "Traces | None" = None) -> None:
         self.config = config
         self.budget = ByteBudget(byte_budget(config.caps, context=0))
         self.preprocessor = Preprocessor(self.budget, config.caps.payload_limit)

@@ -5,7 +5,7 @@ import os
 
 from starlette.datastructures import Headers
 
-from plimsoll_router.config import RouterConfig
+from plimsoll_router.config import FrontendConfig
 from plimsoll_router.errors import ForbiddenOriginError, UnauthorizedError
 from plimsoll_router.frontend.transport.origins import is_foreign_form, is_from_foreign_page
 
@@ -14,7 +14,7 @@ _OPEN_TO_GET = {*_PROBES, "/metrics", "/docs", "/api-doc/openapi.json"}
 _FORBIDDEN_ORIGIN = "This origin is not allowed (--cors-allow-origin)"
 
 
-def check_access(config: RouterConfig, method: str, path: str, headers: Headers) -> None:
+def check_access(config: FrontendConfig, method: str, path: str, headers: Headers) -> None:
     """Raises UnauthorizedError or ForbiddenOriginError."""
     # Only its address protects such a server, and a browser on this machine can reach that.
     relies_on_loopback = not config.api_keys and config.is_loopback_only
@@ -27,7 +27,7 @@ def check_access(config: RouterConfig, method: str, path: str, headers: Headers)
         raise ForbiddenOriginError(_FORBIDDEN_ORIGIN)
 
 
-def check_key(config: RouterConfig, authorization: bytes) -> None:
+def check_key(config: FrontendConfig, authorization: bytes) -> None:
     """`authorization` is the value of that header, or empty."""
     if not config.api_keys:
         return

@@ -13,7 +13,7 @@ from typing import Any
 import grpc
 
 from plimsoll_router import errors
-from plimsoll_router.config import RouterConfig
+from plimsoll_router.config import FrontendConfig
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
 from plimsoll_router.frontend.transport.access import check_key
 from plimsoll_router.memory import REQUEST_BYTES
@@ -40,7 +40,7 @@ class Rpc:
         route: str,
         context: Any,
         budget: ByteBudget,
-        config: RouterConfig,
+        config: FrontendConfig,
         read_slots: asyncio.Semaphore,
     ) -> None:
         self.route = route
@@ -119,7 +119,7 @@ class RpcDispatcher:
         self,
         service: RpcService,
         budget: ByteBudget,
-        config: RouterConfig,
+        config: FrontendConfig,
         on_refusal: Callable[[str, errors.RequestError], None],
         most_requests: int,
     ) -> None:

@@ -16,7 +16,7 @@ from plimsoll_proto.errors import StartError
 from plimsoll_proto.links import host_and_port
 from plimsoll_proto.listening import listen
 from plimsoll_proto.sizes import KIB
-from plimsoll_router.config import GrpcConfig, RouterConfig
+from plimsoll_router.config import FrontendConfig, GrpcConfig
 from plimsoll_router.errors import RequestError
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget
 from plimsoll_router.frontend.transport.descriptors import descriptor_shares
@@ -62,7 +62,7 @@ class GrpcServer:
         self,
         service: RpcService,
         budget: ByteBudget,
-        config: RouterConfig,
+        config: FrontendConfig,
         on_refusal: Callable[[str, RequestError], None],
     ) -> None:
         self._service_name, self._config = service.name, config

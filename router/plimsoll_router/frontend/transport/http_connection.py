@@ -9,7 +9,7 @@ from typing import cast
 from starlette.types import ASGIApp
 
 from plimsoll_proto.sizes import KIB
-from plimsoll_router.config import RouterConfig
+from plimsoll_router.config import FrontendConfig
 from plimsoll_router.errors import (
     BodyTooLargeError,
     ClientTimeoutError,
@@ -48,7 +48,7 @@ class ServerState:
 
     app: ASGIApp
     budget: ByteBudget
-    config: RouterConfig
+    config: FrontendConfig
     on_refusal: Callable[[str, RequestError], None]
     pool: ConnectionPool
     keep_alive: bool = True

@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 from starlette.types import ASGIApp
 
-from plimsoll_router.config import RouterConfig
+from plimsoll_router.config import FrontendConfig
 from plimsoll_router.errors import RequestError
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget
 from plimsoll_router.frontend.transport.connection_pool import ConnectionPool
@@ -34,7 +34,7 @@ class HttpServer:
         self,
         app: ASGIApp,
         budget: ByteBudget,
-        config: RouterConfig,
+        config: FrontendConfig,
         on_refusal: Callable[[str, RequestError], None],
     ) -> None:
         """`on_refusal` is told of each request that the server refuses without the app. It gets the

@@ -3,13 +3,13 @@
 from plimsoll_launcher.nodes.machine import LocalModel
 from plimsoll_launcher.placement import Placement
 from plimsoll_proto.links import ShardLinks
-from plimsoll_router.config import GrpcConfig, ModelConfig, RouterConfig, TraceConfig
+from plimsoll_router.config import FrontendConfig, GrpcConfig, ModelConfig, TraceConfig
 
 
-def router_config(placement: Placement) -> RouterConfig:
+def frontend_config(placement: Placement) -> FrontendConfig:
     settings = placement.settings
     assert settings.hostname is not None
-    return RouterConfig(
+    return FrontendConfig(
         host=settings.hostname,
         port=settings.port,
         caps=settings.caps,
