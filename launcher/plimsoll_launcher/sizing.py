@@ -27,8 +27,8 @@ _STEP_BYTES = 12 * MIB
 # transformers' code, and how many results of one size its layers hold at a time.
 _FALLBACK_BYTES = 200 * MIB
 _FALLBACK_COPIES = 4
-# The launcher and the router, and the tokenizer in it.
-_ROUTER_BYTES = 98 * MIB
+# The launcher, the front end and the router, and then the front end's tokenizer.
+_ROUTER_BYTES = 134 * MIB
 _TOKENIZER_BYTES_PER_TOKEN = 700
 _GRAMMAR_PROCESS_BYTES = 8 * MIB
 _GRAMMAR_BYTES_PER_TOKEN = 700

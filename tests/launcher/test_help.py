@@ -51,7 +51,15 @@ def test_every_flag_of_serve_is_under_its_topic():
 
 def test_bench_is_grouped():
     sections = sections_of(help_of("bench"))
-    assert list(sections) == ["Servers", "Load", "Requests", "Results", "Other options"]
+    assert list(sections) == [
+        "Servers",
+        "Load",
+        "Requests",
+        "Neighbours",
+        "Worst case",
+        "Results",
+        "Other options",
+    ]
     assert sections["Other options"] == ["--help"]
 
 
