@@ -72,7 +72,7 @@ def test_a_pool_of_one_context_serves_requests_at_the_limit(tiny_model, tiny_ser
 
         refusal = server.http.post("/v1/completions", json=greedy([5] * 1000, 25))
         assert refusal.status_code == 400
-        assert "at most 1024 (max_total_tokens). Given: 25 and 1000" in refusal.text
+        assert "1024 tokens (max_total_tokens), but the request needs 1025" in refusal.text
 
 
 @pytest.mark.parametrize(("shards", "swap_space"), [(1, "0"), (1, "16MiB"), (2, "16MiB")])

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from plimsoll_router.engine.scheduling.drafts import Drafter
-from plimsoll_router.engine.scheduling.sequence import Request
+from plimsoll_router.engine.scheduling.sequence import Request, Sequence
 from plimsoll_router.messages import AddRequest, Prompt
 from tests.support.simulated_time import (
     CPU,
@@ -55,13 +55,14 @@ def test_a_wide_batch_does_not_draft():
     assert [each.drafted_tokens > 0 for each in totals] == [False, True]
 
 
-def test_any_part_of_a_long_prompt_is_found_by_searches_of_bounded_size():
+def test_any_part_of_a_long_prompt_is_found_by_searches_of_bounded_size(monkeypatch):
+    read, sizes = Sequence.tokens, []
+    monkeypatch.setattr(Sequence, "tokens", lambda s, a, b: sizes.append(b - a) or read(s, a, b))
     prompt = noise(100_000, seed=0)
     for start in 0, 4090, 50_000, 95_900, 99_900:
         request = Request(AddRequest(0, [Prompt(array("i", prompt), 99)]), arrival_step=0)
         sequence = request.create_sequence(ticket=(0, 0))
-        read, drafter, sizes = sequence.tokens, Drafter(), []
-        sequence.tokens = lambda a, b, read=read, sizes=sizes: sizes.append(b - a) or read(a, b)
+        drafter = Drafter()
         for token in prompt[start : start + 32]:
             sequence.output.append(token)
             sizes.clear()

@@ -139,9 +139,8 @@ class Admission:
         if self._borrower is not None or not (self._batch.free_slots and self._is_new(sequence)):
             return False
         room = self._measure_room()
-        if sequence.priority > room.head.priority or not (
-            sequence is room.head or room.spare_slots
-        ):
+        has_slot = sequence is room.head or room.spare_slots > 0
+        if not has_slot or sequence.priority > room.head.priority:
             return False
         if hit.blocks_to_take > min(self._free_blocks(), self._cache.pool.size * _BORROWED_SHARE):
             return False

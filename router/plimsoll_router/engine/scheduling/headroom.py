@@ -58,7 +58,7 @@ class Headroom:
     def is_within(self, blocks: int, candidate: Sequence, hit: CacheHit) -> bool:
         """Whether so many blocks are enough headroom, once the candidate has started."""
         most = self._cache.needed_for(max(self._horizon, _EXACT_HORIZON))
-        if blocks >= (len(self._running) + 1) * most:
+        if not self._running or blocks >= (len(self._running) + 1) * most:
             return True
         if self._projection is None:
             self._projection = {}

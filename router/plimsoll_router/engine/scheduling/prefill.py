@@ -32,6 +32,7 @@ class PrefillPlanner:
         self._batch, self._queue, self._admission = batch, batch.queue, admission
 
     def plan(self, budget: int) -> None:
+        """Add up to so many prompt tokens to the step, admitting sequences as they are reached."""
         batch, queue = self._batch, self._queue
         others = queue.look_ahead(_LOOK_AHEAD)
         budget -= self._let_short_prompts_pass(budget, others)
@@ -47,22 +48,21 @@ class PrefillPlanner:
             budget -= batch.prefill(head, budget)
 
     def _let_short_prompts_pass(self, budget: int, others: list[Request]) -> int:
-        """Return how many tokens they took."""
+        """If the prompts ahead would fill the step, serve shorter ones. Return their tokens."""
         batch, queue = self._batch, self._queue
         gaps = {each: each.gap for each in batch.prompts()}
         if queue and self._admission.might_admit(queue.head):
             gaps[queue.head] = self._gap(queue.head)
         if sum(gaps.values()) <= budget:
             return 0
-        leader, longest = next(iter(gaps)), max(gaps.values())
+        leader = next(iter(gaps))
+        # A prompt may pass if it is more urgent than the leader, or as urgent and this short.
+        threshold = leader.priority, max(gaps.values()) // 2
         heap: list[tuple[float, int, int, Ticket, Sequence]] = []
 
         def consider(sequence: Sequence) -> None:
             gap = self._gap(sequence)
-            if sequence is not leader and (sequence.priority, 2 * gap) <= (
-                leader.priority,
-                longest,
-            ):
+            if sequence is not leader and (sequence.priority, gap) <= threshold:
                 siblings = sequence.request.running - (sequence.slot is not None)
                 heappush(heap, (sequence.priority, siblings, gap, sequence.ticket, sequence))
 
@@ -74,17 +74,17 @@ class PrefillPlanner:
         left = share = budget // 2
         while heap and left:
             sequence = heappop(heap)[-1]
-            if sequence.slot is None:
-                if sequence is not queue.first_of(sequence.request) or not self._admission.admit(
-                    sequence
-                ):
-                    continue
+            if sequence.slot is None and self._admit_if_first(sequence):
                 left -= batch.prefill(sequence, left)
-                if queue and queue.head.request is sequence.request and queue.head not in gaps:
+                if queue and queue.head.request is sequence.request:
                     consider(queue.head)
-            else:
+            elif sequence.slot is not None and sequence not in batch.step.pinned:
                 left -= batch.prefill(sequence, left)
         return share - left
+
+    def _admit_if_first(self, sequence: Sequence) -> bool:
+        is_first = sequence is self._queue.first_of(sequence.request)
+        return is_first and self._admission.admit(sequence)
 
     def _backfill(self, budget: int, others: list[Request]) -> None:
         """The head does not fit, so start others that do."""

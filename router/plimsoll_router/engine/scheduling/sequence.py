@@ -36,6 +36,16 @@ class Sequence:
     Steps in flight count as done, but their drafts do not: those count once they are accepted.
     """
 
+    # With this many attributes, a dict would make it larger and slow every step.
+    __slots__ = (
+        "__weakref__", "_masks_ready", "age", "blocks", "cached_tokens", "compute_limit",
+        "computed", "digests", "drafter", "end_tokens", "ever_computed", "finish", "has_own_copy",
+        "host_blocks", "id", "is_masked", "is_prefilling", "last_step", "max_computed",
+        "max_new_tokens", "max_samples", "may_end_early", "on_masks_changed", "output",
+        "overtaken_at", "params", "pending", "priority", "prompt", "published", "request",
+        "request_id", "scored", "seed", "slot", "swapped_tokens", "ticket",
+    )  # fmt: skip
+
     def __init__(
         self, request: Request, id_: int, prompt: Prompt, choice: int, ticket: Ticket
     ) -> None:
