@@ -31,7 +31,7 @@ class _Room(NamedTuple):
     head: Sequence
     batch_version: int
     head_fits: bool
-    # False also if the head lacks only headroom, since few others would then have it.
+    # Whether any sequence may try to overtake the head. New requests always may.
     has_room_for_others: bool
     # What a sequence that overtakes the head may take, headroom included.
     spare_slots: int
@@ -105,13 +105,14 @@ class Admission:
         if room is None or room.head is not head or room.batch_version != batch.version:
             hit, free, slots = self._cache.look_up(head), self._free_blocks(), len(batch.free_slots)
             left = free - hit.blocks_to_take
-            if left < 0:
-                reserved = min(hit.blocks_to_take, int(self._cache.pool.size * _RESERVED_FOR_HEAD))
-                room = _Room(head, batch.version, False, free > reserved, slots, free - reserved)
-            else:
-                fits = self.headroom.is_within(left, head, hit)
-                room = _Room(head, batch.version, fits, fits, slots - fits, left)
-            self._room = room
+            fits = left >= 0 and self.headroom.is_within(left, head, hit)
+            unreserved = free - int(self._cache.pool.size * _RESERVED_FOR_HEAD)
+            # In a fuller pool, or one without headroom, overtaking would only change who waits.
+            is_open = unreserved > 0 and (fits or left < 0)
+            spare_blocks = left if left >= 0 else max(left, unreserved)
+            room = self._room = _Room(
+                head, batch.version, fits, is_open, slots - fits, spare_blocks
+            )
         return room
 
     def _fits(self, sequence: Sequence, hit: CacheHit) -> bool:

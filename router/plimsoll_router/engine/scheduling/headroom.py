@@ -31,7 +31,8 @@ class Headroom:
         self._cache, self._running = cache, running
         self._tokens = 0
         self._tokens_at_endings = deque([0], maxlen=_RECENT_ENDINGS)
-        self._horizon = 0
+        # In steps. The second is for token limits: those within it are expected to be reached.
+        self._horizon = self._limit_horizon = 0
         # The batch's growth, by its number of steps. Computed at most once a step.
         self._projection: dict[int, _Growth] | None = None
 
@@ -48,7 +49,9 @@ class Headroom:
         cache, endings = self._cache, self._tokens_at_endings
         mean_output = (self._tokens - endings[0]) / len(endings)
         limit = cache.pool.size * cache.block_tokens / (len(self._running) + _LARGE_BATCH)
-        self._horizon = max(cache.block_tokens, int(min(_SHARE_OF_OUTPUT * mean_output, limit)))
+        wanted = int(_SHARE_OF_OUTPUT * mean_output)
+        self._horizon = max(cache.block_tokens, min(wanted, int(limit)))
+        self._limit_horizon = max(self._horizon, min(wanted, _EXACT_HORIZON))
         self._projection = None
 
     def on_start(self, sequence: Sequence) -> None:
@@ -78,9 +81,12 @@ class Headroom:
         return True
 
     def _growth(self, sequence: Sequence, hit: CacheHit | None = None) -> _Growth:
-        horizon = self._horizon if sequence.may_end_early else max(self._horizon, _EXACT_HORIZON)
-        gained = self._cache.blocks_to_decode(sequence, horizon)
         left = sequence.max_samples - len(sequence.output) - sequence.pending
+        if not sequence.may_end_early:
+            horizon = max(self._horizon, _EXACT_HORIZON)
+        else:
+            horizon = self._limit_horizon if left <= self._limit_horizon else self._horizon
+        gained = self._cache.blocks_to_decode(sequence, horizon)
         if left > horizon:
             return horizon + 1, gained, 0
         held = hit.blocks_to_take if hit else self._cache.own_blocks(sequence)
