@@ -171,7 +171,7 @@ def test_guided_decoding(stub, guided, pattern):
     ("parameters", "complaint"),
     [
         ({"text": ""}, "`text` cannot be empty"),
-        ({"text": "1" * 5000}, "`text` must have at most 2047 tokens"),
+        ({"text": "1" * 5000}, "`text` is too long (context_length_exceeded)"),
         ({"stopping": {"max_new_tokens": 1025}}, "`max_new_tokens` must be at most 1024"),
         ({"stopping": {"max_new_tokens": 5, "min_new_tokens": 6}}, "`min_new_tokens`"),
         ({"method": "SAMPLE", "sampling": {"temperature": "NaN"}}, "`temperature`"),
@@ -248,7 +248,7 @@ def test_health_reflection_and_a_correlation_id(channel, stub, tiny_server):
     )
     assert len(described.service[0].method) == 4
     stub.ModelInfo(fmaas.ModelInfoRequest(), metadata=[("x-correlation-id", "voyage %s 7")])
-    assert "x-correlation-id 'voyage %s 7'" in tiny_server.log
+    tiny_server.wait_for_log("x-correlation-id 'voyage %s 7'")
 
 
 def test_mutual_tls_the_key_a_full_queue_and_a_drain(tiny_model, tmp_path):

@@ -92,7 +92,7 @@ class Router:
                 n=n,
                 sampling=pb.Sampling(is_masked=bool(source)),
                 end_tokens=frozenset([END_TOKEN]),
-                grammar=source and Grammar(key, "field", "lark", source),
+                grammar=source and Grammar(key, "field", "lark", source.encode()),
             )
             prompts.append(Prompt(array("i", [5, 6]), length, params))
         self._asked[request_id] = [(each, length, seed) for each in sources for seed in range(n)]
@@ -331,6 +331,34 @@ def test_a_grammar_that_explodes_is_blamed_and_no_other_notices(run):
         assert not failure.is_retryable
         steps = router.steps[running]
         assert steps == list(range(steps[0], steps[0] + len(steps)))
+
+    run(scenario)
+
+
+def test_a_grammar_that_fails_midway_ends_only_the_request_that_got_there(run):
+    # After the digits, there are more alternatives than llguidance allows.
+    alternatives = " | ".join(f'"x" "y" "{index}"' for index in range(2500))
+    source = f"start: /[0-9]{{60}}/ ({alternatives})"
+
+    async def scenario(router):
+        failing = router.add(source, length=100)
+        await router.until(lambda: router.outputs[failing])
+        innocent = router.add(source, length=20, n=4)
+        failure = await router.outcome(failing)
+        assert (failure.is_retryable, failing in router.compiled) == (False, True)
+        await router.serves(innocent, router.add(source, length=20))
+
+    run(scenario)
+
+
+def test_a_mask_that_passes_the_time_limit_ends_only_its_own_request(run):
+    async def scenario(router):
+        requests = [router.add(heavy(6), length=400) for _ in range(3)]
+        await router.until(lambda: all(len(router.outputs[each]) > 2 for each in requests))
+        (worker,) = router.workers
+        worker.send_signal(signal.SIGPROF)
+        (failure,) = filter(None, [await router.outcome(each) for each in requests])
+        assert "takes more than 2 seconds" in failure.reason
 
     run(scenario)
 
