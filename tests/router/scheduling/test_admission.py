@@ -104,3 +104,15 @@ def test_a_head_gives_those_that_have_just_overtaken_it_time_to_finish():
     assert (stream.finish is not None, server.stats.preemptions) == (True, 0)
     assert server.steps_until(lambda: head.has_started) < PATIENCE_STEPS
     assert (slow.finish, server.stats.preemptions) == (None, 1)
+
+
+def test_a_request_starts_on_cached_blocks_that_the_sequence_it_preempts_replaces():
+    server = Stepper(batch_size=1)
+    server.add(prompt(0, 1, prefix=32 * [1]))
+    server.finish()
+    # Its last step fills a block just like the cached one, which it publishes when preempted.
+    victim = server.add(prompt(0, 32, prefix=[1]))
+    server.steps_until(lambda: len(victim.output) == 31)
+    urgent = server.add(prompt(5, 1, prefix=32 * [1]), priority=-1)
+    server.finish()
+    assert (urgent.cached_tokens, server.stats.preemptions) == (32, 1)

@@ -74,12 +74,12 @@ class Admission:
         if not self.might_admit(sequence) or batch.step.has_max_table_writes():
             return False
         hit = self._cache.look_up(sequence)
-        if not (
-            self._fits(sequence, hit)
-            or self._preempt_for(sequence, hit)
-            or self._borrow(sequence, hit)
-        ):
-            return False
+        if not self._fits(sequence, hit):
+            if self._preempt_for(sequence, hit):
+                # Their blocks have entered the prefix cache, and may have replaced some of these.
+                hit = self._cache.look_up(sequence)
+            elif not self._borrow(sequence, hit):
+                return False
         if head.overtaken_at is None:
             head.overtaken_at = batch.step.plan.number
         batch.start(sequence, hit)
