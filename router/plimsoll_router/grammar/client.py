@@ -143,7 +143,7 @@ class GrammarClient:
             matcher.entry.worker.is_late = True
 
     def _serve_waiting(self) -> None:
-        self._pool.blocked = None
+        self._loader.begin_pass()
         untried: list[Matcher] = []
         for matcher in sorted(self._waiting, key=attrgetter("request.queued_at")):
             entry, request = matcher.entry, matcher.request

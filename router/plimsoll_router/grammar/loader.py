@@ -8,7 +8,7 @@ turn out to be slow.
 import logging
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 
 from plimsoll_proto.sizes import format_size
@@ -27,6 +27,13 @@ class Loader:
         self._pool, self._unload = pool, unload
         # One worker at a time for each level, so a cheap grammar never queues behind a costly one.
         self._compiling: list[Worker | None] = [None] * len(COMPILE_LEVELS)
+        # The smallest grammar that no shared worker had room for in this pass.
+        self._refused_bytes = sys.maxsize
+
+    def begin_pass(self) -> None:
+        """Call it before each pass over the waiting requests, which goes from oldest to newest."""
+        self._refused_bytes = sys.maxsize
+        self._pool.begin_pass()
 
     def compile_level(self, worker: Worker) -> int | None:
         """None unless it is a trial or private worker that is still compiling."""
@@ -64,9 +71,11 @@ class Loader:
 
     def _load_shared(self, entry: Entry, request: Request) -> None:
         """Compiled grammars may take half of a shared worker. The rest is for their matchers."""
+        if (size := _shared_bytes([entry])) >= self._refused_bytes:
+            return
         for worker in self._pool.shared_workers():
             idle = [e for e in worker.entries.values() if e.first_mask and not e.matchers]
-            excess = _shared_bytes([entry, *worker.entries.values()]) - worker.limits.memory // 2
+            excess = size + _shared_bytes(worker.entries.values()) - worker.limits.memory // 2
             if excess <= _shared_bytes(idle) and self._pool.admit(worker, request):
                 worker.compile(entry, request)
                 for each in sorted(idle, key=attrgetter("used_at")):
@@ -76,6 +85,8 @@ class Loader:
                 return
         if another := self._pool.fork_shared(request):
             another.compile(entry, request)
+        else:
+            self._refused_bytes = size
 
     def _load_private(self, entry: Entry, request: Request) -> None:
         level = max(entry.level, 1)
@@ -93,5 +104,5 @@ def _trial_order(matcher: Matcher) -> float:
     return matcher.request.queued_at + len(matcher.entry.grammar.source) * _TRIAL_DELAY_PER_BYTE
 
 
-def _shared_bytes(entries: list[Entry]) -> int:
+def _shared_bytes(entries: Iterable[Entry]) -> int:
     return sum(entry.shared_bytes or 0 for entry in entries)

@@ -6,6 +6,7 @@ later request may overtake one that is blocked, but only with memory that the bl
 need once the requests ahead of it have ended.
 """
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -48,8 +49,13 @@ class WorkerPool:
         # The shared worker whose memory is set aside.
         self.reserved: Worker | None = None
         self._workers: list[Worker] = []
-        # Found anew in each pass over the waiting requests.
+        self.begin_pass()
+
+    def begin_pass(self) -> None:
+        """Call it before each pass over the waiting requests, which goes from oldest to newest."""
         self.blocked: _Blocked | None = None
+        # The smallest worker that this pass has refused. Trying larger ones would only cost time.
+        self._refused_bytes = sys.maxsize
 
     def shared_workers(self) -> list[Worker]:
         self.reserved = self.reserved or self._fork(_SHARED_LIMITS, is_shared=True)
@@ -100,9 +106,10 @@ class WorkerPool:
         self, limits: SetLimits, request: Request, is_shared: bool
     ) -> Worker | None:
         cost = limits.memory + memory.GRAMMAR_FORK_BYTES
-        if not self._may_overtake(cost):
+        if cost >= self._refused_bytes:
             return None
-        if not self._make_room(cost):
+        if not (self._may_overtake(cost) and self._make_room(cost)):
+            self._refused_bytes = cost
             self.blocked = self.blocked or _Blocked(request.queued_at, cost)
             return None
         self._workers.append(worker := self._fork(limits, is_shared))
