@@ -31,6 +31,8 @@ from plimsoll_router.grammar.messages import (
 _RESULTS_PER_BATCH = 32
 _HOLD_SECONDS = 0.002
 _MEASURE_EVERY_SECONDS = 0.02
+# This reason is logged, and llguidance's own may quote the grammar or the output.
+_MASK_FAILED = Failure("it allows no next token, or has too many ways to go on")
 
 # A job in progress. Each step of it is a short slice of work, and the last one gives its result.
 _Slices = Iterator[Result | None]
@@ -155,14 +157,15 @@ class JobLoop:
             yield None
             if self._find(matcher_id) is None:
                 return
-        if ending is not None:
-            yield self._vocabulary.is_complete(state, ending)
-            return
-        mask = self._vocabulary.mask(state)
-        if isinstance(mask, Failure):
-            # This reason is logged, and llguidance's own may quote the grammar or the output.
-            mask = Failure("it allows no next token, or has too many ways to go on")
-        yield mask
+        if ending is None:
+            mask = self._vocabulary.mask(state)
+            yield _MASK_FAILED if isinstance(mask, Failure) else mask
+        elif self._vocabulary.is_complete(state, ending):
+            yield True
+        else:
+            # A lexer that another matcher has broken rejects everything, even at the start.
+            first_mask = self._vocabulary.mask(self._grammars[grammar_id].deep_copy())
+            yield _MASK_FAILED if isinstance(first_mask, Failure) else False
 
     def _find(self, matcher_id: int) -> _Matcher | None:
         """None if it has been dropped, or its grammar has."""

@@ -355,9 +355,10 @@ def test_a_grammar_that_fails_midway_ends_only_the_request_that_got_there(run):
     run(scenario)
 
 
-def test_a_failure_that_crosses_an_abort_harms_no_other_request(run, monkeypatch):
+@pytest.mark.parametrize("other_needs", ["masks", "stop check"])
+def test_a_failure_that_crosses_an_abort_harms_no_other_request(run, monkeypatch, other_needs):
     # After the digits the lexer runs out of fuel, which breaks it for all the grammar's matchers.
-    source = "start: T\nT: /[0-9]{60}/ (/.*a.{24}/ & /.*b.{23}/ & /.*c.{22}/)"
+    source = "start: T\nT: /1/ | /[0-9]{60}/ (/.*a.{24}/ & /.*b.{23}/ & /.*c.{22}/)"
     deliver, aborted = processes.WorkerProcess._on_messages, []
     monkeypatch.setattr(processes, "_STUCK_BEATS", 10**6)  # as when other grammars keep it busy
 
@@ -372,7 +373,12 @@ def test_a_failure_that_crosses_an_abort_harms_no_other_request(run, monkeypatch
         monkeypatch.setattr(processes.WorkerProcess, "_on_messages", abort_first)
         failing = router.add(source, length=100)
         await router.until(lambda: aborted)
-        await router.serves(router.add(source, length=20, n=2))
+        other = router.add(source, length=20 if other_needs == "masks" else 1)
+        await router.until(lambda: other in router.finished or other in router.failures)
+        router.structured.check_match(CheckMatch(other, other, array("i"), "1"))
+        await router.until(lambda: other in router.matches)
+        assert router.matches[other]
+        await router.serves(other)
 
     run(scenario)
 
