@@ -21,6 +21,7 @@ from plimsoll_proto.errors import StartError
 from plimsoll_proto.logs import LogConfig
 from plimsoll_proto.sizes import MIB
 from plimsoll_router import memory
+from plimsoll_router.engine import structured_output
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.engine.structured_output import StructuredOutput
 from plimsoll_router.grammar import client as client_module
@@ -75,8 +76,9 @@ def expected(source, length, seed):
 class Router:
     """The router's loop. Each step's result comes once the step has its masks."""
 
-    def __init__(self, client, batch_size):
-        capacity = pb.Capacity(block_tokens=32, blocks=60_000, max_total_tokens=100_000)
+    def __init__(self, client, batch_size=256, blocks=60_000):
+        tokens = min(100_000, 32 * blocks)
+        capacity = pb.Capacity(block_tokens=32, blocks=blocks, max_total_tokens=tokens)
         self.client, self.scheduler = client, Scheduler(capacity, 512, batch_size)
         self.structured = StructuredOutput(
             client, self.scheduler, self._on_masks, self._on_message, self.wake
@@ -184,18 +186,18 @@ def tokenizer_file(tmp_path):
 
 @pytest.fixture
 def run(tokenizer_file):
-    async def main(scenario, batch_size):
+    async def main(scenario, **options):
         client = GrammarClient(tokenizer_file, VOCAB_SIZE, [END_TOKEN], LogConfig())
         assert await client.start()
         tokenizer_file.unlink()
-        router = Router(client, batch_size)
+        router = Router(client, **options)
         async with asyncio.timeout(PATIENCE), asyncio.TaskGroup() as group:
             tasks = [group.create_task(c) for c in (router.structured.run(), router.run_shard())]
             await scenario(router)
             for task in tasks:
                 task.cancel()
 
-    return lambda scenario, batch_size=256: asyncio.run(main(scenario, batch_size))
+    return lambda scenario, **options: asyncio.run(main(scenario, **options))
 
 
 def test_quick_grammars_get_a_token_in_every_step(run):
@@ -509,3 +511,43 @@ def test_random_traffic_and_faults_change_no_output(run, monkeypatch, seed):
         await router.serves(*live)
 
     run(scenario, batch_size=8)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(s, marks=pytest.mark.soak) for s in range(1, 20))]
+)
+def test_missed_deadlines_stops_and_preemptions_change_no_output(run, monkeypatch, seed):
+    monkeypatch.setattr(structured_output, "_DEADLINE_SECONDS", 0)
+    monkeypatch.setattr(memory, "PREEMPTED_MASK_BYTES", 200)
+    rng = random.Random(seed)
+
+    async def scenario(router):
+        requests, stopped = {}, set()
+        for _ in range(400):
+            await asyncio.sleep(rng.choice([0, 0, 0.002]))
+            request = rng.choice(list(requests)[-8:] or [-1])
+            match rng.choice(["add", "stop", *["pause", "resume", "resume"] * 2]):
+                case "add":
+                    source = rng.choice([None, DIGITS, NUMBERS])
+                    requests[router.add(source, length=rng.choice([1, 30, 70]), n=2)] = source
+                case "stop" if router.outputs[request]:
+                    router.scheduler.stop(request, request)
+                    stopped.add(request)
+                case "pause":
+                    router.scheduler.pause(request)
+                case "resume":
+                    router.scheduler.resume(request)
+            router.wake()
+        for request in requests:
+            router.scheduler.resume(request)
+        router.wake()
+        for request, source in requests.items():
+            if request in stopped:
+                await router.until(lambda other=request + 1: other in router.finished)
+                output = router.outputs[request]
+                assert not source or output == expected(source, len(output), 0)
+            else:
+                await router.serves(request)
+        assert router.failures == {}
+
+    run(scenario, batch_size=6, blocks=6)
