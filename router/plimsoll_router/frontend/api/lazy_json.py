@@ -1,6 +1,6 @@
 """JSON written a piece at a time, so that a response of any size is never whole in memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -16,6 +16,13 @@ class LazyText:
 
     def __init__(self, *parts: Iterable[str]) -> None:
         self.parts = chain(*parts)
+
+
+class Deferred:
+    """A value that is slow to compute. `steps` yields after each small step, and returns it."""
+
+    def __init__(self, steps: Generator[None, None, Any]) -> None:
+        self.steps = steps
 
 
 def dumps(value: Any) -> bytes:
@@ -45,6 +52,14 @@ def _lazy_pieces(value: Any) -> Iterator[bytes]:
                 for at in range(0, len(part), _PIECE_CHARACTERS):
                     yield dumps(part[at : at + _PIECE_CHARACTERS])[1:-1]
         yield b'"'
+    elif isinstance(value, Deferred):
+        try:
+            while True:
+                next(value.steps)
+                yield b""
+        except StopIteration as done:
+            result = done.value
+        yield from pieces(result)
     elif isinstance(value, dict):
         for index, (key, item) in enumerate(value.items()):
             yield (b"," if index else b"{") + dumps(key) + b":"

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from plimsoll_router.frontend.requests.outputs import SequenceOutput
-from plimsoll_router.frontend.requests.request import Echo
+from plimsoll_router.frontend.requests.request import AcceptedRequest, Echo
 from plimsoll_router.frontend.text.decoder import TextOptions, TextStream
 from plimsoll_router.frontend.text.offsets import DecodedOffsets
 from plimsoll_router.messages import FinishReason, Logprobs
@@ -91,6 +91,16 @@ def prompt_text(sequence: SequenceOutput) -> Iterator[str]:
         return (event.text for event in prompt_tokens(sequence))
     starts = range(0, len(echo.text), _ECHO_PIECE_BYTES)
     return codecs.iterdecode((echo.text[at : at + _ECHO_PIECE_BYTES] for at in starts), "utf-8")
+
+
+def prompt_text_lengths(request: AcceptedRequest) -> Iterator[int]:
+    """Of each prompt's `prompt_text`, in characters. It decodes them, so it is slow."""
+    for prompt, echo in zip(request.prompts, request.echoes, strict=True):
+        if echo is None:
+            stream = TextStream(request.tokenizer, _AS_PROMPT)
+            yield sum(len(stream.push(token)) for token in prompt.tokens) + len(stream.finish())
+        else:
+            yield len(echo.text.decode())
 
 
 def prompt_offsets(sequence: SequenceOutput) -> Iterator[int]:

@@ -1,7 +1,7 @@
 """`/v1/chat/completions`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from itertools import takewhile
 from typing import Any
 
@@ -9,7 +9,7 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.body import parse_as
 from plimsoll_router.frontend.api.endpoint import Endpoint
-from plimsoll_router.frontend.api.lazy_json import LazyText
+from plimsoll_router.frontend.api.lazy_json import Deferred, LazyText
 from plimsoll_router.frontend.api.openai import common, unsupported
 from plimsoll_router.frontend.api.openai.chat_body import ChatBody
 from plimsoll_router.frontend.api.openai.common import only_constraint
@@ -24,6 +24,8 @@ from plimsoll_router.messages import FinishReason
 from plimsoll_router.telemetry import record
 
 _REASONING = re.compile("think|reasoning", re.IGNORECASE)
+# For a token that completes no part. It adds nothing, inside a tool call or outside one.
+_NO_PART = Part(Kind.ARGUMENTS, "")
 
 
 class ChatResponse(OpenAiResponse):
@@ -69,8 +71,8 @@ class ChatResponse(OpenAiResponse):
             raise
 
     def whole(self, sequences: list[SequenceOutput]) -> Any:
-        response = self.wrap(map(self._whole_choice, sequences), sequences)
-        return response | self.prompt_token_ids(sequences[0])
+        choices = (Deferred(self._whole_choice(sequence)) for sequence in sequences)
+        return self.wrap(choices, sequences) | self.prompt_token_ids(sequences[0])
 
     def prediction(self, sequences: list[SequenceOutput]) -> LazyText:
         return LazyText(events.output_text(sequences[0]))
@@ -110,13 +112,16 @@ class ChatResponse(OpenAiResponse):
                 call["function"]["arguments"] += text
         return delta | ({"tool_calls": list(calls.values())} if calls else {})
 
-    def _whole_choice(self, sequence: SequenceOutput) -> dict[str, Any]:
+    def _whole_choice(self, sequence: SequenceOutput) -> Generator[None, None, dict[str, Any]]:
         message = {"role": "assistant", "content": LazyText(events.output_text(sequence))}
         choice: dict[str, Any] = {"index": sequence.index, "message": message}
         parser = self._framing and CallParser(self._framing)
         if parser is not None:
-            has_content = Kind.CONTENT in {part.kind for part in self._parts(sequence, parser)}
-            content = (text for kind, text in self._parts(sequence) if kind is Kind.CONTENT)
+            has_content = False
+            for kind, _ in self._parts(sequence, parser):
+                has_content |= kind is Kind.CONTENT
+                yield
+            content = (text if kind is Kind.CONTENT else "" for kind, text in self._parts(sequence))
             choice["message"]["content"] = (
                 LazyText(content)
                 if has_content or not (parser.begun or parser.is_in_call)
@@ -124,7 +129,11 @@ class ChatResponse(OpenAiResponse):
             )
             # A call that the token limit cut off would not parse, so it is left out.
             if parser.completed:
-                choice["message"]["tool_calls"] = self._calls(sequence, parser.completed)
+                parts = self._parts(sequence)
+                choice["message"]["tool_calls"] = (
+                    Deferred(self._next_call(sequence, index, parts))
+                    for index in range(parser.completed)
+                )
         logprobs = {"content": map(self._logprob, events.output_tokens(sequence))}
         choice["logprobs"] = logprobs if self._has_logprobs else None
         choice["finish_reason"] = self._finish_reason(sequence, sequence.finish, parser)
@@ -140,17 +149,19 @@ class ChatResponse(OpenAiResponse):
         return "tool_calls" if reason == "stop" and parser.completed else reason
 
     def _parts(self, sequence: SequenceOutput, parser: CallParser | None = None) -> Iterator[Part]:
+        """At least one for each token, so that no search through them holds the event loop."""
         assert self._framing is not None
         parser = parser or CallParser(self._framing)
         for event in EventReader(sequence).read():
-            yield from parser.feed(event.text, is_last=event.finish is not None)
+            yield from list(parser.feed(event.text, event.finish is not None)) or [_NO_PART]
 
-    def _calls(self, sequence: SequenceOutput, count: int) -> Iterator[dict[str, Any]]:
-        parts = self._parts(sequence)
-        for index in range(count):
-            name = next(text for kind, text in parts if kind is Kind.NAME)
-            arguments = takewhile(lambda part: part.kind is Kind.ARGUMENTS, parts)
-            yield self._call(sequence, index, name, LazyText(part.text for part in arguments))
+    def _next_call(
+        self, sequence: SequenceOutput, index: int, parts: Iterator[Part]
+    ) -> Generator[None, None, dict[str, Any]]:
+        while (name := next(parts)).kind is not Kind.NAME:
+            yield
+        arguments = takewhile(lambda part: part.kind is not Kind.END, parts)
+        return self._call(sequence, index, name.text, LazyText(part.text for part in arguments))
 
     def _call(
         self, sequence: SequenceOutput, index: int, name: str, arguments: Any

@@ -67,6 +67,10 @@ class CompletionResponse(OpenAiResponse):
             reports_incomplete=constraint is not None,
         )
         super().__init__(model, body, request)
+        # Measured here, off the event loop.
+        self._echo_lengths = (
+            list(events.prompt_text_lengths(self.request)) if request.prompt_logprobs else []
+        )
         # Has an entry for each choice whose stream has begun.
         self._offsets_by_choice: dict[int, DecodedOffsets | None] = {}
 
@@ -120,7 +124,7 @@ class CompletionResponse(OpenAiResponse):
 
     def _offsets(self, sequence: SequenceOutput) -> DecodedOffsets:
         """For the output's tokens, which follow the echo."""
-        start = sum(map(len, events.prompt_text(sequence))) if self._echoes else 0
+        start = self._echo_lengths[sequence.index // self.request.params.n] if self._echoes else 0
         return DecodedOffsets(self.model.tokenizer, self.request.text, start)
 
     def _logprobs(
