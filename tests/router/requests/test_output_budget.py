@@ -9,7 +9,8 @@ from plimsoll_proto.sizes import KIB, MIB
 from plimsoll_router.errors import InvalidRequestError, OverloadedError
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
 from plimsoll_router.frontend.requests.output_budget import OutputBudget
-from plimsoll_router.memory import CONNECTION_RESERVE
+from plimsoll_router.frontend.transport.connection_pool import ConnectionPool
+from plimsoll_router.memory import CONNECTION_BYTES, CONNECTION_RESERVE
 
 SIZE, STEP = 64 * MIB, 256 * KIB
 
@@ -77,3 +78,27 @@ def test_a_response_far_beyond_its_estimate_is_told_the_limit():
     outputs.grow_response(output, 30 * MIB)
     with pytest.raises(InvalidRequestError, match="the limit is 40 MiB"):
         outputs.grow_response(output, 11 * MIB)
+
+
+class IdleConnection:
+    def __init__(self, pool):
+        pool.add(self)
+        pool.mark_evictable(self)
+        pool.charge(self, CONNECTION_BYTES, may_evict=True)
+
+    def evict(self):
+        pass
+
+
+@pytest.mark.parametrize("connections_come_first", [True, False])
+def test_idle_connections_never_keep_the_largest_request_from_finishing(connections_come_first):
+    budget = ByteBudget(SIZE)
+    outputs, pool = OutputBudget(budget), ConnectionPool(budget, descriptors=10**6)
+    for _ in range(3000 * connections_come_first):
+        IdleConnection(pool)
+    output = outputs.open(0, budget.max_request_bytes, lambda: None)
+    for _ in range(3000 * (not connections_come_first)):
+        IdleConnection(pool)
+    while output.bytes < output.limit:
+        outputs.grow(output, STEP)
+        assert not output.is_paused

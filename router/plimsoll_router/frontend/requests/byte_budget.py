@@ -18,6 +18,10 @@ class ByteBudget:
         self.used = 0
         # Not in use, but kept so that one request can always finish: see output_budget.py.
         self.reserved = 0
+        # The worst cases of the requests that are too large for that reserve. Others may use this
+        # memory meanwhile, but idle connections may not, since they might never give it back.
+        self.promised = 0
+        self.on_promise: Callable[[], None] = lambda: None
         self.on_release: Callable[[], None] = lambda: None
         self._most_used = 0
 

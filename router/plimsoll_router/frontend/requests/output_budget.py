@@ -44,7 +44,6 @@ class OutputBudget:
         budget.on_release = self._resume
         self._arrivals = count()
         self._limits: list[int] = []  # sorted, of the requests that the reserve covers
-        self._large_bytes = 0  # the worst cases of the others
         self._paused: set[OutputCharge] = set()
         self._reserve_user: OutputCharge | None = None
         self._reserve_used = 0
@@ -62,9 +61,10 @@ class OutputBudget:
         budget.check_size(other_bytes + limit)
         charge = OutputCharge(next(self._arrivals), other_bytes, limit, on_change)
         if self._is_large(charge):
-            if self._large_bytes + other_bytes + limit > budget.max_request_bytes:
+            if budget.promised + other_bytes + limit > budget.max_request_bytes:
                 raise budget.overloaded()
-            self._large_bytes += other_bytes + limit
+            budget.promised += other_bytes + limit
+            budget.on_promise()
         else:
             more_reserve = max(0, limit - self._reserve)
             if more_reserve > budget.free - CONNECTION_RESERVE - OUTPUT_RESERVE:
@@ -99,7 +99,7 @@ class OutputBudget:
     def close(self, charge: OutputCharge) -> None:
         self._paused.discard(charge)
         if self._is_large(charge):
-            self._large_bytes -= charge.other_bytes + charge.limit
+            self._budget.promised -= charge.other_bytes + charge.limit
         else:
             self._limits.remove(charge.limit)
         if charge is self._reserve_user:

@@ -3,7 +3,7 @@
 A connection is busy while the app handles a POST on it, and evictable at all other times. Busy
 connections may use neither the byte budget's reserve nor the last descriptors. So whatever holds
 those can be evicted, and a probe always gets in. Evictable connections hold at most half of the
-memory for requests, so they cannot keep requests out either.
+memory for requests, and none that an accepted request needs to finish.
 """
 
 import asyncio
@@ -40,6 +40,7 @@ class ConnectionPool:
         self._evictable: OrderedDict[Connection, None] = OrderedDict()  # oldest first
         self._evictable_bytes = 0
         self._connection_closed = asyncio.Event()
+        budget.on_promise = self.evict_excess
 
     @property
     def is_full(self) -> bool:
@@ -80,6 +81,10 @@ class ConnectionPool:
             self._open[oldest].release()
         return oldest is not None
 
+    def evict_excess(self, but: Connection | None = None) -> None:
+        while self._evictable_bytes > self._most_evictable_bytes and self.evict_oldest(but):
+            pass
+
     def charge(self, connection: Connection, size: int, may_evict: bool) -> None:
         """Raises OverloadedError. Only a charge that may evict others may use the reserve."""
         if may_evict:
@@ -107,10 +112,13 @@ class ConnectionPool:
             self._connection_closed.clear()
             await self._connection_closed.wait()
 
-    def _is_short_of(self, size: int) -> bool:
+    @property
+    def _most_evictable_bytes(self) -> int:
         for_requests = self._budget.size - CONNECTION_RESERVE - OUTPUT_RESERVE
-        most_evictable_bytes = max(for_requests // 2, CONNECTION_RESERVE)
-        return size > min(self._budget.free, most_evictable_bytes - self._evictable_bytes)
+        return max(min(for_requests // 2, for_requests - self._budget.promised), CONNECTION_RESERVE)
+
+    def _is_short_of(self, size: int) -> bool:
+        return size > min(self._budget.free, self._most_evictable_bytes - self._evictable_bytes)
 
     def _unmark(self, connection: Connection) -> None:
         self._busy.discard(connection)

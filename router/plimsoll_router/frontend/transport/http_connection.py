@@ -211,6 +211,7 @@ class HttpConnection(asyncio.Protocol):
 
     def _finish(self, request: HttpRequest) -> None:
         self._pool.mark_evictable(self)
+        self._pool.evict_excess(but=self)
         if not request.response.is_complete:
             self._fail(_AppFailedError("Internal server error"))
         elif not request.response.keep_alive or self._is_last(request):
