@@ -1,5 +1,6 @@
 """What a stop leaves of an output, checked by llguidance against Python's own `re`."""
 
+import asyncio
 import re
 from array import array
 
@@ -44,7 +45,9 @@ def test_an_output_is_complete_if_the_text_that_is_sent_matches(
         output.append(END_TOKEN)
         finish, sent = FinishReason.END_TOKEN, sent + stream.finish()
 
-    kept = OutputCutter(tokenizer, options, frozenset([END_TOKEN])).kept(output, finish)
+    cutter = OutputCutter(tokenizer, options, frozenset([END_TOKEN]))
+    assert cutter.may_be_incomplete(output, finish)
+    kept = asyncio.run(cutter.kept(output, finish))
     assert b"".join(map(tokenizer.token_bytes, kept.tokens)).decode() + kept.text == sent
     matcher = vocabulary.compile("regex", PATTERN)
     matcher.consume_tokens(kept.tokens.tolist())

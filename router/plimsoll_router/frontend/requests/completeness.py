@@ -1,5 +1,6 @@
 """What a stop left of a constrained output, in the form in which a grammar can check it."""
 
+import asyncio
 from array import array
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,6 +8,9 @@ from typing import NamedTuple
 from plimsoll_router.frontend.text.decoder import TextOptions, TextStream, continues_character
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
 from plimsoll_router.messages import FinishReason
+
+# Many long outputs can stop in one step, so the event loop gets a turn after this many tokens.
+_TOKENS_PER_TURN = 512
 
 
 class KeptOutput(NamedTuple):
@@ -23,26 +27,32 @@ class OutputCutter:
     # The model's special end tokens. A mask allows them only once the output is complete.
     closing_tokens: frozenset[int]
 
-    def kept(self, tokens: "array[int]", finish: FinishReason) -> KeptOutput | None:
-        """None if the way that the sequence ended leaves nothing to check."""
-        if finish is FinishReason.END_TOKEN:
-            # A stop string in a long run of byte tokens is found only when the run ends.
-            ends_run = len(tokens) > 1 and tokens[-2] in self.tokenizer.byte_values
-            is_closed = tokens[-1] in self.closing_tokens
-            if is_closed and not ends_run:
-                return None
-            tokens = tokens if self.options.include_stop and not is_closed else tokens[:-1]
-        elif finish is not FinishReason.STOP_STRING:
-            return None
-        stream = TextStream(self.tokenizer, self.options)
-        size = sum(len(stream.push(token).encode()) for token in tokens)
-        return self._cut(tokens, size + len(stream.finish().encode()), stream)
+    def may_be_incomplete(self, tokens: "array[int]", finish: FinishReason | None) -> bool:
+        """Whether a stop may have ended the sequence before its grammar was complete."""
+        if finish is not FinishReason.END_TOKEN:
+            return finish is FinishReason.STOP_STRING
+        # A stop string in a long run of byte tokens is found only when the run ends.
+        ends_run = len(tokens) > 1 and tokens[-2] in self.tokenizer.byte_values
+        return ends_run or tokens[-1] not in self.closing_tokens
 
-    def _cut(self, tokens: "array[int]", size: int, stream: TextStream) -> KeptOutput:
+    async def kept(self, tokens: "array[int]", finish: FinishReason | None) -> KeptOutput:
+        is_last_shown = self.options.include_stop and tokens[-1] not in self.closing_tokens
+        if finish is FinishReason.END_TOKEN and not is_last_shown:
+            tokens = tokens[:-1]
+        stream, size = TextStream(self.tokenizer, self.options), 0
+        for index, token in enumerate(tokens):
+            if index % _TOKENS_PER_TURN == 0:
+                await asyncio.sleep(0)
+            size += len(stream.push(token).encode())
+        return await self._cut(tokens, size + len(stream.finish().encode()), stream)
+
+    async def _cut(self, tokens: "array[int]", size: int, stream: TextStream) -> KeptOutput:
         """The whole tokens in the first `size` bytes of the text, and the text after them."""
         removed = "" if self.options.include_stop else stream.stop_found or ""
         count, rest = 0, b""
         for index, token in enumerate(tokens):
+            if index and index % _TOKENS_PER_TURN == 0:
+                await asyncio.sleep(0)
             raw = self.tokenizer.token_bytes(token)
             if not continues_character(raw):
                 count, rest = index, b""

@@ -122,7 +122,8 @@ class EngineClient:
                     if request := self._requests.get(message.request_id):
                         request.set_queued()
                 case messages.GrammarFailed():
-                    if request := self._requests.get(message.request_id):
+                    # If it is done, the grammar failed on tokens that came after a stop string.
+                    if (request := self._requests.get(message.request_id)) and not request.is_done:
                         request.fail(_grammar_error(message, request.is_queued))
                 case messages.MatchChecked():
                     if found := self._sequences.get(message.sequence_id):
@@ -165,7 +166,10 @@ class EngineClient:
         for request, sequence in filter(None, map(self._sequences.get, ids)):
             if sequence.finish is not None:
                 continue
-            request.record.started = request.record.started or step_began
+            if (record := request.record).started is None:
+                record.started = step_began
+                # The step may have begun before this process read the request's GrammarsCompiled.
+                record.submitted_at = min(record.submitted_at or step_began.at, step_began.at)
             sequence.cached_tokens = output.cached_tokens.get(sequence.id, sequence.cached_tokens)
             if sequence.logprobs and (logprobs := output.logprobs.get(sequence.id)):
                 sequence.logprobs.extend(logprobs)

@@ -98,6 +98,9 @@ class RequestOutput:
         self._unread_turns = self._last_turn = 0
         self._is_in_router, self._is_paused = True, False
         self._unchecked = 0  # sequences that wait for a MatchChecked
+        # Those of them whose CheckMatch has not been sent, and the task that sends it.
+        self._to_check: list[SequenceOutput] = []
+        self._checker: asyncio.Task[None] | None = None
         self._has_room = asyncio.Event()
 
     def open(self, budget: OutputBudget, other_bytes: int, limit: int) -> None:
@@ -105,8 +108,10 @@ class RequestOutput:
 
     def close(self) -> None:
         self._leave_router()
+        if self._checker is not None:
+            self._checker.cancel()
         # These are cycles. Left to the collector, their memory would outlast its charge.
-        self.sequences, self._updated, self._error = [], {}, None
+        self.sequences, self._updated, self._error, self._checker = [], {}, None, None
         self._budget.close(self._charge)
         del self._charge
 
@@ -189,9 +194,8 @@ class RequestOutput:
         if reason is FinishReason.ERROR:
             return self.fail(GenerationError("The model gave no token a finite probability"))
         cutter = sequence.request.output_cutter
-        if cutter and (kept := cutter.kept(sequence.output, reason)):
-            self._unchecked += 1
-            return self._send(messages.CheckMatch(self.id, sequence.id, *kept))
+        if cutter and cutter.may_be_incomplete(sequence.output, reason):
+            return self._check_match(sequence)
         sequence.is_incomplete = False
         return self._report_end(sequence)
 
@@ -207,6 +211,23 @@ class RequestOutput:
             self._leave_router()
             self._has_verdict.set()
             self.wake()
+
+    def _check_match(self, sequence: SequenceOutput) -> None:
+        self._unchecked += 1
+        self._to_check.append(sequence)
+        if self._checker is None:
+            self._checker = asyncio.create_task(self._send_checks())
+
+    async def _send_checks(self) -> None:
+        try:
+            while self._to_check:
+                sequence = self._to_check.pop(0)
+                assert sequence.request.output_cutter is not None
+                kept = await sequence.request.output_cutter.kept(sequence.output, sequence.finish)
+                self._send(messages.CheckMatch(self.id, sequence.id, *kept))
+        except Exception as error:  # asyncio would only log it, and the request would hang
+            self.fail(error)
+        self._checker = None
 
     def _report_end(self, sequence: SequenceOutput) -> None:
         if self._is_streamed:
