@@ -65,20 +65,6 @@ def test_a_continuation_reads_as_it_would_after_its_prompt(pair, parts):
     assert "The line" + "".join(stream(tokenizer, tokens)) == plain.decode(prompt + tokens)
 
 
-@settings(max_examples=300)
-@given(
-    batches=st.lists(PARTS, max_size=5), skip=st.booleans(), stop=st.sampled_from([(), ("water~",)])
-)
-def test_tokens_pushed_together_read_as_they_do_one_by_one(pair, batches, skip, stop):
-    tokenizer, plain = pair
-    options = TextOptions(stop=stop, skip_special_tokens=skip)
-    together, apart = TextStream(tokenizer, options), TextStream(tokenizer, options)
-    for parts in batches:
-        tokens = tokens_of(plain, parts)
-        assert together.push_all(tokens) == list(map(apart.push, tokens))
-    assert together.finish() == apart.finish()
-
-
 def test_an_emoji_is_never_shown_in_parts(pair):
     tokenizer, plain = pair
     tokens = plain.encode("a 🦑🦑 mark").ids

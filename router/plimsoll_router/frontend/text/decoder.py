@@ -1,8 +1,6 @@
 """The incremental detokenizer. Joined, its pieces equal one decode of the whole sequence."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from plimsoll_router.frontend.text.stops import REPLACEMENT, StopFinder
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
@@ -68,15 +66,6 @@ class _Decoder:
                 text = tokenizer.decode(self._window)
             self._given, self._is_settled = len(text) - unsettled, False
         return long_run + settled
-
-    def look_up(self, tokens: Sequence[int]) -> list[str] | None:
-        """The tokens' texts from the table, or None if any of them needs `push`."""
-        table = self._tokenizer.plain_texts
-        try:
-            texts: list[Any] = [table[token] for token in tokens]
-        except IndexError:  # a model's vocabulary may be padded
-            return None
-        return texts if self._is_settled and all(texts) else None
 
     def rest(self) -> str:
         """The text that is held back, decoded as if the sequence ended here. Ends a long run."""
@@ -145,11 +134,6 @@ class TextStream:
             # A sentencepiece newline is a byte token, and should stop a sequence without delay.
             pending = decoder.rest()
         return finder.feed(text, pending, self._tokens > self._options.min_tokens)
-
-    def push_all(self, tokens: Sequence[int]) -> list[str]:
-        """Like `push` for each token, but faster."""
-        texts = None if self._finder else self._decoder.look_up(tokens)
-        return texts or list(map(self.push, tokens))
 
     def hits_stop(self, token: int) -> bool:
         self.push(token)
