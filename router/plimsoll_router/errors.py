@@ -114,7 +114,7 @@ class GenerationError(RequestError):
 
 
 class HungUpError(Exception):
-    """Nobody is left to answer."""
+    """The client has disconnected, so there is no response to send."""
 
 
 def _reasons(kind: type[RequestError]) -> list[str]:

@@ -75,7 +75,7 @@ def preprocessing_bytes(caps: Caps, context: int) -> int:
 
 
 def request_bytes(caps: Caps, context: int) -> int:
-    """All that the front end and the router may take beyond their rest, but for grammars."""
+    """What the front end and the router may use beyond their idle memory, apart from grammars."""
     return byte_budget(caps, context) + preprocessing_bytes(caps, context) + _QUEUE_BYTES
 
 

@@ -79,7 +79,7 @@ class Logprobs:
 
 
 class FrontendLoaded(NamedTuple):
-    """The tokenizer is loaded, so the front end's memory at rest is known, and warmup can begin."""
+    """The tokenizer is loaded, so the front end's idle memory is known, and warmup can begin."""
 
     resident_bytes: int
     # What it may take on top of that, for requests.
@@ -106,7 +106,7 @@ class AbortRequest(NamedTuple):
     """Ends every AddRequest, whether or not its sequences have finished."""
 
     id: int
-    # About how much memory that frees.
+    # Roughly how much memory the request held.
     charged_bytes: int = 0
 
 

@@ -188,7 +188,7 @@ def test_a_far_too_small_limit_fails_before_any_shard_starts_and_is_never_exceed
     with Server(hungry_model, **remedy, **QUICK) as server:
         info = server.info
         assert 256 <= info["max_total_tokens"] == info["max_batch_total_tokens"] < 8192
-        assert "no more fit in memory" in server.log
+        assert "a longer one does not fit in memory" in server.log
         server.post("/v1/completions", **greedy(random_prompt(info["max_input_tokens"], 400), 1))
 
 

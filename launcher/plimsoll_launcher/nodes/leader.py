@@ -71,11 +71,11 @@ class Leader:
         self._supervisor.start(self._start())
         self._supervisor.start(self._watch())
         try:
-            await first_of(self._causes.raise_first(), self._drain_when_told())
+            await first_of(self._causes.raise_first(), self._drain_on_signal())
         except StartError as error:
             failure = str(error)
         self._display.finish()
-        # The front end answers its clients before the router and the shards go.
+        # The front end sends its last responses before the router and the shards are stopped.
         if failure and self._is_ready:
             frontend.send(Failed(failure))
         else:
@@ -108,7 +108,7 @@ class Leader:
         self._watchdog.begin_serving(self._step_timeout(time.monotonic() - warmup_began))
         self._is_ready = True
         self._display.finish()
-        self._look()  # so that the shards know the new timeout
+        self._check_health()  # so that the shards know the new timeout
         group.begin_serving()
         self._announce(url, ready)
 
@@ -134,27 +134,27 @@ class Leader:
 
     async def _watch(self) -> None:
         while True:
-            self._look()
+            self._check_health()
             reports = self._machine.startup_progress(), *self._group.startup_progress()
             self._display.update(slowest(reports))
             await asyncio.sleep(BEAT_SECONDS)
 
-    def _look(self) -> None:
+    def _check_health(self) -> None:
         patience = self._watchdog.patience
         shards = self._machine.ping_shards(patience) | self._group.ping_shards(patience)
         router, frontend = self._router.ping(patience), self._frontend.ping(patience)
         if not self._is_ready:
-            # They answer no ping until their imports are done, and then wait for the shards.
+            # They ignore pings until their imports are done, and then wait for the shards.
             router = Vitals(Pulse(is_waiting=True), self._router.count_idle_beats())
             frontend = Vitals(Pulse(), self._frontend.count_idle_beats())
         if problem := self._watchdog.look(shards, router, frontend):
             self._causes.add("launcher", Failed(problem))
 
-    async def _drain_when_told(self) -> None:
+    async def _drain_on_signal(self) -> None:
         signals, frontend = self._supervisor.signals, self._frontend
 
-        async def hurry() -> None:
-            # `make` passes on the SIGTERM that its whole group was sent; only Ctrl-C hurries.
+        async def interrupted() -> None:
+            # `make` passes on the SIGTERM that its whole group was sent; only Ctrl-C ends a drain.
             while await signals.get() != signal.SIGINT:
                 pass
 
@@ -165,7 +165,7 @@ class Leader:
             frontend.may_exit = True
             frontend.process.send_signal(number)
             seconds = self._settings.graceful_termination_timeout + _STOP_SECONDS
-            await first_of(frontend.has_ended.wait(), hurry(), seconds=seconds)
+            await first_of(frontend.has_ended.wait(), interrupted(), seconds=seconds)
             if self._causes.is_any:
                 await self._causes.raise_first()
 

@@ -44,7 +44,7 @@ class _Engine:
         end = socket.socket(fileno=self._config.frontend_socket)
         frontend = await Channel.open(end, self._on_messages)
         try:
-            # It goes on once the front end has gone: the launcher decides what that means.
+            # The router keeps running if the front end exits. The launcher stops it.
             await asyncio.gather(
                 self._launcher.run(), frontend.wait_closed(), self._run_model(frontend)
             )
@@ -100,15 +100,15 @@ class _Engine:
         while True:
             log.info("Warming up")
             shards = Shards(model.shards)
-            reply = await shards.warm_up(request)
-            if reply.HasField("failure"):
-                raise StartError(reply.failure)
-            if reply.HasField("capacity"):
-                return shards, reply.capacity
+            response = await shards.warm_up(request)
+            if response.HasField("failure"):
+                raise StartError(response.failure)
+            if response.HasField("capacity"):
+                return shards, response.capacity
             log.warning(
                 "A shard ran out of memory in a collective. Restarting with a smaller pool."
             )
-            request.max_blocks = reply.restart.max_blocks
+            request.max_blocks = response.restart.max_blocks
             self._launcher.send(RestartShards())
             await shards.close()
             model = await self._launcher.receive()

@@ -123,7 +123,7 @@ class _Frontend:
     async def _stop(self, failure: BaseException | None) -> None:
         engine = self._service.engine
         await self._enter(Phase.DRAINING if failure is None else Phase.FAILED)
-        engine.stop(GenerationError(f"The server stopped: {failure or 'it was told to'}"))
+        engine.stop(GenerationError(f"The server stopped: {failure or 'it was shut down'}"))
         if failure is not None:
             engine.metrics.fail_steps_in_flight()
         await _first_of({asyncio.create_task(self._close())}, _CLOSE_SECONDS)

@@ -67,5 +67,5 @@ def _log_capacity(model: Model) -> None:
     if capacity.max_total_tokens < model.config.longest_context:
         log.warning(
             f"The context is {capacity.max_total_tokens:,} tokens, not the model's "
-            f"{model.config.longest_context:,}: no more fit in memory."
+            f"{model.config.longest_context:,}: a longer one does not fit in memory."
         )

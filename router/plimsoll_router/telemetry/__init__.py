@@ -1,1 +1,1 @@
-"""Metrics, traces and the log of requests. It is told what has happened, and asks nobody."""
+"""Metrics, traces and the log of requests. The front end reports events to it."""

@@ -19,7 +19,7 @@ _TRACE_HEADER_CHARACTERS = 512
 
 
 class Timestamp(NamedTuple):
-    """A moment, and all the work that the shards had done by then."""
+    """A time, with the shards' total steps and seconds up to then."""
 
     at: float
     steps: int

@@ -8,7 +8,7 @@ from plimsoll_router.telemetry.series import single
 
 
 def load_series(stats: SchedulerStats, capacity: pb.Capacity | None) -> Iterator[bytes]:
-    """Gateways and autoscalers take a missing one for a fault, so these are always there."""
+    """Gateways and autoscalers treat a missing series as a fault, so these always exist."""
     blocks, block_tokens = (capacity.blocks, capacity.block_tokens) if capacity else (0, 0)
     waiting, used = stats.queued + stats.preempted, stats.used_blocks
     for name, help_, value in (

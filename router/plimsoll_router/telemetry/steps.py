@@ -80,7 +80,7 @@ class StepMetrics:
         last_token_at: Mapping[float | None, int],
         seconds: float,
     ) -> None:
-        """The mappings count sequences: by the tokens that they kept, and by their last time."""
+        """The mappings count sequences by their new tokens, and by their previous token's time."""
         self._delivering[_method(step)].observe(seconds)
         for tokens, sequences in new_tokens.items():
             self._generated_tokens += tokens * sequences

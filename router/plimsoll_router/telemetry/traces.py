@@ -23,7 +23,7 @@ from plimsoll_router.telemetry.record import PROVIDER, RequestRecord, Timestamp
 log = logging.getLogger(__name__)
 
 _TGI_SERVICE_NAME = "text-generation-inference.router"
-_COMPLAINT_SECONDS = 300
+_WARNING_SECONDS = 300
 
 _Attributes = dict[str, AttributeValue]
 
@@ -100,7 +100,7 @@ def _attributes(record: RequestRecord, model: str | None) -> _Attributes:
 
 
 def _stages(record: RequestRecord) -> list[tuple[str, float, _Attributes]]:
-    """Those that the request reached, each with its start."""
+    """The stages that the request reached, each with its start time."""
     stages: list[tuple[str, float, _Attributes]] = [("validation", record.received_at, {})]
     if record.submitted_at:
         stages.append(("queue", record.submitted_at, {}))
@@ -121,7 +121,7 @@ def _shard_work(start: Timestamp, end: Timestamp | None) -> _Attributes:
 
 
 class _Exporter(SpanExporter):
-    """The one for the collector's protocol, which says now and then that spans are being lost."""
+    """Exports by the collector's protocol, and warns now and then if spans are being lost."""
 
     def __init__(self, collector: Collector) -> None:
         self._inner: SpanExporter
@@ -138,6 +138,6 @@ class _Exporter(SpanExporter):
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         result = self._inner.export(spans)
         if result is SpanExportResult.FAILURE and time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _COMPLAINT_SECONDS
+            self._quiet_until = time.monotonic() + _WARNING_SECONDS
             log.warning("The OTLP collector is not taking traces. LOG_LEVEL=debug says why.")
         return result

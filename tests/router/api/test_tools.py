@@ -249,7 +249,7 @@ def test_a_template_that_does_not_is_given_them_as_text(real_server):
             "not an object",
         ),
         ({"tools": ODD_TOOLS, "tool_choice": "required"}, "uniqueItems"),
-        ({"tool_choice": "required", "stop": ","}, "`stop` could cut a call short"),
+        ({"tool_choice": "required", "stop": ","}, "`stop` could cut a tool call short"),
         ({"response_format": {"type": "json_object"}}, "cannot be combined with `tools`"),
     ],
     ids=range(8),

@@ -85,7 +85,7 @@ def _with_cors(app: ASGIApp, service: Service) -> ASGIApp:
     cors = CORSMiddleware(app, service.config.allowed_origins, ["GET", "POST"], allow_headers=["*"])
 
     def handle(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        # The middleware answers preflight requests itself, and tells nobody when it refuses one.
+        # The middleware responds to preflight requests itself, and does not report its refusals.
         async def report_refusal(message: Message) -> None:
             if message.get("status") == 400:
                 error = ForbiddenOriginError("The preflight request failed (--cors-allow-origin)")
@@ -110,7 +110,7 @@ def _refuse(
 
 
 def _probe(service: Service, passes: bool) -> Response:
-    """A probe that fails has been answered, not refused."""
+    """A failed probe is not logged or counted as a refusal."""
     if passes:
         return Response()
     status, body = tgi.describe_error(UnavailableError(service.phase.value), {})

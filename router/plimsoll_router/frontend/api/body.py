@@ -69,7 +69,7 @@ def _has_path(data: Any, path: Sequence[int | str]) -> bool:
     return True
 
 
-def refuse_unbuilt(body: BaseModel, *names: str) -> None:
+def refuse_unsupported(body: BaseModel, *names: str) -> None:
     """An option that would change the output is never silently dropped."""
     for name in names:
         if getattr(body, name):

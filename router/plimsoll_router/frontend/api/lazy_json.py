@@ -12,7 +12,7 @@ _LINE_BREAKS = [(c.encode(), b"\\u%04x" % ord(c)) for c in "\u0085\u2028\u2029"]
 
 
 class LazyText:
-    """Is written as one string. Likewise, an iterator is written as an array."""
+    """Pieces of text that are written as one JSON string. An iterator is written as an array."""
 
     def __init__(self, *parts: Iterable[str]) -> None:
         self.parts = chain(*parts)

@@ -1,4 +1,4 @@
-"""All that `/metrics` gives."""
+"""The `/metrics` page."""
 
 import time
 from collections.abc import Iterator
@@ -45,12 +45,12 @@ class MetricsPage:
     def _memory(self, model: Model) -> Iterator[bytes]:
         terms = {term.name: term.bytes for term in model.capacity.memory}
         limit = model.capacity.memory_limit
-        help_ = "Memory, as warmup divided it"
+        help_ = "The memory that warmup set aside for each use"
         yield several("gauge", "plimsoll_memory_bytes", help_, "term", terms)
-        yield single("gauge", "plimsoll_memory_limit_bytes", "What warmup had to divide", limit)
+        yield single("gauge", "plimsoll_memory_limit_bytes", "The server's memory limit", limit)
         headroom = self._service.engine.metrics.device_headroom
         if model.config.device == "cpu":
             headroom = limit - self._footprint.bytes()
         if headroom is not None:
-            help_ = "The limit less what is really held"
+            help_ = "The memory limit minus the memory in use"
             yield single("gauge", "plimsoll_memory_headroom_bytes", help_, headroom)

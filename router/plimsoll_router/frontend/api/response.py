@@ -1,4 +1,4 @@
-"""What a route makes of a body: an object that can write the response, as JSON that may be lazy."""
+"""A route translates a body into one of these objects, which then writes the response."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -45,7 +45,7 @@ class Response(Protocol):
 
 @dataclass(frozen=True)
 class JsonResponse:
-    """One that needs no generating. `working_bytes` is what writing a lazy `value` takes."""
+    """A response that generates no tokens. Writing a lazy `value` takes `working_bytes`."""
 
     value: Any
     working_bytes: int = 0

@@ -1,4 +1,4 @@
-"""The shapes of replies, for the OpenAPI description. The replies themselves are written lazily."""
+"""The schemas of responses. They are used only for the OpenAPI description."""
 
 from typing import Literal
 

@@ -30,7 +30,7 @@ class ResponseWriter:
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
     async def add(self, pieces: Iterable[bytes]) -> None:
-        """The last of them, less than one write's worth, wait for `flush`."""
+        """Sends the buffer whenever it is full. What is left stays in it until `flush`."""
         for count, piece in enumerate(pieces, 1):
             self._buffer += piece
             if len(self._buffer) >= WRITE_BYTES or count % _PIECES_AT_ONCE == 0:

@@ -49,7 +49,7 @@ class ByteBudget:
             f"Model is overloaded: the {format_size(self.size)} for requests are in use"
         )
 
-    def give_back(self, count: int) -> None:
+    def release(self, count: int) -> None:
         self._most_used = max(self._most_used, self.used)
         self.used -= count
         if self._most_used - self.used > self.size // 4:
@@ -84,7 +84,7 @@ class Charge:
 
     def remove(self, count: int) -> None:
         self.bytes -= count
-        self._budget.give_back(count)
+        self._budget.release(count)
 
     def release(self) -> None:
         self.remove(self.bytes)

@@ -76,7 +76,7 @@ def output_text(sequence: SequenceOutput) -> Iterator[str]:
 
 
 def prompt_tokens(sequence: SequenceOutput) -> Iterator[Event]:
-    """The first has no logprob, since nothing predicted it."""
+    """The prompt's tokens. The first has no logprob, since nothing predicted it."""
     stream = TextStream(sequence.request.tokenizer, _AS_PROMPT)
     for index, token in enumerate(sequence.prompt):
         text = stream.push(token)
@@ -94,7 +94,7 @@ def prompt_text(sequence: SequenceOutput) -> Iterator[str]:
 
 
 def prompt_text_lengths(request: AcceptedRequest) -> Iterator[int]:
-    """Of each prompt's `prompt_text`, in characters. It decodes them, so it is slow."""
+    """The characters in each prompt's `prompt_text`. This decodes the prompts, so it is slow."""
     for prompt, echo in zip(request.prompts, request.echoes, strict=True):
         if echo is None:
             stream = TextStream(request.tokenizer, _AS_PROMPT)

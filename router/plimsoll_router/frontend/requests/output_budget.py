@@ -17,8 +17,8 @@ from operator import attrgetter
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget
 from plimsoll_router.memory import CONNECTION_RESERVE, OUTPUT_RESERVE
 
-# Requests pause with less than the first free, and resume with the second. That is less than new
-# requests need, so those never overtake paused ones.
+# In free bytes. A new request needs more than a paused one needs to resume, so new requests never
+# overtake paused ones.
 _PAUSE_BELOW = CONNECTION_RESERVE
 _RESUME_FROM = CONNECTION_RESERVE + OUTPUT_RESERVE // 2
 _LARGEST_RESERVE_SHARE = 1 / 4
@@ -74,7 +74,7 @@ class OutputBudget:
         return charge
 
     def grow(self, charge: OutputCharge, size: int) -> None:
-        """For output that has already arrived, so it cannot be refused."""
+        """Charge output that has already arrived. This never fails, but may pause the request."""
         charge.bytes += size
         self._budget.used += size
         if charge is self._reserve_user:
@@ -105,7 +105,7 @@ class OutputBudget:
         if charge is self._reserve_user:
             self._reserve_user, self._reserve_used = None, 0
         self._update_reserve()
-        self._budget.give_back(charge.bytes)
+        self._budget.release(charge.bytes)
 
     @property
     def _reserve(self) -> int:

@@ -16,8 +16,8 @@ from plimsoll_router.frontend.text.decoder import TextStream
 from plimsoll_router.messages import FinishReason, Logprobs
 from plimsoll_router.telemetry.record import RequestRecord, Timestamp
 
-# A stream is paused once it has had new tokens in this many turns of the event loop, and its
-# client has taken none of them.
+# A stream is paused once new tokens have arrived in this many turns of the event loop while it was
+# still writing earlier ones.
 _MAX_UNREAD_TURNS = 64
 
 
@@ -90,7 +90,7 @@ class RequestOutput:
         self.unfinished = len(self.sequences)
         # False while the router compiles its grammars.
         self.is_queued = False
-        self._has_verdict = asyncio.Event()
+        self._is_queued_or_failed = asyncio.Event()
         self._is_streamed, self._send = is_streamed, send
         self._error: Exception | None = None
         self._has_update = asyncio.Event()
@@ -152,7 +152,7 @@ class RequestOutput:
                 self.stop(sequence, reason)
 
     async def charge_response(self, size: int) -> None:
-        """For a piece of a response that has to be whole. It waits while the budget is full."""
+        """Charge a piece of a response that is built in memory. Waits while the budget is full."""
         self._budget.grow_response(self._charge, size)
         while self._charge.is_paused:
             self._has_room.clear()
@@ -162,15 +162,15 @@ class RequestOutput:
 
     def set_queued(self) -> None:
         self.is_queued, self.record.submitted_at = True, time.monotonic()
-        self._has_verdict.set()
+        self._is_queued_or_failed.set()
 
     async def wait_until_queued(self) -> None:
-        await self._has_verdict.wait()
+        await self._is_queued_or_failed.wait()
         if self._error is not None and not self.is_queued:
             raise self._error
 
     def advance(self, sequence: SequenceOutput, tokens: int, now: Timestamp, turn: int) -> None:
-        """A step has given it that many tokens, in that turn of the event loop."""
+        """Record that a step gave the sequence `tokens` new tokens, in event loop turn `turn`."""
         record = self.record
         record.first, record.last = record.first or now, now
         self._budget.grow(self._charge, tokens * sequence.bytes_per_token)
@@ -209,7 +209,7 @@ class RequestOutput:
         if self._error is None:
             self._error = error
             self._leave_router()
-            self._has_verdict.set()
+            self._is_queued_or_failed.set()
             self.wake()
 
     def _check_match(self, sequence: SequenceOutput) -> None:

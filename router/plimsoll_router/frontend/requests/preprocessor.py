@@ -1,6 +1,6 @@
 """Parses, validates and tokenizes bodies off the event loop, and charges for the result.
 
-Every body of every route goes through here. While it is worked on, it is inside a fixed workspace.
+Every body of every route goes through here. While it is processed, it uses a fixed workspace.
 Whatever the route keeps of it is measured and charged before the next body can begin, so no route
 has to count its own memory.
 """
@@ -26,7 +26,7 @@ _MOST_JOBS_AT_ONCE = 8
 
 
 class _Worker:
-    """A thread for the bodies up to a size. Those that it has been handed add up to no more."""
+    """A thread for bodies of up to `limit` bytes. Its queued bodies add up to at most that."""
 
     def __init__(self, limit: int) -> None:
         self.limit = limit

@@ -77,7 +77,7 @@ class Echo(NamedTuple):
 @dataclass(frozen=True)
 class AcceptedRequest:
     prompts: list[Prompt]
-    # Those of all its prompts.
+    # Shared by all of its prompts.
     params: SamplingParams
     priority: int
     tokenizer: Tokenizer

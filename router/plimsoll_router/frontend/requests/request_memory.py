@@ -16,7 +16,7 @@ _SAMPLING_COPIES, _STARTS_IN_FLIGHT = 4, 512
 
 
 def initial_bytes(request: AcceptedRequest) -> int:
-    """What it takes before its first token, beyond the accepted request itself."""
+    """The memory that it needs before its first token, apart from the AcceptedRequest itself."""
     params, stops = request.params, request.text.stop
     logprobs = _logprob_bytes(request) if params.prompt_logprobs else 0
     per_prompt_token = _TOKEN_ID_BYTES + params.n * (_TABLE_BYTES + _with_slack(logprobs))
@@ -34,7 +34,7 @@ def initial_bytes(request: AcceptedRequest) -> int:
 
 
 def bytes_per_token(request: AcceptedRequest) -> int:
-    """Of output. Both processes keep its id, and the front end keeps its logprobs."""
+    """For each output token. Both processes keep its id, and the front end its logprobs."""
     logprobs = _logprob_bytes(request) if request.params.sampling.logprobs else 0
     return _with_slack(2 * _TOKEN_ID_BYTES + logprobs) + _TABLE_BYTES
 

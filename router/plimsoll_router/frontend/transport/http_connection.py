@@ -65,7 +65,7 @@ class HttpConnection(asyncio.Protocol):
     def __init__(self, server: ServerState) -> None:
         self._server, self._pool = server, server.pool
         self._parser: RequestParser | None = None  # None once input is ignored
-        # The first is being answered, and the last may still be arriving.
+        # The first is being served, and the last may still be arriving.
         self._requests: list[HttpRequest] = []
         self._task: asyncio.Task[None] | None = None  # the app, on the first request
         self._deadline = Deadline()  # for the next request to begin, or for the first to arrive
@@ -163,7 +163,7 @@ class HttpConnection(asyncio.Protocol):
         self._requests[-1].body.end()
         if len(self._requests) == 1:
             self._deadline.clear()
-            if self._task is None:  # it was answered before its body had arrived
+            if self._task is None:  # its response was sent before its body had arrived
                 self._next_request()
 
     # Calls from the pool
@@ -260,7 +260,7 @@ class HttpConnection(asyncio.Protocol):
         is_arriving = self._is_head_arriving or len(self._requests) > 1
         is_endless_padding = isinstance(error, HeadersTooLargeError) and not is_arriving
         if first is not None and first.body.is_complete and not is_endless_padding:
-            # It is pipelined. The requests before it are answered, and it is left to be sent again.
+            # It is pipelined. The requests before it are served, and the client sends it again.
             self._stop_parsing()
             if not self._requests[-1].body.is_complete:
                 unfinished = self._requests.pop()

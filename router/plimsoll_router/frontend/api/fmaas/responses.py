@@ -35,7 +35,7 @@ _BATCH_ENTRY_TAG = fmaas.BatchedGenerationResponse.RESPONSES_FIELD_NUMBER << 3 |
 
 
 def batch_entry_header(length: int) -> bytes:
-    """What makes the response after it an entry of a batch: a tag, and its length as a varint."""
+    """The prefix of one response in a batch: the field's tag, and the length as a varint."""
     header = [_BATCH_ENTRY_TAG]
     while length >= 0x80:
         header.append(length & 0x7F | 0x80)
@@ -53,7 +53,7 @@ class Responses:
         self._has_logprobs, self._has_ranks = wanted.token_logprobs, wanted.token_ranks
 
     def expected_bytes(self, request: AcceptedRequest, is_streamed: bool) -> int:
-        """Of the largest message, if every sequence runs to its limit."""
+        """The size of the largest message, if every sequence runs to its limit."""
         generated = 0 if is_streamed else sum(prompt.max_new_tokens for prompt in request.prompts)
         listed = self._lists_input * request.prompt_tokens + self._lists_output * generated
         return (

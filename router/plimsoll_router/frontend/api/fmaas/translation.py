@@ -118,7 +118,7 @@ def tokenize(model: Model, message: fmaas.BatchedTokenizeRequest) -> bytes:
         listed += len(kept) * (message.return_tokens or message.return_offsets)
         if listed > MAX_DETAILED_TOKENS:
             problem = (
-                f"have more than {MAX_DETAILED_TOKENS} tokens, which is the most that are listed"
+                f"have more than {MAX_DETAILED_TOKENS} tokens, which is the limit for listing them"
             )
             raise InvalidRequestError("requests", problem)
         for index in kept if message.return_tokens else ():

@@ -46,7 +46,7 @@ class ChatResponse(OpenAiResponse):
         self._must_call = toolbox.is_active and not toolbox.is_optional
         if body.stop and self._must_call:
             raise InvalidRequestError(
-                "stop", "could cut a call short, so it needs `tool_choice` auto"
+                "stop", "could cut a tool call short, so it needs `tool_choice` auto"
             )
         self._parsers: dict[int, CallParser] = {}
         constraint = body.constraint()
@@ -60,7 +60,7 @@ class ChatResponse(OpenAiResponse):
             logprobs=pb.LOGPROBS_RAW if body.logprobs else pb.LOGPROBS_NONE,
             top_tokens=body.top_logprobs,
             constraint=only_constraint(constraint, toolbox.constraint()),
-            reports_incomplete=constraint is not None,  # of tool calls, the parser tells
+            reports_incomplete=constraint is not None,  # CallParser checks tool calls
             shown_tokens=frozenset(token for token in tag_ids if token is not None),
         )
         try:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, NoReturn
 from pydantic import Field, PlainValidator
 
 from plimsoll_router.errors import InvalidRequestError
-from plimsoll_router.frontend.api.body import Body, Items, parse_as, refuse_unbuilt
+from plimsoll_router.frontend.api.body import Body, Items, parse_as, refuse_unsupported
 from plimsoll_router.frontend.api.openai.common import SamplingBody
 from plimsoll_router.frontend.api.openai.tools import PastCall, PastFunction, Tool, Toolbox
 from plimsoll_router.frontend.requests.model import Model
@@ -122,7 +122,7 @@ class ChatBody(SamplingBody):
         return Toolbox(model, self.tools, self.tool_choice, self.parallel_tool_calls)
 
     def chat(self, toolbox: Toolbox) -> Chat:
-        refuse_unbuilt(self, "functions", "chat_template", "echo")
+        refuse_unsupported(self, "functions", "chat_template", "echo")
         if self.function_call not in (None, "auto") and (
             self.tools or self.function_call != "none"
         ):

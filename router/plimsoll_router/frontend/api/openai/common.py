@@ -46,7 +46,7 @@ _CONSTRAINTS: dict[str, Callable[[str, Any], Constraint]] = {
     "choice": constraint.from_choices,
     "grammar": constraint.from_grammar,
 }
-# vLLM's switches that ask for what is always so: JSON has fixed spacing, and there is one backend.
+# vLLM's options that are always on here: JSON has fixed spacing, and there is one backend.
 _ALWAYS_IN_EFFECT = ("disable_any_whitespace", "disable_fallback")
 
 
@@ -145,7 +145,7 @@ class SamplingBody(Body):
             return ours if name in self.model_fields_set else defaults.get(name, ours)
 
         top_k, temperature = setting("top_k"), setting("temperature")
-        # A grammar decides where its response ends, so the model's own rules for that give way.
+        # A grammar decides where its response ends, so the model's defaults for that are ignored.
         is_free = specifics.get("constraint") is None
         min_tokens = setting("min_tokens") if is_free else self.min_tokens
         limit = defaults.get("max_tokens") if max_new_tokens is None else max_new_tokens

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.errors import InvalidRequestError
-from plimsoll_router.frontend.api.body import Body, Items, refuse_unbuilt
+from plimsoll_router.frontend.api.body import Body, Items, refuse_unsupported
 from plimsoll_router.frontend.requests.constraint import from_typed_value
 from plimsoll_router.frontend.requests.request import GenerationRequest
 
@@ -56,7 +56,7 @@ class GenerateBody(Body):
 
     def to_request(self, is_streamed: bool, echoes: bool) -> GenerationRequest:
         given = self.parameters
-        refuse_unbuilt(given, "watermark", "adapter_id")
+        refuse_unsupported(given, "watermark", "adapter_id")
         if given.best_of > 1 and (is_streamed or given.seed is not None or not given.samples):
             raise InvalidRequestError("choices", "above 1 needs sampling, no seed and no stream")
         if given.decoder_input_details and is_streamed:
