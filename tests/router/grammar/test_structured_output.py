@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import gc
 import random
 import signal
+import weakref
 from array import array
 from collections import defaultdict, deque
 from functools import cache
@@ -22,9 +24,10 @@ from plimsoll_router import memory
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.engine.structured_output import StructuredOutput
 from plimsoll_router.grammar import client as client_module
-from plimsoll_router.grammar import processes
+from plimsoll_router.grammar import pool, processes, recovery
 from plimsoll_router.grammar.client import GrammarClient
 from plimsoll_router.grammar.matching import Vocabulary
+from plimsoll_router.grammar.messages import Failure
 from plimsoll_router.messages import (
     AddRequest,
     CheckMatch,
@@ -206,7 +209,7 @@ def test_quick_grammars_get_a_token_in_every_step(run):
 
 
 def test_more_small_grammars_than_one_worker_holds_run_together(run, monkeypatch):
-    monkeypatch.setattr(client_module, "_SHARED", client_module._SHARED._replace(memory=MIB))
+    monkeypatch.setattr(pool, "_SHARED_LIMITS", pool._SHARED_LIMITS._replace(memory=MIB))
 
     async def scenario(router):
         requests = [router.add(f"{NUMBERS}\n# {index}", length=90_000) for index in range(20)]
@@ -223,7 +226,8 @@ def test_a_large_grammar_is_not_starved_by_a_popular_one(run):
         first = router.add(popular, length=90_000)
         await router.until(lambda: router.outputs[first])
         waiting = router.add(large, length=5)
-        await router.until(lambda: router.client._blocked and router.client._blocked[1] > 40 * MIB)
+        workers = router.client._pool
+        await router.until(lambda: workers.blocked and workers.blocked.needed_bytes > 40 * MIB)
         later = router.add(popular, length=5)
         await router.serves(router.add(DIGITS, length=5))
         assert {waiting, later}.isdisjoint(router.compiled)
@@ -351,6 +355,49 @@ def test_a_grammar_that_fails_midway_ends_only_the_request_that_got_there(run):
     run(scenario)
 
 
+def test_a_failure_that_crosses_an_abort_harms_no_other_request(run, monkeypatch):
+    # After the digits the lexer runs out of fuel, which breaks it for all the grammar's matchers.
+    source = "start: T\nT: /[0-9]{60}/ (/.*a.{24}/ & /.*b.{23}/ & /.*c.{22}/)"
+    deliver, aborted = processes.WorkerProcess._on_messages, []
+    monkeypatch.setattr(processes, "_STUCK_BEATS", 10**6)  # as when other grammars keep it busy
+
+    async def scenario(router):
+        def abort_first(worker, messages):
+            results = [result for each in messages for _, result, _ in each.rows]
+            if not aborted and any(isinstance(each, Failure) for each in results):
+                router.abort(failing)
+                aborted.append(failing)
+            deliver(worker, messages)
+
+        monkeypatch.setattr(processes.WorkerProcess, "_on_messages", abort_first)
+        failing = router.add(source, length=100)
+        await router.until(lambda: aborted)
+        await router.serves(router.add(source, length=20, n=2))
+
+    run(scenario)
+
+
+@pytest.mark.parametrize("is_checking_a_stop", [False, True])
+def test_an_aborted_request_is_freed_without_the_garbage_collector(run, is_checking_a_stop):
+    async def scenario(router):
+        request = router.add(DIGITS, length=90_000)
+        await router.until(lambda: len(router.outputs[request]) > 3)
+        tokens = router.scheduler.running[0].prompt
+        if is_checking_a_stop:
+            tokens = array("i", router.outputs[request])
+            router.structured.check_match(CheckMatch(request, request, tokens, ""))
+        tokens = weakref.ref(tokens)
+        router.abort(request)
+        await router.serves(router.add(None, length=5))
+        assert tokens() is None
+
+    gc.disable()
+    try:
+        run(scenario)
+    finally:
+        gc.enable()
+
+
 def test_a_mask_that_passes_the_time_limit_ends_only_its_own_request(run):
     async def scenario(router):
         requests = [router.add(heavy(6), length=400) for _ in range(3)]
@@ -423,7 +470,7 @@ def test_a_stop_is_checked_against_the_right_prompts_grammar(run):
     "seed", [0, *(pytest.param(s, marks=pytest.mark.soak) for s in range(1, 20))]
 )
 def test_random_traffic_and_faults_change_no_output(run, monkeypatch, seed):
-    monkeypatch.setattr(client_module, "_MAX_LOSSES", 1000)
+    monkeypatch.setattr(recovery, "_MAX_LOST_WORKERS", 1000)
     monkeypatch.setattr(memory, "PREEMPTED_MASK_BYTES", 200)
     rng = random.Random(seed)
     sources = [None, DIGITS, NUMBERS, AMBIGUOUS, "start: /[a-c]{3}/", heavy(6)]
