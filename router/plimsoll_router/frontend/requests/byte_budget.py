@@ -18,6 +18,10 @@ class ByteBudget:
         self.used = 0
         # Not in use, but kept so that one request can always finish: see output_budget.py.
         self.reserved = 0
+        # The worst cases of the requests that are too large for that reserve. Others may use this
+        # memory meanwhile, but idle connections may not, since they might never give it back.
+        self.promised = 0
+        self.on_promise: Callable[[], None] = lambda: None
         self.on_release: Callable[[], None] = lambda: None
         self._most_used = 0
 
@@ -45,7 +49,7 @@ class ByteBudget:
             f"Model is overloaded: the {format_size(self.size)} for requests are in use"
         )
 
-    def give_back(self, count: int) -> None:
+    def release(self, count: int) -> None:
         self._most_used = max(self._most_used, self.used)
         self.used -= count
         if self._most_used - self.used > self.size // 4:
@@ -80,7 +84,7 @@ class Charge:
 
     def remove(self, count: int) -> None:
         self.bytes -= count
-        self._budget.give_back(count)
+        self._budget.release(count)
 
     def release(self) -> None:
         self.remove(self.bytes)

@@ -17,8 +17,8 @@ from operator import attrgetter
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget
 from plimsoll_router.memory import CONNECTION_RESERVE, OUTPUT_RESERVE
 
-# Requests pause with less than the first free, and resume with the second. That is less than new
-# requests need, so those never overtake paused ones.
+# In free bytes. A new request needs more than a paused one needs to resume, so new requests never
+# overtake paused ones.
 _PAUSE_BELOW = CONNECTION_RESERVE
 _RESUME_FROM = CONNECTION_RESERVE + OUTPUT_RESERVE // 2
 _LARGEST_RESERVE_SHARE = 1 / 4
@@ -44,7 +44,6 @@ class OutputBudget:
         budget.on_release = self._resume
         self._arrivals = count()
         self._limits: list[int] = []  # sorted, of the requests that the reserve covers
-        self._large_bytes = 0  # the worst cases of the others
         self._paused: set[OutputCharge] = set()
         self._reserve_user: OutputCharge | None = None
         self._reserve_used = 0
@@ -62,9 +61,10 @@ class OutputBudget:
         budget.check_size(other_bytes + limit)
         charge = OutputCharge(next(self._arrivals), other_bytes, limit, on_change)
         if self._is_large(charge):
-            if self._large_bytes + other_bytes + limit > budget.max_request_bytes:
+            if budget.promised + other_bytes + limit > budget.max_request_bytes:
                 raise budget.overloaded()
-            self._large_bytes += other_bytes + limit
+            budget.promised += other_bytes + limit
+            budget.on_promise()
         else:
             more_reserve = max(0, limit - self._reserve)
             if more_reserve > budget.free - CONNECTION_RESERVE - OUTPUT_RESERVE:
@@ -74,7 +74,7 @@ class OutputBudget:
         return charge
 
     def grow(self, charge: OutputCharge, size: int) -> None:
-        """For output that has already arrived, so it cannot be refused."""
+        """Charge output that has already arrived. This never fails, but may pause the request."""
         charge.bytes += size
         self._budget.used += size
         if charge is self._reserve_user:
@@ -99,13 +99,13 @@ class OutputBudget:
     def close(self, charge: OutputCharge) -> None:
         self._paused.discard(charge)
         if self._is_large(charge):
-            self._large_bytes -= charge.other_bytes + charge.limit
+            self._budget.promised -= charge.other_bytes + charge.limit
         else:
             self._limits.remove(charge.limit)
         if charge is self._reserve_user:
             self._reserve_user, self._reserve_used = None, 0
         self._update_reserve()
-        self._budget.give_back(charge.bytes)
+        self._budget.release(charge.bytes)
 
     @property
     def _reserve(self) -> int:

@@ -16,8 +16,8 @@ from plimsoll_router.frontend.text.decoder import TextStream
 from plimsoll_router.messages import FinishReason, Logprobs
 from plimsoll_router.telemetry.record import RequestRecord, Timestamp
 
-# A stream is paused once it has had new tokens in this many turns of the event loop, and its
-# client has taken none of them.
+# A stream is paused once new tokens have arrived in this many turns of the event loop while it was
+# still writing earlier ones.
 _MAX_UNREAD_TURNS = 64
 
 
@@ -90,7 +90,7 @@ class RequestOutput:
         self.unfinished = len(self.sequences)
         # False while the router compiles its grammars.
         self.is_queued = False
-        self._has_verdict = asyncio.Event()
+        self._is_queued_or_failed = asyncio.Event()
         self._is_streamed, self._send = is_streamed, send
         self._error: Exception | None = None
         self._has_update = asyncio.Event()
@@ -98,6 +98,9 @@ class RequestOutput:
         self._unread_turns = self._last_turn = 0
         self._is_in_router, self._is_paused = True, False
         self._unchecked = 0  # sequences that wait for a MatchChecked
+        # Those of them whose CheckMatch has not been sent, and the task that sends it.
+        self._to_check: list[SequenceOutput] = []
+        self._checker: asyncio.Task[None] | None = None
         self._has_room = asyncio.Event()
 
     def open(self, budget: OutputBudget, other_bytes: int, limit: int) -> None:
@@ -105,8 +108,10 @@ class RequestOutput:
 
     def close(self) -> None:
         self._leave_router()
+        if self._checker is not None:
+            self._checker.cancel()
         # These are cycles. Left to the collector, their memory would outlast its charge.
-        self.sequences, self._updated, self._error = [], {}, None
+        self.sequences, self._updated, self._error, self._checker = [], {}, None, None
         self._budget.close(self._charge)
         del self._charge
 
@@ -147,7 +152,7 @@ class RequestOutput:
                 self.stop(sequence, reason)
 
     async def charge_response(self, size: int) -> None:
-        """For a piece of a response that has to be whole. It waits while the budget is full."""
+        """Charge a piece of a response that is built in memory. Waits while the budget is full."""
         self._budget.grow_response(self._charge, size)
         while self._charge.is_paused:
             self._has_room.clear()
@@ -157,15 +162,15 @@ class RequestOutput:
 
     def set_queued(self) -> None:
         self.is_queued, self.record.submitted_at = True, time.monotonic()
-        self._has_verdict.set()
+        self._is_queued_or_failed.set()
 
     async def wait_until_queued(self) -> None:
-        await self._has_verdict.wait()
+        await self._is_queued_or_failed.wait()
         if self._error is not None and not self.is_queued:
             raise self._error
 
     def advance(self, sequence: SequenceOutput, tokens: int, now: Timestamp, turn: int) -> None:
-        """A step has given it that many tokens, in that turn of the event loop."""
+        """Record that a step gave the sequence `tokens` new tokens, in event loop turn `turn`."""
         record = self.record
         record.first, record.last = record.first or now, now
         self._budget.grow(self._charge, tokens * sequence.bytes_per_token)
@@ -189,9 +194,8 @@ class RequestOutput:
         if reason is FinishReason.ERROR:
             return self.fail(GenerationError("The model gave no token a finite probability"))
         cutter = sequence.request.output_cutter
-        if cutter and (kept := cutter.kept(sequence.output, reason)):
-            self._unchecked += 1
-            return self._send(messages.CheckMatch(self.id, sequence.id, *kept))
+        if cutter and cutter.may_be_incomplete(sequence.output, reason):
+            return self._check_match(sequence)
         sequence.is_incomplete = False
         return self._report_end(sequence)
 
@@ -205,8 +209,25 @@ class RequestOutput:
         if self._error is None:
             self._error = error
             self._leave_router()
-            self._has_verdict.set()
+            self._is_queued_or_failed.set()
             self.wake()
+
+    def _check_match(self, sequence: SequenceOutput) -> None:
+        self._unchecked += 1
+        self._to_check.append(sequence)
+        if self._checker is None:
+            self._checker = asyncio.create_task(self._send_checks())
+
+    async def _send_checks(self) -> None:
+        try:
+            while self._to_check:
+                sequence = self._to_check.pop(0)
+                assert sequence.request.output_cutter is not None
+                kept = await sequence.request.output_cutter.kept(sequence.output, sequence.finish)
+                self._send(messages.CheckMatch(self.id, sequence.id, *kept))
+        except Exception as error:  # asyncio would only log it, and the request would hang
+            self.fail(error)
+        self._checker = None
 
     def _report_end(self, sequence: SequenceOutput) -> None:
         if self._is_streamed:
