@@ -40,7 +40,7 @@ _FLUSH_SECONDS = 1
 _POLL_SECONDS = 0.02
 # The event loop waits this long for the interpreter each time that a thread is tokenizing.
 # Python's own 5 ms is as long as a GPU's step.
-_THREAD_SWITCH_SECONDS = 0.001
+_THREAD_SWITCH_SECONDS = 0.002
 
 
 def run(start: FrontendStart, launcher: Connection) -> None:

@@ -1,6 +1,8 @@
 """The metrics of steps. Each of TGI's stages is mapped to the nearest one here."""
 
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator
+from itertools import groupby
 
 from plimsoll_router.messages import EngineUpdate, SchedulerStats, StepStats
 from plimsoll_router.telemetry.series import TGI_SECONDS, Histogram, histograms, several, single
@@ -73,21 +75,21 @@ class StepMetrics:
         if step.device_headroom is not None:
             self.device_headroom = step.device_headroom
 
-    def observe_tokens(
-        self,
-        step: StepStats,
-        new_tokens: Mapping[int, int],
-        last_token_at: Mapping[float | None, int],
-        seconds: float,
-    ) -> None:
-        """The mappings count sequences by their new tokens, and by their previous token's time."""
+    def observe_tokens(self, step: StepStats, earlier: list[float | None], seconds: float) -> None:
+        """`earlier` has, for each token of the step, when its sequence got the one before."""
         self._delivering[_method(step)].observe(seconds)
-        for tokens, sequences in new_tokens.items():
-            self._generated_tokens += tokens * sequences
-            self._skipped.observe(tokens - 1, sequences)
-        for moment, sequences in last_token_at.items():
+        self._generated_tokens += len(earlier)
+        # Nearly all had their last token from the same step, so this makes few observations.
+        moments = Counter(earlier)
+        from_drafts = moments.pop(step.ended_at, 0)
+        for moment, sequences in moments.items():
             if moment is not None:
                 self._gaps.observe(step.ended_at - moment, sequences)
+        runs = groupby(earlier if from_drafts else (), lambda at: at == step.ended_at)
+        extras = [len(list(run)) for is_from_draft, run in runs if is_from_draft]
+        self._skipped.observe(0, moments.total() - len(extras))
+        for count in extras:
+            self._skipped.observe(count)
 
     def fail_steps_in_flight(self) -> None:
         self._failed = {method: self._sent[method] - self._completed[method] for method in _METHODS}

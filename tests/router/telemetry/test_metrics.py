@@ -125,9 +125,9 @@ def test_headroom_is_the_limit_less_what_the_processes_hold(tiny_server):
 
 
 def test_a_step_with_drafts_counts_the_tokens_beyond_the_first():
-    metrics, step = StepMetrics(), StepStats(False, 0, 0, 0, 0, 0, 0, False, None)
+    metrics, step = StepMetrics(), StepStats(False, 0, 2, 0, 0, 0, 0, False, None)
     metrics.set_draft_tokens(3)
-    metrics.observe_tokens(step, new_tokens={3: 1, 1: 1}, last_token_at={None: 2}, seconds=0)
+    metrics.observe_tokens(step, earlier=[1, 2, 2, None], seconds=0)
     now = Scrape(b"".join(metrics.series()).decode())
     counts = [sample.value for sample in now.select("tgi_request_skipped_tokens_bucket")]
     assert counts == [1, 1, 2, 2, 2]

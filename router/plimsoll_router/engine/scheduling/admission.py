@@ -41,7 +41,7 @@ class _Room(NamedTuple):
 class Admission:
     def __init__(self, batch: Batch) -> None:
         self._batch, self._cache, self._queue = batch, batch.cache, batch.queue
-        self.headroom = Headroom(batch.cache, batch.running)
+        self.headroom = Headroom(batch)
         self._room: _Room | None = None
         self._borrower: Sequence | None = None
         self._is_idle = False

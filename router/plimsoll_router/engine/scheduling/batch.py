@@ -42,6 +42,7 @@ class Batch:
         self.free_slots = list(reversed(range(size)))
         # The step being planned. It exists between plans too, for the swaps of a paused request.
         self.step = Step(0)
+        self.max_blocks = 0  # if all running sequences reached their token limits together
         self.version = 0  # goes up whenever a sequence starts, prefills or stops running
         self._promoted: Sequence | None = None
         self._ranking: list[tuple[Rank, Sequence]] | None = None
@@ -80,6 +81,7 @@ class Batch:
         self.queue.take(sequence)
         sequence.slot, sequence.is_prefilling = self.free_slots.pop(), True
         sequence.overtaken_at = None
+        self.max_blocks += self.cache.needed_for(sequence.max_computed)
         insort(self.running, sequence, key=_TICKET)
         insort(self.prefilling, sequence, key=_TICKET)
         self._changed()
@@ -185,6 +187,7 @@ class Batch:
         sequence.slot = sequence.drafter = None
         sequence.request.running -= 1
         self.running.remove(sequence)
+        self.max_blocks -= self.cache.needed_for(sequence.max_computed)
         if sequence.is_prefilling:
             self.prefilling.remove(sequence)
         self._changed()

@@ -7,7 +7,8 @@ back. The highest point is the headroom.
 
 from collections import deque
 
-from plimsoll_router.engine.scheduling.cache.full_attention import CacheHit, FullAttentionCache
+from plimsoll_router.engine.scheduling.batch import Batch
+from plimsoll_router.engine.scheduling.cache.full_attention import CacheHit
 from plimsoll_router.engine.scheduling.sequence import Sequence
 
 # The horizon, as a share of the mean output length. Less means more recomputing, and more means a
@@ -27,8 +28,8 @@ _Growth = tuple[int, int, int]
 
 
 class Headroom:
-    def __init__(self, cache: FullAttentionCache, running: list[Sequence]) -> None:
-        self._cache, self._running = cache, running
+    def __init__(self, batch: Batch) -> None:
+        self._batch, self._cache, self._running = batch, batch.cache, batch.running
         self._tokens = 0
         self._tokens_at_endings = deque([0], maxlen=_RECENT_ENDINGS)
         # In steps. The second is for token limits: those within it are expected to be reached.
@@ -60,8 +61,13 @@ class Headroom:
 
     def is_within(self, blocks: int, candidate: Sequence, hit: CacheHit) -> bool:
         """Whether so many blocks are enough headroom, once the candidate has started."""
-        most = self._cache.needed_for(max(self._horizon, _EXACT_HORIZON))
-        if not self._running or blocks >= (len(self._running) + 1) * most:
+        # Two upper bounds on the growth spare a pool that is far from full the projection.
+        cache = self._cache
+        to_horizon = (len(self._running) + 1) * cache.needed_for(max(self._horizon, _EXACT_HORIZON))
+        to_limits = (
+            self._batch.max_blocks + cache.needed_for(candidate.max_computed) - cache.pool.held
+        )
+        if not self._running or blocks >= min(to_horizon, to_limits):
             return True
         if self._projection is None:
             self._projection = {}

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import time
-from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, NoReturn
@@ -111,13 +110,14 @@ class EngineClient:
         self._channel.send(message)
 
     def _on_messages(self, received: list[Any]) -> None:
-        self._turn += 1
+        advanced = set[int]()
         for message in received:
             match message:
                 case messages.EngineUpdate():
                     self.metrics.observe(message)
                     if message.step is not None:
                         self._on_step(*message.step)
+                        advanced.update(message.step[1].sequence_ids, message.step[1].finished)
                 case messages.GrammarsCompiled():
                     if request := self._requests.get(message.request_id):
                         request.set_queued()
@@ -132,6 +132,10 @@ class EngineClient:
                     self._ready.set_result(message)
                 case messages.EngineFailed():
                     raise EchoError(message.reason)
+        # Once for all the steps that came together, which is how a busy front end catches up.
+        self._turn += 1
+        for request, sequence in filter(None, map(self._sequences.get, sorted(advanced))):
+            request.advance(sequence, self._turn)
 
     def _on_step(self, stats: messages.StepStats, output: messages.StepOutput) -> None:
         began, before = time.monotonic(), self._last_step
@@ -140,25 +144,23 @@ class EngineClient:
         )
         self._take_details(output, before._replace(at=stats.began_at))
 
-        counts: dict[tuple[RequestOutput, SequenceOutput], int] = {}
-        for sequence_id, token in zip(output.sequence_ids, output.token_ids, strict=True):
-            found = self._sequences.get(sequence_id)
-            if found and found[1].finish is None:
-                counts[found] = counts.get(found, 0) + 1
-                if found[1].append(token):
-                    found[0].stop(found[1], FinishReason.STOP_STRING)
-        earlier = []
-        for (request, sequence), count in counts.items():
-            request.advance(sequence, count, now, self._turn)
-            earlier.append(sequence.last_token_at)
-            sequence.last_token_at = now.at
+        earlier: list[float | None] = []  # for each token that is kept, when the one before came
+        found_by_row = map(self._sequences.get, output.sequence_ids)
+        for found, token in zip(found_by_row, output.token_ids, strict=True):
+            if found is None or (sequence := found[1]).finish is not None:
+                continue
+            sequence.output.append(token)
+            if sequence.last_step is None:
+                found[0].record.first = found[0].record.first or now
+            earlier.append(None if sequence.last_step is None else sequence.last_step.at)
+            sequence.last_step = now
+            if sequence.has_stop_strings and sequence.hits_stop(token):
+                found[0].stop(sequence, FinishReason.STOP_STRING)
         for sequence_id, reason in output.finished.items():
-            found = self._sequences.get(sequence_id)
-            if found and found[1].finish is None:
-                found[0].advance(found[1], 0, now, self._turn)
+            if (found := self._sequences.get(sequence_id)) and found[1].finish is None:
+                found[0].record.first, found[1].last_step = found[0].record.first or now, now
                 found[0].finish(found[1], reason)
-        seconds = time.monotonic() - began
-        self.metrics.observe_tokens(stats, Counter(counts.values()), Counter(earlier), seconds)
+        self.metrics.observe_tokens(stats, earlier, time.monotonic() - began)
 
     def _take_details(self, output: messages.StepOutput, step_began: Timestamp) -> None:
         """All of a step's output but its tokens."""

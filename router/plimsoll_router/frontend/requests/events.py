@@ -47,6 +47,13 @@ class EventReader:
         self._is_done = False
         self._shows_end_token = request.text.include_stop
 
+    def read_texts(self) -> Iterator[str]:
+        """Only the texts of the unread events, and never that of the sequence's last."""
+        sequence, push = self.sequence, self.text.push
+        while self.count < len(sequence.output) - (sequence.finish is not None):
+            self.count += 1
+            yield push(sequence.output[self.count - 1])
+
     def read(self) -> Iterator[Event]:
         """The events that have not been read yet. The last waits until its reason is known."""
         sequence, output = self.sequence, self.sequence.output

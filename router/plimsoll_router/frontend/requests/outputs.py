@@ -27,11 +27,13 @@ class SequenceOutput:
     __slots__ = (
         "bytes_per_token",
         "cached_tokens",
+        "charged_tokens",
         "finish",
+        "has_stop_strings",
         "id",
         "index",
         "is_incomplete",
-        "last_token_at",
+        "last_step",
         "logprobs",
         "max_new_tokens",
         "output",
@@ -50,7 +52,9 @@ class SequenceOutput:
         self.prompt_logprobs = Logprobs() if params.prompt_logprobs else None
         self.bytes_per_token = bytes_per_token(request)
         self.cached_tokens = 0
-        self.last_token_at: float | None = None
+        self.charged_tokens = 0
+        self.last_step: Timestamp | None = None  # that gave it a token, or ended it
+        self.has_stop_strings = bool(request.text.stop)
         self.stop_finder: TextStream | None = None
         self.finish: FinishReason | None = None
         # Whether a stop left its grammar incomplete. None until that has been checked.
@@ -61,11 +65,10 @@ class SequenceOutput:
         params = self.request.params
         return (params.seed + self.index % params.n) % 2**64
 
-    def append(self, token: int) -> bool:
-        """Returns whether the text has now reached a stop string."""
-        self.output.append(token)
+    def hits_stop(self, token: int) -> bool:
+        """Given each token in turn: whether the text has now reached a stop string."""
         request = self.request
-        if not request.text.stop or token in request.params.end_tokens:
+        if token in request.params.end_tokens:
             return False
         if self.stop_finder is None:
             self.stop_finder = TextStream(request.tokenizer, request.text)
@@ -169,10 +172,13 @@ class RequestOutput:
         if self._error is not None and not self.is_queued:
             raise self._error
 
-    def advance(self, sequence: SequenceOutput, tokens: int, now: Timestamp, turn: int) -> None:
-        """Record that a step gave the sequence `tokens` new tokens, in event loop turn `turn`."""
-        record = self.record
-        record.first, record.last = record.first or now, now
+    def advance(self, sequence: SequenceOutput, turn: int) -> None:
+        """Charge and report the tokens that it has got in this turn of the event loop."""
+        record, last_step = self.record, sequence.last_step
+        if last_step is not None and (record.last is None or record.last.at < last_step.at):
+            record.last = last_step
+        tokens = len(sequence.output) - sequence.charged_tokens
+        sequence.charged_tokens += tokens
         self._budget.grow(self._charge, tokens * sequence.bytes_per_token)
         if self._is_streamed:
             self._updated[sequence] = None

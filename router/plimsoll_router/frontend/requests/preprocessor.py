@@ -8,9 +8,9 @@ has to count its own memory.
 import asyncio
 import threading
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from plimsoll_router.errors import HungUpError, RequestError
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
@@ -21,8 +21,8 @@ from plimsoll_router.memory import workspaces
 
 T = TypeVar("T")
 
-# Each job that a thread is handed in advance saves a turn of the event loop.
-_MOST_JOBS_AT_ONCE = 8
+# A turn of a busy event loop can take 10 ms, so a thread has to be handed many small bodies in one.
+_MOST_JOBS_AT_ONCE = 32
 
 
 class _Worker:
@@ -32,43 +32,48 @@ class _Worker:
         self.limit = limit
         self._thread = ThreadPoolExecutor(1, f"bodies-to-{limit}")
         self._room = limit
-        self._waiting: dict[asyncio.Future[None], int] = {}  # oldest first, with their sizes
+        # The size and the job of each result that is not begun, oldest first.
+        self._waiting: dict[asyncio.Future[Any], tuple[int, Callable[[], Any]]] = {}
         # The smallest and the oldest take turns: a small body passes a backlog, and none starves.
         self._is_turn_of_smallest = True
 
     async def run(self, size: int, job: Callable[[], T]) -> T:
-        size = max(size, self.limit // _MOST_JOBS_AT_ONCE)
-        await self._acquire(size)
-        running = asyncio.get_running_loop().run_in_executor(self._thread, job)
-        # Also if the caller is cancelled, the workspace is in use until the job has ended.
-        running.add_done_callback(lambda _: self._release(size))
-        return await asyncio.shield(running)
-
-    async def _acquire(self, size: int) -> None:
-        turn = asyncio.get_running_loop().create_future()
-        self._waiting[turn] = size
+        result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._waiting[result] = max(size, self.limit // _MOST_JOBS_AT_ONCE), job
         self._start_waiting()
         try:
-            await asyncio.shield(turn)
-        except asyncio.CancelledError:
-            is_started = self._waiting.pop(turn, None) is None
-            self._release(size if is_started else 0)
-            raise
-
-    def _release(self, size: int) -> None:
-        self._room += size
-        self._start_waiting()
+            return await result
+        finally:
+            if self._waiting.pop(result, None):  # it was cancelled
+                self._start_waiting()
 
     def _start_waiting(self) -> None:
         waiting = self._waiting
         while waiting and self._room:
-            is_smallest = self._is_turn_of_smallest
-            turn = min(waiting, key=waiting.__getitem__) if is_smallest else next(iter(waiting))
-            if waiting[turn] > self._room:
+            result = next(iter(waiting))
+            if self._is_turn_of_smallest:
+                result = min(waiting, key=lambda each: waiting[each][0])
+            if waiting[result][0] > self._room:
                 return
-            self._room -= waiting.pop(turn)
-            self._is_turn_of_smallest = not is_smallest
-            turn.set_result(None)
+            size, job = waiting.pop(result)
+            self._room -= size
+            self._is_turn_of_smallest = not self._is_turn_of_smallest
+            on_end = partial(result.get_loop().call_soon_threadsafe, self._end, result, size)
+            self._thread.submit(job).add_done_callback(on_end)
+
+    def _end(self, result: asyncio.Future[T], size: int, job: Future[T]) -> None:
+        """Also if the caller was cancelled, the workspace is in use until now."""
+        if not result.cancelled():
+            if error := job.exception():
+                result.set_exception(error)
+            else:
+                result.set_result(job.result())
+        # After the caller has woken and charged for the result.
+        result.get_loop().call_soon(self._release, size)
+
+    def _release(self, size: int) -> None:
+        self._room += size
+        self._start_waiting()
 
 
 class Preprocessor:

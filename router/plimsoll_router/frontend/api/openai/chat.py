@@ -69,6 +69,7 @@ class ChatResponse(OpenAiResponse):
             if error.field == "max_new_tokens" and limit is not None:
                 error.field = "max_completion_tokens"
             raise
+        self._has_text_only &= self._framing is None
 
     def whole(self, sequences: list[SequenceOutput]) -> Any:
         choices = (Deferred(self._whole_choice(sequence)) for sequence in sequences)
@@ -77,7 +78,10 @@ class ChatResponse(OpenAiResponse):
     def prediction(self, sequences: list[SequenceOutput]) -> LazyText:
         return LazyText(events.output_text(sequences[0]))
 
-    def chunks(self, reader: EventReader) -> Iterator[Any]:
+    def text_choice(self, index: int, text: str) -> dict[str, Any]:
+        return _streamed(index, {"content": text}, None, None)
+
+    def full_chunks(self, reader: EventReader) -> Iterator[Any]:
         sequence = reader.sequence
         for event in reader.read():
             delta: dict[str, Any] = {"role": "assistant"} if reader.count <= 1 else {}

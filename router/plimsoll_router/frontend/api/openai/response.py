@@ -2,6 +2,7 @@
 
 import secrets
 import time
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -37,6 +38,9 @@ class OpenAiResponse(GeneratedResponse):
         super().__init__(model, request, body.stream)
         self._stream_options = body.stream_options
         self._returns_token_ids = body.return_token_ids
+        self._has_text_only = not (
+            request.logprobs or body.return_token_ids or body.stream_options.continuous_usage_stats
+        )
         self._names_by_id = body.return_tokens_as_token_ids
         if request.logprobs and not self._names_by_id:
             token_names(model.tokenizer)  # the first call is slow, and this is off the event loop
@@ -50,6 +54,23 @@ class OpenAiResponse(GeneratedResponse):
             "model": model.config.name,
             "system_fingerprint": "plimsoll",
         }
+
+    def chunks(self, reader: EventReader) -> Iterator[Any]:
+        if reader.count and self._has_text_only:
+            # Nearly every token comes this way, which takes less than half the time.
+            index = reader.sequence.index
+            for text in reader.read_texts():
+                yield {**self._envelope, "choices": [self.text_choice(index, text)]}
+            if reader.sequence.finish is None:
+                return
+        yield from self.full_chunks(reader)
+
+    @abstractmethod
+    def text_choice(self, index: int, text: str) -> dict[str, Any]:
+        """For a token in the middle of a stream, if the request asks for nothing but text."""
+
+    @abstractmethod
+    def full_chunks(self, reader: EventReader) -> Iterator[Any]: ...
 
     def token_name(self, token: int) -> str:
         return (
