@@ -26,7 +26,17 @@ class Deferred:
 
 
 def dumps(value: Any) -> bytes:
-    data = orjson.dumps(value)
+    return _without_line_breaks(orjson.dumps(value))
+
+
+def fill_in(before: bytes, texts: list[str], after: bytes) -> bytes:
+    """The same JSON for each of one or more texts, with that text in its middle."""
+    # One call encodes them all, each on a line of its own. No text has a raw newline in it.
+    lines = _without_line_breaks(orjson.dumps(texts, option=orjson.OPT_INDENT_2))
+    return before + lines[4:-2].replace(b",\n  ", after + before) + after
+
+
+def _without_line_breaks(data: bytes) -> bytes:
     if not data.isascii():
         for raw, escaped in _LINE_BREAKS:
             data = data.replace(raw, escaped)

@@ -73,6 +73,9 @@ class GeneratedResponse(ABC):
     def chunks(self, reader: EventReader) -> Iterator[Any]:
         """The stream's messages for the events that `reader` has not read yet."""
 
+    def events(self, reader: EventReader) -> Iterator[bytes]:
+        return as_events(self.chunks(reader))
+
     def last_chunks(self, sequences: list[SequenceOutput]) -> Iterator[Any]:
         return iter(())
 
@@ -94,7 +97,7 @@ class GeneratedResponse(ABC):
                 for sequence in updated:
                     if sequence not in readers:
                         readers[sequence] = EventReader(sequence)
-                    await writer.add(as_events(self.chunks(readers[sequence])))
+                    await writer.add(self.events(readers[sequence]))
                 if not updated:
                     await writer.add([b":\n\n"])
                 if not is_last:

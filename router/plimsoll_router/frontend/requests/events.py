@@ -16,6 +16,7 @@ from plimsoll_router.messages import FinishReason, Logprobs
 # JSON has no infinity. This is the figure that OpenAI's API gives for "impossible".
 LOWEST_LOGPROB = -9999.0
 _ECHO_PIECE_BYTES = 2048
+_TEXTS_AT_ONCE = 16
 _AS_PROMPT = TextOptions(skip_special_tokens=False, is_continuation=False)
 
 
@@ -47,12 +48,12 @@ class EventReader:
         self._is_done = False
         self._shows_end_token = request.text.include_stop
 
-    def read_texts(self) -> Iterator[str]:
-        """Only the texts of the unread events, and never that of the sequence's last."""
-        sequence, push = self.sequence, self.text.push
-        while self.count < len(sequence.output) - (sequence.finish is not None):
-            self.count += 1
-            yield push(sequence.output[self.count - 1])
+    def read_texts(self) -> list[str]:
+        """Only the texts of the next few events, and never that of the sequence's last."""
+        sequence, start = self.sequence, self.count
+        stop = min(start + _TEXTS_AT_ONCE, len(sequence.output) - (sequence.finish is not None))
+        self.count = max(start, stop)
+        return list(map(self.text.push, sequence.output[start : self.count]))
 
     def read(self) -> Iterator[Event]:
         """The events that have not been read yet. The last waits until its reason is known."""

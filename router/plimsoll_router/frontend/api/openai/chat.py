@@ -78,10 +78,10 @@ class ChatResponse(OpenAiResponse):
     def prediction(self, sequences: list[SequenceOutput]) -> LazyText:
         return LazyText(events.output_text(sequences[0]))
 
-    def text_choice(self, index: int, text: str) -> dict[str, Any]:
+    def text_choice(self, index: Any, text: Any) -> dict[str, Any]:
         return _streamed(index, {"content": text}, None, None)
 
-    def full_chunks(self, reader: EventReader) -> Iterator[Any]:
+    def chunks(self, reader: EventReader) -> Iterator[Any]:
         sequence = reader.sequence
         for event in reader.read():
             delta: dict[str, Any] = {"role": "assistant"} if reader.count <= 1 else {}

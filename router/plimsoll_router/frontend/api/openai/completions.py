@@ -77,10 +77,10 @@ class CompletionResponse(OpenAiResponse):
     def whole(self, sequences: list[SequenceOutput]) -> Any:
         return self.wrap(map(self._whole_choice, sequences), sequences)
 
-    def text_choice(self, index: int, text: str) -> dict[str, Any]:
+    def text_choice(self, index: Any, text: Any) -> dict[str, Any]:
         return _choice(index, text, None, None)
 
-    def full_chunks(self, reader: EventReader) -> Iterator[Any]:
+    def chunks(self, reader: EventReader) -> Iterator[Any]:
         sequence = reader.sequence
         if sequence.index not in self._offsets_by_choice:
             offsets = self._offsets(sequence) if self._has_logprobs else None

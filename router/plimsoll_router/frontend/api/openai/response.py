@@ -4,10 +4,15 @@ import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
+import orjson
+
+from plimsoll_router.frontend.api.lazy_json import fill_in
 from plimsoll_router.frontend.api.openai.common import SamplingBody
 from plimsoll_router.frontend.api.response import GeneratedResponse
+from plimsoll_router.frontend.api.response_writer import as_events
 from plimsoll_router.frontend.requests.events import EventReader
 from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.requests.outputs import SequenceOutput
@@ -55,22 +60,28 @@ class OpenAiResponse(GeneratedResponse):
             "system_fingerprint": "plimsoll",
         }
 
-    def chunks(self, reader: EventReader) -> Iterator[Any]:
+    def events(self, reader: EventReader) -> Iterator[bytes]:
         if reader.count and self._has_text_only:
-            # Nearly every token comes this way, which takes less than half the time.
-            index = reader.sequence.index
-            for text in reader.read_texts():
-                yield {**self._envelope, "choices": [self.text_choice(index, text)]}
+            # Nearly every token comes this way. Encoding each whole chunk would take the front end
+            # a quarter more time, which a slow core does not have beside a GPU.
+            start, middle, after = self._chunk_parts
+            before = b"%b%d%b" % (start, reader.sequence.index, middle)
+            while texts := reader.read_texts():
+                yield fill_in(before, texts, after)
             if reader.sequence.finish is None:
                 return
-        yield from self.full_chunks(reader)
+        yield from super().events(reader)
+
+    @cached_property
+    def _chunk_parts(self) -> list[bytes]:
+        """What comes before the choice's index, after it, and after its text."""
+        blank = orjson.Fragment(b"\1")  # JSON has no raw control characters
+        chunk = {**self._envelope, "choices": [self.text_choice(blank, blank)]}
+        return b"".join(as_events([chunk])).split(b"\1")
 
     @abstractmethod
-    def text_choice(self, index: int, text: str) -> dict[str, Any]:
+    def text_choice(self, index: Any, text: Any) -> dict[str, Any]:
         """For a token in the middle of a stream, if the request asks for nothing but text."""
-
-    @abstractmethod
-    def full_chunks(self, reader: EventReader) -> Iterator[Any]: ...
 
     def token_name(self, token: int) -> str:
         return (
