@@ -58,8 +58,8 @@ class _Worker:
             size, job = waiting.pop(result)
             self._room -= size
             self._is_turn_of_smallest = not self._is_turn_of_smallest
-            on_end = partial(result.get_loop().call_soon_threadsafe, self._end, result, size)
-            self._thread.submit(job).add_done_callback(on_end)
+            end = partial(self._end, result, size)
+            self._thread.submit(job).add_done_callback(partial(_call_on, result.get_loop(), end))
 
     def _end(self, result: asyncio.Future[T], size: int, job: Future[T]) -> None:
         """Also if the caller was cancelled, the workspace is in use until now."""
@@ -74,6 +74,10 @@ class _Worker:
     def _release(self, size: int) -> None:
         self._room += size
         self._start_waiting()
+
+
+def _call_on(loop: asyncio.AbstractEventLoop, callback: Callable[[T], None], value: T) -> None:
+    loop.call_soon_threadsafe(callback, value)
 
 
 class Preprocessor:
