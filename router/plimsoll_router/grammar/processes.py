@@ -38,6 +38,8 @@ _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 5
 _STUCK_BEATS = 4
 # One heap that grows in small steps, so that its size is what a worker's grammars take.
 _ALLOCATOR = {"PYTHONMALLOC": "malloc", "MALLOC_ARENA_MAX": "1", "MALLOC_TOP_PAD_": "16384"}
+# Rust deadlocks if it runs out of memory while it prints the backtrace of a panic.
+_NO_BACKTRACES = {"RUST_BACKTRACE": "0"}
 
 
 class UnreadableTokenizerError(StartError):
@@ -227,7 +229,7 @@ class GrammarProcess:
                 self._config,
                 self._logs,
                 files=[self._config.file],
-                env=os.environ | _ALLOCATOR,
+                env=os.environ | _ALLOCATOR | _NO_BACKTRACES,
                 stderr=subprocess.DEVNULL,  # where Rust's messages would quote clients' grammars
             )
             self._commands = socket.socket(fileno=os.dup(self._reports.fileno()))

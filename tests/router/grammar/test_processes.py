@@ -13,8 +13,9 @@ from tests.support.checkpoints import END_TOKEN, byte_level_tokenizer
 from tests.support.server import PATIENCE, ForkedServer, wait_until
 
 
-def test_a_worker_that_has_no_memory_for_a_mask_has_passed_its_memory_limit(tmp_path):
+def test_a_worker_that_has_no_memory_for_a_mask_has_passed_its_memory_limit(tmp_path, monkeypatch):
     """Which allocation fails first depends on the limit, and each kind fails in its own way."""
+    monkeypatch.setenv("RUST_BACKTRACE", "1")  # which workers must not inherit
 
     async def death_under(process, limit):
         death = asyncio.Future()
