@@ -179,7 +179,9 @@ def test_clients_that_never_read_or_never_finish_asking_are_cut_off(small_pool):
 def test_requests_beyond_the_limit_get_429_and_are_welcome_later(tiny_model):
     with ForkedServer(tiny_model, max_concurrent_requests=3, max_batch_total_tokens=2048) as server:
         holders = [send(server, WORDY | {"n": 4}, receive_buffer=2048) for _ in range(3)]
-        wait_until(lambda: server.metric("plimsoll_parked_requests") == 3 * 4)
+        # Once all three are paused, every sequence waits, whether or not it has started.
+        wait_until(lambda: server.metric("tgi_queue_size") == 3 * 4)
+        assert server.metric("plimsoll_parked_requests") >= 3
         for path in "/generate", "/generate_stream":
             refusal = server.http.post(path, json={"inputs": "x"})
             assert (refusal.status_code, refusal.json()["error_type"]) == (429, "overloaded")
