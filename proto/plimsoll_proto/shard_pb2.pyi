@@ -56,7 +56,7 @@ class WarmupRequest(_message.Message):
     request_bytes: _builtins.int
     """What the router may take on top of that, for requests."""
     router_bytes_per_block: _builtins.int
-    """What the router's ledger needs for each block of the pool."""
+    """The router's bookkeeping for each block of the pool."""
     max_top_tokens: _builtins.int
     max_biased_tokens: _builtins.int
     max_blocks: _builtins.int

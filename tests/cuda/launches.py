@@ -68,7 +68,7 @@ def random_request():
     return request(prompt, pick.randint(1, 9), prompt_logprobs=pick.random() < 0.3, **options)
 
 
-for crowd in 1, 2, 3, 5, 11, 23, 70:
+for crowd in 1, 2, 3, 5, 7, 11, 17, 23, 37, 70:
     run_to_end(scheduler, [random_request() for _ in range(crowd)], run_plan)
 print(
     json.dumps(
