@@ -9,12 +9,14 @@ import sys
 import threading
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
 from plimsoll_launcher.bench.bad_neighbours import NEIGHBOURS
 from plimsoll_launcher.bench.measure import Watcher, measure
 from plimsoll_launcher.bench.neighbours import CHAT_TOKENS, NeighbourOptions, measure_neighbours
+from plimsoll_launcher.bench.recipes import Growth, Recipe, Step
 from plimsoll_launcher.bench.routes import http_routes
 from plimsoll_launcher.bench.search import Search
 from plimsoll_launcher.bench.streams import Stream
@@ -381,3 +383,11 @@ def test_a_refused_neighbour_and_a_chat_that_times_out_are_reported(capsys, tmp_
     assert alone["figures"]["first_token_max_steps"] is None
     assert (refused["accepted"], refused["failures"]) == (0, {})
     assert (blocked["server"], blocked["figures"], blocked["refused"]) == ("b", None, {})
+
+
+def test_a_filler_that_stops_growing_is_not_asked_for_more_than_a_body_holds():
+    asked = []
+    growth = Growth((Step("", 0),), "at most 400", lambda n: asked.append(n) or "x" * min(n, 400))
+    route = SimpleNamespace(schema={"type": "string"}, encode=str.encode)
+    Search({"payload_limit": 10**6}, 400, None)._sizes(Recipe(route, 2, 2), growth, share=1)
+    assert max(asked) == 10**6

@@ -103,4 +103,6 @@ class Search:
         for _ in range(4):
             added = len(recipe.with_size(growth, most).body()) - len(base)
             most = max(1, int(0.97 * room * (most - 1) / added)) if added > 0 else 8 * most
+            # A filler may stop growing, as keys do once they have used the whole vocabulary.
+            most = min(most, self.info["payload_limit"])
         return sorted(n for n in {most, *published, *(2**k for k in range(31))} if n <= most)
