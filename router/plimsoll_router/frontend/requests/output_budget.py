@@ -1,8 +1,8 @@
 """Charges outputs to the byte budget as they grow, and pauses requests while it is full.
 
 Paused requests cannot wait for each other for ever. The budget keeps a reserve that is as large as
-the largest output that any request may still have. The oldest paused request gets the use of it,
-and so can finish and free its memory. Then the next one does.
+the largest output that any request may still have. The first request that would have to pause gets
+the use of it, and so can finish and free its memory. Then the oldest paused one does.
 
 A reserve for a very large output would leave others no room. Such requests stay outside it, and
 are accepted only while their worst cases fit the budget together. So they can finish too, at the
