@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from plimsoll_launcher.watchdog import Vitals
+from plimsoll_proto.channel import receive_from
 from plimsoll_proto.control import Failed, Ping, Pulse, spawn_child
 from plimsoll_proto.errors import describe, needs_traceback
 from plimsoll_proto.host import processor_time
@@ -98,14 +99,10 @@ class Child:
         return status
 
     async def _read(self) -> None:
-        loop, is_readable, has_failed = asyncio.get_running_loop(), asyncio.Event(), False
-        loop.add_reader(self._connection, is_readable.set)
+        has_failed = False
         try:
             while True:
-                while not self._connection.poll():
-                    is_readable.clear()
-                    await is_readable.wait()
-                match message := self._connection.recv():
+                match message := await receive_from(self._connection):
                     case Pulse():
                         self.pulse, self._silent_beats = message, None
                     case Failed():
@@ -118,7 +115,6 @@ class Child:
         except (EOFError, OSError):
             pass
         finally:
-            loop.remove_reader(self._connection)
             self._connection.close()
         status = await self.wait()
         if not has_failed and not (self.may_exit and status in (0, -signal.SIGTERM)):

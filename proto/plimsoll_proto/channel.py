@@ -1,9 +1,11 @@
 """Pickled messages between two of Plimsoll's own processes, over a socket pair, with asyncio."""
 
 import asyncio
+import os
 import pickle
 import socket
 from collections.abc import Callable
+from multiprocessing.connection import Connection
 from typing import Any, Self, cast
 
 from plimsoll_proto.framing import LENGTH
@@ -11,6 +13,20 @@ from plimsoll_proto.sizes import KIB
 
 # A sender that waits while `is_full` holds at most this much, and one message.
 HIGH_WATER_BYTES = 256 * KIB
+
+
+async def receive_from(connection: Connection) -> Any:
+    """`recv`, for messages that are written whole. It waits for them without blocking the loop."""
+    if not connection.poll():
+        loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
+        descriptor = connection.fileno()
+        loop.add_reader(descriptor, is_readable.set)
+        os.set_blocking(descriptor, True)  # uvloop turns that off
+        try:
+            await is_readable.wait()
+        finally:
+            loop.remove_reader(descriptor)
+    return connection.recv()
 
 
 class Channel(asyncio.Protocol):

@@ -11,7 +11,7 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from multiprocessing.connection import Connection
@@ -136,6 +136,15 @@ def die_with_parent(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:  # it died before the signal was asked for
         os._exit(1)
+
+
+@contextlib.contextmanager
+def talking_to_launcher() -> Iterator[None]:
+    """A killed launcher's sockets close a moment before the kernel kills its children."""
+    try:
+        yield
+    except (EOFError, ConnectionError):
+        raise EchoError("the connection to the launcher was lost") from None
 
 
 def run_child(main: Callable[[Any, Connection], None]) -> NoReturn:

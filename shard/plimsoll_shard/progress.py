@@ -5,7 +5,15 @@ from dataclasses import dataclass, replace
 from itertools import count
 from multiprocessing.connection import Connection
 
-from plimsoll_proto.control import BEAT_SECONDS, Ping, Pulse, Stage, StartProgress, fail
+from plimsoll_proto.control import (
+    BEAT_SECONDS,
+    Ping,
+    Pulse,
+    Stage,
+    StartProgress,
+    fail,
+    talking_to_launcher,
+)
 from plimsoll_proto.errors import StartError
 
 _NOT_BEGUN = StartProgress(Stage.START_SHARDS)
@@ -39,12 +47,21 @@ def answer_pings(launcher: Connection) -> None:
     """From now on. A shard that nobody watches could hang unseen, so it stops if the pings do."""
 
     def answer() -> None:
-        while True:
-            ping: Ping = launcher.recv()
-            launcher.send(Pulse(**vars(progress)))
-            beats = count(1)
-            while not launcher.poll(BEAT_SECONDS):
-                if next(beats) * BEAT_SECONDS > ping.patience:
-                    fail(launcher, StartError(f"The launcher was silent for {ping.patience:g} s."))
+        try:
+            with talking_to_launcher():
+                while True:
+                    _answer_ping(launcher)
+        except Exception as error:
+            fail(launcher, error)
 
     threading.Thread(target=answer, name="pulse", daemon=True).start()
+
+
+def _answer_ping(launcher: Connection) -> None:
+    """Returns when the next one has arrived."""
+    ping: Ping = launcher.recv()
+    launcher.send(Pulse(**vars(progress)))
+    beats = count(1)
+    while not launcher.poll(BEAT_SECONDS):
+        if next(beats) * BEAT_SECONDS > ping.patience:
+            raise StartError(f"The launcher was silent for {ping.patience:g} s.")

@@ -223,8 +223,13 @@ def test_any_process_that_dies_or_stops_ends_the_group(tiny_model, size, victim,
         processes |= {f"shard {rank}": shard for rank, shard in enumerate(shards)}
         processes |= {f"launcher {index}": server.process for index, server in enumerate(nodes)}
         with leader.http.stream("POST", "/v1/completions", json=ENDLESS) as response:
+            kills_the_leader = (victim, how) == ("launcher 0", KILL)
+            if kills_the_leader:
+                # Or it might send an error in the moment before the kernel kills it too.
+                processes["frontend"].suspend()
+                wait_until(lambda: processes["frontend"].status() == psutil.STATUS_STOPPED)
             processes[victim].send_signal(how)
-            if victim == "frontend" or (victim, how) == ("launcher 0", KILL):
+            if victim == "frontend" or kills_the_leader:
                 with pytest.raises(httpx.TransportError):
                     response.read()
             else:

@@ -15,7 +15,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
 
-from plimsoll_proto.channel import Channel
+from plimsoll_proto.channel import Channel, receive_from
 from plimsoll_proto.control import BEAT_SECONDS, Failed, spawn_child
 from plimsoll_proto.errors import StartError, os_reason
 from plimsoll_proto.logs import LogConfig
@@ -250,16 +250,10 @@ class GrammarProcess:
         self.is_up = True
 
     async def _receive(self) -> Any:
-        """Each report is one small write, so reading it does not block once it is readable."""
-        loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
-        loop.add_reader(self._reports.fileno(), is_readable.set)
         try:
-            await is_readable.wait()
-            return self._reports.recv()
+            return await receive_from(self._reports)
         except (EOFError, OSError):
             return Failed("it died")
-        finally:
-            loop.remove_reader(self._reports.fileno())
 
     async def _stop(self) -> None:
         self.is_up = False
