@@ -156,7 +156,7 @@ class GrammarsCompiled(NamedTuple):
 
 
 class GrammarFailed(NamedTuple):
-    """The request has ended, before or after its GrammarsCompiled."""
+    """Before GrammarsCompiled, the request has ended. After it, one of its sequences has."""
 
     request_id: int
     field: str
@@ -164,6 +164,7 @@ class GrammarFailed(NamedTuple):
     reason: str
     # Whether the fault is the server's, so that the same request may work later.
     is_retryable: bool = False
+    sequence_id: int | None = None
 
 
 class MatchChecked(NamedTuple):

@@ -172,7 +172,8 @@ class StructuredOutput:
 
     def _on_compiled(self, request: _Request, grammar: Grammar, result: Result) -> None:
         if isinstance(result, Failure):
-            self._fail(request, grammar, result)
+            self.release(request.message.id)
+            self._to_frontend(GrammarFailed(request.message.id, grammar.field, *result))
         elif request.uncompiled:
             # Not at once, which would recurse for each grammar that is already loaded.
             self._later(0, self._compile_next, request)
@@ -186,13 +187,6 @@ class StructuredOutput:
         if request.lease:
             self._client.close(request.lease)
             request.lease = None
-
-    def _fail(self, request: _Request, grammar: Grammar, failure: Failure) -> None:
-        request_id = request.message.id
-        self._scheduler.abort(request_id)
-        self.release(request_id)
-        self._to_frontend(GrammarFailed(request_id, grammar.field, *failure))
-        self._needs_wake = True
 
     # Sequences.
 
@@ -216,7 +210,7 @@ class StructuredOutput:
 
     def _on_mask(self, state: _State, result: Result) -> None:
         if isinstance(result, Failure):
-            self._fail(state.request, state.grammar, result)
+            self._fail(state, result)
             return
         assert isinstance(result, bytes)
         assert state.matcher is not None
@@ -225,6 +219,14 @@ class StructuredOutput:
         sequence.masks_ready = sys.maxsize if state.matcher.is_quick else len(sequence.output) + 1
         if sequence.slot is None:
             self._sweep([sequence])
+
+    def _fail(self, state: _State, failure: Failure) -> None:
+        """The sequence may have passed a stop string, so the front end judges its request."""
+        sequence, field = state.sequence, state.grammar.field
+        self._scheduler.stop(sequence.request_id, sequence.id)
+        self._sweep([sequence])
+        self._to_frontend(GrammarFailed(sequence.request_id, field, *failure, sequence.id))
+        self._needs_wake = True
 
     def _sweep(self, sequences: Iterable[Sequence]) -> None:
         """Close the matchers that no step needs, so that their grammars can be unloaded."""

@@ -12,6 +12,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
+from plimsoll_launcher.bench.costly_requests import exploding_grammar
 from plimsoll_proto import generation_pb2 as fmaas
 from plimsoll_proto.generation_pb2_grpc import GenerationServiceStub
 from tests.support.oracle import TOLERANCE
@@ -130,6 +131,15 @@ def test_a_time_limit_gives_what_there_is_even_from_the_queue(stub, tiny_server)
     assert (len(responses), {r.stop_reason for r in responses}) == (500, {fmaas.TIME_LIMIT})
     *_, last = stub.GenerateStream(single(stopping=LONG | {"time_limit_millis": 1}))
     assert last.stop_reason == fmaas.TIME_LIMIT
+    tiny_server.wait_until_idle()
+
+
+def test_a_time_limit_holds_while_a_grammar_compiles(stub, tiny_server):
+    # This grammar is refused once it has used up its time for compiling.
+    fields = {"decoding": {"grammar": exploding_grammar()}, "stopping": {"time_limit_millis": 1}}
+    *_, last = stub.GenerateStream(single(**fields))
+    for response in last, generate(stub, **fields):
+        assert (response.stop_reason, response.generated_token_count) == (fmaas.TIME_LIMIT, 0)
     tiny_server.wait_until_idle()
 
 

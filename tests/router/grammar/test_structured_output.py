@@ -47,6 +47,9 @@ VOCABULARY = Vocabulary(TOKENIZER.to_str(), VOCAB_SIZE, [END_TOKEN])
 UNMASKED_TOKEN = 7
 DIGITS = "start: /[0-9]{100000}/"
 NUMBERS = as_lark({"type": "array", "items": {"type": "integer"}, "minItems": 1000})
+# After the digits, there are more alternatives than llguidance allows.
+ALTERNATIVES = " | ".join(f'"x" "y" "{index}"' for index in range(2500))
+FAILS_MIDWAY = f"start: /[0-9]{{60}}/ ({ALTERNATIVES})"
 
 
 def pick(mask, seed, position):
@@ -342,17 +345,27 @@ def test_a_grammar_that_explodes_is_blamed_and_no_other_notices(run):
 
 
 def test_a_grammar_that_fails_midway_ends_only_the_request_that_got_there(run):
-    # After the digits, there are more alternatives than llguidance allows.
-    alternatives = " | ".join(f'"x" "y" "{index}"' for index in range(2500))
-    source = f"start: /[0-9]{{60}}/ ({alternatives})"
-
     async def scenario(router):
-        failing = router.add(source, length=100)
+        failing = router.add(FAILS_MIDWAY, length=100)
         await router.until(lambda: router.outputs[failing])
-        innocent = router.add(source, length=20, n=4)
+        innocent = router.add(FAILS_MIDWAY, length=20, n=4)
         failure = await router.outcome(failing)
         assert (failure.is_retryable, failing in router.compiled) == (False, True)
-        await router.serves(innocent, router.add(source, length=20))
+        await router.serves(innocent, router.add(FAILS_MIDWAY, length=20))
+
+    run(scenario)
+
+
+def test_the_other_sequences_of_a_request_go_on_after_one_has_failed(run):
+    """The one that failed may have passed a stop string, which only the front end can tell."""
+
+    async def scenario(router):
+        request = router.add(DIGITS, FAILS_MIDWAY, length=200)
+        await router.until(lambda: request in router.failures)
+        assert router.failures[request].sequence_id == request + 1
+        await router.until(lambda: request in router.finished)
+        assert router.outputs[request] == expected(DIGITS, 200, 0)
+        assert router.scheduler.running == []
 
     run(scenario)
 

@@ -10,6 +10,7 @@ import pytest
 
 from plimsoll_proto.channel import Channel
 from plimsoll_router import messages
+from plimsoll_router.errors import GenerationError
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
 from plimsoll_router.frontend.requests.completeness import OutputCutter
 from plimsoll_router.frontend.requests.engine_client import EngineClient
@@ -67,15 +68,39 @@ async def generating(request, script, checks=None):
     assert budget.used == 0
 
 
-def test_a_grammar_that_fails_on_surplus_tokens_does_not_fail_the_request(tokenizer):
+def grammar_failure(sequence_id):
+    return messages.GrammarFailed(0, "regex", "stuck", sequence_id=sequence_id)
+
+
+@pytest.mark.parametrize("prompts", [1, 2])
+@pytest.mark.parametrize("is_checked", [False, True])
+def test_a_grammar_that_fails_on_surplus_tokens_does_not_fail_the_request(
+    tokenizer, prompts, is_checked
+):
+    request = with_grammar(tokenizer, prompts)
+    if is_checked:
+        request = replace(request, output_cutter=OutputCutter(tokenizer, request.text, frozenset()))
+
     def script():
-        return step([FILLER, STOP]), step([FILLER]), messages.GrammarFailed(0, "regex", "stuck")
+        yield from (step([FILLER, STOP]), step([FILLER]), grammar_failure(0))
+        yield step([FILLER, STOP], prompts)
 
     async def run():
-        async with generating(with_grammar(tokenizer), script) as output:
-            (sequence,) = await output.result()
-            assert list(sequence.output) == [FILLER, STOP]
-            assert sequence.finish is FinishReason.STOP_STRING
+        async with generating(request, script, checks=[]) as output:
+            outputs = [(list(each.output), each.finish) for each in await output.result()]
+            assert outputs == [([FILLER, STOP], FinishReason.STOP_STRING)] * prompts
+
+    asyncio.run(run())
+
+
+def test_a_grammar_that_fails_before_its_sequence_stops_fails_the_request(tokenizer):
+    def script():
+        return step([FILLER], 2), step([STOP]), grammar_failure(1)
+
+    async def run():
+        async with generating(with_grammar(tokenizer, prompts=2), script) as output:
+            with pytest.raises(GenerationError, match="The grammar failed: stuck"):
+                await output.result()
 
     asyncio.run(run())
 

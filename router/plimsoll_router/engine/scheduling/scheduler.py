@@ -70,7 +70,7 @@ class Scheduler:
                 self._release(sequence, FinishReason.CANCELLED)
 
     def stop(self, request_id: int, sequence_id: int) -> None:
-        """End a sequence whose text has reached a stop string."""
+        """End a sequence whose text has reached a stop string, or whose grammar has failed."""
         request = self._requests.get(request_id)
         if request and (sequence := request.sequences.get(sequence_id)) and sequence.ever_computed:
             self._release(sequence, FinishReason.STOP_STRING)

@@ -66,11 +66,13 @@ class EngineClient:
         record: RequestRecord,
         is_streamed: bool,
         response_bytes: int = 0,
+        time_limit: float = 0,
     ) -> AsyncIterator[RequestOutput]:
         """The only way to the router. The request holds its place for as long as this is open.
 
         It has several `parts` if its prompts differ in their parameters. `response_bytes` is for
-        an API that has to hold its whole response.
+        an API that has to hold its whole response. After `time_limit` seconds from its arrival, it
+        ends with the tokens that it has.
         """
         initial = sum(map(initial_bytes, parts))
         growth = sum(map(max_output_bytes, parts)) + response_bytes
@@ -82,6 +84,8 @@ class EngineClient:
         request.open(self._output_budget, charge.bytes, growth)
         try:
             self._submit(request, parts)
+            if time_limit:
+                request.end_after(record.received_at + time_limit - time.monotonic())
             await request.wait_until_queued()
             yield request
         finally:
@@ -122,9 +126,7 @@ class EngineClient:
                     if request := self._requests.get(message.request_id):
                         request.set_queued()
                 case messages.GrammarFailed():
-                    # If it is done, the grammar failed on tokens that came after a stop string.
-                    if (request := self._requests.get(message.request_id)) and not request.is_done:
-                        request.fail(_grammar_error(message, request.is_queued))
+                    self._on_grammar_failed(message)
                 case messages.MatchChecked():
                     if found := self._sequences.get(message.sequence_id):
                         found[0].set_match(found[1], message.is_complete)
@@ -136,6 +138,13 @@ class EngineClient:
         self._turn += 1
         for request, sequence in filter(None, map(self._sequences.get, sorted(advanced))):
             request.advance(sequence, self._turn)
+
+    def _on_grammar_failed(self, message: messages.GrammarFailed) -> None:
+        if (request := self._requests.get(message.request_id)) is None or request.is_done:
+            return
+        # A sequence that has finished here was running on past its stop string.
+        if message.sequence_id is None or self._sequences[message.sequence_id][1].finish is None:
+            request.fail(_grammar_error(message))
 
     def _on_step(self, stats: messages.StepStats, output: messages.StepOutput) -> None:
         began, before = time.monotonic(), self._last_step
@@ -179,10 +188,10 @@ class EngineClient:
                 sequence.prompt_logprobs.extend(logprobs)
 
 
-def _grammar_error(failure: messages.GrammarFailed, is_running: bool) -> errors.RequestError:
+def _grammar_error(failure: messages.GrammarFailed) -> errors.RequestError:
     if failure.is_retryable:
         return errors.UnavailableError(f"Structured output is not available: {failure.reason}")
-    if is_running:
+    if failure.sequence_id is not None:
         return errors.GenerationError(f"The grammar failed: {failure.reason}")
     return errors.InvalidRequestError(failure.field, "cannot be used", failure.reason)
 

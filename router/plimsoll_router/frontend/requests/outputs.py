@@ -105,6 +105,7 @@ class RequestOutput:
         self._to_check: list[SequenceOutput] = []
         self._checker: asyncio.Task[None] | None = None
         self._has_room = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
 
     def open(self, budget: OutputBudget, other_bytes: int, limit: int) -> None:
         self._budget, self._charge = budget, budget.open(other_bytes, limit, self._update_pause)
@@ -113,6 +114,8 @@ class RequestOutput:
         self._leave_router()
         if self._checker is not None:
             self._checker.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
         # These are cycles. Left to the collector, their memory would outlast its charge.
         self.sequences, self._updated, self._error, self._checker = [], {}, None, None
         self._budget.close(self._charge)
@@ -148,11 +151,9 @@ class RequestOutput:
         """Have `updates` yield, even if no sequence has advanced."""
         self._has_update.set()
 
-    def cut_short(self, reason: FinishReason) -> None:
-        """End the sequences that are left, and keep what they have produced."""
-        for sequence in self.sequences:
-            if sequence.finish is None:
-                self.stop(sequence, reason)
+    def end_after(self, seconds: float) -> None:
+        """The sequences that are left by then keep what they have produced."""
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._on_time_limit)
 
     async def charge_response(self, size: int) -> None:
         """Charge a piece of a response that is built in memory. Waits while the budget is full."""
@@ -217,6 +218,15 @@ class RequestOutput:
             self._leave_router()
             self._is_queued_or_failed.set()
             self.wake()
+
+    def _on_time_limit(self) -> None:
+        if self._error is not None:
+            return
+        if not self.is_queued:  # its grammars are still compiling
+            self.set_queued()
+        for sequence in self.sequences:
+            if sequence.finish is None:
+                self.stop(sequence, FinishReason.TIME_LIMIT)
 
     def _check_match(self, sequence: SequenceOutput) -> None:
         self._unchecked += 1

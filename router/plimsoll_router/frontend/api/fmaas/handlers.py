@@ -1,9 +1,7 @@
 """The four RPCs."""
 
-import asyncio
-import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractAsyncContextManager
 from typing import TypeVar
 
 from google.protobuf.message import DecodeError, Message
@@ -22,7 +20,6 @@ from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.requests.outputs import RequestOutput
 from plimsoll_router.frontend.requests.service import Service
 from plimsoll_router.frontend.transport.grpc_server import Rpc, RpcService
-from plimsoll_router.messages import FinishReason
 from plimsoll_router.telemetry.record import TEXT_COMPLETION, RequestRecord
 
 M = TypeVar("M", bound=Message)
@@ -93,26 +90,15 @@ class _Handler:
         config = self._service.config.grpc
         return await self._read(kind, lambda model, message: Translation(model, config, message))
 
-    @asynccontextmanager
-    async def _generate(
+    def _generate(
         self, translation: Translation, is_streamed: bool
-    ) -> AsyncIterator[RequestOutput]:
+    ) -> AbstractAsyncContextManager[RequestOutput]:
         request, record = translation.request, self._record
         assert request is not None
         response_bytes = _COPIES * translation.responses.expected_bytes(request, is_streamed)
-        async with self._service.engine.generate(
-            [request], self._rpc.charge, record, is_streamed, response_bytes
-        ) as output:
-            timer = None
-            if translation.time_limit:
-                left = record.received_at + translation.time_limit - time.monotonic()
-                loop = asyncio.get_running_loop()
-                timer = loop.call_later(left, output.cut_short, FinishReason.TIME_LIMIT)
-            try:
-                yield output
-            finally:
-                if timer is not None:
-                    timer.cancel()
+        return self._service.engine.generate(
+            [request], self._rpc.charge, record, is_streamed, response_bytes, translation.time_limit
+        )
 
     async def _gather(self, output: RequestOutput, pieces: Iterator[bytes]) -> list[bytes]:
         """A message has to be whole before it is sent, so it is charged as it is built."""
