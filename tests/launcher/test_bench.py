@@ -14,10 +14,11 @@ from types import SimpleNamespace
 import pytest
 
 from plimsoll_launcher.bench.bad_neighbours import NEIGHBOURS
+from plimsoll_launcher.bench.client import connect
 from plimsoll_launcher.bench.measure import Watcher, measure
 from plimsoll_launcher.bench.neighbours import CHAT_TOKENS, NeighbourOptions, measure_neighbours
 from plimsoll_launcher.bench.recipes import Growth, Recipe, Step
-from plimsoll_launcher.bench.routes import http_routes
+from plimsoll_launcher.bench.routes import Route, http_routes
 from plimsoll_launcher.bench.search import Search
 from plimsoll_launcher.bench.streams import Stream
 from plimsoll_launcher.bench.target import OUT_OF_TIME, Target
@@ -391,3 +392,23 @@ def test_a_filler_that_stops_growing_is_not_asked_for_more_than_a_body_holds():
     route = SimpleNamespace(schema={"type": "string"}, encode=str.encode)
     Search({"payload_limit": 10**6}, 400, None)._sizes(Recipe(route, 2, 2), growth, share=1)
     assert max(asked) == 10**6
+
+
+@pytest.mark.parametrize(
+    ("ending", "code", "is_grammar_failure"),
+    [
+        (token('\ndata: {"error": "only quoted"}'), 200, False),
+        (event(error="A shard failed", error_type="generation"), 424, False),
+        (event(error={"message": "The grammar failed"}) + b"data: [DONE]\n\n", 424, True),
+    ],
+    ids=["served", "TGI", "OpenAI"],
+)
+@pytest.mark.parametrize("tokens", [0, 20_000])
+def test_the_worst_case_sees_an_error_that_ends_a_stream(ending, code, is_grammar_failure, tokens):
+    async def send(target):
+        async with connect(target, None) as client:
+            return await client.send(Route("POST", "/stream"), b"{}")
+
+    with fake_server(lambda _: (200, tokens * token() + ending)) as (target, _):
+        status = asyncio.run(send(target))
+    assert (status.code, status.is_grammar_failure) == (code, is_grammar_failure)

@@ -13,23 +13,27 @@ import grpc
 from plimsoll_launcher.bench.routes import Route
 from plimsoll_launcher.bench.target import Target, describe_failure, describe_refusal
 
+_FAILED = 424
+# How both TGI's and OpenAI's streams begin an error. JSON has no line breaks, so no text has this.
+_ERROR_EVENT = b'\ndata: {"error"'
 _HTTP_STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
-    grpc.StatusCode.INTERNAL: 424,
+    grpc.StatusCode.INTERNAL: _FAILED,
     grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
 }
 
 
 @dataclass(frozen=True)
 class Status:
-    # HTTP's, or the one that a gRPC code stands for. None if the connection failed.
+    # HTTP's, or the one that a gRPC code or a stream's error stands for.
+    # None if the connection failed.
     code: int | None
     text: str = ""
 
     @property
     def is_grammar_failure(self) -> bool:
         """A grammar may exceed its limits only after the request has been accepted."""
-        return self.code == 424 and "grammar" in self.text.lower()
+        return self.code == _FAILED and "grammar" in self.text.lower()
 
 
 @dataclass(frozen=True)
@@ -54,9 +58,9 @@ class Client:
                     return Status(code, describe_refusal(code, await response.read()))
                 if hang_up is not None:
                     await hang_up.wait()
-                while hang_up is None and await response.content.readany():
-                    pass
-                return Status(code)
+                    if not response.content.is_eof():
+                        return Status(code)
+                return await _read_to_end(response.content)
         except (aiohttp.ClientError, TimeoutError) as error:
             return Status(None, describe_failure(error))
 
@@ -72,6 +76,16 @@ class Client:
             text = f"{error.code().name} {(error.details() or '')[:300]}"
             return Status(_HTTP_STATUSES.get(error.code()), text)
         return Status(200)
+
+
+async def _read_to_end(content: aiohttp.StreamReader) -> Status:
+    """A stream has the status 200 even if its request fails later."""
+    recent = b"\n"
+    while piece := await content.readany():
+        recent = recent[-len(_ERROR_EVENT) :] + piece
+        if (start := recent.find(_ERROR_EVENT)) >= 0:
+            return Status(_FAILED, describe_refusal(200, recent[start:] + await content.read()))
+    return Status(200)
 
 
 @asynccontextmanager
