@@ -13,6 +13,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from plimsoll_launcher.bench import neighbours
 from plimsoll_launcher.bench.bad_neighbours import NEIGHBOURS
 from plimsoll_launcher.bench.client import connect
 from plimsoll_launcher.bench.measure import Watcher, measure
@@ -412,3 +413,27 @@ def test_the_worst_case_sees_an_error_that_ends_a_stream(ending, code, is_gramma
     with fake_server(lambda _: (200, tokens * token() + ending)) as (target, _):
         status = asyncio.run(send(target))
     assert (status.code, status.is_grammar_failure) == (code, is_grammar_failure)
+
+
+def chat_reply(_):
+    return 200, event(choices=[{"delta": {"content": "a"}}]) + b"data: [DONE]\n\n"
+
+
+def test_a_chat_that_the_time_limit_cuts_off_has_failed(monkeypatch):
+    limits, plain_timeout, plain_chat = [], asyncio.timeout, neighbours._Server._chat
+
+    def timeout(seconds):
+        limits.append(plain_timeout(seconds))
+        return limits[-1]
+
+    async def chat(server, *args, **kwargs):
+        if len(received) == 2:  # the chat that warms up, and the first that is timed
+            limits[0].reschedule(0)
+        return await plain_chat(server, *args, **kwargs)
+
+    monkeypatch.setattr(asyncio, "timeout", timeout)
+    monkeypatch.setattr(neighbours._Server, "_chat", chat)
+    with fake_server(chat_reply) as (target, received):
+        (alone,) = measure_neighbours([target], [], NeighbourOptions(chats=3, chat_timeout=600))
+    assert alone.chats[0].token_seconds
+    assert (alone.failures, alone.figures) == ({OUT_OF_TIME: 1}, None)

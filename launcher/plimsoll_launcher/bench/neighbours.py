@@ -143,6 +143,10 @@ async def _measure(
                     # Servers on one machine share its cores, so all of them have to be quiet.
                     result.began_busy = not all([await each.recover() for each in servers])
                     await server.measure(neighbour, limits, result)
+    for result in results.values():
+        # The chat that the time limit cut off may have been the slowest.
+        if 0 < len(result.chats) < options.chats and not result.failures:
+            result.chats.append(Chat(failure=OUT_OF_TIME))
     return list(results.values())
 
 
