@@ -437,3 +437,18 @@ def test_a_chat_that_the_time_limit_cuts_off_has_failed(monkeypatch):
         (alone,) = measure_neighbours([target], [], NeighbourOptions(chats=3, chat_timeout=600))
     assert alone.chats[0].token_seconds
     assert (alone.failures, alone.figures) == ({OUT_OF_TIME: 1}, None)
+
+
+def test_a_stall_that_begins_before_the_step_count_is_read_counts_as_the_chats_wait(monkeypatch):
+    clock = SimpleNamespace(seconds=0)
+
+    class Pages(dict):
+        def get(self, path):
+            clock.seconds += 5 * (path == "/metrics")
+            return super().get(path)
+
+    monkeypatch.setattr(neighbours, "time", SimpleNamespace(perf_counter=lambda: clock.seconds))
+    pages = {"/v1/models": {"data": [{"id": "fake"}]}, "/metrics": "tgi_batch_inference_count 1\n"}
+    with fake_server(chat_reply, Pages(pages)) as (target, _):
+        (alone,) = measure_neighbours([target], [], NeighbourOptions(chats=1, chat_timeout=600))
+    assert alone.chats[0].token_seconds == [5]

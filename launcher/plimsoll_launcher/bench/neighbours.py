@@ -55,7 +55,7 @@ class NeighbourOptions:
 
 @dataclass
 class Chat:
-    token_seconds: list[float] = field(default_factory=list)  # from when it was sent
+    token_seconds: list[float] = field(default_factory=list)  # from when it was due
     # Read from /metrics before it was sent and after its first token, so never too few.
     first_token_steps: int | None = None
     failure: str | None = None
@@ -223,14 +223,15 @@ class _Server:
                 await asyncio.sleep(_RESEND_SECONDS)
 
     async def _chat(self, timeout: float | None) -> Chat:  # noqa: ASYNC109
-        chat = Chat()
+        # Before /metrics is read, or a server that is stalled would be timed once it had recovered.
+        chat, start = Chat(), time.perf_counter()
         try:
             async with asyncio.timeout(timeout), asyncio.TaskGroup() as group:
                 has_token = asyncio.Event()
                 before = await self._steps() if self._counts_steps else None
                 # On a task of its own, so that reading /metrics does not delay the next token.
                 counting = group.create_task(self._count_steps(chat, before, has_token))
-                chat.failure = await self._stream(chat, has_token)
+                chat.failure = await self._stream(chat, start, has_token)
                 if not has_token.is_set():
                     counting.cancel()
         except TimeoutError:
@@ -240,7 +241,7 @@ class _Server:
             chat.failure = f"the chat timed out, with {progress} in {timeout:g} s"
         return chat
 
-    async def _stream(self, chat: Chat, has_token: asyncio.Event) -> str | None:
+    async def _stream(self, chat: Chat, start: float, has_token: asyncio.Event) -> str | None:
         """Return what went wrong, if anything did."""
         body = {
             "messages": user_says("Count from one to twenty."),
@@ -249,7 +250,6 @@ class _Server:
             "ignore_eos": True,
             "stream": True,
         }
-        start = time.perf_counter()
         try:
             async with self._post(CHAT, body) as response:
                 if response.status != 200:
