@@ -452,3 +452,19 @@ def test_a_stall_that_begins_before_the_step_count_is_read_counts_as_the_chats_w
     with fake_server(chat_reply, Pages(pages)) as (target, _):
         (alone,) = measure_neighbours([target], [], NeighbourOptions(chats=1, chat_timeout=600))
     assert alone.chats[0].token_seconds == [5]
+
+
+@pytest.mark.parametrize("content", [b'data: "ping"\n\n', event(choices=[{"delta": None}])])
+def test_a_chat_stream_of_another_shape_gets_a_clear_line(capsys, content):
+    with fake_server(lambda _: (200, content)) as (target, _):
+        status, _, err = bench(capsys, target.url, "--neighbours")
+    assert (status, "not an OpenAI stream" in err) == (2, True)
+
+
+def test_a_key_or_a_schema_that_cannot_be_sent_gets_a_clear_line(capsys, tmp_path):
+    (tmp_path / "schema.json").write_text(json.dumps({"maximum": 10**23}))
+    with fake_server() as (target, _):
+        status, _, err = bench(capsys, target.url, "--api-key", "secret\r")
+        assert (status, "--api-key" in err, "secret" in err) == (2, True, False)
+        status, _, err = bench(capsys, target.url, "--schema", tmp_path / "schema.json")
+        assert (status, "Cannot read a schema" in err) == (2, True)

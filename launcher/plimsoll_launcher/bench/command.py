@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+import orjson
 from rich.console import Console
 from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
@@ -72,7 +73,8 @@ def _choose(names: list[str], known: dict[str, T]) -> list[T]:
 def read_schema(path: Path) -> dict[str, Any]:
     try:
         schema = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
+        orjson.dumps(schema)  # which sends it, and refuses integers beyond 64 bits
+    except (OSError, ValueError, orjson.JSONEncodeError) as error:
         raise BenchError(f"Cannot read a schema from {path}: {error}") from None
     if not isinstance(schema, dict):
         raise BenchError(f"The schema in {path} must be a JSON object.")

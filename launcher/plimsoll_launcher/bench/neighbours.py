@@ -263,8 +263,10 @@ class _Server:
                     if _has_text(event):
                         chat.token_seconds.append(time.perf_counter() - start)
                         has_token.set()
-        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError) as error:
+        except (aiohttp.ClientError, TimeoutError) as error:
             return describe_failure(error)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            return f"not an OpenAI stream: {describe_failure(error)}"
         return None if chat.token_seconds else "the stream ended without any text"
 
     async def _count_steps(self, chat: Chat, before: int | None, has_token: asyncio.Event) -> None:

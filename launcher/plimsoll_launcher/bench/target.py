@@ -34,6 +34,8 @@ class Target:
             is_usable = False
         if not is_usable or parts.query or parts.username:
             raise BenchError(f"{text!r} is not a URL such as http://localhost:3000.")
+        if api_key and not api_key.isprintable():
+            raise BenchError("--api-key (or API_KEY) has a line break or a control character.")
         return cls(name or parts.netloc, url.rstrip("/").removesuffix("/v1"), api_key)
 
     def connect(self) -> aiohttp.ClientSession:
