@@ -79,6 +79,26 @@ def test_runs_that_are_split_by_counting_from_their_start_keep_their_ids(real_mo
         assert tokenizer.spans(text, True).ids.tolist() == plain.encode(text).ids
 
 
+@pytest.mark.parametrize("prefix", ["normalizer", "pre-tokenizer"])
+def test_long_runs_keep_their_ids_if_the_tokenizer_puts_a_space_before_each_piece(tmp_path, prefix):
+    # As in Llama 2's, runs merge into tokens of up to 16 characters, and some take a space too.
+    merges = [("▁", "="), ("▁=", "="), *((c * n, c * n) for c in "▁=-" for n in (1, 2, 4, 8))]
+    pieces = [*"▁=-x", *map("".join, merges)]
+    plain = tokenizers.Tokenizer(
+        tokenizers.models.BPE({piece: id_ for id_, piece in enumerate(pieces)}, merges)
+    )
+    if prefix == "normalizer":
+        steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+        plain.normalizer = tokenizers.normalizers.Sequence(steps)
+    else:
+        plain.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(split=False)
+    plain.save(str(tmp_path / "tokenizer.json"))
+    tokenizer, pick = Tokenizer(tmp_path / "tokenizer.json"), random.Random(0)
+    for _ in range(20):
+        text = "x".join(pick.choice(" =-") * pick.randrange(9000) for _ in range(4))
+        assert tokenizer.spans(text, False).ids.tolist() == plain.encode(text).ids
+
+
 def test_the_work_on_a_huge_prompt_stops_near_the_limit(pair, monkeypatch):
     tokenizer, seen = pair[0], []
 

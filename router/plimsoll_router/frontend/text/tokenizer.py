@@ -24,6 +24,7 @@ _ONE_CALL_CHARACTERS = 2**17
 # The memory plan has room for one such call at a time.
 _LONG_CALL = threading.Lock()
 _OVERLAP_CHARACTERS = 512
+_MAX_SHIFT = _OVERLAP_CHARACTERS // 4
 # The capacity of the library's word cache.
 _CACHED_WORDS = 10_000
 _WORD_START = re.compile(r"(?<=\S) ")
@@ -44,6 +45,14 @@ class TokenSpans(NamedTuple):
     ids: "array[int]"
     starts: "array[int]"
     stops: "array[int]"
+
+
+class _Window(NamedTuple):
+    """The tokens of a piece and the text around it."""
+
+    ids: list[int]
+    starts: list[int]
+    stops: list[int]
 
 
 class Tokenizer:
@@ -100,20 +109,20 @@ class Tokenizer:
         the tokens that it has in the whole. `translate` replaces a token, given with its offsets.
         """
         spans = TokenSpans(array("i"), array("i"), array("i"))
+        next_start = None  # of the token that follows those in `spans`, by the previous piece
         for start, stop in _pieces(text):
-            self._before_encoding()
             before = max(0, start - _OVERLAP_CHARACTERS)
             if (boundary := bisect_left(spans.starts, before)) < len(spans.starts):
                 before = spans.starts[boundary]
-            (encoding,) = pipeline.encode_batch(
-                [text[before : stop + _OVERLAP_CHARACTERS]], add_special_tokens=False
-            )
+            window = self._encode_range(pipeline, text, before, stop + _OVERLAP_CHARACTERS)
+            if spans.starts and next_start is not None and next_start not in window.starts:
+                before += self._shift(pipeline, text, before, range(spans.starts[-1], next_start))
+                window = self._encode_range(pipeline, text, before, stop + _OVERLAP_CHARACTERS)
             # Keep the tokens that start in this piece.
-            offsets, is_last = encoding.offsets, stop == len(text)
-            starts = [before + offset for offset, _ in offsets]
-            kept = slice(bisect_left(starts, start), None if is_last else bisect_left(starts, stop))
-            ids, starts = encoding.ids[kept], starts[kept]
-            stops = [before + offset for _, offset in offsets[kept]]
+            first = bisect_left(window.starts, start)
+            end = len(window.ids) if stop == len(text) else bisect_left(window.starts, stop)
+            next_start = window.starts[end] if end < len(window.ids) else None
+            ids, starts, stops = (column[first:end] for column in window)
             if translate is not None:
                 replaced = list(map(translate, ids, starts, stops))
                 ids = list(chain.from_iterable(replaced))
@@ -183,6 +192,27 @@ class Tokenizer:
             if all(character in _BYTE_OF for character in piece):
                 return bytes(_BYTE_OF[character] for character in piece)
         return text.encode()
+
+    def _encode_range(
+        self, pipeline: tokenizers.Tokenizer, text: str, start: int, stop: int
+    ) -> _Window:
+        self._before_encoding()
+        (encoding,) = pipeline.encode_batch([text[start:stop]], add_special_tokens=False)
+        offsets = encoding.offsets
+        starts, stops = [start + at for at, _ in offsets], [start + at for _, at in offsets]
+        return _Window(encoding.ids, starts, stops)
+
+    def _shift(self, pipeline: tokenizers.Tokenizer, text: str, start: int, last: range) -> int:
+        """How much later to start, so that the tokens go on where the `last` kept one ends.
+
+        Many tokenizers put a space before their input. In a long run of one character that moves
+        every token, and the two sides of a cut would then repeat or lose characters.
+        """
+        stop = last.stop + _OVERLAP_CHARACTERS
+        for shift in range(1, min(len(last), _MAX_SHIFT)):
+            if last.stop in self._encode_range(pipeline, text, start + shift, stop).starts:
+                return shift
+        return 0
 
     def _before_encoding(self) -> None:
         raise_if_cancelled()
