@@ -11,7 +11,7 @@ from plimsoll_proto import generation_pb2 as fmaas
 from plimsoll_proto.generation_pb2_grpc import GenerationServiceStub
 from plimsoll_proto.sizes import KIB, MIB
 from tests.support.checkpoints import CHAT_TEMPLATE, edit_json, save_tiny_llama
-from tests.support.server import ForkedServer
+from tests.support.server import ForkedServer, Server
 
 CHAT = "/v1/chat/completions"
 USER = {"role": "user", "content": "Ahoy"}
@@ -51,9 +51,11 @@ def test_arrays_in_the_arguments_of_30_past_calls_are_refused_in_little_memory(t
     assert rise < 16 * MIB
 
 
-def test_16_000_past_calls_after_a_long_text_stay_within_the_workspace(tiny_server):
+def test_16_000_past_calls_after_a_long_text_stay_within_the_workspace(tiny_model):
     body = {"messages": calling(16_000, "🚢" + "word " * 230_000)}
-    response, rise = post_and_measure(tiny_server, CHAT, body)
+    # On a shared server, the heap that earlier requests have freed would hide most of the rise.
+    with Server(tiny_model, max_batch_total_tokens=2048) as server:
+        response, rise = post_and_measure(server, CHAT, body)
     assert (response.status_code, "context_length_exceeded" in response.text) == (400, True)
     assert 8 * MIB < rise < WORKSPACE_BYTES
 

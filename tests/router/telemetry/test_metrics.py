@@ -7,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from plimsoll_router.messages import StepStats
 from plimsoll_router.telemetry.series import Histogram, histograms
 from plimsoll_router.telemetry.steps import StepMetrics
-from tests.support.server import greedy
+from tests.support.server import Server, greedy, wait_until
 
 PREFILL, DECODE = {"method": "prefill"}, {"method": "decode"}
 # Every series that TGI's Grafana dashboard selects, with the labels that it selects by.
@@ -114,12 +114,15 @@ def test_requests_are_counted_and_timed_once_each(tiny_server):
     assert added(whole, gen_ai_operation_name="chat", error_type="validation") == 1
 
 
-def test_headroom_is_the_limit_less_what_the_processes_hold(tiny_server):
-    tiny_server.wait_until_idle()
-    time.sleep(1)  # a reading is kept for that long
-    now = scrape(tiny_server)
+def test_headroom_is_the_limit_less_what_the_processes_hold(tiny_model):
+    # Not on a shared server: `private` counts the same pages again for every grammar worker.
+    with Server(tiny_model, max_batch_total_tokens=16_384) as server:
+        (grammars,) = server.children("plimsoll_router.grammar.worker")
+        server.post("/v1/completions", prompt="x", guided_regex="aft")
+        wait_until(lambda: len(grammars.children()) == 1)  # the trial's worker has gone
+        each = [process.memory_info() for process in (server.process, *server.children())]
+        now = scrape(server)  # the first, so its reading is fresh
     held = now("plimsoll_memory_limit_bytes") - now("plimsoll_memory_headroom_bytes")
-    each = [process.memory_info() for process in (tiny_server.process, *tiny_server.children())]
     private = sum(info.rss - info.shared for info in each)
     assert private + max(info.shared for info in each) < held < sum(info.rss for info in each)
 
