@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -14,6 +15,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 transformers.logging.disable_progress_bar()
+
+
+def pytest_collection_finish():
+    """A full garbage collection of all the imports would outlast the tests' short timeouts."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
