@@ -99,8 +99,8 @@ def test_two_nodes_meet_serve_as_one_shard_would_and_drain(tiny_model, tiny_serv
             assert SECRET not in f"{child.cmdline()} {child.environ()}"
 
         body = greedy([5], 200, stream=True)
+        shard.suspend()  # so that the stream outlasts the signal
         with leader.http.stream("POST", "/v1/completions", json=body) as response:
-            shard.suspend()  # so that the stream outlasts the signal
             worker.process.terminate()
             leader.wait_for_log("Stopping on SIGTERM")
             assert worker.http.get("/health").status_code == 503

@@ -96,7 +96,7 @@ def test_from_a_long_load_to_a_drain_that_cuts_no_stream(tiny_model):
         streams = [open_stream(server, stack) for _ in range(8)]
         rpcs = [stub.GenerateStream(RPC, metadata=[*KEY.items()]) for _ in range(4)]
         assert all(next(rpc).input_token_count for rpc in rpcs)
-        assert server.metric("vllm:num_requests_waiting") > 0
+        wait_until(lambda: server.metric("vllm:num_requests_waiting") > 0, "the router's figures")
 
         server.process.terminate()
         wait_until(lambda: server.http.get("/health").status_code == 503)

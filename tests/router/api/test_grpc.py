@@ -287,6 +287,8 @@ def test_mutual_tls_the_key_a_full_queue_and_a_drain(tiny_model, tmp_path):
         assert health(channel) == health_pb2.HealthCheckResponse.SERVING
         assert refusal(stub.Generate, batch("x"))[0] == grpc.StatusCode.UNAUTHENTICATED
 
+        (shard,) = server.children("plimsoll_shard")
+        shard.suspend()  # so that the request keeps its place until the drain has begun
         running = stub.Generate.future(batch(*[PROMPT] * 4, stopping=LONG), metadata=key)
         wait_until(lambda: server.metric("vllm:num_requests_running"))
         assert (
@@ -294,5 +296,7 @@ def test_mutual_tls_the_key_a_full_queue_and_a_drain(tiny_model, tmp_path):
             == grpc.StatusCode.RESOURCE_EXHAUSTED
         )
         server.process.terminate()
+        server.wait_for_log("Accepting no more requests")
+        shard.resume()
         assert [r.generated_token_count for r in running.result().responses] == [1024] * 4
         assert server.process.wait() == 0
