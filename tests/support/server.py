@@ -51,6 +51,14 @@ def is_alive(process):
         return False
 
 
+def has_halted(process):
+    """Whether it has stopped or ended. A signal takes effect only once its process gets a core."""
+    try:
+        return process.status() in (psutil.STATUS_STOPPED, psutil.STATUS_ZOMBIE)
+    except psutil.NoSuchProcess:
+        return True
+
+
 def runs_module(process, module):
     try:
         is_forked = process.name() == short_name(module) and is_alive(process)

@@ -18,6 +18,7 @@ from tests.support.oracle import random_prompt
 from tests.support.server import (
     ForkedServer,
     greedy,
+    has_halted,
     is_alive,
     scored,
     tokens_and_logprobs,
@@ -198,6 +199,6 @@ def test_a_grammar_that_takes_too_much_is_refused_and_harms_no_other(tiny_server
 def test_the_grammar_process_is_replaced_if_it_dies_or_hangs(tiny_server, fate):
     process, *_ = tiny_server.children("plimsoll_router.grammar.worker")
     getattr(process, fate)()
-    wait_until(lambda: not is_alive(process) or process.status() == "stopped")
+    wait_until(lambda: has_halted(process))
     assert set(texts(tiny_server, guided_regex=fate)) == {fate}
     assert not is_alive(process)

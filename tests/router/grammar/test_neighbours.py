@@ -17,7 +17,7 @@ from tests.support.checkpoints import (
     save_tokenizer,
 )
 from tests.support.grammars import AMBIGUOUS, slow_schema, tools
-from tests.support.server import ForkedServer, greedy, http_request, wait_until
+from tests.support.server import ForkedServer, greedy, has_halted, http_request, wait_until
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 GRAMMAR_PROCESS = "plimsoll_router.grammar.worker"
@@ -31,7 +31,7 @@ def server(tmp_path_factory):
     loop = "{% for tool in tools %}" + brief + "{% endfor %}"
     template = CHAT_TEMPLATE.replace("{{ tools | tojson }}", loop)
     save_tokenizer(folder, byte_level_tokenizer(), template)
-    with ForkedServer(folder, max_batch_total_tokens=65_536, env={"LOG_LEVEL": "debug"}) as server:
+    with ForkedServer(folder, max_batch_total_tokens=65_536, inject="prompt_loader_log") as server:
         yield server
 
 
@@ -89,6 +89,7 @@ def test_stopping_the_grammar_processes_stops_no_other_request_and_changes_no_ou
         stopped = server.children(GRAMMAR_PROCESS)
         for process in stopped:
             process.suspend()
+        wait_until(lambda: has_halted(stopped[0]))
         rest = threads.submit(list, lines)
         server.post(COMPLETIONS, **greedy("x", 20))
         # Had it waited for the masks, the stopped processes would have been replaced first.
@@ -104,6 +105,7 @@ def test_stopping_the_grammar_processes_stops_no_other_request_and_changes_no_ou
 def test_a_request_that_waits_for_its_grammar_holds_up_no_request_without_one(server):
     process, *_ = server.children(GRAMMAR_PROCESS)
     process.suspend()
+    wait_until(lambda: has_halted(process))
     with sent(server, [with_schema({"enum": ["new"]})]) as (waiting,):
         server.post(COMPLETIONS, **greedy("x", 1))
         assert process.status() == psutil.STATUS_STOPPED
@@ -137,7 +139,7 @@ def test_clients_with_their_own_large_tool_sets_load_each_once(server):
         assert status == 200, reply
         (call,) = reply["choices"][0]["message"]["tool_calls"]
         assert call["function"]["name"].startswith(f"tc{client}_")
-    assert loads(server) - before <= 16
+    assert 0 < loads(server) - before <= 16
 
 
 def test_a_large_tool_set_is_accepted_whatever_came_before_it(server):

@@ -49,8 +49,10 @@ def test_stopped_grammar_processes_end_when_the_router_is_killed(tiny_model):
             return True
 
     with ForkedServer(tiny_model, max_batch_total_tokens=512) as server:
+        (parent,) = server.children("plimsoll_router.grammar.worker")
         server.post("/v1/completions", prompt="x", guided_regex="aft")
-        parent, *workers = server.children("plimsoll_router.grammar.worker")
+        wait_until(lambda: len(parent.children()) == 1, "the trial's worker to go")
+        workers = parent.children()
         assert workers
         for process in parent, *workers:
             process.suspend()

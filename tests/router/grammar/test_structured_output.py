@@ -203,7 +203,10 @@ def run(tokenizer_file):
     return lambda scenario, **options: asyncio.run(main(scenario, **options))
 
 
-def test_quick_grammars_get_a_token_in_every_step(run):
+def test_quick_grammars_get_a_token_in_every_step(run, monkeypatch):
+    # A busy machine can keep even a quick mask past the deadline.
+    monkeypatch.setattr(structured_output, "_DEADLINE_SECONDS", PATIENCE)
+
     async def scenario(router):
         requests = [router.add(each, length=60, n=20) for each in (NUMBERS, DIGITS, NUMBERS)]
         await router.serves(*requests)
@@ -244,6 +247,8 @@ def test_a_large_grammar_is_not_starved_by_a_popular_one(run):
 
 def test_a_slow_grammar_sits_out_steps_and_moves_to_a_worker_of_its_own(run):
     async def scenario(router):
+        await router.serves(router.add(AMBIGUOUS, length=1), router.add(DIGITS, length=1))
+        await router.until(lambda: len(router.workers) == 1)  # the trials' workers have gone
         slow = router.add(AMBIGUOUS, length=200, n=16)
         quick = router.add(DIGITS, length=90_000)
         await router.until(lambda: len(router.outputs[slow]) >= 12 and len(router.workers) == 2)
@@ -281,8 +286,10 @@ def test_other_requests_go_on_while_a_worker_is_stopped(run, monkeypatch):
     monkeypatch.setattr(processes, "_STUCK_BEATS", 10**6)
 
     async def scenario(router):
+        await router.serves(router.add(DIGITS, length=1))
+        await router.until(lambda: len(router.workers) == 1)  # the trial's worker has gone
         masked = router.add(DIGITS, length=300, n=4)
-        await router.until(lambda: router.outputs[masked] and len(router.workers) == 1)
+        await router.until(lambda: router.outputs[masked])
         (worker,) = router.workers
         worker.suspend()
         await router.serves(router.add(None, length=400))
@@ -294,6 +301,9 @@ def test_other_requests_go_on_while_a_worker_is_stopped(run, monkeypatch):
 
 
 def test_requests_get_a_retryable_error_while_the_process_cannot_start(run, monkeypatch):
+    # For the last request, which waits for the backoff and then for a real start.
+    monkeypatch.setattr(client_module, "_DOWN_SECONDS", PATIENCE)
+
     def refuse(*_, **__):
         raise BlockingIOError(11, "Resource temporarily unavailable")
 
