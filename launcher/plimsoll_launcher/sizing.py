@@ -28,7 +28,7 @@ _STEP_BYTES = 12 * MIB
 _FALLBACK_BYTES = 200 * MIB
 _FALLBACK_COPIES = 4
 # The launcher, the front end and the router, and then the front end's tokenizer.
-_ROUTER_BYTES = 134 * MIB
+_ROUTER_BYTES = 106 * MIB
 _TOKENIZER_BYTES_PER_TOKEN = 700
 _GRAMMAR_PROCESS_BYTES = 8 * MIB
 _GRAMMAR_BYTES_PER_TOKEN = 700

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 
+from plimsoll_proto.host import trim_heap
 from plimsoll_proto.process_memory import process_memory
 from plimsoll_proto.sizes import format_size
 from plimsoll_router import memory
@@ -22,6 +23,7 @@ async def load_model(service: Service, config: ModelConfig, is_traced: bool) -> 
     caps = service.config.caps
     tokenizer = await asyncio.to_thread(Tokenizer, config.text.tokenizer_file)
     chat = ChatTemplate(config.text, max_characters=caps.payload_limit)
+    trim_heap()  # what reading the tokenizer has freed would be measured as in use
     loaded = FrontendLoaded(
         resident_bytes=process_memory().resident,
         request_bytes=memory.request_bytes(caps, config.longest_context)

@@ -244,6 +244,8 @@ def test_a_template_that_does_not_is_given_them_as_text(real_server):
         ({"tool_choice": "required", "tools": []}, "`tool_choice` must be"),
         ({"tools": 2 * TOOLS}, "with different names"),
         ({"tools": [{"function": {"name": 'a"b'}}]}, "`tools.0.function.name`"),
+        ({"tools": [{"function": {"name": ""}}]}, "`tools.0.function.name`"),
+        ({"tools": [{"function": {"name": "é" * 129}}]}, "`tools.0.function.name`"),
         (
             {"tools": [{"function": {"name": "a", "parameters": {"type": "array"}}}]},
             "not an object",
@@ -252,7 +254,7 @@ def test_a_template_that_does_not_is_given_them_as_text(real_server):
         ({"tool_choice": "required", "stop": ","}, "`stop` could cut a tool call short"),
         ({"response_format": {"type": "json_object"}}, "cannot be combined with `tools`"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_bad_tools(tiny_server, changes, complaint):
     body = {"messages": USER, "tools": TOOLS} | changes

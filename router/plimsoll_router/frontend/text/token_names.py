@@ -1,8 +1,7 @@
 """A different name for each token, for responses that list logprobs by name."""
 
+from array import array
 from functools import cache
-
-import numpy as np
 
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
 
@@ -20,11 +19,14 @@ class TokenNames:
         self._tokenizer = tokenizer
         self._renamed: dict[int, str] = {}
         taken = set()
-        for token in sorted(self._duplicates(), key=lambda t: (t in tokenizer.byte_values, t)):
+        for token in sorted(self._colliding(), key=lambda t: (t in tokenizer.byte_values, t)):
             name = self._first_choice(token)
             if name in taken and token in tokenizer.byte_values:
                 name = _name_by_bytes(bytes([tokenizer.byte_values[token]]))
-            self._renamed[token] = name_by_id(token) if name in taken else name
+            if name in taken:
+                name = name_by_id(token)
+            if name != self._first_choice(token):
+                self._renamed[token] = name
             taken.add(name)
 
     def name(self, token: int) -> str:
@@ -38,14 +40,15 @@ class TokenNames:
             return _name_by_bytes(raw)
         return text if text and not text.startswith((_BYTES, _ID)) else name_by_id(token)
 
-    def _duplicates(self) -> list[int]:
-        """Compares hashes, because a set of all the names would take tens of MiB."""
+    def _colliding(self) -> list[int]:
+        """Tokens that may share a name. A set of all the names would take tens of MiB."""
         texts = self._tokenizer.plain_texts
         names = (text or self._first_choice(token) for token, text in enumerate(texts))
-        hashes = np.fromiter(map(hash, names), np.int64, len(texts))
-        ordered = np.sort(hashes)
-        repeated = ordered[1:][ordered[1:] == ordered[:-1]]
-        return [int(token) for token in np.flatnonzero(np.isin(hashes, repeated))]
+        counts = bytearray(16 * len(texts))
+        buckets = array("I", (hash(name) % len(counts) for name in names))
+        for bucket in buckets:
+            counts[bucket] = 2 if counts[bucket] else 1
+        return [token for token, bucket in enumerate(buckets) if counts[bucket] > 1]
 
 
 @cache

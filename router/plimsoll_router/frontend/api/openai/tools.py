@@ -20,7 +20,8 @@ MAX_TOOLS = 128
 
 
 class Function(Body):
-    name: str = Field(pattern=r"^[\w.:\- ]{1,128}$")
+    # With the length in it, this pattern would take 12 MiB, since \w covers all of Unicode.
+    name: str = Field(pattern=r"^[\w.:\- ]+$", max_length=128)
     description: str | None = None
     parameters: dict[str, Any] | None = None
     arguments: dict[str, Any] | None = Field(None, description="TGI's name for `parameters`.")
