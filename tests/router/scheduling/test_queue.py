@@ -1,21 +1,10 @@
 """The work of a step, counted in function calls, does not grow with the queue."""
 
-import sys
-
 import pytest
 
 from plimsoll_proto import shard_pb2 as pb
+from tests.support.calls import count_calls
 from tests.support.stepper import Stepper, prompt
-
-
-def count_calls(function):
-    calls = []
-    sys.setprofile(lambda frame, event, _: calls.append(event.endswith("call")))
-    try:
-        function()
-    finally:
-        sys.setprofile(None)
-    return sum(calls)
 
 
 @pytest.mark.parametrize("pool_tokens", [320, 64_000])

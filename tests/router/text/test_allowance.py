@@ -2,7 +2,6 @@
 
 import ast
 import json
-import sys
 import threading
 import tracemalloc
 from pathlib import Path
@@ -28,6 +27,7 @@ from plimsoll_router.frontend.text.allowance import (
 )
 from plimsoll_router.frontend.text.cancellation import cancellable
 from plimsoll_router.frontend.text.template import RenderError, Template
+from tests.support.calls import count_calls
 from tests.support.checkpoints import CHAT_TEMPLATE, byte_level_tokenizer
 from tests.support.text import Text, save_text_files
 
@@ -104,13 +104,8 @@ def test_nothing_else_in_the_front_end_parses_json():
 
 def test_the_work_on_past_calls_grows_in_proportion(text):
     def function_calls(count):
-        messages, events = calling(count, "word " * 15 * count), []
-        sys.setprofile(lambda *_: events.append(None))
-        try:
-            text.render(messages)
-        finally:
-            sys.setprofile(None)
-        return len(events)
+        messages = calling(count, "word " * 15 * count)
+        return count_calls(lambda: text.render(messages))
 
     function_calls(1)
     assert 3 < function_calls(1000) / function_calls(250) < 4.05
