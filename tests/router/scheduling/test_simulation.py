@@ -44,6 +44,12 @@ def test_every_schedule_accounts_for_every_block_and_gives_each_sequence_its_own
     assert {case: seen[case] for case in HARD_CASES if seen[case] < 7} == {}
 
 
+def test_no_draft_takes_the_blocks_of_a_sequence_that_its_step_has_preempted():
+    """The preempted sequence waits for a mask, so the queue looks empty."""
+    seen = simulate([63209])
+    assert min(seen["preempted_while_stalled"], seen["preempted_for_blocks"]) > 0
+
+
 def _digest_without_parent(self, sequence, index):
     start = index * self.block_tokens
     return sequence.tokens(start, start + self.block_tokens).tobytes()

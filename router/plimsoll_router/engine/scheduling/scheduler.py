@@ -120,14 +120,14 @@ class Scheduler:
             streams = len(self.running) - len(batch.prefilling)
             prompts = len(batch.prefilling) + counts.queued + counts.preempted
             self.prefills.plan(prefill_budget(self._step_tokens, streams, prompts))
-        if counts.preemptions != preemptions:
+        if has_preempted := counts.preemptions != preemptions:
             # One that is pinned was preempted and then admitted again, all for this step.
             decodes = [e for e in decodes if e.slot is not None and e not in step.pinned]
         if len(decodes) > (room := self._step_tokens - len(step.token_ids)):
             # The requests with the most sequences make way for the prompts.
             turns = {each: rank.turn for rank, each in batch.ranking()}
             decodes = sorted(decodes, key=turns.__getitem__)[:room]
-        if allowance := self._draft_allowance():
+        if not has_preempted and (allowance := self._draft_allowance()):
             decodes = [each for each in decodes if not self._speculate(each, allowance)]
         step.decode(decodes)
         step.pinned.clear()
