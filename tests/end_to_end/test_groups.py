@@ -21,6 +21,7 @@ from tests.support.server import (
     Server,
     free_port,
     greedy,
+    has_halted,
     scored,
     tokens_and_logprobs,
     wait_until,
@@ -227,7 +228,7 @@ def test_any_process_that_dies_or_stops_ends_the_group(tiny_model, size, victim,
             if kills_the_leader:
                 # Or it might send an error in the moment before the kernel kills it too.
                 processes["frontend"].suspend()
-                wait_until(lambda: processes["frontend"].status() == psutil.STATUS_STOPPED)
+                wait_until(lambda: has_halted(processes["frontend"]))
             processes[victim].send_signal(how)
             if victim == "frontend" or kills_the_leader:
                 with pytest.raises(httpx.TransportError):

@@ -20,12 +20,12 @@ class TokenNames:
         self._renamed: dict[int, str] = {}
         taken = set()
         for token in sorted(self._colliding(), key=lambda t: (t in tokenizer.byte_values, t)):
-            name = self._first_choice(token)
+            name = first_choice = self._first_choice(token)
             if name in taken and token in tokenizer.byte_values:
                 name = _name_by_bytes(bytes([tokenizer.byte_values[token]]))
             if name in taken:
                 name = name_by_id(token)
-            if name != self._first_choice(token):
+            if name != first_choice:
                 self._renamed[token] = name
             taken.add(name)
 
