@@ -33,5 +33,5 @@ endif()
 
 nanobind_add_module(_exchange NOMINSIZE shard/csrc/collectives.cpp)
 
-install(TARGETS _kernels LIBRARY DESTINATION plimsoll_shard/ops/cpu)
-install(TARGETS _exchange LIBRARY DESTINATION plimsoll_shard/collectives)
+install(TARGETS _kernels LIBRARY DESTINATION plimsoll_shard/kernels/cpu)
+install(TARGETS _exchange LIBRARY DESTINATION plimsoll_shard/distributed)

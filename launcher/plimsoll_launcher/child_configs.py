@@ -40,7 +40,7 @@ def model_config(placement: Placement, model: LocalModel, shards: ShardLinks) ->
         sha=model.sha,
         dtype=model.shard.dtype,
         device=placement.device,
-        vocab_size=model.shard.architecture.vocab_size,
+        vocab_size=model.shard.spec.vocab_size,
         text=model.text,
         longest_context=demand.longest_context,
         max_input_tokens=settings.longest_input,

@@ -12,7 +12,7 @@ from plimsoll_launcher.model_files import TEXT_FILES
 from plimsoll_launcher.private_folder import writing_to
 from plimsoll_launcher.text_config import resolve_text
 from plimsoll_proto.control import run_child
-from plimsoll_shard.models.architecture import read_architecture
+from plimsoll_shard.spec.model import read_spec
 
 
 def fetch(config: FetchConfig, launcher: Connection) -> None:
@@ -20,8 +20,8 @@ def fetch(config: FetchConfig, launcher: Connection) -> None:
     source = config.source
     folder = source.locate_config(*TEXT_FILES)
     sha = None if source.is_local else folder.name
-    architecture = read_architecture(folder, config.options)
-    launcher.send(Described(folder, sha, architecture))
+    spec = read_spec(folder, config.options)
+    launcher.send(Described(folder, sha, spec))
     launcher.recv()  # the launcher has found that the model can be served
 
     if not config.options.trusts_remote_code:
@@ -29,7 +29,7 @@ def fetch(config: FetchConfig, launcher: Connection) -> None:
         sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     with writing_to(config.private_folder):
-        text = resolve_text(folder, config, architecture.vocab_size)
+        text = resolve_text(folder, config, spec.vocab_size)
     if config.needs_weights:
         source.download_weights(
             folder, config.options.allows_pickles, lambda size: launcher.send(Downloading(size))

@@ -7,7 +7,7 @@ from typing import Self
 from plimsoll_launcher.hub import Source
 from plimsoll_launcher.settings import Settings
 from plimsoll_router.config import TextConfig
-from plimsoll_shard.models.architecture import Architecture, ModelOptions
+from plimsoll_shard.spec.model import ModelOptions, ModelSpec
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Described:
 
     folder: Path
     sha: str | None
-    architecture: Architecture
+    spec: ModelSpec
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from plimsoll_proto.errors import StartError
 from plimsoll_router.config import MAX_STOP_CHARACTERS
-from plimsoll_shard.weights.config_file import Config, read_json
+from plimsoll_shard.spec.config_file import Config, read_json
 
 FILE_NAME = "generation_config.json"
 _WAY_OUT = "Give --generation-config a copy without it, or `none` to do without the defaults."

@@ -18,8 +18,8 @@ from typing import Self
 from plimsoll_launcher import model_files, partial_downloads
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.errors import NO_ROOM, NOT_ALLOWED, StartError, os_reason
-from plimsoll_shard.weights.files import INDEX_FILES, layouts, weight_files
-from plimsoll_shard.weights.readable import require_folder
+from plimsoll_shard.spec.files import INDEX_FILES, layouts, weight_files
+from plimsoll_shard.spec.readable import require_folder
 
 log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.weights.files import ADAPTER_FILE, refuse_adapter, refuse_gguf
-from plimsoll_shard.weights.formats import MARKER_FILES, SIDE_FILES
-from plimsoll_shard.weights.readable import require_file
+from plimsoll_shard.spec.files import ADAPTER_FILE, refuse_adapter, refuse_gguf
+from plimsoll_shard.spec.quantization import MARKER_FILES, SIDE_FILES
+from plimsoll_shard.spec.readable import require_file
 
 CONFIG_FILES = ["config.json", ADAPTER_FILE, *SIDE_FILES, *MARKER_FILES]
 _TEXT_SETTINGS = [

@@ -16,8 +16,8 @@ from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_proto.sizes import GIB, MIB, format_size
 from plimsoll_shard.config import DTYPE_BYTES, GpuConfig
-from plimsoll_shard.models.architecture import Architecture
-from plimsoll_shard.models.partition import share
+from plimsoll_shard.spec.model import ModelSpec
+from plimsoll_shard.spec.partition import share
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class Placement:
             memory_fraction=settings.gpu_share,
         )
 
-    def choose_dtype(self, model: Architecture) -> str:
+    def choose_dtype(self, model: ModelSpec) -> str:
         old = without_bfloat16(self.gpus)
         dtype = sizing.resolve_dtype(self.settings, model, has_bfloat16=not old)
         if self.settings.dtype == "auto" and model.dtype in DTYPE_BYTES and dtype != model.dtype:
@@ -65,7 +65,7 @@ class Placement:
             log.info(f"Using {dtype}, not the checkpoint's {model.dtype}, which {reason}.")
         return dtype
 
-    def refuse_if_hopeless(self, model: Architecture, host_limit: MemoryLimit) -> None:
+    def refuse_if_hopeless(self, model: ModelSpec, host_limit: MemoryLimit) -> None:
         """Before the weights are downloaded."""
         settings = self.settings
         demand = sizing.resolve_demand(settings, model)

@@ -15,8 +15,8 @@ from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit
 from plimsoll_proto.sizes import ceil_div, format_size
 from plimsoll_shard.config import BLOCK_TOKENS, DTYPE_BYTES
-from plimsoll_shard.models.architecture import Architecture, read_architecture
-from plimsoll_shard.models.partition import max_shards
+from plimsoll_shard.spec.model import ModelSpec, read_spec
+from plimsoll_shard.spec.partition import max_shards
 
 _BAR_WIDTH = 40
 _COLOURS = ("blue", "magenta", "yellow", "cyan", "red", "green")
@@ -53,7 +53,7 @@ def make_plan(settings: Settings) -> Plan:
         raise StartError("Give each GPU's memory, as in --memory-limit 24GiB.")
     else:
         limit = Host().memory_limit(None, ours=0)
-    model = read_architecture(hub.Source.of(settings).locate_config(), settings.model_options)
+    model = read_spec(hub.Source.of(settings).locate_config(), settings.model_options)
     demand = sizing.resolve_demand(settings, model)
     dtype, note = _plan_dtype(settings, model)
     least_blocks = ceil_div(demand.shortest_context, BLOCK_TOKENS)
@@ -82,7 +82,7 @@ def make_plan(settings: Settings) -> Plan:
     )
 
 
-def _plan_dtype(settings: Settings, model: Architecture) -> tuple[str, str | None]:
+def _plan_dtype(settings: Settings, model: ModelSpec) -> tuple[str, str | None]:
     """The type that `serve` would choose on this machine's GPUs, or else on recent ones."""
     if settings.device != "cuda":
         return sizing.resolve_dtype(settings, model), None

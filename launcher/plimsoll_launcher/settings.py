@@ -16,7 +16,7 @@ from plimsoll_proto.addresses import LOOPBACK, is_loopback
 from plimsoll_proto.logs import LogConfig
 from plimsoll_proto.sizes import parse_size
 from plimsoll_router.config import Caps
-from plimsoll_shard.models.architecture import ModelOptions
+from plimsoll_shard.spec.model import ModelOptions
 
 _LEVELS = {
     "trace": logging.DEBUG,

@@ -11,8 +11,8 @@ from plimsoll_proto.sizes import GIB, MIB, ceil_div, round_up
 from plimsoll_router import memory
 from plimsoll_shard.config import BLOCK_TOKENS, DTYPE_BYTES, LOGIT_ROWS, Demand
 from plimsoll_shard.memory.budget import Budget
-from plimsoll_shard.models.architecture import Architecture
-from plimsoll_shard.models.partition import Partition, partition
+from plimsoll_shard.spec.model import ModelSpec
+from plimsoll_shard.spec.partition import Partition, partition
 
 # A context that has to shrink below this is of no use to anyone.
 _SHORTEST_CONTEXT = 256
@@ -38,7 +38,7 @@ _CUDA_GRAPH_BYTES = GIB // 2
 _NCCL_BYTES = GIB // 2
 
 
-def resolve_dtype(settings: Settings, model: Architecture, has_bfloat16: bool = True) -> str:
+def resolve_dtype(settings: Settings, model: ModelSpec, has_bfloat16: bool = True) -> str:
     """The checkpoint's own type, unless the device lacks it or the model overflows it."""
     overflows = model.model_type in _OVERFLOW_FLOAT16
     if settings.dtype == "float16" and overflows:
@@ -54,7 +54,7 @@ def resolve_dtype(settings: Settings, model: Architecture, has_bfloat16: bool = 
     return next((name for name in (model.dtype, *works) if works[name]), "float32")
 
 
-def resolve_demand(settings: Settings, model: Architecture) -> Demand:
+def resolve_demand(settings: Settings, model: ModelSpec) -> Demand:
     """What the user set has to hold. What the user left unset may shrink to fit."""
     for name, room in ("max_total_tokens", 0), ("max_input_tokens", 1), ("max_input_length", 1):
         if (value := getattr(settings, name) or 0) + room > model.max_positions:
@@ -80,7 +80,7 @@ def resolve_demand(settings: Settings, model: Architecture) -> Demand:
 
 def estimate(
     settings: Settings,
-    model: Architecture,
+    model: ModelSpec,
     dtype: str,
     shard_count: int,
     limit: MemoryLimit,
@@ -116,7 +116,7 @@ def estimate(
     return Budget(limit, terms, block + memory.ROUTER_BYTES_PER_BLOCK)
 
 
-def _weight_bytes(model: Architecture, own: Partition, item: int) -> int:
+def _weight_bytes(model: ModelSpec, own: Partition, item: int) -> int:
     if model.fallback:
         return model.fallback.parameters * item
     hidden, quantized = model.hidden_size, model.quantized
@@ -144,7 +144,7 @@ def _weight_bytes(model: Architecture, own: Partition, item: int) -> int:
     return total + len(own.vocabulary) * (1 if model.tied_embeddings else 2) * hidden * item
 
 
-def _step_bytes(model: Architecture, own: Partition, demand: Demand, item: int) -> int:
+def _step_bytes(model: ModelSpec, own: Partition, demand: Demand, item: int) -> int:
     queries, keys = (len(heads) * model.head_size for heads in (own.query_heads, own.kv_heads))
     in_float32 = model.hidden_size + queries + 2 * keys
     activations = model.hidden_size + queries + len(own.intermediate)

@@ -19,7 +19,7 @@ from plimsoll_proto.errors import StartError
 from plimsoll_router.config import TemplateTraits, TextConfig
 from plimsoll_router.frontend.text.probing import Findings, probe
 from plimsoll_router.frontend.text.tokenizer import ids_around_text
-from plimsoll_shard.weights.config_file import read_json
+from plimsoll_shard.spec.config_file import read_json
 
 _TEMPLATES = TypeAdapter(dict[str, str])
 _NO_FINDINGS = Findings(TemplateTraits(), frozenset(), end_of_turn=None, bos_opens_turns=False)

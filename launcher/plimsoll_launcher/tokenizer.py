@@ -17,7 +17,7 @@ from tokenizers import processors
 from plimsoll_launcher.tokenizer_conversion import convert_tokenizer
 from plimsoll_proto.errors import StartError, describe
 from plimsoll_router.frontend.text.tokenizer import ids_around_text
-from plimsoll_shard.weights.config_file import read_json
+from plimsoll_shard.spec.config_file import read_json
 
 _TOKEN_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

@@ -8,7 +8,7 @@ from typing import Any
 from tokenizers import Regex, decoders, normalizers, pre_tokenizers
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.weights.readable import require_file
+from plimsoll_shard.spec.readable import require_file
 
 # These add nothing to sentencepiece, and their code does not run on today's transformers.
 _PLAIN_SENTENCEPIECE = ("BaiChuanTokenizer", "BaichuanTokenizer")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from plimsoll_proto.host import MemoryLimit
-from plimsoll_shard.models.architecture import Architecture
+from plimsoll_shard.spec.model import ModelSpec
 
 BLOCK_TOKENS = 32
 # Logits are computed for this many rows at a time, however many a step needs.
@@ -52,7 +52,7 @@ class ShardConfig:
     socket: Path
     rendezvous: str  # where torch.distributed meets: a file:// or tcp:// URL
     folder: Path
-    architecture: Architecture
+    spec: ModelSpec
     dtype: str
     kernels: str
     threads: int

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from plimsoll_shard.devices.transfer import Transfer
 from plimsoll_shard.inputs import Integers, pack_inputs
-from plimsoll_shard.transfer import Transfer
 
 # Does the same work on the same addresses at each call, and returns the same tensor.
 Replay = Callable[[], Tensor]

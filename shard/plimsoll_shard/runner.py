@@ -11,18 +11,18 @@ from plimsoll_proto import NO_TOKEN
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.sizes import ceil_div
 from plimsoll_shard.config import BLOCK_TOKENS, LOGIT_ROWS, Demand
-from plimsoll_shard.device import Device
+from plimsoll_shard.devices.device import Device
+from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.graphs import DecodeGraphs
-from plimsoll_shard.group import Group
 from plimsoll_shard.inputs import Integers, pack_inputs, unpack_inputs
+from plimsoll_shard.kernels.backend import Backend, Batch
 from plimsoll_shard.memory.pool import BlockShape, Pool
-from plimsoll_shard.models.architecture import Architecture
 from plimsoll_shard.models.model import Model
-from plimsoll_shard.models.partition import partition
-from plimsoll_shard.ops.backend import Backend, Batch
 from plimsoll_shard.sampling.options import Options, Row
 from plimsoll_shard.sampling.sampler import Sampler
 from plimsoll_shard.sampling.scoring import ScoredRows, write_scores
+from plimsoll_shard.spec.model import ModelSpec
+from plimsoll_shard.spec.partition import partition
 
 # Waits for the device to finish a step. Any thread may call it.
 Outcome = Callable[[], pb.StepResult]
@@ -32,7 +32,7 @@ class Runner:
     def __init__(
         self,
         model: Model,
-        shape: Architecture,
+        shape: ModelSpec,
         backend: Backend,
         device: Device,
         group: Group,

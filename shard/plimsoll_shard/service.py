@@ -20,8 +20,8 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.control import Listening, fail
 from plimsoll_proto.errors import StartError, os_reason
 from plimsoll_proto.links import TOKEN_KEY, host_and_port
-from plimsoll_shard import device
 from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.devices import device
 from plimsoll_shard.progress import progress
 from plimsoll_shard.runner import Outcome
 from plimsoll_shard.shard import Shard

@@ -8,15 +8,15 @@ from plimsoll_proto.control import Stage
 from plimsoll_proto.errors import EchoError, StartError, describe
 from plimsoll_proto.sizes import format_size
 from plimsoll_shard.config import ShardConfig
-from plimsoll_shard.device import Device
-from plimsoll_shard.group import Group
+from plimsoll_shard.devices.device import Device
+from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.kernels.probe import probe_kernels
 from plimsoll_shard.memory.meter import Meter
-from plimsoll_shard.memory.shortage import shortage_as_memory_error
 from plimsoll_shard.memory.warmup import GroupRestartError, Warmup
 from plimsoll_shard.models.loading import import_runtime, load_model
-from plimsoll_shard.ops.probe import probe_kernels
 from plimsoll_shard.progress import progress
 from plimsoll_shard.runner import Runner
+from plimsoll_shard.shortage import shortage_as_memory_error
 from plimsoll_shard.trial_step import require_finite_logits
 
 log = logging.getLogger(__name__)
@@ -42,16 +42,16 @@ class Shard:
         began = time.perf_counter()
         config, device, meter, group = self._config, self._device, self._meter, self._group
         with meter.count("runtime"):
-            import_runtime(config.architecture)
+            import_runtime(config.spec)
             probe_kernels(device.create_backend(group), config, device.name)
         with meter.count("collectives"):
             group.join(config)
             group.exercise()
         backend = device.create_backend(group)
         with meter.count("weights"):
-            model = load_model(config.folder, config.architecture, backend, group)
+            model = load_model(config.folder, config.spec, backend, group)
         with meter.count("scratch"):
-            runner = Runner(model, config.architecture, backend, device, group, config.demand)
+            runner = Runner(model, config.spec, backend, device, group, config.demand)
         progress.begin(Stage.LOADED)
         threads = f"{config.threads} thread{'s' * (config.threads > 1)}"
         log.info(

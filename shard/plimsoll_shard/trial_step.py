@@ -5,7 +5,7 @@ import math
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.config import BLOCK_TOKENS, ShardConfig
-from plimsoll_shard.group import Group
+from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.runner import Runner
 
 

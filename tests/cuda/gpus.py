@@ -1,6 +1,6 @@
 """The GPUs and dtypes that the kernels are compiled for."""
 
-from plimsoll_shard.ops.cuda.tiles import Gpu
+from plimsoll_shard.kernels.cuda.tiles import Gpu
 
 GPUS = {
     "T4": Gpu((7, 5), 40, 64 * 1024),

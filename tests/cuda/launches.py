@@ -18,9 +18,9 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_shard import shard as shard_module
 from plimsoll_shard.config import Demand, GpuConfig
-from plimsoll_shard.device import open_device
-from plimsoll_shard.gpu.transfer import GpuTransfer
-from plimsoll_shard.group import Group
+from plimsoll_shard.devices.device import open_device
+from plimsoll_shard.devices.gpu.transfer import GpuTransfer
+from plimsoll_shard.distributed.group import Group
 from tests.cuda.variants import AbsentDriver
 from tests.support.injected import fake_cuda
 from tests.support.local_shard import request, shard_config

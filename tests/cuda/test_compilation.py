@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import pytest
 
-from plimsoll_shard.ops import cuda
+from plimsoll_shard.kernels import cuda
 from tests.cuda.gpus import GPUS, TARGETS
 from tests.cuda.variants import compile_target
 from tests.support.checkpoints import save_tiny

@@ -9,10 +9,10 @@ import torch
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.config import Demand, GpuConfig
-from plimsoll_shard.device import open_device
-from plimsoll_shard.memory.shortage import shortage_as_memory_error
-from plimsoll_shard.ops.cuda import attention_kernels
+from plimsoll_shard.devices.device import open_device
+from plimsoll_shard.kernels.cuda import attention_kernels
 from plimsoll_shard.shard import Shard
+from plimsoll_shard.shortage import shortage_as_memory_error
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.injected.fake_cuda import CONTEXT_BYTES, MIB, Card
 from tests.support.local_shard import shard_config

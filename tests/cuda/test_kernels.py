@@ -10,11 +10,11 @@ import pytest
 import torch
 
 from plimsoll_launcher.gpu_check.kernels import Codes, Comparison
-from plimsoll_shard.ops.backend import Batch, Expert, Heads, Routing
-from plimsoll_shard.ops.cuda import attention, layout, products, sampling
-from plimsoll_shard.ops.cuda.backend import CudaBackend
-from plimsoll_shard.ops.cuda.tiles import Gpu
-from plimsoll_shard.ops.cuda.workspace import Workspace
+from plimsoll_shard.kernels.backend import Batch, Expert, Heads, Routing
+from plimsoll_shard.kernels.cuda import attention, layout, products, sampling
+from plimsoll_shard.kernels.cuda.backend import CudaBackend
+from plimsoll_shard.kernels.cuda.tiles import Gpu
+from plimsoll_shard.kernels.cuda.workspace import Workspace
 from plimsoll_shard.weights.matrix import Matrix
 
 # With few processors, so that some steps are split and some are not.

@@ -3,7 +3,7 @@
 import pytest
 
 from plimsoll_shard.config import GpuConfig
-from plimsoll_shard.models.architecture import read_architecture
+from plimsoll_shard.spec.model import read_spec
 from tests.support.checkpoints import VOCAB_SIZE, save_tiny
 from tests.support.local_shard import LocalShard, request
 from tests.support.oracle import TOLERANCE, Oracle, random_prompt
@@ -14,7 +14,7 @@ LIMITS = {"gpu": GpuConfig(0, (1, 3)), "step_tokens": 8, "batch_size": 3, "conte
 
 
 def check(folder, oracle, tolerance=TOLERANCE, **options):
-    shard = LocalShard(folder, architecture=read_architecture(folder), **LIMITS | options)
+    shard = LocalShard(folder, spec=read_spec(folder), **LIMITS | options)
     prompts = [random_prompt(length, VOCAB_SIZE) for length in (1, 29)]
     sequences = shard.run([request(prompt, 6, prompt_logprobs=True) for prompt in prompts])
     for prompt, sequence in zip(prompts, sequences, strict=True):

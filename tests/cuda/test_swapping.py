@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import torch
 
-from plimsoll_shard.gpu.transfer import GpuTransfer
+from plimsoll_shard.devices.gpu.transfer import GpuTransfer
+from plimsoll_shard.devices.transfer import HostTransfer
 from plimsoll_shard.memory.pool import BlockShape, Pool
-from plimsoll_shard.transfer import HostTransfer
 
 SHAPE, BLOCKS = BlockShape(2, 1, 4, torch.int16), 5
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import torch
 
-from plimsoll_shard.ops.backend import Batch, Expert, HeadNorms, Heads, Routing
-from plimsoll_shard.ops.cuda.backend import CudaBackend
-from plimsoll_shard.ops.cuda.workspace import Workspace
+from plimsoll_shard.kernels.backend import Batch, Expert, HeadNorms, Heads, Routing
+from plimsoll_shard.kernels.cuda.backend import CudaBackend
+from plimsoll_shard.kernels.cuda.workspace import Workspace
 from plimsoll_shard.weights.matrix import Matrix, Quantization
 
 META = torch.device("meta")

@@ -12,7 +12,7 @@ from huggingface_hub import constants
 from plimsoll_launcher.hub import Source
 from plimsoll_launcher.model_files import TEXT_FILES
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.weights.files import weight_files
+from plimsoll_shard.spec.files import weight_files
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.hub import MODEL_ID, commit_of, serve_hub
 

@@ -15,7 +15,7 @@ from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_proto.sizes import GIB, MIB
 from plimsoll_shard.config import GpuConfig
-from plimsoll_shard.models.architecture import read_architecture
+from plimsoll_shard.spec.model import read_spec
 from tests.support.checkpoints import edit_json
 
 T4, L4 = Gpu("Tesla T4", 15 * GIB, 7.5), Gpu("NVIDIA L4", 22 * GIB, 8.9)
@@ -57,7 +57,7 @@ def place(monkeypatch, caplog):
 def model(tiny_model, tmp_path):
     (tmp_path / "config.json").write_text((tiny_model / "config.json").read_text())
     edit_json(tmp_path / "config.json", dtype="bfloat16", vocab_size=8_000_000)
-    return read_architecture(tmp_path)
+    return read_spec(tmp_path)
 
 
 def test_the_driver_is_asked(tmp_path):

@@ -21,7 +21,7 @@ from plimsoll_launcher.progress import ProgressDisplay, slowest
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.control import Stage, StartProgress
 from plimsoll_proto.sizes import MIB, format_size
-from plimsoll_shard.device import open_device
+from plimsoll_shard.devices.device import open_device
 from plimsoll_shard.progress import Progress
 from plimsoll_shard.shard import Shard
 from plimsoll_shard.weights.stored import list_tensors

@@ -4,7 +4,7 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_proto.sizes import GIB, MIB
 from plimsoll_shard.config import Demand
-from plimsoll_shard.device import open_device
+from plimsoll_shard.devices.device import open_device
 from plimsoll_shard.memory.budget import Budget
 from plimsoll_shard.shard import Shard
 from tests.support.local_shard import shard_config

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from plimsoll_proto.errors import EchoError
-from plimsoll_shard.group import Group
+from plimsoll_shard.distributed.group import Group
 from tests.support.local_shard import shard_config
 
 # Around the size of a slot, which is 32,768 floats.

@@ -10,8 +10,8 @@ from transformers.models.olmoe.modeling_olmoe import OlmoeExperts
 from transformers.models.phi import modeling_phi
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.models.architecture import ModelOptions, read_architecture
-from plimsoll_shard.models.partition import partition
+from plimsoll_shard.spec.model import ModelOptions, read_spec
+from plimsoll_shard.spec.partition import partition
 from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
 from tests.support.oracle import Oracle
 from tests.support.ranks import check_logprobs
@@ -115,23 +115,23 @@ FEW = {"num_hidden_layers": 2}
 def test_what_cannot_be_served_is_named_from_its_config(tmp_path, model_type, settings, complaint):
     AutoConfig.for_model(model_type, **settings).save_pretrained(tmp_path)
     with pytest.raises(StartError, match=f"^This {model_type} model cannot be served.*{complaint}"):
-        read_architecture(tmp_path)
+        read_spec(tmp_path)
 
 
 def test_longrope_is_served_up_to_where_it_would_switch(tmp_path):
     factors = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
     settings = {"rope_parameters": factors, "max_position_embeddings": 131072}
     AutoConfig.for_model("phi3", **FEW, **settings).save_pretrained(tmp_path)
-    assert read_architecture(tmp_path).max_positions == 4096
+    assert read_spec(tmp_path).max_positions == 4096
 
 
 def test_what_only_the_families_can_do_is_refused(saved):
     folder, _ = saved("phi")
     with pytest.raises(StartError, match="Use --num-shard 1"):
-        partition(read_architecture(folder), 2, 0)
+        partition(read_spec(folder), 2, 0)
     for options in ModelOptions(quantize="int8"), ModelOptions(rope_factor=2):
         with pytest.raises(StartError, match="only for Plimsoll's own families"):
-            read_architecture(folder, options)
+            read_spec(folder, options)
 
 
 OWN_CODE = """
@@ -156,11 +156,11 @@ def test_a_models_own_code_runs_only_when_it_is_trusted(saved, tmp_path, monkeyp
     (folder / "own.py").write_text(OWN_CODE.format(witness=str(witness)))
     edit_json(folder / "config.json", model_type="own")
     with pytest.raises(StartError, match="does not know it"):
-        read_architecture(folder)
+        read_spec(folder)
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
     edit_json(folder / "config.json", auto_map=classes)
     with pytest.raises(StartError, match="needs --trust-remote-code"):
-        read_architecture(folder)
+        read_spec(folder)
     assert not witness.exists()
     check_logprobs(folder, saved("phi")[1], options=ModelOptions(trusts_remote_code=True))
     assert witness.exists()

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from plimsoll_shard.models.architecture import ModelOptions, read_architecture
-from plimsoll_shard.models.rope import Rope
+from plimsoll_shard.spec.model import ModelOptions, read_spec
+from plimsoll_shard.spec.rope import Rope
 from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
 from tests.support.oracle import Oracle
 from tests.support.quantized import save_copy
@@ -89,7 +89,7 @@ def _scaling(**changes):
 def test_a_family_fails_without_its_setting(saved, name, take_out):
     folder, oracle = saved(name)
     with pytest.raises(AssertionError, match="logprobs differ"):
-        check_logprobs(folder, oracle, changes=take_out(read_architecture(folder)))
+        check_logprobs(folder, oracle, changes=take_out(read_spec(folder)))
 
 
 @pytest.mark.parametrize(
@@ -146,5 +146,5 @@ def test_the_flags_stretch_a_model_that_was_saved_without_scaling(saved, tmp_pat
     plain = {"rope_parameters": {"rope_theta": 500}, "max_position_embeddings": 64}
     edit_json(folder / "config.json", **plain)
     options = ModelOptions(rope_scaling=kind, rope_factor=4)
-    assert read_architecture(folder, options).max_positions == 256
+    assert read_spec(folder, options).max_positions == 256
     check_logprobs(folder, oracle, options=options)

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from plimsoll_shard.device import CpuDevice
+from plimsoll_shard.devices.device import CpuDevice
 from plimsoll_shard.graphs import choose_sizes
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.local_shard import LocalShard, request

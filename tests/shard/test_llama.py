@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.models.architecture import ModelOptions
-from plimsoll_shard.ops.cpu import _kernels
+from plimsoll_shard.kernels.cpu import _kernels
+from plimsoll_shard.spec.model import ModelOptions
 from tests.support.checkpoints import VOCAB_SIZE, edit_json, edit_tensors, save_tiny_llama
 from tests.support.local_shard import LocalShard, logprob_error, request
 from tests.support.oracle import TOLERANCE, Oracle, random_prompt

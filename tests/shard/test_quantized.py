@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.models.architecture import ModelOptions, read_architecture
+from plimsoll_shard.spec.model import ModelOptions, read_spec
 from plimsoll_shard.weights.checkpoint import Checkpoint
 from plimsoll_shard.weights.linear import Linears
 from plimsoll_shard.weights.matrix import Part
@@ -82,7 +82,7 @@ def test_the_other_convention_for_zero_points_gives_other_logprobs(quantize):
 def test_any_part_of_a_matrix_can_be_read(quantize, name):
     folder, oracle = quantize(**FORMATS[name])
     expected = oracle.model.get_submodule(Q_PROJ).weight
-    linears = Linears(Checkpoint(folder, False), read_architecture(folder).quantized)
+    linears = Linears(Checkpoint(folder, False), read_spec(folder).quantized)
     for rows, columns in (range(5, 75), range(3, 131)), (range(287, 288), range(129, 130)):
         matrix = linears.matrix(Q_PROJ, Part((288, 144), rows, columns)).in_floats()
         assert torch.equal(matrix.read(0, len(rows)), expected[rows][:, columns])
@@ -93,7 +93,7 @@ def test_a_zero_point_of_zero_wraps_around_in_the_first_layout(quantize):
         return pack(method, bits, size, codes * 0 + 3, scales * 0 + 1, zeros * 0, groups)
 
     folder, _ = quantize(pack=pack_from_zero)
-    linears = Linears(Checkpoint(folder, False), read_architecture(folder).quantized)
+    linears = Linears(Checkpoint(folder, False), read_spec(folder).quantized)
     matrix = linears.floats(Q_PROJ, Part((288, 144), range(288), range(144)))
     assert matrix.read(0, 288).unique().tolist() == [3]
 
@@ -176,4 +176,4 @@ def test_other_formats_are_refused_by_name(source, tmp_path, settings, flag, com
     usual = {"quant_method": "gptq", "bits": 4, "group_size": 128}
     edit_json(tmp_path / "config.json", quantization_config=usual | settings)
     with pytest.raises(StartError, match=complaint):
-        read_architecture(tmp_path, ModelOptions(quantize=flag))
+        read_spec(tmp_path, ModelOptions(quantize=flag))

@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from plimsoll_proto.sizes import MIB
-from plimsoll_shard.models.architecture import ModelOptions, read_architecture
+from plimsoll_shard.spec.model import ModelOptions, read_spec
 from tests.support.checkpoints import GPT2
 from tests.support.local_shard import request, shard_config
 from tests.support.quantized import save_quantized
@@ -49,8 +49,8 @@ def test_int8_has_a_perplexity_within_a_hundredth_of_bfloat16(folder):
 def test_loading_takes_the_weights_and_at_most_the_largest_tensor_more(folder, tmp_path, form):
     if form in ("gptq", "awq"):
         folder = save_quantized(folder, tmp_path / form, form, group_size=64)
-    model = read_architecture(folder, INT8 if form == "int8" else None)
-    config = shard_config(folder, dtype="bfloat16", architecture=model)
+    model = read_spec(folder, INT8 if form == "int8" else None)
+    config = shard_config(folder, dtype="bfloat16", spec=model)
     kept, peak = measure_loading(config)
     embedding = 2 * model.vocab_size * model.hidden_size
     layers = 361_821_120 - embedding // 2

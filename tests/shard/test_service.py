@@ -5,7 +5,7 @@ from queue import SimpleQueue
 import pytest
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_shard.device import open_device
+from plimsoll_shard.devices.device import open_device
 from plimsoll_shard.service import PlanGapError, Service
 from plimsoll_shard.shard import Shard
 from tests.support.local_shard import shard_config

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.models.architecture import ModelOptions, read_architecture
+from plimsoll_shard.spec.model import ModelOptions, read_spec
 from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
 from tests.support.oracle import Oracle
 from tests.support.ranks import check_logprobs, run_on_ranks
@@ -33,7 +33,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 def read(tmp_path):
     def read(model_type, options=None, **keys):
         (tmp_path / "config.json").write_text(json.dumps(SIZES | keys | {"model_type": model_type}))
-        return read_architecture(tmp_path, options)
+        return read_spec(tmp_path, options)
 
     return read
 
@@ -137,7 +137,7 @@ def test_another_class_does_not_run_as_the_stock_model(read, model_type, name, o
 def test_a_byte_order_mark_changes_nothing_for_the_fallback(read, tmp_path):
     plain, file = read("phi"), tmp_path / "config.json"
     file.write_text(file.read_text(), encoding="utf-8-sig")
-    assert read_architecture(tmp_path) == plain
+    assert read_spec(tmp_path) == plain
 
 
 MLX = {"group_size": 64, "bits": 4}
@@ -175,7 +175,7 @@ def test_quantized_tensors_without_any_mark_are_named(tmp_path, tensor, complain
     index = {"weight_map": {name: "model-00001-of-00001.safetensors"}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(StartError, match=complaint):
-        read_architecture(tmp_path)
+        read_spec(tmp_path)
 
 
 @pytest.mark.parametrize(

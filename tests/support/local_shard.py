@@ -11,23 +11,21 @@ from plimsoll_proto.host import MemoryLimit
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.messages import Prompt, SamplingParams
 from plimsoll_shard.config import Demand, ShardConfig
-from plimsoll_shard.device import open_device
-from plimsoll_shard.models.architecture import read_architecture
+from plimsoll_shard.devices.device import open_device
 from plimsoll_shard.shard import Shard
+from plimsoll_shard.spec.model import read_spec
 from tests.support.oracle import Oracle, spare_rows
 from tests.support.step_outputs import run_to_end
 
 
-def shard_config(
-    folder, dtype="float32", kernels="auto", step_tokens=48, context=512, architecture=None
-):
+def shard_config(folder, dtype="float32", kernels="auto", step_tokens=48, context=512, spec=None):
     return ShardConfig(
         rank=0,
         shard_count=1,
         socket=Path(),
         rendezvous="",
         folder=Path(folder),
-        architecture=architecture or read_architecture(Path(folder)),
+        spec=spec or read_spec(Path(folder)),
         dtype=dtype,
         kernels=kernels,
         threads=2,
@@ -42,7 +40,7 @@ class LocalShard:
         demand = replace(config.demand, batch_size=batch_size or config.demand.batch_size)
         config = replace(config, demand=demand, gpu=gpu)
         self._shard = Shard(config, open_device(config))
-        spare = spare_rows(folder, config.architecture.vocab_size)
+        spare = spare_rows(folder, config.spec.vocab_size)
         reply = self._shard.warm_up(pb.WarmupRequest(banned_tokens=spare))
         assert reply.HasField("capacity"), reply
         self.runner, self.capacity = self._shard.runner, reply.capacity

@@ -4,8 +4,8 @@ import math
 
 import torch
 
-from plimsoll_shard.ops.backend import Expert, Routing
-from plimsoll_shard.ops.reference import ReferenceBackend
+from plimsoll_shard.kernels.backend import Expert, Routing
+from plimsoll_shard.kernels.reference import ReferenceBackend
 from plimsoll_shard.weights.matrix import Matrix, Quantization
 
 CPU = torch.device("cpu")

@@ -10,11 +10,11 @@ import torch
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
-from plimsoll_shard.device import open_device
-from plimsoll_shard.group import Group
-from plimsoll_shard.models.architecture import read_architecture
+from plimsoll_shard.devices.device import open_device
+from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.models.loading import import_runtime, load_model
 from plimsoll_shard.shard import Shard
+from plimsoll_shard.spec.model import read_spec
 from tests.support.forking import FORKS
 from tests.support.local_shard import request, shard_config
 from tests.support.oracle import TOLERANCE, random_prompt
@@ -60,9 +60,9 @@ def _start(config, stack):
 
 
 def run_on_ranks(folder, requests, shards=1, options=None, changes=None, **settings):
-    """`changes` are made to the architecture, after it is read."""
-    model = replace(read_architecture(folder, options), **changes or {})
-    config = shard_config(folder, architecture=model, **settings)
+    """`changes` are made to the spec, after it is read."""
+    model = replace(read_spec(folder, options), **changes or {})
+    config = shard_config(folder, spec=model, **settings)
     with ExitStack() as stack:
         run, reply = _start(replace(config, shard_count=shards, threads=1), stack)
         assert reply.HasField("capacity"), reply
@@ -77,13 +77,13 @@ def measure_loading(config):
 
 
 def _measure_loading(config):
-    import_runtime(config.architecture)
+    import_runtime(config.spec)
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 262144)  # as the launcher sets it
     device, group = open_device(config), Group(torch.device("cpu"))
     backend, memory = device.create_backend(group), device.memory
     before = memory.used()
     memory.reset_peak()
-    _model = load_model(config.folder, config.architecture, backend, group)
+    _model = load_model(config.folder, config.spec, backend, group)
     return memory.used() - before, memory.peak() - before
 
 

@@ -12,11 +12,11 @@ from plimsoll_launcher.gpu_check.kernels import Codes, Comparison
 from plimsoll_launcher.gpu_check.stage import Setup
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_shard.config import BLOCK_TOKENS, Demand, GpuConfig, ShardConfig
-from plimsoll_shard.gpu.device import GpuDevice
-from plimsoll_shard.group import Group
+from plimsoll_shard.devices.gpu.device import GpuDevice
+from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.kernels.backend import Heads
 from plimsoll_shard.memory.pool import BlockShape, Pool
-from plimsoll_shard.models.architecture import read_architecture
-from plimsoll_shard.ops.backend import Heads
+from plimsoll_shard.spec.model import read_spec
 
 _SWAPPED_BLOCKS = 48
 _TIMED_CALLS = 10
@@ -112,7 +112,7 @@ def _open(setup: Setup) -> GpuDevice:
         socket=Path(),
         rendezvous="",
         folder=setup.scratch,
-        architecture=read_architecture(setup.scratch),
+        spec=read_spec(setup.scratch),
         dtype=setup.dtype,
         kernels="auto",
         threads=torch.get_num_threads(),

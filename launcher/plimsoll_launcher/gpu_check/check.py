@@ -18,7 +18,7 @@ from plimsoll_launcher.gpu_check.stage import Part, Setup
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.config import DTYPE_BYTES
-from plimsoll_shard.models.architecture import read_architecture
+from plimsoll_shard.spec.model import read_spec
 
 # A card too small for the whole model gets as many layers as leave it the rest for a pool.
 _SHARE_FOR_WEIGHTS = 0.7
@@ -53,7 +53,7 @@ def _prepare(scale: Scale, scratch: Path, report: Report) -> tuple[Setup, dict[s
         raise StartError(f"This check needs a GPU: {problem}") from None
     environment, gpu = server_environment(os.environ), where.gpus[0]
     write_config(scratch, scale)
-    dtype = replace(where, settings=environment.settings).choose_dtype(read_architecture(scratch))
+    dtype = replace(where, settings=environment.settings).choose_dtype(read_spec(scratch))
     parameters = int(_SHARE_FOR_WEIGHTS * gpu.memory / DTYPE_BYTES[dtype])
     room = (parameters - 2 * scale.vocabulary_parameters) // scale.layer_parameters
     scale = replace(scale, layers=min(scale.layers, max(2, room)))

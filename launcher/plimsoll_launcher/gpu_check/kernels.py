@@ -12,8 +12,8 @@ from torch import Tensor
 
 from plimsoll_proto.sizes import ceil_div
 from plimsoll_shard.config import BLOCK_TOKENS, LOGIT_ROWS
-from plimsoll_shard.ops.backend import Backend, Batch, Expert, HeadNorms, Heads, Knobs, Routing
-from plimsoll_shard.ops.reference import ReferenceBackend
+from plimsoll_shard.kernels.backend import Backend, Batch, Expert, HeadNorms, Heads, Knobs, Routing
+from plimsoll_shard.kernels.reference import ReferenceBackend
 from plimsoll_shard.weights.matrix import Matrix, Quantization
 
 

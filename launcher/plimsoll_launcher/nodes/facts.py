@@ -10,7 +10,7 @@ from plimsoll_launcher.placement import Placement
 from plimsoll_launcher.settings import flag
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.config import ShardConfig
-from plimsoll_shard.weights.files import weight_files
+from plimsoll_shard.spec.files import weight_files
 
 # Memory limits may differ: warmup takes the smallest pool.
 _SETTINGS = (
@@ -51,7 +51,7 @@ def of_model(config: ShardConfig, allows_pickles: bool) -> Facts:
     """A branch moves on the Hub, and a folder may hold another model on each machine."""
     return {
         "the dtype": config.dtype,
-        "the model's configuration": _digest(repr(config.architecture).encode()),
+        "the model's configuration": _digest(repr(config.spec).encode()),
         "the weights": _digest(b"".join(map(_sample, weight_files(config.folder, allows_pickles)))),
     }
 

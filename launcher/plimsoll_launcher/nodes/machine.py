@@ -20,7 +20,7 @@ from plimsoll_proto.host import Host, MemoryLimit
 from plimsoll_proto.process_memory import process_memory
 from plimsoll_router.config import TextConfig
 from plimsoll_shard.config import ShardConfig
-from plimsoll_shard.models.partition import share
+from plimsoll_shard.spec.partition import share
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Machine:
         described = await fetcher.receive(Described)
         if described.sha:
             await asyncio.to_thread(progress.count_from_now, described.folder.parents[1])
-        model = described.architecture
+        model = described.spec
         demand, dtype = sizing.resolve_demand(settings, model), placement.choose_dtype(model)
         placement.refuse_if_hopeless(model, self._host_limit(others))
         fetcher.send(None)
@@ -65,7 +65,7 @@ class Machine:
             socket=Path(),
             rendezvous="",
             folder=settings.weights_cache_override or described.folder,
-            architecture=model,
+            spec=model,
             dtype=dtype,
             kernels=settings.kernels,
             threads=1,

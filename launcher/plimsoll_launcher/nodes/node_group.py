@@ -27,7 +27,7 @@ from plimsoll_proto.addresses import LOOPBACK
 from plimsoll_proto.control import Ping, StartProgress
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.listening import listen
-from plimsoll_shard.models.partition import share
+from plimsoll_shard.spec.partition import share
 
 log = logging.getLogger(__name__)
 

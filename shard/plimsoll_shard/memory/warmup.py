@@ -16,15 +16,15 @@ from plimsoll_proto.control import Stage
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.sizes import MIB, ceil_div, format_size
 from plimsoll_shard.config import BLOCK_TOKENS, ShardConfig
-from plimsoll_shard.device import Device
-from plimsoll_shard.group import Group
+from plimsoll_shard.devices.device import Device
+from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.memory.budget import Budget, safety_margin
 from plimsoll_shard.memory.meter import Meter
 from plimsoll_shard.memory.pool import Pool
-from plimsoll_shard.memory.shortage import shortage_as_memory_error
 from plimsoll_shard.memory.worst_steps import WorstSteps
 from plimsoll_shard.progress import progress
 from plimsoll_shard.runner import Runner
+from plimsoll_shard.shortage import shortage_as_memory_error
 
 log = logging.getLogger(__name__)
 

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from plimsoll_shard.kernels.backend import Batch
 from plimsoll_shard.models.parallel import Layers
-from plimsoll_shard.ops.backend import Batch
 
 
 class _Mlp:

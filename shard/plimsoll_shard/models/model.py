@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from plimsoll_shard.ops.backend import Batch
+from plimsoll_shard.kernels.backend import Batch
 
 
 class Model(Protocol):

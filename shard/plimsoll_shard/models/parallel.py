@@ -11,12 +11,8 @@ from torch import Tensor
 
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.config import LOGIT_ROWS
-from plimsoll_shard.group import Group
-from plimsoll_shard.models.architecture import Architecture
-from plimsoll_shard.models.families import Mixture
-from plimsoll_shard.models.partition import partition
-from plimsoll_shard.models.rotary import Rotary
-from plimsoll_shard.ops.backend import (
+from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.kernels.backend import (
     Attention,
     Backend,
     Expert,
@@ -29,6 +25,10 @@ from plimsoll_shard.ops.backend import (
     Transform,
     Vocabulary,
 )
+from plimsoll_shard.models.rotary import Rotary
+from plimsoll_shard.spec.families import Mixture
+from plimsoll_shard.spec.model import ModelSpec
+from plimsoll_shard.spec.partition import partition
 from plimsoll_shard.weights.checkpoint import Checkpoint
 from plimsoll_shard.weights.linear import Linears
 from plimsoll_shard.weights.matrix import Matrix, Part, stack
@@ -36,7 +36,7 @@ from plimsoll_shard.weights.matrix import Matrix, Part, stack
 
 class Layers:
     def __init__(
-        self, model: Architecture, checkpoint: Checkpoint, backend: Backend, group: Group
+        self, model: ModelSpec, checkpoint: Checkpoint, backend: Backend, group: Group
     ) -> None:
         self.model = model
         self._checkpoint = checkpoint
@@ -194,7 +194,7 @@ class _Summed:
 
 class _SplitVocabulary:
     def __init__(
-        self, local: Vocabulary, model: Architecture, group: Group, device: torch.device
+        self, local: Vocabulary, model: ModelSpec, group: Group, device: torch.device
     ) -> None:
         self._local = local
         self._group = group

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from plimsoll_shard.models.rope import Rope
+from plimsoll_shard.spec.rope import Rope
 
 
 class Rotary:

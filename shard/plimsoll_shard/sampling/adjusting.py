@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from plimsoll_shard.devices.transfer import Transfer
 from plimsoll_shard.sampling.options import HUGE, Row
-from plimsoll_shard.transfer import Transfer
 
 # Given slots and a length, the first that many token ids of each. Those past its end mean nothing.
 ReadPasts = Callable[[Tensor, int], Tensor]

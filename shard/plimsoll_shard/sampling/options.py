@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_shard.ops.backend import Knobs
+from plimsoll_shard.kernels.backend import Knobs
 
 # Extreme options are kept within what float32 can add, divide and exponentiate.
 HUGE = 1e30

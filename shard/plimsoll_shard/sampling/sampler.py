@@ -10,11 +10,11 @@ from torch import Tensor
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_shard.config import LOGIT_ROWS
-from plimsoll_shard.ops.backend import Backend
+from plimsoll_shard.devices.transfer import Transfer
+from plimsoll_shard.kernels.backend import Backend
 from plimsoll_shard.sampling.adjusting import Adjuster, ReadPasts
 from plimsoll_shard.sampling.options import Row
 from plimsoll_shard.sampling.scoring import ScoredRows, Scorer
-from plimsoll_shard.transfer import Transfer
 
 
 class Sampler:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_shard.transfer import Transfer
+from plimsoll_shard.devices.transfer import Transfer
 
 
 class ScoredRows(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor
 from plimsoll_proto.control import Stage
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.progress import progress
-from plimsoll_shard.weights.files import weight_files
+from plimsoll_shard.spec.files import weight_files
 from plimsoll_shard.weights.stored import Stored, list_tensors
 
 FLOATS = ("BF16", "F16", "F32")

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from plimsoll_proto.errors import StartError
+from plimsoll_shard.spec.quantization import QuantizedFormat
 from plimsoll_shard.weights.checkpoint import Checkpoint
-from plimsoll_shard.weights.formats import QuantizedFormat
 from plimsoll_shard.weights.matrix import Matrix, Part, Quantization, as_slice
 from plimsoll_shard.weights.packed import read_packed
 from plimsoll_shard.weights.stored import Stored

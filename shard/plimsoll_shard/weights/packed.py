@@ -12,8 +12,8 @@ from torch import Tensor
 
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.sizes import ceil_div
+from plimsoll_shard.spec.quantization import QuantizedFormat
 from plimsoll_shard.weights.checkpoint import Checkpoint
-from plimsoll_shard.weights.formats import QuantizedFormat
 from plimsoll_shard.weights.matrix import Matrix, Part, Quantization, as_slice
 
 _WORDS = ("I32",)

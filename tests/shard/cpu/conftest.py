@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from plimsoll_shard.ops.cpu import _kernels
-from plimsoll_shard.ops.cpu.backend import CpuBackend
+from plimsoll_shard.kernels.cpu import _kernels
+from plimsoll_shard.kernels.cpu.backend import CpuBackend
 
 
 @pytest.fixture(autouse=True)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from plimsoll_proto import NO_TOKEN
-from plimsoll_shard.ops.backend import Knobs
-from plimsoll_shard.ops.cpu.backend import CpuBackend
+from plimsoll_shard.kernels.backend import Knobs
+from plimsoll_shard.kernels.cpu.backend import CpuBackend
 from tests.support.operands import (
     EXACT,
 )

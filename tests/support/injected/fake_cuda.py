@@ -106,8 +106,8 @@ def install(card, patch=setattr):
     import torch
     from triton.runtime.interpreter import GridExecutor
 
-    from plimsoll_shard.gpu.device import GpuDevice
-    from plimsoll_shard.group import Group
+    from plimsoll_shard.devices.gpu.device import GpuDevice
+    from plimsoll_shard.distributed.group import Group
 
     driver, tape_type = Driver(card), recorder()
 

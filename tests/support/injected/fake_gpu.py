@@ -30,8 +30,9 @@ def patch_shard():
     import torch
 
     from plimsoll_proto.host import MemoryLimit
-    from plimsoll_shard import device, runner
-    from plimsoll_shard.group import Group
+    from plimsoll_shard import runner
+    from plimsoll_shard.devices import device
+    from plimsoll_shard.distributed.group import Group
 
     behaviour = Behaviour(**json.loads(os.environ["FAKE_GPU"]))
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from plimsoll_shard.weights.config_file import read_json
+from plimsoll_shard.spec.config_file import read_json
 
 # With this name a model builds no mask. With the other, it gets a Mask in place of each.
 SERVING, TRACING = "plimsoll", "plimsoll_tracing"

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.models.architecture import Architecture
+from plimsoll_shard.kernels.backend import Backend, Batch, Heads
 from plimsoll_shard.models.fallback import interface
 from plimsoll_shard.models.fallback.interface import Call
-from plimsoll_shard.ops.backend import Backend, Batch, Heads
+from plimsoll_shard.spec.model import ModelSpec
 from plimsoll_shard.weights.checkpoint import Checkpoint
 from plimsoll_shard.weights.stored import DTYPES
 
@@ -25,7 +25,7 @@ class FallbackModel:
     is_capturable = False
 
     def __init__(
-        self, folder: Path, shape: Architecture, checkpoint: Checkpoint, backend: Backend
+        self, folder: Path, shape: ModelSpec, checkpoint: Checkpoint, backend: Backend
     ) -> None:
         assert shape.fallback
         log.info(
@@ -72,7 +72,7 @@ class FallbackModel:
         out.copy_(self._model(**_inputs(unused, unused)).logits[0])
 
     @torch.inference_mode()
-    def _split_off_the_head(self, shape: Architecture, device: torch.device) -> None:
+    def _split_off_the_head(self, shape: ModelSpec, device: torch.device) -> None:
         """Models scale and cap their logits in their own ways, after their decoder has run.
 
         So `logits` calls the whole model, with a decoder that hands back the rows it is given.
@@ -111,7 +111,7 @@ def _attend_to_nothing(call: Call) -> Tensor:
     return (value * (call.query + key).sigmoid()).transpose(1, 2).contiguous()
 
 
-def _load(folder: Path, shape: Architecture, checkpoint: Checkpoint, backend: Backend) -> Any:
+def _load(folder: Path, shape: ModelSpec, checkpoint: Checkpoint, backend: Backend) -> Any:
     # One tensor at a time.
     os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
     is_trusted = shape.options.trusts_remote_code

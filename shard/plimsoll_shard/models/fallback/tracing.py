@@ -11,11 +11,11 @@ import transformers
 from torch import Tensor
 
 from plimsoll_proto.errors import StartError, describe
-from plimsoll_shard.models import unsupported
-from plimsoll_shard.models.architecture import Architecture, Fallback, ModelOptions
 from plimsoll_shard.models.fallback import interface
 from plimsoll_shard.models.fallback.interface import Call, Mask
-from plimsoll_shard.weights.config_file import Config
+from plimsoll_shard.spec import unsupported
+from plimsoll_shard.spec.config_file import Config
+from plimsoll_shard.spec.model import Fallback, ModelOptions, ModelSpec
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 # What a layer may pass to attention: honoured, or without effect on the result.
@@ -28,7 +28,7 @@ class _UnservableError(Exception):
     """Its message ends the sentence "... cannot be served:"."""
 
 
-def trace(folder: Path, stored: Config, options: ModelOptions) -> Architecture:
+def trace(folder: Path, stored: Config, options: ModelOptions) -> ModelSpec:
     try:
         return _describe(folder, stored, options)
     except StartError:
@@ -40,7 +40,7 @@ def trace(folder: Path, stored: Config, options: ModelOptions) -> Architecture:
     raise StartError(f"This {stored['model_type']} model cannot be served: {reason}.")
 
 
-def _describe(folder: Path, stored: Config, options: ModelOptions) -> Architecture:
+def _describe(folder: Path, stored: Config, options: ModelOptions) -> ModelSpec:
     if stored["model_type"] in transformers.CONFIG_MAPPING:
         # Phi-3 and others still ship their first code, which bypasses the attention interface.
         options = replace(options, trusts_remote_code=False)
@@ -71,7 +71,7 @@ def _describe(folder: Path, stored: Config, options: ModelOptions) -> Architectu
         _require_stock_model(stored, model, max_positions)
     scales = tuple(float(call.options.get("scaling") or head_size**-0.5) for call in calls)
     intermediate_size = getattr(text, "intermediate_size", None)
-    return Architecture(
+    return ModelSpec(
         model_type=stored["model_type"],
         vocab_size=model.get_output_embeddings().weight.shape[0],
         hidden_size=text.hidden_size,

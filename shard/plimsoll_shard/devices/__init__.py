@@ -1,0 +1,1 @@
+"""What differs between a CPU and a GPU: memory, the choice of kernels, copies and graphs."""

@@ -1,0 +1,143 @@
+"""What differs between kinds of device: memory, the choice of kernels, and graphs."""
+
+import logging
+import platform
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from plimsoll_proto.errors import StartError
+from plimsoll_proto.host import Host, MemoryLimit, trim_heap
+from plimsoll_proto.process_memory import PeakMeter, ProcessMemory, process_memory
+from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.devices.transfer import HostTransfer, Transfer
+from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.graphs import Capture
+from plimsoll_shard.kernels.backend import Backend
+from plimsoll_shard.kernels.cpu.huge_pages import map_pages
+from plimsoll_shard.kernels.reference import ReferenceBackend
+from plimsoll_shard.memory.meter import DeviceMemory
+from plimsoll_shard.memory.pool import BlockShape
+
+log = logging.getLogger(__name__)
+
+
+class Device(Protocol):
+    name: str
+    place: torch.device
+    graph_sizes: list[int]
+
+    @property
+    def memory(self) -> DeviceMemory: ...
+
+    def create_backend(self, group: Group) -> Backend: ...
+
+    def create_transfer(self, shape: BlockShape) -> Transfer: ...
+
+    def allocate(self, size: int) -> Tensor:
+        """Bytes for the pool."""
+
+    def allocate_swap(self, size: int) -> Tensor: ...
+
+    def start_graphs(self) -> Capture:
+        """For a set of graphs that never run at the same time, and so may share their memory."""
+
+    def reclaim(self) -> None:
+        """Give back the memory of tensors and graphs that have been dropped."""
+
+
+class HostMemory:
+    is_host = True
+
+    def __init__(self, limit: MemoryLimit, shard_count: int) -> None:
+        self.limit = limit
+        self._shard_count = shard_count
+        self._peak_meter = PeakMeter()
+
+    def used(self) -> int:
+        trim_heap()
+        return self._resident()
+
+    def peak(self) -> int:
+        return self._peak_meter.peak() - self._other_shards_part(process_memory())
+
+    def reset_peak(self) -> None:
+        self._peak_meter.start_run()
+
+    def available(self) -> int:
+        return Host().available_memory()
+
+    def headroom(self) -> int:
+        return self.limit.bytes - self._resident()
+
+    def _resident(self) -> int:
+        memory = process_memory()
+        return memory.resident - self._other_shards_part(memory)
+
+    def _other_shards_part(self, memory: ProcessMemory) -> int:
+        # The shards map the same libraries. PSS would say so too, but it also drops whenever an
+        # unrelated program happens to have them open.
+        return memory.file_backed - memory.file_backed // self._shard_count
+
+
+class CpuDevice:
+    place = torch.device("cpu")
+
+    def __init__(self, config: ShardConfig) -> None:
+        self.name = f"this {platform.machine()} processor"
+        neighbours = config.neighbours or range(config.shard_count)
+        self.memory: DeviceMemory = HostMemory(config.host_limit, len(neighbours))
+        self.graph_sizes: list[int] = []  # calls to a processor's kernels are cheap enough
+        self._config = config
+
+    def create_backend(self, group: Group) -> Backend:
+        config = self._config
+        dtype: torch.dtype = getattr(torch, config.dtype)
+        if config.kernels != "reference":
+            try:
+                return self._tuned_backend(dtype)
+            except ImportError as error:
+                if config.kernels != "auto":
+                    raise StartError(f"The compiled kernels do not load: {error}") from None
+                log.warning(f"The compiled kernels do not load ({error}): expect a slow server.")
+        torch.set_num_threads(config.threads)
+        return ReferenceBackend(dtype, self.place)
+
+    def create_transfer(self, shape: BlockShape) -> Transfer:
+        return HostTransfer()
+
+    def allocate(self, size: int) -> Tensor:
+        return map_pages(size)
+
+    allocate_swap = allocate
+
+    def start_graphs(self) -> Capture:
+        return lambda step: step
+
+    def reclaim(self) -> None:
+        """Pages go back as soon as they are dropped."""
+
+    def _tuned_backend(self, dtype: torch.dtype) -> Backend:
+        from plimsoll_shard.kernels.cpu import _kernels
+        from plimsoll_shard.kernels.cpu.backend import CpuBackend
+
+        config, supported = self._config, _kernels.instruction_sets()
+        chosen = supported[0] if config.kernels == "auto" else config.kernels
+        if chosen not in supported:
+            raise StartError(
+                f"--kernels is {chosen}, but {self.name} runs only {', '.join(supported)}."
+            )
+        # torch's own threads would spin on the cores that the kernels need, so they are only for
+        # a model whose products are torch's.
+        torch.set_num_threads(1 if config.spec.is_native else config.threads)
+        _kernels.set_thread_count(config.threads)
+        return CpuBackend(dtype, chosen, config.demand.step_tokens)
+
+
+def open_device(config: ShardConfig) -> Device:
+    if config.gpu is None:
+        return CpuDevice(config)
+    from plimsoll_shard.devices.gpu.device import GpuDevice
+
+    return GpuDevice(config, config.gpu)

@@ -1,0 +1,109 @@
+"""Opening a GPU: checking what it can run, and giving it a back end, a pool and graphs."""
+
+import torch
+from torch import Tensor
+
+from plimsoll_proto.errors import StartError
+from plimsoll_proto.sizes import MIB
+from plimsoll_shard.config import GpuConfig, ShardConfig
+from plimsoll_shard.devices.gpu.memory import GpuMemory, free_memory
+from plimsoll_shard.devices.gpu.transfer import GpuTransfer
+from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.graphs import Capture, Replay, choose_sizes
+from plimsoll_shard.kernels.backend import Backend
+from plimsoll_shard.kernels.cpu.huge_pages import map_pages
+from plimsoll_shard.kernels.reference import ReferenceBackend
+from plimsoll_shard.memory.pool import BlockShape
+
+_OLDEST_CAPABILITY = 7, 5
+_BFLOAT16_CAPABILITY = 8, 0
+_STAGING_BYTES = 64 * MIB
+
+
+class GpuDevice:
+    def __init__(self, config: ShardConfig, gpu: GpuConfig) -> None:
+        self._config = config
+        self._properties = properties = torch.cuda.get_device_properties(gpu.index)
+        self._capability = properties.major, properties.minor
+        self.name = f"{properties.name} (compute capability {properties.major}.{properties.minor})"
+        if config.dtype == "bfloat16" and self._capability < _BFLOAT16_CAPABILITY:
+            raise StartError(f"{self.name} has no bfloat16. Use --dtype auto.")
+        if config.kernels != "reference" and self._capability < _OLDEST_CAPABILITY:
+            raise StartError(
+                f"{self.name} is too old for the cuda back end, which needs 7.5. "
+                "`--kernels reference` needs no custom kernels."
+            )
+        free_before_context = free_memory(str(properties.uuid))
+        torch.cuda.set_device(gpu.index)
+        # Graphs cannot be captured on the default stream. With one stream for both, cuBLAS also
+        # keeps one workspace, and not a second inside the graphs' memory.
+        self._stream = torch.cuda.Stream()
+        torch.cuda.set_stream(self._stream)
+        self.place = torch.device(self._stream.device)
+        self.memory = GpuMemory(gpu, properties.name, free_before_context)
+        self.graph_sizes = choose_sizes(gpu.graph_sizes, config.demand.batch_size)
+        self._swap = torch.empty(0, dtype=torch.uint8)
+        torch.set_num_threads(config.threads)
+
+    def create_backend(self, group: Group) -> Backend:
+        config, properties = self._config, self._properties
+        dtype: torch.dtype = getattr(torch, config.dtype)
+        if config.kernels == "reference":
+            return ReferenceBackend(dtype, self.place)
+        try:
+            from plimsoll_shard.kernels.cuda.backend import CudaBackend
+            from plimsoll_shard.kernels.cuda.tiles import Gpu
+            from plimsoll_shard.kernels.cuda.workspace import Workspace
+        except ImportError as error:
+            raise StartError(
+                f"The cuda back end needs Triton 3.6 or later, which does not load: {error}."
+            ) from None
+        gpu = Gpu(
+            self._capability,
+            properties.multi_processor_count,
+            properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
+        )
+        return CudaBackend(Workspace(gpu, dtype, self.place, config.demand.step_tokens, group.sum))
+
+    def create_transfer(self, shape: BlockShape) -> GpuTransfer:
+        staged = min(_STAGING_BYTES, self._config.demand.swap_bytes)
+        rows = max(2, staged // shape.bytes) if staged else 0
+        return GpuTransfer(self._stream, self.allocate(rows * shape.bytes).view(rows, shape.bytes))
+
+    def allocate(self, size: int) -> Tensor:
+        self.memory.confine_torch()
+        return torch.empty(size, dtype=torch.uint8, device=self.place)
+
+    def allocate_swap(self, size: int) -> Tensor:
+        """Once, and not by torch, whose pinned allocator rounds up to a power of two."""
+        if size and not len(self._swap):
+            pages = map_pages(size)
+            try:
+                torch.cuda.check_error(
+                    torch.cuda.cudart().cudaHostRegister(pages.data_ptr(), size, 0)
+                )
+            except torch.cuda.CudaError as error:
+                raise StartError(f"The --swap-space cannot be pinned: {error}. Lower it.") from None
+            self._swap = pages
+        return self._swap
+
+    def start_graphs(self) -> Capture:
+        pool = torch.cuda.graph_pool_handle()
+
+        def capture(step: Replay) -> Replay:
+            graph = torch.cuda.CUDAGraph()
+            # NCCL's watchdog thread goes on polling its events meanwhile.
+            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+                result = step()
+            self.memory.confine_torch()
+
+            def replay() -> Tensor:
+                graph.replay()
+                return result
+
+            return replay
+
+        return capture
+
+    def reclaim(self) -> None:
+        self.memory.reclaim()

@@ -1,0 +1,103 @@
+"""Refuses a `config.json` that asks for more than the stock model does. This does not load torch.
+
+Most keys that a model's class does not read are notes left by some tool, so an unknown key alone
+refuses nothing. The keys listed here change the output wherever they are implemented, and most
+add no tensor whose presence would stop the loader.
+"""
+
+import re
+from collections.abc import Callable, Collection, Mapping
+
+from plimsoll_shard.spec.config_file import Config
+
+# Each key, with the values at which it changes nothing.
+NeutralValues = Mapping[str, Collection[object]]
+
+ANY_MODEL: NeutralValues = {
+    # Attention.
+    "dual_chunk_attention_config": ({},),
+    "sparse_attention_config": ({},),
+    "attention_chunk_size": (0,),
+    "attention_multiplier": (),
+    "attention_sinks": (False,),
+    "attn_logit_softcapping": (0,),
+    "attn_temperature_tuning": (False,),
+    "clip_qkv": (0,),
+    "llama_4_scaling": ({},),
+    "use_bidirectional_attention": (False,),
+    # Positions.
+    "alibi": (False,),
+    "use_alibi": (False,),
+    "layer_rope_theta": ([],),
+    "no_rope_layer_interval": (0,),
+    "partial_rotary_factor": (1,),
+    "rope_ratio": (1,),
+    # The residual stream and the logits.
+    "embedding_multiplier": (1,),
+    "residual_multiplier": (1,),
+    "logit_scale": (1,),
+    "logits_scaling": (1,),
+    "final_logit_softcapping": (0,),
+}
+
+# Another of transformers' models may have one of these built in, and state it in a key that it
+# never reads. So they are checked only for the families, whose arithmetic is known.
+FAMILIES_ONLY: NeutralValues = {
+    "hidden_act": ("silu", "swish"),
+    "hidden_activation": ("silu", "swish"),
+    "is_causal": (True,),
+    "is_encoder_decoder": (False,),
+    "add_cross_attention": (False,),
+    "per_layer_config": ({},),
+    "position_embedding_type": ("rope", "rotary"),
+    "rope_interleave": (False,),
+    "rope_traditional": (False,),
+    "rope_local_base_freq": (),
+    "rope_pct": (1,),
+    "rotary_pct": (1,),
+    "parallel_attn": (False,),
+    "use_parallel_residual": (False,),
+    "scale_attn_by_inverse_layer_idx": (False,),
+    "scale_embedding": (False,),
+    "swiglu_limit": (0,),
+    "scoring_func": ("softmax",),
+    "routed_scaling_factor": (1,),
+    "shared_expert_intermediate_size": (0,),
+    "interleaved_sliding_window": (),
+}
+
+# The families read these, and not all of transformers' models do.
+FALLBACK_ONLY: NeutralValues = {"attn_factor": (1,), "no_rope_layers": ([],)}
+
+# These have transformers load other files than Plimsoll does.
+OTHER_FILES: NeutralValues = {
+    "configuration_files": ([],),
+    "transformers_weights": ("model.safetensors", "model.safetensors.index.json"),
+}
+
+
+def refuse_unread_keys(
+    config: Config, keys: NeutralValues, is_read: Callable[[str], bool] = lambda _: False
+) -> None:
+    for key, neutral in keys.items():
+        if key in config and config[key] not in list(neutral) and not is_read(key):
+            raise config.complaint(
+                key, "which changes the output, and which Plimsoll does not implement here"
+            )
+
+
+def refuse_other_classes(config: Config, stock_classes: Collection[str]) -> None:
+    """A class of the model's own may compute anything from the stock model's tensors."""
+    stock = set(map(_plain_name, stock_classes))
+    for name in config.sequence("architectures"):
+        if _plain_name(str(name)) not in stock:
+            raise config.complaint(
+                "architectures",
+                f"but Plimsoll runs a {config['model_type']} model only as "
+                f"{next(iter(stock_classes))}. {name} may compute something else",
+            )
+
+
+def _plain_name(name: str) -> str:
+    """Spellings have changed, as from LLaMAForCausalLM, and FSDP prefixes a class that it wraps."""
+    return re.sub("^fsdp|_", "", name.lower())
