@@ -12,7 +12,7 @@ from plimsoll_launcher.model_files import TEXT_FILES
 from plimsoll_launcher.private_folder import writing_to
 from plimsoll_launcher.text_config import resolve_text
 from plimsoll_proto.control import run_child
-from plimsoll_shard.spec.model import read_spec
+from plimsoll_shard.models.reading import read_spec
 
 
 def fetch(config: FetchConfig, launcher: Connection) -> None:

@@ -15,9 +15,10 @@ from plimsoll_launcher.settings import Settings
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_proto.sizes import GIB, MIB, format_size
-from plimsoll_shard.config import DTYPE_BYTES, GpuConfig
+from plimsoll_shard.config import GpuConfig
 from plimsoll_shard.spec.model import ModelSpec
 from plimsoll_shard.spec.partition import share
+from plimsoll_shard.spec.workspace import DTYPE_BYTES
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,10 @@ from plimsoll_launcher.settings import Settings
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit
 from plimsoll_proto.sizes import ceil_div, format_size
-from plimsoll_shard.config import BLOCK_TOKENS, DTYPE_BYTES
-from plimsoll_shard.spec.model import ModelSpec, read_spec
-from plimsoll_shard.spec.partition import max_shards
+from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.cache import BLOCK_TOKENS
+from plimsoll_shard.spec.model import ModelSpec
+from plimsoll_shard.spec.workspace import DTYPE_BYTES
 
 _BAR_WIDTH = 40
 _COLOURS = ("blue", "magenta", "yellow", "cyan", "red", "green")
@@ -77,7 +78,7 @@ def make_plan(settings: Settings) -> Plan:
         max_batch_total_tokens=blocks * BLOCK_TOKENS,
         max_total_tokens=min(demand.longest_context, blocks * BLOCK_TOKENS),
         model_max_tokens=model.max_positions,
-        fewest_shards=next(filter(fits_on, range(1, max_shards(model) + 1)), None),
+        fewest_shards=next(filter(fits_on, range(1, model.max_shards + 1)), None),
         note=note,
     )
 

@@ -7,12 +7,14 @@ What a server promises comes from warmup's measurements alone.
 from plimsoll_launcher.settings import Settings, flag
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
-from plimsoll_proto.sizes import GIB, MIB, ceil_div, round_up
+from plimsoll_proto.sizes import GIB, MIB
 from plimsoll_router import memory
-from plimsoll_shard.config import BLOCK_TOKENS, DTYPE_BYTES, LOGIT_ROWS, Demand
+from plimsoll_shard.config import Demand
 from plimsoll_shard.memory.budget import Budget
+from plimsoll_shard.spec.fallback import FallbackSpec
 from plimsoll_shard.spec.model import ModelSpec
-from plimsoll_shard.spec.partition import Partition, partition
+from plimsoll_shard.spec.partition import all_ranks
+from plimsoll_shard.spec.workspace import DTYPE_BYTES, LOGIT_ROWS, ElementBytes
 
 # A context that has to shrink below this is of no use to anyone.
 _SHORTEST_CONTEXT = 256
@@ -88,16 +90,17 @@ def estimate(
 ) -> Budget:
     """On CPUs, of all processes together. On GPUs, of the fullest one."""
     demand, item = resolve_demand(settings, model), DTYPE_BYTES[dtype]
-    ranks = [partition(model, shard_count, rank) for rank in range(shard_count)]
-    combine = max if on_gpu else sum
-    head = model.head_size if on_gpu else round_up(model.head_size, 16)
-    block = combine(
-        BLOCK_TOKENS * (2 * model.layers * len(own.kv_heads) * head * item + 4) for own in ranks
-    )
-    logits = 4 * LOGIT_ROWS * model.vocab_size * (2 if shard_count == 1 else 4)
+    model.require_shard_count(shard_count)
+    ranks, combine = all_ranks(shard_count), max if on_gpu else sum
+    sizes = ElementBytes(item, item, item) if on_gpu else ElementBytes(item, 4, 4)
+    block = combine(layout.page_bytes for layout in model.page_layouts(shard_count, dtype))
+    logits = 4 * LOGIT_ROWS * model.vocab_size * 2
     terms = {
-        "weights": combine(_weight_bytes(model, own, item) for own in ranks),
-        "scratch": logits + combine(_step_bytes(model, own, demand, item) for own in ranks),
+        "weights": combine(model.weight_bytes(own, dtype) for own in ranks),
+        "scratch": logits
+        + combine(
+            _STEP_BYTES + model.workspace_bytes(own, demand.step_tokens, sizes) for own in ranks
+        ),
     }
     if on_gpu:
         terms["graphs"] = _CUDA_GRAPH_BYTES
@@ -105,7 +108,7 @@ def estimate(
         terms["runtime"] = _CUDA_CONTEXT_BYTES
         return Budget(limit, terms, block)
     terms["runtime"] = _LIBRARY_BYTES + shard_count * _SHARD_BYTES
-    if model.fallback:
+    if isinstance(model, FallbackSpec):
         terms["runtime"] += _FALLBACK_BYTES
     terms["router"] = _ROUTER_BYTES + model.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
     terms["requests"] = memory.request_bytes(settings.caps, demand.longest_context)
@@ -113,48 +116,7 @@ def estimate(
         terms["router"] += _GRAMMAR_PROCESS_BYTES + model.vocab_size * _GRAMMAR_BYTES_PER_TOKEN
         terms["requests"] += memory.grammar_bytes(model.vocab_size, demand.batch_size)
     terms["swap"] = demand.swap_bytes
-    return Budget(limit, terms, block + memory.ROUTER_BYTES_PER_BLOCK)
-
-
-def _weight_bytes(model: ModelSpec, own: Partition, item: int) -> int:
-    if model.fallback:
-        return model.fallback.parameters * item
-    hidden, quantized = model.hidden_size, model.quantized
-
-    def matrix(rows: int, columns: int, all_columns: int) -> int:
-        if not quantized:
-            return rows * columns * item
-        # With activation order, a slice has a few columns of every group.
-        spread = all_columns if quantized.is_reordered else columns
-        groups = ceil_div(spread, quantized.group_size or spread)
-        scale_and_zero = 4 + quantized.bits // 4
-        return rows * (columns * quantized.bits // 8 + groups * scale_and_zero)
-
-    def mlp(width: int, whole: int) -> int:
-        return matrix(2 * width, hidden, hidden) + matrix(hidden, width, whole)
-
-    queries, keys = (len(heads) * model.head_size for heads in (own.query_heads, own.kv_heads))
-    attention = matrix(queries + 2 * keys, hidden, hidden)
-    attention += matrix(hidden, queries, model.query_heads * model.head_size)
-    dense = mlp(len(own.intermediate), model.intermediate_size)
-    total = model.layers * (attention + dense)
-    if mixture := model.mixture:
-        expert = mlp(len(own.expert_intermediate), mixture.intermediate_size) + hidden * item
-        total += len(mixture.layers) * (mixture.experts * expert - dense)
-    return total + len(own.vocabulary) * (1 if model.tied_embeddings else 2) * hidden * item
-
-
-def _step_bytes(model: ModelSpec, own: Partition, demand: Demand, item: int) -> int:
-    queries, keys = (len(heads) * model.head_size for heads in (own.query_heads, own.kv_heads))
-    in_float32 = model.hidden_size + queries + 2 * keys
-    activations = model.hidden_size + queries + len(own.intermediate)
-    if model.mixture:
-        in_float32 += model.mixture.per_token * model.hidden_size
-        activations += model.mixture.per_token * (model.hidden_size + len(own.expert_intermediate))
-    if model.fallback:
-        activations *= _FALLBACK_COPIES
-    tables = 4 * demand.batch_size * ceil_div(demand.longest_context, BLOCK_TOKENS)
-    return _STEP_BYTES + tables + demand.step_tokens * (4 * in_float32 + item * activations)
+    return Budget(limit, terms, block + memory.ROUTER_BYTES_PER_PAGE)
 
 
 def refuse_if_hopeless(budget: Budget, demand: Demand) -> None:

@@ -19,6 +19,35 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _CacheKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _CacheKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_CacheKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CACHE_KIND_FULL: _CacheKind.ValueType  # 0
+    """A block holds block_tokens tokens. Index i of a table is for the i-th block of the sequence."""
+    CACHE_KIND_WINDOW: _CacheKind.ValueType  # 1
+    """The same, but a step reads no block that lies wholly before the window of its first token."""
+    CACHE_KIND_STATE: _CacheKind.ValueType  # 2
+    """A block holds the state after some number of tokens. A step reads the block at index 0 of the
+    table, unless its span starts at position 0, and writes the one at index 1. They may be the
+    same block.
+    """
+
+class CacheKind(_CacheKind, metaclass=_CacheKindEnumTypeWrapper): ...
+
+CACHE_KIND_FULL: CacheKind.ValueType  # 0
+"""A block holds block_tokens tokens. Index i of a table is for the i-th block of the sequence."""
+CACHE_KIND_WINDOW: CacheKind.ValueType  # 1
+"""The same, but a step reads no block that lies wholly before the window of its first token."""
+CACHE_KIND_STATE: CacheKind.ValueType  # 2
+"""A block holds the state after some number of tokens. A step reads the block at index 0 of the
+table, unless its span starts at position 0, and writes the one at index 1. They may be the
+same block.
+"""
+Global___CacheKind: _TypeAlias = CacheKind  # noqa: Y015
+
 class _Logprobs:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -46,20 +75,20 @@ class WarmupRequest(_message.Message):
 
     ROUTER_BYTES_FIELD_NUMBER: _builtins.int
     REQUEST_BYTES_FIELD_NUMBER: _builtins.int
-    ROUTER_BYTES_PER_BLOCK_FIELD_NUMBER: _builtins.int
+    ROUTER_BYTES_PER_PAGE_FIELD_NUMBER: _builtins.int
     MAX_TOP_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_BIASED_TOKENS_FIELD_NUMBER: _builtins.int
-    MAX_BLOCKS_FIELD_NUMBER: _builtins.int
+    MAX_PAGES_FIELD_NUMBER: _builtins.int
     BANNED_TOKENS_FIELD_NUMBER: _builtins.int
     router_bytes: _builtins.int
     """Host memory that the launcher and the router hold now."""
     request_bytes: _builtins.int
     """What the router may take on top of that, for requests."""
-    router_bytes_per_block: _builtins.int
-    """The router's bookkeeping for each block of the pool."""
+    router_bytes_per_page: _builtins.int
+    """The router's bookkeeping for each page of the pool."""
     max_top_tokens: _builtins.int
     max_biased_tokens: _builtins.int
-    max_blocks: _builtins.int
+    max_pages: _builtins.int
     """Set after a Restart."""
     @_builtins.property
     def banned_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -70,19 +99,19 @@ class WarmupRequest(_message.Message):
         *,
         router_bytes: _builtins.int = ...,
         request_bytes: _builtins.int = ...,
-        router_bytes_per_block: _builtins.int = ...,
+        router_bytes_per_page: _builtins.int = ...,
         max_top_tokens: _builtins.int = ...,
         max_biased_tokens: _builtins.int = ...,
-        max_blocks: _builtins.int | None = ...,
+        max_pages: _builtins.int | None = ...,
         banned_tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_blocks", b"_max_blocks", "max_blocks", b"max_blocks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_pages", b"_max_pages", "max_pages", b"max_pages"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_blocks", b"_max_blocks", "banned_tokens", b"banned_tokens", "max_biased_tokens", b"max_biased_tokens", "max_blocks", b"max_blocks", "max_top_tokens", b"max_top_tokens", "request_bytes", b"request_bytes", "router_bytes", b"router_bytes", "router_bytes_per_block", b"router_bytes_per_block"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_pages", b"_max_pages", "banned_tokens", b"banned_tokens", "max_biased_tokens", b"max_biased_tokens", "max_pages", b"max_pages", "max_top_tokens", b"max_top_tokens", "request_bytes", b"request_bytes", "router_bytes", b"router_bytes", "router_bytes_per_page", b"router_bytes_per_page"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType__max_blocks: _TypeAlias = _typing.Literal["max_blocks"]  # noqa: Y015
-    _WhichOneofArgType__max_blocks: _TypeAlias = _typing.Literal["_max_blocks", b"_max_blocks"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_blocks) -> _WhichOneofReturnType__max_blocks | None: ...
+    _WhichOneofReturnType__max_pages: _TypeAlias = _typing.Literal["max_pages"]  # noqa: Y015
+    _WhichOneofArgType__max_pages: _TypeAlias = _typing.Literal["_max_pages", b"_max_pages"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_pages) -> _WhichOneofReturnType__max_pages | None: ...
 
 Global___WarmupRequest: _TypeAlias = WarmupRequest  # noqa: Y015
 
@@ -117,41 +146,79 @@ Global___WarmupReply: _TypeAlias = WarmupReply  # noqa: Y015
 
 @_typing.final
 class Capacity(_message.Message):
+    """The pool is made of equal pages, on which every kind of cache draws."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     BLOCK_TOKENS_FIELD_NUMBER: _builtins.int
-    BLOCKS_FIELD_NUMBER: _builtins.int
-    SWAP_BLOCKS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    SWAP_PAGES_FIELD_NUMBER: _builtins.int
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _builtins.int
     MEMORY_LIMIT_FIELD_NUMBER: _builtins.int
     MEMORY_LIMIT_SOURCE_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
+    CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     block_tokens: _builtins.int
-    blocks: _builtins.int
-    swap_blocks: _builtins.int
+    pages: _builtins.int
+    swap_pages: _builtins.int
     max_total_tokens: _builtins.int
     memory_limit: _builtins.int
     memory_limit_source: _builtins.str
     @_builtins.property
     def memory(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemoryTerm]: ...
+    @_builtins.property
+    def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]: ...
     def __init__(
         self,
         *,
         block_tokens: _builtins.int = ...,
-        blocks: _builtins.int = ...,
-        swap_blocks: _builtins.int = ...,
+        pages: _builtins.int = ...,
+        swap_pages: _builtins.int = ...,
         max_total_tokens: _builtins.int = ...,
         memory_limit: _builtins.int = ...,
         memory_limit_source: _builtins.str = ...,
         memory: _abc.Iterable[Global___MemoryTerm] | None = ...,
+        cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "blocks", b"blocks", "max_total_tokens", b"max_total_tokens", "memory", b"memory", "memory_limit", b"memory_limit", "memory_limit_source", b"memory_limit_source", "swap_blocks", b"swap_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "cache_groups", b"cache_groups", "max_total_tokens", b"max_total_tokens", "memory", b"memory", "memory_limit", b"memory_limit", "memory_limit_source", b"memory_limit_source", "pages", b"pages", "swap_pages", b"swap_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Capacity: _TypeAlias = Capacity  # noqa: Y015
+
+@_typing.final
+class CacheGroup(_message.Message):
+    """The layers that keep the same kind of cache, and so are given their blocks together.
+
+    A block is `pages_per_block` pages from anywhere in the pool. Each slot has one table for each of
+    them. Tables are numbered from 0 through all groups, in order.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    PAGES_PER_BLOCK_FIELD_NUMBER: _builtins.int
+    kind: Global___CacheKind.ValueType
+    window: _builtins.int
+    """How many tokens a token sees, itself included. Only for CACHE_KIND_WINDOW."""
+    pages_per_block: _builtins.int
+    def __init__(
+        self,
+        *,
+        kind: Global___CacheKind.ValueType = ...,
+        window: _builtins.int = ...,
+        pages_per_block: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "pages_per_block", b"pages_per_block", "window", b"window"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheGroup: _TypeAlias = CacheGroup  # noqa: Y015
 
 @_typing.final
 class MemoryTerm(_message.Message):
@@ -183,16 +250,16 @@ class Restart(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    MAX_BLOCKS_FIELD_NUMBER: _builtins.int
-    max_blocks: _builtins.int
+    MAX_PAGES_FIELD_NUMBER: _builtins.int
+    max_pages: _builtins.int
     def __init__(
         self,
         *,
-        max_blocks: _builtins.int = ...,
+        max_pages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_blocks", b"max_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_pages", b"max_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -214,20 +281,17 @@ class StepPlan(_message.Message):
     PROMPT_SCORINGS_FIELD_NUMBER: _builtins.int
     SAMPLING_SPANS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
-    CROWDS_EXPERTS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 0, with no gaps."""
-    crowds_experts: _builtins.bool
-    """For warmup: every token goes to the same experts."""
     @_builtins.property
-    def swap_out(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockCopy]: ...
+    def swap_out(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageCopy]: ...
     @_builtins.property
-    def swap_in(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockCopy]: ...
+    def swap_in(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageCopy]: ...
     @_builtins.property
     def slot_starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___SlotStart]: ...
     @_builtins.property
     def table_writes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Changes to the block tables, as triples: slot, index in its table, block."""
+        """Changes to the block tables, in fours: table, slot, index in the table, page."""
 
     @_builtins.property
     def spans(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -254,8 +318,8 @@ class StepPlan(_message.Message):
         self,
         *,
         number: _builtins.int = ...,
-        swap_out: _abc.Iterable[Global___BlockCopy] | None = ...,
-        swap_in: _abc.Iterable[Global___BlockCopy] | None = ...,
+        swap_out: _abc.Iterable[Global___PageCopy] | None = ...,
+        swap_in: _abc.Iterable[Global___PageCopy] | None = ...,
         slot_starts: _abc.Iterable[Global___SlotStart] | None = ...,
         table_writes: _abc.Iterable[_builtins.int] | None = ...,
         spans: _abc.Iterable[_builtins.int] | None = ...,
@@ -263,41 +327,42 @@ class StepPlan(_message.Message):
         prompt_scorings: _abc.Iterable[Global___PromptScoring] | None = ...,
         sampling_spans: _abc.Iterable[_builtins.int] | None = ...,
         drafts: _abc.Iterable[_builtins.int] | None = ...,
-        crowds_experts: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["crowds_experts", b"crowds_experts", "drafts", b"drafts", "number", b"number", "prompt_scorings", b"prompt_scorings", "sampling_spans", b"sampling_spans", "slot_starts", b"slot_starts", "spans", b"spans", "swap_in", b"swap_in", "swap_out", b"swap_out", "table_writes", b"table_writes", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "number", b"number", "prompt_scorings", b"prompt_scorings", "sampling_spans", b"sampling_spans", "slot_starts", b"slot_starts", "spans", b"spans", "swap_in", b"swap_in", "swap_out", b"swap_out", "table_writes", b"table_writes", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StepPlan: _TypeAlias = StepPlan  # noqa: Y015
 
 @_typing.final
-class BlockCopy(_message.Message):
+class PageCopy(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    DEVICE_BLOCK_FIELD_NUMBER: _builtins.int
-    HOST_BLOCK_FIELD_NUMBER: _builtins.int
-    device_block: _builtins.int
-    host_block: _builtins.int
+    DEVICE_PAGE_FIELD_NUMBER: _builtins.int
+    HOST_PAGE_FIELD_NUMBER: _builtins.int
+    device_page: _builtins.int
+    host_page: _builtins.int
     def __init__(
         self,
         *,
-        device_block: _builtins.int = ...,
-        host_block: _builtins.int = ...,
+        device_page: _builtins.int = ...,
+        host_page: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_block", b"device_block", "host_block", b"host_block"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device_page", b"device_page", "host_page", b"host_page"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___BlockCopy: _TypeAlias = BlockCopy  # noqa: Y015
+Global___PageCopy: _TypeAlias = PageCopy  # noqa: Y015
 
 @_typing.final
 class SlotStart(_message.Message):
-    """A sequence takes a slot, which holds its options, block table and last token on the shard."""
+    """A sequence takes a slot, which holds its sampling parameters, block tables, token history and
+    last token on the shard.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -305,9 +370,14 @@ class SlotStart(_message.Message):
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    TOKEN_HISTORY_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     prompt_length: _builtins.int
     seed: _builtins.int
+    token_history: _builtins.bytes
+    """If `sampling` has a penalty: the sequence's tokens so far, as int32. The shard adds those that
+    it computes from here on, but it never sees the ones that come from the cache.
+    """
     @_builtins.property
     def sampling(self) -> Global___Sampling: ...
     def __init__(
@@ -317,10 +387,11 @@ class SlotStart(_message.Message):
         prompt_length: _builtins.int = ...,
         seed: _builtins.int = ...,
         sampling: Global___Sampling | None = ...,
+        token_history: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_length", b"prompt_length", "sampling", b"sampling", "seed", b"seed", "slot", b"slot"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_length", b"prompt_length", "sampling", b"sampling", "seed", b"seed", "slot", b"slot", "token_history", b"token_history"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,11 +6,6 @@ from pathlib import Path
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_shard.spec.model import ModelSpec
 
-BLOCK_TOKENS = 32
-# Logits are computed for this many rows at a time, however many a step needs.
-LOGIT_ROWS = 64
-DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-
 
 @dataclass(frozen=True)
 class Demand:

@@ -6,8 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from plimsoll_shard.config import BLOCK_TOKENS
-
 Integers = NDArray[np.int32]
 
 
@@ -17,15 +15,13 @@ class Inputs(NamedTuple):
     token_ids: Tensor
     slots: Tensor
     positions: Tensor
-    table_indexes: Tensor
-    block_offsets: Tensor
 
 
 def pack_inputs(spans: Integers, token_ids: Integers) -> Integers:
     slots, starts, lengths = spans.T
     first_rows = lengths.cumsum() - lengths
     positions = np.arange(len(token_ids)) + (starts - first_rows).repeat(lengths)
-    by_row = token_ids, slots.repeat(lengths), positions, *np.divmod(positions, BLOCK_TOKENS)
+    by_row = token_ids, slots.repeat(lengths), positions
     return np.concatenate((spans.ravel(), *by_row), dtype=np.int32)
 
 

@@ -10,10 +10,10 @@ from plimsoll_proto.sizes import format_size
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.devices.device import Device
 from plimsoll_shard.distributed.group import Group
-from plimsoll_shard.kernels.probe import probe_kernels
 from plimsoll_shard.memory.meter import Meter
 from plimsoll_shard.memory.warmup import GroupRestartError, Warmup
 from plimsoll_shard.models.loading import import_runtime, load_model
+from plimsoll_shard.models.probe import probe_kernels
 from plimsoll_shard.progress import progress
 from plimsoll_shard.runner import Runner
 from plimsoll_shard.shortage import shortage_as_memory_error
@@ -43,20 +43,20 @@ class Shard:
         config, device, meter, group = self._config, self._device, self._meter, self._group
         with meter.count("runtime"):
             import_runtime(config.spec)
-            probe_kernels(device.create_backend(group), config, device.name)
+            probe_kernels(device.create_kernels(), config, device.name)
         with meter.count("collectives"):
             group.join(config)
             group.exercise()
-        backend = device.create_backend(group)
+        kernels = device.create_kernels()
         with meter.count("weights"):
-            model = load_model(config.folder, config.spec, backend, group)
+            model = load_model(config.folder, config.spec, kernels, group)
         with meter.count("scratch"):
-            runner = Runner(model, config.spec, backend, device, group, config.demand)
+            runner = Runner(model, kernels, device, group, config)
         progress.begin(Stage.LOADED)
         threads = f"{config.threads} thread{'s' * (config.threads > 1)}"
         log.info(
             f"Loaded in {time.perf_counter() - began:.1f} s: {config.dtype}, "
-            f"{backend.name} back end, {device.name if config.gpu else threads}"
+            f"{kernels.name} back end, {device.name if config.gpu else threads}"
         )
         return runner
 
@@ -69,7 +69,7 @@ class Shard:
             require_finite_logits(self.runner, self._group, self._config, capacity.max_total_tokens)
             return pb.WarmupReply(capacity=capacity)
         except GroupRestartError as restart:
-            return pb.WarmupReply(restart=pb.Restart(max_blocks=restart.max_blocks))
+            return pb.WarmupReply(restart=pb.Restart(max_pages=restart.max_pages))
         except EchoError:
             raise
         except StartError as error:

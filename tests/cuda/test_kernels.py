@@ -8,9 +8,9 @@ import random
 
 import pytest
 import torch
+from plimsoll_shard.kernels.backend import Batch, Expert, Heads, Routing
 
 from plimsoll_launcher.gpu_check.kernels import Codes, Comparison
-from plimsoll_shard.kernels.backend import Batch, Expert, Heads, Routing
 from plimsoll_shard.kernels.cuda import attention, layout, products, sampling
 from plimsoll_shard.kernels.cuda.backend import CudaBackend
 from plimsoll_shard.kernels.cuda.tiles import Gpu

@@ -3,7 +3,7 @@
 import pytest
 
 from plimsoll_shard.config import GpuConfig
-from plimsoll_shard.spec.model import read_spec
+from plimsoll_shard.models.reading import read_spec
 from tests.support.checkpoints import VOCAB_SIZE, save_tiny
 from tests.support.local_shard import LocalShard, request
 from tests.support.oracle import TOLERANCE, Oracle, random_prompt

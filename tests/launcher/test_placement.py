@@ -15,7 +15,7 @@ from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_proto.sizes import GIB, MIB
 from plimsoll_shard.config import GpuConfig
-from plimsoll_shard.spec.model import read_spec
+from plimsoll_shard.models.reading import read_spec
 from tests.support.checkpoints import edit_json
 
 T4, L4 = Gpu("Tesla T4", 15 * GIB, 7.5), Gpu("NVIDIA L4", 22 * GIB, 8.9)

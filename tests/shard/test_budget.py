@@ -22,4 +22,4 @@ def test_the_pool_shrinks_if_another_program_takes_memory_during_the_start(tiny_
     shard = Shard(config, device)
     device.memory.available = lambda: 300_000
     capacity = shard.warm_up(pb.WarmupRequest()).capacity
-    assert 250_000 < capacity.blocks * shard.runner.block_shape.bytes <= 300_000
+    assert 250_000 < capacity.pages * shard.runner.block_shape.bytes <= 300_000

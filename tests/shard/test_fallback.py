@@ -10,7 +10,8 @@ from transformers.models.olmoe.modeling_olmoe import OlmoeExperts
 from transformers.models.phi import modeling_phi
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.spec.model import ModelOptions, read_spec
+from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.spec.partition import partition
 from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
 from tests.support.oracle import Oracle

@@ -7,7 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from plimsoll_shard.spec.model import ModelOptions, read_spec
+from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.spec.rope import Rope
 from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
 from tests.support.oracle import Oracle

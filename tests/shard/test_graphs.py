@@ -49,13 +49,13 @@ def test_padded_steps_give_what_plain_ones_do_to_the_bit(tiny_model, request):
 def test_padding_writes_only_to_a_block_that_no_request_can_have(tiny_model, replays):
     shard = LocalShard(tiny_model)
     pool = shard.runner.pool
-    assert pool.blocks == shard.capacity.blocks + 1
+    assert pool.blocks == shard.capacity.pages + 1
     with torch.inference_mode():
         pool.layers[0].zero_()
     shard.run([request([5, 6], 4)])
     written = pool.layers[0].any(dim=2).any(dim=0).nonzero().flatten().tolist()
     assert len(written) == 2
-    assert written[-1] == shard.capacity.blocks
+    assert written[-1] == shard.capacity.pages
 
 
 @pytest.mark.parametrize(

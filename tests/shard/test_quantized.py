@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.spec.model import ModelOptions, read_spec
+from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.weights.checkpoint import Checkpoint
 from plimsoll_shard.weights.linear import Linears
 from plimsoll_shard.weights.matrix import Part

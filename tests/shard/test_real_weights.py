@@ -9,7 +9,8 @@ from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
 from plimsoll_proto.sizes import MIB
-from plimsoll_shard.spec.model import ModelOptions, read_spec
+from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.model import ModelOptions
 from tests.support.checkpoints import GPT2
 from tests.support.local_shard import request, shard_config
 from tests.support.quantized import save_quantized

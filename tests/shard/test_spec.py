@@ -6,8 +6,9 @@ import pytest
 from transformers import AutoConfig
 
 from plimsoll_proto.errors import StartError
+from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.spec.families import FAMILIES
-from plimsoll_shard.spec.model import ModelOptions, read_spec
+from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.spec.partition import partition
 from tests.support.checkpoints import edit_json
 

@@ -8,7 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.spec.model import ModelOptions, read_spec
+from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.model import ModelOptions
 from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
 from tests.support.oracle import Oracle
 from tests.support.ranks import check_logprobs, run_on_ranks

@@ -12,8 +12,8 @@ from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.messages import Prompt, SamplingParams
 from plimsoll_shard.config import Demand, ShardConfig
 from plimsoll_shard.devices.device import open_device
+from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.shard import Shard
-from plimsoll_shard.spec.model import read_spec
 from tests.support.oracle import Oracle, spare_rows
 from tests.support.step_outputs import run_to_end
 

@@ -13,8 +13,8 @@ from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_shard.devices.device import open_device
 from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.models.loading import import_runtime, load_model
+from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.shard import Shard
-from plimsoll_shard.spec.model import read_spec
 from tests.support.forking import FORKS
 from tests.support.local_shard import request, shard_config
 from tests.support.oracle import TOLERANCE, random_prompt
@@ -80,7 +80,7 @@ def _measure_loading(config):
     import_runtime(config.spec)
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 262144)  # as the launcher sets it
     device, group = open_device(config), Group(torch.device("cpu"))
-    backend, memory = device.create_backend(group), device.memory
+    backend, memory = device.create_kernels(), device.memory
     before = memory.used()
     memory.reset_peak()
     _model = load_model(config.folder, config.spec, backend, group)

@@ -87,8 +87,8 @@ class FakeShard:
     def __init__(self, capacity, batch_size):
         self._size = capacity.block_tokens
         # The extra place at the end is where a position with no block goes.
-        self._pool = [UNWRITTEN] * (capacity.blocks * self._size + 1)
-        self._swap = [[UNWRITTEN] * self._size for _ in range(capacity.swap_blocks)]
+        self._pool = [UNWRITTEN] * (capacity.pages * self._size + 1)
+        self._swap = [[UNWRITTEN] * self._size for _ in range(capacity.swap_pages)]
         self._max_total_tokens = capacity.max_total_tokens
         self._slots = [None] * batch_size
         self._number = 0

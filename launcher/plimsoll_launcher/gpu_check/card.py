@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from plimsoll_shard.kernels.backend import Heads
 
 from plimsoll_launcher.gpu_check.kernels import Codes, Comparison
 from plimsoll_launcher.gpu_check.stage import Setup
 from plimsoll_proto.host import MemoryLimit
-from plimsoll_shard.config import BLOCK_TOKENS, Demand, GpuConfig, ShardConfig
+from plimsoll_shard.config import Demand, GpuConfig, ShardConfig
 from plimsoll_shard.devices.gpu.device import GpuDevice
 from plimsoll_shard.distributed.group import Group
-from plimsoll_shard.kernels.backend import Heads
 from plimsoll_shard.memory.pool import BlockShape, Pool
-from plimsoll_shard.spec.model import read_spec
+from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.cache import BLOCK_TOKENS
 
 _SWAPPED_BLOCKS = 48
 _TIMED_CALLS = 10

@@ -17,8 +17,8 @@ from plimsoll_launcher.gpu_check.scale import Scale
 from plimsoll_launcher.gpu_check.stage import Part, Setup
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.config import DTYPE_BYTES
-from plimsoll_shard.spec.model import read_spec
+from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.workspace import DTYPE_BYTES
 
 # A card too small for the whole model gets as many layers as leave it the rest for a pool.
 _SHARE_FOR_WEIGHTS = 0.7

@@ -8,12 +8,13 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from plimsoll_shard.kernels.backend import Backend, Batch, Expert, HeadNorms, Heads, Knobs, Routing
+from plimsoll_shard.kernels.reference import ReferenceBackend
 from torch import Tensor
 
 from plimsoll_proto.sizes import ceil_div
-from plimsoll_shard.config import BLOCK_TOKENS, LOGIT_ROWS
-from plimsoll_shard.kernels.backend import Backend, Batch, Expert, HeadNorms, Heads, Knobs, Routing
-from plimsoll_shard.kernels.reference import ReferenceBackend
+from plimsoll_shard.spec.cache import BLOCK_TOKENS
+from plimsoll_shard.spec.workspace import LOGIT_ROWS
 from plimsoll_shard.weights.matrix import Matrix, Quantization
 
 

@@ -8,7 +8,7 @@ from importlib import import_module
 from plimsoll_launcher.gpu_check import traffic
 from plimsoll_launcher.gpu_check.server import serving
 from plimsoll_launcher.gpu_check.stage import Part, Setup, SkippedError
-from plimsoll_shard.config import DTYPE_BYTES
+from plimsoll_shard.spec.workspace import DTYPE_BYTES
 
 _BANDWIDTH_AIM = 0.8
 _DROPPED_GRAPH = re.compile(rb"The graph for batches of \d+ does not fit")

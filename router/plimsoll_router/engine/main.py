@@ -92,7 +92,7 @@ class _Engine:
         request = pb.WarmupRequest(
             router_bytes=frontend.resident_bytes + sum(process_memory(p).anonymous for p in others),
             request_bytes=frontend.request_bytes + grammar_bytes,
-            router_bytes_per_block=memory.ROUTER_BYTES_PER_BLOCK,
+            router_bytes_per_page=memory.ROUTER_BYTES_PER_PAGE,
             max_top_tokens=frontend.max_top_tokens,
             max_biased_tokens=memory.MAX_LISTED_TOKENS,
             banned_tokens=sorted(model.text.banned_tokens),
@@ -108,7 +108,7 @@ class _Engine:
             log.warning(
                 "A shard ran out of memory in a collective. Restarting with a smaller pool."
             )
-            request.max_blocks = response.restart.max_blocks
+            request.max_pages = response.restart.max_pages
             self._launcher.send(RestartShards())
             await shards.close()
             model = await self._launcher.receive()

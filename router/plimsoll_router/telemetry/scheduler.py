@@ -9,7 +9,7 @@ from plimsoll_router.telemetry.series import single
 
 def load_series(stats: SchedulerStats, capacity: pb.Capacity | None) -> Iterator[bytes]:
     """Gateways and autoscalers treat a missing series as a fault, so these always exist."""
-    blocks, block_tokens = (capacity.blocks, capacity.block_tokens) if capacity else (0, 0)
+    blocks, block_tokens = (capacity.pages, capacity.block_tokens) if capacity else (0, 0)
     waiting, used = stats.queued + stats.preempted, stats.used_blocks
     for name, help_, value in (
         ("tgi_queue_size", "Sequences waiting", waiting),
@@ -25,7 +25,7 @@ def load_series(stats: SchedulerStats, capacity: pb.Capacity | None) -> Iterator
 
 
 def scheduler_series(stats: SchedulerStats, capacity: pb.Capacity) -> Iterator[bytes]:
-    pool_tokens = capacity.blocks * capacity.block_tokens
+    pool_tokens = capacity.pages * capacity.block_tokens
     for name, help_, value in (
         ("tgi_batch_max_total_tokens", "Tokens that the pool holds", pool_tokens),
         ("plimsoll_parked_requests", "Sequences that are preempted", stats.preempted),

@@ -12,13 +12,11 @@ from plimsoll_proto.host import Host, MemoryLimit, trim_heap
 from plimsoll_proto.process_memory import PeakMeter, ProcessMemory, process_memory
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.devices.transfer import HostTransfer, Transfer
-from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.graphs import Capture
-from plimsoll_shard.kernels.backend import Backend
 from plimsoll_shard.kernels.cpu.huge_pages import map_pages
-from plimsoll_shard.kernels.reference import ReferenceBackend
+from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.memory.meter import DeviceMemory
-from plimsoll_shard.memory.pool import BlockShape
+from plimsoll_shard.spec.fallback import FallbackSpec
 
 log = logging.getLogger(__name__)
 
@@ -31,9 +29,9 @@ class Device(Protocol):
     @property
     def memory(self) -> DeviceMemory: ...
 
-    def create_backend(self, group: Group) -> Backend: ...
+    def create_kernels(self) -> Kernels: ...
 
-    def create_transfer(self, shape: BlockShape) -> Transfer: ...
+    def create_transfer(self) -> Transfer: ...
 
     def allocate(self, size: int) -> Tensor:
         """Bytes for the pool."""
@@ -91,7 +89,7 @@ class CpuDevice:
         self.graph_sizes: list[int] = []  # calls to a processor's kernels are cheap enough
         self._config = config
 
-    def create_backend(self, group: Group) -> Backend:
+    def create_kernels(self) -> Kernels:
         config = self._config
         dtype: torch.dtype = getattr(torch, config.dtype)
         if config.kernels != "reference":
@@ -102,9 +100,9 @@ class CpuDevice:
                     raise StartError(f"The compiled kernels do not load: {error}") from None
                 log.warning(f"The compiled kernels do not load ({error}): expect a slow server.")
         torch.set_num_threads(config.threads)
-        return ReferenceBackend(dtype, self.place)
+        return Kernels(dtype, self.place, config.demand.step_tokens)
 
-    def create_transfer(self, shape: BlockShape) -> Transfer:
+    def create_transfer(self) -> Transfer:
         return HostTransfer()
 
     def allocate(self, size: int) -> Tensor:
@@ -118,7 +116,7 @@ class CpuDevice:
     def reclaim(self) -> None:
         """Pages go back as soon as they are dropped."""
 
-    def _tuned_backend(self, dtype: torch.dtype) -> Backend:
+    def _tuned_backend(self, dtype: torch.dtype) -> Kernels:
         from plimsoll_shard.kernels.cpu import _kernels
         from plimsoll_shard.kernels.cpu.backend import CpuBackend
 
@@ -130,7 +128,7 @@ class CpuDevice:
             )
         # torch's own threads would spin on the cores that the kernels need, so they are only for
         # a model whose products are torch's.
-        torch.set_num_threads(1 if config.spec.is_native else config.threads)
+        torch.set_num_threads(config.threads if isinstance(config.spec, FallbackSpec) else 1)
         _kernels.set_thread_count(config.threads)
         return CpuBackend(dtype, chosen, config.demand.step_tokens)
 

@@ -8,8 +8,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from plimsoll_shard.memory.pool import Pool
-
 # Waits for a step to end, and gives the seconds that it took.
 Wait = Callable[[], float]
 
@@ -27,10 +25,10 @@ class Transfer(Protocol):
 
     def end_step(self) -> Wait: ...
 
-    def swap_out(self, pool: Pool, swap: Tensor, blocks: Sequence[tuple[int, int]]) -> None:
-        """Each pair is a block of the pool and a row of swap space."""
+    def swap_out(self, pool: Tensor, swap: Tensor, pages: Sequence[tuple[int, int]]) -> None:
+        """Each pair is a page of the pool and a row of swap space."""
 
-    def swap_in(self, pool: Pool, swap: Tensor, blocks: Sequence[tuple[int, int]]) -> None: ...
+    def swap_in(self, pool: Tensor, swap: Tensor, pages: Sequence[tuple[int, int]]) -> None: ...
 
 
 class HostTransfer:
@@ -52,10 +50,10 @@ class HostTransfer:
         seconds = time.perf_counter() - self._began
         return lambda: seconds
 
-    def swap_out(self, pool: Pool, swap: Tensor, blocks: Sequence[tuple[int, int]]) -> None:
-        for block, host_block in blocks:
-            pool.pack(block, swap[host_block])
+    def swap_out(self, pool: Tensor, swap: Tensor, pages: Sequence[tuple[int, int]]) -> None:
+        for page, host_page in pages:
+            swap[host_page] = pool[page]
 
-    def swap_in(self, pool: Pool, swap: Tensor, blocks: Sequence[tuple[int, int]]) -> None:
-        for block, host_block in blocks:
-            pool.unpack(block, swap[host_block])
+    def swap_in(self, pool: Tensor, swap: Tensor, pages: Sequence[tuple[int, int]]) -> None:
+        for page, host_page in pages:
+            pool[page] = swap[host_page]

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_proto.sizes import GIB, MIB, ceil_div, format_size, round_up
-from plimsoll_shard.config import BLOCK_TOKENS, Demand
+from plimsoll_shard.config import Demand
+from plimsoll_shard.spec.cache import BLOCK_TOKENS
 
 # The pool of a server that has no limit of its own, unless one context needs more.
 MODEST_POOL_BYTES = 2 * GIB

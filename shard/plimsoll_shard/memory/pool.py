@@ -1,51 +1,55 @@
-"""Blocks of keys and values. The router says what goes where."""
+"""The pool of pages that every kind of cache draws on. The router says what goes where."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from itertools import accumulate
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from plimsoll_shard.config import BLOCK_TOKENS
-
-
-@dataclass(frozen=True)
-class BlockShape:
-    layers: int
-    kv_heads: int
-    elements: int  # of one head in one layer
-    dtype: torch.dtype
-
-    @property
-    def bytes(self) -> int:
-        return self.layers * self.kv_heads * self.elements * self.dtype.itemsize + 4 * BLOCK_TOKENS
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.cache_groups import STATE_BLOCKS
+from plimsoll_proto.sizes import ceil_div
+from plimsoll_shard.kernels.batch import PagedCache
+from plimsoll_shard.spec.cache import BLOCK_TOKENS, PageLayout
 
 
 class Pool:
-    """Keeps each token's id beside its keys and values.
+    """The pages, and each slot's block tables."""
 
-    Penalties read a sequence's past from there, so it is shared, swapped and bounded with the
-    blocks, and the router never has to send it.
-    """
+    def __init__(self, layout: PageLayout, memory: Tensor, slots: int, context: int) -> None:
+        self.pages = memory.view(-1, layout.page_bytes)
+        widths = [
+            STATE_BLOCKS if group.kind == pb.CACHE_KIND_STATE else ceil_div(context, BLOCK_TOKENS)
+            for group in layout.groups
+        ]
+        counts = [group.pages_per_block for group in layout.groups]
+        # All tables lie in one tensor, so that one copy to the device changes any of them.
+        self._widths = np.repeat(widths, counts)
+        self._starts = np.array([0, *accumulate(slots * self._widths)])
+        self.entries = torch.zeros(int(self._starts[-1]), dtype=torch.int32, device=memory.device)
+        sizes = [count * slots * width for count, width in zip(counts, widths, strict=True)]
+        self._tables = [
+            entries.view(count, slots, -1)
+            for entries, count in zip(self.entries.split(sizes), counts, strict=True)
+        ]
+        self.caches = [
+            PagedCache(
+                self.pages,
+                self._tables[layer.group],
+                torch.tensor(layer.parts, dtype=torch.int32, device=memory.device),
+            )
+            for layer in layout.layers
+        ]
 
-    def __init__(self, shape: BlockShape, memory: Tensor) -> None:
-        self.blocks = len(memory) // shape.bytes
-        kv, ids = memory.tensor_split([len(memory) - 4 * BLOCK_TOKENS * self.blocks])
-        sizes = shape.layers, shape.kv_heads, self.blocks, shape.elements
-        self._kv = kv.view(shape.dtype).view(sizes)
-        self.layers = list(self._kv)
-        self.token_ids = ids.view(torch.int32).view(self.blocks, BLOCK_TOKENS)
+    def entry_indexes(
+        self, tables: NDArray[np.int32], slots: NDArray[np.int32], indexes: NDArray[np.int32]
+    ) -> NDArray[np.int64]:
+        """Where in `entries` these entries of the block tables are."""
+        return np.asarray(self._starts[tables] + slots * self._widths[tables] + indexes, np.int64)
 
-    def pack(self, block: int, out: Tensor) -> None:
-        """Copy a block, which is spread over the layers, into one run of bytes."""
-        for ours, packed in self._parts(block, out):
-            packed.copy_(ours)
-
-    def unpack(self, block: int, source: Tensor) -> None:
-        for ours, packed in self._parts(block, source):
-            ours.copy_(packed)
-
-    def _parts(self, block: int, packed: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        parts = self._kv[:, :, block], self.token_ids[block]
-        for part, run in zip(parts, packed.split([part.nbytes for part in parts]), strict=True):
-            yield part, run.view(part.dtype).view(part.shape)
+    def pad_with_last_pages(self, slot: int) -> None:
+        """For the rows that pad a graph's batch. No plan may then name those pages."""
+        for tables in self._tables:
+            pages = len(self.pages) - 1 - torch.arange(len(tables), device=tables.device)
+            tables[:, slot] = pages[:, None]

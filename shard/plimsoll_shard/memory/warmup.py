@@ -15,16 +15,16 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.control import Stage
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.sizes import MIB, ceil_div, format_size
-from plimsoll_shard.config import BLOCK_TOKENS, ShardConfig
+from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.devices.device import Device
 from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.memory.budget import Budget, safety_margin
 from plimsoll_shard.memory.meter import Meter
-from plimsoll_shard.memory.pool import Pool
 from plimsoll_shard.memory.worst_steps import WorstSteps
 from plimsoll_shard.progress import progress
 from plimsoll_shard.runner import Runner
 from plimsoll_shard.shortage import shortage_as_memory_error
+from plimsoll_shard.spec.cache import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +34,8 @@ _SLICE_BYTES = 32 * MIB
 class GroupRestartError(Exception):
     """This rank ran out of memory where the others may be waiting for it in a collective."""
 
-    def __init__(self, max_blocks: int) -> None:
-        self.max_blocks = max_blocks
+    def __init__(self, max_pages: int) -> None:
+        self.max_pages = max_pages
 
 
 class Warmup:
@@ -59,8 +59,8 @@ class Warmup:
         self._steps = WorstSteps(demand, request, runner.vocab_size)
         # Only rank 0's machine has a router.
         self._request = request if 0 in self._neighbours else pb.WarmupRequest()
-        self._max_blocks = request.max_blocks if request.HasField("max_blocks") else None
-        self._block_bytes = runner.block_shape.bytes
+        self._max_pages = request.max_pages if request.HasField("max_pages") else None
+        self._block_bytes = runner.layout.page_bytes
         self._graph_sizes = list(device.graph_sizes) if runner.is_capturable else []
         self._padding_blocks = 1 if self._graph_sizes else 0
         machine_block = self._on_this_machine(self._block_bytes)
@@ -77,8 +77,8 @@ class Warmup:
         self._measure_on_a_small_pool()
         budget = self._budget()
         blocks = min(self._group.exchange(budget.pool_blocks(self._demand)))
-        if self._max_blocks is not None:
-            blocks = min(blocks, self._max_blocks)
+        if self._max_pages is not None:
+            blocks = min(blocks, self._max_pages)
         while True:
             budget.require(self._demand.shortest_context, blocks)
             context = min(self._demand.longest_context, blocks * BLOCK_TOKENS)
@@ -94,8 +94,9 @@ class Warmup:
             blocks = max(0, blocks - excess)
         return pb.Capacity(
             block_tokens=BLOCK_TOKENS,
-            blocks=blocks,
-            swap_blocks=self._swap_blocks,
+            cache_groups=self._runner.layout.groups,
+            pages=blocks,
+            swap_pages=self._swap_blocks,
             max_total_tokens=context,
             memory_limit=budget.limit.bytes,
             memory_limit_source=budget.limit.source,
@@ -110,7 +111,7 @@ class Warmup:
         context = min(demand.longest_context, max(most, demand.shortest_context))
         blocks = min(self._steps.blocks_needed(), ceil_div(context, BLOCK_TOKENS))
         try:
-            self._claim_pool(blocks)
+            self._claim_pool(blocks, context)
             before = memory.used()
             # What a first run needs only once, such as a compiler's memory, is not counted.
             self._run_worst_steps(context=2, tries_each_size=False)
@@ -166,7 +167,7 @@ class Warmup:
         # A failed allocation does not say by how much it missed.
         a_guess = ceil_div(blocks, 16)
         try:
-            self._claim_pool(blocks)
+            self._claim_pool(blocks, context)
             swap = self._claim(self._swap_blocks, self._device.allocate_swap)
             self._runner.swap = swap.view(self._swap_blocks, self._block_bytes)
             excess = 0
@@ -189,16 +190,16 @@ class Warmup:
         if self._memory.is_host:
             request = self._request
             peak += request.router_bytes + request.request_bytes
-            peak += request.router_bytes_per_block * blocks
+            peak += request.router_bytes_per_page * blocks
         # Half of the margin is for this: no two readings are quite the same.
         over = peak + safety_margin(budget.limit.bytes) // 2 - budget.limit.bytes
         if over > 0:
             excess = ceil_div(over + safety_margin(budget.limit.bytes) // 2, budget.block_bytes)
         return max(self._group.exchange(excess))
 
-    def _claim_pool(self, blocks: int) -> None:
+    def _claim_pool(self, blocks: int, context: int) -> None:
         memory = self._claim(blocks + self._padding_blocks, self._device.allocate)
-        self._runner.use_pool(Pool(self._runner.block_shape, memory))
+        self._runner.use_pool(memory, context)
 
     @shortage_as_memory_error()
     def _claim(self, blocks: int, allocate: Callable[[int], Tensor]) -> Tensor:
@@ -218,7 +219,7 @@ class Warmup:
     @shortage_as_memory_error()
     def _run_worst_steps(self, context: int, tries_each_size: bool = True) -> None:
         runner = self._runner
-        blocks = runner.pool.blocks - self._padding_blocks
+        blocks = len(runner.pool.pages) - self._padding_blocks
         plans = self._steps.plans(context, blocks, len(runner.swap))
         if tries_each_size and not self._memory.is_host:
             plans = chain(plans, self._steps.of_each_size(context, blocks, self._graph_sizes))
@@ -245,7 +246,7 @@ class Warmup:
         block_bytes = self._across_ranks(self._block_bytes)
         if self._memory.is_host:
             terms |= self._beside_shards
-            block_bytes += self._request.router_bytes_per_block
+            block_bytes += self._request.router_bytes_per_page
         return Budget(self._memory.limit, terms, block_bytes)
 
     def _across_ranks(self, size: int) -> int:

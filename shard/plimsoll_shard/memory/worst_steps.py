@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from plimsoll_proto import MAX_TABLE_WRITES
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.sizes import ceil_div
-from plimsoll_shard.config import BLOCK_TOKENS, Demand
+from plimsoll_shard.config import Demand
+from plimsoll_shard.spec.cache import BLOCK_TOKENS
 
 
 class WorstSteps:
@@ -52,10 +53,10 @@ class WorstSteps:
             left -= length - 1
         plan = self._plan(spans, blocks)
         plan.table_writes.extend(
-            plan.table_writes[:3] * (MAX_TABLE_WRITES + context // BLOCK_TOKENS)
+            plan.table_writes[:4] * (MAX_TABLE_WRITES + context // BLOCK_TOKENS)
         )
         if swap_blocks:
-            copy = pb.BlockCopy(device_block=blocks - 1, host_block=swap_blocks - 1)
+            copy = pb.PageCopy(device_page=blocks - 1, host_page=swap_blocks - 1)
             plan.swap_out.append(copy)
             plan.swap_in.append(copy)
         yield plan
@@ -103,11 +104,11 @@ class WorstSteps:
     ) -> pb.StepPlan:
         """Each span is given by its end and its length. Without options, it asks for everything."""
         sampling = self._every_option if options is None else options
-        plan = pb.StepPlan(sampling_spans=range(len(spans)), crowds_experts=True)
+        plan = pb.StepPlan(sampling_spans=range(len(spans)))
         for slot, (end, length) in enumerate(spans):
             plan.slot_starts.add(slot=slot, prompt_length=1, seed=slot, sampling=sampling)
             for index in range(ceil_div(end, BLOCK_TOKENS)):
-                plan.table_writes.extend((slot, index, (slot + index) % blocks))
+                plan.table_writes.extend((0, slot, index, (slot + index) % blocks))
             row = len(plan.token_ids)
             token_ids = [(row + i) % self._vocab_size for i in range(length)]
             plan.spans.extend((slot, end - length, length))

@@ -1,1 +1,1 @@
-"""Model architectures: their configuration, their split among ranks, their forward pass."""
+"""Builds one rank's model from a spec: a decoder of Plimsoll's layers, or the fallback."""

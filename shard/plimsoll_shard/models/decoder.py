@@ -1,59 +1,90 @@
-"""The decoder that all the families share, written as it would be for one device."""
+"""The forward pass that all families share."""
+
+from itertools import count
 
 from torch import Tensor
 
-from plimsoll_shard.kernels.backend import Batch
-from plimsoll_shard.models.parallel import Layers
-
-
-class _Mlp:
-    def __init__(self, layers: Layers, name: str) -> None:
-        self.gate_up = layers.gate_up(f"{name}.gate_proj", f"{name}.up_proj")
-        self.down = layers.down(f"{name}.down_proj")
-
-    def add_to(self, residual: Tensor, activations: Tensor, is_crowded: bool) -> None:
-        self.down.add_to(residual, self.gate_up(activations))
-
-
-class _Layer:
-    def __init__(self, layers: Layers, index: int) -> None:
-        model, name = layers.model, f"model.layers.{index}"
-        self.attention_norm = layers.norm(f"{name}.input_layernorm")
-        self.qkv = layers.qkv(f"{name}.self_attn")
-        self.attention = layers.attention(f"{name}.self_attn", model.windows[index])
-        self.attention_output = layers.attention_output(f"{name}.self_attn.o_proj")
-        self.mlp_norm = layers.norm(f"{name}.post_attention_layernorm")
-        self.mlp = (
-            layers.experts(name, model.mixture)
-            if model.mixture and index in model.mixture.layers
-            else _Mlp(layers, f"{name}.mlp")
-        )
-
-    def __call__(self, residual: Tensor, batch: Batch, cache: Tensor) -> None:
-        qkv = self.qkv(self.attention_norm(residual))
-        self.attention_output.add_to(residual, self.attention(qkv, batch, cache))
-        self.mlp.add_to(residual, self.mlp_norm(residual), batch.crowds_experts)
+from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.kernels.batch import Batch
+from plimsoll_shard.kernels.norm import AddRmsNorm, RmsNorm
+from plimsoll_shard.kernels.operation import Kernels, Stage
+from plimsoll_shard.layers import attention, experts, mlp  # noqa: F401 (they register themselves)
+from plimsoll_shard.layers.base import Layer, Resources, Shared
+from plimsoll_shard.layers.rotary import Rotations
+from plimsoll_shard.layers.vocabulary import VocabularyLayer
+from plimsoll_shard.layers.workspace import Workspace
+from plimsoll_shard.spec.decoder import DecoderSpec
+from plimsoll_shard.spec.layers import norm as specs
+from plimsoll_shard.spec.layers.base import LayerSpec
+from plimsoll_shard.spec.partition import Rank
+from plimsoll_shard.weights.loader import Loader
 
 
 class Decoder:
-    is_capturable = True
+    """A list of stages over three buffers: the residual stream, a layer's input and its output.
 
-    def __init__(self, layers: Layers) -> None:
-        self.rotary = layers.rotary()
-        self.embedding, self.head = layers.vocabulary("model.embed_tokens", "lm_head")
-        self.layers = [_Layer(layers, index) for index in range(layers.model.layers)]
-        self.run_layers = layers.record(self._run_layers)
-        self.norm = layers.norm("model.norm")
+    A layer's output joins the residual stream in the norm that follows it, which reads the stream
+    anyway.
+    """
 
-    def __call__(self, token_ids: Tensor, batch: Batch, caches: list[Tensor]) -> Tensor:
-        residual = self.embedding.lookup(token_ids)
-        self.run_layers(residual, batch, caches)
-        return residual
+    def __init__(
+        self, spec: DecoderSpec, rank: Rank, loader: Loader, kernels: Kernels, group: Group
+    ) -> None:
+        self._kernels, self._group = kernels, group
+        self._workspace = workspace = Workspace(kernels)
+        self._shared = shared = Shared(
+            rank, kernels, loader, workspace, Rotations(kernels, workspace)
+        )
+        stream = Resources(spec.stream, "", shared)
+        self._residual = stream.buffer("residual")
+        self._input, self._output = stream.buffer("layer_input"), stream.buffer("layer_output")
+        self._cache_indexes = count()
 
-    def logits(self, residual: Tensor, out: Tensor) -> None:
-        self.head.project(self.norm(residual), out)
+        self._vocabulary = VocabularyLayer(spec.vocabulary, shared, group)
+        stages: list[Stage] = []
+        for index, decoder_layer in enumerate(spec.layers):
+            scope = f"layers.{index}."
+            for norm, layer, post_norm in decoder_layer:
+                stages.append((self._add_and_norm if stages else self._first_norm)(norm, scope))
+                stages.append(self._layer(layer, scope))
+                if group.size > 1:
+                    stages.append(lambda batch: group.sum(self._output.tensor))
+                if post_norm:
+                    stages.append(self._post_norm(post_norm, scope))
+        stages.append(self._add_and_norm(spec.final_norm, ""))
+        self._run_layers = kernels.chain(stages)
+        self.is_capturable = kernels.is_capturable
 
-    def _run_layers(self, residual: Tensor, batch: Batch, caches: list[Tensor]) -> None:
-        """This may only call the back end's operations, which are replayed without it."""
-        for layer, cache in zip(self.layers, caches, strict=True):
-            layer(residual, batch, cache)
+    def __call__(self, batch: Batch) -> Tensor:
+        self._workspace.begin_step(batch.rows)
+        self._kernels.plan_step(batch)
+        self._vocabulary.embed(batch.token_ids, self._residual.tensor)
+        self._shared.rotations.compute(batch)
+        self._run_layers(batch)
+        return self._input.tensor
+
+    def logits(self, hidden: Tensor, out: Tensor) -> None:
+        self._vocabulary.logits(hidden, out)
+
+    def _layer(self, spec: LayerSpec, scope: str) -> Stage:
+        layer = Layer.build(spec, Resources(spec, scope, self._shared))
+        x, out = self._input, self._output
+        if spec.cache(self._shared.rank, self._kernels.dtype.itemsize) is None:
+            return lambda batch: layer(x.tensor, batch, None, out.tensor)
+        index = next(self._cache_indexes)
+        return lambda batch: layer(x.tensor, batch, batch.caches[index], out.tensor)
+
+    def _first_norm(self, spec: specs.RmsNorm, scope: str) -> Stage:
+        norm = self._kernels.build(RmsNorm, self._norm_weight(spec, scope), spec.epsilon)
+        return lambda batch: norm(self._residual.tensor, self._input.tensor)
+
+    def _add_and_norm(self, spec: specs.RmsNorm, scope: str) -> Stage:
+        norm = self._kernels.build(AddRmsNorm, self._norm_weight(spec, scope), spec.epsilon)
+        return lambda batch: norm(self._residual.tensor, self._output.tensor, self._input.tensor)
+
+    def _post_norm(self, spec: specs.RmsNorm, scope: str) -> Stage:
+        norm = self._kernels.build(RmsNorm, self._norm_weight(spec, scope), spec.epsilon)
+        return lambda batch: norm(self._output.tensor, self._output.tensor)
+
+    def _norm_weight(self, spec: specs.RmsNorm, scope: str) -> Tensor:
+        return Resources(spec, scope, self._shared).vector("weight")

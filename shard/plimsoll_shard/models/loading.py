@@ -1,34 +1,54 @@
 """From a folder to this rank's part of its model."""
 
+import logging
 from importlib import import_module
 from pathlib import Path
 
 from plimsoll_shard.distributed.group import Group
-from plimsoll_shard.kernels.backend import Backend
+from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.models.decoder import Decoder
 from plimsoll_shard.models.model import Model
-from plimsoll_shard.models.parallel import Layers
+from plimsoll_shard.spec.decoder import DecoderSpec, TensorNames
+from plimsoll_shard.spec.fallback import FallbackSpec
 from plimsoll_shard.spec.model import ModelSpec
+from plimsoll_shard.spec.partition import Rank
 from plimsoll_shard.spec.quantization import refuse_quantized_tensors
 from plimsoll_shard.weights.checkpoint import Checkpoint
+from plimsoll_shard.weights.linear import Linears
+from plimsoll_shard.weights.loader import CheckpointLoader
+
+log = logging.getLogger(__name__)
 
 
 def import_runtime(spec: ModelSpec) -> None:
     """The code that `load_model` would import, so that it is not measured as weights."""
-    if spec.fallback:
+    if isinstance(spec, FallbackSpec):
         import_module("plimsoll_shard.models.fallback.model")
         import_module("transformers.modeling_utils")
 
 
-def load_model(folder: Path, spec: ModelSpec, backend: Backend, group: Group) -> Model:
-    checkpoint = Checkpoint(folder, spec.options.allows_pickles)
+def load_model(folder: Path, spec: ModelSpec, kernels: Kernels, group: Group) -> Model:
+    skipped = spec.skipped_tensors if isinstance(spec, DecoderSpec) else ()
+    checkpoint = Checkpoint(folder, spec.options.allows_pickles, skipped)
+    if checkpoint.skipped and group.rank == 0:
+        log.info(f"Serving the text model alone: {', '.join(checkpoint.skipped)} is not loaded.")
     if not spec.quantized or spec.quantized.name == "int8":
         refuse_quantized_tensors(checkpoint.tensors)
-    if spec.fallback:
+    if isinstance(spec, FallbackSpec):
         # Only here, since transformers takes seconds and much memory to import.
         from plimsoll_shard.models.fallback.model import FallbackModel
 
-        return FallbackModel(folder, spec, checkpoint, backend)
-    model = Decoder(Layers(spec, checkpoint, backend, group))
+        return FallbackModel(folder, spec, checkpoint, kernels)
+    assert isinstance(spec, DecoderSpec)
+    linears = Linears(checkpoint, spec.quantized, bool(spec.options.quantize))
+    loader = CheckpointLoader(checkpoint, linears, _names_in_use(spec, checkpoint))
+    model = Decoder(spec, Rank(group.rank, group.size), loader, kernels, group)
     checkpoint.check_all_used()
     return model
+
+
+def _names_in_use(spec: DecoderSpec, checkpoint: Checkpoint) -> TensorNames:
+    for names in spec.tensor_names:
+        if any(name.startswith(f"{names.decoder}.layers.") for name in checkpoint.tensors):
+            return names
+    return spec.tensor_names[0]

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_shard.kernels.backend import Knobs
+from plimsoll_shard.kernels.sampling import SamplingParameters
 
 # Extreme options are kept within what float32 can add, divide and exponentiate.
 HUGE = 1e30
-_GREEDY = Knobs()
+_GREEDY = SamplingParameters()
 
 
 def uniform(seed: int, index: int) -> float:
@@ -59,9 +59,9 @@ class Options:
         self.adjusts = bool(self.has_penalty or options.biases or options.end_tokens)
         self._min_tokens = options.min_tokens
         self._end_boost, self._end_boost_start = options.end_boost, options.end_boost_start
-        self._knobs = _GREEDY
+        self._parameters = _GREEDY
         if options.temperature > 0:
-            self._knobs = Knobs(
+            self._parameters = SamplingParameters(
                 temperature=_bounded(options.temperature),
                 top_k=options.top_k,
                 top_p=options.top_p if options.HasField("top_p") else 1,
@@ -69,10 +69,10 @@ class Options:
                 min_p=options.min_p,
             )
 
-    def knobs(self, length: int) -> Knobs:
-        if self._knobs is _GREEDY:
+    def parameters(self, length: int) -> SamplingParameters:
+        if self._parameters is _GREEDY:
             return _GREEDY
-        return self._knobs._replace(uniform=uniform(self._seed, length - self.prompt_length))
+        return self._parameters._replace(uniform=uniform(self._seed, length - self.prompt_length))
 
     def end_growth(self, length: int) -> float:
         """By what share of its size each end token's logit grows. Below 0, they are banned."""

@@ -9,33 +9,34 @@ import torch
 from torch import Tensor
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_shard.config import LOGIT_ROWS
 from plimsoll_shard.devices.transfer import Transfer
-from plimsoll_shard.kernels.backend import Backend
+from plimsoll_shard.kernels.operation import Kernels
+from plimsoll_shard.kernels.sampling import Sample
 from plimsoll_shard.sampling.adjusting import Adjuster, ReadPasts
 from plimsoll_shard.sampling.options import Row
 from plimsoll_shard.sampling.scoring import ScoredRows, Scorer
+from plimsoll_shard.spec.workspace import LOGIT_ROWS
 
 
 class Sampler:
     def __init__(
-        self, backend: Backend, transfer: Transfer, read_pasts: ReadPasts, vocab_size: int
+        self, kernels: Kernels, transfer: Transfer, read_pasts: ReadPasts, vocab_size: int
     ) -> None:
         # A processor is quickest on what fits its cache, and a GPU on few and large calls.
         scored_rows, past_tokens = (
-            (2, 2**14) if backend.device.type == "cpu" else (LOGIT_ROWS, 2**19)
+            (2, 2**14) if kernels.device.type == "cpu" else (LOGIT_ROWS, 2**19)
         )
-        self._backend = backend
+        self._device, self._sample = kernels.device, kernels.build(Sample)
         self._upload = transfer.upload
         self._adjuster = Adjuster(transfer, read_pasts, past_tokens)
-        self._scorer = Scorer(transfer, scored_rows, vocab_size, backend.device)
-        self._raw = torch.zeros(LOGIT_ROWS, vocab_size, device=backend.device)
-        self._no_masks = torch.zeros(1, 1, dtype=torch.uint8, device=backend.device)
+        self._scorer = Scorer(transfer, scored_rows, vocab_size, kernels.device)
+        self._raw = torch.zeros(LOGIT_ROWS, vocab_size, device=kernels.device)
+        self._no_masks = torch.zeros(1, 1, dtype=torch.uint8, device=kernels.device)
         self._banned: Tensor | None = None
 
     def ban(self, tokens: Sequence[int]) -> None:
         """From now on, in every request."""
-        self._banned = torch.tensor(tokens, device=self._backend.device) if tokens else None
+        self._banned = torch.tensor(tokens, device=self._device) if tokens else None
 
     def sample(
         self, logits: Tensor, rows: list[Row], masks: Iterator[bytes], out: Tensor, first_place: int
@@ -67,14 +68,14 @@ class Sampler:
         return self._scorer.score(logits, tokens, range(len(token_ids)), top_tokens, first_place)
 
     def _draw(self, logits: Tensor, rows: list[Row], masks: Iterator[bytes], out: Tensor) -> None:
-        knobs, in_force = [], list[bytes]()
+        parameters, in_force = [], list[bytes]()
         for options, length in rows:
-            knobs.append(options.knobs(length))
+            parameters.append(options.parameters(length))
             if options.is_masked and (mask := next(masks)):
-                knobs[-1] = knobs[-1]._replace(mask=len(in_force))
+                parameters[-1] = parameters[-1]._replace(mask=len(in_force))
                 in_force.append(mask)
         bits = self._no_masks
         if in_force:
             joined = np.frombuffer(bytearray().join(in_force), np.uint8)
             bits = self._upload(joined.reshape(len(in_force), -1))
-        self._backend.sample(logits, self._upload(np.array(knobs, dtype=np.float32)), bits, out)
+        self._sample(logits, self._upload(np.array(parameters, dtype=np.float32)), bits, out)

@@ -1,18 +1,34 @@
-"""Which heads, channels and tokens each rank owns. Importing this does not load torch."""
+"""Tensor parallelism: which heads, channels and tokens each rank owns."""
 
 from dataclasses import dataclass
 
-from plimsoll_proto.errors import StartError
-from plimsoll_shard.spec.model import ModelSpec
-
 
 @dataclass(frozen=True)
-class Partition:
-    query_heads: range
-    kv_heads: range
-    intermediate: range
-    expert_intermediate: range  # of every expert
-    vocabulary: range
+class Rank:
+    """One of the `world_size` shards that a model is split over."""
+
+    index: int = 0
+    world_size: int = 1
+
+    def share(self, count: int) -> range:
+        """This rank's part of so many channels, heads or tokens."""
+        return share(range(count), self.world_size, self.index)
+
+    def share_heads(self, query_heads: int, kv_heads: int) -> tuple[range, range]:
+        """This rank's query heads, and the KV heads that they attend to."""
+        group = query_heads // kv_heads
+        if self.world_size <= kv_heads:
+            own = self.share(kv_heads)
+            return scaled(own, group), own
+        # Several ranks hold a copy of each KV head, and divide its query heads among them.
+        holders = [share(range(self.world_size), kv_heads, head) for head in range(kv_heads)]
+        head, ranks = next(pair for pair in enumerate(holders) if self.index in pair[1])
+        own = range(head, head + 1)
+        return share(scaled(own, group), len(ranks), ranks.index(self.index)), own
+
+
+def all_ranks(world_size: int) -> list[Rank]:
+    return [Rank(index, world_size) for index in range(world_size)]
 
 
 def share(items: range, parts: int, index: int) -> range:
@@ -22,38 +38,6 @@ def share(items: range, parts: int, index: int) -> range:
     return items[start : start + size + (index < extra)]
 
 
-def max_shards(model: ModelSpec) -> int:
-    if model.fallback:
-        return 1
-    widths = [model.mixture.intermediate_size] if model.mixture else []
-    return min(model.query_heads, model.intermediate_size, model.vocab_size, *widths)
-
-
-def partition(model: ModelSpec, shard_count: int, rank: int) -> Partition:
-    if model.fallback and shard_count > 1:
-        raise StartError(
-            f"{model.model_type} models run through transformers, on one shard. Use --num-shard 1."
-        )
-    if shard_count > max_shards(model):
-        raise StartError(
-            f"--num-shard is {shard_count}, but a model with {model.query_heads} attention heads "
-            f"runs on at most {max_shards(model)} shards."
-        )
-    group = model.query_heads // model.kv_heads
-    if shard_count <= model.kv_heads:
-        kv_heads = share(range(model.kv_heads), shard_count, rank)
-        query_heads = range(kv_heads.start * group, kv_heads.stop * group)
-    else:
-        # Several ranks hold a copy of each KV head, and divide its query heads.
-        teams = [share(range(shard_count), model.kv_heads, i) for i in range(model.kv_heads)]
-        head, team = next((i, team) for i, team in enumerate(teams) if rank in team)
-        kv_heads = range(head, head + 1)
-        query_heads = share(range(head * group, (head + 1) * group), len(team), team.index(rank))
-    expert_size = model.mixture.intermediate_size if model.mixture else 0
-    return Partition(
-        query_heads=query_heads,
-        kv_heads=kv_heads,
-        intermediate=share(range(model.intermediate_size), shard_count, rank),
-        expert_intermediate=share(range(expert_size), shard_count, rank),
-        vocabulary=share(range(model.vocab_size), shard_count, rank),
-    )
+def scaled(items: range, size: int) -> range:
+    """From items, such as heads, to the `size` elements of each."""
+    return range(items.start * size, items.stop * size)

@@ -27,15 +27,18 @@ _LEFTOVERS = (
 
 
 class Checkpoint:
-    def __init__(self, folder: Path, allows_pickles: bool) -> None:
+    def __init__(self, folder: Path, allows_pickles: bool, skipped: tuple[str, ...] = ()) -> None:
+        """Tensors whose names start with one of `skipped` are left out."""
         self._folder = folder
         self._used: set[str] = set()
-        self.tensors = {
+        found = {
             name: stored
             for path in weight_files(folder, allows_pickles)
             for name, stored in list_tensors(path).items()
             if not _is_leftover(name, stored)
         }
+        self.skipped = [start for start in skipped if any(x.startswith(start) for x in found)]
+        self.tensors = {name: each for name, each in found.items() if not name.startswith(skipped)}
         self._unread = {name: stored.nbytes for name, stored in self.tensors.items()}
         progress.begin(Stage.LOAD, sum(self._unread.values()))
 

@@ -5,12 +5,12 @@ import random
 
 import pytest
 import torch
-
-from plimsoll_shard.config import BLOCK_TOKENS
 from plimsoll_shard.kernels.backend import Batch, HeadNorms, Heads
+from plimsoll_shard.models.rotary import Rotary
+
 from plimsoll_shard.kernels.cpu import _kernels
 from plimsoll_shard.kernels.cpu.backend import CpuBackend
-from plimsoll_shard.models.rotary import Rotary
+from plimsoll_shard.spec.cache import BLOCK_TOKENS
 from plimsoll_shard.spec.model import Rope
 from tests.support.operands import (
     CPU,

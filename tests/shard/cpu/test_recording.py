@@ -1,9 +1,9 @@
 """Layers that are recorded once and replayed from C++."""
 
 import torch
-
 from plimsoll_shard.kernels.backend import Batch, Heads
 from plimsoll_shard.models.rotary import Rotary
+
 from plimsoll_shard.spec.model import Rope
 from tests.support.operands import CPU, random_matrix, random_mixture, random_weights
 

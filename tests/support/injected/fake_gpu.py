@@ -76,8 +76,8 @@ def patch_shard():
         def has_late_costs(self):
             return self.pools > 1 and self.rank == 0
 
-        def create_backend(self, group):
-            backend = super().create_backend(group)
+        def create_kernels(self):
+            backend = super().create_kernels()
             if behaviour.missing_kernel:
                 backend.attention = lambda *_: no_kernel_image
             return backend

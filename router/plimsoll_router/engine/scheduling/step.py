@@ -42,11 +42,12 @@ class Step:
             prompt_length=len(sequence.prompt),
             seed=sequence.seed,
             sampling=sequence.params.sampling,
+            token_history=sequence.tokens(0, sequence.confirmed).tobytes(),
         )
 
     def has_max_table_writes(self) -> bool:
         """Warmup has measured plans with this many, and one more sequence's."""
-        return sum(map(len, self.table_writes.values())) >= 3 * MAX_TABLE_WRITES
+        return sum(map(len, self.table_writes.values())) >= 4 * MAX_TABLE_WRITES
 
     def prefill(self, sequence: Sequence, length: int) -> None:
         """Add a sequence's next confirmed tokens to the plan, and count them as computed."""

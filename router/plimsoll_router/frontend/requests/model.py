@@ -24,4 +24,4 @@ class Model:
 
     @property
     def pool_tokens(self) -> int:
-        return self.capacity.blocks * self.capacity.block_tokens
+        return self.capacity.pages * self.capacity.block_tokens

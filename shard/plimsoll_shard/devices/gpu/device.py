@@ -8,7 +8,6 @@ from plimsoll_proto.sizes import MIB
 from plimsoll_shard.config import GpuConfig, ShardConfig
 from plimsoll_shard.devices.gpu.memory import GpuMemory, free_memory
 from plimsoll_shard.devices.gpu.transfer import GpuTransfer
-from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.graphs import Capture, Replay, choose_sizes
 from plimsoll_shard.kernels.backend import Backend
 from plimsoll_shard.kernels.cpu.huge_pages import map_pages
@@ -45,7 +44,7 @@ class GpuDevice:
         self._swap = torch.empty(0, dtype=torch.uint8)
         torch.set_num_threads(config.threads)
 
-    def create_backend(self, group: Group) -> Backend:
+    def create_kernels(self) -> Backend:
         config, properties = self._config, self._properties
         dtype: torch.dtype = getattr(torch, config.dtype)
         if config.kernels == "reference":

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from plimsoll_proto.sizes import round_up
-from plimsoll_shard.config import BLOCK_TOKENS
 from plimsoll_shard.kernels.backend import (
     Attention,
     Batch,
@@ -21,6 +20,7 @@ from plimsoll_shard.kernels.cpu import _kernels
 from plimsoll_shard.kernels.cpu._kernels import Epilogue, Kernels
 from plimsoll_shard.kernels.cpu.buffers import Buffer, Workspace
 from plimsoll_shard.kernels.cpu.packing import Packed, Packer, address
+from plimsoll_shard.spec.cache import BLOCK_TOKENS
 from plimsoll_shard.weights.matrix import Matrix
 
 assert _kernels.BLOCK_TOKENS == BLOCK_TOKENS, "the kernels were built from other sources"

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from plimsoll_shard.config import BLOCK_TOKENS, LOGIT_ROWS
 from plimsoll_shard.kernels.backend import (
     Attention,
     Expert,
@@ -21,6 +20,8 @@ from plimsoll_shard.kernels.cuda.experts import RoutedExperts
 from plimsoll_shard.kernels.cuda.layout import Layouts
 from plimsoll_shard.kernels.cuda.matmul import Product
 from plimsoll_shard.kernels.cuda.workspace import Workspace
+from plimsoll_shard.spec.cache import BLOCK_TOKENS
+from plimsoll_shard.spec.workspace import LOGIT_ROWS
 from plimsoll_shard.weights.matrix import Matrix
 
 

@@ -40,9 +40,9 @@ class CacheHit(NamedTuple):
 class FullAttentionCache:
     def __init__(self, capacity: pb.Capacity, caches_prefixes: bool) -> None:
         self.block_tokens = capacity.block_tokens
-        self.pool = BlockPool(capacity.blocks)
-        self._swap_size = capacity.swap_blocks
-        self._free_host_blocks = list(range(capacity.swap_blocks))
+        self.pool = BlockPool(capacity.pages)
+        self._swap_size = capacity.swap_pages
+        self._free_host_blocks = list(range(capacity.swap_pages))
         # A shard runs all of a step's swap-outs first, so these cannot be reused in the same step.
         self._released_host_blocks: list[int] = []
         self._caches_prefixes = caches_prefixes
@@ -147,7 +147,7 @@ class FullAttentionCache:
         self.trim(sequence)
         for block in sequence.blocks[: len(self._free_host_blocks)]:
             sequence.host_blocks.append(self._free_host_blocks.pop())
-            step.plan.swap_out.add(device_block=block, host_block=sequence.host_blocks[-1])
+            step.plan.swap_out.add(device_page=block, host_page=sequence.host_blocks[-1])
         saved = len(sequence.host_blocks) * self.block_tokens
         sequence.swapped_tokens = min(sequence.computed, saved)
 
@@ -155,7 +155,7 @@ class FullAttentionCache:
         """Copy back what the cache could not supply."""
         for host_block in sequence.host_blocks[len(sequence.blocks) :]:
             self.grow(sequence, 1, step)
-            step.plan.swap_in.add(device_block=sequence.blocks[-1], host_block=host_block)
+            step.plan.swap_in.add(device_page=sequence.blocks[-1], host_page=host_block)
         sequence.computed = max(sequence.computed, sequence.swapped_tokens)
         self.release_host(sequence)
 
@@ -183,7 +183,7 @@ class FullAttentionCache:
 
     def _append(self, sequence: Sequence, block: int, step: Step) -> None:
         assert sequence.slot is not None
-        step.table_writes[sequence.slot] += sequence.slot, len(sequence.blocks), block
+        step.table_writes[sequence.slot] += 0, sequence.slot, len(sequence.blocks), block
         sequence.blocks.append(block)
 
     def _runs(self, table: list[int], kept: list[int]) -> Iterator[tuple[int, int]]:

@@ -1,0 +1,114 @@
+"""Paged attention, fused with what comes before it: head norms, rotation and the cache write."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from plimsoll_shard.kernels.batch import Batch, PagedCache
+from plimsoll_shard.kernels.operation import Kernels, Operation
+from plimsoll_shard.spec.cache import BLOCK_TOKENS
+
+# Scores exist for so many queries and keys at a time, however long the context is.
+_QUERY_TILE, _KEY_TILE = 128, 1024
+
+
+@dataclass(frozen=True)
+class Heads:
+    """One layer's attention, on one rank."""
+
+    queries: int
+    kv: int
+    size: int
+    scale: float
+    window: int = 0  # how many tokens a token sees, itself included; 0 is all
+    softcap: float = 0  # scaled scores become softcap * tanh(score / softcap); 0 is off
+
+
+class HeadNorms(NamedTuple):
+    """RMS norms over each query head and each key head, before the rotation."""
+
+    query: Tensor
+    key: Tensor
+    epsilon: float
+
+
+class PagedAttention(Operation):
+    """Each version has its own order for the keys and values within one head's part of a block."""
+
+    name = "attention"
+    is_capturable = False
+
+    def __init__(self, kernels: Kernels, heads: Heads, norms: HeadNorms | None = None) -> None:
+        self._heads, self._dtype = heads, kernels.dtype
+        self._norms = norms and HeadNorms(
+            norms.query.to(kernels.device), norms.key.to(kernels.device), norms.epsilon
+        )
+
+    def __call__(
+        self, qkv: Tensor, rotation: Tensor | None, batch: Batch, cache: PagedCache, out: Tensor
+    ) -> None:
+        """A row of `qkv` has the query, key and value heads, in the output dtype.
+
+        `rotation` is from RotaryAngles, or None for no position embedding. `out` has the activation
+        dtype. Every row's key and value is written before any row attends, since one sequence may
+        read blocks that another fills in the same step.
+        """
+        heads = self._heads
+        by_head = qkv.float().unflatten(1, (-1, heads.size)).transpose(0, 1)
+        queries, keys, values = by_head.split([heads.queries, heads.kv, heads.kv])
+        if norms := self._norms:
+            queries = F.rms_norm(queries, [heads.size], norms.query, norms.epsilon)
+            keys = F.rms_norm(keys, [heads.size], norms.key, norms.epsilon)
+        if rotation is not None:
+            queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+        entries = self._entries(cache)
+        addresses = self._addresses(cache, batch.slots, batch.positions)
+        entries[addresses] = torch.cat((keys, values), dim=2).to(self._dtype)
+
+        queries, row = queries.unflatten(0, (heads.kv, -1)) * heads.scale, 0
+        for slot, start, length in batch.spans.tolist():
+            for first in range(0, length, _QUERY_TILE):
+                rows = slice(row + first, row + min(first + _QUERY_TILE, length))
+                attended = self._attend(queries[:, :, rows], slot, start + first, cache)
+                out[rows] = attended.permute(2, 0, 1, 3).flatten(1)
+            row += length
+
+    def _entries(self, cache: PagedCache) -> Tensor:
+        """A view whose row i is the key and the value that start at element i of the pool."""
+        return cache.pool.view(self._dtype).view(-1).unfold(0, 2 * self._heads.size, 1)
+
+    def _addresses(self, cache: PagedCache, slots: Tensor | int, positions: Tensor) -> Tensor:
+        """The rows of `_entries` for [KV head, token]."""
+        tables, offsets = cache.places.long().T[:, :, None]
+        pages = cache.tables[tables, slots, positions // BLOCK_TOKENS].long()
+        starts = (pages * cache.pool.shape[1] + offsets) // self._dtype.itemsize
+        return starts + positions % BLOCK_TOKENS * 2 * self._heads.size
+
+    def _attend(self, queries: Tensor, slot: int, start: int, cache: PagedCache) -> Tensor:
+        """`queries` is [KV head, query head, token, size]. An online softmax merges tiles."""
+        heads, device, stop = self._heads, queries.device, start + queries.shape[2]
+        window, own = heads.window or stop, torch.arange(start, stop, device=device)
+        highest = queries.new_full((*queries.shape[:3], 1), torch.finfo(torch.float32).min)
+        total, attended = torch.zeros_like(highest), torch.zeros_like(queries)
+        for first in range(max(0, start + 1 - window), stop, _KEY_TILE):
+            seen = torch.arange(first, min(first + _KEY_TILE, stop), device=device)
+            tile = self._entries(cache)[self._addresses(cache, slot, seen)].float()
+            keys, values = tile[:, None].chunk(2, dim=3)
+            scores, age = queries @ keys.mT, own[:, None] - seen
+            if heads.softcap:
+                scores.div_(heads.softcap).tanh_().mul_(heads.softcap)
+            scores.masked_fill_((age < 0) | (age >= window), -math.inf)
+            raised = highest.maximum(scores.amax(dim=3, keepdim=True))
+            weights, fading = scores.sub_(raised).exp_(), (highest - raised).exp_()
+            highest, total = raised, total * fading + weights.sum(dim=3, keepdim=True)
+            attended = attended * fading + weights @ values
+        return attended / total
+
+
+def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    (x, y), (cos, sin) = heads.chunk(2, dim=-1), rotation.chunk(2, dim=-1)
+    return torch.cat((x * cos - y * sin, y * cos + x * sin), dim=-1)

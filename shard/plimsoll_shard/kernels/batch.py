@@ -1,0 +1,31 @@
+"""What a forward pass is told about a step: whose tokens it has, and where their caches are."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class PagedCache(NamedTuple):
+    """One layer's cache. With `table, offset = places[part]`, a part of a slot's block starts at
+
+        pool[tables[table, slot, index], offset]
+
+    Entries of the tables that a step has no need of may name any page, or none. A page may hold any
+    bytes, NaN among them, wherever this sequence has not written.
+    """
+
+    pool: Tensor  # uint8 [pages, page bytes]
+    tables: Tensor  # int32 [pages in a block, slots, blocks]
+    places: Tensor  # int32 [parts, 2]; attention has one part for each KV head
+
+
+class Batch(NamedTuple):
+    rows: int  # one for each token
+    spans: Tensor  # int32 [sequences, 3]: slot, first position, number of rows
+    # These three are int32 [rows].
+    token_ids: Tensor
+    slots: Tensor
+    positions: Tensor
+    # For each layer that has a cache. It is the same object until the pool is replaced.
+    caches: Sequence[PagedCache]

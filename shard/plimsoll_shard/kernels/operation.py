@@ -1,0 +1,82 @@
+"""The one contract that all operations keep, and the choice between their versions.
+
+An operation is built once, from its weights and settings. A call takes plain tensors with a row for
+each token, and writes its result to a tensor that it is given. The rows of a tensor need not be
+adjacent. When a call returns, its work is done or queued on the device's stream: it leaves nothing
+for a later operation to finish.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar, cast
+
+import torch
+
+from plimsoll_shard.kernels.batch import Batch
+
+P = ParamSpec("P")
+T = TypeVar("T", bound="Operation")
+
+# A piece of a forward pass. It makes the same calls in every step, whatever is in the batch.
+Stage = Callable[[Batch], None]
+
+
+class Operation:
+    """A subclass is a definition in torch, which runs on any device. Tuned versions subclass that.
+
+    What a definition allocates while it runs is bounded: it grows neither with the context nor with
+    the values in its input.
+    """
+
+    name: ClassVar[str]
+    # False if it reads values back from the device, which a CUDA graph cannot do.
+    is_capturable: ClassVar[bool] = True
+
+
+class NoKernelError(Exception):
+    """A tuned version raises this as it is built, for settings that it does not implement."""
+
+
+class Kernels:
+    """Builds the operations of one shard. This class has no tuned ones: `--kernels reference`."""
+
+    name = "reference"
+    # For each definition, the version that replaces it.
+    tuned: ClassVar[Mapping[Any, Any]] = {}
+    # The rows of a buffer of activations are padded with zeros to a multiple of this many elements.
+    row_multiple = 1
+
+    def __init__(self, dtype: torch.dtype, device: torch.device, max_rows: int) -> None:
+        self.dtype = dtype  # of the weights and the KV cache
+        self.activation_dtype = dtype  # of what goes into a matmul
+        self.output_dtype = torch.float32  # of what comes out of one
+        self.device = device
+        self.max_rows = max_rows  # the most tokens that a step has
+        # About the operations that have been built.
+        self.untuned: set[str] = set()
+        self.is_capturable = True
+
+    def build(
+        self, definition: Callable[Concatenate["Kernels", P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """The tuned version of an operation if there is one, and otherwise its definition."""
+        try:
+            if definition not in self.tuned:
+                raise NoKernelError
+            operation = cast(T, self.tuned[definition](self, *args, **kwargs))
+        except NoKernelError:
+            operation = definition(self, *args, **kwargs)
+            self.untuned.add(operation.name)
+        self.is_capturable &= operation.is_capturable
+        return operation
+
+    def plan_step(self, batch: Batch) -> None:
+        """Before a step's first layer: work out what the kernels of all layers share."""
+
+    def chain(self, stages: Sequence[Stage]) -> Stage:
+        """The stages, one after another."""
+
+        def run(batch: Batch) -> None:
+            for stage in stages:
+                stage(batch)
+
+        return run

@@ -1,0 +1,32 @@
+"""Grouped-query attention."""
+
+from torch import Tensor
+
+from plimsoll_shard.kernels.attention import HeadNorms, Heads, PagedAttention
+from plimsoll_shard.kernels.batch import Batch, PagedCache
+from plimsoll_shard.kernels.linear import Linear
+from plimsoll_shard.layers.base import Layer, Resources
+from plimsoll_shard.spec.layers.attention import Attention
+from plimsoll_shard.weights.matrix import stack
+
+
+class AttentionLayer(Layer, spec=Attention):
+    def __init__(self, spec: Attention, resources: Resources) -> None:
+        build, (queries, kv) = resources.kernels.build, spec.own_heads(resources.rank)
+        scale = spec.scale or spec.head_size**-0.5
+        heads = Heads(len(queries), len(kv), spec.head_size, scale, spec.window, spec.softcap)
+        norms = spec.qk_norms and HeadNorms(
+            resources.vector("q_norm"), resources.vector("k_norm"), spec.qk_norms[0].epsilon
+        )
+        self.qkv_proj = build(Linear, stack(resources.fused_matrices("q_proj", "k_proj", "v_proj")))
+        self.attention = build(PagedAttention, heads, norms)
+        self.o_proj = build(Linear, resources.matrix("o_proj"))
+        self.rotation = spec.rope and resources.rotations.of(spec.rope)
+        self.qkv, self.attended = resources.buffer("qkv"), resources.buffer("attended")
+
+    def __call__(self, x: Tensor, batch: Batch, cache: PagedCache | None, out: Tensor) -> None:
+        assert cache is not None
+        qkv, attended = self.qkv.tensor, self.attended.tensor
+        self.qkv_proj(x, qkv)
+        self.attention(qkv, self.rotation and self.rotation.tensor, batch, cache, attended)
+        self.o_proj(attended, out)

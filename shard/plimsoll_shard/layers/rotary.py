@@ -1,0 +1,61 @@
+"""Rotary position embedding. Layers with the same settings share the angles of a step."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from plimsoll_shard.kernels.batch import Batch
+from plimsoll_shard.kernels.operation import Kernels
+from plimsoll_shard.kernels.rotary import RotaryAngles
+from plimsoll_shard.layers.workspace import Rows, Workspace
+from plimsoll_shard.spec.rope import Rope
+
+
+class Rotations:
+    def __init__(self, kernels: Kernels, workspace: Workspace) -> None:
+        self._kernels, self._workspace = kernels, workspace
+        self._angles: dict[Rope, tuple[RotaryAngles, Rows]] = {}
+
+    def of(self, rope: Rope) -> Rows:
+        """The buffer that will hold each step's cosines and sines."""
+        if rope not in self._angles:
+            angles = self._kernels.build(RotaryAngles, frequencies_of(rope), rope.gain)
+            self._angles[rope] = angles, self._workspace.get(rope.buffer)
+        return self._angles[rope][1]
+
+    def compute(self, batch: Batch) -> None:
+        for angles, out in self._angles.values():
+            angles(batch.positions, out.tensor)
+
+
+def frequencies_of(rope: Rope) -> Tensor:
+    frequencies = 1.0 / rope.theta ** (torch.arange(0, rope.size, 2).float() / rope.size)
+    if rope.kind == "linear":
+        return frequencies / rope.factor
+    if rope.kind == "llama3":
+        return _llama3(frequencies, rope)
+    if rope.kind == "yarn":
+        return _yarn(frequencies, rope)
+    return frequencies
+
+
+def _llama3(frequencies: Tensor, rope: Rope) -> Tensor:
+    """Waves that turn only a few times in the original context are slowed by the factor."""
+    turns = rope.original_positions * frequencies / (2 * math.pi)
+    unchanged = ((turns - rope.slow_turns) / (rope.fast_turns - rope.slow_turns)).clamp(0, 1)
+    return torch.lerp(frequencies / rope.factor, frequencies, unchanged)
+
+
+def _yarn(frequencies: Tensor, rope: Rope) -> Tensor:
+    """As llama3, with a ramp that is straight in a wave's index and not in its turns."""
+    waves = len(frequencies)
+    low, high = (
+        waves * math.log(rope.original_positions / (2 * math.pi * turns), rope.theta)
+        for turns in (rope.fast_turns, rope.slow_turns)
+    )
+    if rope.truncates:
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, 2 * waves - 1)
+    slowed = ((torch.arange(waves) - low) / (high - low or 1e-3)).clamp(0, 1)
+    return torch.lerp(frequencies, frequencies / rope.factor, slowed)

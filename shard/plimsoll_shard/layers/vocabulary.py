@@ -1,0 +1,62 @@
+"""The embedding and the output layer."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.kernels.embedding import Embedding
+from plimsoll_shard.layers.base import Resources, Shared
+from plimsoll_shard.spec.layers.vocabulary import Vocabulary
+from plimsoll_shard.spec.partition import Rank, all_ranks
+from plimsoll_shard.spec.weights import LinearWeight
+from plimsoll_shard.weights.loader import Loader
+
+
+class VocabularyLayer:
+    def __init__(self, spec: Vocabulary, shared: Shared, group: Group) -> None:
+        if spec.is_tied and _has_two_matrices(spec, shared.loader):
+            spec = replace(spec, is_tied=False)
+        resources, build = Resources(spec, "", shared), shared.kernels.build
+        self._spec, self._group = spec, group
+        self._embedding = self._head = build(Embedding, resources.matrix("embedding"))
+        if not spec.is_tied:
+            self._head = build(Embedding, resources.matrix("head"))
+        self._own = shared.rank.share(spec.vocab_size)
+        self._shares = [rank.share(spec.vocab_size) for rank in all_ranks(shared.rank.world_size)]
+        self._head_input = resources.buffer("head_input").whole
+        if len(self._shares) > 1:
+            self._own_logits = resources.buffer("own_logits").whole
+            gathered = resources.buffer("gathered_logits").whole
+            self._gathered = gathered.view(-1, *self._own_logits.shape)
+
+    def embed(self, token_ids: Tensor, out: Tensor) -> None:
+        self._embedding(token_ids - self._own.start if self._own.start else token_ids, out)
+        self._group.sum(out)
+        if self._spec.embedding_scale != 1:
+            out.mul_(self._spec.embedding_scale)
+
+    def logits(self, hidden: Tensor, out: Tensor) -> None:
+        """Only rank 0, which samples, gets them."""
+        rows = len(hidden)
+        x = self._head_input[:rows].copy_(hidden)
+        if len(self._shares) == 1:
+            self._head.logits(x, out)
+        else:
+            own, gathered = self._own_logits[:rows], list(self._gathered[:, :rows])
+            self._head.logits(x, own[:, : len(self._own)])
+            self._group.gather(own, gathered)
+            for share, logits in zip(self._shares, gathered, strict=False):
+                out[:, share.start : share.stop] = logits[:, : len(share)]
+        if softcap := self._spec.logit_softcap:
+            out.div_(softcap).tanh_().mul_(softcap)
+
+
+def _has_two_matrices(spec: Vocabulary, loader: Loader) -> bool:
+    """Like transformers, keep both where they differ, even if the configuration ties them."""
+    weights: list[LinearWeight] = [spec.matrix(Rank(), x) for x in ("embed_tokens", "lm_head")]
+    if not all(loader.has("", weight) for weight in weights):
+        return False
+    pairs = zip(*(loader.matrix("", weight).pieces() for weight in weights), strict=True)
+    return not all(torch.equal(one, other) for (_, one), (_, other) in pairs)

@@ -1,0 +1,47 @@
+"""The buffers that layers declare. They are allocated as the model loads, and never in a step."""
+
+import torch
+from torch import Tensor
+
+from plimsoll_proto.sizes import round_up
+from plimsoll_shard.kernels.operation import Kernels
+from plimsoll_shard.spec.workspace import Buffer, Element
+
+
+class Rows:
+    """One buffer. If it has a row for each token, `tensor` is cut to the present step's."""
+
+    def __init__(self, whole: Tensor) -> None:
+        self.whole = self.tensor = whole
+
+
+class Workspace:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._buffers: dict[Buffer, Rows] = {}
+        self._rows = kernels.max_rows
+
+    def get(self, buffer: Buffer) -> Rows:
+        if buffer not in self._buffers:
+            self._buffers[buffer] = Rows(self._allocate(buffer))
+        return self._buffers[buffer]
+
+    def begin_step(self, rows: int) -> None:
+        if rows != self._rows:  # slicing costs more than a small kernel does
+            self._rows = rows
+            for buffer, each in self._buffers.items():
+                if buffer.rows is None:
+                    each.tensor = each.whole[:rows]
+
+    def _allocate(self, buffer: Buffer) -> Tensor:
+        kernels = self._kernels
+        dtype = {
+            Element.ACTIVATION: kernels.activation_dtype,
+            Element.OUTPUT: kernels.output_dtype,
+            Element.FLOAT32: torch.float32,
+            Element.INT32: torch.int32,
+        }[buffer.element]
+        rows = kernels.max_rows if buffer.rows is None else buffer.rows
+        multiple = kernels.row_multiple if buffer.element is Element.ACTIVATION else 1
+        stride = round_up(buffer.width, multiple)
+        return torch.zeros(rows, stride, dtype=dtype, device=kernels.device)[:, : buffer.width]

@@ -1,0 +1,135 @@
+"""What a layer keeps between steps, and where in the pool's pages each part of that lies.
+
+Layers with the same kind of cache form a group. One block of a group is the parts of all its
+layers, such as 32 tokens of every KV head, laid end to end over as many pages as they need. All
+pages are of one size, so any page can serve any group, and there is no ratio to choose.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.sizes import ceil_div, round_up
+
+BLOCK_TOKENS = 32
+# The CPU kernels read a head in whole vectors.
+HEAD_ALIGNMENT = 16
+PART_ALIGNMENT = 256
+
+# Smaller pages waste less, but each is one more entry that the router and the tables keep.
+_TOLERATED_WASTE = 0.04
+_MOST_PAGES_FOR_SMALLEST_GROUP = 16
+
+
+class Cache(NamedTuple):
+    """One layer's, on one rank."""
+
+    kind: "pb.CacheKind.ValueType"
+    # The bytes of each part of one block, such as a head. A part never spans two pages.
+    parts: tuple[int, ...]
+    window: int = 0
+
+
+def kv_cache(kv_heads: int, head_size: int, item_bytes: int, window: int = 0) -> Cache:
+    head_bytes = 2 * BLOCK_TOKENS * round_up(head_size, HEAD_ALIGNMENT) * item_bytes
+    kind = pb.CACHE_KIND_WINDOW if window else pb.CACHE_KIND_FULL
+    return Cache(kind, (head_bytes,) * kv_heads, window)
+
+
+class Place(NamedTuple):
+    """Of one part, in every block of its group."""
+
+    page: int  # which of the block's pages, and so which of the group's tables
+    offset: int  # in bytes
+
+
+class LayerPlaces(NamedTuple):
+    group: int
+    parts: tuple[Place, ...]
+
+
+@dataclass(frozen=True)
+class PageLayout:
+    """One rank's. All ranks have the same `groups`, since one router allocates for them all."""
+
+    page_bytes: int
+    groups: tuple[pb.CacheGroup, ...]
+    layers: tuple[LayerPlaces, ...]  # one for each layer that has a cache
+
+
+def lay_out_pages(caches_by_rank: Sequence[Sequence[Cache]]) -> list[PageLayout]:
+    """Each rank's layout, from the caches of its layers."""
+    keys = sorted({(cache.kind, cache.window) for cache in caches_by_rank[0]})
+    # Most ranks are alike.
+    parts_by_rank = {
+        tuple(each): _group_parts(each, keys) for each in set(map(tuple, caches_by_rank))
+    }
+    pages = _choose_pages_per_block(parts_by_rank[tuple(caches_by_rank[0])])
+    groups = tuple(
+        pb.CacheGroup(kind=kind, window=window, pages_per_block=count)
+        for (kind, window), count in zip(keys, pages, strict=True)
+    )
+    layouts = {}
+    for caches, parts in parts_by_rank.items():
+        page_bytes = max(map(_least_page_bytes, parts, pages))
+        places = [iter(_fill_pages(each, page_bytes)) for each in parts]
+        layers = []
+        for cache in caches:
+            group = keys.index((cache.kind, cache.window))
+            layers.append(LayerPlaces(group, tuple(next(places[group]) for _ in cache.parts)))
+        layouts[caches] = PageLayout(page_bytes, groups, tuple(layers))
+    return [layouts[tuple(caches)] for caches in caches_by_rank]
+
+
+def _group_parts(caches: Sequence[Cache], keys: Iterable[tuple[int, int]]) -> list[list[int]]:
+    return [
+        [
+            round_up(part, PART_ALIGNMENT)
+            for cache in caches
+            if (cache.kind, cache.window) == key
+            for part in cache.parts
+        ]
+        for key in keys
+    ]
+
+
+def _choose_pages_per_block(groups: list[list[int]]) -> list[int]:
+    """Take the largest page at which every group wastes little, or else the least wasteful."""
+    smallest, largest_part = min(groups, key=sum), max(map(max, groups))
+    choices = []
+    for count in range(1, _MOST_PAGES_FOR_SMALLEST_GROUP + 1):
+        page_bytes = max(_least_page_bytes(smallest, count), largest_part)
+        pages = [_count_pages(parts, page_bytes) for parts in groups]
+        waste = max(1 - sum(p) / (n * page_bytes) for p, n in zip(groups, pages, strict=True))
+        if waste <= _TOLERATED_WASTE:
+            return pages
+        choices.append((waste, pages))
+    return min(choices)[1]
+
+
+def _least_page_bytes(parts: list[int], pages: int) -> int:
+    """The smallest page of which so many hold the parts."""
+    size = round_up(max(*parts, ceil_div(sum(parts), pages)), PART_ALIGNMENT)
+    most = size + max(parts)
+    while size < most:
+        middle = (size + most) // 2 // PART_ALIGNMENT * PART_ALIGNMENT
+        if _count_pages(parts, middle) <= pages:
+            most = middle
+        else:
+            size = middle + PART_ALIGNMENT
+    return size
+
+
+def _count_pages(parts: list[int], page_bytes: int) -> int:
+    return _fill_pages(parts, page_bytes)[-1].page + 1
+
+
+def _fill_pages(parts: list[int], page_bytes: int) -> list[Place]:
+    places, page, offset = [], 0, 0
+    for size in parts:
+        if offset + size > page_bytes:
+            page, offset = page + 1, 0
+        places.append(Place(page, offset))
+        offset += size
+    return places

@@ -1,0 +1,42 @@
+"""The gated MLP, split over the ranks by its intermediate channels."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from plimsoll_shard.spec.layers.base import LayerSpec
+from plimsoll_shard.spec.partition import Rank
+from plimsoll_shard.spec.weights import Weight, column_parallel, row_parallel
+from plimsoll_shard.spec.workspace import Buffer, Element
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mlp(LayerSpec):
+    """down(activation(gate(x)) * up(x))"""
+
+    hidden_size: int
+    intermediate_size: int
+    activation: Activation = "silu"
+    has_bias: bool = False
+    name: str = "mlp"
+
+    @property
+    def max_shards(self) -> int:
+        return self.intermediate_size
+
+    def weights(self, rank: Rank) -> Mapping[str, Weight]:
+        hidden, size, bias = self.hidden_size, self.intermediate_size, self.has_bias
+        own = rank.share(size)
+        gate, up = (
+            column_parallel(f"{self.name}.{x}", outputs=size, inputs=hidden, own=own, has_bias=bias)
+            for x in ("gate_proj", "up_proj")
+        )
+        down = row_parallel(
+            f"{self.name}.down_proj", outputs=hidden, inputs=size, own=own, has_bias=bias
+        )
+        return {"gate_proj": gate, "up_proj": up, "down_proj": down}
+
+    def workspace(self, rank: Rank) -> tuple[Buffer, ...]:
+        return (Buffer("gated", len(rank.share(self.intermediate_size)), Element.ACTIVATION),)

@@ -1,0 +1,49 @@
+"""The embedding and the output layer, split over the ranks by tokens."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from plimsoll_shard.spec.layers.base import LayerSpec
+from plimsoll_shard.spec.partition import Rank
+from plimsoll_shard.spec.weights import LinearWeight, Weight, column_parallel
+from plimsoll_shard.spec.workspace import LOGIT_ROWS, Buffer, Element
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vocabulary(LayerSpec):
+    vocab_size: int
+    hidden_size: int
+    is_tied: bool = False
+    embedding_scale: float = 1
+    logit_softcap: float = 0  # logits become softcap * tanh(logit / softcap); 0 is off
+
+    @property
+    def max_shards(self) -> int:
+        return self.vocab_size
+
+    def weights(self, rank: Rank) -> Mapping[str, Weight]:
+        if self.is_tied:  # the checkpoint may hold either one
+            return {"embedding": self.matrix(rank, "embed_tokens", "lm_head")}
+        return {
+            "embedding": self.matrix(rank, "embed_tokens"),
+            "head": self.matrix(rank, "lm_head"),
+        }
+
+    def matrix(self, rank: Rank, *names: str) -> LinearWeight:
+        size, own = self.vocab_size, rank.share(self.vocab_size)
+        return column_parallel(
+            *names, outputs=size, inputs=self.hidden_size, own=own, is_quantizable=False
+        )
+
+    def workspace(self, rank: Rank) -> tuple[Buffer, ...]:
+        head_input = Buffer("head_input", self.hidden_size, Element.ACTIVATION, LOGIT_ROWS)
+        if rank.world_size == 1:
+            return (head_input,)
+        # A gather needs parts of one size. The first rank's is the widest.
+        widest = len(Rank(0, rank.world_size).share(self.vocab_size))
+        gathered = rank.world_size * LOGIT_ROWS if rank.index == 0 else 0
+        return (
+            head_input,
+            Buffer("own_logits", widest, Element.FLOAT32, LOGIT_ROWS),
+            Buffer("gathered_logits", widest, Element.FLOAT32, gathered),
+        )

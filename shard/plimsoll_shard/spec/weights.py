@@ -1,0 +1,92 @@
+"""How a layer declares its weights. The loader reads these, and `plan` counts their bytes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from plimsoll_proto.sizes import ceil_div
+from plimsoll_shard.spec.quantization import QuantizedFormat
+
+
+class Source(NamedTuple):
+    """One place where a checkpoint may hold a matrix."""
+
+    # Without `.weight`. For experts, `{expert}` stands for the index. Without it, the name is that
+    # of one tensor that stacks the matrices of all experts.
+    name: str
+    # If it is fused with others, as in `qkv_proj`: where it starts, and the rows of the whole.
+    first_row: int = 0
+    fused_rows: int = 0
+
+
+@dataclass(frozen=True)
+class LinearWeight:
+    """The `rows` and `columns` that one rank takes of a linear layer's matrix."""
+
+    sources: tuple[Source, ...]  # the first that the checkpoint has is read
+    outputs: int
+    inputs: int
+    rows: range
+    columns: range
+    has_bias: bool = False
+    # Embeddings and routers are held as floats, even where the checkpoint has quantized them.
+    is_quantizable: bool = True
+    experts: int = 0  # if there is one such matrix for each expert
+
+    def nbytes(self, item_bytes: int, quantized: QuantizedFormat | None) -> int:
+        columns = len(self.columns)
+        row_bytes = columns * item_bytes
+        if quantized and self.is_quantizable:
+            # With activation order, a slice has a few columns of every group.
+            spread = self.inputs if quantized.is_reordered else columns
+            groups = ceil_div(spread, quantized.group_size or spread)
+            scale_and_zero = 4 + quantized.bits // 4
+            row_bytes = columns * quantized.bits // 8 + groups * scale_and_zero
+        return max(1, self.experts) * len(self.rows) * (row_bytes + 4 * self.has_bias)
+
+
+@dataclass(frozen=True)
+class VectorWeight:
+    """Every rank holds all of it, in float32."""
+
+    name: str
+    size: int
+    offset: float = 0  # added to each element as it is loaded
+
+    def nbytes(self, item_bytes: int, quantized: QuantizedFormat | None) -> int:
+        return 4 * self.size
+
+
+Weight = LinearWeight | VectorWeight
+
+
+def column_parallel(
+    *sources: str | Source,
+    outputs: int,
+    inputs: int,
+    own: range,
+    has_bias: bool = False,
+    is_quantizable: bool = True,
+    experts: int = 0,
+) -> LinearWeight:
+    """Each rank computes its `own` outputs from all inputs."""
+    return LinearWeight(
+        _sources(sources), outputs, inputs, own, range(inputs), has_bias, is_quantizable, experts
+    )
+
+
+def row_parallel(
+    *sources: str | Source,
+    outputs: int,
+    inputs: int,
+    own: range,
+    has_bias: bool = False,
+    experts: int = 0,
+) -> LinearWeight:
+    """Each rank takes its `own` inputs, so the result is the sum over the ranks."""
+    return LinearWeight(
+        _sources(sources), outputs, inputs, range(outputs), own, has_bias, experts=experts
+    )
+
+
+def _sources(sources: tuple[str | Source, ...]) -> tuple[Source, ...]:
+    return tuple(Source(each) if isinstance(each, str) else each for each in sources)
