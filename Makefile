@@ -112,7 +112,7 @@ format: setup
 	$(BIN)/ruff format
 
 docs: setup
-	$(BIN)/python -m plimsoll_launcher.manual > docs/configuration.md
+	$(BIN)/python -m plimsoll_launcher.settings.manual > docs/configuration.md
 
 # $(call generate,FOLDER)
 generate = PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto --python_out=$(1) \

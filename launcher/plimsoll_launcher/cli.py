@@ -21,9 +21,9 @@ from plimsoll_launcher.bench import (
     USUAL_VOCAB_SIZE,
     BenchError,
 )
-from plimsoll_launcher.help import GroupedCommand
-from plimsoll_launcher.reading import read_settings
-from plimsoll_launcher.settings import (
+from plimsoll_launcher.settings.help import GroupedCommand
+from plimsoll_launcher.settings.parsing import read_settings
+from plimsoll_launcher.settings.schema import (
     Settings,
     Topic,
     describe,

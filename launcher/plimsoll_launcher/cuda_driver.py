@@ -14,6 +14,7 @@ _LIBRARY = "libcuda.so.1"
 _NO_DEVICE = 100
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 _PATIENCE_SECONDS = 120
+_BFLOAT16_CAPABILITY = 8.0
 
 
 class DriverError(Exception):
@@ -39,6 +40,10 @@ def visible_gpus() -> list[Gpu]:
     if asked.returncode:
         raise DriverError(asked.stderr.strip() or f"it ended with status {asked.returncode}")
     return [Gpu(*fields) for fields in json.loads(asked.stdout)]
+
+
+def without_bfloat16(gpus: list[Gpu]) -> list[Gpu]:
+    return [gpu for gpu in gpus if gpu.capability < _BFLOAT16_CAPABILITY]
 
 
 def _ask_driver() -> list[Gpu]:

@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from plimsoll_launcher import hub, sizing
-from plimsoll_launcher.cuda_driver import DriverError, visible_gpus
-from plimsoll_launcher.placement import without_bfloat16
+from plimsoll_launcher import sizing
+from plimsoll_launcher.cuda_driver import DriverError, visible_gpus, without_bfloat16
+from plimsoll_launcher.hub.source import Source
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit
@@ -54,7 +54,7 @@ def make_plan(settings: Settings) -> Plan:
         raise StartError("Give each GPU's memory, as in --memory-limit 24GiB.")
     else:
         limit = Host().memory_limit(None, ours=0)
-    model = read_spec(hub.Source.of(settings).locate_config(), settings.model_options)
+    model = read_spec(Source.of(settings).locate_config(), settings.model_options)
     demand = sizing.resolve_demand(settings, model)
     dtype, note = _plan_dtype(settings, model)
     least_blocks = ceil_div(demand.shortest_context, BLOCK_TOKENS)

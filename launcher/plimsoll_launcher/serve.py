@@ -5,11 +5,11 @@ import logging
 import os
 from pathlib import Path
 
-from plimsoll_launcher.hub import Source
+from plimsoll_launcher.hub.source import Source
 from plimsoll_launcher.nodes.leader import Leader
-from plimsoll_launcher.placement import Placement, place
+from plimsoll_launcher.nodes.placement import Placement, place
 from plimsoll_launcher.private_folder import private_folder
-from plimsoll_launcher.progress import ProgressDisplay, show_progress
+from plimsoll_launcher.progress.display import ProgressDisplay, show_progress
 from plimsoll_launcher.settings import Settings
 
 log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from plimsoll_launcher.reading import read_settings
+from plimsoll_launcher.settings.parsing import read_settings
 from plimsoll_proto.errors import StartError
 from tests.deploy import image
 from tests.deploy.pod import Pod

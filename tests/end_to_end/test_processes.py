@@ -57,7 +57,7 @@ def test_a_containers_first_process_obeys_an_early_sigterm():
     [
         ("frontend", "plimsoll_router.frontend"),
         ("router", "plimsoll_router.engine"),
-        ("download", "plimsoll_launcher.fetch"),
+        ("download", "plimsoll_launcher.hub.fetch"),
     ],
 )
 def test_a_process_that_stops_before_the_shards_start_is_named(tiny_model, name, module):

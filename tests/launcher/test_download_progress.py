@@ -8,7 +8,7 @@ import threading
 import httpx
 import pytest
 
-from plimsoll_launcher.nodes.download_progress import DownloadProgress
+from plimsoll_launcher.progress.download import DownloadProgress
 from tests.support import hub as fake_hub
 from tests.support.server import PATIENCE, Server, wait_until
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 
-from plimsoll_launcher.hub import Source
-from plimsoll_launcher.model_files import TEXT_FILES
+from plimsoll_launcher.hub.model_files import TEXT_FILES
+from plimsoll_launcher.hub.source import Source
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.spec.files import weight_files
 from tests.support.checkpoints import save_tiny_llama
@@ -202,7 +202,7 @@ def test_a_modelcars_link_is_waited_for_and_not_resolved(fetch, tiny_model, tmp_
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "present")
     assert fetch(link) == link
 
-    monkeypatch.setattr("plimsoll_launcher.hub._MOUNT_SECONDS", 0)
+    monkeypatch.setattr("plimsoll_launcher.hub.source._MOUNT_SECONDS", 0)
     with pytest.raises(StartError, match="no such folder"):
         fetch(tmp_path / "never")
 

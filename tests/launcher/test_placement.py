@@ -8,9 +8,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from plimsoll_launcher import placement
 from plimsoll_launcher.cuda_driver import DriverError, Gpu
-from plimsoll_launcher.reading import read_settings
+from plimsoll_launcher.nodes import placement
+from plimsoll_launcher.settings.parsing import read_settings
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_proto.sizes import GIB, MIB

@@ -5,7 +5,7 @@ import pytest
 
 from plimsoll_launcher.cuda_driver import Gpu
 from plimsoll_launcher.plan import make_plan
-from plimsoll_launcher.reading import read_settings
+from plimsoll_launcher.settings.parsing import read_settings
 from plimsoll_proto.sizes import GIB
 from tests.support.server import COMMAND, clean_environment
 

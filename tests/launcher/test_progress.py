@@ -14,10 +14,10 @@ import pytest
 import torch
 from huggingface_hub import constants
 
-from plimsoll_launcher import progress
-from plimsoll_launcher.hub import Source
-from plimsoll_launcher.nodes import download_progress
-from plimsoll_launcher.progress import ProgressDisplay, slowest
+from plimsoll_launcher.hub.source import Source
+from plimsoll_launcher.progress import display as progress
+from plimsoll_launcher.progress import download as download_progress
+from plimsoll_launcher.progress.display import ProgressDisplay, slowest
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.control import Stage, StartProgress
 from plimsoll_proto.sizes import MIB, format_size
@@ -126,7 +126,7 @@ def test_a_start_that_ends_early_leaves_only_the_log_on_the_terminal(tiny_model,
             if ending == "Ctrl-C":
                 terminal.type(b"\x03")
             else:
-                server.children("plimsoll_launcher.fetch")[0].kill()
+                server.children("plimsoll_launcher.hub.fetch")[0].kill()
             assert server.process.wait(PATIENCE) == (ending == "failure")
     *lines, last = terminal.lines
     assert last == ""
@@ -140,7 +140,7 @@ def test_a_start_that_ends_early_leaves_only_the_log_on_the_terminal(tiny_model,
 # A launcher in small. It shows a stage, runs the statement that it is given, and fails.
 LAUNCHER = """
 import logging, os, sys, time
-from plimsoll_launcher import progress
+from plimsoll_launcher.progress import display as progress
 from plimsoll_proto.control import Stage, StartProgress
 from plimsoll_proto.logs import LogConfig, configure_logging
 

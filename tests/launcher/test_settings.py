@@ -5,8 +5,9 @@ import socket
 import pytest
 from typer.testing import CliRunner
 
-from plimsoll_launcher import cli, reading
-from plimsoll_launcher.manual import manual
+from plimsoll_launcher import cli
+from plimsoll_launcher.settings import parsing
+from plimsoll_launcher.settings.manual import manual
 from plimsoll_proto.errors import StartError
 from tests.support.server import ROOT
 
@@ -14,7 +15,7 @@ IN_KUBERNETES = {"KUBERNETES_SERVICE_HOST": "present"}
 
 
 def read_settings(flags, environment):
-    return reading.read_settings(flags, environment).settings
+    return parsing.read_settings(flags, environment).settings
 
 
 def test_a_flag_wins_over_its_variable_and_an_empty_variable_is_unset():
@@ -88,7 +89,7 @@ def test_a_bad_value_is_named_with_its_source(flags, environment, complaint):
 
 def test_what_has_no_effect_is_warned_of_and_what_asks_for_nothing_is_let_through():
     environment = {"ATTENTION": "flashinfer", "NGROK": "false", "SPECULATE": "0", "HOSTNAME": "pod"}
-    warnings = reading.read_settings({"usage_stats": "off"}, environment).warnings
+    warnings = parsing.read_settings({"usage_stats": "off"}, environment).warnings
     assert sorted(line.split()[0] for line in warnings) == [
         "--usage-stats",
         "ATTENTION",
@@ -200,7 +201,7 @@ def test_a_key_that_cannot_work_stops_the_start(flags, environment, complaint):
 def test_every_key_is_valid_and_kept_whole():
     assert read_settings({}, {"API_KEY": "a,b/\r\n"}).api_key == ["a,b/"]
     environment = {"API_KEY": "d", "VLLM_API_KEY": "e"}
-    settings, warnings = reading.read_settings({"api_key": ["a,b", "c\n"]}, environment)
+    settings, warnings = parsing.read_settings({"api_key": ["a,b", "c\n"]}, environment)
     assert (settings.api_key, warnings) == (["a,b", "c", "d", "e"], [])
 
 
@@ -251,10 +252,10 @@ def test_plan_needs_no_key(monkeypatch, tiny_model):
     ],
 )
 def test_sagemakers_and_tgiss_variables_count_where_ours_is_unset(theirs, ours, value, other_value):
-    settings, warnings = reading.read_settings({}, {theirs: value, ours: ""})
+    settings, warnings = parsing.read_settings({}, {theirs: value, ours: ""})
     assert (settings, warnings) == (read_settings({}, {ours: value}), [])
     assert settings != read_settings({}, {})
-    settings, warnings = reading.read_settings({}, {theirs: value, ours: other_value})
+    settings, warnings = parsing.read_settings({}, {theirs: value, ours: other_value})
     assert settings == read_settings({}, {ours: other_value})
     assert warnings == [f"{theirs} has no effect, because {ours} is set."]
 

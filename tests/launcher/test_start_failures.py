@@ -12,9 +12,9 @@ from pathlib import Path
 import grpc
 import pytest
 
-from plimsoll_launcher import partial_downloads
-from plimsoll_launcher.hub import Source
-from plimsoll_launcher.model_files import TEXT_FILES
+from plimsoll_launcher.hub import partial_downloads
+from plimsoll_launcher.hub.model_files import TEXT_FILES
+from plimsoll_launcher.hub.source import Source
 from plimsoll_launcher.private_folder import private_folder
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.service import _listen
@@ -87,7 +87,7 @@ def test_damaged_weights(model):
 def test_a_model_id_that_is_not_the_models_folder(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
-    monkeypatch.setattr("plimsoll_launcher.hub._MOUNT_SECONDS", 0)
+    monkeypatch.setattr("plimsoll_launcher.hub.source._MOUNT_SECONDS", 0)
     (tmp_path / "sha256-0").write_bytes(b"GGUF\3\0\0\0")
     (model / "model.gguf").touch()
     (tmp_path / "link").symlink_to("gone")

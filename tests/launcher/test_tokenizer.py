@@ -9,7 +9,7 @@ import tokenizers
 from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from plimsoll_launcher.tokenizer import load_tokenizer
+from plimsoll_launcher.hub.tokenizer import load_tokenizer
 from plimsoll_proto.errors import StartError
 from tests.support.checkpoints import (
     CORPUS,

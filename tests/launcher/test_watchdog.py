@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from plimsoll_launcher.causes import Causes
-from plimsoll_launcher.watchdog import Vitals, Watchdog
+from plimsoll_launcher.supervisor.causes import Causes
+from plimsoll_launcher.supervisor.watchdog import Vitals, Watchdog
 from plimsoll_proto.control import BEAT_SECONDS, Failed, Pulse
 from plimsoll_proto.errors import StartError
 

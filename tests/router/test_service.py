@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import httpx
 
-from plimsoll_launcher.reading import read_settings
+from plimsoll_launcher.settings.parsing import read_settings
 from plimsoll_router.frontend.api.app import create_app
 from plimsoll_router.frontend.requests.service import Phase, Service
 

@@ -5,7 +5,7 @@ import importlib
 
 for _module in (
     "plimsoll_launcher.nodes.worker",
-    "plimsoll_launcher.text_config",
+    "plimsoll_launcher.hub.text_config",
     "plimsoll_router.engine.main",
     "plimsoll_router.frontend.main",
     "plimsoll_shard.kernels.cpu.backend",

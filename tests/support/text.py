@@ -3,9 +3,9 @@
 import json
 from types import SimpleNamespace
 
-from plimsoll_launcher.fetched import FetchConfig
+from plimsoll_launcher.hub.messages import FetchConfig
+from plimsoll_launcher.hub.text_config import resolve_text
 from plimsoll_launcher.settings import Settings
-from plimsoll_launcher.text_config import resolve_text
 from plimsoll_router.frontend.api.body import parse_as
 from plimsoll_router.frontend.api.openai.chat_body import ChatBody
 from plimsoll_router.frontend.text.chat import ChatTemplate

@@ -8,13 +8,13 @@ from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
-from plimsoll_launcher import placement
 from plimsoll_launcher.gpu_check.checkpoint import write_config
 from plimsoll_launcher.gpu_check.environment import server_environment
 from plimsoll_launcher.gpu_check.report import Report
 from plimsoll_launcher.gpu_check.runner import run_part
 from plimsoll_launcher.gpu_check.scale import Scale
 from plimsoll_launcher.gpu_check.stage import Part, Setup
+from plimsoll_launcher.nodes import placement
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.models.reading import read_spec

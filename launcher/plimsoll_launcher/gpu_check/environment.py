@@ -4,8 +4,8 @@ import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from plimsoll_launcher.reading import read_settings
 from plimsoll_launcher.settings import Settings, Topic, spelling, variables
+from plimsoll_launcher.settings.parsing import read_settings
 
 # With these, a server would listen elsewhere, demand a key, or wait for other nodes.
 _WITHHELD_TOPICS = Topic.NETWORK, Topic.NODES

@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from plimsoll_launcher.gpu_check.processes import killing_descendants
 from plimsoll_launcher.gpu_check.report import Report
 from plimsoll_launcher.gpu_check.stage import Job, Outcome, Part, Setup, Verdict
-from plimsoll_launcher.supervisor import describe_exit
+from plimsoll_launcher.supervisor.processes import describe_exit
 from plimsoll_proto.control import spawn_child
 from plimsoll_proto.logs import LogConfig
 

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from plimsoll_launcher.nodes.messages import Facts
-from plimsoll_launcher.placement import Placement
+from plimsoll_launcher.nodes.placement import Placement
 from plimsoll_launcher.settings import flag
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.config import ShardConfig

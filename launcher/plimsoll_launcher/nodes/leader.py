@@ -10,15 +10,15 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from plimsoll_launcher.causes import Causes
-from plimsoll_launcher.child_configs import frontend_config, model_config
 from plimsoll_launcher.nodes import network
+from plimsoll_launcher.nodes.child_configs import frontend_config, model_config
 from plimsoll_launcher.nodes.machine import Machine
 from plimsoll_launcher.nodes.node_group import NodeGroup
-from plimsoll_launcher.placement import Placement
-from plimsoll_launcher.progress import ProgressDisplay, slowest
-from plimsoll_launcher.supervisor import Child, Supervisor, first_of
-from plimsoll_launcher.watchdog import Vitals, Watchdog
+from plimsoll_launcher.nodes.placement import Placement
+from plimsoll_launcher.progress.display import ProgressDisplay, slowest
+from plimsoll_launcher.supervisor.causes import Causes
+from plimsoll_launcher.supervisor.processes import Child, Supervisor, first_of
+from plimsoll_launcher.supervisor.watchdog import Vitals, Watchdog
 from plimsoll_proto.control import BEAT_SECONDS, Failed, Listening, Pulse, Ready, WarmedUp
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.links import ShardLinks, host_and_port

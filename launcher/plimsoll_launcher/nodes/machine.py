@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from plimsoll_launcher import sizing
-from plimsoll_launcher.fetched import Described, Downloading, FetchConfig, Fetched
+from plimsoll_launcher.hub.messages import Described, Downloading, FetchConfig, Fetched
 from plimsoll_launcher.nodes import facts, network
-from plimsoll_launcher.nodes.download_progress import DownloadProgress
 from plimsoll_launcher.nodes.messages import Facts
-from plimsoll_launcher.placement import Placement
-from plimsoll_launcher.progress import slowest
-from plimsoll_launcher.supervisor import Child, Supervisor
-from plimsoll_launcher.watchdog import Vitals
+from plimsoll_launcher.nodes.placement import Placement
+from plimsoll_launcher.progress.display import slowest
+from plimsoll_launcher.progress.download import DownloadProgress
+from plimsoll_launcher.supervisor.processes import Child, Supervisor
+from plimsoll_launcher.supervisor.watchdog import Vitals
 from plimsoll_proto.control import BEAT_SECONDS, Listening, Stage, StartProgress
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit
@@ -43,7 +43,7 @@ class Machine:
         """`others` already run here, and share the machine's memory."""
         settings, placement = self._settings, self._placement
         config = FetchConfig.of(settings, self._private_folder)
-        fetcher = self._supervisor.spawn("download", "plimsoll_launcher.fetch", config, {})
+        fetcher = self._supervisor.spawn("download", "plimsoll_launcher.hub.fetch", config, {})
         fetcher.may_exit = True
         progress = self._download = DownloadProgress(fetcher.process.pid)
         self._supervisor.start(self._watch_download(fetcher, progress))

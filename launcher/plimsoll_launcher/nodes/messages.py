@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from pydantic import TypeAdapter
 
-from plimsoll_launcher.watchdog import Vitals
+from plimsoll_launcher.supervisor.watchdog import Vitals
 from plimsoll_proto.control import Failed, Ping, StartProgress
 
 # What has to be the same on every node, by the name that the user knows it by.

@@ -20,9 +20,9 @@ from plimsoll_launcher.nodes.messages import (
     Signalled,
     Trouble,
 )
-from plimsoll_launcher.placement import Placement
-from plimsoll_launcher.supervisor import Blame, Supervisor, first_of
-from plimsoll_launcher.watchdog import Vitals
+from plimsoll_launcher.nodes.placement import Placement
+from plimsoll_launcher.supervisor.processes import Blame, Supervisor, first_of
+from plimsoll_launcher.supervisor.watchdog import Vitals
 from plimsoll_proto.addresses import LOOPBACK
 from plimsoll_proto.control import Ping, StartProgress
 from plimsoll_proto.errors import StartError

@@ -23,9 +23,9 @@ from plimsoll_launcher.nodes.messages import (
     Signalled,
     Trouble,
 )
-from plimsoll_launcher.placement import Placement
-from plimsoll_launcher.progress import ProgressDisplay
-from plimsoll_launcher.supervisor import Supervisor, first_of
+from plimsoll_launcher.nodes.placement import Placement
+from plimsoll_launcher.progress.display import ProgressDisplay
+from plimsoll_launcher.supervisor.processes import Supervisor, first_of
 from plimsoll_proto.control import Failed, Ping
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.links import host_and_port

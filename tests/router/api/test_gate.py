@@ -6,9 +6,9 @@ import grpc
 import httpx
 import pytest
 
-from plimsoll_launcher.child_configs import frontend_config
-from plimsoll_launcher.placement import Placement
-from plimsoll_launcher.reading import read_settings
+from plimsoll_launcher.nodes.child_configs import frontend_config
+from plimsoll_launcher.nodes.placement import Placement
+from plimsoll_launcher.settings.parsing import read_settings
 from plimsoll_proto.generation_pb2 import ModelInfoRequest
 from plimsoll_proto.generation_pb2_grpc import GenerationServiceStub
 from plimsoll_router.frontend.api.app import create_app

@@ -10,9 +10,9 @@ from contextlib import contextmanager
 
 import h11
 
-from plimsoll_launcher.child_configs import frontend_config
-from plimsoll_launcher.placement import Placement
-from plimsoll_launcher.reading import read_settings
+from plimsoll_launcher.nodes.child_configs import frontend_config
+from plimsoll_launcher.nodes.placement import Placement
+from plimsoll_launcher.settings.parsing import read_settings
 from plimsoll_proto.listening import listen
 from plimsoll_proto.sizes import MIB
 from plimsoll_router.errors import RequestError

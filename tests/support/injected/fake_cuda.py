@@ -220,8 +220,8 @@ def patch_shard():
 
 
 def patch_launcher():
-    from plimsoll_launcher import placement
     from plimsoll_launcher.cuda_driver import Gpu
+    from plimsoll_launcher.nodes import placement
 
     card = card_of_the_environment()
     placement.visible_gpus = lambda: [Gpu(card.name, card.total, card.capability)] * card.count

@@ -28,6 +28,6 @@ def patch_shard():
 
 
 def patch_launcher():
-    from plimsoll_launcher import progress
+    from plimsoll_launcher.progress import display as progress
 
     patch.multiple(progress, FIRST_LINE_SECONDS=0, LINE_INTERVAL_SECONDS=0.2).start()

@@ -1,7 +1,7 @@
 """The front end's settings, and later the model's, which the router gets too."""
 
 from plimsoll_launcher.nodes.machine import LocalModel
-from plimsoll_launcher.placement import Placement
+from plimsoll_launcher.nodes.placement import Placement
 from plimsoll_proto.links import ShardLinks
 from plimsoll_router.config import FrontendConfig, GrpcConfig, ModelConfig, TraceConfig
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from plimsoll_launcher.fetched import FetchConfig
-from plimsoll_launcher.generation_config import read_generation_config
-from plimsoll_launcher.tokenizer import (
+from plimsoll_launcher.hub.generation_config import read_generation_config
+from plimsoll_launcher.hub.messages import FetchConfig
+from plimsoll_launcher.hub.tokenizer import (
     CheckpointTokenizer,
     load_tokenizer,
     named_tokens,

@@ -15,7 +15,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from plimsoll_launcher import model_files, partial_downloads
+from plimsoll_launcher.hub import model_files, partial_downloads
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.errors import NO_ROOM, NOT_ALLOWED, StartError, os_reason
 from plimsoll_shard.spec.files import INDEX_FILES, layouts, weight_files

@@ -14,7 +14,7 @@ import orjson
 import tokenizers
 from tokenizers import processors
 
-from plimsoll_launcher.tokenizer_conversion import convert_tokenizer
+from plimsoll_launcher.hub.tokenizer_conversion import convert_tokenizer
 from plimsoll_proto.errors import StartError, describe
 from plimsoll_router.frontend.text.tokenizer import ids_around_text
 from plimsoll_shard.spec.config_file import read_json

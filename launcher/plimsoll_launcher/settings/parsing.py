@@ -6,8 +6,15 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
-from plimsoll_launcher import hostname
-from plimsoll_launcher.settings import Settings, Topic, flag, is_repeatable, spelling, variables
+from plimsoll_launcher.settings import hostname
+from plimsoll_launcher.settings.schema import (
+    Settings,
+    Topic,
+    flag,
+    is_repeatable,
+    spelling,
+    variables,
+)
 from plimsoll_proto.addresses import LOOPBACK
 from plimsoll_proto.errors import StartError
 

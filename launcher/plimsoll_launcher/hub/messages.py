@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from plimsoll_launcher.hub import Source
+from plimsoll_launcher.hub.source import Source
 from plimsoll_launcher.settings import Settings
 from plimsoll_router.config import TextConfig
 from plimsoll_shard.spec.model import ModelOptions, ModelSpec

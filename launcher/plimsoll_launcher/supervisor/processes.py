@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from plimsoll_launcher.watchdog import Vitals
+from plimsoll_launcher.supervisor.watchdog import Vitals
 from plimsoll_proto.channel import receive_from
 from plimsoll_proto.control import Failed, Ping, Pulse, spawn_child
 from plimsoll_proto.errors import describe, needs_traceback

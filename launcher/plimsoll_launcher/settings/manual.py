@@ -1,6 +1,6 @@
 """Prints docs/configuration.md, so that it cannot drift from the settings."""
 
-from plimsoll_launcher.settings import Settings, Topic, describe, flag, spelling, variables
+from plimsoll_launcher.settings.schema import Settings, Topic, describe, flag, spelling, variables
 
 _INTRODUCTION = """# Configuration
 

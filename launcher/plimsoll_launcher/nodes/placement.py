@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from plimsoll_launcher import sizing
-from plimsoll_launcher.cuda_driver import DriverError, Gpu, visible_gpus
+from plimsoll_launcher.cuda_driver import DriverError, Gpu, visible_gpus, without_bfloat16
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
@@ -22,7 +22,6 @@ from plimsoll_shard.spec.workspace import DTYPE_BYTES
 
 log = logging.getLogger(__name__)
 
-_BFLOAT16_CAPABILITY = 8.0
 _DEVICE_LIST = re.compile(r"((\d+|GPU-[^,]+|MIG-[^,]+)(,|$))+")
 # NCCL's buffers between two GPUs that cannot reach each other's memory take about this much.
 _LEAST_SHARED_MEMORY_PER_GPU = 16 * MIB
@@ -101,10 +100,6 @@ class Placement:
         if settings.memory_limit and settings.memory_limit < limit.bytes:
             limit = replace(limit, bytes=settings.memory_limit, source="--memory-limit")
         return limit
-
-
-def without_bfloat16(gpus: list[Gpu]) -> list[Gpu]:
-    return [gpu for gpu in gpus if gpu.capability < _BFLOAT16_CAPABILITY]
 
 
 def place(settings: Settings, environment: MutableMapping[str, str]) -> Placement:

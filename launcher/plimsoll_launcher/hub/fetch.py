@@ -7,10 +7,10 @@ import os
 import sys
 from multiprocessing.connection import Connection
 
-from plimsoll_launcher.fetched import Described, Downloading, FetchConfig, Fetched
-from plimsoll_launcher.model_files import TEXT_FILES
+from plimsoll_launcher.hub.messages import Described, Downloading, FetchConfig, Fetched
+from plimsoll_launcher.hub.model_files import TEXT_FILES
+from plimsoll_launcher.hub.text_config import resolve_text
 from plimsoll_launcher.private_folder import writing_to
-from plimsoll_launcher.text_config import resolve_text
 from plimsoll_proto.control import run_child
 from plimsoll_shard.models.reading import read_spec
 

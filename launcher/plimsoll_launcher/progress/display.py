@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 
-from plimsoll_launcher import terminal
+from plimsoll_launcher.progress import terminal
 from plimsoll_proto.control import BEAT_SECONDS, Stage, StartProgress
 from plimsoll_proto.logs import LogConfig
 from plimsoll_proto.sizes import format_size

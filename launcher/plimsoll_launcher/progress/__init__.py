@@ -1,0 +1,1 @@
+"""Shows the progress of startup, on a terminal or in the log."""
