@@ -1,7 +1,7 @@
-"""Asks NVIDIA's driver for the GPUs that a shard would see, in the order that it would see them.
+"""Lists the GPUs that a shard would see, in the same order, by asking NVIDIA's driver.
 
-The driver itself applies CUDA_VISIBLE_DEVICES, with its UUIDs and MIG slices. It is asked in a
-short-lived process, as it keeps much memory once started, and may hang on a broken card.
+The driver applies CUDA_VISIBLE_DEVICES itself, including UUIDs and MIG slices. The query runs in a
+short-lived process, because the driver holds much memory once loaded and can hang on a broken GPU.
 """
 
 import ctypes
@@ -13,7 +13,7 @@ from typing import NamedTuple
 _LIBRARY = "libcuda.so.1"
 _NO_DEVICE = 100
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
-_PATIENCE_SECONDS = 120
+_TIMEOUT_SECONDS = 120
 _BFLOAT16_CAPABILITY = 8.0
 
 
@@ -34,11 +34,13 @@ def visible_gpus() -> list[Gpu]:
         return []
     command = [sys.executable, "-P", "-m", __name__]
     try:
-        asked = subprocess.run(command, capture_output=True, text=True, timeout=_PATIENCE_SECONDS)
+        asked = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:
-        raise DriverError(f"it did not answer in {_PATIENCE_SECONDS} s") from None
+        raise DriverError(f"it did not answer in {_TIMEOUT_SECONDS} s") from None
     if asked.returncode:
-        raise DriverError(asked.stderr.strip() or f"it ended with status {asked.returncode}")
+        raise DriverError(
+            asked.stderr.strip() or f"the query exited with status {asked.returncode}"
+        )
     return [Gpu(*fields) for fields in json.loads(asked.stdout)]
 
 

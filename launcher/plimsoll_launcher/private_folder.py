@@ -1,4 +1,4 @@
-"""The temporary folder in which a launch keeps its sockets and its tokenizer."""
+"""The temporary folder that holds one server's Unix sockets, rendezvous file and tokenizer."""
 
 import errno
 import os
@@ -13,14 +13,14 @@ from plimsoll_proto.errors import NO_ROOM, StartError, os_reason
 # A Unix socket's path must be shorter than 108 bytes, and gRPC and torch take paths as URLs.
 _USABLE_PATH = re.compile(r"[\w./+-]{1,64}", re.ASCII)
 # More than the shards' rendezvous file needs.
-_TRIAL_BYTES = 64 * 1024
+_TEST_WRITE_BYTES = 64 * 1024
 
 
 @contextmanager
 def private_folder() -> Iterator[Path]:
     try:
         parent = tempfile.gettempdir()
-    except FileNotFoundError:  # it could write nowhere, and does not say why
+    except FileNotFoundError:  # no candidate is writable; the test write below finds out why
         parent = os.environ.get("TMPDIR") or "/tmp"
     else:
         parent = parent if _USABLE_PATH.fullmatch(parent) else "/tmp"
@@ -37,7 +37,7 @@ def private_folder() -> Iterator[Path]:
 
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
-    """Names the folder if it fills up, or if no room is left in it for the shards."""
+    """Raise StartError if the folder fills up, or is left with no room for the shards' files."""
     try:
         yield
         _try_writing(folder)
@@ -49,7 +49,7 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 def _try_writing(folder: Path) -> None:
     with tempfile.TemporaryFile(dir=folder) as file:
-        file.write(bytes(_TRIAL_BYTES))
+        file.write(bytes(_TEST_WRITE_BYTES))
 
 
 def _unusable(folder: Path, error: OSError) -> StartError:

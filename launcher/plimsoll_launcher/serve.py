@@ -23,7 +23,7 @@ def serve(settings: Settings) -> int:
     Source.of(settings).remove_partial_downloads()  # the download process may have been killed
     if failure is None:
         return 0
-    # Once all the others have fallen silent, and in one piece, so that it is the last line.
+    # Logged on one line after all children have exited, so that the cause is the log's last line.
     log.error(" ".join(failure.splitlines()))
     return 1
 
@@ -31,7 +31,7 @@ def serve(settings: Settings) -> int:
 async def _run_node(placement: Placement, folder: Path, display: ProgressDisplay) -> str | None:
     if placement.settings.node_index == 0:
         return await Leader(placement, folder, display).run()
-    # Imported here, so that a leader does not carry a second HTTP server.
+    # Imported here, to keep aiohttp's server out of the leader's memory.
     from plimsoll_launcher.nodes.worker import Worker
 
     return await Worker(placement, folder, display).run()

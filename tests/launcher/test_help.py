@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from plimsoll_launcher import cli
-from plimsoll_launcher.settings import Settings, Topic, flag, spelling
+from plimsoll_launcher.settings import Settings, Topic, declaration, flag
 from tests.support.server import COMMAND
 
 HIDDEN = Topic.IGNORED, Topic.REFUSED
@@ -42,11 +42,13 @@ def test_every_flag_of_serve_is_under_its_topic():
     sections = sections_of(help_of("serve"))
     assert list(sections) == [*(t.value for t in Topic if t not in HIDDEN), "Other options"]
     for name in Settings.model_fields:
-        how = spelling(name)
+        declared = declaration(name)
         titles = [
             title for title, lines in sections.items() if flag(name) in " ".join(lines).split()
         ]
-        assert titles == ([how.topic.value] if how.has_flag and how.topic not in HIDDEN else [])
+        assert titles == (
+            [declared.topic.value] if declared.has_flag and declared.topic not in HIDDEN else []
+        )
 
 
 def test_bench_is_grouped():

@@ -73,7 +73,7 @@ def test_a_rust_log_filter(text, level):
         ({}, {"TLS_KEY_PATH": __file__}, "needs both --tls-cert-path and --tls-key-path"),
         ({"tls_cert_path": "/none"}, {}, "--tls-cert-path is '/none'"),
         ({}, {"QUANTIZE": "fp8"}, "QUANTIZE is 'fp8': it must be 'gptq', 'marlin'"),
-        ({"ngrok": True}, {}, "--ngrok asks for what Plimsoll does not have"),
+        ({"ngrok": True}, {}, "--ngrok is not supported, so remove it"),
         ({"cuda_graphs": "1,-2"}, {}, "--cuda-graphs is '1,-2': it must be batch sizes"),
         (
             {"max_input_tokens": "8", "max_total_tokens": "8"},
@@ -286,7 +286,7 @@ def test_the_adapters_variables_count_only_beside_model_name():
     ["OUTPUT_SPECIAL_TOKENS", "CHAT_TEMPLATE", "LORA_MODULES", "HF_OVERRIDES", "SSL_CA_CERTS"],
 )
 def test_a_companion_that_cannot_be_honoured_is_refused_by_name(name):
-    with pytest.raises(StartError, match=f"^{name} asks for what Plimsoll does not have"):
+    with pytest.raises(StartError, match=f"^{name} is not supported, so remove it"):
         read_settings({}, {"MODEL_NAME": "a/b", name: "true"})
 
 

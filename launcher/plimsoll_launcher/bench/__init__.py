@@ -2,9 +2,9 @@
 
 # `plimsoll serve` imports this file too, so it must not import any library.
 
-USUAL_VOCAB_SIZE = 32_000  # no common model has fewer tokens
-USUAL_TIME_LIMIT = 3600.0
-USUAL_CHAT_TIMEOUT = 20.0
+DEFAULT_VOCAB_SIZE = 32_000  # no common model has fewer tokens
+DEFAULT_TIME_LIMIT = 3600.0
+DEFAULT_CHAT_TIMEOUT = 20.0
 
 
 class BenchError(Exception):

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import uvloop
 
-from plimsoll_launcher.bench import USUAL_TIME_LIMIT, BenchError
+from plimsoll_launcher.bench import DEFAULT_TIME_LIMIT, BenchError
 from plimsoll_launcher.bench.streams import FailedRequestError, Response, Stream
 from plimsoll_launcher.bench.target import OUT_OF_TIME, Target, check_names
 from plimsoll_launcher.bench.workloads import Job, RequestOptions, Workload, random_prompt
@@ -85,7 +85,7 @@ def measure(
     workloads: Sequence[Workload],
     options: RequestOptions | None = None,
     rounds: int = 3,
-    time_limit: float = USUAL_TIME_LIMIT,
+    time_limit: float = DEFAULT_TIME_LIMIT,
     watcher: Watcher | None = None,
 ) -> list[Result]:
     """A result for each workload and server, in that order, within `time_limit` seconds."""

@@ -16,9 +16,9 @@ import orjson
 import uvloop
 
 from plimsoll_launcher.bench import (
-    USUAL_CHAT_TIMEOUT,
-    USUAL_TIME_LIMIT,
-    USUAL_VOCAB_SIZE,
+    DEFAULT_CHAT_TIMEOUT,
+    DEFAULT_TIME_LIMIT,
+    DEFAULT_VOCAB_SIZE,
     BenchError,
 )
 from plimsoll_launcher.bench.bad_neighbours import CHAT, ModelLimits, Neighbour, user_says
@@ -35,7 +35,7 @@ ALONE = "alone"
 CHAT_TOKENS = 8
 _STEPS = "tgi_batch_inference_count"
 _TEXT_KEYS = "content", "reasoning", "reasoning_content"
-_USUAL_CONTEXT = 2048
+_DEFAULT_CONTEXT = 2048
 _REQUESTS_PER_CLIENT = 200
 _RESEND_SECONDS = 0.1
 # A server has recovered from a neighbour when a chat takes at most this many times its time alone.
@@ -45,10 +45,10 @@ _RECOVERED_FACTOR = 3
 @dataclass(frozen=True)
 class NeighbourOptions:
     model: str | None = None  # None is the first that each server lists
-    vocab_size: int = USUAL_VOCAB_SIZE
+    vocab_size: int = DEFAULT_VOCAB_SIZE
     chats: int = 3  # beside each neighbour, one after another
-    chat_timeout: float = USUAL_CHAT_TIMEOUT
-    time_limit: float = USUAL_TIME_LIMIT
+    chat_timeout: float = DEFAULT_CHAT_TIMEOUT
+    time_limit: float = DEFAULT_TIME_LIMIT
     # For the neighbour's requests to reach the scheduler before the first chat is sent.
     head_start: float = 1.0
 
@@ -169,7 +169,7 @@ class _Server:
             raise BenchError(f"A first chat with {self.target.url} failed: {failure}")
         with contextlib.suppress(BenchError, LookupError, TypeError):
             return int((await self.target.get_json("info"))["max_input_tokens"]) + 1
-        return int(model.get("max_model_len") or _USUAL_CONTEXT)
+        return int(model.get("max_model_len") or _DEFAULT_CONTEXT)
 
     async def recover(self) -> bool:
         """A server may go on working for clients that have hung up. Return whether it stopped."""

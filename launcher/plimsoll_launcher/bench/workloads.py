@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, Self
 
-from plimsoll_launcher.bench import USUAL_VOCAB_SIZE
+from plimsoll_launcher.bench import DEFAULT_VOCAB_SIZE
 
 
 class Job(NamedTuple):
@@ -64,7 +64,7 @@ class RequestOptions:
     temperature: float = 0
     top_p: float = 1
     schema: dict[str, Any] | None = None
-    vocab_size: int = USUAL_VOCAB_SIZE
+    vocab_size: int = DEFAULT_VOCAB_SIZE
 
     def common_fields(self, model: dict[str, Any]) -> dict[str, Any]:
         """The fields that all requests share. `model` is the server's entry in /v1/models."""

@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 import uvloop
 
-from plimsoll_launcher.bench import USUAL_TIME_LIMIT, USUAL_VOCAB_SIZE, BenchError
+from plimsoll_launcher.bench import DEFAULT_TIME_LIMIT, DEFAULT_VOCAB_SIZE, BenchError
 from plimsoll_launcher.bench.client import Client, connect
 from plimsoll_launcher.bench.costly_requests import INVALID, CostlyRequests, Request
 from plimsoll_launcher.bench.recipes import Recipe
@@ -30,8 +30,8 @@ _PAUSE_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class WorstCaseOptions:
-    vocab_size: int = USUAL_VOCAB_SIZE
-    time_limit: float = USUAL_TIME_LIMIT
+    vocab_size: int = DEFAULT_VOCAB_SIZE
+    time_limit: float = DEFAULT_TIME_LIMIT
     grpc_address: str | None = None  # None leaves the RPCs out
     bodies_per_route: int = 3
     seed: int = 0

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from plimsoll_launcher.settings import Settings, Topic, spelling, variables
+from plimsoll_launcher.settings import Settings, Topic, declaration, variables
 from plimsoll_launcher.settings.parsing import read_settings
 
 # With these, a server would listen elsewhere, demand a key, or wait for other nodes.
@@ -38,7 +38,7 @@ def server_environment(callers: Mapping[str, str]) -> ServerEnvironment:
     """Raises StartError for a setting that a server would refuse."""
     withheld, passed_on = [], []
     for name in Settings.model_fields:
-        topic = spelling(name).topic
+        topic = declaration(name).topic
         for key in filter(callers.__contains__, variables(name)):
             # The check finds a server's port in a line that is logged as information.
             hides_port = name == "log_level" and _log_level(callers[key]) > logging.INFO

@@ -29,7 +29,7 @@ from plimsoll_shard.config import ShardConfig
 log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 3
-_USUAL_STEP_TIMEOUT = 60
+_DEFAULT_STEP_TIMEOUT = 60
 
 
 class Leader:
@@ -130,7 +130,7 @@ class Leader:
     def _step_timeout(self, warmup_seconds: float) -> float:
         """A large model's step can take minutes on a processor. Warmup has run the slowest."""
         longest = 0 if self._placement.gpus else round(2 * warmup_seconds)
-        return self._settings.step_timeout or max(_USUAL_STEP_TIMEOUT, longest)
+        return self._settings.step_timeout or max(_DEFAULT_STEP_TIMEOUT, longest)
 
     async def _watch(self) -> None:
         while True:

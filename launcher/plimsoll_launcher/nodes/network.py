@@ -10,12 +10,12 @@ from pathlib import Path
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.addresses import is_local, is_loopback, resolve
 
-_USUAL_PORT = 29500
+_DEFAULT_PORT = 29500
 _SIOCGIFADDR = 0x8915
 
 
 def meeting_port(settings: Settings) -> int:
-    return settings.master_port or _USUAL_PORT
+    return settings.master_port or _DEFAULT_PORT
 
 
 def meeting_host(leader: str, hostname: str) -> str:

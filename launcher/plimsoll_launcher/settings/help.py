@@ -30,7 +30,7 @@ class GroupedCommand(TyperCommand):
 
 
 def _wrap(text: str, width: int) -> str:
-    """Flags and model ids stay in one piece, so that they can be copied and searched for."""
+    """Never split a flag or model id across lines, so that it can be copied and searched for."""
     return textwrap.fill(
         " ".join(text.split()),
         width,

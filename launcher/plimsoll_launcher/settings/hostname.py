@@ -6,7 +6,7 @@ from plimsoll_proto.addresses import LOOPBACK, is_local, is_localhost, parse_add
 from plimsoll_proto.errors import StartError
 
 _WITH_PORT = re.compile(r"(\w+://)?(\[.*\]|[^:/]*):\d+/?")
-# No machine's name has a colon, a slash or a bracket, or is only numbers with dots between.
+# A host name has no colon, slash or bracket, and is never just digits and dots.
 _MEANT_AS_ADDRESS = re.compile(r".*[:/\[\]].*|[\d.]*\.[\d.]*")
 
 
@@ -27,7 +27,7 @@ def from_flag(text: str) -> str:
 
 
 def from_variable(text: str) -> str | None:
-    """None for a name: shells and containers put the machine's there, which asks for nothing."""
+    """None for a name other than localhost: shells and containers set HOSTNAME on their own."""
     text = text.strip("\"'")  # `docker run --env-file` keeps the quotes
     if address := parse_address(text):
         return address

@@ -1,4 +1,4 @@
-"""From flags and environment variables, as people really write them, to Settings."""
+"""Parses flags and environment variables into Settings."""
 
 import re
 from collections.abc import Mapping
@@ -7,14 +7,8 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from plimsoll_launcher.settings import hostname
-from plimsoll_launcher.settings.schema import (
-    Settings,
-    Topic,
-    flag,
-    is_repeatable,
-    spelling,
-    variables,
-)
+from plimsoll_launcher.settings.fields import Topic, flag
+from plimsoll_launcher.settings.schema import Settings, declaration, variables
 from plimsoll_proto.addresses import LOOPBACK
 from plimsoll_proto.errors import StartError
 
@@ -23,9 +17,9 @@ _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
 _KUBERNETES_DRAIN_DELAY = 5
 
 
-class Reading(NamedTuple):
+class ParsedSettings(NamedTuple):
     settings: Settings
-    # For the log, which cannot be set up until the settings are known.
+    # Returned, not logged, because logging is configured from the settings.
     warnings: list[str]
 
 
@@ -34,8 +28,8 @@ class _Given(NamedTuple):
     value: Any
 
 
-def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> Reading:
-    """A flag wins over its variable. Each flag is None, a value, or the values of its repeats."""
+def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> ParsedSettings:
+    """A flag overrides its variables. Each of `flags` is None, a value, or a list if repeated."""
     values, sources = {}, {}
     warnings: list[str] = []
     for name in Settings.model_fields:
@@ -48,7 +42,7 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> R
         values.get("hostname"), sources.get("hostname"), is_in_kubernetes, warnings
     )
     if sources.get("master_addr") == "LWS_LEADER_ADDRESS" and values.get("num_nodes") == "1":
-        del values["master_addr"]  # a group of one pod has nobody to meet
+        del values["master_addr"]  # a single pod needs no rendezvous address
     if is_in_kubernetes:
         values.setdefault("drain_delay", _KUBERNETES_DRAIN_DELAY)
     try:
@@ -62,27 +56,33 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> R
         raise StartError(f"{sources[name]} is {values[name]!r}: {problem}.") from None
 
     for name, source in sources.items():
-        topic, help_ = spelling(name).topic, Settings.model_fields[name].description
+        topic, help_ = declaration(name).topic, Settings.model_fields[name].description
         if topic is Topic.IGNORED:
             warnings.append(f"{source} has no effect. {help_}")
         elif topic is Topic.REFUSED and getattr(settings, name):
-            raise StartError(
-                f"{source} asks for what Plimsoll does not have, so remove it: {help_}"
-            )
-    return Reading(
+            raise StartError(f"{source} is not supported, so remove it. It asks for: {help_}")
+    return ParsedSettings(
         settings.with_gpu_defaults() if settings.device == "cuda" else settings, warnings
     )
 
 
 def _look_up(name: str, flags: Mapping[str, Any], environment: Mapping[str, str]) -> list[_Given]:
-    """In order of precedence. An empty value is as good as none: templates leave many of those."""
+    """The values given for a setting, in order of precedence.
+
+    Empty values are skipped, because deployment templates leave many variables empty.
+    """
     found = []
     if repeats := [value for value in _flag_values(name, flags) if value != ""]:
-        found.append(_Given(flag(name), repeats if is_repeatable(name) else repeats[-1]))
+        found.append(_Given(flag(name), repeats if _is_repeatable(name) else repeats[-1]))
     for key, value in _variable_values(name, environment).items():
-        if value and not _asks_for_nothing(key, value, environment):
-            found.append(_Given(key, [value] if is_repeatable(name) else value))
+        if value and not _counts_as_unset(key, value, environment):
+            found.append(_Given(key, [value] if _is_repeatable(name) else value))
     return found
+
+
+def _is_repeatable(name: str) -> bool:
+    """Whether each repeat of the flag adds a value. For other flags, the last value counts."""
+    return isinstance(Settings.model_fields[name].default, list)
 
 
 def _flag_values(name: str, flags: Mapping[str, Any]) -> list[Any]:
@@ -94,32 +94,32 @@ def _flag_values(name: str, flags: Mapping[str, Any]) -> list[Any]:
 def _variable_values(name: str, environment: Mapping[str, str]) -> dict[str, str]:
     keys = variables(name)
     if environment.get("MODEL_NAME", "").strip():
-        keys += spelling(name).with_model_name
+        keys += declaration(name).with_model_name
     return {key: _trim(environment[key]) for key in keys if key in environment}
 
 
 def _trim(value: str) -> str:
-    """A value that came from a file may still have its byte order mark and its line's end."""
+    """A value read from a file may still have a byte order mark and a trailing newline."""
     return value.removeprefix("\ufeff").strip()
 
 
-def _asks_for_nothing(key: str, value: str, environment: Mapping[str, str]) -> bool:
+def _counts_as_unset(key: str, value: str, environment: Mapping[str, str]) -> bool:
     if key.endswith("PORT"):
         return bool(_SERVICE_LINK.match(value))
     if key.endswith("NUM_GPUS"):
         return value == "0"  # a machine without GPUs still runs one shard
     if key == "HOSTNAME" and "HOST" in _variable_values("hostname", environment):
-        return hostname.from_variable(value) is None  # the machine's name gives way to an address
+        return hostname.from_variable(value) is None  # an address in HOST beats the machine's name
     if key == "KV_CACHE_DTYPE":
-        return value.lower() == "auto"  # vLLM's word for the model's own type
-    # huggingface_hub reads the newer name by itself.
+        return value.lower() == "auto"  # in vLLM, this means the model's own dtype
+    # HF_HUB_CACHE is the newer name, and huggingface_hub reads it itself.
     return key == "TRANSFORMERS_CACHE" and bool(environment.get("HF_HUB_CACHE"))
 
 
 def _overridden(name: str, given: list[_Given]) -> list[str]:
-    """A flag is meant to override a variable. One variable that overrides another may not be."""
+    """Warn when one variable overrides another, which unlike a flag may be an accident."""
     winner, *others = given
-    if spelling(name).topic is Topic.IGNORED or winner.source == flag(name):
+    if declaration(name).topic is Topic.IGNORED or winner.source == flag(name):
         return []
     return [
         f"{other.source} has no effect, because {winner.source} is set."
@@ -129,7 +129,10 @@ def _overridden(name: str, given: list[_Given]) -> list[str]:
 
 
 def _api_keys(flags: Mapping[str, Any], environment: Mapping[str, str]) -> list[str]:
-    """An empty key is a secret that failed to arrive, and not a wish to let everyone in."""
+    """Refuse an empty key.
+
+    It usually means a missing secret, and must not turn authentication off.
+    """
     given = [(flag("api_key"), key) for key in _flag_values("api_key", flags)]
     given += _variable_values("api_key", environment).items()
     for source, key in given:

@@ -1,0 +1,124 @@
+"""Which model to serve, and on which devices."""
+
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, FilePath
+
+from plimsoll_launcher.settings.fields import Topic, TopicSettings, setting
+from plimsoll_launcher.settings.values import (
+    Lower,
+    Positive,
+)
+from plimsoll_shard.spec.model import ModelOptions
+
+_setting = partial(setting, Topic.MODEL)
+Kernels = Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"]
+
+
+class ModelSettings(TopicSettings):
+    model_id: str = _setting(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "A model id on the Hugging Face Hub, or a local folder.",
+        variables=("MODEL_ID", "HF_MODEL_ID", "MODEL_NAME"),
+        metavar="MODEL",
+    )
+    revision: str | None = _setting(
+        None,
+        "The model's branch, tag or commit on the Hub.",
+        variables=("REVISION", "HF_MODEL_REVISION"),
+        metavar="REVISION",
+    )
+    served_model_name: str | None = _setting(
+        None, "The model's name in responses. Default: the model id.", metavar="NAME"
+    )
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Lower] = _setting(
+        "auto",
+        "The data type of the weights and KV cache: bfloat16, float16, float32 or auto. auto uses "
+        "the checkpoint's type, unless the device lacks it or the model would overflow in it.",
+        variables=("DTYPE", "DTYPE_STR"),
+    )
+    quantize: Annotated[Literal["gptq", "marlin", "awq", "int8", "eetq"], Lower] | None = _setting(
+        None,
+        "int8 (or eetq) quantizes the weights as they load. gptq (or marlin) and awq name the "
+        "format of a quantized checkpoint, which is detected without this flag too.",
+        variables=("QUANTIZE", "HF_MODEL_QUANTIZE"),
+        with_model_name=("QUANTIZATION",),
+    )
+    rope_scaling: Annotated[Literal["linear", "yarn"], Lower] | None = _setting(
+        None, "Extend the context with linear or yarn RoPE scaling. It replaces the model's own."
+    )
+    rope_factor: Annotated[float, Field(ge=1)] | None = _setting(
+        None,
+        "The factor by which to extend the context. Without --rope-scaling, the scaling is linear.",
+        metavar="FACTOR",
+    )
+    speculate: Annotated[int, Field(ge=0, le=32)] = _setting(
+        0,
+        "N-gram speculative decoding: draft up to this many tokens from the sequence's earlier "
+        "text, and verify them in one step.",
+    )
+    device: Annotated[Literal["auto", "cpu", "cuda"], Lower] = _setting(
+        "auto", "cuda, cpu or auto. auto uses the visible GPUs, or the CPU if there are none."
+    )
+    num_shard: Positive = _setting(
+        1,
+        "The number of tensor-parallel shards, on all nodes together. "
+        "Default: one for each GPU, or without GPUs one for each node.",
+        variables=("NUM_SHARD", "SM_NUM_GPUS", "NUM_GPUS"),
+        with_model_name=("TENSOR_PARALLEL_SIZE",),
+    )
+    sharded: bool | None = _setting(
+        None,
+        "true requires at least two shards. false makes --num-shard default to 1.",
+        takes_value=True,
+    )
+    kernels: Annotated[Kernels, Lower] = _setting(
+        "auto",
+        "auto picks the fastest kernels for the device. avx512_bf16, avx512, avx2 and portable "
+        "force one set of CPU kernels. reference runs plain torch, which is slow.",
+        variables=("PLIMSOLL_KERNELS",),
+    )
+    trust_remote_code: bool = _setting(
+        False,
+        "Allow Python code from the model's repository to run.",
+        variables=("TRUST_REMOTE_CODE", "HF_MODEL_TRUST_REMOTE_CODE"),
+    )
+    allow_pickled_weights: bool = _setting(
+        False, "Load pytorch_model.bin if the model has no safetensors. Only tensors are unpickled."
+    )
+    tokenizer_config_path: FilePath | None = _setting(
+        None, "Take the chat template and special tokens from this tokenizer_config.json."
+    )
+    generation_config: str = _setting(
+        "auto",
+        "Where the default sampling parameters come from. auto reads the model's "
+        "generation_config.json, none (or vllm) reads no file, and a path names another such file "
+        "or its folder.",
+        metavar="auto|none|PATH",
+    )
+    huggingface_hub_cache: Path | None = _setting(
+        None,
+        "The folder for downloaded models. Default: under HF_HOME.",
+        with_model_name=("TRANSFORMERS_CACHE",),
+    )
+    weights_cache_override: Path | None = _setting(
+        None, "Read the safetensors files from this folder instead of downloading them."
+    )
+    hub_token: str | None = _setting(
+        None,
+        "The Hugging Face token, for gated and private models.",
+        variables=("HF_API_TOKEN", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"),
+        has_flag=False,
+    )
+
+    @property
+    def model_options(self) -> ModelOptions:
+        return ModelOptions(
+            quantize=self.quantize,
+            rope_scaling=self.rope_scaling,
+            rope_factor=self.rope_factor,
+            allows_pickles=self.allow_pickled_weights,
+            trusts_remote_code=self.trust_remote_code,
+        )

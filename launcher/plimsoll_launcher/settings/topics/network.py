@@ -1,0 +1,78 @@
+"""Where the server listens, and who may call it."""
+
+from functools import partial
+from typing import Self
+
+from pydantic import FilePath, model_validator
+
+from plimsoll_launcher.settings.fields import Topic, TopicSettings, setting
+from plimsoll_launcher.settings.values import (
+    Origins,
+    Port,
+)
+from plimsoll_proto.addresses import LOOPBACK, is_loopback
+
+_setting = partial(setting, Topic.NETWORK)
+
+
+class NetworkSettings(TopicSettings):
+    hostname: str | None = _setting(
+        None,
+        "The IP address to listen on, or a name of this machine. In the variable, names other than "
+        "localhost are ignored, because shells and containers set it to the machine's name. "
+        "Default: 127.0.0.1, or 0.0.0.0 under Kubernetes.",
+        with_model_name=("HOST",),
+        metavar="ADDRESS",
+    )
+    port: Port = _setting(
+        3000, "The HTTP port. 0 picks a free port.", short_flag="-p", metavar="PORT"
+    )
+    grpc_port: Port | None = _setting(
+        None, "The gRPC port. Default: 8033, or a free port if 8033 is in use.", metavar="PORT"
+    )
+    grpc_health_port: Port | None = _setting(
+        None,
+        "Also serve gRPC health checks on this port, without TLS or request limits, for "
+        "Kubernetes probes.",
+        metavar="PORT",
+    )
+    tls_cert_path: FilePath | None = _setting(
+        None, "A PEM certificate chain, for TLS on the gRPC port."
+    )
+    tls_key_path: FilePath | None = _setting(None, "The private key of that certificate.")
+    tls_client_ca_cert_path: FilePath | None = _setting(
+        None, "Require gRPC clients to present a certificate signed by this CA."
+    )
+    api_key: list[str] = _setting(
+        [],
+        "Require this bearer token on every route except health, metrics and the API description. "
+        "Repeat the flag for several keys. Keys in the variables are accepted as well. "
+        "An empty key is an error.",
+        variables=("API_KEY", "VLLM_API_KEY"),
+        metavar="KEY",
+    )
+    allow_anonymous: bool = _setting(
+        False, "Serve HTTP without an API key even though gRPC requires client certificates."
+    )
+    cors_allow_origin: Origins = _setting(
+        [],
+        "Allow browser requests from this origin, or from any with *. For several origins, repeat "
+        "the flag or use commas.",
+        metavar="ORIGIN",
+    )
+    compute_type: str | None = _setting(
+        None, "The value of the x-compute-type response header.", has_flag=False
+    )
+
+    @model_validator(mode="after")
+    def _check_tls(self) -> Self:
+        pair = self.tls_cert_path, self.tls_key_path
+        if any([*pair, self.tls_client_ca_cert_path]) and not all(pair):
+            raise ValueError("TLS needs both --tls-cert-path and --tls-key-path")
+        is_open = not (self.api_key or is_loopback(self.hostname or LOOPBACK))
+        if self.tls_client_ca_cert_path and is_open and not self.allow_anonymous:
+            raise ValueError(
+                "Client certificates protect only gRPC, and the model would be open over HTTP. "
+                "Set --api-key, or --allow-anonymous if something else guards the HTTP port"
+            )
+        return self

@@ -1,0 +1,90 @@
+"""Settings of TGI, TGIS and vLLM that Plimsoll recognises but does not implement.
+
+One that cannot change the output is ignored, with a warning that says why. The others are refused.
+"""
+
+from functools import partial
+
+from plimsoll_launcher.settings.fields import Topic, TopicSettings, setting
+
+_ignored = partial(setting, Topic.IGNORED, None)
+_refused = partial(setting, Topic.REFUSED, None)
+
+_CHUNKED = "Prompts are always prefilled in chunks, in the same steps as running decodes."
+_NO_WATERMARK = "Requests for a watermark are refused."
+_NGROK = "ngrok tunnels."
+
+
+class UnsupportedSettings(TopicSettings):
+    waiting_served_ratio: str | None = _ignored(_CHUNKED)
+    max_waiting_tokens: str | None = _ignored(_CHUNKED)
+    prefill_chunking: str | None = _ignored(_CHUNKED, has_flag=False)
+    prometheus_port: str | None = _ignored("Metrics are on the HTTP port, as in TGI.")
+    enable_prefill_logprobs: bool | None = _ignored("Prompt logprobs are always available.")
+    validation_workers: str | None = _ignored(
+        "Their number is fixed, so that their memory is bounded."
+    )
+    watermark_gamma: str | None = _ignored(_NO_WATERMARK)
+    watermark_delta: str | None = _ignored(_NO_WATERMARK)
+    disable_custom_kernels: bool | None = _ignored("Use --kernels reference.")
+    attention: str | None = _ignored(
+        "Plimsoll has its own attention kernels.",
+        variables=("ATTENTION", "USE_FLASH_ATTENTION", "FLASH_ATTENTION", "PAGED_ATTENTION"),
+        has_flag=False,
+    )
+    env: bool | None = _ignored(
+        "The log and /info describe the server.", variables=(), short_flag="-e"
+    )
+    usage_stats: str | None = _ignored("Plimsoll sends no usage statistics.")
+    messages_api_enabled: str | None = _ignored("The chat API is always on.", has_flag=False)
+    max_image_fetch_size: str | None = _ignored("Images are refused.", has_flag=False)
+    hf_hub_enable_hf_transfer: str | None = _ignored(
+        "huggingface_hub chooses how to download.", has_flag=False
+    )
+    deployment_framework: str | None = _ignored("Plimsoll has one engine.", has_flag=False)
+    tgis_batching: str | None = _ignored(
+        "Warmup measures what fits, and batches have no padding.",
+        variables=(
+            "BATCH_SAFETY_MARGIN",
+            "MAX_BATCH_WEIGHT",
+            "MAX_PREFILL_WEIGHT",
+            "MAX_PREFILL_PADDING",
+        ),
+        has_flag=False,
+    )
+    speculator_name: str | None = _ignored(
+        "Draft models are not supported, and would not change the output. See --speculate.",
+        has_flag=False,
+    )
+    adapter_cache: str | None = _ignored(
+        "Requests that name an adapter or a prefix are refused.",
+        variables=("ADAPTER_CACHE", "PREFIX_STORE_PATH"),
+        has_flag=False,
+    )
+
+    kv_cache_dtype: str | None = _refused("An 8-bit KV cache.")
+    lora_adapters: str | None = _refused("LoRA adapters.", with_model_name=("LORA_MODULES",))
+    output_special_tokens: bool | None = _refused(
+        "Special tokens in the text of gRPC responses.", has_flag=False
+    )
+    other_tokenizer: str | None = _refused(
+        "A separate tokenizer or chat template. For a template, use --tokenizer-config-path.",
+        variables=(),
+        with_model_name=("TOKENIZER", "TOKENIZER_REVISION", "CHAT_TEMPLATE"),
+        has_flag=False,
+    )
+    config_overrides: str | None = _refused(
+        "Overrides of single keys of config.json or generation_config.json.",
+        variables=(),
+        with_model_name=("HF_OVERRIDES", "ROPE_THETA", "OVERRIDE_GENERATION_CONFIG"),
+        has_flag=False,
+    )
+    https: str | None = _refused(
+        "TLS on the HTTP port. --tls-cert-path covers gRPC.",
+        variables=(),
+        with_model_name=("SSL_CERTFILE", "SSL_KEYFILE", "SSL_CA_CERTS"),
+        has_flag=False,
+    )
+    ngrok: bool | None = _refused(_NGROK)
+    ngrok_authtoken: str | None = _refused(_NGROK)
+    ngrok_edge: str | None = _refused(_NGROK)
