@@ -6,7 +6,6 @@ from urllib.parse import urlsplit
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import FileStore, Store, TCPStore
 
 from plimsoll_shard.config import ShardConfig
 
@@ -34,15 +33,15 @@ class Distributed:
         dist.gather(part, parts or None, dst=0)
 
 
-def _open_store(config: ShardConfig, timeout: timedelta) -> Store:
+def _open_store(config: ShardConfig, timeout: timedelta) -> dist.Store:
     url = urlsplit(config.rendezvous)
     if url.scheme == "file":
-        store = FileStore(config.rendezvous.removeprefix("file://"), config.shard_count)
+        store = dist.FileStore(config.rendezvous.removeprefix("file://"), config.shard_count)
         store.set_timeout(timeout)
         return store
     assert url.hostname is not None
     assert url.port is not None
-    return TCPStore(
+    return dist.TCPStore(
         url.hostname,
         url.port,
         config.shard_count,

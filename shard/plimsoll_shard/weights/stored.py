@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from plimsoll_proto.errors import StartError
+from plimsoll_shard.weights.pickled import storage_offsets
 
 _LARGEST_HEADER = 100_000_000  # that safetensors accepts
 # By their names in safetensors.
@@ -68,7 +69,7 @@ def _mapped_alone(part: NDArray[Any], file: NDArray[Any], path: Path) -> NDArray
 def list_tensors(path: Path) -> dict[str, Stored]:
     try:
         return _list_pickle(path) if path.suffix == ".bin" else _list_safetensors(path)
-    except (OSError, RuntimeError, zipfile.BadZipFile) as error:
+    except (OSError, RuntimeError, KeyError, zipfile.BadZipFile) as error:
         raise _unreadable(path, error) from None
 
 
@@ -124,12 +125,12 @@ def _list_pickle(path: Path) -> dict[str, Stored]:
         tensors = None
     if not (isinstance(tensors, dict) and all(isinstance(t, Tensor) for t in tensors.values())):
         raise StartError(f"{path} holds more than named tensors. Convert it to safetensors.")
+    offsets = storage_offsets(path)
     names = {dtype: name for name, dtype in DTYPES.items()}
     return {
         name: Stored(
             path,
-            # torch's notes on serialization give this as the way to a storage's bytes.
-            tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.itemsize,
+            offsets[name] + tensor.storage_offset() * tensor.itemsize,
             tuple(tensor.shape),
             names.get(tensor.dtype, str(tensor.dtype)),
             tensor.nbytes,

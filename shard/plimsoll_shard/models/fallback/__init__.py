@@ -1,1 +1,1 @@
-"""Any other decoder: transformers runs it, with the back end's attention in place of its own."""
+"""Decoders of no family here: transformers runs them, with Plimsoll's paged attention."""

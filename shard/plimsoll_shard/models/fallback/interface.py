@@ -13,7 +13,8 @@ from torch import Tensor
 
 from plimsoll_shard.spec.config_file import read_json
 
-# With this name a model builds no mask. With the other, it gets a Mask in place of each.
+# Values of `attn_implementation`. When serving, a model builds no masks. When tracing, it gets a
+# Mask, which describes one, in place of each.
 SERVING, TRACING = "plimsoll", "plimsoll_tracing"
 
 
@@ -23,8 +24,8 @@ class Mask(NamedTuple):
     is_causal: bool
 
 
-class Call(NamedTuple):
-    """One layer's. The tensors are [1, heads, rows, size]."""
+class AttentionCall(NamedTuple):
+    """What one layer passes to attention. The tensors are [1, heads, rows, head size]."""
 
     query: Tensor
     key: Tensor
@@ -33,15 +34,15 @@ class Call(NamedTuple):
     options: dict[str, Any]
 
 
-# Returns [1, rows, heads, size].
-Handler = Callable[[Call], Tensor]
+# Returns [1, rows, heads, head size].
+Handler = Callable[[AttentionCall], Tensor]
 
-# Not all models pass keyword arguments on to their layers.
+# A context variable, because not all models pass keyword arguments on to their layers.
 _handler: ContextVar[Handler] = ContextVar("handler")
 
 
 @contextmanager
-def attending(handler: Handler) -> Iterator[None]:
+def use_attention(handler: Handler) -> Iterator[None]:
     token = _handler.set(handler)
     try:
         yield
@@ -50,7 +51,7 @@ def attending(handler: Handler) -> Iterator[None]:
 
 
 def read_config(folder: Path, trusts_remote_code: bool) -> Any:
-    # What matters in its warnings is checked here, and said in one line.
+    # Plimsoll checks for whatever matters in transformers' warnings, and reports it in one line.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     file = folder / "config.json"
@@ -60,7 +61,7 @@ def read_config(folder: Path, trusts_remote_code: bool) -> Any:
 
 
 def build_on_meta(config: Any, trusts_remote_code: bool) -> Any:
-    """The model with shapes for weights."""
+    """The model on the meta device, where weights have shapes and take no memory."""
     with torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(
             config,
@@ -78,7 +79,7 @@ def _attend(
     attention_mask: object,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    return _handler.get()(Call(query, key, value, attention_mask, options)), None
+    return _handler.get()(AttentionCall(query, key, value, attention_mask, options)), None
 
 
 def _mask(mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Mask:

@@ -1,20 +1,25 @@
-"""A model of transformers', which takes all of a step's rows as one sequence."""
+"""Runs one of transformers' models on a step's tokens, as if they were one sequence."""
 
+import copy
 import logging
-import os
+import threading
+from itertools import chain, count
 from pathlib import Path
+from types import EllipsisType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.kernels.backend import Backend, Batch, Heads
+from plimsoll_shard.kernels.batch import Batch
+from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.models.fallback import interface
-from plimsoll_shard.models.fallback.interface import Call
-from plimsoll_shard.spec.model import ModelSpec
+from plimsoll_shard.models.fallback.attention import FallbackAttention
+from plimsoll_shard.models.fallback.interface import AttentionCall
+from plimsoll_shard.spec.fallback import FallbackSpec
 from plimsoll_shard.weights.checkpoint import Checkpoint
-from plimsoll_shard.weights.stored import DTYPES
+from plimsoll_shard.weights.stored import DTYPES, Stored
 
 log = logging.getLogger(__name__)
 
@@ -25,75 +30,88 @@ class FallbackModel:
     is_capturable = False
 
     def __init__(
-        self, folder: Path, shape: ModelSpec, checkpoint: Checkpoint, backend: Backend
+        self, folder: Path, spec: FallbackSpec, checkpoint: Checkpoint, kernels: Kernels
     ) -> None:
-        assert shape.fallback
         log.info(
-            f"{shape.model_type} is not one of Plimsoll's own families: transformers runs its "
+            f"{spec.model_type} is not one of Plimsoll's own families: transformers runs its "
             "layers, with Plimsoll's paged attention and batching, on one shard."
         )
-        self._model = _load(folder, shape, checkpoint, backend)
-        self._qkv_dtype = backend.qkv_dtype
-        heads = shape.query_heads, shape.kv_heads, shape.head_size
-        self._attention = [
-            backend.attention(Heads(*heads, scale, window, shape.softcap))
-            for scale, window in zip(shape.fallback.scales, shape.windows, strict=True)
-        ]
-        # The model has dealt with positions by the time it attends.
-        cosines_and_sines = torch.tensor([1.0, 0.0], device=backend.device)
-        self._no_rotation = cosines_and_sines.repeat_interleave(shape.head_size // 2)
-        self._split_off_the_head(shape, backend.device)
+        model = _load(folder, spec, checkpoint, kernels)
+        self._decoder = model.get_decoder()
+        self._attention = FallbackAttention(spec.layers, kernels)
+        self._head = _split_off_head(model, spec, kernels.device)
 
-    def rotary(self, positions: Tensor) -> Tensor:
-        return self._no_rotation.repeat(len(positions), 1)
+    def __call__(self, batch: Batch) -> Tensor:
+        self._attention.begin_step(batch)
+        layers = count()
 
-    def __call__(self, token_ids: Tensor, batch: Batch, caches: list[Tensor]) -> Tensor:
-        layers = zip(self._attention, caches, strict=True)
+        def attend(call: AttentionCall) -> Tensor:
+            return self._attention(next(layers), call.query, call.key, call.value, batch)
 
-        def attend(call: Call) -> Tensor:
-            attention, cache = next(layers)
-            by_head = torch.cat([part[0].transpose(0, 1) for part in call[:3]], dim=1)
-            qkv = by_head.flatten(1).to(self._qkv_dtype).contiguous()
-            mixed = attention(qkv, batch, cache).to(call.query.dtype, copy=True)
-            if batch.crowds_experts:
-                mixed[1:] = mixed[0]
-            return mixed.view(1, len(qkv), call.query.shape[1], -1)
+        with interface.use_attention(attend):
+            output = self._decoder(**_inputs(batch.token_ids, batch.positions))
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
 
-        positions = batch.positions
-        if batch.crowds_experts:  # rows that are all alike go to the same experts
-            token_ids, positions = torch.zeros_like(token_ids), torch.zeros_like(positions)
-        with interface.attending(attend):
-            hidden: Tensor = self._decode(**_inputs(token_ids, positions)).last_hidden_state
-        return hidden[0]
+    def logits(self, hidden: Tensor, out: Tensor) -> None:
+        out.copy_(self._head(hidden))
 
-    def logits(self, residual: Tensor, out: Tensor) -> None:
-        self._decoded = self._output_type(last_hidden_state=residual[None])
-        unused = torch.zeros(len(residual), dtype=torch.long, device=residual.device)
-        out.copy_(self._model(**_inputs(unused, unused)).logits[0])
 
-    @torch.inference_mode()
-    def _split_off_the_head(self, shape: ModelSpec, device: torch.device) -> None:
-        """Models scale and cap their logits in their own ways, after their decoder has run.
+class _Head:
+    """From hidden states to logits.
 
-        So `logits` calls the whole model, with a decoder that hands back the rows it is given.
-        A trial shows that this changes nothing, and that no row depends on its place in a step.
-        """
-        positions = torch.arange(_TRIAL_ROWS, device=device) % shape.max_positions
-        token_ids = positions * (shape.vocab_size // _TRIAL_ROWS)
-        decoder = self._model.get_decoder()
-        self._decode = decoder.forward
-        with interface.attending(_attend_to_nothing):
-            expected = self._model(**_inputs(token_ids, positions)).logits[0].float()
-            backwards = self._decode(**_inputs(token_ids.flip(0), positions.flip(0)))
-        self._output_type = type(backwards)
-        decoder.forward = lambda *_, **__: self._decoded
-        found = torch.empty_like(expected)
-        self.logits(backwards.last_hidden_state[0].flip(0), found)
-        if (found - expected).norm() > 0.02 * (expected - expected.mean(dim=0)).norm():
-            raise StartError(
-                f"This {shape.model_type} model cannot be served: outside attention, it mixes "
-                "tokens or counts their positions itself, so requests could not share a step."
-            )
+    Each model scales and caps its logits in its own `forward`, after its decoder has run. So this
+    calls a copy of the model that shares its weights, and has a stub in place of the decoder.
+    """
+
+    def __init__(self, model: Any, output_type: type) -> None:
+        decoder = model.get_decoder()
+        self._stub = _DecoderStub(decoder, output_type)
+        # deepcopy takes what its memo has under an object's id to be the copy of that object.
+        memo = {id(each): each for each in chain(model.parameters(), model.buffers())}
+        self._model = copy.deepcopy(model, memo | {id(decoder): self._stub})
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        unused = torch.zeros(len(hidden), dtype=torch.long, device=hidden.device)
+        self._stub.hidden = hidden
+        logits: Tensor = self._model(**_inputs(unused, unused)).logits[0]
+        del self._stub.hidden  # it is a view that would keep the whole step's hidden states alive
+        return logits
+
+
+class _DecoderStub(torch.nn.Module):
+    """Returns the hidden states that it was given. Its other attributes are the decoder's."""
+
+    hidden: Tensor
+
+    def __init__(self, decoder: torch.nn.Module, output_type: type) -> None:
+        super().__init__()
+        self._get_attribute = lambda name: getattr(decoder, name)
+        self._output_type = output_type
+
+    def __getattr__(self, name: str) -> Any:
+        return self._get_attribute(name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._output_type(last_hidden_state=self.hidden[None])
+
+
+@torch.inference_mode()
+def _split_off_head(model: Any, spec: FallbackSpec, device: torch.device) -> _Head:
+    """Check that decoder and head give the whole model's logits, in any order of the rows."""
+    positions = torch.arange(_TRIAL_ROWS, device=device) % spec.max_positions
+    token_ids = positions * (spec.vocab_size // _TRIAL_ROWS)
+    with interface.use_attention(_attend_to_own_row):
+        expected = model(**_inputs(token_ids, positions)).logits[0].float()
+        backwards = model.get_decoder()(**_inputs(token_ids.flip(0), positions.flip(0)))
+    head = _Head(model, type(backwards))
+    found = head(backwards.last_hidden_state[0].flip(0))
+    if (found - expected).norm() > 0.02 * (expected - expected.mean(dim=0)).norm():
+        raise StartError(
+            f"This {spec.model_type} model cannot be served: outside attention, it mixes "
+            "tokens or counts their positions itself, so requests could not share a step."
+        )
+    return head
 
 
 def _inputs(token_ids: Tensor, positions: Tensor) -> dict[str, Any]:
@@ -104,29 +122,40 @@ def _inputs(token_ids: Tensor, positions: Tensor) -> dict[str, Any]:
     }
 
 
-def _attend_to_nothing(call: Call) -> Tensor:
+def _attend_to_own_row(call: AttentionCall) -> Tensor:
     """Each row's result depends on its own query, key and value, and on no other row's."""
     group = call.query.shape[1] // call.key.shape[1]
     key, value = (part.repeat_interleave(group, dim=1) for part in (call.key, call.value))
     return (value * (call.query + key).sigmoid()).transpose(1, 2).contiguous()
 
 
-def _load(folder: Path, shape: ModelSpec, checkpoint: Checkpoint, backend: Backend) -> Any:
-    # One tensor at a time.
-    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
-    is_trusted = shape.options.trusts_remote_code
-    kind = type(interface.build_on_meta(interface.read_config(folder, is_trusted), is_trusted))
-    # transformers reads each with [...], as it would a slice of safetensors. Given the files, it
-    # would keep them mapped beside the weights.
+class _LazyTensor:
+    """transformers reads each tensor with [...], as it does a slice of a safetensors file."""
+
+    # It reads on several threads, and a read briefly takes twice the tensor's size.
+    _one_at_a_time = threading.Lock()
+
+    def __init__(self, stored: Stored) -> None:
+        self._stored = stored
+
+    def __getitem__(self, index: EllipsisType) -> Tensor:
+        with self._one_at_a_time:
+            return self._stored[index]
+
+
+def _load(folder: Path, spec: FallbackSpec, checkpoint: Checkpoint, kernels: Kernels) -> Any:
+    is_trusted = spec.options.trusts_remote_code
+    on_meta = interface.build_on_meta(interface.read_config(folder, is_trusted), is_trusted)
+    # Given the files, transformers would keep them mapped beside the weights.
     tensors = {
-        name: checkpoint.claim(name, stored.shape, DTYPES)
+        name: _LazyTensor(checkpoint.claim(name, stored.shape, DTYPES))
         for name, stored in checkpoint.tensors.items()
     }
-    model, report = kind.from_pretrained(
+    model, report = type(on_meta).from_pretrained(
         None,
         config=interface.read_config(folder, is_trusted),
         state_dict=tensors,
-        dtype=backend.dtype,
+        dtype=kernels.dtype,
         attn_implementation=interface.SERVING,
         experts_implementation="eager",  # whose memory is greatest when one expert gets all rows
         ignore_mismatched_sizes=True,
@@ -138,4 +167,4 @@ def _load(folder: Path, shape: ModelSpec, checkpoint: Checkpoint, backend: Backe
         raise checkpoint.missing(min(report["missing_keys"]))
     if report["unexpected_keys"]:
         raise checkpoint.unknown(report["unexpected_keys"])
-    return model.to(backend.device)
+    return model.to(kernels.device)

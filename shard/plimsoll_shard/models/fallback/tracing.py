@@ -1,5 +1,6 @@
 """Finds what a model asks of attention by running it on shapes alone, before any weights exist."""
 
+import copy
 import inspect
 import re
 from dataclasses import replace
@@ -12,23 +13,27 @@ from torch import Tensor
 
 from plimsoll_proto.errors import StartError, describe
 from plimsoll_shard.models.fallback import interface
-from plimsoll_shard.models.fallback.interface import Call, Mask
+from plimsoll_shard.models.fallback.interface import AttentionCall, Mask
 from plimsoll_shard.spec import unsupported
-from plimsoll_shard.spec.config_file import Config
-from plimsoll_shard.spec.model import Fallback, ModelOptions, ModelSpec
+from plimsoll_shard.spec.config_file import read_json
+from plimsoll_shard.spec.fallback import FallbackLayer, FallbackSpec
+from plimsoll_shard.spec.model import ModelOptions
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 # What a layer may pass to attention: honoured, or without effect on the result.
 _KNOWN_OPTIONS = {"scaling", "softcap", "sliding_window", "is_causal"}
-_IDLE_OPTIONS = {"position_ids", "cache_position", "return_dict"}
+_IGNORED_OPTIONS = {"position_ids", "cache_position", "return_dict"}
 _OWN_ATTENTION = "it does not use transformers' attention interface"
+# Their activations pass float16's largest value, 65,504. vLLM bars the same model types.
+_OVERFLOW_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4"}
 
 
 class _UnservableError(Exception):
     """Its message ends the sentence "... cannot be served:"."""
 
 
-def trace(folder: Path, stored: Config, options: ModelOptions) -> ModelSpec:
+def trace(folder: Path, options: ModelOptions) -> FallbackSpec:
+    stored = read_json(folder / "config.json")
     try:
         return _describe(folder, stored, options)
     except StartError:
@@ -40,11 +45,11 @@ def trace(folder: Path, stored: Config, options: ModelOptions) -> ModelSpec:
     raise StartError(f"This {stored['model_type']} model cannot be served: {reason}.")
 
 
-def _describe(folder: Path, stored: Config, options: ModelOptions) -> ModelSpec:
+def _describe(folder: Path, stored: dict[str, Any], options: ModelOptions) -> FallbackSpec:
     if stored["model_type"] in transformers.CONFIG_MAPPING:
         # Phi-3 and others still ship their first code, which bypasses the attention interface.
         options = replace(options, trusts_remote_code=False)
-    elif "auto_map" not in stored:
+    elif not stored.get("auto_map"):
         raise _UnservableError(f"transformers {transformers.__version__} does not know it")
     elif not options.trusts_remote_code:
         raise _UnservableError("it runs code of its own, which needs --trust-remote-code")
@@ -52,47 +57,46 @@ def _describe(folder: Path, stored: Config, options: ModelOptions) -> ModelSpec:
     config = interface.read_config(folder, is_trusted)
     if config.is_encoder_decoder:
         raise _UnservableError("it is an encoder-decoder, and only decoders are served")
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and "auto_map" not in stored:
+    if not (type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or stored.get("auto_map")):
         raise _UnservableError("it is not a decoder that generates text")
     text = config.get_text_config()
     max_positions = _max_positions(text)
     model = _build(config, is_trusted)
-    calls = _record_calls(model)
-    windows = tuple(map(_window, calls))
-
-    shapes = {(*c.query.shape[1::2], *c.key.shape[1::2], *c.value.shape[1::2]) for c in calls}
-    softcaps = {call.options.get("softcap") or 0 for call in calls}
-    if len(shapes) > 1 or len(softcaps) > 1:
-        raise _UnservableError("its layers differ in their heads")
-    query_heads, head_size, kv_heads, key_size, value_heads, value_size = shapes.pop()
-    if not (head_size == key_size == value_size and kv_heads == value_heads) or head_size % 2:
-        raise _UnservableError("its queries, keys and values are not of one even size")
+    layers = tuple(_describe_layer(call, text) for call in _record_calls(model))
     if not is_trusted:  # otherwise the model's own code is what runs
         _require_stock_model(stored, model, max_positions)
-    scales = tuple(float(call.options.get("scaling") or head_size**-0.5) for call in calls)
-    intermediate_size = getattr(text, "intermediate_size", None)
-    return ModelSpec(
+    return FallbackSpec(
         model_type=stored["model_type"],
         vocab_size=model.get_output_embeddings().weight.shape[0],
-        hidden_size=text.hidden_size,
-        intermediate_size=(
-            intermediate_size if isinstance(intermediate_size, int) else 4 * text.hidden_size
-        ),
-        layers=len(calls),
-        query_heads=query_heads,
-        kv_heads=kv_heads,
-        head_size=head_size,
         max_positions=max_positions,
         dtype=str(config.dtype or "float32").removeprefix("torch."),
         options=options,
-        windows=windows,
-        softcap=softcaps.pop(),
-        fallback=Fallback(sum(weight.numel() for weight in model.parameters()), scales),
+        overflows_float16=stored["model_type"] in _OVERFLOW_FLOAT16,
+        layers=layers,
+        parameters=sum(weight.numel() for weight in model.parameters()),
     )
 
 
-def _require_stock_model(stored: Config, model: Any, max_positions: int) -> None:
-    """transformers picks its class by `model_type`, and ignores the keys that the class does."""
+def _describe_layer(call: AttentionCall, config: Any) -> FallbackLayer:
+    window = _window(call)
+    _, query_heads, _, head_size = call.query.shape
+    if call.key.shape != call.value.shape or call.key.shape[3] != head_size or head_size % 2:
+        raise _UnservableError("its queries, keys and values are not of one even size")
+    mlp_size = getattr(config, "intermediate_size", None)
+    return FallbackLayer(
+        hidden_size=config.hidden_size,
+        intermediate_size=mlp_size if isinstance(mlp_size, int) else 4 * config.hidden_size,
+        query_heads=query_heads,
+        kv_heads=call.key.shape[1],
+        head_size=head_size,
+        scale=float(call.options.get("scaling") or head_size**-0.5),
+        window=window,
+        softcap=call.options.get("softcap") or 0,
+    )
+
+
+def _require_stock_model(stored: dict[str, Any], model: Any, max_positions: int) -> None:
+    """transformers picks its class by `model_type`, and ignores keys that the class never reads."""
     module = inspect.getmodule(model)
     generating = [
         name
@@ -106,18 +110,24 @@ def _require_stock_model(stored: Config, model: Any, max_positions: int) -> None
     parts = model, model.get_decoder(), model.config, text
     source = "".join(Path(inspect.getfile(type(part))).read_text("utf-8") for part in parts)
     words = set(re.findall(r"\w+", source))
-    for section in stored, stored.section("text_config"):
+    for section in stored, _section(stored, "text_config"):
         keys = {**unsupported.ANY_MODEL, **unsupported.FALLBACK_ONLY}
         window = section.get("sliding_window")
         is_narrow = isinstance(window, int) and 0 < window < max_positions
-        if is_narrow and section.get("use_sliding_window", True):
+        if is_narrow and section.get("use_sliding_window") in (None, True):
             keys["sliding_window"] = ()
-        for settings in section, *map(section.section, ("rope_parameters", "rope_scaling")):
+        ropes = (_section(section, key) for key in ("rope_parameters", "rope_scaling"))
+        for settings in section, *ropes:
             unsupported.refuse_unread_keys(settings, keys, is_read=words.__contains__)
 
 
+def _section(values: dict[str, Any], key: str) -> dict[str, Any]:
+    section = values.get(key)
+    return section if isinstance(section, dict) else {}
+
+
 def _max_positions(config: Any) -> int:
-    """Some rotary types change with the longest sequence in a batch. They must never do so."""
+    """Some rotary types switch with the longest sequence in a batch. Stay below that length."""
     positions: int = getattr(config, "max_position_embeddings", None) or 2048
     rope = getattr(config, "rope_parameters", None) or {}
     for settings in rope, *(each for each in rope.values() if isinstance(each, dict)):
@@ -140,26 +150,34 @@ def _build(config: Any, is_trusted: bool) -> Any:
         if error.args != (interface.TRACING,):
             raise
         raise _UnservableError(_OWN_ATTENTION) from None
-    for name, module in model.get_decoder().named_modules():
+    decoder = model.get_decoder()
+    for name, module in list(decoder.named_modules()):
         if isinstance(module, torch.nn.Conv1d):
             raise _UnservableError(f"it has state-space or convolution layers ({name})")
         if getattr(module, "rope_type", None) == "longrope":
-            # transformers 5.17 and older would read the positions, which have no values here.
-            module.rope_type = "default"
+            decoder.set_submodule(name, _default_rotary_like(module))
     return model
 
 
-def _record_calls(model: Any) -> list[Call]:
+def _default_rotary_like(module: Any) -> Any:
+    """Up to transformers 5.17, longrope reads the positions, which have no values in a trace."""
+    config = copy.deepcopy(module.config)
+    config.rope_parameters["rope_type"] = "default"
+    with torch.device("meta"):
+        return type(module)(config)
+
+
+def _record_calls(model: Any) -> list[AttentionCall]:
     calls = []
 
-    def record(call: Call) -> Tensor:
+    def record(call: AttentionCall) -> Tensor:
         calls.append(call)
         _, heads, rows, _ = call.query.shape
         return call.query.new_empty(1, rows, heads, call.value.shape[3])
 
     ones = torch.ones(1, 5, dtype=torch.long, device="meta")
     try:
-        with interface.attending(record), torch.no_grad():
+        with interface.use_attention(record), torch.no_grad():
             model.eval()(input_ids=ones, position_ids=ones, attention_mask=ones, use_cache=False)
     except Exception as error:
         if calls:
@@ -170,11 +188,11 @@ def _record_calls(model: Any) -> list[Call]:
     return calls
 
 
-def _window(call: Call) -> int:
-    """The mask has the last word, as in transformers' eager attention."""
+def _window(call: AttentionCall) -> int:
+    """From the mask and not from `sliding_window`, as in transformers' eager attention."""
     for name, value in call.options.items():
         is_set = isinstance(value, Tensor) or value
-        if is_set and name not in _KNOWN_OPTIONS | _IDLE_OPTIONS:
+        if is_set and name not in _KNOWN_OPTIONS | _IGNORED_OPTIONS:
             raise _UnservableError(f"its attention takes {name}, which Plimsoll's does not")
     if not (isinstance(call.mask, Mask) and call.mask.is_causal):
         raise _UnservableError("its attention is not causal, with or without a sliding window")

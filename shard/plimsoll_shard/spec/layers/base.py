@@ -45,3 +45,7 @@ class LayerSpec:
     def scratch_bytes(self, rank: Rank, step_tokens: int, sizes: ElementBytes) -> int:
         """What its kernels need only while they run. All layers share the largest."""
         return 0
+
+    def for_probe(self) -> "LayerSpec":
+        """A layer that runs the same kernels, with fewer weights if it can do without some."""
+        return self

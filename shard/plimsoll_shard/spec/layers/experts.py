@@ -4,7 +4,7 @@ Every rank has a slice of every expert, so no routing can load one rank more tha
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from plimsoll_shard.spec.layers.base import CostlyInput, LayerSpec
 from plimsoll_shard.spec.layers.mlp import Activation
@@ -72,6 +72,9 @@ class Experts(LayerSpec):
         inputs = self.hidden_size + len(rank.share(self.intermediate_size))
         choice = inputs * sizes.activation + self.hidden_size * sizes.output
         return step_tokens * self.routing.per_token * choice
+
+    def for_probe(self) -> "Experts":
+        return replace(self, experts=self.routing.per_token)
 
     def _sources(self, usual: str, numbered: str, stacked: Source) -> list[Source]:
         return [
