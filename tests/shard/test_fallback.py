@@ -1,28 +1,42 @@
 """Models that run through transformers, and those that cannot."""
 
 import logging
+import os
+from dataclasses import replace
 from functools import cache
 
 import pytest
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 from transformers import AutoConfig
+from transformers.models.gemma2.modeling_gemma2 import Gemma2MLP
 from transformers.models.olmoe.modeling_olmoe import OlmoeExperts
 from transformers.models.phi import modeling_phi
 
+from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.errors import StartError
+from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.spec.model import ModelOptions
-from plimsoll_shard.spec.partition import partition
-from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
-from tests.support.oracle import Oracle
+from plimsoll_shard.spec.workspace import LOGIT_ROWS
+from tests.support.checkpoints import VOCAB_SIZE, edit_json, edit_tensors, save_tiny
+from tests.support.local_shard import LocalShard, request
+from tests.support.oracle import TOLERANCE, Oracle, random_prompt
 from tests.support.ranks import check_logprobs
+from tests.support.step_outputs import run_to_end
 
-GEMMA = {"head_dim": 16, "sliding_window": 40, "query_pre_attn_scalar": 9}
+WINDOW_THEN_FULL = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA = WINDOW_THEN_FULL | {"head_dim": 16, "final_logit_softcapping": 3.0}
 MODELS = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gemma": {"head_dim": 16},
-    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
-    "gemma3_text": GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
+    # Its two kinds of layer differ in the number and the size of their heads.
+    "gemma4_text": GEMMA
+    | {"global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+    | {"vocab_size_per_layer_input": VOCAB_SIZE, "hidden_size_per_layer_input": 8},
+    # It scales its logits, and its full layers have no position embedding.
+    "cohere2": WINDOW_THEN_FULL | {"logit_scale": 0.5},
     "phi": {},
     "phi3": {"pad_token_id": 0, "sliding_window": 40},
     "olmoe": {"num_experts": 5, "num_experts_per_tok": 2},
@@ -50,10 +64,71 @@ def test_the_reference_back_end(saved):
     check_logprobs(*saved("gemma2"), kernels="reference")
 
 
-@pytest.mark.parametrize("changes", [{"softcap": 0}, {"windows": (0, 0)}], ids=str)
-def test_gemma_2_fails_without_what_it_asks_of_attention(saved, changes):
+@pytest.mark.parametrize("change", [{"softcap": 0}, {"window": 0}, {"scale": 0.25}], ids=str)
+def test_gemma_2_fails_without_what_it_asks_of_attention(saved, change):
+    folder, oracle = saved("gemma2")
+    layers = tuple(replace(layer, **change) for layer in read_spec(folder).layers)
     with pytest.raises(AssertionError, match="logprobs differ"):
-        check_logprobs(*saved("gemma2"), changes=changes)
+        check_logprobs(folder, oracle, changes={"layers": layers})
+
+
+def test_each_layer_has_its_own_heads(saved):
+    layers = read_spec(saved("gemma4_text")[0]).layers
+    assert [(each.kv_heads, each.head_size, each.window) for each in layers] == [
+        (3, 16, 40),
+        (1, 32, 0),
+    ]
+
+
+def test_a_sequence_reuses_the_blocks_that_its_window_has_passed(saved):
+    folder, oracle = saved("phi3")
+    spec, prompt = read_spec(folder), random_prompt(400, VOCAB_SIZE)
+    assert [group.kind for group in spec.page_layouts(1, "float32")[0].groups] == [
+        pb.CACHE_KIND_WINDOW
+    ]
+    shard = LocalShard(folder, spec=spec)
+    # So small a pool cannot hold the whole sequence.
+    capacity = pb.Capacity()
+    capacity.CopyFrom(shard.capacity)
+    capacity.pages = 6 * capacity.cache_groups[0].pages_per_block
+    scheduler = Scheduler(capacity, 48, 48)
+    requests = [request(prompt, 70, prompt_logprobs=True)]
+    (sequence,) = run_to_end(scheduler, requests, shard.runner.run)
+    ours = [*sequence.prompt_logprobs.logprobs, *sequence.logprobs.logprobs]
+    assert ours == pytest.approx(oracle.logprobs_of([*prompt, *sequence.output]), abs=TOLERANCE)
+
+
+def test_the_decoder_runs_once_and_logits_come_in_slices(saved):
+    shard = LocalShard(saved("gemma2")[0], step_tokens=200)
+    mlp_rows, logit_rows = [], []
+
+    def record(module, inputs, output):
+        if isinstance(module, Gemma2MLP):
+            mlp_rows.append(output.shape[1])
+        if getattr(module, "out_features", None) == VOCAB_SIZE:
+            logit_rows.append(output.shape[1])
+
+    with register_module_forward_hook(record):
+        shard.run([request(random_prompt(150, VOCAB_SIZE), 1, prompt_logprobs=True)])
+    assert mlp_rows == [150, 150]  # one for each layer
+    assert (max(logit_rows), sum(logit_rows)) == (LOGIT_ROWS, 150)
+
+
+def test_nothing_of_transformers_is_patched(saved):
+    environment, modules = dict(os.environ), set()
+    with register_module_forward_hook(lambda module, *_: modules.add(module)):
+        LocalShard(saved("gemma2")[0])
+    assert {"Gemma2ForCausalLM", "Gemma2Model"} <= {type(each).__name__ for each in modules}
+    assert [each for each in modules if "forward" in vars(each)] == []
+    assert dict(os.environ) == environment
+
+
+@pytest.mark.parametrize(
+    ("model_type", "overflows"), [("gemma2", True), ("glm4", True), ("phi", False)]
+)
+def test_which_models_overflow_float16(tmp_path, model_type, overflows):
+    AutoConfig.for_model(model_type, num_hidden_layers=2).save_pretrained(tmp_path)
+    assert read_spec(tmp_path).overflows_float16 == overflows
 
 
 def test_warmup_sends_every_row_to_the_same_experts(saved, monkeypatch):
@@ -129,7 +204,7 @@ def test_longrope_is_served_up_to_where_it_would_switch(tmp_path):
 def test_what_only_the_families_can_do_is_refused(saved):
     folder, _ = saved("phi")
     with pytest.raises(StartError, match="Use --num-shard 1"):
-        partition(read_spec(folder), 2, 0)
+        read_spec(folder).require_shard_count(2)
     for options in ModelOptions(quantize="int8"), ModelOptions(rope_factor=2):
         with pytest.raises(StartError, match="only for Plimsoll's own families"):
             read_spec(folder, options)

@@ -37,7 +37,7 @@ class _StorageKey(str):
 
 
 class _KeyUnpickler(pickle.Unpickler):
-    """Gives its storage's key in place of each tensor. It imports and runs nothing of the file's."""
+    """Loads each tensor as its storage's key. It runs none of the code that the file names."""
 
     def persistent_load(self, reference: Any) -> _StorageKey:
         _, _storage_type, key, _device, _size = reference

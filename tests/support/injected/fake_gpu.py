@@ -33,6 +33,7 @@ def patch_shard():
     from plimsoll_shard import runner
     from plimsoll_shard.devices import device
     from plimsoll_shard.distributed.group import Group
+    from plimsoll_shard.kernels.attention import PagedAttention
 
     behaviour = Behaviour(**json.loads(os.environ["FAKE_GPU"]))
 
@@ -79,7 +80,7 @@ def patch_shard():
         def create_kernels(self):
             backend = super().create_kernels()
             if behaviour.missing_kernel:
-                backend.attention = lambda *_: no_kernel_image
+                backend.tuned = {**backend.tuned, PagedAttention: NoKernelImage}
             return backend
 
         def allocate(self, size):
@@ -102,8 +103,9 @@ def patch_shard():
         def reclaim(self):
             memory.hold("graphs", 0)
 
-    def no_kernel_image(*_):
-        raise RuntimeError("no kernel image is available for execution on the device")
+    class NoKernelImage(PagedAttention):
+        def __call__(self, *_):
+            raise RuntimeError("no kernel image is available for execution on the device")
 
     def costly_sum(group, tensor, plain_sum=Group.sum):
         late = behaviour.late_collectives * opened[0].has_late_costs
