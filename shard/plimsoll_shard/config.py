@@ -21,6 +21,11 @@ class Demand:
     # The most drafted tokens that one span carries.
     draft_tokens: int = 0
 
+    @property
+    def slots(self) -> int:
+        """One for each sequence of a batch, and a last one for the rows that pad a CUDA graph's."""
+        return self.batch_size + 1
+
 
 @dataclass(frozen=True)
 class GpuConfig:

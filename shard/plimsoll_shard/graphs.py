@@ -42,10 +42,9 @@ class DecodeGraphs:
         self._graphs: dict[int, _Graph] = {}
         self._sizes: list[int] = []
 
-    def rehearse(self, sizes: Sequence[int]) -> None:
-        """What a step of each size does only once, such as compiling, cannot be captured."""
-        for size in sizes:
-            self._forward(self._all_padding(size), size)
+    def warm_up(self, size: int) -> None:
+        """Run one step eagerly, since first-time work such as compiling cannot be captured."""
+        self._forward(self._all_padding(size), size)
 
     def capture(self, sizes: Sequence[int], capture: Capture) -> None:
         # The largest goes first, so that the others find room in the memory that it has taken.

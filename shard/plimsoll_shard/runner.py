@@ -1,4 +1,4 @@
-"""Carries out one step plan. Warmup's steps and the router's take this same path."""
+"""The model runner: carries out one step's plan. Warmup's steps and the router's take this path."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, zip_longest
@@ -18,7 +18,7 @@ from plimsoll_shard.kernels.batch import Batch
 from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.memory.pool import Pool
 from plimsoll_shard.models.model import Model
-from plimsoll_shard.sampling.options import Options, Row
+from plimsoll_shard.sampling.parameters import Row, SequenceParams
 from plimsoll_shard.sampling.sampler import Sampler
 from plimsoll_shard.sampling.scoring import ScoredRows, write_scores
 from plimsoll_shard.spec.workspace import LOGIT_ROWS
@@ -31,7 +31,6 @@ class Runner:
     def __init__(
         self, model: Model, kernels: Kernels, device: Device, group: Group, config: ShardConfig
     ) -> None:
-        self.vocab_size = config.spec.vocab_size
         self.is_capturable = model.is_capturable
         self.layout = config.spec.page_layouts(group.size, config.dtype)[group.rank]
         self._model = model
@@ -39,31 +38,35 @@ class Runner:
         self._memory = device.memory
         self._transfer = transfer = device.create_transfer()
         self._upload = transfer.upload
-        # The last slot is that of the rows that pad a graph's batch.
-        self._padding_slot = config.demand.batch_size
-        self._slots = self._padding_slot + 1
+        self._slots = config.demand.slots
+        self._padding_slot = self._slots - 1
         self._last_tokens = torch.zeros(self._slots, dtype=torch.int32, device=kernels.device)
         self.graphs = DecodeGraphs(self._forward, transfer, self._padding_slot)
-        self._options: dict[int, Options] = {}
-        # Only rank 0 samples.
-        logit_columns = self.vocab_size if group.rank == 0 else 0
-        self._logits = torch.zeros(LOGIT_ROWS, logit_columns, device=kernels.device)
-        self._sampler = Sampler(kernels, transfer, self._read_pasts, logit_columns)
-        self.release_pools()
+        self._params: dict[int, SequenceParams] = {}
+        # The other ranks get its tokens by broadcast, so their samplers hold no logits or history.
+        self._samples = group.rank == 0
+        self._sampler = Sampler(kernels, transfer, config.spec.vocab_size if self._samples else 0)
+        self.release_pool()
 
     def ban_tokens(self, tokens: Sequence[int]) -> None:
         self._sampler.ban(tokens)
 
-    def use_pool(self, memory: Tensor, context: int) -> None:
-        """Padding rows write to its last pages, so where there are graphs no plan may name them."""
+    def use_pool(self, memory: Tensor, swap: Tensor, context: int) -> None:
+        """Take these bytes as pages, and allocate block tables and token history for `context`.
+
+        Where there are graphs, their padding rows write to the last pages, which no plan may name.
+        """
         self.pool = Pool(self.layout, memory, self._slots, context)
         self.pool.pad_with_last_pages(self._padding_slot)
-        self._history = torch.zeros(self._slots, context, dtype=torch.int32, device=memory.device)
+        self.swap = swap.view(-1, self.layout.page_bytes)
+        if self._samples:
+            self._sampler.history.resize(self._slots, context)
 
-    def release_pools(self) -> None:
+    def release_pool(self) -> None:
+        """And the graphs, which hold its addresses."""
         self.graphs.release()
-        self.use_pool(torch.empty(0, dtype=torch.uint8), 1)
-        self.swap = torch.empty(0, self.layout.page_bytes, dtype=torch.uint8)
+        nothing = torch.empty(0, dtype=torch.uint8)
+        self.use_pool(nothing, nothing, context=1)
 
     def run(self, plan: pb.StepPlan, masks: Iterable[bytes] = ()) -> pb.StepResult:
         return self.start(plan, masks)()
@@ -103,12 +106,10 @@ class Runner:
             self._transfer.swap_out(self.pool.pages, self.swap, _pairs(plan.swap_out))
         if plan.swap_in:
             self._transfer.swap_in(self.pool.pages, self.swap, _pairs(plan.swap_in))
-        if self._group.rank == 0:
+        if self._samples:
             for start in plan.slot_starts:
-                self._options[start.slot] = Options(start)
-                if start.token_history:
-                    tokens = np.frombuffer(bytearray(start.token_history), np.int32)
-                    self._history[start.slot, : len(tokens)] = self._upload(tokens)
+                self._params[start.slot] = SequenceParams(start)
+                self._sampler.history.start_slot(start)
         if plan.table_writes:
             # A slot can change hands within a plan, and a GPU would do both writes at once.
             tables, slots, indexes, pages = _integers(plan.table_writes).reshape(-1, 4)[::-1].T
@@ -121,7 +122,8 @@ class Runner:
         spans, token_ids, slots, positions = unpack_inputs(packed, span_count)
         last_tokens = self._last_tokens.index_select(0, slots)
         token_ids = torch.where(token_ids == NO_TOKEN, last_tokens, token_ids)
-        self._history[slots, positions] = token_ids
+        if self._samples:
+            self._sampler.history.record(slots, positions, token_ids)
         return self._model(
             Batch(len(token_ids), spans, token_ids, slots, positions, self.pool.caches)
         )
@@ -130,8 +132,9 @@ class Runner:
         scores = []
         for first in range(0, len(scoring.token_ids), LOGIT_ROWS):
             token_ids = scoring.token_ids[first : first + LOGIT_ROWS]
-            logits = self._project(hidden.narrow(0, scoring.first_row + first, len(token_ids)))
-            if self._group.rank == 0:
+            rows = hidden.narrow(0, scoring.first_row + first, len(token_ids))
+            logits = self._compute_logits(rows)
+            if self._samples:
                 scores += self._sampler.score(logits, token_ids, scoring.top_tokens, first)
         return scores
 
@@ -144,20 +147,17 @@ class Runner:
         tokens = self._last_tokens.new_empty(len(rows))
         for first in range(0, len(rows), LOGIT_ROWS):
             part = slice(first, min(first + LOGIT_ROWS, len(rows)))
-            logits = self._project(hidden[part])
-            if self._group.rank == 0:
-                owners = list(map(Row, map(self._options.__getitem__, slots[part]), lengths[part]))
+            logits = self._compute_logits(hidden[part])
+            if self._samples:
+                owners = list(map(Row, map(self._params.__getitem__, slots[part]), lengths[part]))
                 scores += self._sampler.sample(logits, owners, masks, tokens[part], first)
         self._group.broadcast(tokens)
         # A sequence whose logits failed may have a step in flight, which needs some token.
         self._last_tokens.index_copy_(0, self._upload(np.array(slots)), tokens.clamp(min=0))
         return tokens
 
-    def _read_pasts(self, slots: Tensor, length: int) -> Tensor:
-        return self._history[slots, :length]
-
-    def _project(self, hidden: Tensor) -> Tensor:
-        logits = self._logits[: len(hidden)]
+    def _compute_logits(self, hidden: Tensor) -> Tensor:
+        logits = self._sampler.logits[: len(hidden)]
         self._model.logits(hidden, logits)
         return logits
 

@@ -58,10 +58,16 @@ class Shard:
             f"Loaded in {time.perf_counter() - began:.1f} s: {config.dtype}, "
             f"{kernels.name} back end, {device.name if config.gpu else threads}"
         )
+        if kernels.untuned and config.kernels != "reference" and group.rank == 0:
+            log.warning(
+                "These operations have no tuned kernel for this model and device, so they run in "
+                f"plain torch, which is slower: {', '.join(sorted(kernels.untuned))}."
+            )
         return runner
 
     def warm_up(self, request: pb.WarmupRequest) -> pb.WarmupReply:
         try:
+            self.runner.ban_tokens(request.banned_tokens[:])
             warmup = Warmup(
                 self.runner, self._device, self._group, self._meter, self._config, request
             )

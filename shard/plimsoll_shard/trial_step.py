@@ -6,6 +6,7 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.memory.worst_steps import dummy_table_writes
 from plimsoll_shard.runner import Runner
 from plimsoll_shard.spec.cache import BLOCK_TOKENS
 
@@ -13,9 +14,8 @@ from plimsoll_shard.spec.cache import BLOCK_TOKENS
 def require_finite_logits(runner: Runner, group: Group, config: ShardConfig, context: int) -> None:
     """Every rank calls this, once the pool is in place and while no request has a block of it."""
     length = min(BLOCK_TOKENS, config.demand.step_tokens, context)
-    token_ids = [1 + index * (runner.vocab_size - 1) // length for index in range(length)]
-    tables = range(sum(group.pages_per_block for group in runner.layout.groups))
-    writes = [value for table in tables for value in (table, 0, 0, table)]
+    token_ids = [1 + index * (config.spec.vocab_size - 1) // length for index in range(length)]
+    writes = dummy_table_writes(runner.layout.groups, slot=0, positions=range(length), blocks=1)
     plan = pb.StepPlan(spans=(0, 0, length), token_ids=token_ids, table_writes=writes)
     plan.prompt_scorings.add(first_row=0, token_ids=token_ids)
     # One logit that is NaN or overflows makes its row's logprobs NaN. Only rank 0 has them.

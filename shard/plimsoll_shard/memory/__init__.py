@@ -1,1 +1,1 @@
-"""The KV pool, and the measuring that decides its size."""
+"""The KV cache's pool of pages, and the profiling and arithmetic that decide its size."""

@@ -1,18 +1,24 @@
-"""The arithmetic of fitting a pool under a limit, for warmup's measurements and for estimates.
+"""How large a KV cache and how long a context fit under a memory limit.
 
+Warmup does this arithmetic with what it has measured, and `plimsoll plan` with estimates.
 Importing this does not load torch.
 """
 
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.cache_groups import pages_for_sequence, pages_per_token_block
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_proto.sizes import GIB, MIB, ceil_div, format_size, round_up
 from plimsoll_shard.config import Demand
-from plimsoll_shard.spec.cache import BLOCK_TOKENS
+from plimsoll_shard.sampling.cost import history_bytes
+from plimsoll_shard.spec.cache import BLOCK_TOKENS, PageLayout
 
-# The pool of a server that has no limit of its own, unless one context needs more.
-MODEST_POOL_BYTES = 2 * GIB
+# The pool of a server that has no memory limit of its own, unless one context needs more.
+DEFAULT_POOL_BYTES = 2 * GIB
 
 
 def safety_margin(limit: int) -> int:
@@ -22,42 +28,90 @@ def safety_margin(limit: int) -> int:
 
 @dataclass(frozen=True)
 class Budget:
+    """For one limit: a GPU's, which one rank has to itself, or a host's, which its ranks share."""
+
     limit: MemoryLimit
-    terms: dict[str, int]  # all that is needed beside the pool
-    block_bytes: int
+    demand: Demand
+    # Bytes by name, such as `weights`: all that depends on neither the pool nor the context.
+    terms: dict[str, int]
+    # By rank, for the ranks under this limit.
+    layouts: Mapping[int, PageLayout]
+    router_bytes_per_page: int = 0
 
-    def blocks_that_fit(self) -> int:
-        spare = self.limit.bytes - safety_margin(self.limit.bytes) - sum(self.terms.values())
-        return max(0, spare // self.block_bytes)
+    @property
+    def groups(self) -> tuple[pb.CacheGroup, ...]:
+        return next(iter(self.layouts.values())).groups
 
-    def pool_blocks(self, demand: Demand) -> int:
-        blocks = self.blocks_that_fit()
-        if demand.max_pool_tokens is not None:
-            blocks = min(blocks, ceil_div(demand.max_pool_tokens, BLOCK_TOKENS))
+    @property
+    def page_bytes(self) -> int:
+        """What one more page costs. Each rank holds its own part of every page."""
+        return self.router_bytes_per_page + sum(each.page_bytes for each in self.layouts.values())
+
+    def context_bytes(self, context: int) -> int:
+        """Every slot has block tables on each rank, and a token history on rank 0."""
+        slots = self.demand.slots
+        tables = sum(layout.table_bytes(slots, context) for layout in self.layouts.values())
+        return tables + (history_bytes(slots, context) if 0 in self.layouts else 0)
+
+    def pages_for(self, context: int) -> int:
+        """The smallest pool in which one sequence can reach this length."""
+        return pages_for_sequence(self.groups, BLOCK_TOKENS, context, self.demand.step_tokens)
+
+    def fits(self, context: int) -> bool:
+        return self._spare_bytes(context) >= 0
+
+    def choose_context(self) -> int:
+        """The longest that fits. If none does, it is the shortest that `demand` would accept."""
+        return max(self.demand.shortest_context, self._longest(self.fits))
+
+    def choose_pages(self, context: int) -> int:
+        """All that fit beside the tables and history for `context`, unless the pool is capped."""
+        caps = []
+        if (tokens := self.demand.max_pool_tokens) is not None:
+            caps.append(ceil_div(tokens, BLOCK_TOKENS) * pages_per_token_block(self.groups))
         if not self.limit.is_granted:
-            one_context = ceil_div(demand.longest_context, BLOCK_TOKENS)
-            blocks = min(blocks, max(MODEST_POOL_BYTES // self.block_bytes, one_context))
-        return blocks
+            caps.append(DEFAULT_POOL_BYTES // self.page_bytes)
+        most = self._pages_that_fit(context)
+        return min(most, max(min(caps, default=most), self.pages_for(context)))
 
-    def with_pool(self, blocks: int) -> dict[str, int]:
-        pool = blocks * self.block_bytes
-        return {**self.terms, "pool": pool, "margin": safety_margin(self.limit.bytes)}
+    def longest_context_in(self, pages: int) -> int:
+        return self._longest(lambda context: self.pages_for(context) <= pages)
 
-    def require(self, context: int, blocks: int) -> None:
-        """Fail, with values that would work, unless `blocks` hold one sequence of `context`."""
-        missing = ceil_div(context, BLOCK_TOKENS) - blocks
-        if missing <= 0:
+    def breakdown(self, pages: int, context: int) -> dict[str, int]:
+        """Where the memory goes, as the log, /info and `plan` show it."""
+        return self.terms | {
+            "scratch": self.terms.get("scratch", 0) + self.context_bytes(context),
+            "pool": pages * self.page_bytes,
+            "margin": safety_margin(self.limit.bytes),
+        }
+
+    def capacity(self, pages: int, context: int) -> pb.Capacity:
+        terms = self.breakdown(pages, context)
+        return pb.Capacity(
+            block_tokens=BLOCK_TOKENS,
+            cache_groups=self.groups,
+            pages=pages,
+            max_total_tokens=context,
+            memory_limit=self.limit.bytes,
+            memory_limit_source=self.limit.source,
+            memory=[pb.MemoryTerm(name=name, bytes=size) for name, size in terms.items()],
+        )
+
+    def require_shortest_context(self, pages: int) -> None:
+        """Unless `pages` hold one sequence of that context, fail with flags that would work."""
+        context = self.demand.shortest_context
+        if pages >= self.pages_for(context):
             return
-        terms = self.with_pool(blocks + missing)
-        # A retry can leave fewer blocks than the terms account for.
-        needed = sum(terms.values()) + max(0, self.blocks_that_fit() - blocks) * self.block_bytes
+        terms = self.breakdown(self.pages_for(context), context)
+        # A retry, or a rank with less memory, can leave fewer pages than the terms account for.
+        unexplained = max(0, self._pages_that_fit(context) - pages) * self.page_bytes
+        needed = sum(terms.values()) + unexplained
         # Measurements differ a little from one start to the next, and estimates a little more.
         slack = 16 * MIB + needed // 50
         enough = f"{round_up(needed + slack, 16 * MIB) // MIB}MiB"
         is_flag = self.limit.source == "--memory-limit"
         remedies = [f"--memory-limit {enough}" if is_flag else f"{enough} of memory"]
-        shorter = (blocks - ceil_div(slack, self.block_bytes)) * BLOCK_TOKENS
-        if shorter > 0:
+        if shorter := self._longest(lambda each: self._spare_bytes(each) >= unexplained + slack):
             remedies.append(f"--max-total-tokens {shorter} --max-input-tokens {shorter - 1}")
         parts = ", ".join(f"{name} {format_size(size)}" for name, size in terms.items() if size)
         raise StartError(
@@ -66,3 +120,17 @@ class Budget:
             f"{self.limit.bytes:,} bytes ({format_size(self.limit.bytes)}). "
             f"It would start with {', or with '.join(remedies)}."
         )
+
+    def _spare_bytes(self, context: int) -> int:
+        """What is left with the smallest pool for this context. Negative if that does not fit."""
+        return self.limit.bytes - sum(self.breakdown(self.pages_for(context), context).values())
+
+    def _pages_that_fit(self, context: int) -> int:
+        return max(0, self.pages_for(context) + self._spare_bytes(context) // self.page_bytes)
+
+    def _longest(self, is_possible: Callable[[int], bool]) -> int:
+        """The longest possible context, or 0. One that has to shrink is cut to whole blocks."""
+        longest = self.demand.longest_context
+        contexts = range(1, longest + 1)
+        context = bisect_left(contexts, True, key=lambda each: not is_possible(each))
+        return context if context == longest else context - context % BLOCK_TOKENS

@@ -7,11 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from plimsoll_proto import shard_pb2 as pb
-from plimsoll_proto.cache_groups import STATE_BLOCKS
-from plimsoll_proto.sizes import ceil_div
 from plimsoll_shard.kernels.batch import PagedCache
-from plimsoll_shard.spec.cache import BLOCK_TOKENS, PageLayout
+from plimsoll_shard.spec.cache import PageLayout
 
 
 class Pool:
@@ -19,10 +16,7 @@ class Pool:
 
     def __init__(self, layout: PageLayout, memory: Tensor, slots: int, context: int) -> None:
         self.pages = memory.view(-1, layout.page_bytes)
-        widths = [
-            STATE_BLOCKS if group.kind == pb.CACHE_KIND_STATE else ceil_div(context, BLOCK_TOKENS)
-            for group in layout.groups
-        ]
+        widths = layout.table_widths(context)
         counts = [group.pages_per_block for group in layout.groups]
         # All tables lie in one tensor, so that one copy to the device changes any of them.
         self._widths = np.repeat(widths, counts)

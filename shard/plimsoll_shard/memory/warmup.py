@@ -1,38 +1,72 @@
-"""Warmup: measure the worst steps, give the pool the rest, and prove that it all fits together.
+"""Warmup decides the size of the KV cache, so that no legal step can run out of memory.
 
-One algorithm for every device. All ranks run it in step, and take each decision from figures that
-they have exchanged, so that they take the same one.
+1. The profile run: with a small KV cache, run the costliest legal steps and capture the CUDA
+   graphs, to measure what they take.
+2. Give the KV cache (the pool of pages) all the memory that is left, less a safety margin.
+3. The verification run: allocate that pool, and capture and run everything again. If it does not
+   fit after all, shrink the pool and repeat this step.
+
+The algorithm is the same on CPUs and GPUs. Every rank runs it at the same time. The ranks exchange
+the figures behind each decision, so they all decide alike.
 """
 
 import logging
-from collections.abc import Callable
-from itertools import chain
+from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.cache_groups import pool_tokens
 from plimsoll_proto.control import Stage
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.sizes import MIB, ceil_div, format_size
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.devices.device import Device
 from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.graphs import Capture
 from plimsoll_shard.memory.budget import Budget, safety_margin
 from plimsoll_shard.memory.meter import Meter
-from plimsoll_shard.memory.worst_steps import WorstSteps
+from plimsoll_shard.memory.worst_steps import WorstSteps, count_tables
 from plimsoll_shard.progress import progress
-from plimsoll_shard.runner import Runner
 from plimsoll_shard.shortage import shortage_as_memory_error
 from plimsoll_shard.spec.cache import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
 
-_SLICE_BYTES = 32 * MIB
+# A host's free memory is checked each time that so much more of the pool has been written to.
+_CHECKED_BYTES = 32 * MIB
+
+
+class Graphs(Protocol):
+    def warm_up(self, size: int) -> None: ...
+
+    def capture(self, sizes: Sequence[int], capture: Capture) -> None: ...
+
+    def release(self) -> None: ...
+
+
+class ModelRunner(Protocol):
+    """What warmup needs of `runner.Runner`."""
+
+    is_capturable: bool
+
+    @property
+    def graphs(self) -> Graphs: ...
+
+    def use_pool(self, memory: Tensor, swap: Tensor, context: int) -> None: ...
+
+    def release_pool(self) -> None: ...
+
+    def run(self, plan: pb.StepPlan, masks: Iterable[bytes]) -> pb.StepResult: ...
 
 
 class GroupRestartError(Exception):
-    """This rank ran out of memory where the others may be waiting for it in a collective."""
+    """This rank ran out of memory while the others may be waiting for it in a collective.
+
+    They cannot agree on a retry, so the launcher restarts them all with at most `max_pages`.
+    """
 
     def __init__(self, max_pages: int) -> None:
         self.max_pages = max_pages
@@ -41,84 +75,77 @@ class GroupRestartError(Exception):
 class Warmup:
     def __init__(
         self,
-        runner: Runner,
+        runner: ModelRunner,
         device: Device,
         group: Group,
         meter: Meter,
         config: ShardConfig,
         request: pb.WarmupRequest,
     ) -> None:
-        self._runner = runner
-        self._device = device
-        self._memory = device.memory
-        self._group = group
-        self._meter = meter
-        self._demand = demand = config.demand
-        self._neighbours = config.neighbours or range(group.size)
-        runner.ban_tokens(request.banned_tokens[:])
-        self._steps = WorstSteps(demand, request, runner.vocab_size)
-        # Only rank 0's machine has a router.
-        self._request = request if 0 in self._neighbours else pb.WarmupRequest()
-        self._max_pages = request.max_pages if request.HasField("max_pages") else None
-        self._block_bytes = runner.layout.page_bytes
+        """`meter` has the memory that loading took. `request` has the router's, and its limits."""
+        self._runner, self._device, self._memory = runner, device, device.memory
+        self._group, self._meter = group, meter
+        self._config, self._demand, self._request = config, config.demand, request
+        self._local_ranks = config.neighbours or range(group.size)
+        # The router runs on rank 0's machine, and takes no memory on the others.
+        self._router = request if 0 in self._local_ranks else pb.WarmupRequest()
+        self._layouts = config.spec.page_layouts(group.size, config.dtype)
+        self._layout = self._layouts[group.rank]
         self._graph_sizes = list(device.graph_sizes) if runner.is_capturable else []
-        self._padding_blocks = 1 if self._graph_sizes else 0
-        machine_block = self._on_this_machine(self._block_bytes)
-        self._swap_blocks = min(group.exchange(demand.swap_bytes // machine_block))
-        self._beside_shards = {
-            "router": self._request.router_bytes,
-            "requests": self._request.request_bytes,
-            "swap": self._swap_blocks * machine_block,
-        }
+        self._padding_pages = self._layout.padding_pages if self._graph_sizes else 0
+        local_page_bytes = sum(self._layouts[rank].page_bytes for rank in self._local_ranks)
+        self._swap_pages = min(group.exchange(self._demand.swap_bytes // local_page_bytes))
+        self._swap_bytes = self._swap_pages * local_page_bytes
 
     def run(self) -> pb.Capacity:
-        measuring = self._steps.count_plans() + self._count_worst_steps() + len(self._graph_sizes)
-        progress.begin(Stage.WARMUP, measuring + self._count_trial_steps())
-        self._measure_on_a_small_pool()
+        progress.begin(Stage.WARMUP, self._count_profile_steps() + self._count_verification_steps())
+        self._profile()
         budget = self._budget()
-        blocks = min(self._group.exchange(budget.pool_blocks(self._demand)))
-        if self._max_pages is not None:
-            blocks = min(blocks, self._max_pages)
+        pages, context = self._choose_size(budget)
+        if self._request.HasField("max_pages"):
+            pages = min(pages, self._request.max_pages)
         while True:
-            budget.require(self._demand.shortest_context, blocks)
-            context = min(self._demand.longest_context, blocks * BLOCK_TOKENS)
-            excess = self._try_pool(blocks, context, budget)
-            if excess == 0:
-                break
-            self._release()
+            budget.require_shortest_context(pages)
+            context = min(context, budget.longest_context_in(pages))
+            capacity = budget.capacity(pages, context)
+            excess_pages = self._verify(pages, context, budget)
+            if excess_pages == 0:
+                capacity.swap_pages = self._swap_pages
+                return capacity
+            self._release_pool()
+            pages = max(0, pages - excess_pages)
+            smaller = budget.capacity(pages, min(context, budget.longest_context_in(pages)))
             if self._group.rank == 0:
                 log.warning(
-                    f"A pool of {blocks * BLOCK_TOKENS:,} tokens did not fit with everything in "
-                    f"place. Trying {max(0, blocks - excess) * BLOCK_TOKENS:,}."
+                    f"A pool of {pool_tokens(capacity):,} tokens did not fit with everything in "
+                    f"place. Trying {pool_tokens(smaller):,}."
                 )
-            blocks = max(0, blocks - excess)
-        return pb.Capacity(
-            block_tokens=BLOCK_TOKENS,
-            cache_groups=self._runner.layout.groups,
-            pages=blocks,
-            swap_pages=self._swap_blocks,
-            max_total_tokens=context,
-            memory_limit=budget.limit.bytes,
-            memory_limit_source=budget.limit.source,
-            memory=[pb.MemoryTerm(name=n, bytes=b) for n, b in budget.with_pool(blocks).items()],
-        )
 
-    def _measure_on_a_small_pool(self) -> None:
+    def _choose_size(self, budget: Budget) -> tuple[int, int]:
+        """The pool's pages and the context, as the rank with the least room allows."""
+        context = min(self._group.exchange(budget.choose_context()))
+        return min(self._group.exchange(budget.choose_pages(context))), context
+
+    def _profile(self) -> None:
+        """Add the peak of the costliest steps to the meter as `scratch`, and the `graphs`."""
         memory, demand = self._memory, self._demand
-        # No time is spent on a context that could not fit even if steps were free.
+        # What would fit if steps took no memory. The final pool and context can only be smaller.
         budget = self._budget()
-        most = min(self._group.exchange(budget.pool_blocks(demand))) * BLOCK_TOKENS
-        context = min(demand.longest_context, max(most, demand.shortest_context))
-        blocks = min(self._steps.blocks_needed(), ceil_div(context, BLOCK_TOKENS))
+        most_pages, context = self._choose_size(budget)
+        # Enough for one step's tokens. The dummy block tables wrap around to fill the context.
+        step_blocks = ceil_div(demand.step_tokens, BLOCK_TOKENS) + 1
+        pages = min(step_blocks * count_tables(budget.groups), budget.pages_for(context))
         try:
-            self._claim_pool(blocks, context)
+            # The dummy plans copy only page 0, so one page can stand in for the swap space.
+            swap = torch.zeros(self._layout.page_bytes * bool(self._swap_pages), dtype=torch.uint8)
+            self._allocate_pool(pages, swap, context, budget)
             before = memory.used()
-            # What a first run needs only once, such as a compiler's memory, is not counted.
-            self._run_worst_steps(context=2, tries_each_size=False)
+            # Memory that only the first run needs, such as a compiler's, is not counted.
+            self._run_steps(self._first_steps(pages))
             memory.reset_peak()
-            self._run_worst_steps(context)
+            self._run_steps(self._worst_steps(pages, context, most_pages))
             self._meter.terms["scratch"] += max(0, memory.peak() - before)
-            self._measure_graphs()
+            self._profile_graphs()
         except MemoryError as error:
             raise StartError(
                 f"Not enough memory for one step of {demand.step_tokens:,} tokens: "
@@ -126,26 +153,26 @@ class Warmup:
                 f"{budget.limit.source} allows {format_size(budget.limit.bytes)} ({error}). "
                 "Lower --max-batch-prefill-tokens, or use more shards."
             ) from error
-        self._release()
+        self._release_pool()
 
-    def _measure_graphs(self) -> None:
-        """Graphs only add speed, so they give way where the server could not start with them."""
+    def _profile_graphs(self) -> None:
+        """Graphs only add speed, so the largest are dropped until the shortest context fits."""
         sizes, terms = self._graph_sizes, self._meter.terms
         with self._meter.count("graphs"), shortage_as_memory_error(), torch.inference_mode():
             for size in sizes:
-                self._runner.graphs.rehearse([size])
+                self._runner.graphs.warm_up(size)
                 progress.advance()
-        lasting = terms["graphs"] + self._padding_blocks * self._block_bytes
+        before_capture = terms["graphs"] + self._padding_pages * self._layout.page_bytes
         while sizes:
-            terms["graphs"] = lasting
+            terms["graphs"] = before_capture
             try:
                 with self._meter.count("graphs"):
                     self._capture_graphs()
-                has_failed = False
+                is_captured = True
             except MemoryError:
-                has_failed = True
-            room = self._budget().blocks_that_fit() * BLOCK_TOKENS
-            if not any(self._group.exchange(has_failed or room < self._demand.shortest_context)):
+                is_captured = False
+            has_room = self._budget().fits(self._demand.shortest_context)
+            if all(self._group.exchange(is_captured and has_room)):
                 return
             self._runner.graphs.release()
             self._device.reclaim()
@@ -153,7 +180,66 @@ class Warmup:
             if self._group.rank == 0:
                 kept = f"those up to {sizes[-1]}" if sizes else "none"
                 log.warning(f"The graph for batches of {dropped} does not fit. Trying {kept}.")
-        terms["graphs"] = lasting
+        terms["graphs"] = before_capture
+
+    def _verify(self, pages: int, context: int, budget: Budget) -> int:
+        """Allocate everything and run the costliest steps. Return how many pages are too many."""
+        progress.set_remaining(self._count_verification_steps())
+        # A failed allocation does not say by how much it missed.
+        guessed_excess = ceil_div(pages, 16)
+        try:
+            swap = self._allocate(self._swap_pages, self._device.allocate_swap)
+            self._allocate_pool(pages, swap, context, budget)
+            is_allocated = True
+        except MemoryError:
+            is_allocated = False
+        if not all(self._group.exchange(is_allocated)):
+            return guessed_excess
+        progress.advance()
+
+        try:
+            self._memory.reset_peak()
+            self._capture_graphs()
+            self._run_steps(self._worst_steps(pages, context, pages))
+        except MemoryError as error:
+            if self._group.size > 1:
+                raise GroupRestartError(pages - guessed_excess) from error
+            return guessed_excess
+
+        peak = self._under_this_limit(self._memory.peak())
+        if self._memory.is_host:
+            router = self._router
+            peak += router.router_bytes + router.request_bytes
+            peak += router.router_bytes_per_page * pages
+        # No two readings are quite the same, so the peak may use up half of the safety margin.
+        # If it takes more, the retry aims to leave the whole margin free.
+        margin, free = safety_margin(budget.limit.bytes), budget.limit.bytes - peak
+        excess_pages = ceil_div(margin - free, budget.page_bytes) if free < margin // 2 else 0
+        return max(self._group.exchange(excess_pages))
+
+    @shortage_as_memory_error()
+    def _allocate_pool(self, pages: int, swap: Tensor, context: int, budget: Budget) -> None:
+        memory = self._allocate(pages + self._padding_pages, self._device.allocate)
+        self._require_free(budget.context_bytes(context))
+        self._runner.use_pool(memory, swap, context)
+
+    @shortage_as_memory_error()
+    def _allocate(self, pages: int, allocate: Callable[[int], Tensor]) -> Tensor:
+        """Write to every page, since a host commits memory only when it is first written to."""
+        memory = allocate(pages * self._layout.page_bytes)
+        for piece in memory.split(_CHECKED_BYTES):
+            self._require_free(len(piece) * len(self._local_ranks))
+            piece.zero_()
+        return memory
+
+    def _require_free(self, size: int) -> None:
+        """A GPU that runs out raises an error. A host kills the process, so look first."""
+        if self._memory.is_host and self._memory.available() < size + self._router.request_bytes:
+            raise MemoryError("other programs have taken memory since the start")
+
+    def _release_pool(self) -> None:
+        self._runner.release_pool()
+        self._device.reclaim()
 
     @shortage_as_memory_error()
     @torch.inference_mode()
@@ -161,98 +247,52 @@ class Warmup:
         if self._graph_sizes:
             self._runner.graphs.capture(self._graph_sizes, self._device.start_graphs())
 
-    def _try_pool(self, blocks: int, context: int, budget: Budget) -> int:
-        """Put everything in place and run the worst steps. Return how many blocks are too many."""
-        progress.set_remaining(self._count_trial_steps())
-        # A failed allocation does not say by how much it missed.
-        a_guess = ceil_div(blocks, 16)
-        try:
-            self._claim_pool(blocks, context)
-            swap = self._claim(self._swap_blocks, self._device.allocate_swap)
-            self._runner.swap = swap.view(self._swap_blocks, self._block_bytes)
-            excess = 0
-        except MemoryError:
-            excess = a_guess
-        if excess := max(self._group.exchange(excess)):
-            return excess
-        progress.advance()
+    def _first_steps(self, pages: int) -> WorstSteps:
+        """The same code paths as `_worst_steps`, in far less time."""
+        return WorstSteps(self._config, self._request, self._layout.groups, pages=pages, context=2)
 
-        try:
-            self._memory.reset_peak()
-            self._capture_graphs()
-            self._run_worst_steps(context)
-        except MemoryError as error:
-            if self._group.size > 1:
-                raise GroupRestartError(blocks - a_guess) from error
-            return a_guess
-
-        peak = self._across_ranks(self._memory.peak())
-        if self._memory.is_host:
-            request = self._request
-            peak += request.router_bytes + request.request_bytes
-            peak += request.router_bytes_per_page * blocks
-        # Half of the margin is for this: no two readings are quite the same.
-        over = peak + safety_margin(budget.limit.bytes) // 2 - budget.limit.bytes
-        if over > 0:
-            excess = ceil_div(over + safety_margin(budget.limit.bytes) // 2, budget.block_bytes)
-        return max(self._group.exchange(excess))
-
-    def _claim_pool(self, blocks: int, context: int) -> None:
-        memory = self._claim(blocks + self._padding_blocks, self._device.allocate)
-        self._runner.use_pool(memory, context)
+    def _worst_steps(self, pages: int, context: int, most_pages: int) -> WorstSteps:
+        """One plan can swap out every page of a pool of `most_pages`, and swap as many in."""
+        copies = min(most_pages, self._swap_pages)
+        config, groups = self._config, self._layout.groups
+        steps = WorstSteps(
+            config, self._request, groups, pages=pages, context=context, page_copies=copies
+        )
+        if not self._memory.is_host:
+            steps.add_each_size(self._graph_sizes)
+        return steps
 
     @shortage_as_memory_error()
-    def _claim(self, blocks: int, allocate: Callable[[int], Tensor]) -> Tensor:
-        """Write to all of a pool, so that it is really held.
-
-        On a host, taking too much is answered with SIGKILL, so look before each slice.
-        """
-        memory = allocate(blocks * self._block_bytes)
-        for piece in memory.split(_SLICE_BYTES):
-            if self._memory.is_host:
-                needed = len(piece) * len(self._neighbours) + self._request.request_bytes
-                if self._memory.available() < needed:
-                    raise MemoryError("other programs have taken memory since the start")
-            piece.zero_()
-        return memory
-
-    @shortage_as_memory_error()
-    def _run_worst_steps(self, context: int, tries_each_size: bool = True) -> None:
-        runner = self._runner
-        blocks = len(runner.pool.pages) - self._padding_blocks
-        plans = self._steps.plans(context, blocks, len(runner.swap))
-        if tries_each_size and not self._memory.is_host:
-            plans = chain(plans, self._steps.of_each_size(context, blocks, self._graph_sizes))
-        for plan in plans:
-            # The messages take memory too, in both of their forms.
-            masks = pb.StepMasks.FromString(self._steps.masks(plan).SerializeToString()).masks
-            runner.run(pb.StepPlan.FromString(plan.SerializeToString()), masks).SerializeToString()
+    def _run_steps(self, steps: WorstSteps) -> None:
+        for plan, masks in steps:
+            # As in serving, each message exists both serialized and parsed, which takes memory.
+            plan = pb.StepPlan.FromString(plan.SerializeToString())
+            masks = pb.StepMasks.FromString(masks.SerializeToString())
+            self._runner.run(plan, masks.masks).SerializeToString()
             progress.advance()
 
-    def _count_worst_steps(self) -> int:
-        of_each_size = self._steps.count_of_each_size(self._graph_sizes)
-        return self._steps.count_plans() + (0 if self._memory.is_host else of_each_size)
+    def _count_profile_steps(self) -> int:
+        """For the progress bar. The count depends on neither the pool nor the context."""
+        return len(self._first_steps(0)) + len(self._worst_steps(0, 2, 0)) + len(self._graph_sizes)
 
-    def _count_trial_steps(self) -> int:
-        """Those of `_try_pool`. Allocating the pool takes seconds, so it counts as one."""
-        return 1 + self._count_worst_steps()
-
-    def _release(self) -> None:
-        self._runner.release_pools()
-        self._device.reclaim()
+    def _count_verification_steps(self) -> int:
+        """Allocating the pool takes seconds, so it counts as a step."""
+        return 1 + len(self._worst_steps(0, 2, 0))
 
     def _budget(self) -> Budget:
-        terms = {name: self._across_ranks(size) for name, size in self._meter.terms.items()}
-        block_bytes = self._across_ranks(self._block_bytes)
-        if self._memory.is_host:
-            terms |= self._beside_shards
-            block_bytes += self._request.router_bytes_per_page
-        return Budget(self._memory.limit, terms, block_bytes)
+        """From what has been measured so far."""
+        limit, router = self._memory.limit, self._router
+        terms = {name: self._under_this_limit(size) for name, size in self._meter.terms.items()}
+        if not self._memory.is_host:
+            return Budget(limit, self._demand, terms, {self._group.rank: self._layout})
+        terms["router"], terms["requests"] = router.router_bytes, router.request_bytes
+        terms["swap"] = self._swap_bytes
+        layouts = {rank: self._layouts[rank] for rank in self._local_ranks}
+        return Budget(limit, self._demand, terms, layouts, router.router_bytes_per_page)
 
-    def _across_ranks(self, size: int) -> int:
-        """What counts against this rank's limit, when each rank uses its own `size`."""
-        return self._on_this_machine(size) if self._memory.is_host else size
-
-    def _on_this_machine(self, size: int) -> int:
-        sizes = self._group.exchange(size)
-        return sum(sizes[rank] for rank in self._neighbours)
+    def _under_this_limit(self, own_bytes: int) -> int:
+        """A GPU's limit covers one rank. A host's covers all ranks on that machine together."""
+        if not self._memory.is_host:
+            return own_bytes
+        sizes = self._group.exchange(own_bytes)
+        return sum(sizes[rank] for rank in self._local_ranks)

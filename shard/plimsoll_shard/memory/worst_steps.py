@@ -1,120 +1,165 @@
-"""The costliest steps that a router can legally send, as the plans it would send them in."""
+"""Warmup's dummy batches: the costliest steps that a router can legally send.
 
-from collections.abc import Iterator
+They are ordinary plans, so they take the same path through the shard as real traffic does. What
+makes a step costly is stated by the layers (`spec.costly_input`) and by sampling (`sampling.cost`).
+"""
 
-from plimsoll_proto import MAX_TABLE_WRITES
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from plimsoll_proto import MAX_HISTORY_TOKENS, MAX_TABLE_WRITES
 from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.cache_groups import STATE_BLOCKS, pages_for_sequence
 from plimsoll_proto.sizes import ceil_div
-from plimsoll_shard.config import Demand
+from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.sampling.cost import costliest_parameters
 from plimsoll_shard.spec.cache import BLOCK_TOKENS
+from plimsoll_shard.spec.layers.base import CostlyInput
+
+# Any token would do, but the embedding of token 0 is often all zeros, for padding.
+_REPEATED_TOKEN = 1
+
+
+def count_tables(groups: Sequence[pb.CacheGroup]) -> int:
+    """Which is also the number of pages in one block of every group."""
+    return sum(group.pages_per_block for group in groups)
+
+
+def dummy_table_writes(
+    groups: Sequence[pb.CacheGroup], slot: int, positions: range, blocks: int
+) -> list[int]:
+    """Block tables with which a slot can compute `positions`, given `blocks` blocks of each group.
+
+    Any number of blocks will do, since the tables wrap around. No page is in two tables, so no
+    layer reads another's bytes, which might be NaN in its own dtype and cut the step short.
+    """
+    writes, table, tables = list[int](), 0, count_tables(groups)
+    for group in groups:
+        first = max(0, positions.start + 1 - group.window) if group.window else 0
+        indexes = range(first // BLOCK_TOKENS, ceil_div(positions.stop, BLOCK_TOKENS))
+        for _ in range(group.pages_per_block):
+            for index in range(STATE_BLOCKS) if group.kind == pb.CACHE_KIND_STATE else indexes:
+                writes += table, slot, index, (slot + index) % blocks * tables + table
+            table += 1
+    return writes
 
 
 class WorstSteps:
-    def __init__(self, demand: Demand, request: pb.WarmupRequest, vocab_size: int) -> None:
-        self._demand = demand
-        self._vocab_size = vocab_size
-        self._top_tokens = min(request.max_top_tokens, vocab_size)
-        biased = range(min(request.max_biased_tokens, vocab_size - 1))
-        self._every_option = pb.Sampling(
-            repetition_penalty=1.1,
-            share_penalty=0.1,
-            frequency_penalty=0.1,
-            presence_penalty=0.1,
-            biased_tokens=biased,
-            biases=[0.1] * len(biased),
-            min_tokens=2**31,
-            end_tokens=biased,
-            is_masked=True,
-            temperature=1.5,
-            top_k=vocab_size - 1,
-            top_p=0.999,
-            min_p=1e-9,
-            typical_p=0.999,
-            logprobs=pb.LOGPROBS_RAW,
-            top_tokens=self._top_tokens,
-        )
+    """The plans for one size of pool and context. Each is built only when its turn comes."""
 
-    def blocks_needed(self) -> int:
-        """Enough for every row of a step to be written to a place of its own."""
-        return ceil_div(self._demand.step_tokens, BLOCK_TOKENS) + 1
-
-    def plans(self, context: int, blocks: int, swap_blocks: int) -> Iterator[pb.StepPlan]:
-        """A pool smaller than the context will do: the block tables wrap around in it."""
-        step_tokens, batch_size = self._demand.step_tokens, self._demand.batch_size
-        fullest_chunk = min(step_tokens, context)
-        yield self._plan([(context, fullest_chunk)], blocks)
-
-        # The widest batch, with the budget that is left spent on prompts. Short pasts are padded
-        # to the longest, so one long past is as costly in memory as many, and far quicker.
-        spans, left = [(context, 1)], step_tokens - batch_size
-        for _ in range(batch_size - 1):
-            length = 1 + min(left, context - 1)
-            spans.append((length, length))
-            left -= length - 1
-        plan = self._plan(spans, blocks)
-        plan.table_writes.extend(
-            plan.table_writes[:4] * (MAX_TABLE_WRITES + context // BLOCK_TOKENS)
-        )
-        if swap_blocks:
-            copy = pb.PageCopy(device_page=blocks - 1, host_page=swap_blocks - 1)
-            plan.swap_out.append(copy)
-            plan.swap_in.append(copy)
-        yield plan
-
+    def __init__(
+        self,
+        config: ShardConfig,
+        request: pb.WarmupRequest,
+        groups: Sequence[pb.CacheGroup],
+        *,
+        pages: int,
+        context: int,
+        page_copies: int = 0,
+    ) -> None:
+        self._demand, self._vocab_size = config.demand, config.spec.vocab_size
+        self._costly_input = config.spec.costly_input
+        self._costliest = costliest_parameters(request, self._vocab_size)
+        self._groups, self._blocks = groups, pages // count_tables(groups)
+        self._context, self._page_copies = context, page_copies
+        self._builders: list[Callable[[], pb.StepPlan]] = [self._longest_chunk, self._widest_batch]
+        if CostlyInput.REPEATED_TOKEN in self._costly_input:
+            self._builders.append(self._repeated_token)
         if self._demand.draft_tokens:
-            yield self._most_drafts(context, blocks)
+            self._builders.append(self._most_drafts)
 
-    def of_each_size(self, context: int, blocks: int, batches: list[int]) -> Iterator[pb.StepPlan]:
-        """A GPU picks kernels by a step's size, and loads each, like a graph, at its first use."""
-        batch_size = self._demand.batch_size
-        for size in self._decode_sizes(batches):
-            yield self._plan([(1, 1)] * size, blocks, pb.Sampling())
-        for size in self._prefill_sizes():
-            lengths = [min(context, size - start) for start in range(0, size, context)]
-            yield self._plan([(n, n) for n in lengths[:batch_size]], blocks, pb.Sampling())
-
-    def count_plans(self) -> int:
-        return 3 if self._demand.draft_tokens else 2
-
-    def count_of_each_size(self, batches: list[int]) -> int:
-        return len(self._decode_sizes(batches)) + len(self._prefill_sizes())
-
-    def _prefill_sizes(self) -> list[int]:
+    def add_each_size(self, graph_sizes: Sequence[int]) -> None:
+        """A GPU picks kernels by a step's size, and loads each kernel or graph at its first use."""
         most = self._demand.step_tokens
-        return sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
+        prefills = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
+        decodes = sorted({min(size, self._demand.batch_size) for size in [*prefills, *graph_sizes]})
+        self._builders += [partial(self._plan, [range(1)] * size) for size in decodes]
+        self._builders += [partial(self._plan, self._new_prompts(size)) for size in prefills]
 
-    def _decode_sizes(self, batches: list[int]) -> list[int]:
-        most = self._demand.batch_size
-        return sorted({min(size, most) for size in [*self._prefill_sizes(), *batches]})
+    def __len__(self) -> int:
+        return len(self._builders)
 
-    def _most_drafts(self, context: int, blocks: int) -> pb.StepPlan:
+    def __iter__(self) -> Iterator[tuple[pb.StepPlan, pb.StepMasks]]:
+        """Each plan, with grammar masks that allow every token."""
+        mask = b"\xff" * ceil_div(self._vocab_size, 8)
+        for build in self._builders:
+            plan = build()
+            yield plan, pb.StepMasks(masks=[mask] * len(plan.slot_starts))
+
+    def _longest_chunk(self) -> pb.StepPlan:
+        """One prefill chunk that takes the whole token budget, at the end of the context."""
+        length = min(self._demand.step_tokens, self._context)
+        end = self._context if CostlyInput.LONG_CONTEXT in self._costly_input else length
+        return self._with_prompt_logprobs(self._plan([range(end - length, end)], self._costliest))
+
+    def _widest_batch(self) -> pb.StepPlan:
+        """A sequence in every slot, with what is left of the token budget spent on prompts.
+
+        Only one is at the end of the context. The penalties pad short histories to the longest, so
+        that takes as much memory as many long sequences would, and far less time.
+        """
+        context, batch_size = self._context, self._demand.batch_size
+        spans, left = [range(context - 1, context)], self._demand.step_tokens - batch_size
+        for _ in range(batch_size - 1):
+            spans.append(range(1 + min(left, context - 1)))
+            left -= len(spans[-1]) - 1
+        plan = self._with_prompt_logprobs(self._plan(spans, self._costliest))
+        self._add_most_bookkeeping(plan)
+        return plan
+
+    def _repeated_token(self) -> pb.StepPlan:
+        """New prompts of one token, repeated. All rows are alike, and go to the same experts."""
+        plan = self._plan(self._new_prompts(self._demand.step_tokens))
+        plan.token_ids[:] = [_REPEATED_TOKEN] * len(plan.token_ids)
+        return plan
+
+    def _most_drafts(self) -> pb.StepPlan:
+        """Each drafted token is sampled and scored, so this has the most rows of logits."""
         demand = self._demand
-        length = min(1 + demand.draft_tokens, context, demand.step_tokens)
+        length = min(1 + demand.draft_tokens, self._context, demand.step_tokens)
         count = min(demand.batch_size, demand.step_tokens // length)
-        options = pb.Sampling(logprobs=pb.LOGPROBS_RAW, top_tokens=self._top_tokens)
-        plan = self._plan([(length, length)] * count, blocks, options)
+        unmasked = pb.Sampling()
+        unmasked.CopyFrom(self._costliest)
+        unmasked.is_masked = False  # a sequence with a grammar has no drafts
+        plan = self._plan([range(length)] * count, unmasked)
         plan.drafts.extend([length - 1] * count)
         return plan
 
-    def masks(self, plan: pb.StepPlan) -> pb.StepMasks:
-        return pb.StepMasks(masks=[b"\xff" * ceil_div(self._vocab_size, 8)] * len(plan.slot_starts))
+    def _add_most_bookkeeping(self, plan: pb.StepPlan) -> None:
+        """The router stops adding to a plan at these limits, so one sequence can pass each."""
+        context = self._context
+        left = MAX_HISTORY_TOKENS + context
+        for start in plan.slot_starts:
+            start.token_history = (array("i", [_REPEATED_TOKEN]) * min(left, context)).tobytes()
+            left -= min(left, context)
+        one_sequence = pages_for_sequence(self._groups, BLOCK_TOKENS, context, context)
+        plan.table_writes.extend(plan.table_writes[:4] * (MAX_TABLE_WRITES + one_sequence))
+        copies = [pb.PageCopy(device_page=0, host_page=0)] * self._page_copies
+        plan.swap_out.extend(copies)
+        plan.swap_in.extend(copies)
 
-    def _plan(
-        self, spans: list[tuple[int, int]], blocks: int, options: pb.Sampling | None = None
-    ) -> pb.StepPlan:
-        """Each span is given by its end and its length. Without options, it asks for everything."""
-        sampling = self._every_option if options is None else options
-        plan = pb.StepPlan(sampling_spans=range(len(spans)))
-        for slot, (end, length) in enumerate(spans):
+    def _new_prompts(self, tokens: int) -> list[range]:
+        """As few as have so many tokens between them."""
+        context = self._context
+        spans = [range(min(context, tokens - first)) for first in range(0, tokens, context)]
+        return spans[: self._demand.batch_size]
+
+    def _plan(self, spans: Sequence[range], sampling: pb.Sampling | None = None) -> pb.StepPlan:
+        """Slot i computes the positions `spans[i]` and samples a token, by default greedily."""
+        rows = sum(map(len, spans))
+        token_ids = [row % self._vocab_size for row in range(rows)]
+        plan = pb.StepPlan(token_ids=token_ids, sampling_spans=range(len(spans)))
+        for slot, span in enumerate(spans):
             plan.slot_starts.add(slot=slot, prompt_length=1, seed=slot, sampling=sampling)
-            for index in range(ceil_div(end, BLOCK_TOKENS)):
-                plan.table_writes.extend((0, slot, index, (slot + index) % blocks))
-            row = len(plan.token_ids)
-            token_ids = [(row + i) % self._vocab_size for i in range(length)]
-            plan.spans.extend((slot, end - length, length))
-            plan.token_ids.extend(token_ids)
-            if length > 1 and options is None:
-                plan.prompt_scorings.add(
-                    first_row=row, token_ids=token_ids[1:], top_tokens=self._top_tokens
-                )
+            plan.table_writes.extend(dummy_table_writes(self._groups, slot, span, self._blocks))
+            plan.spans.extend((slot, span.start, len(span)))
+        return plan
+
+    def _with_prompt_logprobs(self, plan: pb.StepPlan) -> pb.StepPlan:
+        row, top_tokens = 0, self._costliest.top_tokens
+        for length in plan.spans[2::3]:
+            if token_ids := plan.token_ids[row + 1 : row + length]:
+                plan.prompt_scorings.add(first_row=row, token_ids=token_ids, top_tokens=top_tokens)
+            row += length
         return plan

@@ -1,4 +1,4 @@
-"""Takes a slice of a step's logits through adjusting, drawing and scoring."""
+"""Takes up to LOGIT_ROWS rows of logits through the logits processors, sampling and logprobs."""
 
 import math
 from collections import defaultdict
@@ -12,25 +12,24 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_shard.devices.transfer import Transfer
 from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.kernels.sampling import Sample
-from plimsoll_shard.sampling.adjusting import Adjuster, ReadPasts
-from plimsoll_shard.sampling.options import Row
+from plimsoll_shard.sampling.cost import chunk_sizes
+from plimsoll_shard.sampling.history import TokenHistory
+from plimsoll_shard.sampling.logits_processors import LogitsProcessors
+from plimsoll_shard.sampling.parameters import Row
 from plimsoll_shard.sampling.scoring import ScoredRows, Scorer
 from plimsoll_shard.spec.workspace import LOGIT_ROWS
 
 
 class Sampler:
-    def __init__(
-        self, kernels: Kernels, transfer: Transfer, read_pasts: ReadPasts, vocab_size: int
-    ) -> None:
-        # A processor is quickest on what fits its cache, and a GPU on few and large calls.
-        scored_rows, past_tokens = (
-            (2, 2**14) if kernels.device.type == "cpu" else (LOGIT_ROWS, 2**19)
-        )
+    def __init__(self, kernels: Kernels, transfer: Transfer, vocab_size: int) -> None:
+        chunks = chunk_sizes(on_gpu=kernels.device.type != "cpu")
+        self.logits = torch.zeros(LOGIT_ROWS, vocab_size, device=kernels.device)
+        self.history = TokenHistory(transfer, kernels.device)
         self._device, self._sample = kernels.device, kernels.build(Sample)
         self._upload = transfer.upload
-        self._adjuster = Adjuster(transfer, read_pasts, past_tokens)
-        self._scorer = Scorer(transfer, scored_rows, vocab_size, kernels.device)
-        self._raw = torch.zeros(LOGIT_ROWS, vocab_size, device=kernels.device)
+        self._processors = LogitsProcessors(transfer, self.history, chunks.history_tokens)
+        self._scorer = Scorer(transfer, chunks.logprob_rows, vocab_size, kernels.device)
+        self._raw = torch.zeros_like(self.logits)
         self._no_masks = torch.zeros(1, 1, dtype=torch.uint8, device=kernels.device)
         self._banned: Tensor | None = None
 
@@ -43,13 +42,13 @@ class Sampler:
     ) -> list[ScoredRows]:
         """Write a token for each row to `out`, and score those that ask for it."""
         scored = defaultdict(list)
-        for index, (options, _) in enumerate(rows):
-            if options.logprobs != pb.LOGPROBS_NONE:
-                scored[options.logprobs == pb.LOGPROBS_RAW, options.top_tokens].append(index)
+        for index, (params, _) in enumerate(rows):
+            if params.logprobs != pb.LOGPROBS_NONE:
+                scored[params.logprobs == pb.LOGPROBS_RAW, params.top_tokens].append(index)
         if any(is_raw for is_raw, _ in scored):
             self._raw[: len(rows)] = logits
-        if adjusted := {index: row for index, row in enumerate(rows) if row.options.adjusts}:
-            self._adjuster.adjust(logits, adjusted)
+        if processed := {i: row for i, row in enumerate(rows) if row.params.has_processors}:
+            self._processors.apply(logits, processed)
         if self._banned is not None:
             logits.index_fill_(1, self._banned, -math.inf)
         self._draw(logits, rows, masks, out)
@@ -68,14 +67,14 @@ class Sampler:
         return self._scorer.score(logits, tokens, range(len(token_ids)), top_tokens, first_place)
 
     def _draw(self, logits: Tensor, rows: list[Row], masks: Iterator[bytes], out: Tensor) -> None:
-        parameters, in_force = [], list[bytes]()
-        for options, length in rows:
-            parameters.append(options.parameters(length))
-            if options.is_masked and (mask := next(masks)):
-                parameters[-1] = parameters[-1]._replace(mask=len(in_force))
+        kernel_rows, in_force = [], list[bytes]()
+        for params, length in rows:
+            kernel_rows.append(params.kernel_row(length))
+            if params.is_masked and (mask := next(masks)):
+                kernel_rows[-1] = kernel_rows[-1]._replace(mask=len(in_force))
                 in_force.append(mask)
         bits = self._no_masks
         if in_force:
             joined = np.frombuffer(bytearray().join(in_force), np.uint8)
             bits = self._upload(joined.reshape(len(in_force), -1))
-        self._sample(logits, self._upload(np.array(parameters, dtype=np.float32)), bits, out)
+        self._sample(logits, self._upload(np.array(kernel_rows, dtype=np.float32)), bits, out)

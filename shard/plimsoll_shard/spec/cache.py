@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.cache_groups import STATE_BLOCKS
 from plimsoll_proto.sizes import ceil_div, round_up
 
 BLOCK_TOKENS = 32
@@ -56,6 +57,22 @@ class PageLayout:
     page_bytes: int
     groups: tuple[pb.CacheGroup, ...]
     layers: tuple[LayerPlaces, ...]  # one for each layer that has a cache
+
+    def table_widths(self, context: int) -> list[int]:
+        """For each group, the entries that one slot has in each of the group's block tables."""
+        return [
+            STATE_BLOCKS if group.kind == pb.CACHE_KIND_STATE else ceil_div(context, BLOCK_TOKENS)
+            for group in self.groups
+        ]
+
+    def table_bytes(self, slots: int, context: int) -> int:
+        pairs = zip(self.groups, self.table_widths(context), strict=True)
+        return 4 * slots * sum(group.pages_per_block * width for group, width in pairs)
+
+    @property
+    def padding_pages(self) -> int:
+        """For the rows that pad a CUDA graph's batch: one block, which all groups write to."""
+        return max(group.pages_per_block for group in self.groups)
 
 
 def lay_out_pages(caches_by_rank: Sequence[Sequence[Cache]]) -> list[PageLayout]:
