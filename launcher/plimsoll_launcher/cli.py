@@ -1,11 +1,9 @@
 """The `plimsoll` command."""
 
-import json
 import logging
 import os
 import sys
 from collections.abc import Callable, Iterable
-from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from inspect import Parameter, signature
@@ -149,7 +147,8 @@ def plan(
     # Imported here, so that a running launcher does not carry what only this command needs.
     from rich.console import Console
 
-    from plimsoll_launcher.plan import make_plan, show_plan
+    from plimsoll_launcher.plan.command import make_plan
+    from plimsoll_launcher.plan.display import show_plan
 
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.disable(logging.WARNING)
@@ -163,7 +162,7 @@ def plan(
     environment = {key: value for key, value in os.environ.items() if key not in network}
     result = make_plan(read_settings(flags, environment).settings)
     if as_json:
-        print(json.dumps(asdict(result), indent=2))
+        print(result.to_json())
     else:
         show_plan(result, Console(highlight=False))
     raise typer.Exit(0 if result.fits else 1)

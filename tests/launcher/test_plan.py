@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from plimsoll_launcher.cuda_driver import Gpu
-from plimsoll_launcher.plan import make_plan
+from plimsoll_launcher.plan.command import make_plan
 from plimsoll_launcher.settings.parsing import read_settings
 from plimsoll_proto.sizes import GIB
 from tests.support.server import COMMAND, clean_environment
@@ -98,7 +98,7 @@ def test_the_plan_counts_the_type_that_would_be_served(tmp_path, monkeypatch):
     flags = {"model_id": str(tmp_path), "device": "cuda", "memory_limit": "16GiB"}
 
     def plan_on(*gpus):
-        monkeypatch.setattr("plimsoll_launcher.plan.visible_gpus", lambda: list(gpus))
+        monkeypatch.setattr("plimsoll_launcher.plan.command.visible_gpus", lambda: list(gpus))
         return make_plan(read_settings(flags, {}).settings)
 
     anywhere, on_a_t4 = plan_on(), plan_on(Gpu("Tesla T4", 16 * GIB, 7.5))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from plimsoll_launcher import plan
+from plimsoll_launcher.plan.command import make_plan
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.host import Host, MemoryLimit
 from plimsoll_proto.sizes import GIB, MIB
@@ -209,5 +209,5 @@ def test_a_dedicated_service_inside_a_shared_slice(host, version, slice_limit, e
 def test_plan_follows_the_same_rule(host, monkeypatch, tiny_model, cgroup, is_filled):
     machine = host(tree(2, SERVICE, {cgroup: 128 * GIB}), free=60 * GIB)
     monkeypatch.setattr(plan, "Host", lambda: machine)
-    pool = plan.make_plan(Settings(model_id=str(tiny_model))).memory["pool"]
+    pool = make_plan(Settings(model_id=str(tiny_model))).memory["pool"]
     assert pool > 55 * GIB if is_filled else 1.9 * GIB < pool <= 2 * GIB

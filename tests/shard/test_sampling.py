@@ -9,7 +9,7 @@ import transformers
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.messages import FinishReason
-from plimsoll_shard.sampling.options import uniform
+from plimsoll_shard.sampling.parameters import uniform
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.local_shard import LocalShard, request
 from tests.support.oracle import TOLERANCE, random_prompt

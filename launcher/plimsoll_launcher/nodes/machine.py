@@ -5,11 +5,11 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from plimsoll_launcher import sizing
 from plimsoll_launcher.hub.messages import Described, Downloading, FetchConfig, Fetched
 from plimsoll_launcher.nodes import facts, network
 from plimsoll_launcher.nodes.messages import Facts
 from plimsoll_launcher.nodes.placement import Placement
+from plimsoll_launcher.plan.limits import resolve_demand
 from plimsoll_launcher.progress.display import slowest
 from plimsoll_launcher.progress.download import DownloadProgress
 from plimsoll_launcher.supervisor.processes import Child, Supervisor
@@ -51,7 +51,7 @@ class Machine:
         if described.sha:
             await asyncio.to_thread(progress.count_from_now, described.folder.parents[1])
         model = described.spec
-        demand, dtype = sizing.resolve_demand(settings, model), placement.choose_dtype(model)
+        demand, dtype = resolve_demand(settings, model), placement.choose_dtype(model)
         placement.refuse_if_hopeless(model, self._host_limit(others))
         fetcher.send(None)
         message: Downloading | Fetched

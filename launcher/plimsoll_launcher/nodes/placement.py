@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from plimsoll_launcher import sizing
 from plimsoll_launcher.cuda_driver import DriverError, Gpu, visible_gpus, without_bfloat16
+from plimsoll_launcher.plan.estimate import estimate, refuse_if_hopeless
+from plimsoll_launcher.plan.limits import resolve_dtype
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
@@ -57,7 +58,7 @@ class Placement:
 
     def choose_dtype(self, model: ModelSpec) -> str:
         old = without_bfloat16(self.gpus)
-        dtype = sizing.resolve_dtype(self.settings, model, has_bfloat16=not old)
+        dtype = resolve_dtype(self.settings, model, has_bfloat16=not old)
         if self.settings.dtype == "auto" and model.dtype in DTYPE_BYTES and dtype != model.dtype:
             reason = f"{model.model_type} models overflow"
             if model.dtype == "bfloat16":
@@ -68,23 +69,22 @@ class Placement:
     def refuse_if_hopeless(self, model: ModelSpec, host_limit: MemoryLimit) -> None:
         """Before the weights are downloaded."""
         settings = self.settings
-        demand = sizing.resolve_demand(settings, model)
-        dtype = sizing.resolve_dtype(settings, model, has_bfloat16=not without_bfloat16(self.gpus))
-        host = sizing.estimate(settings, model, dtype, self.shard_count, host_limit, on_gpu=False)
+        dtype = resolve_dtype(settings, model, has_bfloat16=not without_bfloat16(self.gpus))
+        host = estimate(settings, model, dtype, self.shard_count, host_limit, on_gpu=False)
         if not self.gpus and settings.num_nodes == 1:
-            sizing.refuse_if_hopeless(host, demand)
+            refuse_if_hopeless(host)
             return
         if self.gpus:
             limit = self._gpu_limit()
-            on_gpu = sizing.estimate(settings, model, dtype, self.shard_count, limit, on_gpu=True)
-            sizing.refuse_if_hopeless(on_gpu, demand)
+            on_gpu = estimate(settings, model, dtype, self.shard_count, limit, on_gpu=True)
+            refuse_if_hopeless(on_gpu)
         divided = ["runtime", "swap", *([] if self.gpus else ["weights"])]
         terms = {name: host.terms[name] * len(self.ranks) // self.shard_count for name in divided}
         if settings.node_index == 0:
             terms |= {name: host.terms[name] for name in ("router", "requests")}
         if (needed := sum(terms.values())) > host_limit.bytes:
             parts = ", ".join(f"{name} {format_size(size)}" for name, size in terms.items() if size)
-            remedy = ", or lower --swap-space" if demand.swap_bytes else ""
+            remedy = ", or lower --swap-space" if settings.swap_space else ""
             raise StartError(
                 f"Not enough host memory: this machine needs at least {format_size(needed)} "
                 f"({parts}), and {host_limit.source} allows {format_size(host_limit.bytes)}. "

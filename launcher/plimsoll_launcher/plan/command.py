@@ -1,0 +1,118 @@
+"""`plimsoll plan`: will it fit, and how many tokens, from `config.json` alone."""
+
+import json
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+
+from plimsoll_launcher.cuda_driver import DriverError, visible_gpus, without_bfloat16
+from plimsoll_launcher.hub.source import Source
+from plimsoll_launcher.plan.estimate import estimate
+from plimsoll_launcher.plan.limits import resolve_dtype
+from plimsoll_launcher.settings import Settings
+from plimsoll_proto.cache_groups import pool_tokens
+from plimsoll_proto.errors import StartError
+from plimsoll_proto.host import Host, MemoryLimit
+from plimsoll_shard.memory.budget import Budget
+from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.model import ModelSpec
+from plimsoll_shard.spec.workspace import DTYPE_BYTES
+
+_GPU_NOTE = (
+    "This is an estimate: the CUDA context, graphs and NCCL are typical figures, "
+    "which only warmup on the GPU can measure."
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    model_id: str
+    device: str
+    dtype: str
+    num_shard: int
+    memory_limit: int
+    memory_limit_source: str
+    fits: bool
+    # Where it does not fit, the pool is the least that would do.
+    memory: dict[str, int]
+    max_batch_total_tokens: int
+    max_total_tokens: int
+    model_max_tokens: int
+    fewest_shards: int | None
+    note: str | None
+    # For a model with sliding windows: how many sequences of max_total_tokens the pool holds.
+    longest_sequences: int | None
+
+    def to_json(self) -> str:
+        fields = asdict(self)
+        del fields["longest_sequences"]
+        return json.dumps(fields, indent=2)
+
+
+def make_plan(settings: Settings) -> Plan:
+    """With --memory-limit, the plan is for any machine with that much. Without, for this one."""
+    on_gpu = settings.device == "cuda"
+    if settings.memory_limit is not None:
+        limit = MemoryLimit(settings.memory_limit, "--memory-limit")
+    elif on_gpu:
+        raise StartError("Give each GPU's memory, as in --memory-limit 24GiB.")
+    else:
+        limit = Host().memory_limit(None, ours=0)
+    model = read_spec(Source.of(settings).locate_config(), settings.model_options)
+    dtype, note = _plan_dtype(settings, model)
+
+    def budget_on(shard_count: int) -> Budget:
+        return estimate(settings, model, dtype, shard_count, limit, on_gpu)
+
+    budget = budget_on(settings.num_shard)
+    context = budget.choose_context()
+    fits = budget.fits(context)
+    pages = budget.choose_pages(context) if fits else budget.pages_for(context)
+    has_windows = any(group.window for group in budget.groups)
+    return Plan(
+        model_id=settings.model_id,
+        device="cuda" if on_gpu else "cpu",
+        dtype=dtype,
+        num_shard=settings.num_shard,
+        memory_limit=limit.bytes,
+        memory_limit_source=limit.source,
+        fits=fits,
+        memory=budget.breakdown(pages, context),
+        max_batch_total_tokens=pool_tokens(budget.capacity(pages, context)) if fits else 0,
+        max_total_tokens=context if fits else 0,
+        model_max_tokens=model.max_positions,
+        fewest_shards=_fewest_shards(budget_on, model.max_shards),
+        note=note,
+        longest_sequences=budget.sequences_in(pages, context) if has_windows else None,
+    )
+
+
+def _fewest_shards(budget_on: Callable[[int], Budget], max_shards: int) -> int | None:
+    def fits_on(shard_count: int) -> bool:
+        budget = budget_on(shard_count)
+        return budget.fits(budget.demand.shortest_context)
+
+    if fits_on(1):
+        return 1
+    # A second GPU brings the cost of NCCL. From there on, each one more only lightens the others.
+    counts = range(2, max_shards + 1)
+    index = bisect_left(counts, True, key=fits_on)
+    return counts[index] if index < len(counts) else None
+
+
+def _plan_dtype(settings: Settings, model: ModelSpec) -> tuple[str, str | None]:
+    """The type that `serve` would choose on this machine's GPUs, or else on recent ones."""
+    if settings.device != "cuda":
+        return resolve_dtype(settings, model), None
+    try:
+        gpus = visible_gpus()[: settings.num_shard]
+    except DriverError:
+        gpus = []
+    dtype = resolve_dtype(settings, model, has_bfloat16=not without_bfloat16(gpus))
+    on_old_gpus = resolve_dtype(settings, model, has_bfloat16=False)
+    if DTYPE_BYTES[on_old_gpus] == DTYPE_BYTES[dtype]:
+        return dtype, _GPU_NOTE
+    return dtype, (
+        f"{_GPU_NOTE} On a GPU without bfloat16, such as a T4, this model runs in {on_old_gpus}: "
+        f"plan for one with --dtype {on_old_gpus}."
+    )

@@ -1,0 +1,60 @@
+"""An estimate of a whole server's memory: the shards' own, and the other processes' beside it.
+
+It stops a hopeless start before the weights are downloaded, and answers `plimsoll plan`. What a
+server promises comes from warmup's measurements alone.
+"""
+
+from dataclasses import replace
+
+from plimsoll_launcher.plan.limits import resolve_demand
+from plimsoll_launcher.settings import Settings
+from plimsoll_proto.host import MemoryLimit
+from plimsoll_proto.sizes import MIB
+from plimsoll_router import memory
+from plimsoll_shard.memory.budget import Budget
+from plimsoll_shard.memory.estimate import estimate_cpu_shards, estimate_gpu
+from plimsoll_shard.spec.model import ModelSpec
+
+# Measured: the launcher, the front end and the router, and then the front end's tokenizer.
+_ROUTER_BYTES = 106 * MIB
+_TOKENIZER_BYTES_PER_TOKEN = 700
+_GRAMMAR_PROCESS_BYTES = 8 * MIB
+_GRAMMAR_BYTES_PER_TOKEN = 700
+
+
+def estimate(
+    settings: Settings,
+    model: ModelSpec,
+    dtype: str,
+    shard_count: int,
+    limit: MemoryLimit,
+    on_gpu: bool,
+) -> Budget:
+    """On CPUs, of all processes together. On GPUs, of the fullest one."""
+    demand = resolve_demand(settings, model)
+    model.require_shard_count(shard_count)
+    if on_gpu:
+        return estimate_gpu(model, dtype, shard_count, demand, limit)
+    shards = estimate_cpu_shards(model, dtype, shard_count, demand, limit)
+    router = _ROUTER_BYTES + model.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
+    requests = memory.request_bytes(settings.caps, demand.longest_context)
+    if not settings.disable_grammar_support:
+        router += _GRAMMAR_PROCESS_BYTES + model.vocab_size * _GRAMMAR_BYTES_PER_TOKEN
+        requests += memory.grammar_bytes(model.vocab_size, demand.batch_size)
+    terms = shards.terms | {"router": router, "requests": requests, "swap": demand.swap_bytes}
+    return replace(shards, terms=terms, router_bytes_per_page=memory.ROUTER_BYTES_PER_PAGE)
+
+
+def refuse_if_hopeless(budget: Budget) -> None:
+    """Leave close calls to warmup, which measures.
+
+    That is safe: until a server is ready, what it sets aside for requests is not in use, and a GPU
+    that runs out says so.
+    """
+    terms = budget.terms
+    if "requests" in terms:
+        doubt = terms["requests"] // 2
+    else:
+        doubt = terms["graphs"] + terms["collectives"] + terms["runtime"]
+    if sum(budget.breakdown(pages=0, context=0).values()) - doubt > budget.limit.bytes:
+        budget.require_shortest_context(pages=0)

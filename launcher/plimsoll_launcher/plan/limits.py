@@ -1,0 +1,48 @@
+"""From the settings and the model to the dtype and the limits that the shards are given."""
+
+from plimsoll_launcher.settings import Settings, flag
+from plimsoll_proto.errors import StartError
+from plimsoll_shard.config import Demand
+from plimsoll_shard.spec.model import ModelSpec
+
+# A context that has to shrink below this is of no use to anyone.
+_SHORTEST_CONTEXT = 256
+
+
+def resolve_dtype(settings: Settings, model: ModelSpec, has_bfloat16: bool = True) -> str:
+    """The checkpoint's own type, unless the device lacks it or the model overflows it."""
+    if settings.dtype == "float16" and model.overflows_float16:
+        raise StartError(
+            f"--dtype is float16, which {model.model_type} models overflow. "
+            f"Use --dtype {'bfloat16' if has_bfloat16 else 'float32'}, or leave the flag out."
+        )
+    if settings.dtype != "auto":
+        return settings.dtype
+    if model.dtype not in ("bfloat16", "float16"):
+        return "float32"
+    works = {"bfloat16": has_bfloat16, "float16": not model.overflows_float16}
+    return next((name for name in (model.dtype, *works) if works[name]), "float32")
+
+
+def resolve_demand(settings: Settings, model: ModelSpec) -> Demand:
+    """What the user set has to hold. What the user left unset may shrink to fit."""
+    for name, room in ("max_total_tokens", 0), ("max_input_tokens", 1), ("max_input_length", 1):
+        if (value := getattr(settings, name) or 0) + room > model.max_positions:
+            raise StartError(
+                f"{flag(name)} is {value}, but the model has {model.max_positions} positions. "
+                f"Use {flag(name)} {model.max_positions - room} or less."
+            )
+    pool = settings.max_batch_total_tokens
+    longest = settings.max_total_tokens or min(model.max_positions, pool or model.max_positions)
+    shortest = min(longest, _SHORTEST_CONTEXT)
+    if settings.longest_input:
+        shortest = settings.longest_input + 1
+    return Demand(
+        step_tokens=settings.max_batch_prefill_tokens,
+        batch_size=min(settings.max_batch_size, settings.max_batch_prefill_tokens),
+        longest_context=longest,
+        shortest_context=settings.max_total_tokens or shortest,
+        max_pool_tokens=pool,
+        swap_bytes=settings.swap_space,
+        draft_tokens=settings.speculate,
+    )

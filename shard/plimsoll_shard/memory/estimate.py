@@ -1,0 +1,62 @@
+"""The budget that warmup would arrive at, estimated from the spec alone.
+
+Weights, workspace and pages are what the layers and sampling declare. Only the cost of the
+libraries is written here. Importing this does not load torch.
+"""
+
+from plimsoll_proto.host import MemoryLimit
+from plimsoll_proto.sizes import GIB, MIB
+from plimsoll_shard.config import Demand
+from plimsoll_shard.memory.budget import Budget
+from plimsoll_shard.sampling import cost as sampling
+from plimsoll_shard.spec.fallback import FallbackSpec
+from plimsoll_shard.spec.model import ModelSpec
+from plimsoll_shard.spec.partition import Rank, all_ranks
+from plimsoll_shard.spec.workspace import DTYPE_BYTES, ElementBytes
+
+# Measured with the CPU build of torch: each shard's own memory, the libraries that they share, and
+# the code of transformers.
+_SHARD_BYTES = 160 * MIB
+_LIBRARY_BYTES = 85 * MIB
+_TRANSFORMERS_BYTES = 200 * MIB
+# A step's messages and small temporary tensors.
+_STEP_BYTES = 12 * MIB
+# Typical figures for a GPU, not measured ones.
+_CUDA_CONTEXT_BYTES = 600 * MIB
+_CUDA_GRAPH_BYTES = GIB // 2
+_NCCL_BYTES = GIB // 2
+
+
+def estimate_cpu_shards(
+    spec: ModelSpec, dtype: str, shard_count: int, demand: Demand, limit: MemoryLimit
+) -> Budget:
+    """All of them together, without the router."""
+    ranks, runtime = all_ranks(shard_count), _LIBRARY_BYTES + shard_count * _SHARD_BYTES
+    terms = {
+        "weights": sum(spec.weight_bytes(rank, dtype) for rank in ranks),
+        "scratch": sum(_scratch_bytes(spec, dtype, rank, demand, on_gpu=False) for rank in ranks),
+        "runtime": runtime + (_TRANSFORMERS_BYTES if isinstance(spec, FallbackSpec) else 0),
+    }
+    return Budget(limit, demand, terms, dict(enumerate(spec.page_layouts(shard_count, dtype))))
+
+
+def estimate_gpu(
+    spec: ModelSpec, dtype: str, shard_count: int, demand: Demand, limit: MemoryLimit
+) -> Budget:
+    """The fullest one. Rank 0 has the largest pages and the token history."""
+    ranks = all_ranks(shard_count)
+    terms = {
+        "weights": max(spec.weight_bytes(rank, dtype) for rank in ranks),
+        "scratch": max(_scratch_bytes(spec, dtype, rank, demand, on_gpu=True) for rank in ranks),
+        "graphs": _CUDA_GRAPH_BYTES,
+        "collectives": _NCCL_BYTES if shard_count > 1 else 0,
+        "runtime": _CUDA_CONTEXT_BYTES,
+    }
+    return Budget(limit, demand, terms, {0: spec.page_layouts(shard_count, dtype)[0]})
+
+
+def _scratch_bytes(spec: ModelSpec, dtype: str, rank: Rank, demand: Demand, on_gpu: bool) -> int:
+    item = DTYPE_BYTES[dtype]
+    sizes = ElementBytes(item, item, item) if on_gpu else ElementBytes(item, 4, 4)
+    sampler = sampling.workspace_bytes(spec.vocab_size, on_gpu) if rank.index == 0 else 0
+    return _STEP_BYTES + spec.workspace_bytes(rank, demand.step_tokens, sizes) + sampler
