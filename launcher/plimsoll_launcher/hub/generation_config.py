@@ -3,13 +3,13 @@
 import json
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from plimsoll_proto.errors import StartError
 from plimsoll_router.config import MAX_STOP_CHARACTERS
-from plimsoll_shard.spec.config_file import Config, read_json
+from plimsoll_shard.spec.config_file import CONFIG_FILE, read_json, without_nulls
 
 FILE_NAME = "generation_config.json"
 _WAY_OUT = "Give --generation-config a copy without it, or `none` to do without the defaults."
@@ -81,35 +81,45 @@ class GenerationConfig(BaseModel):
         return defaults | ({"temperature": 0} if self.do_sample is False else {})
 
 
+class _File(NamedTuple):
+    name: str
+    values: dict[str, Any]
+
+
 def read_generation_config(folder: Path, choice: str) -> tuple[GenerationConfig, bool]:
     """`choice` is --generation-config. Also says whether the file names the model's end tokens."""
-    file = folder / FILE_NAME
-    model = Config(read_json(folder / "config.json"))
-    if os.path.lexists(file):
-        own = Config(read_json(file), FILE_NAME)
+    model = _read(folder / CONFIG_FILE, CONFIG_FILE)
+    if os.path.lexists(folder / FILE_NAME):
+        own = _read(folder / FILE_NAME, FILE_NAME)
     else:
         # Older checkpoints keep these in config.json, where do_sample is only a saved default.
-        own = Config(model | {"do_sample": None})
-    end_tokens = own.get("eos_token_id", model.get("eos_token_id", []))
+        own = _File(CONFIG_FILE, without_nulls(model.values | {"do_sample": None}))
+    end_tokens = own.values.get("eos_token_id", model.values.get("eos_token_id", []))
     if choice.lower() == "auto":
         chosen = own
     elif choice.lower() in ("none", "vllm"):
-        chosen = Config({}, own.file)
+        chosen = _File(own.name, {})
     else:
         path = Path(choice).expanduser()
         if not path.exists():
             raise StartError(f"--generation-config is {choice!r}, but there is no such file.")
         path = path / FILE_NAME if path.is_dir() else path
-        chosen = Config(read_json(path), str(path))
-    names_end_tokens = any("eos_token_id" in c and c.file != "config.json" for c in (own, chosen))
-    return _understand(Config({"eos_token_id": end_tokens} | chosen, chosen.file)), names_end_tokens
+        chosen = _read(path, str(path))
+    names_end_tokens = any(
+        "eos_token_id" in file.values and file.name != CONFIG_FILE for file in (own, chosen)
+    )
+    return _understand({"eos_token_id": end_tokens} | chosen.values, chosen.name), names_end_tokens
 
 
-def _understand(values: Config) -> GenerationConfig:
+def _read(path: Path, name: str) -> _File:
+    return _File(name, without_nulls(read_json(path)))
+
+
+def _understand(values: dict[str, Any], file: str) -> GenerationConfig:
     def refusal(key: str, problem: str) -> StartError:
         value = json.dumps(values[key])
         shown = value if len(value) <= 80 else f"{value[:80]}..."
-        return StartError(f"{values.file} sets {key} to {shown}, {problem}. {_WAY_OUT}")
+        return StartError(f"{file} sets {key} to {shown}, {problem}. {_WAY_OUT}")
 
     # Every prompt has a token. The other keys count only with sampling, or only without it.
     idle = {"min_length"} if values.get("min_length") == 1 else set()
@@ -120,7 +130,7 @@ def _understand(values: Config) -> GenerationConfig:
         if key not in idle and values.get(key, off) != off:
             raise refusal(key, "which changes the output, and which Plimsoll does not implement")
     try:
-        config = GenerationConfig.model_validate(dict(values))
+        config = GenerationConfig.model_validate(values)
     except ValidationError as error:
         first = error.errors()[0]
         raise refusal(str(first["loc"][0]), first["msg"].replace("Input", "but it")) from None

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.spec.config_file import Config, read_json
+from plimsoll_shard.spec.config_file import bad_value, read_json, without_nulls
 from plimsoll_shard.spec.readable import require_file, require_folder
 
 _SAFETENSORS, _PICKLE = "model.safetensors", "pytorch_model.bin"
@@ -28,8 +28,7 @@ def layouts(
     for name in _SAFETENSORS, *_gptq_names(folder), *[_PICKLE] * allows_pickles:
         yield [name]
         if os.path.lexists(index := folder / f"{name}.index.json"):
-            weight_map = Config(read_json(index), index.name).section("weight_map")
-            yield sorted(set(map(str, weight_map.values())))
+            yield sorted(set(map(str, _weight_map(index).values())))
     if (folder / f"{_SAFETENSORS}.index.json").exists():
         return
     others = _sets_among(list_files() if list_files else (path.name for path in folder.glob("*")))
@@ -74,7 +73,7 @@ def indexed_tensors(folder: Path) -> list[str]:
     index = folder / INDEX_FILES[0]
     if (folder / _SAFETENSORS).exists() or not index.exists():
         return []
-    return list(Config(read_json(index), index.name).section("weight_map"))
+    return list(_weight_map(index))
 
 
 def refuse_adapter(folder: Path) -> None:
@@ -95,6 +94,14 @@ def refuse_gguf(model: str, names: Collection[str]) -> None:
             f"{model} has its weights in GGUF ({ggufs[0]}), which Plimsoll does not read. "
             "Use the model's safetensors checkpoint."
         )
+
+
+def _weight_map(index: Path) -> dict[str, object]:
+    """The shards read this too, so it is checked without pydantic, which they do not load."""
+    files = without_nulls(read_json(index)).get("weight_map", {})
+    if not isinstance(files, dict):
+        raise StartError(bad_value("weight_map", files, "not an object", index.name))
+    return without_nulls(files)
 
 
 def _sets_among(names: Iterable[str]) -> list[list[str]]:

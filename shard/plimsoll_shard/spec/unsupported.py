@@ -1,14 +1,18 @@
-"""Refuses a `config.json` that asks for more than the stock model does. This does not load torch.
+"""Refuses a `config.json` that asks for more than the stock model does.
 
 Most keys that a model's class does not read are notes left by some tool, so an unknown key alone
 refuses nothing. The keys listed here change the output wherever they are implemented, and most
-add no tensor whose presence would stop the loader.
+add no tensor whose presence would stop the loader. A family that has a field for a key reads it,
+and is not checked for it.
 """
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from typing import Any
 
-from plimsoll_shard.spec.config_file import Config
+from plimsoll_proto.errors import StartError
+from plimsoll_shard.spec.config_file import UnsupportedError, bad_value
+from plimsoll_shard.spec.schema import Schema
 
 # Each key, with the values at which it changes nothing.
 NeutralValues = Mapping[str, Collection[object]]
@@ -63,6 +67,7 @@ FAMILIES_ONLY: NeutralValues = {
     "scoring_func": ("softmax",),
     "routed_scaling_factor": (1,),
     "shared_expert_intermediate_size": (0,),
+    "sliding_window": (),
     "interleaved_sliding_window": (),
 }
 
@@ -76,26 +81,29 @@ OTHER_FILES: NeutralValues = {
 }
 
 
+class _Classes(Schema):
+    architectures: list[Any] = []
+
+
 def refuse_unread_keys(
-    config: Config, keys: NeutralValues, is_read: Callable[[str], bool] = lambda _: False
+    config: Mapping[str, Any], keys: NeutralValues, is_read: Callable[[str], bool] = lambda _: False
 ) -> None:
     for key, neutral in keys.items():
-        if key in config and config[key] not in list(neutral) and not is_read(key):
-            raise config.complaint(
-                key, "which changes the output, and which Plimsoll does not implement here"
-            )
+        if config.get(key) not in (None, *neutral) and not is_read(key):
+            problem = "which changes the output, and which Plimsoll does not implement here"
+            raise UnsupportedError(bad_value(key, config[key], problem))
 
 
-def refuse_other_classes(config: Config, stock_classes: Collection[str]) -> None:
+def refuse_other_classes(config: Mapping[str, Any], stock_classes: Collection[str]) -> None:
     """A class of the model's own may compute anything from the stock model's tensors."""
-    stock = set(map(_plain_name, stock_classes))
-    for name in config.sequence("architectures"):
+    stock, names = set(map(_plain_name, stock_classes)), _Classes.read(config).architectures
+    for name in names:
         if _plain_name(str(name)) not in stock:
-            raise config.complaint(
-                "architectures",
+            problem = (
                 f"but Plimsoll runs a {config['model_type']} model only as "
-                f"{next(iter(stock_classes))}. {name} may compute something else",
+                f"{next(iter(stock_classes))}. {name} may compute something else"
             )
+            raise StartError(bad_value("architectures", names, problem))
 
 
 def _plain_name(name: str) -> str:

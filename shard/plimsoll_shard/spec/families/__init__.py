@@ -1,47 +1,47 @@
-"""One file for each family of models."""
+"""One file for each family of models. Every file in this folder is imported, so none is listed."""
 
+import logging
+import pkgutil
+from importlib import import_module
 from pathlib import Path
 
-from plimsoll_shard.spec.config_file import Config, read_json
-from plimsoll_shard.spec.decoder import DecoderSpec, Residual
-from plimsoll_shard.spec.layers.attention import Attention
-from plimsoll_shard.spec.layers.mlp import Mlp
-from plimsoll_shard.spec.layers.norm import RmsNorm
-from plimsoll_shard.spec.layers.vocabulary import Vocabulary
+from plimsoll_proto.errors import StartError
+from plimsoll_shard.spec import unsupported
+from plimsoll_shard.spec.config_file import CONFIG_FILE, UnsupportedError, read_json
+from plimsoll_shard.spec.decoder import DecoderSpec
+from plimsoll_shard.spec.family import FAMILIES
+from plimsoll_shard.spec.files import refuse_adapter
 from plimsoll_shard.spec.model import ModelOptions
-from plimsoll_shard.spec.quantization import read_format
-from plimsoll_shard.spec.rope import Rope
+from plimsoll_shard.spec.quantization_config import read_format
+
+log = logging.getLogger(__name__)
+
+for _module in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")
 
 
 def read_family(folder: Path, options: ModelOptions) -> DecoderSpec | None:
-    """None if the model is of no family here."""
-    c = Config(read_json(folder / "config.json"))
-    if c["model_type"] != "llama":
-        return None
-    hidden, heads = c["hidden_size"], c["num_attention_heads"]
-    size = c.get("head_dim", hidden // heads)
-    attention = Attention(
-        hidden_size=hidden,
-        query_heads=heads,
-        kv_heads=c["num_key_value_heads"],
-        head_size=size,
-        rope=Rope(size, c.get("rope_theta") or c["rope_parameters"]["rope_theta"]),
-    )
-    first, second, final = (
-        RmsNorm(name, hidden, c["rms_norm_eps"])
-        for name in ("input_layernorm", "post_attention_layernorm", "norm")
-    )
-    mlp = Mlp(hidden_size=hidden, intermediate_size=c["intermediate_size"])
-    return DecoderSpec(
-        model_type="llama",
-        vocab_size=c["vocab_size"],
-        max_positions=c["max_position_embeddings"],
-        dtype=c.get("dtype") or c["torch_dtype"],
-        options=options,
-        quantized=read_format(folder, c, options.quantize),
-        vocabulary=Vocabulary(
-            vocab_size=c["vocab_size"], hidden_size=hidden, is_tied=c["tie_word_embeddings"]
-        ),
-        layers=((Residual(first, attention), Residual(second, mlp)),) * c["num_hidden_layers"],
-        final_norm=final,
-    )
+    """None if the model is left to the fallback. What both would refuse is refused here."""
+    refuse_adapter(folder)
+    config = read_json(folder / CONFIG_FILE)
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str):
+        raise StartError("config.json has no model_type.")
+    quantized = read_format(folder, config, options.quantize)
+    unsupported.refuse_unread_keys(config, unsupported.OTHER_FILES)
+    needs_family = quantized or options.rope_scaling or options.rope_factor
+
+    if family := FAMILIES.get(model_type):
+        try:
+            return family.read(config).spec(options, quantized)
+        except UnsupportedError as error:
+            if needs_family or not family.falls_back:
+                raise
+            log.warning(f"{error} Trying to run the model through transformers instead.")
+    elif needs_family:
+        what = f"{quantized.name} weights" if quantized else "--rope-scaling and --rope-factor"
+        raise StartError(
+            f"{what} are only for Plimsoll's own families ({', '.join(sorted(FAMILIES))}), "
+            f"and this is a {model_type} model."
+        )
+    return None

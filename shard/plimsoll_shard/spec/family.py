@@ -1,0 +1,206 @@
+"""What all families have in common: the usual keys of `config.json`, and the decoder's frame."""
+
+from abc import abstractmethod
+from typing import Annotated, Any, ClassVar, TypedDict
+
+from plimsoll_proto.errors import StartError
+from plimsoll_shard.spec import unsupported
+from plimsoll_shard.spec.config_file import UnsupportedError, bad_value
+from plimsoll_shard.spec.decoder import DecoderLayer, DecoderSpec, TensorNames
+from plimsoll_shard.spec.layers.attention import Attention
+from plimsoll_shard.spec.layers.mlp import Activation
+from plimsoll_shard.spec.layers.norm import RmsNorm
+from plimsoll_shard.spec.layers.vocabulary import Vocabulary
+from plimsoll_shard.spec.model import ModelOptions
+from plimsoll_shard.spec.quantization import QuantizedFormat
+from plimsoll_shard.spec.rope import Rope
+from plimsoll_shard.spec.rope_config import read_rope
+from plimsoll_shard.spec.schema import Count, Number, Schema, Section, Switch, only
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+# By transformers' names for them.
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+ActivationName = Annotated[str, only(*ACTIVATIONS)]
+
+# By `model_type`. Defining a family adds it.
+FAMILIES: dict[str, type["Family"]] = {}
+
+
+class Heads(TypedDict):
+    hidden_size: int
+    query_heads: int
+    kv_heads: int
+    head_size: int
+
+
+class Family(Schema):
+    """A family is a subclass, as in `class Llama(Family, model_type="llama")`.
+
+    Its fields are the keys that it reads, with transformers' defaults. `layer` gives its layers.
+    A key in `unsupported.py` is refused unless the family has a field for it.
+    """
+
+    # What `architectures` may name.
+    classes: ClassVar[tuple[str, ...]]
+    tensor_names: ClassVar[tuple[TensorNames, ...]] = (TensorNames(),)
+    skipped_tensors: ClassVar[tuple[str, ...]] = ()
+    overflows_float16: ClassVar[bool] = False
+    # Whether a config with a setting that the family lacks goes to the fallback, or is refused.
+    falls_back: ClassVar[bool] = False
+
+    model_type: str
+    dtype: Any = None
+    torch_dtype: Any = None  # its name in transformers 4
+
+    vocab_size: Count
+    hidden_size: Count
+    intermediate_size: Count
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    rms_norm_eps: Number = 1e-6
+    tie_word_embeddings: Switch = False
+
+    max_position_embeddings: Count = 2048
+    rope_theta: Number = 10_000
+    rope_scaling: Section = {}
+    rope_parameters: Section = {}  # where transformers 5 keeps the two above
+
+    def __init_subclass__(cls, model_type: str | None = None) -> None:
+        super().__init_subclass__()
+        if model_type:
+            FAMILIES[model_type] = cls
+
+    @abstractmethod
+    def layer(self, index: int, rope: Rope) -> DecoderLayer: ...
+
+    def norm(self, name: str, size: int | None = None) -> RmsNorm:
+        return RmsNorm(name, size or self.hidden_size, self.rms_norm_eps)
+
+    def qk_norms(self) -> tuple[RmsNorm, RmsNorm]:
+        size = self.head_size
+        return self.norm("self_attn.q_norm", size), self.norm("self_attn.k_norm", size)
+
+    def vocabulary(self) -> Vocabulary:
+        is_tied = self.tie_word_embeddings
+        return Vocabulary(vocab_size=self.vocab_size, hidden_size=self.hidden_size, is_tied=is_tied)
+
+    def rope(self, options: ModelOptions) -> tuple[Rope, int]:
+        """Also return the longest context."""
+        key = "rope_scaling" if self.rope_scaling else "rope_parameters"
+        section = getattr(self, key)
+        if any(isinstance(value, dict) for value in section.values()):
+            problem = "but all layers must have the same rotary settings"
+            raise UnsupportedError(bad_value(key, section, problem))
+        config = self.other_keys | {"max_position_embeddings": self.max_position_embeddings}
+        config["rope_theta"] = self.rope_theta
+        if "rope_theta" not in self.model_fields_set:
+            # Adding rope_scaling to a newer file, as Qwen's instructions say, must keep its base.
+            config["rope_theta"] = self.rope_parameters.get("rope_theta", self.rope_theta)
+        return read_rope(self.head_size, config, section, options)
+
+    @property
+    def head_size(self) -> int:
+        size = self.head_dim or self.hidden_size // self.num_attention_heads
+        if not size:
+            raise StartError("config.json has no head_dim.")
+        if size % 2:
+            raise StartError(f"config.json has a head size of {size}; rotary needs an even one.")
+        return size
+
+    @property
+    def heads(self) -> Heads:
+        """The sizes that `Attention` takes."""
+        queries = self.num_attention_heads
+        kv = self.num_key_value_heads or queries
+        if queries % kv:
+            raise StartError(f"config.json has {queries} query heads for {kv} KV heads.")
+        return Heads(
+            hidden_size=self.hidden_size, query_heads=queries, kv_heads=kv, head_size=self.head_size
+        )
+
+    @property
+    def other_keys(self) -> dict[str, Any]:
+        """Those that the family has no field for."""
+        return self.model_extra or {}
+
+    def spec(self, options: ModelOptions, quantized: QuantizedFormat | None) -> DecoderSpec:
+        rope, max_positions = self.rope(options)
+        spec = DecoderSpec(
+            model_type=self.model_type,
+            vocab_size=self.vocab_size,
+            max_positions=max_positions,
+            dtype=str(self.dtype or self.torch_dtype or "float32"),
+            options=options,
+            quantized=quantized,
+            overflows_float16=self.overflows_float16,
+            vocabulary=self.vocabulary(),
+            layers=tuple(self.layer(index, rope) for index in range(self.num_hidden_layers)),
+            final_norm=self.norm("norm"),
+            tensor_names=self.tensor_names,
+            skipped_tensors=self.skipped_tensors,
+        )
+        unsupported.refuse_other_classes(dict(self), self.classes)
+        unsupported.refuse_unread_keys(self.other_keys, self._neutral_values(spec))
+        return spec
+
+    def _neutral_values(self, spec: DecoderSpec) -> unsupported.NeutralValues:
+        """Some keys only restate what a family does anyway, as Qwen3-Coder's `use_qk_norm` does."""
+        has_qk_norms = any(isinstance(x, Attention) and x.qk_norms for x in spec.all_layers())
+        return {
+            **unsupported.ANY_MODEL,
+            **unsupported.FAMILIES_ONLY,
+            "qk_norm": (False, has_qk_norms),
+            "use_qk_norm": (False, has_qk_norms),
+            "rotary_dim": (self.head_size,),
+            "query_pre_attn_scalar": (self.head_size,),
+            "layer_types": ([FULL] * self.num_hidden_layers,),
+            # Despite its name, this has a 1 for each layer that is rotated.
+            "no_rope_layers": ([], [1] * self.num_hidden_layers),
+        }
+
+
+class WithWindows(Family):
+    """The keys of a family whose layers may have a sliding window."""
+
+    sliding_window: Count | None = None
+    layer_types: list[Any] | None = None
+
+    def window(self, index: int, by_default: bool = True) -> int:
+        """This layer's, or 0. `by_default` is whether it has one if there is no `layer_types`."""
+        window = self.sliding_window or 0
+        if self.layer_types is None:
+            return window if by_default else 0
+        known = [FULL, SLIDING] if window else [FULL]
+        types = self.layer_types
+        if len(types) != self.num_hidden_layers or types[index] not in known:
+            problem = f"not {' or '.join(known)} for each layer"
+            raise StartError(bad_value("layer_types", types, problem))
+        return window if types[index] == SLIDING else 0
+
+
+class WithExperts(Family):
+    """The keys of a mixture of experts."""
+
+    # transformers takes either name.
+    num_experts: Count | None = None
+    num_local_experts: Count | None = None
+    num_experts_per_tok: Count
+
+    @property
+    def experts(self) -> int:
+        experts, per_token = self.num_experts or self.num_local_experts, self.num_experts_per_tok
+        if not experts:
+            raise StartError("config.json has no num_local_experts.")
+        if per_token > experts:
+            problem = f"but there are {experts} experts"
+            raise StartError(bad_value("num_experts_per_tok", per_token, problem))
+        return experts
