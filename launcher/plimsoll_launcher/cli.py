@@ -1,10 +1,8 @@
 """The `plimsoll` command."""
 
-import json
 import logging
 import os
 import sys
-from dataclasses import asdict
 from functools import partial
 from importlib.metadata import version
 from typing import Annotated, Any
@@ -12,9 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from plimsoll_launcher import serve as serving
-from plimsoll_launcher.bench import (
-    BenchError,
-)
+from plimsoll_launcher.bench import BenchError
 from plimsoll_launcher.bench.cli import bench
 from plimsoll_launcher.settings import Settings, Topic, declaration, variables
 from plimsoll_launcher.settings.help import GroupedCommand
@@ -105,7 +101,8 @@ def plan(
     # Imported here, to keep these modules out of the memory of `plimsoll serve`.
     from rich.console import Console
 
-    from plimsoll_launcher.plan import make_plan, show_plan
+    from plimsoll_launcher.plan.command import make_plan
+    from plimsoll_launcher.plan.display import show_plan
 
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.disable(logging.WARNING)
@@ -119,7 +116,7 @@ def plan(
     environment = {key: value for key, value in os.environ.items() if key not in network}
     result = make_plan(read_settings(flags, environment).settings)
     if as_json:
-        print(json.dumps(asdict(result), indent=2))
+        print(result.to_json())
     else:
         show_plan(result, Console(highlight=False))
     raise typer.Exit(0 if result.fits else 1)

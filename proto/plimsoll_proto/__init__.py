@@ -1,4 +1,4 @@
-"""The router-to-shard protocol, and the little else that all of Plimsoll's processes share."""
+"""The router-to-shard protocol, and the helpers that all of Plimsoll's processes share."""
 
 # Every message is bounded by the step budget, but a large budget passes gRPC's default of 4 MiB.
 GRPC_OPTIONS = (("grpc.max_send_message_length", -1), ("grpc.max_receive_message_length", -1))

@@ -9,7 +9,7 @@ TOKEN_KEY = "plimsoll-token"
 @dataclass(frozen=True)
 class ShardLinks:
     addresses: list[str]  # by rank
-    # What shards on other machines ask of every call. It is good for one launch only.
+    # Shards on other machines require this with every RPC. It is valid for one launch only.
     token: str = field(default="", repr=False)
 
 

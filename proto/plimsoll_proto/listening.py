@@ -7,7 +7,7 @@ from plimsoll_proto.errors import StartError
 from plimsoll_proto.sizes import KIB
 
 BACKLOG = 4096
-# Left alone, the kernel buffers megabytes for a client that does not read, on the pod's account.
+# By default the kernel buffers megabytes for a client that does not read, and charges the cgroup.
 _SEND_BUFFER_BYTES = 32 * KIB
 
 

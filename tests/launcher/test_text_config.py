@@ -54,7 +54,7 @@ def test_the_end_of_turn_of_a_template_that_leaves_the_last_message_open(folder)
     [
         ("chat_template.jinja", "\n", "chat_template.jinja is empty"),
         ("tokenizer_config.json", '{"chat_template": ["a"]}', "json has a chat_template that is"),
-        ("tokenizer_config.json", "{}", r"No reply could end: .* are \[5000\]"),
+        ("tokenizer_config.json", "{}", r"No output could ever end: .* are \[5000\]"),
     ],
 )
 def test_files_that_cannot_work_are_named(folder, file, content, cause):

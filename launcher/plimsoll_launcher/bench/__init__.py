@@ -1,4 +1,4 @@
-"""`plimsoll bench`: a client that measures servers, and one that tests Plimsoll's promise."""
+"""`plimsoll bench`: measures servers' speed, and stress-tests Plimsoll's memory guarantee."""
 
 # `plimsoll serve` imports this file too, so it must not import any library.
 

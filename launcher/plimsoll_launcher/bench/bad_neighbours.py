@@ -1,4 +1,4 @@
-"""Legal traffic that is known to delay a server's other clients."""
+"""Noisy neighbours: valid traffic that is known to delay a server's other clients."""
 
 import secrets
 from collections.abc import Callable
@@ -38,7 +38,7 @@ class Neighbour:
 
 
 def user_says(text: str) -> list[dict[str, Any]]:
-    """The random start keeps it out of the prefix cache."""
+    """The random prefix prevents a hit in the prefix cache."""
     return [{"role": "user", "content": f"{secrets.token_hex(2)}. {text}"}]
 
 
@@ -88,7 +88,7 @@ def _large_text(_: ModelLimits) -> dict[str, Any]:
     return {"prompt": "1" * 1_900_000}
 
 
-def _past_calls(_: ModelLimits) -> dict[str, Any]:
+def _many_tool_calls(_: ModelLimits) -> dict[str, Any]:
     call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     assistant = {"role": "assistant", "content": "word " * 100_000, "tool_calls": 16_000 * [call]}
     return {
@@ -114,7 +114,7 @@ NEIGHBOURS = {
         Neighbour("no-max-tokens", 16, CHAT, _no_max_tokens),
         Neighbour("not-reading", 32, COMPLETIONS, _unread_stream, reads=False),
         Neighbour("large-tokenize", 6, "tokenize", _large_text),
-        Neighbour("past-calls", 1, CHAT, _past_calls),
+        Neighbour("past-calls", 1, CHAT, _many_tool_calls),
         Neighbour("slow-grammar", 1, COMPLETIONS, _slow_grammar),
         Neighbour("own-tools", 16, CHAT, _own_tools),
         Neighbour("slow-schemas", 50, CHAT, _slow_schema),

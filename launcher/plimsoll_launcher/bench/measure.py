@@ -1,4 +1,4 @@
-"""Runs workloads against servers that take turns, and reduces the responses to figures."""
+"""Runs workloads against each server in turn, and computes throughput and latency."""
 
 import asyncio
 import contextlib

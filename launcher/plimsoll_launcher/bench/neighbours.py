@@ -1,4 +1,4 @@
-"""Measures how long a short chat waits for its tokens, alone and beside each bad neighbour."""
+"""Measures how long a short chat waits for its tokens, alone and beside each noisy neighbour."""
 
 import asyncio
 import contextlib
@@ -55,8 +55,8 @@ class NeighbourOptions:
 
 @dataclass
 class Chat:
-    token_seconds: list[float] = field(default_factory=list)  # from when it was due
-    # Read from /metrics before it was sent and after its first token, so never too few.
+    token_seconds: list[float] = field(default_factory=list)  # from the start of the chat
+    # From /metrics, read before the chat is sent and after its first token, so an upper bound.
     first_token_steps: int | None = None
     failure: str | None = None
 
@@ -91,7 +91,7 @@ class NeighbourResult:
     server: str
     neighbour: str
     chats: list[Chat] = field(default_factory=list)
-    # The neighbour's own requests. The others were still waiting when it hung up.
+    # The neighbour's own requests. Any neither accepted nor refused were waiting when it hung up.
     sent: int = 0
     accepted: int = 0
     refused: dict[str, int] = field(default_factory=dict)  # how many, by cause
@@ -189,7 +189,9 @@ class _Server:
             if neighbour is not None:
                 self._may_be_busy = True
                 for _ in range(neighbour.clients):
-                    clients.append(group.create_task(self._disturb(neighbour, limits, result)))
+                    clients.append(
+                        group.create_task(self._run_neighbour(neighbour, limits, result))
+                    )
                 await asyncio.sleep(self._options.head_start)
             while len(result.chats) < self._options.chats:
                 result.chats.append(await self._chat(self._options.chat_timeout))
@@ -200,7 +202,7 @@ class _Server:
         if neighbour is None and not result.failures:
             self._seconds_alone = median(chat.token_seconds[-1] for chat in result.chats)
 
-    async def _disturb(
+    async def _run_neighbour(
         self, neighbour: Neighbour, limits: ModelLimits, result: NeighbourResult
     ) -> None:
         for _ in range(_REQUESTS_PER_CLIENT):
@@ -223,7 +225,7 @@ class _Server:
                 await asyncio.sleep(_RESEND_SECONDS)
 
     async def _chat(self, timeout: float | None) -> Chat:  # noqa: ASYNC109
-        # Before /metrics is read, or a server that is stalled would be timed once it had recovered.
+        # The clock starts before /metrics is read, so that a stall during that read is counted.
         chat, start = Chat(), time.perf_counter()
         try:
             async with asyncio.timeout(timeout), asyncio.TaskGroup() as group:

@@ -1,4 +1,4 @@
-"""What is sent: the standard workloads, and the bodies of their requests."""
+"""The standard workloads, and the bodies of their requests."""
 
 import random
 from dataclasses import dataclass, replace

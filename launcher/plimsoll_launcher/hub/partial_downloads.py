@@ -1,7 +1,7 @@
 """Removes the partial files that stopped downloads leave in the Hugging Face cache.
 
-huggingface_hub gives each attempt a file of its own, so it never resumes one, and it removes the
-file only if the process lives to do so. A live download holds its blob's lock throughout.
+huggingface_hub writes each attempt to a new file and never resumes one, so a killed process leaves
+its file behind. A running download holds its blob's lock, which tells the two apart.
 """
 
 import contextlib
@@ -19,10 +19,10 @@ _IDLE_SECONDS = 600
 
 
 def remove_abandoned(cache: Path) -> None:
-    """As far as it can: the cache may be read-only, or hold other users' files."""
+    """Best effort: the cache may be read-only, or hold other users' files."""
     with contextlib.suppress(OSError):
         for partial in cache.glob(_PARTIAL_FILES):
-            with contextlib.suppress(OSError):  # which includes finding the lock taken
+            with contextlib.suppress(OSError):  # including the timeout when the lock is held
                 _remove_if_abandoned(cache, partial)
 
 
