@@ -1,22 +1,18 @@
-"""Opening a GPU: checking what it can run, and giving it a back end, a pool and graphs."""
+"""Opening a GPU: checking what it can run, and giving it kernels, a pool and graphs."""
 
 import torch
 from torch import Tensor
 
 from plimsoll_proto.errors import StartError
-from plimsoll_proto.sizes import MIB
 from plimsoll_shard.config import GpuConfig, ShardConfig
 from plimsoll_shard.devices.gpu.memory import GpuMemory, free_memory
 from plimsoll_shard.devices.gpu.transfer import GpuTransfer
 from plimsoll_shard.graphs import Capture, Replay, choose_sizes
-from plimsoll_shard.kernels.backend import Backend
 from plimsoll_shard.kernels.cpu.huge_pages import map_pages
-from plimsoll_shard.kernels.reference import ReferenceBackend
-from plimsoll_shard.memory.pool import BlockShape
+from plimsoll_shard.kernels.operation import Kernels
 
 _OLDEST_CAPABILITY = 7, 5
 _BFLOAT16_CAPABILITY = 8, 0
-_STAGING_BYTES = 64 * MIB
 
 
 class GpuDevice:
@@ -44,15 +40,14 @@ class GpuDevice:
         self._swap = torch.empty(0, dtype=torch.uint8)
         torch.set_num_threads(config.threads)
 
-    def create_kernels(self) -> Backend:
+    def create_kernels(self) -> Kernels:
         config, properties = self._config, self._properties
         dtype: torch.dtype = getattr(torch, config.dtype)
         if config.kernels == "reference":
-            return ReferenceBackend(dtype, self.place)
+            return Kernels(dtype, self.place, config.demand.step_tokens)
         try:
-            from plimsoll_shard.kernels.cuda.backend import CudaBackend
+            from plimsoll_shard.kernels.cuda.kernels import CudaKernels
             from plimsoll_shard.kernels.cuda.tiles import Gpu
-            from plimsoll_shard.kernels.cuda.workspace import Workspace
         except ImportError as error:
             raise StartError(
                 f"The cuda back end needs Triton 3.6 or later, which does not load: {error}."
@@ -62,12 +57,10 @@ class GpuDevice:
             properties.multi_processor_count,
             properties.shared_memory_per_block_optin,  # type: ignore[attr-defined]
         )
-        return CudaBackend(Workspace(gpu, dtype, self.place, config.demand.step_tokens, group.sum))
+        return CudaKernels(dtype, self.place, config.demand.step_tokens, gpu)
 
-    def create_transfer(self, shape: BlockShape) -> GpuTransfer:
-        staged = min(_STAGING_BYTES, self._config.demand.swap_bytes)
-        rows = max(2, staged // shape.bytes) if staged else 0
-        return GpuTransfer(self._stream, self.allocate(rows * shape.bytes).view(rows, shape.bytes))
+    def create_transfer(self) -> GpuTransfer:
+        return GpuTransfer(self._stream)
 
     def allocate(self, size: int) -> Tensor:
         self.memory.confine_torch()

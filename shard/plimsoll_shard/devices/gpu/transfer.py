@@ -1,8 +1,6 @@
 """Copies between pinned host memory and a GPU, none of which makes the host wait."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from itertools import cycle
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,17 +8,19 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from plimsoll_shard.devices.transfer import Wait
-from plimsoll_shard.memory.pool import Pool
 
 
 class GpuTransfer:
-    """torch keeps pinned buffers for reuse, and hands none out again before its copy is over."""
+    """Everything is queued on the stream that runs the kernels, which keeps it in order.
 
-    def __init__(self, stream: torch.cuda.Stream, staging: Tensor) -> None:
-        """A block is packed into a row of `staging`, and crosses from there on another stream."""
-        self._stream, self._swap_stream = stream, torch.cuda.Stream(stream.device)
-        self._device = staging.device
-        self._staging = cycle([(row, torch.cuda.Event()) for row in staging])
+    A second stream would gain little for swaps: the step that follows reads the pages that come in,
+    and may overwrite those that go out. torch keeps pinned buffers for reuse, and hands none out
+    again before its copy is over.
+    """
+
+    def __init__(self, stream: torch.cuda.Stream) -> None:
+        """`stream` is the current one."""
+        self._stream, self._device = stream, torch.device(stream.device)
         self._began = torch.cuda.Event(enable_timing=True)
 
     def upload(self, array: NDArray[Any]) -> Tensor:
@@ -46,25 +46,10 @@ class GpuTransfer:
 
         return wait
 
-    def swap_out(self, pool: Pool, swap: Tensor, blocks: Sequence[tuple[int, int]]) -> None:
-        for (block, host_block), (row, last_use) in zip(blocks, self._staging, strict=False):
-            with _after(last_use, self._stream):
-                pool.pack(block, row)
-            with _after(last_use, self._swap_stream):
-                swap[host_block].copy_(row, non_blocking=True)
+    def swap_out(self, pool: Tensor, swap: Tensor, pages: Sequence[tuple[int, int]]) -> None:
+        for page, host_page in pages:
+            swap[host_page].copy_(pool[page], non_blocking=True)
 
-    def swap_in(self, pool: Pool, swap: Tensor, blocks: Sequence[tuple[int, int]]) -> None:
-        for (block, host_block), (row, last_use) in zip(blocks, self._staging, strict=False):
-            with _after(last_use, self._swap_stream):
-                row.copy_(swap[host_block], non_blocking=True)
-            with _after(last_use, self._stream):
-                pool.unpack(block, row)
-
-
-@contextmanager
-def _after(last_use: torch.cuda.Event, stream: torch.cuda.Stream) -> Iterator[None]:
-    """Put the enclosed work on a stream, as the next use of something that two streams share."""
-    last_use.wait(stream)
-    with torch.cuda.stream(stream):
-        yield
-    last_use.record(stream)
+    def swap_in(self, pool: Tensor, swap: Tensor, pages: Sequence[tuple[int, int]]) -> None:
+        for page, host_page in pages:
+            pool[page].copy_(swap[host_page], non_blocking=True)

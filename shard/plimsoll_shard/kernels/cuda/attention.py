@@ -1,98 +1,109 @@
-"""Launches the attention kernels."""
+"""Paged attention in three launches: rotate and cache, attend, and merge the KV chunks."""
+
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from plimsoll_shard.kernels.backend import Batch, HeadNorms, Heads
-from plimsoll_shard.kernels.cuda import attention_kernels as kernels
-from plimsoll_shard.kernels.cuda.layout import Division, Layouts
-from plimsoll_shard.kernels.cuda.tiles import Tile, padded
-from plimsoll_shard.kernels.cuda.workspace import Workspace
+from plimsoll_shard.kernels.attention import HeadNorms, Heads, PagedAttention
+from plimsoll_shard.kernels.batch import Batch, PagedCache
+from plimsoll_shard.kernels.cuda import attention_kernels
+from plimsoll_shard.kernels.cuda.attention_plan import Tiling, is_decode
+from plimsoll_shard.kernels.cuda.scratch import Scratch
+from plimsoll_shard.kernels.cuda.tiles import padded_head_size
 
-# Contexts are split until no program has more than its share, if each processor had this many.
-_PROGRAMS_PER_PROCESSOR = 3
-_MERGED_LINES = 32
+if TYPE_CHECKING:
+    from plimsoll_shard.kernels.cuda.kernels import CudaKernels
+
+# Contexts are split into enough KV chunks for each SM to get this many programs.
+_PROGRAMS_PER_SM = 3
+# How many rows of partial results the merge loads at once.
+_MERGE_ROWS = 32
 
 
-class PagedAttention:
+class CudaPagedAttention(PagedAttention):
+    is_capturable = True
+
     def __init__(
-        self, workspace: Workspace, layouts: Layouts, heads: Heads, norms: HeadNorms | None
+        self, kernels: "CudaKernels", heads: Heads, norms: HeadNorms | None = None
     ) -> None:
-        self._heads, self._layouts = heads, layouts
+        super().__init__(kernels, heads, norms)
         self._group = heads.queries // heads.kv
-        shares = cdiv(_PROGRAMS_PER_PROCESSOR * workspace.gpu.processors, heads.kv)
-        self._tilings: dict[bool, tuple[Tile, Division]] = {}
-        for is_decode in False, True:
-            tile = workspace.gpu.attention_tile(heads, workspace.dtype, is_decode)
-            division = Division(1 if is_decode else tile.rows // self._group, heads.window, shares)
-            self._tilings[is_decode] = tile, division
-            layouts.reserve(division)
-        self._norms: tuple[Tensor | None, Tensor | None, float] = None, None, 0.0
-        if norms is not None:
-            query, key = (weight.to(workspace.device) for weight in (norms.query, norms.key))
-            self._norms = query, key, float(norms.epsilon)
-        width = heads.queries * heads.size
-        self._queries = workspace.buffer("queries", workspace.max_rows * width)
-        self._out = workspace.buffer("attention", workspace.max_rows * width)
-        self._lines = 2 * shares * self._tilings[False][1].tile_tokens * heads.queries
-        self._parts = workspace.buffer("parts", self._lines * heads.size, torch.float32)
-        self._weights = workspace.buffer("part weights", self._lines, torch.float32)
+        self._prefill_tile = kernels.gpu.attention_tile(heads, kernels.dtype, is_decode=False)
+        self._decode_tile = kernels.gpu.attention_tile(heads, kernels.dtype, is_decode=True)
+        chunks = cdiv(_PROGRAMS_PER_SM * kernels.gpu.sm_count, heads.kv)
+        tiling = Tiling(self._prefill_tile.rows // self._group, heads.window, chunks)
+        self._plan = kernels.attention_plan(tiling)
+        scratch = Scratch(kernels.scratch)
+        self._queries = scratch.reserve(kernels.max_rows * heads.queries * heads.size, self._dtype)
+        self._partial_rows = 2 * chunks * tiling.prefill_tokens * heads.queries
+        self._partial_out = scratch.reserve(self._partial_rows * heads.size, torch.float32)
+        self._partial_lse = scratch.reserve(self._partial_rows, torch.float32)
 
-    def __call__(self, qkv: Tensor, batch: Batch, cache: Tensor) -> Tensor:
-        heads, rows, block_count = self._heads, len(qkv), cache.shape[1]
-        side, width = padded(heads.size), heads.queries * heads.size
-        tile, division = self._tilings[rows == len(batch.spans)]
-        row_places, jobs, joins = self._layouts.of(batch, division)
-        queries, out = self._queries.take(rows, width), self._out.take(rows, width)
-        parts = self._parts.take(self._lines, heads.size), self._weights.take(self._lines, 1)
-        kernels.rotate_and_cache[rows, heads.kv](
-            qkv.contiguous(),
-            batch.rotation.contiguous(),
-            row_places,
-            *self._norms,
+    def __call__(
+        self, qkv: Tensor, rotation: Tensor | None, batch: Batch, cache: PagedCache, out: Tensor
+    ) -> None:
+        heads, plan, padded_size = self._heads, self._plan, padded_head_size(self._heads)
+        tile = self._decode_tile if is_decode(batch) else self._prefill_tile
+        work, tile_tokens = plan.work_items(batch), plan.tile_tokens(batch)
+        queries = self._queries.view(batch.rows, heads.queries * heads.size)
+        partial_out = self._partial_out.view(self._partial_rows, heads.size)
+        partial_lse = self._partial_lse.view(self._partial_rows, 1)
+        pool, tables = cache.pool.view(self._dtype), cache.tables
+        paged = pool, pool.stride(0), tables, tables.stride(0), tables.stride(1), cache.places
+        query_norm, key_norm, epsilon = self._norms or (None, None, 0)
+        attention_kernels.rotate_and_cache[batch.rows, heads.kv](
+            qkv,
+            qkv.stride(0),
+            rotation,
+            0 if rotation is None else rotation.stride(0),
+            query_norm,
+            key_norm,
+            float(epsilon),
+            batch.slots,
+            batch.positions,
             queries,
-            cache,
-            block_count,
+            *paged,
             heads.kv,
             self._group,
             next_power_of_2(self._group),
             heads.size,
-            side,
+            padded_size,
             num_warps=2,
         )
-        kernels.attend[len(jobs), heads.kv](
+        attention_kernels.attend[len(work), heads.kv](
             queries,
-            jobs,
-            batch.block_tables,
-            batch.block_tables.stride(0),
-            cache,
-            block_count,
+            work,
+            *paged,
             out,
-            *parts,
+            out.stride(0),
+            partial_out,
+            partial_lse,
             heads.scale,
             heads.softcap,
             heads.window,
             heads.kv,
             self._group,
             heads.size,
-            side,
-            division.tile_tokens,
+            padded_size,
+            tile_tokens,
             tile.rows,
             tile.columns,
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
-        token_side = next_power_of_2(division.tile_tokens)
-        kernels.merge[len(joins), heads.queries](
-            joins,
-            *parts,
+        padded_tokens = next_power_of_2(tile_tokens)
+        attention_kernels.merge_chunks[len(plan.merges), heads.queries](
+            plan.merges,
+            partial_out,
+            partial_lse,
             out,
+            out.stride(0),
             heads.queries,
             heads.size,
-            side,
-            division.tile_tokens,
-            token_side,
-            max(1, _MERGED_LINES // token_side),
+            padded_size,
+            tile_tokens,
+            padded_tokens,
+            max(1, _MERGE_ROWS // padded_tokens),
         )
-        return out

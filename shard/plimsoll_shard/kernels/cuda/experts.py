@@ -1,117 +1,125 @@
-"""A mixture of experts. Each row has a fixed place for each of its choices, whoever they are."""
+"""The experts of a mixture, as two grouped GEMMs.
+
+An assignment is one token sent to one expert, and is numbered `token * top_k + rank`. Each has its
+own row in the intermediate buffers, so the memory that a step needs does not depend on the routing.
+"""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from plimsoll_shard.kernels.backend import Expert, Routing
-from plimsoll_shard.kernels.cuda import rows as row_kernels
-from plimsoll_shard.kernels.cuda.matmul import Product, Routes
-from plimsoll_shard.kernels.cuda.workspace import Workspace
+from plimsoll_shard.kernels.cuda.activation import ActivationAndMul
+from plimsoll_shard.kernels.cuda.matmul import ExpertRows, Matmul
+from plimsoll_shard.kernels.cuda.scratch import Scratch
+from plimsoll_shard.kernels.experts import Expert, FusedExperts
+from plimsoll_shard.spec.layers.mlp import Activation
+from plimsoll_shard.weights.matrix import stack
 
-_PIECE = 1024
+if TYPE_CHECKING:
+    from plimsoll_shard.kernels.cuda.kernels import CudaKernels
+
+_TILE = 1024
 
 
-class RoutedExperts:
-    def __init__(self, workspace: Workspace, routing: Routing, experts: Sequence[Expert]) -> None:
-        self._workspace, self._count = workspace, len(experts)
-        self._per_row, self._normalises = routing.per_row, routing.normalises
-        rows, choices = workspace.max_rows, workspace.max_rows * routing.per_row
-        self._router = Product(workspace, [[routing.router]], rows)
-        self._gate_up = Product(workspace, [[each.gate, each.up] for each in experts], choices)
-        self._down = Product(workspace, [[each.down] for each in experts], choices)
-        self._logits = workspace.buffer("router", rows * len(experts))
-        self._counts = workspace.buffer("counts", len(experts), torch.int32)
-        self._members = workspace.buffer("members", len(experts) * rows, torch.int32)
-        self._chosen = workspace.buffer("chosen", choices, torch.int32)
-        self._shares = workspace.buffer("shares", choices, torch.float32)
-        self._wide = workspace.buffer(
-            "wide", choices * max(self._gate_up.outputs, self._down.outputs)
+class CudaFusedExperts(FusedExperts):
+    is_capturable = True
+
+    def __init__(
+        self,
+        kernels: "CudaKernels",
+        experts: Sequence[Expert],
+        activation: Activation,
+        per_token: int,
+    ) -> None:
+        self._activation_and_mul = ActivationAndMul(activation)
+        self._count, self._top_k, self._max_tokens = len(experts), per_token, kernels.max_rows
+        scratch, assignments = Scratch(kernels.scratch), kernels.max_rows * per_token
+        gate_ups = [stack([expert.gate, expert.up]) for expert in experts]
+        self._gate_up = Matmul(kernels, scratch, gate_ups, assignments)
+        self._down = Matmul(kernels, scratch, [expert.down for expert in experts], assignments)
+        self._counts = scratch.reserve(len(experts), torch.int32)
+        self._sorted_rows = scratch.reserve(len(experts) * kernels.max_rows, torch.int32)
+        self._row_experts = scratch.reserve(assignments, torch.int32)
+        widest = max(self._gate_up.outputs, self._down.outputs)
+        # For the results of both GEMMs: the first's have been read before the second starts.
+        self._results = scratch.reserve(assignments * widest, kernels.dtype)
+        self._gated = scratch.reserve(assignments * self._gate_up.outputs // 2, kernels.dtype)
+
+    def __call__(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, out: Tensor) -> None:
+        (tokens, width), top_k = out.shape, self._top_k
+        assignments = tokens * top_k
+        rows = ExpertRows(
+            self._counts.view(self._count, 1),
+            self._sorted_rows.view(self._count, self._max_tokens),
+            self._row_experts.view(assignments, 1),
         )
-        self._gated = workspace.buffer("gated", choices * self._gate_up.outputs // 2)
-        self._addition = workspace.buffer("addition", rows * self._down.outputs)
-
-    def add_to(self, residual: Tensor, activations: Tensor, is_crowded: bool) -> None:
-        self._workspace.settle()
-        rows, width = residual.shape
-        choices = rows * self._per_row
-        logits = self._router(activations, self._logits.take(rows, self._count))
-        if is_crowded:
-            logits.zero_()
-        routes = Routes(
-            self._counts.take(self._count, 1).zero_(),
-            self._members.take(self._count, self._workspace.max_rows),
-            self._chosen.take(choices, 1),
+        _sort_by_expert[self._count,](
+            expert_ids, expert_ids.stride(0), assignments, *rows, top_k, self._max_tokens, _TILE
         )
-        shares = self._shares.take(choices, 1)
-        _route[rows,](
-            logits,
-            *routes,
-            shares,
-            self._count,
-            triton.next_power_of_2(self._count),
-            self._per_row,
-            self._normalises,
-            self._workspace.max_rows,
-            num_warps=1,
+        gate_up = self._results.view(assignments, self._gate_up.outputs)
+        self._gate_up(x, gate_up, rows)
+        gated = self._gated.view(assignments, self._gate_up.outputs // 2)
+        self._activation_and_mul(gate_up, gated)
+        results = self._results.view(assignments, width)
+        self._down(gated, results, rows)
+        _weighted_sum[tokens, triton.cdiv(width, _TILE)](
+            results,
+            expert_weights,
+            expert_weights.stride(0),
+            out,
+            out.stride(0),
+            width,
+            top_k,
+            _TILE,
         )
-        wide = self._gate_up(activations, self._wide.take(choices, self._gate_up.outputs), routes)
-        gated = self._gated.take(choices, self._gate_up.outputs // 2)
-        row_kernels.gate(wide, gated)
-        results = self._down(gated, self._wide.take(choices, width), routes)
-        addition = self._addition.take(rows, width)
-        grid = rows, triton.cdiv(width, _PIECE)
-        _combine[grid](results, shares, addition, width, self._per_row, _PIECE)
-        self._workspace.owe(residual, addition)
 
 
-@triton.jit
-def _route(
-    logits: tl.tensor,
+@triton.jit(do_not_specialize=["assignments"])
+def _sort_by_expert(
+    expert_ids: tl.tensor,
+    ids_stride: tl.tensor,
+    assignments: tl.tensor,
     counts: tl.tensor,
-    members: tl.tensor,
-    chosen: tl.tensor,
-    shares: tl.tensor,
-    experts: tl.constexpr,
-    side: tl.constexpr,
-    per_row: tl.constexpr,
-    normalises: tl.constexpr,
-    room: tl.constexpr,
+    sorted_rows: tl.tensor,
+    row_experts: tl.tensor,
+    top_k: tl.constexpr,
+    max_tokens: tl.constexpr,
+    tile: tl.constexpr,
 ) -> None:
-    row, each = tl.program_id(0), tl.arange(0, side)
-    scores = tl.load(logits + row * experts + each, mask=each < experts, other=-float("inf"))
-    weights = tl.exp(scores.to(tl.float32) - tl.max(scores.to(tl.float32)))
-    # A row of NaN must still pick distinct experts that exist, or their lists would overflow.
-    left = tl.where(each < experts, tl.where(weights == weights, weights, 0.0), -1.0)
-    turns = tl.full((side,), -1, tl.int32)
-    for turn in range(per_row):
-        is_best = each == tl.min(tl.where(left == tl.max(left), each, side))
-        turns, left = tl.where(is_best, turn, turns), tl.where(is_best, -1.0, left)
-    is_chosen, choices = turns >= 0, row * per_row + turns
-    total = tl.sum(tl.where(is_chosen, weights, 0.0) if normalises else weights)
-    tl.store(shares + choices, weights / total, mask=is_chosen)
-    tl.store(chosen + choices, each, mask=is_chosen)
-    places = tl.atomic_add(counts + each, 1, mask=is_chosen, sem="relaxed")
-    tl.store(members + each * room + places, choices, mask=is_chosen)
+    """List one expert's assignments. It has at most one for each token."""
+    expert, count = tl.program_id(0), 0
+    for first in range(0, assignments, tile):
+        rows = first + tl.arange(0, tile)
+        ids = tl.load(
+            expert_ids + rows // top_k * ids_stride + rows % top_k, rows < assignments, -1
+        )
+        is_own = ids == expert
+        indexes = count + tl.cumsum(is_own.to(tl.int32)) - 1
+        tl.store(sorted_rows + expert * max_tokens + indexes, rows, mask=is_own)
+        tl.store(row_experts + rows, ids, mask=is_own)
+        count += tl.sum(is_own.to(tl.int32))
+    tl.store(counts + expert, count)
 
 
 @triton.jit
-def _combine(
+def _weighted_sum(
     results: tl.tensor,
-    shares: tl.tensor,
+    expert_weights: tl.tensor,
+    weights_stride: tl.tensor,
     out: tl.tensor,
+    out_stride: tl.tensor,
     width: tl.constexpr,
-    per_row: tl.constexpr,
-    piece: tl.constexpr,
+    top_k: tl.constexpr,
+    tile: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * piece + tl.arange(0, piece)
-    total = tl.zeros((piece,), tl.float32)
-    for turn in tl.static_range(per_row):
-        choice = row * per_row + turn
-        result = tl.load(results + choice * width + columns, mask=columns < width, other=0)
-        total += tl.load(shares + choice) * result.to(tl.float32)
-    tl.store(out + row * width + columns, total, mask=columns < width)
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * tile + tl.arange(0, tile)
+    total = tl.zeros((tile,), tl.float32)
+    for rank in tl.static_range(top_k):
+        result = tl.load(results + (token * top_k + rank) * width + columns, columns < width, 0)
+        total += tl.load(expert_weights + token * weights_stride + rank) * result.to(tl.float32)
+    tl.store(out + token * out_stride + columns, total, mask=columns < width)

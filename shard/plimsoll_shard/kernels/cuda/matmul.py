@@ -1,135 +1,141 @@
-"""Products with a bank of weights: through cuBLAS where it can do them, else through Triton."""
+"""Matmuls with packed weights: through cuBLAS where it can do them, and otherwise Triton."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from plimsoll_shard.kernels.cuda import matmul_kernels as kernels
+from plimsoll_shard.kernels.cuda import matmul_kernels
 from plimsoll_shard.kernels.cuda.packing import pack
-from plimsoll_shard.kernels.cuda.workspace import Workspace
+from plimsoll_shard.kernels.cuda.scratch import Scratch
 from plimsoll_shard.weights.matrix import Matrix
 
-_EXPANDED_ELEMENTS = 2**25
-_EXPANDED_TILE = 32
-_PIECE = 1024
+if TYPE_CHECKING:
+    from plimsoll_shard.kernels.cuda.kernels import CudaKernels
+
+DEQUANTIZED_ELEMENTS = 2**25
+_DEQUANTIZE_TILE = 32
+_PERMUTE_TILE = 1024
 
 
-class Routes(NamedTuple):
-    """Which rows go through which matrix of a bank."""
+class ExpertRows(NamedTuple):
+    """Which rows of a grouped GEMM's result go through which expert's matrix."""
 
-    counts: Tensor
-    members: Tensor  # for each matrix, a list of its rows, with room for all
-    row_matrices: Tensor
+    counts: Tensor  # for each expert, how many rows it has
+    sorted_rows: Tensor  # [experts, most tokens]: each expert's rows, and then unused entries
+    row_experts: Tensor  # for each row, its expert
 
 
-class Product:
+class Matmul:
     def __init__(
-        self, workspace: Workspace, matrices: Sequence[Sequence[Matrix]], max_rows: int
+        self, kernels: "CudaKernels", scratch: Scratch, matrices: Sequence[Matrix], max_rows: int
     ) -> None:
-        self._gpu = workspace.gpu
-        self._bank = bank = pack(matrices, workspace.dtype, workspace.device)
-        self.outputs = bank.weights.shape[1]
-        self._groups = 0 if bank.scaling is None else bank.scaling.shape[1]
-        needs_order = bank.orders is not None
-        self._reordered = workspace.buffer("reordered", needs_order * max_rows * bank.depth)
-        # Whole tiles keep each part of the result aligned, which cuBLAS is much quicker for.
-        lines = _EXPANDED_ELEMENTS // bank.depth // _EXPANDED_TILE * _EXPANDED_TILE
-        self._lines = min(self.outputs, lines)
-        may_expand = bool(bank.bits) and len(matrices) == 1
-        self._expanded = workspace.buffer("expanded", may_expand * self._lines * bank.depth)
+        """With several matrices it is a grouped GEMM, which has no bias."""
+        self._gpu, dtype = kernels.gpu, kernels.dtype
+        self._packed = packed = pack(matrices, dtype, kernels.device)
+        self.outputs = matrices[0].rows
+        self._groups = 0 if packed.scales_and_zeros is None else packed.scales_and_zeros.shape[1]
+        if packed.permutations is not None:
+            self._permuted = scratch.reserve(max_rows * packed.k, dtype)
+        if packed.bits and len(matrices) == 1:
+            # Whole tiles keep each slice of the result aligned, which cuBLAS is much quicker for.
+            outputs = DEQUANTIZED_ELEMENTS // packed.k // _DEQUANTIZE_TILE * _DEQUANTIZE_TILE
+            self._dequantized_outputs = min(self.outputs, outputs)
+            self._dequantized = scratch.reserve(self._dequantized_outputs * packed.k, dtype)
 
     @property
     def weight(self) -> Tensor:
-        return self._bank.weights[0]
+        return self._packed.weights[0]
 
-    def __call__(self, activations: Tensor, out: Tensor, routes: Routes | None = None) -> Tensor:
-        """With routes, `out` may have several rows for each row of activations."""
-        bank = self._bank
-        if bank.orders is not None:
-            activations = self._reorder(activations, len(out), routes)
-        if routes is None and not bank.bits:
-            _cublas(activations, self.weight, bank.bias, out)
-        elif routes is None and len(out) >= self._gpu.rows_worth_expanding(out.dtype):
-            self._expand_and_multiply(activations, out)
+    def __call__(self, x: Tensor, out: Tensor, experts: ExpertRows | None = None) -> None:
+        """With `experts`, `out` may have several consecutive rows for each row of `x`."""
+        packed = self._packed
+        if packed.permutations is not None:
+            x = self._permute(x, len(out), experts)
+        if experts is None and not packed.bits:
+            _cublas(x, self.weight, packed.bias, out)
+        elif experts is None and len(out) >= self._gpu.min_rows_to_dequantize(out.dtype):
+            self._dequantize_for_cublas(x, out)
         else:
-            self._multiply(activations, out, routes)
-        return out
+            self._triton(x, out, experts)
 
-    def _reorder(self, activations: Tensor, rows: int, routes: Routes | None) -> Tensor:
-        bank = self._bank
-        out = self._reordered.take(rows, bank.depth)
-        kernels.reorder[rows, cdiv(bank.depth, _PIECE)](
-            activations,
-            bank.orders,
-            routes and routes.row_matrices,
+    def _permute(self, x: Tensor, rows: int, experts: ExpertRows | None) -> Tensor:
+        packed = self._packed
+        out = self._permuted.view(rows, packed.k)
+        matmul_kernels.permute_columns[rows, cdiv(packed.k, _PERMUTE_TILE)](
+            x,
+            x.stride(0),
+            packed.permutations,
+            experts and experts.row_experts,
             out,
-            activations.shape[1],
-            bank.depth,
-            rows // len(activations),
-            _PIECE,
+            packed.k,
+            rows // len(x),
+            _PERMUTE_TILE,
         )
         return out
 
-    def _multiply(self, activations: Tensor, out: Tensor, routes: Routes | None) -> None:
-        bank, rows = self._bank, len(out)
-        matrices = len(bank.weights)
-        tile = self._gpu.product_tile(cdiv(rows, matrices), out.dtype)
-        # However the rows are routed, a matrix that has any wastes less than one tile.
+    def _triton(self, x: Tensor, out: Tensor, experts: ExpertRows | None) -> None:
+        packed, rows = self._packed, len(out)
+        matrices = len(packed.weights)
+        tile = self._gpu.matmul_tile(cdiv(rows, matrices), out.dtype)
+        # However the rows are routed, an expert that has any wastes less than one tile.
         in_use = min(matrices, rows)
-        tiles = in_use + (rows - in_use) // tile.rows
-        kernels.multiply[tiles, cdiv(self.outputs, tile.columns)](
-            activations,
+        row_tiles = in_use + (rows - in_use) // tile.rows
+        matmul_kernels.matmul[row_tiles, cdiv(self.outputs, tile.columns)](
+            x,
+            x.stride(0),
             rows,
-            routes and routes.counts,
-            routes and routes.members,
-            bank.weights,
-            bank.scaling,
-            bank.run_groups,
-            bank.bias,
+            experts and experts.counts,
+            experts and experts.sorted_rows,
+            packed.weights,
+            packed.scales_and_zeros,
+            packed.tile_groups,
+            packed.bias,
             out,
+            out.stride(0),
             self.outputs,
-            bank.depth,
+            packed.k,
             self._groups,
-            bank.bits,
-            bank.run,
+            packed.bits,
             matrices,
             next_power_of_2(matrices),
-            routes.members.shape[1] if routes else 0,
-            rows // len(activations),
+            experts.sorted_rows.shape[1] if experts else 0,
+            rows // len(x),
             tile.rows,
             tile.columns,
+            packed.tile_k,
             tile.stages,
             num_warps=tile.warps,
         )
 
-    def _expand_and_multiply(self, activations: Tensor, out: Tensor) -> None:
-        bank = self._bank
-        for first in range(0, self.outputs, self._lines):
-            stop = min(first + self._lines, self.outputs)
-            weight = self._expanded.take(stop - first, bank.depth)
-            kernels.expand[bank.depth // bank.run, cdiv(stop - first, _EXPANDED_TILE)](
-                bank.weights,
-                bank.scaling,
-                bank.run_groups,
+    def _dequantize_for_cublas(self, x: Tensor, out: Tensor) -> None:
+        packed = self._packed
+        for first in range(0, self.outputs, self._dequantized_outputs):
+            stop = min(first + self._dequantized_outputs, self.outputs)
+            weight = self._dequantized.view(stop - first, packed.k)
+            grid = packed.k // packed.tile_k, cdiv(stop - first, _DEQUANTIZE_TILE)
+            matmul_kernels.dequantize[grid](
+                packed.weights,
+                packed.scales_and_zeros,
+                packed.tile_groups,
                 weight,
                 first,
                 stop,
                 self.outputs,
-                bank.depth,
+                packed.k,
                 self._groups,
-                bank.bits,
-                bank.run,
-                _EXPANDED_TILE,
+                packed.bits,
+                _DEQUANTIZE_TILE,
+                packed.tile_k,
             )
-            bias = None if bank.bias is None else bank.bias[first:stop]
-            _cublas(activations, weight, bias, out[:, first:stop])
+            bias = None if packed.bias is None else packed.bias[first:stop]
+            _cublas(x, weight, bias, out[:, first:stop])
 
 
-def _cublas(activations: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
+def _cublas(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
     if bias is None:
-        torch.mm(activations, weight.T, out=out)
+        torch.mm(x, weight.T, out=out)
     else:
-        torch.addmm(bias, activations, weight.T, out=out)
+        torch.addmm(bias, x, weight.T, out=out)

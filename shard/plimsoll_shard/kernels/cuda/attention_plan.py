@@ -1,0 +1,145 @@
+"""Divides a step's attention into work items of about equal cost, once for all layers.
+
+As in FlashInfer's `plan`, each span's queries are cut into tiles, and a tile that sees many keys is
+split into KV chunks, whose partial results are merged afterwards. So one long context among many
+short ones still has the whole card. Here the GPU makes the tables, and their lengths follow from
+the numbers of rows and spans alone, so that a CUDA graph can hold the planning too.
+
+Each table has rows of int32. A row whose count of tokens is not positive is unused.
+
+    tile       slot, first row, first position, count of tokens
+    work item  a tile's fields, first key, end of the keys, index of its partial result or -1
+    merge      first row, count of tokens, count of partial results (from twice the merge's index)
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from plimsoll_shard.kernels.batch import Batch
+
+_TILE_FIELDS, WORK_FIELDS, MERGE_FIELDS = tl.constexpr(4), tl.constexpr(8), tl.constexpr(4)
+_LANES = tl.constexpr(256)
+# The size of a KV chunk is a multiple of this many keys.
+_MIN_CHUNK = 128
+
+
+class Tiling(NamedTuple):
+    prefill_tokens: int  # in a tile, unless every span of the step has one token
+    window: int
+    # A KV chunk is this fraction of all the keys that the step's tiles see, rounded up.
+    chunks: int
+
+
+def is_decode(batch: Batch) -> bool:
+    return batch.rows == len(batch.spans)
+
+
+class AttentionPlan:
+    def __init__(self, tiling: Tiling, max_rows: int, device: torch.device) -> None:
+        self._tiling = tiling
+        self._tiles, self._work, self.merges = (
+            torch.zeros(rows, fields.value, dtype=torch.int32, device=device)
+            for rows, fields in (
+                (max_rows, _TILE_FIELDS),
+                (max_rows + tiling.chunks, WORK_FIELDS),
+                (tiling.chunks, MERGE_FIELDS),
+            )
+        )
+
+    def compute(self, batch: Batch) -> None:
+        _, window, chunks = self._tiling
+        _tile_queries[len(batch.spans),](batch.spans, self._tiles, self.tile_tokens(batch))
+        _split_kv[self._tile_count(batch),](
+            self._tiles, self._work, self.merges, window, chunks, _MIN_CHUNK
+        )
+
+    def tile_tokens(self, batch: Batch) -> int:
+        return 1 if is_decode(batch) else self._tiling.prefill_tokens
+
+    def work_items(self, batch: Batch) -> Tensor:
+        return self._work[: self._tile_count(batch) + self._tiling.chunks]
+
+    def _tile_count(self, batch: Batch) -> int:
+        """An upper bound, whatever the spans' lengths are."""
+        spans = len(batch.spans)
+        return spans + (batch.rows - spans) // self.tile_tokens(batch)
+
+
+@triton.jit(do_not_specialize=["spans"])
+def _tile_queries(spans: tl.tensor, tiles: tl.tensor, tile_tokens: tl.constexpr) -> None:
+    """Cut one span into tiles.
+
+    Counting the rows after the first of every span, each multiple of `tile_tokens` gives its span
+    one more entry in the table. That is never too few, and needs no sum of earlier spans' tiles.
+    """
+    span = tl.program_id(0)
+    slot, start = tl.load(spans + 3 * span), tl.load(spans + 3 * span + 1)
+    length = tl.load(spans + 3 * span + 2)
+    lanes = tl.arange(0, _LANES)
+    first_row = 0
+    for at in range(0, span, _LANES):
+        first_row += tl.sum(tl.load(spans + 3 * (at + lanes) + 2, mask=at + lanes < span, other=0))
+
+    extra_before = (first_row - span) // tile_tokens
+    count = 1 + (first_row - span + length - 1) // tile_tokens - extra_before
+    for at in range(0, count, _LANES):
+        tile, inside = tiles + _TILE_FIELDS * (span + extra_before + at + lanes), at + lanes < count
+        skipped = (at + lanes) * tile_tokens
+        tl.store(tile, slot, mask=inside)
+        tl.store(tile + 1, first_row + skipped, mask=inside)
+        tl.store(tile + 2, start + skipped, mask=inside)
+        tl.store(tile + 3, tl.minimum(length - skipped, tile_tokens), mask=inside)
+
+
+@triton.jit
+def _keys(tile: tl.tensor, exists: tl.tensor, window: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The first key that a tile sees, and how many it sees."""
+    position, count = tl.load(tile + 2, exists, 0), tl.load(tile + 3, exists, 0)
+    start = tl.maximum(position + 1 - window, 0) if window else position * 0
+    return start, tl.where(count > 0, position + count - start, 0).to(tl.int64)
+
+
+@triton.jit
+def _split_kv(
+    tiles: tl.tensor,
+    work: tl.tensor,
+    merges: tl.tensor,
+    window: tl.constexpr,
+    chunks: tl.constexpr,
+    min_chunk: tl.constexpr,
+) -> None:
+    """Split one tile's keys into chunks.
+
+    Counting the keys of all tiles end to end, each multiple of the chunk size gives its tile one
+    more work item and a merge. The last tile also fills the rest of both tables, as unused.
+    """
+    index, tile_count, lanes = tl.program_id(0), tl.num_programs(0), tl.arange(0, _LANES)
+    earlier, every = tl.zeros((_LANES,), tl.int64), tl.zeros((_LANES,), tl.int64)
+    for at in range(0, tile_count, _LANES):
+        _, counts = _keys(tiles + (at + lanes) * _TILE_FIELDS, at + lanes < tile_count, window)
+        earlier += tl.where(at + lanes < index, counts, 0)
+        every += counts
+    before, chunk_size = tl.sum(earlier), tl.cdiv(tl.sum(every), chunks * min_chunk) * min_chunk
+
+    tile = tiles + index * _TILE_FIELDS
+    start, keys = _keys(tile, index < tile_count, window)
+    first, splits = before // chunk_size, tl.cdiv(keys, chunk_size)
+    extra = tl.where(index == tile_count - 1, chunks, (before + keys) // chunk_size) - first
+    for at in range(0, extra.to(tl.int32) + 1, _LANES):
+        split = at + lanes
+        item, is_item = work + (index + first + split) * WORK_FIELDS, split <= extra
+        for field in tl.static_range(3):
+            tl.store(item + field, tl.load(tile + field), mask=is_item)
+        tl.store(item + 3, tl.where(split < splits, tl.load(tile + 3), 0), mask=is_item)
+        tl.store(item + 4, start + split * chunk_size, mask=is_item)
+        tl.store(item + 5, start + tl.minimum((split + 1) * chunk_size, keys), mask=is_item)
+        tl.store(item + 6, tl.where(splits > 1, 2 * first + split, -1), mask=is_item)
+
+        merge, is_merge = merges + (first + split) * MERGE_FIELDS, split < extra
+        tl.store(merge, tl.load(tile + 1), mask=is_merge)
+        tl.store(merge + 1, tl.where((split == 0) & (splits > 1), tl.load(tile + 3), 0), is_merge)
+        tl.store(merge + 2, splits, mask=is_merge)
