@@ -24,7 +24,7 @@ TINY = Scale(
     step_tokens=8,
     speed_rounds=1,
     copied_bytes=2**16,
-    product_side=32,
+    matmul_size=32,
     worst_case_seconds=400,
 )
 DEFAULTS = {

@@ -1,145 +1,221 @@
-"""Every Triton kernel under the interpreter, against the reference back end.
+"""Every Triton kernel under the interpreter, against its definition in torch.
 
-The interpreter's bfloat16 products are wrong, so the 16-bit cases are in float16.
+The interpreter's bfloat16 matmuls are wrong, so the 16-bit cases are in float16.
 """
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
-from plimsoll_shard.kernels.backend import Batch, Expert, Heads, Routing
 
-from plimsoll_launcher.gpu_check.kernels import Codes, Comparison
-from plimsoll_shard.kernels.cuda import attention, layout, products, sampling
-from plimsoll_shard.kernels.cuda.backend import CudaBackend
+from plimsoll_launcher.gpu_check.kernels import Comparison, Quantized, batch_of, scattered_cache
+from plimsoll_shard.kernels.attention import Heads, PagedAttention
+from plimsoll_shard.kernels.cuda import attention, attention_plan, experts, matmul, sampling
+from plimsoll_shard.kernels.cuda.kernels import CudaKernels
+from plimsoll_shard.kernels.cuda.scratch import ScratchBuffer
 from plimsoll_shard.kernels.cuda.tiles import Gpu
-from plimsoll_shard.kernels.cuda.workspace import Workspace
+from plimsoll_shard.kernels.experts import Expert, FusedExperts
+from plimsoll_shard.kernels.linear import GatedLinear
+from plimsoll_shard.kernels.routing import SoftmaxTopK
 from plimsoll_shard.weights.matrix import Matrix
 
-# With few processors, so that some steps are split and some are not.
+CPU = torch.device("cpu")
+# With few SMs, so that some steps are split into KV chunks and some are not.
 T4, L4, H100 = Gpu((7, 5), 2, 65_536), Gpu((8, 9), 3, 101_376), Gpu((9, 0), 4, 232_448)
 SETUPS = {"T4 float32": (T4, torch.float32), "L4": (L4, torch.half), "H100": (H100, torch.half)}
+ONES = Matrix(4, 4, lambda start, stop: torch.ones(stop - start, 4))
 
 
-def create_backend(gpu, dtype):
-    return CudaBackend(Workspace(gpu, dtype, torch.device("cpu"), 600, lambda _: None))
+def create_kernels(gpu, dtype=torch.half):
+    return CudaKernels(dtype, CPU, 600, gpu)
+
+
+@pytest.fixture(autouse=True)
+def scratch_of_nan(monkeypatch):
+    """Another operation may have left anything in scratch memory."""
+    view = ScratchBuffer.view
+
+    def spoiled(*arguments):
+        tensor = view(*arguments)
+        tensor.view(torch.uint8).fill_(0xFF)
+        return tensor
+
+    monkeypatch.setattr(ScratchBuffer, "view", spoiled)
 
 
 @pytest.fixture(params=SETUPS)
 def compare(request):
-    return Comparison(create_backend(*SETUPS[request.param]))
+    return Comparison(create_kernels(*SETUPS[request.param]), row_gap=3)
 
 
-@pytest.mark.parametrize(("tokens", "width"), [(2, 1), (130, 35), (7, 1100)])
-def test_vocabulary(compare, tokens, width):
-    compare.vocabulary(tokens, width)
+@pytest.mark.parametrize(("vocab_size", "width"), [(2, 1), (130, 35), (7, 1100)])
+def test_embedding(compare, vocab_size, width):
+    compare.embedding(vocab_size, width)
 
 
+@pytest.mark.parametrize("width", [1, 64, 577])
+def test_norms(compare, width):
+    compare.norms(5, width)
+
+
+@pytest.mark.parametrize("size", [2, 80, 256])
+def test_rotary_angles(size):
+    Comparison(create_kernels(L4), row_gap=3).rotary_angles(size)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
 @pytest.mark.parametrize(("width", "inner"), [(8, 7), (64, 128), (577, 1030)])
-def test_norms_and_the_gated_activation(compare, width, inner):
-    compare.feed_forward([1, 5], width, inner)
+def test_mlp(compare, width, inner, activation):
+    compare.mlp([1, 5], width, inner, activation=activation)
+
+
+def test_another_activation_runs_as_its_definition():
+    kernels, out = create_kernels(L4), torch.empty(2, 4).half()
+    kernels.build(GatedLinear, ONES, ONES, "relu")(torch.tensor([[1] * 4, [-1] * 4]).half(), out)
+    assert out.tolist() == [[16] * 4, [0] * 4]
+    assert (kernels.untuned, kernels.is_capturable) == ({"gated linear"}, True)
+    kernels.build(FusedExperts, [Expert(ONES, ONES, ONES)], "relu", 1)
+    assert (kernels.untuned, kernels.is_capturable) == ({"gated linear", "experts"}, False)
+    assert len(kernels.scratch.bytes) == 0
 
 
 @pytest.mark.parametrize(
-    ("codes", "width", "inner"),
+    ("quantized", "width", "inner"),
     [
-        (Codes(4, 128), 128, 256),
-        (Codes(4, 24, is_reordered=True), 72, 41),
-        (Codes(8, 10**6), 70, 64),
-        (Codes(8, 32, is_reordered=True), 64, 32),
+        (Quantized(4, 128), 128, 256),
+        (Quantized(4, 24, is_reordered=True), 72, 41),
+        (Quantized(8, 10**6), 70, 64),
+        (Quantized(8, 32, is_reordered=True), 64, 32),
     ],
     ids=str,
 )
-def test_quantized_products(compare, codes, width, inner):
-    compare.feed_forward([1, 3, 17], width, inner, codes)
+def test_quantized_matmuls(compare, quantized, width, inner):
+    compare.mlp([1, 3, 17], width, inner, quantized)
 
 
-def test_quantized_weights_are_expanded_in_parts_for_many_rows(monkeypatch):
-    monkeypatch.setattr(products, "_EXPANDED_ELEMENTS", 32 * 96)
-    Comparison(create_backend(T4, torch.half)).feed_forward([33], 72, 41, Codes(4, 24, True))
+def test_for_many_rows_weights_are_dequantized_a_slice_at_a_time(monkeypatch):
+    monkeypatch.setattr(matmul, "DEQUANTIZED_ELEMENTS", 32 * 96)
+    Comparison(create_kernels(T4), row_gap=3).mlp([33], 72, 41, Quantized(4, 24, True))
+
+
+@pytest.mark.parametrize("normalises", [False, True])
+@pytest.mark.parametrize(("count", "top_k"), [(1, 1), (5, 3), (128, 8)])
+def test_routing(count, top_k, normalises):
+    Comparison(create_kernels(L4), row_gap=3).routing(9, count, top_k, normalises)
 
 
 @pytest.mark.parametrize(
-    ("count", "per_row", "codes"),
-    [(4, 2, None), (5, 3, None), (1, 1, None), (3, 2, Codes(4, 16, True)), (3, 1, Codes(8, 32))],
+    ("count", "top_k", "quantized", "activation"),
+    [
+        (4, 2, None, "silu"),
+        (5, 3, None, "gelu_tanh"),
+        (1, 1, None, "silu"),
+        (3, 2, Quantized(4, 16, True), "silu"),
+        (3, 1, Quantized(8, 32), "silu"),
+    ],
     ids=str,
 )
-def test_experts(compare, count, per_row, codes):
-    compare.experts([1, 9, 37], 32, 20, count, per_row, codes)
+def test_experts(compare, count, top_k, quantized, activation, monkeypatch):
+    monkeypatch.setattr(experts, "_TILE", 64)  # so that the sort takes more than one pass
+    compare.experts([1, 9, 37], 32, 20, count, top_k, quantized, activation)
 
 
 def test_a_row_of_nan_is_routed_like_any_other_and_harms_no_neighbour():
-    ones = Matrix(4, 4, lambda start, stop: torch.ones(stop - start, 4))
-    backend = create_backend(L4, torch.half)
-    experts = backend.experts(Routing(ones, 2, True), [Expert(ones, ones, ones)] * 4)
-    x, residual = torch.tensor([[math.nan] * 4, [1] * 4]).half(), torch.zeros(2, 4)
-    experts.add_to(residual, x, False)
-    backend.settle()
-    assert residual[0].isnan().all()
-    assert residual[1].tolist() == pytest.approx([64 / (1 + math.exp(-4))] * 4, rel=2e-3)
+    kernels, x = create_kernels(L4), torch.tensor([[math.nan] * 4, [1] * 4]).half()
+    ids, weights, out = torch.full((2, 2), -1).int(), torch.empty(2, 2), torch.empty_like(x)
+    kernels.build(SoftmaxTopK, True)(x, ids, weights)
+    assert ids.tolist() == [[0, 1], [0, 1]]
+    kernels.build(FusedExperts, [Expert(ONES, ONES, ONES)] * 4, "silu", 2)(x, ids, weights, out)
+    assert out[0].isnan().all()
+    assert out[1].tolist() == pytest.approx([64 / (1 + math.exp(-4))] * 4, rel=2e-3)
 
 
 RAGGED_STEPS = [(70, 1, 0), (1, 30, 0), (1, 1, 1), (1, 0, 0), (66, 1, 2), (2, 0, 0)]
 
 
 @pytest.mark.parametrize(
-    ("heads", "has_norms"),
+    ("heads", "options"),
     [
-        (Heads(6, 2, 64, 1 / 8), False),
-        (Heads(2, 2, 2, 1), False),
-        (Heads(7, 1, 80, 0.1, window=33), True),
-        (Heads(1, 1, 250, 0.06, window=1), False),
-        (Heads(4, 1, 24, 0.5, window=70, softcap=2), False),
-        (Heads(19, 1, 16, 1 / 4), True),
+        (Heads(6, 2, 64, 1 / 8), {}),
+        (Heads(3, 3, 2, 1), {}),
+        (Heads(7, 1, 80, 0.1, window=33), {"has_norms": True}),
+        (Heads(1, 1, 250, 0.06, window=1), {}),
+        (Heads(4, 1, 24, 0.5, window=70, softcap=2), {}),
+        (Heads(19, 1, 15, 1 / 4), {"has_norms": True, "is_rotated": False}),
     ],
     ids=str,
 )
-def test_attention(compare, heads, has_norms, monkeypatch):
-    # So that these short contexts are split, into more parts than are merged at once.
-    monkeypatch.setattr(layout, "_LEAST_SHARE", 16)
-    monkeypatch.setattr(attention, "_MERGED_LINES", 2)
-    compare.attention(heads, RAGGED_STEPS, has_norms)
+def test_attention(compare, heads, options, monkeypatch):
+    # So that these short contexts are split, into more chunks than are merged at once.
+    monkeypatch.setattr(attention_plan, "_MIN_CHUNK", 16)
+    monkeypatch.setattr(attention, "_MERGE_ROWS", 2)
+    compare.attention(heads, RAGGED_STEPS, **options)
 
 
-def test_attention_over_more_spans_and_rows_than_one_piece_of_the_layout():
-    compare = Comparison(create_backend(H100, torch.half))
-    compare.attention(Heads(1, 1, 16, 1 / 4), [(1,) * 258 + (300, 2)])
+def test_attention_over_more_spans_and_rows_than_the_plan_takes_at_once():
+    Comparison(create_kernels(H100)).attention(Heads(1, 1, 16, 1 / 4), [(1,) * 258 + (300, 2)])
+
+
+def test_attention_reaches_pages_beyond_32_bit_offsets():
+    kernels, heads = create_kernels(L4), Heads(2, 2, 16, 1 / 4)
+    attend, batch = kernels.build(PagedAttention, heads), batch_of([(0, 0, 40)], CPU)
+    near = scattered_cache(kernels, heads, slots=1, blocks=2)
+    pages, page_bytes = near.pool.shape
+    skipped = 2**31 * kernels.dtype.itemsize // page_bytes
+    # Only the pages that are written take any memory.
+    pool = torch.empty(skipped + pages, page_bytes, dtype=torch.uint8)
+    pool[skipped:] = near.pool
+    far = near._replace(pool=pool, tables=near.tables + skipped)
+    qkv, outs = torch.randn(40, 6 * 16).half(), torch.zeros(2, 40, 2 * 16).half()
+    kernels.plan_step(batch)
+    for cache, out in zip((near, far), outs, strict=True):
+        attend(qkv, None, batch, cache, out)
+    assert outs[0].equal(outs[1])
+    assert pool[skipped:].equal(near.pool)
 
 
 @pytest.mark.parametrize("window", [0, 5000])
-def test_jobs_cover_each_context_once_and_none_has_much_more_than_its_share(window):
-    pick, division = random.Random(0), layout.Division(4, window, shares=50)
-    layouts = layout.Layouts(Workspace(H100, torch.half, torch.device("cpu"), 600, None))
-    layouts.reserve(division)
+def test_work_items_cover_each_context_once_and_none_is_much_above_the_average(window):
+    pick, tiling = random.Random(0), attention_plan.Tiling(4, window, chunks=50)
+    plan = attention_plan.AttentionPlan(tiling, 600, CPU)
     spans = [(slot, pick.randrange(300), pick.choice([1, 1, 6])) for slot in range(20)]
     spans[7] = 7, 100_000, 1
-    positions = [position for _, start, n in spans for position in range(start, start + n)]
-    tables = torch.zeros(20, 4000, dtype=torch.int32)
-    batch = Batch(torch.tensor(spans).int(), tables, torch.tensor(positions), None)
-    jobs = [job for job in layouts.of(batch, division).jobs.tolist() if job[3] > 0]
+    batch = batch_of(spans, CPU)
+    plan.compute(batch)
+    items = [item for item in plan.work_items(batch).tolist() if item[3] > 0]
 
-    for row, position in enumerate(positions):
-        own = [range(job[4], job[5]) for job in jobs if job[1] <= row < job[1] + job[3]]
+    for row, position in enumerate(batch.positions.tolist()):
+        own = [range(item[4], item[5]) for item in items if item[1] <= row < item[1] + item[3]]
         first = max(0, position + 1 - window) if window else 0
         assert [k for keys in own for k in keys if first <= k <= position] == [
             *range(first, position + 1)
         ]
-    costs, parts = [job[5] - job[4] for job in jobs], [job[6] for job in jobs if job[6] >= 0]
-    assert max(costs) < sum(costs) / division.shares + 128
-    assert len(set(parts)) == len(parts) > 10
-    assert max(parts) < 2 * division.shares
+    if window:
+        assert all(item[4] > item[2] - window for item in items)
+    costs = [item[5] - item[4] for item in items]
+    partials = [item[6] for item in items if item[6] >= 0]
+    assert max(costs) < sum(costs) / tiling.chunks + 128
+    assert len(set(partials)) == len(partials) > 10
+    assert max(partials) < 2 * tiling.chunks
 
 
-@pytest.mark.parametrize("tokens", [1, 5, 67, 300])
-def test_sampling(monkeypatch, tokens):
-    monkeypatch.setattr(sampling, "_LONGEST_PIECE", 128)
-    Comparison(create_backend(L4, torch.half)).sampling(40, tokens)
+@pytest.mark.parametrize("vocab_size", [1, 5, 67, 300])
+def test_sampling(monkeypatch, vocab_size):
+    monkeypatch.setattr(sampling, "_MAX_TILE", 128)
+    Comparison(create_kernels(L4), row_gap=3).sampling(40, vocab_size)
 
 
-def test_the_comparison_notices_a_window_that_is_one_too_long():
-    backend = create_backend(L4, torch.half)
-    plain = backend.attention
-    backend.attention = lambda heads, norms: plain(Heads(2, 1, 16, 1 / 4, window=34), norms)
+def test_the_comparison_notices_a_window_that_is_one_too_long(monkeypatch):
+    def too_long(kernels, heads, norms):
+        return attention.CudaPagedAttention(kernels, replace(heads, window=34), norms)
+
+    monkeypatch.setitem(CudaKernels.tuned, PagedAttention, too_long)
     with pytest.raises(AssertionError, match="are off by"):
-        Comparison(backend).attention(Heads(2, 1, 16, 1 / 4, window=33), RAGGED_STEPS)
+        Comparison(create_kernels(L4)).attention(Heads(2, 1, 16, 1 / 4, window=33), RAGGED_STEPS)
+
+
+def test_the_comparison_refuses_to_compare_a_definition_with_itself():
+    with pytest.raises(AssertionError, match="gated linear has no tuned version"):
+        Comparison(create_kernels(L4)).mlp([1], 8, 8, activation="relu")

@@ -6,10 +6,10 @@ The tensors hold no data. A new kernel or weight format gets its calls here.
 from dataclasses import replace
 
 import torch
-
 from plimsoll_shard.kernels.backend import Batch, Expert, HeadNorms, Heads, Routing
 from plimsoll_shard.kernels.cuda.backend import CudaBackend
 from plimsoll_shard.kernels.cuda.workspace import Workspace
+
 from plimsoll_shard.weights.matrix import Matrix, Quantization
 
 META = torch.device("meta")

@@ -22,7 +22,7 @@ class Scale:
     speed_rounds: int = 3
     # Of the copy and the square matmul that find the card's limits.
     copied_bytes: int = 2**30
-    product_side: int = 8192
+    matmul_size: int = 8192
     worst_case_seconds: float = 180
     # Killing a part that has hung can take 22 s more, and the two together stay under 8 minutes.
     part_seconds: float = 450

@@ -44,5 +44,5 @@ def _activation_and_mul(
     else:
         tl.static_assert(activation == "gelu_tanh")
         # (1 + tanh(y)) / 2 is sigmoid(2y).
-        gate *= tl.sigmoid(2 * _SQRT_2_OVER_PI * (gate + 0.044715 * gate * gate * gate))
+        gate *= tl.sigmoid((gate + 0.044715 * gate * gate * gate) * (2 * _SQRT_2_OVER_PI))
     tl.store(out + row * out_stride + columns, gate * up, mask=inside)
