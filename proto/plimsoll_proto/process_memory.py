@@ -38,7 +38,7 @@ def read_figures(path: Path) -> dict[str, int]:
 
 
 def process_memory(pid: int | str = "self", proc: Path = Path("/proc")) -> ProcessMemory:
-    """Raises OSError if the process is gone, or may not be looked at."""
+    """Raises OSError if the process has gone, or if permission is denied."""
     folder = proc / str(pid)
     status = read_figures(folder / "status")
     if "VmRSS" not in status:  # a zombie or a kernel thread, which has no memory
@@ -60,7 +60,7 @@ def limit_growth(size: int, since: ProcessMemory | None = None) -> None:
     """
     base = since or process_memory()
     # The data limit also covers address space that malloc has already reserved. gVisor applies it
-    # to brk but not to mmap, so there it is the address-space limit that holds.
+    # to brk but not to mmap, so the address-space limit is set too.
     for kind, used in (resource.RLIMIT_DATA, base.data), (resource.RLIMIT_AS, base.address_space):
         _, hard = resource.getrlimit(kind)
         soft = used + size if hard == resource.RLIM_INFINITY else min(used + size, hard)
@@ -68,10 +68,10 @@ def limit_growth(size: int, since: ProcessMemory | None = None) -> None:
 
 
 class PeakMeter:
-    """The highest resident size of this process in a run of some work, which may be repeated.
+    """Measures this process's peak resident memory during each of several runs.
 
-    gVisor keeps only the peak of the process's whole life. A run that raises that peak is measured
-    exactly. One that does not is taken to climb as far above its start as the run before it did.
+    gVisor cannot reset the peak: it keeps one for the process's whole life. A run that raises that
+    peak is measured exactly. Any other run is assumed to grow by as much as the run before it did.
     Otherwise one run with too large a pool would make every smaller pool look too large as well.
     """
 

@@ -1,4 +1,4 @@
-"""Amounts of memory, as people type and read them."""
+"""Parsing and formatting sizes in bytes."""
 
 import re
 

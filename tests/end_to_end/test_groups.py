@@ -136,8 +136,8 @@ def test_strangers_are_turned_away_and_a_node_that_differs_is_named(tiny_model):
         with socket.create_connection(("127.0.0.1", port)) as stranger:
             stranger.sendall(nonsense)
     impostor = node(tiny_model, port, 1, env={"GROUP_SECRET": SECRET.upper()})
-    assert "The leader at 127.0.0.1 has another GROUP_SECRET" in impostor.failure()
-    wait_until(lambda: leader.log.count("Turned away") == 5)
+    assert "The leader at 127.0.0.1 has a different GROUP_SECRET" in impostor.failure()
+    wait_until(lambda: leader.log.count("Rejected a connection") == 5)
 
     worker = node(tiny_model, port, 1, dtype="float16")
     for server in (leader, worker):

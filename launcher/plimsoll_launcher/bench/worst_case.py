@@ -1,4 +1,4 @@
-"""Tests the promise on a running Plimsoll: the costliest legal traffic, all at once."""
+"""Stress-tests a running Plimsoll server with the costliest valid traffic, all at once."""
 
 import asyncio
 from collections import Counter
@@ -9,7 +9,7 @@ from typing import Any
 import aiohttp
 import uvloop
 
-from plimsoll_launcher.bench import USUAL_TIME_LIMIT, USUAL_VOCAB_SIZE, BenchError
+from plimsoll_launcher.bench import DEFAULT_TIME_LIMIT, DEFAULT_VOCAB_SIZE, BenchError
 from plimsoll_launcher.bench.client import Client, connect
 from plimsoll_launcher.bench.costly_requests import INVALID, CostlyRequests, Request
 from plimsoll_launcher.bench.recipes import Recipe
@@ -30,8 +30,8 @@ _PAUSE_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class WorstCaseOptions:
-    vocab_size: int = USUAL_VOCAB_SIZE
-    time_limit: float = USUAL_TIME_LIMIT
+    vocab_size: int = DEFAULT_VOCAB_SIZE
+    time_limit: float = DEFAULT_TIME_LIMIT
     grpc_address: str | None = None  # None leaves the RPCs out
     bodies_per_route: int = 3
     seed: int = 0
@@ -44,7 +44,7 @@ class WorstCase:
     least_headroom: int | None  # bytes; None if the server never reported it
     statuses: dict[str, dict[int, int]]  # how often each was seen, by route or kind of request
     bodies: list[str]  # the generated bodies, in words
-    failures: dict[str, int]  # empty if the promise held
+    failures: dict[str, int]  # empty if the server passed
 
 
 def send_worst_case(
@@ -62,7 +62,7 @@ async def _send(
         async with asyncio.timeout_at(deadline):
             info = await target.get_json("info")
             if not isinstance(info, dict) or info.get("router") != "plimsoll":
-                raise BenchError(f"{target.url} is not a Plimsoll, so its limits are not known.")
+                raise BenchError(f"{target.url} is not Plimsoll, so its limits are unknown.")
             routes = list(http_routes(await target.get_json("api-doc/openapi.json")))
     except TimeoutError:
         raise BenchError(f"Reading the limits of {target.url} was {OUT_OF_TIME}.") from None

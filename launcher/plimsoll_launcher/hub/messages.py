@@ -33,7 +33,7 @@ class FetchConfig:
 
 @dataclass(frozen=True)
 class Described:
-    """`config.json` is there. The weights may not be."""
+    """`config.json` has been read. The weights may not have been downloaded yet."""
 
     folder: Path
     sha: str | None

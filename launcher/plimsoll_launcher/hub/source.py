@@ -47,15 +47,15 @@ class Source:
 
     @property
     def is_local(self) -> bool:
-        # Unlike Path's, this is false for a link into a process that may not be looked at yet.
+        # Path.is_dir would raise for a link through /proc/PID/root that is not yet accessible.
         return os.path.isdir(self._path)  # noqa: PTH112
 
     @property
     def _path(self) -> Path:
-        return Path(os.path.expanduser(self.model_id))  # noqa: PTH111 (Path's raises for an unknown ~user)
+        return Path(os.path.expanduser(self.model_id))  # noqa: PTH111 (Path.expanduser raises for an unknown ~user)
 
     def locate_config(self, *others: str) -> Path:
-        """The model's folder, with its configuration, and those of `others` that the model has."""
+        """Return the model's folder, after fetching its config files and any of `others`."""
         code = ["*.py"] * self.trusts_remote_code
         patterns = [*model_files.CONFIG_FILES, *INDEX_FILES, *code, *others]
         if folder := self._local_folder():
@@ -73,9 +73,9 @@ class Source:
         allows_pickles: bool,
         on_download: Callable[[int | None], None] = lambda _: None,
     ) -> None:
-        """Into the folder that `locate_config` gave, and so of the same commit.
+        """Download the weights into the folder that `locate_config` returned, at the same commit.
 
-        `on_download` is told how many bytes are about to be downloaded, if that is known.
+        `on_download` is called with the number of bytes to download, or None if that is unknown.
         """
 
         def has(names: list[str]) -> bool:
@@ -102,7 +102,7 @@ class Source:
                 if has(names):
                     log.info(f"Downloaded in {time.monotonic() - began:.0f} s")
                     break
-        weight_files(folder, allows_pickles)  # which says what is missing
+        weight_files(folder, allows_pickles)  # raises an error that names any missing file
 
     def remove_partial_downloads(self) -> None:
         if not self.is_local:
@@ -123,7 +123,7 @@ class Source:
                     f"--model-id is {model_id!r}, a GGUF file, which Plimsoll does not read. "
                     "Use the model's safetensors checkpoint."
                 )
-            if os.path.isfile(path):  # noqa: PTH113 (Path's raises if it may not look)
+            if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises without permission)
                 raise StartError(
                     f"--model-id is {model_id!r}, which is {_kind_of_file(path)}. Give a folder "
                     "with config.json and safetensors weights, or a model on the Hub."
@@ -133,7 +133,7 @@ class Source:
                 return None
             self._wait_for_folder(path)
         require_folder(path)
-        # Links are left as they are: through /proc/PID/root, their text leads elsewhere.
+        # Do not resolve symlinks: a path through /proc/PID/root would resolve to the wrong place.
         return path.absolute()
 
     def _wait_for_folder(self, path: Path) -> None:
@@ -213,7 +213,7 @@ class Source:
             raise self._explain(error, ["the weights"]) from None
 
     def _explain(self, error: Exception, missing: list[str] | None = None) -> StartError:
-        """`error` may be of any class: the HTTP library's share no base with the Hub's."""
+        """`error` may be of any class, because httpx's errors and the Hub's share no base class."""
         from huggingface_hub import errors
 
         cache = self._cache_folder
@@ -238,7 +238,7 @@ class Source:
                 f"which could not be downloaded: {_reason(error)}"
             )
         else:
-            # huggingface_hub takes a cache that it may not enter for an empty one.
+            # huggingface_hub treats a cache that it has no permission to read as empty.
             for folder in cache, cache / f"models--{self.model_id.replace('/', '--')}":
                 require_folder(folder, may_be_absent=True)
             problem = f"is not a folder, and could not be downloaded: {_reason(error)}"
@@ -264,7 +264,7 @@ def _reason(error: Exception) -> str:
 def _disk_error(error: Exception) -> OSError | None:
     if isinstance(error, OSError) and error.errno in _DISK_ERRORS:
         return error
-    # Xet's downloader is in Rust, and gives the number only in its message.
+    # Xet's Rust downloader gives the errno only in its message.
     for number in _DISK_ERRORS:
         if f"(os error {number})" in str(error):
             return OSError(number, os.strerror(number))

@@ -1,4 +1,4 @@
-"""The front end's settings, and later the model's, which the router gets too."""
+"""Builds the configuration that the launcher sends to the front end and the router."""
 
 from plimsoll_launcher.nodes.machine import LocalModel
 from plimsoll_launcher.nodes.placement import Placement

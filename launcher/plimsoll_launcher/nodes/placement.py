@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 
-from plimsoll_launcher import sizing
 from plimsoll_launcher.cuda_driver import DriverError, Gpu, visible_gpus, without_bfloat16
+from plimsoll_launcher.plan.estimate import estimate, refuse_if_hopeless
+from plimsoll_launcher.plan.limits import resolve_dtype
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
@@ -57,7 +58,7 @@ class Placement:
 
     def choose_dtype(self, model: ModelSpec) -> str:
         old = without_bfloat16(self.gpus)
-        dtype = sizing.resolve_dtype(self.settings, model, has_bfloat16=not old)
+        dtype = resolve_dtype(self.settings, model, has_bfloat16=not old)
         if self.settings.dtype == "auto" and model.dtype in DTYPE_BYTES and dtype != model.dtype:
             reason = f"{model.model_type} models overflow"
             if model.dtype == "bfloat16":
@@ -68,23 +69,22 @@ class Placement:
     def refuse_if_hopeless(self, model: ModelSpec, host_limit: MemoryLimit) -> None:
         """Before the weights are downloaded."""
         settings = self.settings
-        demand = sizing.resolve_demand(settings, model)
-        dtype = sizing.resolve_dtype(settings, model, has_bfloat16=not without_bfloat16(self.gpus))
-        host = sizing.estimate(settings, model, dtype, self.shard_count, host_limit, on_gpu=False)
+        dtype = resolve_dtype(settings, model, has_bfloat16=not without_bfloat16(self.gpus))
+        host = estimate(settings, model, dtype, self.shard_count, host_limit, on_gpu=False)
         if not self.gpus and settings.num_nodes == 1:
-            sizing.refuse_if_hopeless(host, demand)
+            refuse_if_hopeless(host)
             return
         if self.gpus:
             limit = self._gpu_limit()
-            on_gpu = sizing.estimate(settings, model, dtype, self.shard_count, limit, on_gpu=True)
-            sizing.refuse_if_hopeless(on_gpu, demand)
+            on_gpu = estimate(settings, model, dtype, self.shard_count, limit, on_gpu=True)
+            refuse_if_hopeless(on_gpu)
         divided = ["runtime", "swap", *([] if self.gpus else ["weights"])]
         terms = {name: host.terms[name] * len(self.ranks) // self.shard_count for name in divided}
         if settings.node_index == 0:
             terms |= {name: host.terms[name] for name in ("router", "requests")}
         if (needed := sum(terms.values())) > host_limit.bytes:
             parts = ", ".join(f"{name} {format_size(size)}" for name, size in terms.items() if size)
-            remedy = ", or lower --swap-space" if demand.swap_bytes else ""
+            remedy = ", or lower --swap-space" if settings.swap_space else ""
             raise StartError(
                 f"Not enough host memory: this machine needs at least {format_size(needed)} "
                 f"({parts}), and {host_limit.source} allows {format_size(host_limit.bytes)}. "
@@ -103,7 +103,7 @@ class Placement:
 
 
 def place(settings: Settings, environment: MutableMapping[str, str]) -> Placement:
-    """`environment` is this process's own, which may be narrowed to the GPUs that it was given."""
+    """May set CUDA_VISIBLE_DEVICES in `environment`, which is this process's own."""
     gpus, nodes = _usable_gpus(settings, environment), settings.num_nodes
     if "num_shard" in settings.model_fields_set:
         shard_count = settings.num_shard
@@ -135,28 +135,28 @@ def _usable_gpus(settings: Settings, environment: MutableMapping[str, str]) -> l
     try:
         gpus = visible_gpus()
     except DriverError as error:
-        return _do_without(settings, f"NVIDIA's driver does not work: {error}")
+        return _fall_back_to_cpu(settings, f"NVIDIA's driver does not work: {error}")
     chosen = environment.get("CUDA_VISIBLE_DEVICES")
     if not gpus:
         hint = "" if chosen is None else f" (CUDA_VISIBLE_DEVICES is {chosen!r})"
         is_expected = settings.device == "cuda"
-        return _do_without(settings, f"no NVIDIA GPU is visible{hint}") if is_expected else []
+        return _fall_back_to_cpu(settings, f"no NVIDIA GPU is visible{hint}") if is_expected else []
     if not _torch_has_cuda():
         problem = f"this build of torch has no CUDA, so it cannot use the {gpus[0].name}"
-        return _do_without(settings, problem)
+        return _fall_back_to_cpu(settings, problem)
     if settings.kernels not in ("auto", "reference"):
         problem = f"--kernels is {settings.kernels}, which the {gpus[0].name} does not run"
-        return _do_without(settings, problem)
-    # The container's runtime applies this one, but a privileged container sees every card.
+        return _fall_back_to_cpu(settings, problem)
+    # The container runtime normally applies this variable, but not to a privileged container.
     granted = environment.get("NVIDIA_VISIBLE_DEVICES", "").strip(",")
     if chosen is None and _DEVICE_LIST.fullmatch(granted) and len(gpus) > len(granted.split(",")):
-        # The runtime numbers the cards in that order, and CUDA by their speed.
+        # The runtime numbers GPUs in PCI order, while CUDA by default puts the fastest first.
         environment.update(CUDA_VISIBLE_DEVICES=granted, CUDA_DEVICE_ORDER="PCI_BUS_ID")
         return _usable_gpus(settings, environment)
     return gpus
 
 
-def _do_without(settings: Settings, problem: str) -> list[Gpu]:
+def _fall_back_to_cpu(settings: Settings, problem: str) -> list[Gpu]:
     if settings.device == "cuda":
         raise StartError(f"--device is cuda, but {problem}.")
     log.warning(f"Serving on the CPU, because {problem}.")
@@ -164,7 +164,7 @@ def _do_without(settings: Settings, problem: str) -> list[Gpu]:
 
 
 def _torch_has_cuda() -> bool:
-    """Without importing it, which takes seconds and hundreds of megabytes."""
+    """Checks without importing torch, which takes seconds and hundreds of megabytes."""
     spec = find_spec("torch")
     assert spec is not None
     return bool(runpy.run_path(str(Path(spec.origin or "").with_name("version.py"))).get("cuda"))
