@@ -1,4 +1,4 @@
-"""Other people's checkpoints on real servers, inside the memory promise."""
+"""Checkpoints of other kinds on real servers, inside the memory promise."""
 
 import json
 import shutil
@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from plimsoll_launcher.bench.costly_requests import CostlyRequests
 from plimsoll_proto.sizes import MIB
+from plimsoll_shard.spec.families import FAMILIES
 from tests.support.checkpoints import (
     CHAT_TEMPLATE,
     GPT2,
@@ -26,18 +27,21 @@ from tests.support.oracle import Oracle, random_prompt
 from tests.support.quantized import save_quantized
 from tests.support.server import (
     COMMAND,
+    ROOT,
+    ForkedServer,
     Server,
     clean_environment,
     greedy,
+    injection,
     scored,
     tokens_and_logprobs,
 )
 
 
-def plan(model, **flags):
+def plan(model, inject=None, **flags):
     arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
     command = [COMMAND, "plan", "--json", "--model-id", model, *arguments]
-    return json.loads(subprocess.check_output(command, env=clean_environment()))
+    return json.loads(subprocess.check_output(command, env=clean_environment() | injection(inject)))
 
 
 def check_peak(watch, info):
@@ -53,8 +57,44 @@ def check_plan(planned, info):
     assert planned["memory"]["pool"] == pytest.approx(pool, abs=0.05 * info["memory_limit"])
 
 
+def test_a_family_that_only_the_tests_define_is_sized_and_served_on_two_shards(tmp_path):
+    assert "arcee" not in FAMILIES
+    assert len((ROOT / "tests/support/injected/arcee_family.py").read_text().splitlines()) < 60
+    sizes = {"intermediate_size": 1000, "num_attention_heads": 6, "num_key_value_heads": 2}
+    folder = save_tiny(tmp_path, "arcee", **sizes)
+    flags = {"inject": "arcee_family", "num_shard": 2, "max_batch_total_tokens": 2048}
+
+    # On CPUs, `plan` adds up the shards.
+    true_bytes = sum(each.nbytes for each in load_file(folder / "model.safetensors").values())
+    assert plan(folder, **flags)["memory"]["weights"] == pytest.approx(true_bytes, rel=0.01)
+
+    prompts = [random_prompt(length, VOCAB_SIZE) for length in (1, 33, 150)]
+    with ForkedServer(folder, max_batch_prefill_tokens=64, max_batch_size=8, **flags) as server:
+        assert len(server.children("plimsoll_shard")) == 2
+        replies = server.post_all("/v1/completions", [scored(prompt, 8) for prompt in prompts])
+    oracle, unsquared = Oracle(folder), Oracle(folder, hidden_act="relu")
+    for prompt, (_, reply) in zip(prompts, replies, strict=True):
+        oracle.check_greedy(prompt, *tokens_and_logprobs(reply))
+        with pytest.raises(AssertionError):
+            unsquared.check_greedy(prompt, *tokens_and_logprobs(reply))
+
+
+def test_gemma_3_is_served_on_two_shards_from_a_checkpoint_that_also_takes_images(tmp_path):
+    save_tiny(tmp_path, "gemma3", sliding_window=40, sliding_window_pattern=2)
+    oracle, prompt = Oracle(tmp_path), random_prompt(200, VOCAB_SIZE)
+    flags = {"max_batch_prefill_tokens": 64, "max_batch_size": 8, "max_batch_total_tokens": 2048}
+    with ForkedServer(tmp_path, num_shard=2, **flags) as server:
+        for cached in 0, 192:
+            reply = server.post("/v1/completions", **scored(prompt, 8))
+            assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
+            oracle.check_greedy(prompt, *tokens_and_logprobs(reply))
+        server.wait_until_idle()
+
+
 @pytest.mark.parametrize("kernels", ["auto", pytest.param("reference", marks=pytest.mark.soak)])
-def test_a_mixtral_that_crowds_its_experts_takes_a_prompt_at_the_very_limit(tmp_path, kernels):
+def test_a_mixtral_that_sends_every_token_to_the_same_experts_takes_a_prompt_at_the_very_limit(
+    tmp_path, kernels
+):
     heads = {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 256}
     sizes = {"hidden_size": 32, "intermediate_size": 8192, "max_position_embeddings": 2**17}
     save_tiny(tmp_path, "mixtral", num_local_experts=8, **heads, **sizes)
@@ -100,7 +140,7 @@ def test_gpt2_runs_through_transformers():
 
 
 def test_a_fallback_model_stays_inside_the_limit_through_steps_of_every_size(tmp_path):
-    """torch would keep code for each size of bfloat16 product that it has seen."""
+    """torch would keep code for each size of bfloat16 matmul that it has seen."""
     save_tiny(tmp_path, "gemma2", head_dim=16, hidden_size=144, intermediate_size=512)
     flags = {"dtype": "bfloat16", "max_batch_prefill_tokens": 128, "max_batch_size": 16}
     server = Server(tmp_path, memory_limit="900MiB", max_concurrent_requests=16, **flags)

@@ -1,5 +1,7 @@
 """Each family against transformers, and what becomes of that without its distinguishing feature."""
 
+import logging
+import shutil
 from dataclasses import replace
 from functools import cache
 
@@ -7,13 +9,19 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from plimsoll_proto.errors import StartError
 from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.layers.attention import Attention
+from plimsoll_shard.spec.layers.experts import Experts
+from plimsoll_shard.spec.layers.mlp import Mlp
+from plimsoll_shard.spec.layers.norm import RmsNorm
+from plimsoll_shard.spec.layers.vocabulary import Vocabulary
 from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.spec.rope import Rope
 from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
 from tests.support.oracle import Oracle
 from tests.support.quantized import save_copy
-from tests.support.ranks import check_logprobs
+from tests.support.ranks import change_layers, check_logprobs
 
 WINDOW = {"sliding_window": 40}
 SWITCHED = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
@@ -21,6 +29,18 @@ SCALED = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 5
 LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = SCALED | {"rope_type": "yarn"}
 TUNED_YARN = YARN | {"beta_fast": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False}
+LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
+GEMMA3 = WINDOW | {
+    "num_hidden_layers": 3,
+    "sliding_window_pattern": 3,
+    "query_pre_attn_scalar": 9,
+    "rope_parameters": {
+        "full_attention": LINEAR,
+        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+    },
+}
+# transformers applies the second to a text model only, and the first to no Gemma 3.
+SOFTCAPS = {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0}
 
 
 def rope(settings):
@@ -29,7 +49,7 @@ def rope(settings):
 
 # A model's type, and its settings.
 MODELS = {
-    "linear": ("llama", rope({"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0})),
+    "linear": ("llama", rope(LINEAR)),
     "llama3": ("llama", rope(LLAMA3)),
     "yarn": ("llama", rope(YARN)),
     "tuned yarn": ("llama", rope(TUNED_YARN)),
@@ -44,6 +64,16 @@ MODELS = {
         "qwen3_moe",
         {"save_original_format": False, "mlp_only_layers": [1], "norm_topk_prob": True},
     ),
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gemma3, capped": ("gemma3_text", GEMMA3 | SOFTCAPS | {"attention_bias": True}),
+    "gemma3, with images": ("gemma3", GEMMA3 | SOFTCAPS),
+    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "rope_theta": 500.0}),
+    "smollm3, long": (
+        "smollm3",
+        rope(YARN)
+        | WINDOW
+        | {"use_sliding_window": True, "no_rope_layers": [0, 1], "mlp_bias": True},
+    ),
 }
 
 
@@ -53,7 +83,7 @@ def saved(tmp_path_factory):
     def saved(name):
         model_type, settings = MODELS[name]
         folder = save_tiny(tmp_path_factory.mktemp("family"), model_type, **settings)
-        return folder, Oracle(folder)
+        return folder, Oracle(folder, attn_implementation="eager")  # the one that can cap scores
 
     return saved
 
@@ -64,49 +94,137 @@ def test_every_family(saved, name, shards, kernels):
     check_logprobs(*saved(name), shards=shards, kernels=kernels)
 
 
-def _mixture(**changes):
-    return lambda model: {"mixture": replace(model.mixture, **changes)}
+def setting(kind, **changes):
+    return kind, lambda layer: replace(layer, **changes)
 
 
-def _scaling(**changes):
-    return lambda model: {"rope": replace(model.rope, scaling=model.rope.scaling | changes)}
+def routing(**changes):
+    return Experts, lambda layer: replace(layer, routing=replace(layer.routing, **changes))
+
+
+def scaling(**changes):
+    return Attention, lambda layer: replace(
+        layer, rope=layer.rope and replace(layer.rope, **changes)
+    )
+
+
+def one_more_in_window(layer):
+    return replace(layer, window=layer.window and layer.window + 1)
 
 
 @pytest.mark.parametrize(
     ("name", "take_out"),
     [
-        *((name, lambda model: {"rope": Rope(500)}) for name in ("linear", "llama3", "yarn")),
-        ("yarn", _scaling(attention_factor=1)),
-        ("tuned yarn", _scaling(truncate=True)),
-        ("mistral", lambda model: {"windows": (0, 0)}),
-        ("mistral", lambda model: {"windows": (41, 41)}),
-        ("qwen2", lambda model: {"windows": (40, 40)}),
-        ("qwen2, switched off", lambda model: {"windows": (0, 40)}),
-        ("mixtral", _mixture(per_token=1)),
-        ("mixtral", _mixture(normalises=False)),
-        ("qwen3_moe", _mixture(normalises=True)),
+        *((name, scaling(kind="default", gain=1)) for name in ("linear", "llama3", "yarn")),
+        ("yarn", scaling(gain=1)),
+        ("tuned yarn", scaling(truncates=True)),
+        ("mistral", setting(Attention, window=0)),
+        ("mistral", (Attention, one_more_in_window)),
+        ("qwen2", setting(Attention, window=40)),
+        ("qwen2, switched off", setting(Attention, window=40)),
+        ("mixtral", routing(per_token=1)),
+        ("mixtral", routing(normalises=False)),
+        ("qwen3_moe", routing(normalises=True)),
+        ("gemma3", setting(Attention, window=0)),
+        ("gemma3", setting(Attention, window=40)),
+        ("gemma3", (Attention, one_more_in_window)),
+        ("gemma3", setting(Attention, scale=None)),
+        ("gemma3", scaling(theta=500)),
+        ("gemma3", scaling(kind="default")),
+        ("gemma3", setting(RmsNorm, offset=0)),
+        ("gemma3", setting(Mlp, activation="silu")),
+        ("gemma3", setting(Vocabulary, embedding_scale=1)),
+        ("gemma3, capped", setting(Vocabulary, logit_softcap=0)),
+        ("gemma3, capped", setting(Attention, softcap=1)),
+        ("gemma3, with images", setting(Vocabulary, logit_softcap=3)),
+        ("smollm3", setting(Attention, rope=Rope(8, 500))),
+        ("smollm3", setting(Attention, rope=None)),
+        ("smollm3, long", setting(Attention, window=0)),
+        ("smollm3, long", scaling(kind="default", gain=1)),
     ],
 )
 def test_a_family_fails_without_its_setting(saved, name, take_out):
     folder, oracle = saved(name)
     with pytest.raises(AssertionError, match="logprobs differ"):
-        check_logprobs(folder, oracle, changes=take_out(read_spec(folder)))
+        check_logprobs(folder, oracle, changes=change_layers(read_spec(folder), *take_out))
+
+
+def without_tensors(folder, copy, *endings):
+    tensors = load_file(folder / "model.safetensors")
+    return save_copy(folder, copy, {k: v for k, v in tensors.items() if not k.endswith(endings)})
+
+
+QK_NORMS = {"qk_norms": None}, ("q_norm.weight", "k_norm.weight")
 
 
 @pytest.mark.parametrize(
-    ("name", "trait", "endings"),
+    ("name", "attention", "endings"),
     [
-        ("qwen2", "qkv_bias", (".bias",)),
-        ("qwen3", "head_norms", ("q_norm.weight", "k_norm.weight")),
-        ("qwen3_moe", "head_norms", ("q_norm.weight", "k_norm.weight")),
+        ("qwen2", {"qkv_bias": False}, (".bias",)),
+        *((name, *QK_NORMS) for name in ("qwen3", "qwen3_moe", "gemma3")),
     ],
 )
-def test_a_family_fails_without_its_tensors(saved, tmp_path, name, trait, endings):
+def test_a_family_fails_without_its_tensors(saved, tmp_path, name, attention, endings):
     folder, oracle = saved(name)
-    tensors = load_file(folder / "model.safetensors")
-    kept = {name: tensor for name, tensor in tensors.items() if not name.endswith(endings)}
+    changes = change_layers(read_spec(folder), *setting(Attention, **attention))
     with pytest.raises(AssertionError, match="logprobs differ"):
-        check_logprobs(save_copy(folder, tmp_path / "less", kept), oracle, changes={trait: False})
+        check_logprobs(
+            without_tensors(folder, tmp_path / "less", *endings), oracle, changes=changes
+        )
+
+
+def test_gemma_3_fails_without_the_norms_after_its_layers(saved, tmp_path):
+    folder, oracle = saved("gemma3")
+    endings = "post_attention_layernorm.weight", "post_feedforward_layernorm.weight"
+    changes = change_layers(read_spec(folder), RmsNorm, lambda x: None if "post" in x.name else x)
+    with pytest.raises(AssertionError, match="logprobs differ"):
+        check_logprobs(
+            without_tensors(folder, tmp_path / "less", *endings), oracle, changes=changes
+        )
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "decoder", "head"),
+    [
+        ("", "language_model.model.", "language_model.lm_head"),
+        ("model.", "model.language_model.", "lm_head"),
+    ],
+)
+def test_both_published_layouts_of_gemma_3_with_images(
+    saved, tmp_path, caplog, wrapper, decoder, head
+):
+    source, oracle = saved("gemma3, with images")
+    tensors = {
+        wrapper + name.removeprefix("model."): tensor
+        for name, tensor in oracle.model.state_dict().items()
+        if name.startswith(("model.vision_tower.", "model.multi_modal_projector."))
+    }
+    tensors |= {decoder + k: v for k, v in oracle.model.get_decoder().state_dict().items()}
+    with caplog.at_level(logging.INFO):
+        check_logprobs(save_copy(source, tmp_path / "tied", tensors), oracle)
+    assert f"{wrapper}vision_tower., {wrapper}multi_modal_projector. is not loaded" in caplog.text
+
+    tensors[f"{head}.weight"] = tensors[f"{decoder}embed_tokens.weight"].flip(0)
+    folder = save_copy(source, tmp_path / "untied", tensors)
+    edit_json(folder / "config.json", tie_word_embeddings=False)
+    check_logprobs(folder, Oracle(folder))
+
+
+def test_gemma_3_as_transformers_4_saved_it(saved, tmp_path):
+    source, oracle = saved("gemma3")
+    folder = shutil.copytree(source, tmp_path / "model")
+    old = {"rope_theta": 500.0, "rope_local_base_freq": 50.0, "sliding_window_pattern": 3}
+    old["rope_scaling"] = {"rope_type": "linear", "factor": 4.0}
+    edit_json(folder / "config.json", rope_parameters=..., layer_types=..., **old)
+    check_logprobs(folder, oracle)
+
+
+def test_an_activation_that_the_family_lacks_runs_through_transformers(tmp_path, caplog):
+    save_tiny(tmp_path, "smollm3", hidden_act="mish")
+    check_logprobs(tmp_path, Oracle(tmp_path))
+    assert 'hidden_act to "mish"' in caplog.text
+    with pytest.raises(StartError, match='hidden_act to "mish"'):
+        read_spec(tmp_path, ModelOptions(quantize="int8"))
 
 
 def test_both_layouts_of_experts_are_among_those_tested(saved):

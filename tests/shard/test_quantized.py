@@ -51,13 +51,19 @@ def test_every_format(quantize, name, shards, kernels):
     check_logprobs(*quantize(**FORMATS[name]), shards=shards, kernels=kernels)
 
 
-@pytest.mark.parametrize(("family", "name"), [("mixtral", "activation order"), ("qwen2", "awq")])
-def test_experts_and_biases(quantize, tmp_path, family, name):
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("mixtral", "activation order"), ("qwen2", "awq"), ("gemma3", "gptq"), ("smollm3", "awq")],
+)
+def test_other_families(quantize, tmp_path, family, name):
     source = save_tiny(tmp_path / "source", family, **SHAPE)
     check_logprobs(*quantize(source, **FORMATS[name]), shards=2)
 
 
-@pytest.mark.parametrize(("family", "shards"), [("llama", 1), ("llama", 2), ("qwen3_moe", 2)])
+@pytest.mark.parametrize(
+    ("family", "shards"),
+    [("llama", 1), ("llama", 2), ("qwen3_moe", 2), ("gemma3_text", 1), ("smollm3", 1)],
+)
 def test_int8_rounds_each_row_to_255_levels(tmp_path, family, shards):
     folder = save_tiny(tmp_path / "source", family)
     tensors = load_file(folder / "model.safetensors")

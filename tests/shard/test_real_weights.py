@@ -1,11 +1,14 @@
-"""What quantizing costs a real model in quality, and what loading it costs in memory."""
+"""Real models: their error, what quantizing costs them, and the memory that loading takes."""
 
+import gc
 import math
 from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
+import torch
 from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from plimsoll_proto.sizes import MIB
@@ -13,12 +16,14 @@ from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.spec.model import ModelOptions
 from tests.support.checkpoints import GPT2
 from tests.support.local_shard import request, shard_config
+from tests.support.oracle import Oracle
 from tests.support.quantized import save_quantized
 from tests.support.ranks import measure_loading, run_on_ranks
 
 pytestmark = pytest.mark.soak
 
 INT8 = ModelOptions(quantize="int8")
+SMOLLM3, SMOLLM3_REVISION = "HuggingFaceTB/SmolLM3-3B", "fcdab600285a1a9288ed2b08a38e2499bb9cca79"
 # Chapters of Python's language reference.
 CHAPTERS = "execmodel", "objects", "exceptions", "comparisons", "import", "function", "try", "class"
 
@@ -27,6 +32,27 @@ CHAPTERS = "execmodel", "objects", "exceptions", "comparisons", "import", "funct
 def folder():
     patterns = ["*.json", "*.txt", "*.safetensors"]
     return Path(snapshot_download("HuggingFaceTB/SmolLM2-360M-Instruct", allow_patterns=patterns))
+
+
+def test_smollm3_in_bfloat16_errs_no_more_than_in_transformers():
+    patterns = ["*.json", "*.jinja", "*.safetensors"]
+    folder = Path(snapshot_download(SMOLLM3, revision=SMOLLM3_REVISION, allow_patterns=patterns))
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokens = tokenizer.encode(topics["objects"]).ids[:256]
+
+    def in_transformers(dtype):
+        logprobs = torch.tensor(Oracle(folder, dtype).logprobs_of(tokens))
+        gc.collect()  # the model takes 12 GB in float32, so only one is held at a time
+        return logprobs
+
+    exact, theirs = in_transformers(torch.float32), in_transformers(torch.bfloat16)
+    requests = [request(tokens, 1, prompt_logprobs=True)]
+    (sequence,) = run_on_ranks(folder, requests, dtype="bfloat16", context=288)
+    ours = torch.tensor(sequence.prompt_logprobs.logprobs)
+    our_error, their_error = ((each - exact).abs() for each in (ours, theirs))
+    for name, error in ("Plimsoll", our_error), ("transformers", their_error):
+        print(f"{name}: logprob error of {error.mean():.4f} on average, {error.max():.4f} at most")
+    assert 0 < our_error.mean() <= their_error.mean()
 
 
 def test_int8_has_a_perplexity_within_a_hundredth_of_bfloat16(folder):
@@ -53,7 +79,7 @@ def test_loading_takes_the_weights_and_at_most_the_largest_tensor_more(folder, t
     model = read_spec(folder, INT8 if form == "int8" else None)
     config = shard_config(folder, dtype="bfloat16", spec=model)
     kept, peak = measure_loading(config)
-    embedding = 2 * model.vocab_size * model.hidden_size
+    embedding = 2 * model.vocab_size * model.vocabulary.hidden_size
     layers = 361_821_120 - embedding // 2
     weights = embedding + layers * {"bfloat16": 2, "int8": 1}.get(form, 0.5 + 5 / 64)
     print(

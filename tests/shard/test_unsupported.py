@@ -60,6 +60,8 @@ def read(tmp_path):
         ("llama", {"alibi": True}),
         ("llama", {"query_pre_attn_scalar": 9}),
         ("mistral", {"attn_logit_softcapping": 50.0}),
+        ("gemma3_text", {"logit_scale": 0.5}),
+        ("smollm3", {"final_logit_softcapping": 30.0}),
         ("phi3", {"final_logit_softcapping": 30.0}),
     ],
 )
@@ -86,8 +88,8 @@ def test_a_rotary_setting_that_is_not_read_is_named(read, settings, key):
 
 def test_yarns_attn_factor_multiplies_its_gain(read):
     """DeepSeek-R1-0528-Qwen3-8B's value, which is the inverse of the gain at a factor of 4."""
-    rope = read("qwen3", rope_scaling=YARN | {"attn_factor": 0.8782488562869419}).rope
-    assert rope.scaling["attention_factor"] == pytest.approx(1)
+    spec = read("qwen3", rope_scaling=YARN | {"attn_factor": 0.8782488562869419})
+    assert spec.layers[0][0].layer.rope.gain == pytest.approx(1)
 
 
 def test_an_original_context_at_the_top_level_wins_as_in_transformers(tmp_path):
@@ -163,6 +165,25 @@ def test_every_mark_of_quantization_is_seen(read, model_type, keys, complaint):
         read(model_type, **keys)
 
 
+@pytest.mark.parametrize("cache_format", [None, "FP8"])
+@pytest.mark.parametrize("is_in_config", [False, True])
+def test_a_modelopt_export_is_refused_only_if_it_quantizes(
+    read, tmp_path, is_in_config, cache_format
+):
+    plain = read("llama")
+    settings = {"quant_algo": None, "kv_cache_quant_algo": cache_format}
+    producer = {"producer": {"name": "modelopt", "version": "0.33.0"}}
+    (tmp_path / "hf_quant_config.json").write_text(
+        json.dumps(producer | {"quantization": settings})
+    )
+    in_config = producer | settings | {"quant_method": "modelopt"} if is_in_config else None
+    if cache_format:
+        with pytest.raises(StartError, match=r"(?i)modelopt"):
+            read("llama", quantization_config=in_config)
+    else:
+        assert read("llama", quantization_config=in_config) == plain
+
+
 @pytest.mark.parametrize(
     ("tensor", "complaint"), [("qweight", "--quantize gptq"), ("weight_scale", "are quantized")]
 )
@@ -183,7 +204,7 @@ def test_quantized_tensors_without_any_mark_are_named(tmp_path, tensor, complain
     ("model_type", "shards", "kernels"), [("llama", 2, "reference"), ("gemma", 1, "auto")]
 )
 def test_a_model_that_overflows_its_type_fails_warmup(tmp_path, model_type, shards, kernels):
-    """Its weights fit in float16, and the product of its gate and up projections does not.
+    """Its weights fit in float16, and its gate times its up projection does not.
 
     The CPU kernels keep a family's activations in float32. The reference ones do as a GPU's do.
     """

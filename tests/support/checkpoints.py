@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from copy import deepcopy
 
 import sentencepiece
 import torch
@@ -31,9 +32,21 @@ CORPUS = [
     "Grain, timber, coal and iron ore were weighed before they went into the hold.",
     "Größe, déjà vu, 船の線, линия, 🚢 and 1234567890 are here too.\n\n    Indented text follows.",
 ] * 3
-_SMALL_EXPERTS = {
+# What a type needs to be tiny, besides the sizes in `save_tiny`.
+_TINY = {
     "mixtral": {"num_local_experts": 5},
     "qwen3_moe": {"num_experts": 11, "num_experts_per_tok": 3, "moe_intermediate_size": 27},
+    "gemma3_text": {"head_dim": 16},
+    "gemma3": {"head_dim": 16},
+    "smollm3": {"pad_token_id": 0},
+}
+_TINY_VISION_TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 16,
+    "patch_size": 8,
 }
 
 
@@ -136,7 +149,10 @@ def save_tiny(folder, model_type, max_shard_size="1GB", save_original_format=Tru
         # At transformers' default, a model is so close to linear that mistakes do not show.
         "initializer_range": 0.2,
     }
-    settings |= _SMALL_EXPERTS.get(model_type, {}) | changes
+    settings |= _TINY.get(model_type, {}) | deepcopy(changes)  # transformers edits nested ones
+    if model_type == "gemma3":
+        vision = {"vision_config": dict(_TINY_VISION_TOWER), "mm_tokens_per_image": 4}
+        settings = {"text_config": settings, "initializer_range": 0.2, **vision}
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
     with torch.no_grad():

@@ -31,7 +31,8 @@ class Oracle:
         self.model.generation_config.eos_token_id = None
         # AutoTokenizer would rebuild it from the name of its class, and not run the file.
         self.tokenizer = PreTrainedTokenizerFast.from_pretrained(model)
-        self.spare_rows = list(range(len(self.tokenizer), self.model.config.vocab_size))
+        self.vocab_size = self.model.config.get_text_config().vocab_size
+        self.spare_rows = list(range(len(self.tokenizer), self.vocab_size))
         self._generate = cache(self._generate)
 
     @torch.inference_mode()

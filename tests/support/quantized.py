@@ -46,7 +46,8 @@ def save_quantized(
         tensors |= load_file(file)
     packed, rounded = dict(tensors), dict(tensors)
     for name, weight in tensors.items():
-        if ".layers." not in name or weight.dim() != 2 or name.endswith(".gate.weight"):
+        is_kept = name.endswith(".gate.weight") or "vision_tower" in name
+        if ".layers." not in name or weight.dim() != 2 or is_kept:
             continue
         inputs = weight.shape[1]
         groups = torch.arange(inputs) // (inputs if group_size == -1 else group_size)

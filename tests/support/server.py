@@ -44,6 +44,12 @@ def clean_environment():
     return {key: value for key, value in os.environ.items() if key not in settings}
 
 
+def injection(module):
+    """The variables that have each process import a module of tests/support/injected."""
+    path = f"{ROOT / 'tests/support/injected'}:{ROOT}"
+    return {"PYTHONPATH": path, "INJECTED_MODULE": module} if module else {}
+
+
 def is_alive(process):
     try:
         return process.status() != psutil.STATUS_ZOMBIE
@@ -75,9 +81,7 @@ class Server:
         for name, value in flags.items():
             arguments += ["--" + name.replace("_", "-"), *([] if value is True else [value])]
         environment = clean_environment() | {k: str(v) for k, v in (env or {}).items()}
-        if inject:
-            environment["PYTHONPATH"] = f"{ROOT / 'tests/support/injected'}:{ROOT}"
-            environment["INJECTED_MODULE"] = inject
+        environment |= injection(inject)
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
         self._log.touch()
