@@ -1,7 +1,7 @@
-// Rotary embedding, the cache write and causal attention over KV blocks.
+// Rotary embedding, the cache write and causal attention over a paged KV cache.
 //
-// Keys are taken in segments aligned to their positions. Each segment gets a softmax of its own,
-// and these are merged in order. So the memory used does not depend on the context, and the result
+// Keys are taken in segments aligned to their positions. Each segment gets a partial softmax, and
+// these are merged in order. So the memory used does not depend on the context, and the result
 // depends neither on how a prompt was chunked nor on how the segments were shared among threads.
 #pragma once
 
@@ -12,62 +12,70 @@ namespace plimsoll {
 namespace {
 
 constexpr int kQueryRows = 48;
-// With fewer portions than this for each thread, their segments are shared out instead.
-constexpr int kPortionsPerThread = 4;
-constexpr int kSoftmaxBytes = 1 << 20;
+// With fewer query tiles than this for each thread, the threads split the keys instead.
+constexpr int kTilesPerThread = 4;
+constexpr int kSplitKvBytes = 1 << 20;
 
-// Consecutive parts of a step that start with the same blocks, such as those of a system prompt,
-// and read them together.
-struct Company {
-  const Tokens* members;
+// Consecutive chunks whose sequences start with the same blocks, such as those of a system prompt.
+// They read those blocks once for all of them, as in cascade attention.
+struct PrefixGroup {
+  const Chunk* chunks;
   int count;
   int shared_segments;
 };
 
-inline size_t attention_workspace(int rows) {
-  return kSoftmaxBytes + rows * (sizeof(Tokens) + sizeof(Company));
+inline size_t attention_scratch_bytes(int rows) {
+  return kSplitKvBytes + rows * (sizeof(Chunk) + sizeof(PrefixGroup));
 }
 
 // How many whole segments before their own tokens the two have in common.
-inline int count_shared_segments(const Tokens& a, const Tokens& b) {
-  const int most = min(a.position, b.position) / kBlockTokens;
-  int blocks = 0;
-  while (blocks < most && a.table[blocks] == b.table[blocks]) ++blocks;
-  return blocks / kSegmentBlocks;
+inline int count_shared_segments(const AttentionArgs& args, const Chunk& a, const Chunk& b) {
+  const PagedCache& cache = args.cache;
+  int shared = min(a.position, b.position) / kBlockTokens;
+  for (int head = 0; head < args.heads.kv; ++head) {
+    if (head > 0 && cache.places[head].table == cache.places[head - 1].table) continue;
+    const int32_t *ours = block_table(cache, head, a.slot), *theirs = block_table(cache, head, b.slot);
+    int blocks = 0;
+    while (blocks < shared && ours[blocks] == theirs[blocks]) ++blocks;
+    shared = blocks;
+  }
+  return shared / kSegmentBlocks;
 }
 
-// Returns the number of companies. Each has at most `most_tokens`, or else a single member.
-inline int form_companies(const Tokens* parts, int count, int most_tokens, Company* companies) {
-  Company* last = companies;
-  *last = {parts, 1, 0};
-  for (const Tokens* part = parts + 1; part < parts + count; ++part) {
-    const bool fits = part->row + part->count - last->members->row <= most_tokens;
-    const int shared = fits ? count_shared_segments(*last->members, *part) : 0;
+// Returns the number of groups. Each has at most `max_tokens`, or else a single chunk.
+inline int group_by_prefix(const AttentionArgs& args, const Chunk* chunks, int count,
+                           int max_tokens, PrefixGroup* groups) {
+  PrefixGroup* last = groups;
+  *last = {chunks, 1, 0};
+  for (const Chunk* chunk = chunks + 1; chunk < chunks + count; ++chunk) {
+    const bool fits = chunk->row + chunk->count - last->chunks->row <= max_tokens;
+    const int shared = fits ? count_shared_segments(args, *last->chunks, *chunk) : 0;
     if (shared > 0 && shared >= last->shared_segments) {
       if (last->count++ == 1) last->shared_segments = shared;
     } else {
-      *++last = {part, 1, 0};
+      *++last = {chunk, 1, 0};
     }
   }
-  return last - companies + 1;
+  return last - groups + 1;
 }
 
-// Rotated queries, in the thread's scratch memory, and room for softmaxes beside them.
+// Rotated queries, in the thread's scratch memory, and room for partial softmaxes beside them.
 template <class F>
 struct Queries {
   Queries(int rows, int size) : size(size) {
-    const int softmax_floats = (kMaxTileRows + rows) * Softmax::floats(size);
+    const int softmax_floats = (kMaxTileRows + rows) * PartialSoftmax::floats(size);
     const size_t bytes = (softmax_floats + rows * size) * sizeof(float);
-    spare = {static_cast<float*>(thread_scratch(bytes)), size};
-    rotated = reinterpret_cast<typename F::Activation*>(spare.mixed + softmax_floats);
+    softmaxes = {static_cast<float*>(thread_scratch(bytes)), size};
+    rotated = reinterpret_cast<typename F::Activation*>(softmaxes.acc + softmax_floats);
   }
 
-  void append(const Portion<F>& portion) {
-    portion.prefetch_heads(portion.kv_head * portion.group, portion.group);
-    for (int row = 0; row < portion.rows; ++row, ++count) {
-      portion.rotate_query(row, spare.mixed);
+  void append(const QueryTile<F>& tile) {
+    float* unrounded = softmaxes.acc;  // not in use yet
+    tile.prefetch_heads(tile.kv_head * tile.group, tile.group);
+    for (int row = 0; row < tile.rows; ++row, ++count) {
+      tile.rotate_query(row, unrounded);
       for (int i = 0; i < size; i += kLanes) {
-        store(rotated + count * size + i, F::to_activations(load(spare.mixed + i)));
+        store(rotated + count * size + i, F::to_activations(load(unrounded + i)));
       }
     }
   }
@@ -75,104 +83,106 @@ struct Queries {
   const typename F::Activation* operator[](int row) const { return rotated + row * size; }
 
   int size, count = 0;
-  Softmax spare;  // for a tile, and then for each row
+  PartialSoftmax softmaxes;  // kMaxTileRows for one segment, and then one for each row
   typename F::Activation* rotated;
 };
 
 template <class F>
-void write_output(const Portion<F>& portion, Softmax wholes) {
-  for (int row = 0; row < portion.rows; ++row) {
-    const float scale = 1 / sum_lanes(load(wholes[row].totals()));
-    typename F::Activation* output = portion.output(row);
-    for (int i = 0; i < portion.size; i += kLanes) {
-      const Floats value = load(wholes[row].mixed + i) * scale;
-      store_some(output + i, F::to_activations(value), portion.size - i);
+void write_output(const QueryTile<F>& tile, PartialSoftmax merged) {
+  for (int row = 0; row < tile.rows; ++row) {
+    const float scale = 1 / sum_lanes(load(merged[row].exp_sums()));
+    typename F::Activation* output = tile.output(row);
+    for (int i = 0; i < tile.size; i += kLanes) {
+      const Floats value = load(merged[row].acc + i) * scale;
+      store_some(output + i, F::to_activations(value), tile.size - i);
     }
   }
 }
 
 template <class F>
-void merge_rows(const Portion<F>& portion, int segment, Range rows, Softmax parts, Softmax wholes) {
+void merge_rows(const QueryTile<F>& tile, int segment, Range rows, PartialSoftmax partials,
+                PartialSoftmax merged) {
   for (int row = rows.from; row < rows.to; ++row) {
-    if (within_segment(portion.visible(row), segment * kSegment).is_empty()) continue;
-    wholes[row].merge(parts[row - rows.from]);
+    if (within_segment(tile.visible(row), segment * kSegment).is_empty()) continue;
+    merged[row].merge(partials[row - rows.from]);
   }
 }
 
 template <class F>
-void attend_company(const AttentionArgs& args, const Company& company, int kv_head,
-                    const Portion<F>& next) {
-  const auto member = [&](int m) { return Portion<F>(args, company.members[m], kv_head); };
-  const Portion<F> leader = member(0);
-  const Tokens& last = company.members[company.count - 1];
-  Queries<F> queries((last.row + last.count - leader.tokens.row) * leader.group, leader.padded);
-  for (int m = 0; m < company.count; ++m) queries.append(member(m));
-  const Softmax parts = queries.spare, wholes = parts[kMaxTileRows];
-  for (int row = 0; row < queries.count; ++row) wholes[row].clear();
+void attend_group(const AttentionArgs& args, const PrefixGroup& group, int kv_head,
+                  const QueryTile<F>& next) {
+  const auto member = [&](int m) { return QueryTile<F>(args, group.chunks[m], kv_head); };
+  const QueryTile<F> first = member(0);
+  const Chunk& last = group.chunks[group.count - 1];
+  Queries<F> queries((last.row + last.count - first.chunk.row) * first.group, first.padded);
+  for (int m = 0; m < group.count; ++m) queries.append(member(m));
+  const PartialSoftmax partials = queries.softmaxes, merged = partials[kMaxTileRows];
+  for (int row = 0; row < queries.count; ++row) merged[row].clear();
 
-  const auto attend = [&](const Portion<F>& portion, int first_row, int rows, Range segments,
-                          const Sequel<F>& sequel) {
+  const auto attend = [&](const QueryTile<F>& tile, int first_row, int rows, Range segments,
+                          const NextBlocks<F>& next_blocks) {
     for (int index = segments.from; index < segments.to; ++index) {
-      const Segment<F> segment(portion, index, sequel);
+      const Segment<F> segment(tile, index, next_blocks);
       for_each_tile(rows, [&](auto height, int row) {
-        segment.template attend<decltype(height)::value>(row, queries[first_row + row], parts);
-        merge_rows(portion, index, {row, row + height.value}, parts, wholes[first_row]);
+        segment.template attend<decltype(height)::value>(row, queries[first_row + row], partials);
+        merge_rows(tile, index, {row, row + height.value}, partials, merged[first_row]);
       });
     }
   };
-  // Rows beyond the leader's own count as later tokens of it, and so see all of what is shared.
-  const int shared = company.shared_segments;
-  if (shared > 0) attend(leader, 0, queries.count, {0, shared}, {next, 0});
-  for (int m = 0, first_row = 0; m < company.count; ++m) {
-    const Portion<F> portion = member(m);
-    const Range all = segments_of(portion.visible());
-    const Sequel<F> sequel =
-        m + 1 < company.count ? Sequel<F>(member(m + 1), shared * kSegment) : Sequel<F>(next, 0);
-    attend(portion, first_row, portion.rows, {max(shared, all.from), all.to}, sequel);
-    write_output(portion, wholes[first_row]);
-    first_row += portion.rows;
+  // The other members' rows count as later tokens of the first, and so see all that is shared.
+  const int shared = group.shared_segments;
+  if (shared > 0) attend(first, 0, queries.count, {0, shared}, {next, 0});
+  for (int m = 0, first_row = 0; m < group.count; ++m) {
+    const QueryTile<F> tile = member(m);
+    const Range all = segments_of(tile.visible());
+    const auto next_blocks = m + 1 < group.count ? NextBlocks<F>(member(m + 1), shared * kSegment)
+                                                 : NextBlocks<F>(next, 0);
+    attend(tile, first_row, tile.rows, {max(shared, all.from), all.to}, next_blocks);
+    write_output(tile, merged[first_row]);
+    first_row += tile.rows;
   }
 }
 
-// Makes a task of each segment, as many at a time as the workspace holds. Returns false, having
-// done nothing, where there is nothing to share or no room.
-template <class F, class Portions>
-bool attend_by_segment(int count, const Portions& portion_at, void* workspace) {
-  int rows = 0, most = 0;
-  for (int p = 0; p < count; ++p) {
-    const Range segments = segments_of(portion_at(p).visible());
-    rows = max(rows, portion_at(p).rows);
-    most = max(most, segments.to - segments.from);
+// As in flash decoding, makes a task of each segment, as many at a time as the scratch memory
+// holds. Returns false, having done nothing, where there is nothing to split or no room.
+template <class F, class TileAt>
+bool attend_split_kv(int count, const TileAt& tile_at, void* scratch) {
+  int rows = 0, max_segments = 0;
+  for (int t = 0; t < count; ++t) {
+    const Range segments = segments_of(tile_at(t).visible());
+    rows = max(rows, tile_at(t).rows);
+    max_segments = max(max_segments, segments.to - segments.from);
   }
-  const Softmax all{static_cast<float*>(workspace), portion_at(0).padded};
-  const int room = kSoftmaxBytes / sizeof(float) / Softmax::floats(all.size) / (count * rows);
-  const int ways = min(most, room - 1);
-  if (ways < 2) return false;
-  const auto wholes = [&](int p) { return all[p * (ways + 1) * rows]; };
-  const auto parts = [&](int p, int way) { return wholes(p)[(way + 1) * rows]; };
+  const PartialSoftmax all{static_cast<float*>(scratch), tile_at(0).padded};
+  const int room = kSplitKvBytes / sizeof(float) / all.floats(all.size) / (count * rows);
+  const int splits = min(max_segments, room - 1);
+  if (splits < 2) return false;
+  const auto merged = [&](int t) { return all[t * (splits + 1) * rows]; };
+  const auto partials = [&](int t, int split) { return merged(t)[(split + 1) * rows]; };
 
-  for (int done = 0; done < most; done += ways) {
-    parallel_for(count * ways, [&](int task) {
-      const int p = task / ways, way = task % ways;
-      const Portion<F> portion = portion_at(p);
-      const Range segments = segments_of(portion.visible());
-      if (segments.from + done + way >= segments.to) return;
-      Queries<F> queries(portion.rows, portion.padded);
-      queries.append(portion);
-      const Sequel<F> sequel(portion_at((p + 1) % count), 0);
-      const Segment<F> segment(portion, segments.from + done + way, sequel);
-      for_each_tile(portion.rows, [&](auto height, int row) {
-        segment.template attend<decltype(height)::value>(row, queries[row], parts(p, way)[row]);
+  for (int done = 0; done < max_segments; done += splits) {
+    parallel_for(count * splits, [&](int task) {
+      const int t = task / splits, split = task % splits;
+      const QueryTile<F> tile = tile_at(t);
+      const Range segments = segments_of(tile.visible());
+      if (segments.from + done + split >= segments.to) return;
+      Queries<F> queries(tile.rows, tile.padded);
+      queries.append(tile);
+      const NextBlocks<F> next_blocks(tile_at((t + 1) % count), 0);
+      const Segment<F> segment(tile, segments.from + done + split, next_blocks);
+      const PartialSoftmax out = partials(t, split);
+      for_each_tile(tile.rows, [&](auto height, int row) {
+        segment.template attend<decltype(height)::value>(row, queries[row], out[row]);
       });
     });
-    parallel_for(count, [&](int p) {
-      const Portion<F> portion = portion_at(p);
-      const int first = segments_of(portion.visible()).from + done;
-      for (int row = 0; done == 0 && row < portion.rows; ++row) wholes(p)[row].clear();
-      for (int way = 0; way < ways; ++way) {
-        merge_rows(portion, first + way, {0, portion.rows}, parts(p, way), wholes(p));
+    parallel_for(count, [&](int t) {
+      const QueryTile<F> tile = tile_at(t);
+      const int first = segments_of(tile.visible()).from + done;
+      for (int row = 0; done == 0 && row < tile.rows; ++row) merged(t)[row].clear();
+      for (int split = 0; split < splits; ++split) {
+        merge_rows(tile, first + split, {0, tile.rows}, partials(t, split), merged(t));
       }
-      if (done + ways >= most) write_output(portion, wholes(p));
+      if (done + splits >= max_segments) write_output(tile, merged(t));
     });
   }
   return true;
@@ -181,30 +191,31 @@ bool attend_by_segment(int count, const Portions& portion_at, void* workspace) {
 template <class F>
 void attention(const AttentionArgs& args) {
   if (args.rows == 0) return;
-  auto* parts = reinterpret_cast<Tokens*>(static_cast<char*>(args.workspace) + kSoftmaxBytes);
-  int part_count = cut_spans(args.batch, kBlockTokens, parts);
-  const auto portion_at = [&](int index) {
-    return Portion<F>(args, parts[index % part_count], index / part_count);
+  auto* chunks = reinterpret_cast<Chunk*>(static_cast<char*>(args.scratch) + kSplitKvBytes);
+  int chunk_count = split_spans(args, kBlockTokens, chunks);
+  const auto tile_at = [&](int index) {
+    return QueryTile<F>(args, chunks[index % chunk_count], index / chunk_count);
   };
   // All writes come first: a span may read blocks that another span of the same step fills.
-  parallel_for(part_count * args.heads.kv, [&](int index) { portion_at(index).write_cache(); });
+  parallel_for(chunk_count * args.heads.kv, [&](int index) { tile_at(index).write_cache(); });
 
   const int tokens = max(1, kQueryRows * args.heads.kv / args.heads.queries);
-  part_count = cut_spans(args.batch, tokens, parts);
-  const int count = part_count * args.heads.kv, threads = thread_count();
-  const bool is_few = threads > 1 && count < kPortionsPerThread * threads;
-  if (is_few && attend_by_segment<F>(count, portion_at, args.workspace)) return;
+  chunk_count = split_spans(args, tokens, chunks);
+  const int count = chunk_count * args.heads.kv, threads = thread_count();
+  const bool is_few = threads > 1 && count < kTilesPerThread * threads;
+  if (is_few && attend_split_kv<F>(count, tile_at, args.scratch)) return;
 
-  // Companies must leave enough tasks for the threads. A window hides what sequences share.
-  const int fair_share = args.rows * args.heads.kv / (kPortionsPerThread * threads);
-  const int most_tokens = args.heads.window > 0 ? 0 : min(tokens, fair_share);
-  auto* companies = reinterpret_cast<Company*>(parts + args.rows);
-  const int company_count = form_companies(parts, part_count, most_tokens, companies);
-  parallel_for(company_count * args.heads.kv, [&](int task) {
-    const Company& company = companies[task % company_count];
-    const int kv_head = task / company_count;
-    const int next = kv_head * part_count + (company.members - parts) + company.count;
-    attend_company(args, company, kv_head, portion_at(next % count));
+  // Groups must leave enough tasks for the threads. With a window there are none, since the first
+  // entries of a block table may be stale.
+  const int fair_share = args.rows * args.heads.kv / (kTilesPerThread * threads);
+  const int max_tokens = args.heads.window > 0 ? 0 : min(tokens, fair_share);
+  auto* groups = reinterpret_cast<PrefixGroup*>(chunks + args.rows);
+  const int group_count = group_by_prefix(args, chunks, chunk_count, max_tokens, groups);
+  parallel_for(group_count * args.heads.kv, [&](int task) {
+    const PrefixGroup& group = groups[task % group_count];
+    const int kv_head = task / group_count;
+    const int next = kv_head * chunk_count + (group.chunks - chunks) + group.count;
+    attend_group(args, group, kv_head, tile_at(next % count));
   });
 }
 

@@ -1,5 +1,5 @@
-// A mixture of experts. Each row's choices are sorted by expert, so that an expert's weights are
-// read once for all of its rows, and not at all if it has none.
+// A mixture of experts. The (token, expert) pairs are sorted by expert, so that an expert's weights
+// are read once for all of its tokens, and not at all if it has none.
 #pragma once
 
 #include "linear.h"
@@ -7,35 +7,28 @@
 namespace plimsoll {
 namespace {
 
-struct Choice {
-  int expert;
-  float weight;
-  int place;  // among all of the step's choices, once they are sorted
-};
-
-// Any routing makes the same number of choices, so their number alone decides where things lie.
+// Any routing makes the same number of pairs, so the layout depends only on the number of tokens.
 template <class F>
-struct ExpertsLayout {
+struct ExpertsScratch {
   using Activation = typename F::Activation;
 
-  ExpertsLayout(const Mixture& mixture, int rows, void* workspace)
-      : end(reinterpret_cast<uintptr_t>(workspace)) {
-    const int count = mixture.router->outputs, choice_count = rows * mixture.per_row;
-    int widest = mixture.router->depth;
-    for (int e = 0; e < count; ++e) {
-      widest = max(widest, mixture.gate_ups[e].depth);
-      if (mixture.downs[e].order != nullptr) widest = max(widest, mixture.downs[e].depth);
+  ExpertsScratch(const Experts& experts, int rows, void* start)
+      : end(reinterpret_cast<uintptr_t>(start)) {
+    const int pair_count = rows * experts.top_k;
+    int widest = 0;
+    for (int e = 0; e < experts.count; ++e) {
+      widest = max(widest, experts.gate_ups[e].k);
+      if (experts.downs[e].permutation != nullptr) widest = max(widest, experts.downs[e].k);
     }
-    input_stride = round_up(widest, kRun);
-    hidden_stride = round_up(mixture.gate_ups->outputs, kRun);
-    output_stride = mixture.downs->outputs;
-    take(logits, int64_t{rows} * count);
-    take(choices, choice_count);
-    take(first_places, count + 1);
-    take(first_tasks, count + 1);
-    take(inputs, choice_count * input_stride);
-    take(hidden, choice_count * hidden_stride);
-    take(outputs, choice_count * output_stride);
+    input_stride = round_up(widest, kGroupAlignment);
+    hidden_stride = round_up(experts.gate_ups->n, kGroupAlignment);
+    output_stride = experts.downs->n;
+    take(sorted_rows, pair_count);
+    take(first_rows, experts.count + 1);
+    take(first_tasks, experts.count + 1);
+    take(inputs, pair_count * input_stride);
+    take(hidden, pair_count * hidden_stride);
+    take(outputs, pair_count * output_stride);
   }
 
   template <class T>
@@ -46,116 +39,89 @@ struct ExpertsLayout {
 
   uintptr_t end;
   int64_t input_stride, hidden_stride, output_stride;
-  float* logits;
-  Choice* choices;
-  int *first_places, *first_tasks;  // of each expert
-  Activation* inputs;               // of either product, in the order of the expert's weights
+  int* sorted_rows;               // each pair's row in the three arrays below
+  int *first_rows, *first_tasks;  // of each expert
+  Activation* inputs;             // of either matmul, permuted as the expert's weights are
   Activation* hidden;
   float* outputs;
 };
 
 template <class F>
-size_t experts_workspace(const Mixture& mixture, int rows) {
-  return ExpertsLayout<F>(mixture, rows, nullptr).end;
+size_t experts_scratch_bytes(const Experts& experts, int rows) {
+  return ExpertsScratch<F>(experts, rows, nullptr).end;
 }
 
-// Logits that are not finite give weights that are not, and still name experts that exist.
-inline void choose(const ExpertsArgs& args, float* logits, Choice* choices) {
-  const int count = args.mixture.router->outputs, per_row = args.mixture.per_row;
-  if (args.is_crowded) __builtin_memset(logits, 0, count * sizeof(float));
-  float peak = logits[0];
-  for (int e = 1; e < count; ++e) peak = max(logits[e], peak);
-  Floats totals{};
-  for (int e = 0; e < count; e += kLanes) {
-    const Floats weights = exp(load_some(logits + e, count - e, -kInfinity) - peak);
-    store_some(logits + e, weights, count - e);
-    totals += weights;
-  }
-  float chosen_total = 0;
-  for (int i = 0; i < per_row; ++i) {
-    int best = 0;
-    for (int e = 1; e < count; ++e) best = logits[e] > logits[best] ? e : best;
-    choices[i] = {best, logits[best] / sum_lanes(totals), 0};
-    chosen_total += choices[i].weight;
-    logits[best] = -1;
-  }
-  if (!args.mixture.normalises) return;
-  for (int i = 0; i < per_row; ++i) choices[i].weight /= chosen_total;
+inline int expert_of(const ExpertsArgs& args, int pair) {
+  return args.expert_ids[pair / args.experts.top_k * args.id_stride + pair % args.experts.top_k];
 }
 
-inline void sort_choices(Choice* choices, int choice_count, int* first_places, int count) {
-  for (int e = 0; e <= count; ++e) first_places[e] = 0;
-  for (int i = 0; i < choice_count; ++i) choices[i].place = first_places[choices[i].expert + 1]++;
-  for (int e = 0; e < count; ++e) first_places[e + 1] += first_places[e];
-  for (int i = 0; i < choice_count; ++i) choices[i].place += first_places[choices[i].expert];
+// A counting sort.
+inline void sort_by_expert(const ExpertsArgs& args, int* sorted_rows, int* first_rows) {
+  const int count = args.experts.count, pair_count = args.rows * args.experts.top_k;
+  for (int e = 0; e <= count; ++e) first_rows[e] = 0;
+  for (int i = 0; i < pair_count; ++i) sorted_rows[i] = first_rows[expert_of(args, i) + 1]++;
+  for (int e = 0; e < count; ++e) first_rows[e + 1] += first_rows[e];
+  for (int i = 0; i < pair_count; ++i) sorted_rows[i] += first_rows[expert_of(args, i)];
 }
 
-// Runs product(expert) for all experts as one job.
-template <class F, class Product>
-void multiply_all(int count, int* first_tasks, const Product& product) {
+// Runs the matmuls of all experts as one job. matmul_of(expert) gives the LinearArgs of each.
+template <class F, class MatmulOf>
+void grouped_matmul(int count, int* first_tasks, const MatmulOf& matmul_of) {
   first_tasks[0] = 0;
-  for (int e = 0; e < count; ++e) first_tasks[e + 1] = first_tasks[e] + count_tasks(product(e));
+  for (int e = 0; e < count; ++e) first_tasks[e + 1] = first_tasks[e] + count_tasks(matmul_of(e));
   parallel_for(first_tasks[count], [&](int task) {
     int expert = 0;
     while (task >= first_tasks[expert + 1]) ++expert;
-    run_task<F>(product(expert), task - first_tasks[expert]);
+    run_task<F>(matmul_of(expert), task - first_tasks[expert]);
   });
 }
 
 template <class F>
-void experts(const ExpertsArgs& args) {
-  const Mixture& mixture = args.mixture;
-  const int count = mixture.router->outputs, per_row = mixture.per_row;
-  const int choice_count = args.rows * per_row;
-  const ExpertsLayout<F> at(mixture, args.rows, args.workspace);
-  const auto inputs = [&](int place) { return at.inputs + place * at.input_stride; };
-  const auto hidden = [&](int place) { return at.hidden + place * at.hidden_stride; };
-  const auto outputs = [&](int place) { return at.outputs + place * at.output_stride; };
+void fused_experts(const ExpertsArgs& args) {
+  const Experts& experts = args.experts;
+  const int top_k = experts.top_k, pair_count = args.rows * top_k;
+  const ExpertsScratch<F> at(experts, args.rows, args.scratch);
+  const auto inputs = [&](int row) { return at.inputs + row * at.input_stride; };
+  const auto hidden = [&](int row) { return at.hidden + row * at.hidden_stride; };
+  const auto outputs = [&](int row) { return at.outputs + row * at.output_stride; };
+  sort_by_expert(args, at.sorted_rows, at.first_rows);
 
-  linear<F>({mixture.router, args.input, args.input_stride, args.rows, at.logits, count,
-             Epilogue::store, at.inputs});
-  parallel_for_rows(args.rows, [&](int64_t row) {
-    choose(args, at.logits + row * count, at.choices + row * per_row);
-  });
-  sort_choices(at.choices, choice_count, at.first_places, count);
-
-  parallel_for_rows(choice_count, [&](int i) {
-    const Choice& choice = at.choices[i];
-    const Weights& weights = mixture.gate_ups[choice.expert];
-    // Products with bfloat16 weights read in pairs, so a row of odd length ends in a zero.
-    if (weights.depth % 2) inputs(choice.place)[weights.depth] = 0;
-    if (weights.outputs % 2) hidden(choice.place)[weights.outputs] = 0;
+  parallel_for_rows(pair_count, [&](int pair) {
+    const Weights& weights = experts.gate_ups[expert_of(args, pair)];
+    const int row = at.sorted_rows[pair];
+    // A matmul with bfloat16 weights reads two inputs at a time, so an odd row must end in a zero.
+    if (weights.k % 2) inputs(row)[weights.k] = 0;
+    if (weights.n % 2) hidden(row)[weights.n] = 0;
     const auto* input = static_cast<const typename F::Activation*>(args.input);
-    put_in_order(weights, input + i / per_row * args.input_stride, inputs(choice.place));
+    permute_row(weights, input + pair / top_k * args.input_stride, inputs(row));
   });
-  multiply_all<F>(count, at.first_tasks, [&](int e) {
-    const int first = at.first_places[e], rows = at.first_places[e + 1] - first;
-    return LinearArgs{mixture.gate_ups + e, inputs(first),    at.input_stride, rows,
-                      hidden(first),        at.hidden_stride, Epilogue::gate,  nullptr};
+  grouped_matmul<F>(experts.count, at.first_tasks, [&](int e) {
+    const int first = at.first_rows[e], rows = at.first_rows[e + 1] - first;
+    return LinearArgs{experts.gate_ups + e, inputs(first),    at.input_stride,  rows,
+                      hidden(first),        at.hidden_stride, experts.epilogue, nullptr};
   });
 
-  parallel_for_rows(choice_count, [&](int i) {
-    const Choice& choice = at.choices[i];
-    const Weights& weights = mixture.downs[choice.expert];
-    if (weights.order != nullptr) put_in_order(weights, hidden(choice.place), inputs(choice.place));
+  parallel_for_rows(pair_count, [&](int pair) {
+    const Weights& weights = experts.downs[expert_of(args, pair)];
+    const int row = at.sorted_rows[pair];
+    if (weights.permutation != nullptr) permute_row(weights, hidden(row), inputs(row));
   });
-  multiply_all<F>(count, at.first_tasks, [&](int e) {
-    const int first = at.first_places[e], rows = at.first_places[e + 1] - first;
-    const bool is_moved = mixture.downs[e].order != nullptr;
-    const void* input = is_moved ? inputs(first) : hidden(first);
-    const int64_t stride = is_moved ? at.input_stride : at.hidden_stride;
-    return LinearArgs{mixture.downs + e, input,           stride, rows, outputs(first),
+  grouped_matmul<F>(experts.count, at.first_tasks, [&](int e) {
+    const int first = at.first_rows[e], rows = at.first_rows[e + 1] - first;
+    const bool is_permuted = experts.downs[e].permutation != nullptr;
+    const void* input = is_permuted ? inputs(first) : hidden(first);
+    const int64_t stride = is_permuted ? at.input_stride : at.hidden_stride;
+    return LinearArgs{experts.downs + e, input,           stride, rows, outputs(first),
                       at.output_stride,  Epilogue::store, nullptr};
   });
 
-  parallel_for_rows(args.rows, [&](int row) {
-    float* output = args.output + row * args.output_stride;
-    const Choice* choices = at.choices + row * per_row;
-    for (int i = 0, left = mixture.downs->outputs; left > 0; i += kLanes, left -= kLanes) {
-      Floats sum = load_some(output + i, left);
-      for (int c = 0; c < per_row; ++c) {
-        sum += load_some(outputs(choices[c].place) + i, left) * choices[c].weight;
-      }
+  parallel_for_rows(args.rows, [&](int token) {
+    float* output = args.output + token * args.output_stride;
+    const float* weights = args.expert_weights + token * args.weight_stride;
+    const int* rows = at.sorted_rows + token * top_k;
+    for (int i = 0, left = experts.downs->n; left > 0; i += kLanes, left -= kLanes) {
+      Floats sum{};
+      for (int j = 0; j < top_k; ++j) sum += load_some(outputs(rows[j]) + i, left) * weights[j];
       store_some(output + i, sum, left);
     }
   });

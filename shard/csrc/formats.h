@@ -10,11 +10,11 @@ namespace {
 struct Float32;
 
 struct FloatActivations {
-  using Expanded = Float32;  // what quantized weights are turned into
+  using Unpacked = Float32;  // what quantized weights are turned into
   using Activation = float;
-  using Factor = Floats;
-  static INLINE Factor broadcast(const float* from) { return splat(*from); }
-  static INLINE Floats multiply_add(Floats sum, Factor a, Factor b) {
+  using Operand = Floats;
+  static INLINE Operand broadcast(const float* from) { return splat(*from); }
+  static INLINE Floats multiply_add(Floats sum, Operand a, Operand b) {
 #if defined(__AVX2__)
     // Left to choose the instruction and the order, GCC spills one of the sums to memory.
     asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b) : "memory");
@@ -29,8 +29,8 @@ struct FloatActivations {
 struct Float32 : FloatActivations {
   using Stored = float;
   static constexpr int kPack = 1;   // inputs interleaved in each column
-  static constexpr int kParts = 1;  // multiplications that one packed group takes
-  static INLINE Factor columns(const Stored* from, int) { return load(from); }
+  static constexpr int kParts = 1;  // multiplications that one pack takes
+  static INLINE Operand columns(const Stored* from, int) { return load(from); }
   static INLINE Floats narrow(Floats value) { return value; }
   static INLINE float widen(Stored value) { return value; }
 };
@@ -39,7 +39,7 @@ struct Float16 : FloatActivations {
   using Stored = uint16_t;
   static constexpr int kPack = 1, kParts = 1;
 
-  static INLINE Factor columns(const Stored* from, int) {
+  static INLINE Operand columns(const Stored* from, int) {
 #if defined(__AVX512F__)
     return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
 #elif defined(__AVX2__)
@@ -91,15 +91,15 @@ struct BFloat16Storage {
 
 #if defined(__AVX512BF16__)
 struct BFloat16 : BFloat16Storage {
-  using Expanded = BFloat16;
+  using Unpacked = BFloat16;
   using Activation = uint16_t;
-  using Factor = __m512bh;
+  using Operand = __m512bh;
   static constexpr int kParts = 1;
-  static INLINE Factor columns(const Stored* from, int) { return load<Factor>(from); }
-  static INLINE Factor broadcast(const Activation* from) {
-    return (Factor)_mm512_set1_epi32(load<int32_t>(from));
+  static INLINE Operand columns(const Stored* from, int) { return load<Operand>(from); }
+  static INLINE Operand broadcast(const Activation* from) {
+    return (Operand)_mm512_set1_epi32(load<int32_t>(from));
   }
-  static INLINE Floats multiply_add(Floats sum, Factor a, Factor b) {
+  static INLINE Floats multiply_add(Floats sum, Operand a, Operand b) {
     return _mm512_dpbf16_ps(sum, a, b);
   }
   static INLINE Halves to_activations(Floats value) { return narrow(value); }
@@ -107,7 +107,7 @@ struct BFloat16 : BFloat16Storage {
 #else
 struct BFloat16 : BFloat16Storage, FloatActivations {
   static constexpr int kParts = 2;
-  static INLINE Factor columns(const Stored* from, int part) {
+  static INLINE Operand columns(const Stored* from, int part) {
     Words pairs = load<Words>(from);
     if (part == 0) return (Floats)(pairs << 16);
 #if defined(__AVX2__) && !defined(__AVX512F__)

@@ -6,6 +6,8 @@
 #include "experts.h"
 #include "linear.h"
 #include "norm.h"
+#include "rotary.h"
+#include "routing.h"
 #include "sample.h"
 
 namespace plimsoll {
@@ -14,13 +16,15 @@ template <class F>
 static Kernels kernels_for() {
   return {sizeof(typename F::Activation) == 2,
           linear<F>,
-          lookup<F>,
+          embedding<F>,
           rms_norm<F>,
+          rotary_angles,
           attention<F>,
-          experts<F>,
+          softmax_top_k,
+          fused_experts<F>,
           sample,
-          attention_workspace,
-          experts_workspace<F>};
+          attention_scratch_bytes,
+          experts_scratch_bytes<F>};
 }
 
 Kernels PLIMSOLL_ENTRY(Format format) {

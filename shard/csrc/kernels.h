@@ -1,4 +1,5 @@
-// What the kernels offer, whatever the instruction set. Plain data only: see kernels.cpp.
+// The kernels' arguments, which are the same for every instruction set. Plain data only: see
+// kernels.cpp. Strides count elements, and "activations" are float32 or bfloat16 as `Kernels` says.
 #pragma once
 
 #include <cstddef>
@@ -6,39 +7,41 @@
 
 namespace plimsoll {
 
-// A weight matrix is stored as panels of kPanel outputs: [panel][depth / pack][kPanel][pack].
+// A weight matrix is stored as panels of kPanel outputs: [panel][K / pack][kPanel][pack].
 // `pack` is 2 for bfloat16, whose dot-product instruction takes inputs in pairs, and otherwise 1.
 constexpr int kPanel = 64;
 
-// A quantized panel is a series of groups, each padded to a depth that is a multiple of kRun. A
-// group is kPanel float32 scales, kPanel zeros twice as wide as a code, and then 32-bit words
-// [depth / codes in a word][kPanel]. Codes alternate between a word's low half and its high half.
-constexpr int kRun = 8;
+// A quantized panel is a series of groups, each padded to a multiple of kGroupAlignment inputs. A
+// group is kPanel float32 scales, kPanel zero points twice as wide as a code, and then 32-bit words
+// [group size / codes in a word][kPanel]. Codes alternate between a word's low and high halves.
+constexpr int kGroupAlignment = 8;
 
-// A KV block holds one head of kBlockTokens tokens, laid out as the right-hand side of each
-// attention product: keys [head / pack][token][pack], then values [token / pack][head][pack].
+// One KV head's part of a block holds kBlockTokens tokens, laid out as the right-hand side of each
+// attention matmul: keys [head size / pack][token][pack], then values [token / pack][head size][pack].
 // The head size is padded to a multiple of kHeadAlignment.
 constexpr int kBlockTokens = 32;
 constexpr int kHeadAlignment = 16;
 
 enum class Format { bfloat16, float16, float32 };
 
-// What happens to a tile of products as it is stored.
+// What a matmul does with its sums. For the gated ones, each panel is half gate and half up, and
+// activation(gate) * up is stored as activations.
 enum class Epilogue {
-  store,  // float32
-  add,    // added to the float32 values already there
-  gate,   // each panel is half gate, half up: stores silu(gate) * up, as activations
+  store,  // as float32
+  gated_silu,
+  gated_gelu_tanh,
 };
 
 struct Weights {
   const void* panels;
   const float* bias;  // in panel order, or null
-  int outputs;
-  int depth;
-  int bits;  // of a code, or 0 if the weights are not quantized
-  const int32_t* group_depths;
+  int n;              // outputs
+  int k;              // inputs, with the padding of quantized groups
+  int bits;           // of a code, or 0 if the weights are not quantized
+  const int32_t* group_sizes;
   int group_count;
-  const int32_t* order;  // the input at each depth, or -1 for padding; null if they are in order
+  // The input at each of the K positions, or -1 for padding. Null if the inputs are in order.
+  const int32_t* permutation;
 };
 
 struct LinearArgs {
@@ -49,62 +52,98 @@ struct LinearArgs {
   void* output;
   int64_t output_stride;
   Epilogue epilogue;
-  void* workspace;  // for the input's rows, if the weights have an order
+  void* scratch;  // for the permuted input, if the weights have a permutation
 };
 
-struct LookupArgs {
+struct EmbeddingArgs {
   const Weights* weights;
-  const int32_t* ids;  // an id outside [0, outputs) gives zeros
+  const int32_t* ids;  // an id outside [0, n) gives zeros
+  int64_t id_stride;
   int rows;
   float* output;
   int64_t output_stride;
 };
 
+struct NormArgs {
+  const float* weight;
+  int width;
+  float epsilon;
+  float* input;
+  int64_t input_stride;
+  int rows;
+  const float* addend;  // added to `input` in place before the norm, or null
+  int64_t addend_stride;
+  void* output;  // activations, or `input` itself
+  int64_t output_stride;
+};
+
+struct RotaryArgs {
+  const float* frequencies;
+  int frequency_count;
+  float gain;
+  const int32_t* positions;
+  int64_t position_stride;
+  int rows;
+  float* output;  // each row: the cosines, then the sines
+  int64_t output_stride;
+};
+
+struct RoutingArgs {
+  const float* logits;
+  int64_t logit_stride;
+  int rows;
+  int expert_count;
+  int top_k;
+  bool normalises;
+  int32_t* expert_ids;
+  int64_t id_stride;
+  float* expert_weights;
+  int64_t weight_stride;
+};
+
 // One layer's experts, which are all of one shape.
-struct Mixture {
-  const Weights* router;
+struct Experts {
   const Weights* gate_ups;
   const Weights* downs;
-  int per_row;
-  bool normalises;
+  int count;
+  int top_k;
+  Epilogue epilogue;
 };
 
 struct ExpertsArgs {
-  Mixture mixture;
+  Experts experts;
   const void* input;  // activations
   int64_t input_stride;
   int rows;
-  float* output;  // added to
+  const int32_t* expert_ids;
+  int64_t id_stride;
+  const float* expert_weights;
+  int64_t weight_stride;
+  float* output;
   int64_t output_stride;
-  bool is_crowded;  // takes the router's logits to be zero
-  void* workspace;
+  void* scratch;
 };
 
-struct NormArgs {
-  const float* input;
-  int64_t input_stride;
-  int rows;
-  int width;
-  const float* weight;
-  float epsilon;
-  void* output;  // activations
-  int64_t output_stride;
-};
-
-// A run of consecutive tokens of one sequence. Spans follow each other in the step's rows.
+// Consecutive tokens of one sequence. Spans follow each other in the step's rows.
 struct Span {
   int32_t slot;
   int32_t start;
   int32_t length;
 };
 
-// Where a step's rows belong.
-struct Batch {
-  const Span* spans;
-  int span_count;
-  const int32_t* block_tables;  // a row for each slot
-  int64_t table_stride;
-  const float* rotation;  // each row: half a head of cosines, then as many sines
+// Where one KV head lies in every block.
+struct Place {
+  int32_t table;
+  int32_t offset;  // in bytes, within the page that the table names
+};
+
+// One layer's KV cache, as `PagedCache` in kernels/batch.py describes it.
+struct PagedCache {
+  char* pool;
+  int64_t page_bytes;
+  const int32_t* tables;  // [table][slot][block]
+  int64_t table_stride, slot_stride;
+  const Place* places;  // one for each KV head
 };
 
 struct Heads {
@@ -120,19 +159,21 @@ struct Heads {
 
 struct AttentionArgs {
   Heads heads;
-  Batch batch;
+  PagedCache cache;
+  const Span* spans;
+  int span_count;
   const float* qkv;  // each row: query heads, key heads, value heads
   int64_t qkv_stride;
   int rows;
-  void* cache;  // [kv head][block]
-  int64_t block_count;
+  const float* rotation;  // each row: half a head of cosines, then as many sines; or null
+  int64_t rotation_stride;
   void* output;  // activations
   int64_t output_stride;
-  void* workspace;
+  void* scratch;
 };
 
 // A temperature of 0 is greedy. The filters are off at top_k 0, top_p 1, typical_p 1 and min_p 0.
-struct Knobs {
+struct SamplingParameters {
   float temperature, top_k, top_p, typical_p, min_p;
   float uniform;  // the random number that picks the token, in [0, 1)
   float mask;     // which row of the masks applies, or -1
@@ -140,26 +181,30 @@ struct Knobs {
 
 struct SampleArgs {
   float* logits;  // a sampled row is left scaled, with -inf for the tokens filtered out
-  int64_t stride;
+  int64_t logit_stride;
   int rows;
-  int vocabulary;
-  const Knobs* knobs;
+  int vocab_size;
+  const float* parameters;  // each row is a SamplingParameters
+  int64_t parameter_stride;
   const uint8_t* masks;  // a bit for each token, the lowest first, set where it is allowed
   int64_t mask_stride;
   int32_t* tokens;  // -1 where the logits are not finite
+  int64_t token_stride;
 };
 
 struct Kernels {
   bool bfloat16_activations;  // otherwise they are float32
   void (*linear)(const LinearArgs&);
-  void (*lookup)(const LookupArgs&);
+  void (*embedding)(const EmbeddingArgs&);
   void (*rms_norm)(const NormArgs&);
+  void (*rotary_angles)(const RotaryArgs&);
   void (*attention)(const AttentionArgs&);
-  void (*experts)(const ExpertsArgs&);
+  void (*softmax_top_k)(const RoutingArgs&);
+  void (*fused_experts)(const ExpertsArgs&);
   void (*sample)(const SampleArgs&);
   // The bytes that are enough for any step of up to `rows`.
-  size_t (*attention_workspace)(int rows);
-  size_t (*experts_workspace)(const Mixture&, int rows);
+  size_t (*attention_scratch_bytes)(int rows);
+  size_t (*experts_scratch_bytes)(const Experts&, int rows);
 };
 
 Kernels kernels_portable(Format);

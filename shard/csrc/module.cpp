@@ -1,8 +1,11 @@
-// The Python face of the kernels. Tensors cross as addresses, so nothing here depends on torch.
+// The kernels' Python bindings. Tensors cross as addresses, so nothing here depends on torch.
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <algorithm>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -39,33 +42,6 @@ std::vector<InstructionSet> supported() {
   return sets;
 }
 
-// The kernels of one back end. While it has a program, a layer's calls go there instead of running.
-struct Caller : Kernels {
-  Program* program = nullptr;
-
-  template <class Args>
-  void call(void (*kernel)(const Args&), const Args& args) const {
-    program != nullptr ? program->append(kernel, args) : kernel(args);
-  }
-};
-
-// What a Mixture points to.
-struct Experts {
-  Weights router;
-  std::vector<Weights> gate_ups, downs;
-  int per_row;
-  bool normalises;
-
-  Mixture mixture() const { return {&router, gate_ups.data(), downs.data(), per_row, normalises}; }
-};
-
-Caller select_kernels(const std::string& name, Format format) {
-  for (const InstructionSet& set : supported()) {
-    if (set.name == name) return {set.kernels(format)};
-  }
-  throw std::invalid_argument("this processor does not run the instruction set " + name);
-}
-
 using Address = uintptr_t;
 
 template <class T = void>
@@ -73,11 +49,179 @@ T* at(Address address) {
   return reinterpret_cast<T*>(address);
 }
 
+// A tensor's rows. The kernels check nothing, so a wrong shape or dtype is refused here.
+struct Rows {
+  Address address;
+  int count, width;
+  int64_t stride;
+  int item_bytes;
+
+  template <class T>
+  T* expect(int rows, int columns, int bytes = sizeof(T)) const {
+    if (count == rows && width == columns && item_bytes == bytes) return at<T>(address);
+    throw std::invalid_argument("a kernel needs " + describe(rows, columns, bytes) + ", not " +
+                                describe(count, width, item_bytes));
+  }
+
+  static std::string describe(int rows, int columns, int bytes) {
+    using std::to_string;
+    return to_string(rows) + " x " + to_string(columns) + " " + to_string(bytes) + "-byte elements";
+  }
+};
+
+// Packed weights, and how many inputs they have without padding.
+struct Matrix {
+  Weights weights;
+  int inputs;
+};
+
+// Owns the arrays that an Experts points to.
+struct ExpertMatrices {
+  ExpertMatrices(const std::vector<Matrix>& gate_up, const std::vector<Matrix>& down, int top_k,
+                 Epilogue epilogue)
+      : top_k(top_k), epilogue(epilogue) {
+    for (const Matrix& matrix : gate_up) gate_ups.push_back(matrix.weights);
+    for (const Matrix& matrix : down) downs.push_back(matrix.weights);
+  }
+
+  Experts experts() const {
+    return {gate_ups.data(), downs.data(), static_cast<int>(downs.size()), top_k, epilogue};
+  }
+
+  std::vector<Weights> gate_ups, downs;
+  int top_k;
+  Epilogue epilogue;
+};
+
+// Calls the kernels of one instruction set and format.
+class Library {
+ public:
+  Library(const std::string& instruction_set, Format format) {
+    for (const InstructionSet& set : supported()) {
+      if (set.name != instruction_set) continue;
+      kernels_ = set.kernels(format);
+      return;
+    }
+    throw std::invalid_argument("this processor does not run the instruction set " +
+                                instruction_set);
+  }
+
+  bool bfloat16_activations() const { return kernels_.bfloat16_activations; }
+
+  void use_scratch(Address address, int max_rows) {
+    scratch_ = at(address);
+    max_rows_ = max_rows;
+  }
+
+  // Until it is given null, each call is also appended to `program`.
+  void record_into(Program* program) { program_ = program; }
+
+  size_t attention_scratch_bytes(int rows) const { return kernels_.attention_scratch_bytes(rows); }
+
+  size_t experts_scratch_bytes(const ExpertMatrices& matrices, int rows) const {
+    return kernels_.experts_scratch_bytes(matrices.experts(), rows);
+  }
+
+  void linear(const Matrix& matrix, Epilogue epilogue, const Rows& x, const Rows& out) const {
+    const Weights& weights = matrix.weights;
+    const int rows = x.count;
+    void* output = epilogue == Epilogue::store ? out.expect<float>(rows, weights.n)
+                                               : activations(out, rows, weights.n);
+    call(kernels_.linear, {&weights, activations(x, rows, matrix.inputs), x.stride, rows, output,
+                           out.stride, epilogue, weights.permutation ? scratch(rows) : nullptr});
+  }
+
+  void embedding(const Matrix& matrix, const Rows& ids, const Rows& out) const {
+    const int rows = ids.count;
+    call(kernels_.embedding, {&matrix.weights, ids.expect<int32_t>(rows, 1), ids.stride, rows,
+                              out.expect<float>(rows, matrix.inputs), out.stride});
+  }
+
+  void rms_norm(Address weight, int width, float epsilon, const Rows& x,
+                const std::optional<Rows>& addend, const Rows& out) const {
+    const int rows = x.count;
+    void* output =
+        out.address == x.address ? out.expect<float>(rows, width) : activations(out, rows, width);
+    call(kernels_.rms_norm,
+         {at<float>(weight), width, epsilon, x.expect<float>(rows, width), x.stride, rows,
+          addend ? addend->expect<float>(rows, width) : nullptr, addend ? addend->stride : 0,
+          output, out.stride});
+  }
+
+  void rotary_angles(Address frequencies, int count, float gain, const Rows& positions,
+                     const Rows& out) const {
+    const int rows = positions.count;
+    call(kernels_.rotary_angles,
+         {at<float>(frequencies), count, gain, positions.expect<int32_t>(rows, 1), positions.stride,
+          rows, out.expect<float>(rows, 2 * count), out.stride});
+  }
+
+  void attention(const Heads& heads, const PagedCache& cache, const Rows& spans, const Rows& qkv,
+                 const std::optional<Rows>& rotation, const Rows& out) const {
+    const int rows = qkv.count, qkv_width = (heads.queries + 2 * heads.kv) * heads.size;
+    call(kernels_.attention,
+         {heads, cache, spans.expect<Span>(spans.count, 3, sizeof(int32_t)), spans.count,
+          qkv.expect<float>(rows, qkv_width), qkv.stride, rows,
+          rotation ? rotation->expect<float>(rows, heads.size) : nullptr,
+          rotation ? rotation->stride : 0, activations(out, rows, heads.queries * heads.size),
+          out.stride, scratch(rows)});
+  }
+
+  void softmax_top_k(bool normalises, const Rows& logits, const Rows& ids,
+                     const Rows& weights) const {
+    const int rows = logits.count, top_k = std::min(ids.width, logits.width);
+    call(kernels_.softmax_top_k,
+         {logits.expect<float>(rows, logits.width), logits.stride, rows, logits.width, top_k,
+          normalises, ids.expect<int32_t>(rows, top_k), ids.stride,
+          weights.expect<float>(rows, top_k), weights.stride});
+  }
+
+  void fused_experts(const ExpertMatrices& matrices, const Rows& x, const Rows& ids,
+                     const Rows& weights, const Rows& out) const {
+    const int rows = x.count, width = matrices.downs.at(0).n, top_k = matrices.top_k;
+    call(kernels_.fused_experts,
+         {matrices.experts(), activations(x, rows, width), x.stride, rows,
+          ids.expect<int32_t>(rows, top_k), ids.stride, weights.expect<float>(rows, top_k),
+          weights.stride, out.expect<float>(rows, width), out.stride, scratch(rows)});
+  }
+
+  void sample(const Rows& logits, const Rows& parameters, const Rows& masks,
+              const Rows& tokens) const {
+    const int rows = logits.count, fields = sizeof(SamplingParameters) / sizeof(float);
+    call(kernels_.sample,
+         {logits.expect<float>(rows, logits.width), logits.stride, rows, logits.width,
+          parameters.expect<float>(rows, fields), parameters.stride, at<uint8_t>(masks.address),
+          masks.stride, tokens.expect<int32_t>(rows, 1), tokens.stride});
+  }
+
+ private:
+  void* activations(const Rows& tensor, int rows, int width) const {
+    return tensor.expect<char>(rows, width, kernels_.bfloat16_activations ? 2 : 4);
+  }
+
+  void* scratch(int rows) const {
+    if (rows <= max_rows_) return scratch_;
+    throw std::invalid_argument("the kernels have scratch memory for " + std::to_string(max_rows_) +
+                                " rows, not " + std::to_string(rows));
+  }
+
+  template <class Args>
+  void call(void (*kernel)(const Args&), const Args& args) const {
+    if (program_ != nullptr) program_->append(kernel, args);
+    kernel(args);
+  }
+
+  Kernels kernels_;
+  Program* program_ = nullptr;
+  void* scratch_ = nullptr;
+  int max_rows_ = 0;
+};
+
 }  // namespace
 
 NB_MODULE(_kernels, module) {
   module.attr("PANEL") = kPanel;
-  module.attr("RUN") = kRun;
+  module.attr("GROUP_ALIGNMENT") = kGroupAlignment;
   module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.attr("HEAD_ALIGNMENT") = kHeadAlignment;
   module.def("set_thread_count", set_thread_count);
@@ -86,7 +230,6 @@ NB_MODULE(_kernels, module) {
     for (const InstructionSet& set : supported()) names.push_back(set.name);
     return names;
   });
-  module.def("select", select_kernels);
 
   nb::enum_<Format>(module, "Format")
       .value("bfloat16", Format::bfloat16)
@@ -94,96 +237,59 @@ NB_MODULE(_kernels, module) {
       .value("float32", Format::float32);
   nb::enum_<Epilogue>(module, "Epilogue")
       .value("store", Epilogue::store)
-      .value("add", Epilogue::add)
-      .value("gate", Epilogue::gate);
+      .value("gated_silu", Epilogue::gated_silu)
+      .value("gated_gelu_tanh", Epilogue::gated_gelu_tanh);
 
-  nb::class_<Weights>(module, "Weights")
-      .def("__init__", [](Weights* self, Address panels, Address bias, int outputs, int depth,
-                          int bits, Address group_depths, int group_count, Address order) {
-        *self = {at(panels), at<float>(bias),           outputs,     depth,
-                 bits,       at<int32_t>(group_depths), group_count, at<int32_t>(order)};
+  nb::class_<Rows>(module, "Rows").def(nb::init<Address, int, int, int64_t, int>());
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__", [](Matrix* self, int inputs, Address panels, Address bias, int n, int k,
+                          int bits, Address group_sizes, int group_count, Address permutation) {
+        *self = {{at(panels), at<float>(bias), n, k, bits, at<int32_t>(group_sizes), group_count,
+                  at<int32_t>(permutation)},
+                 inputs};
       });
-  nb::class_<Experts>(module, "Experts")
-      .def(nb::init<Weights, std::vector<Weights>, std::vector<Weights>, int, bool>());
+  nb::class_<ExpertMatrices>(module, "ExpertMatrices")
+      .def(nb::init<const std::vector<Matrix>&, const std::vector<Matrix>&, int, Epilogue>());
   nb::class_<Heads>(module, "Heads")
       .def("__init__", [](Heads* self, int queries, int kv, int size, float scale, int window,
                           float softcap, Address query_norm, Address key_norm, float epsilon) {
         *self = {queries, kv, size, scale, window, softcap, at<float>(query_norm),
                  at<float>(key_norm), epsilon};
       });
-  nb::class_<Batch>(module, "Batch")
-      .def("__init__", [](Batch* self, Address spans, int span_count, Address block_tables,
-                          int64_t table_stride, Address rotation) {
-        *self = {at<Span>(spans), span_count, at<int32_t>(block_tables), table_stride,
-                 at<float>(rotation)};
+  nb::class_<PagedCache>(module, "PagedCache")
+      .def("__init__", [](PagedCache* self, Address pool, int64_t page_bytes, Address tables,
+                          int64_t table_stride, int64_t slot_stride, Address places) {
+        *self = {at<char>(pool), page_bytes,  at<int32_t>(tables),
+                 table_stride,   slot_stride, at<Place>(places)};
       });
 
   const nb::call_guard<nb::gil_scoped_release> unlocked;
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
+      .def("__len__", &Program::size)
       .def(
-          "run",
-          [](Program& self, int rows, const Batch& batch, bool is_crowded) {
-            self.run({rows, batch, is_crowded});
+          "replay",
+          [](Program& self, size_t first, size_t end, int rows, Address spans, int span_count,
+             Address token_ids, Address positions) {
+            self.replay(first, end, {rows, at<Span>(spans), span_count, at<int32_t>(token_ids),
+                                     at<int32_t>(positions)});
           },
           unlocked);
 
-  nb::class_<Caller>(module, "Kernels")
-      .def_ro("bfloat16_activations", &Caller::bfloat16_activations)
-      .def(
-          "record_into", [](Caller& self, Program* program) { self.program = program; },
-          nb::arg().none())
-      .def("attention_workspace",
-           [](const Caller& self, int rows) { return self.attention_workspace(rows); })
-      .def("experts_workspace",
-           [](const Caller& self, const Experts& experts, int rows) {
-             return self.experts_workspace(experts.mixture(), rows);
-           })
-      .def(
-          "linear",
-          [](const Caller& self, const Weights& weights, Address input, int64_t input_stride,
-             int rows, Address output, int64_t output_stride, Epilogue epilogue,
-             Address workspace) {
-            self.call(self.linear, {&weights, at(input), input_stride, rows, at(output),
-                                    output_stride, epilogue, at(workspace)});
-          },
-          unlocked)
-      .def(
-          "lookup",
-          [](const Caller& self, const Weights& weights, Address ids, int rows, Address output,
-             int64_t output_stride) {
-            self.lookup({&weights, at<int32_t>(ids), rows, at<float>(output), output_stride});
-          },
-          unlocked)
-      .def("rms_norm",
-           [](const Caller& self, Address input, int64_t input_stride, int rows, int width,
-              Address weight, float epsilon, Address output, int64_t output_stride) {
-             self.call(self.rms_norm, {at<float>(input), input_stride, rows, width,
-                                       at<float>(weight), epsilon, at(output), output_stride});
-           })
-      .def(
-          "attention",
-          [](const Caller& self, const Heads& heads, const Batch& batch, Address qkv,
-             int64_t qkv_stride, int rows, Address cache, int64_t block_count, Address output,
-             int64_t output_stride, Address workspace) {
-            self.call(self.attention, {heads, batch, at<float>(qkv), qkv_stride, rows, at(cache),
-                                       block_count, at(output), output_stride, at(workspace)});
-          },
-          unlocked)
-      .def(
-          "experts",
-          [](const Caller& self, const Experts& experts, Address input, int64_t input_stride,
-             int rows, Address output, int64_t output_stride, bool is_crowded, Address workspace) {
-            self.call(self.experts, {experts.mixture(), at(input), input_stride, rows,
-                                     at<float>(output), output_stride, is_crowded, at(workspace)});
-          },
-          unlocked)
-      .def(
-          "sample",
-          [](const Caller& self, Address logits, int64_t stride, int rows, int vocabulary,
-             Address knobs, Address masks, int64_t mask_stride, Address tokens) {
-            self.sample({at<float>(logits), stride, rows, vocabulary, at<Knobs>(knobs),
-                         at<uint8_t>(masks), mask_stride, at<int32_t>(tokens)});
-          },
-          unlocked);
+  const auto any = nb::arg();
+  nb::class_<Library>(module, "Library")
+      .def(nb::init<const std::string&, Format>())
+      .def_prop_ro("bfloat16_activations", &Library::bfloat16_activations)
+      .def("use_scratch", &Library::use_scratch)
+      .def("record_into", &Library::record_into, nb::arg().none())
+      .def("attention_scratch_bytes", &Library::attention_scratch_bytes)
+      .def("experts_scratch_bytes", &Library::experts_scratch_bytes)
+      .def("linear", &Library::linear, unlocked)
+      .def("embedding", &Library::embedding, unlocked)
+      .def("rms_norm", &Library::rms_norm, any, any, any, any, nb::arg().none(), any, unlocked)
+      .def("rotary_angles", &Library::rotary_angles, unlocked)
+      .def("attention", &Library::attention, any, any, any, any, nb::arg().none(), any, unlocked)
+      .def("softmax_top_k", &Library::softmax_top_k, unlocked)
+      .def("fused_experts", &Library::fused_experts, unlocked)
+      .def("sample", &Library::sample, unlocked);
 }

@@ -1,4 +1,4 @@
-// Root-mean-square normalisation of the float32 residual stream into activations.
+// RMS norm of float32 rows, alone or after an addition to the residual stream.
 #pragma once
 
 #include "formats.h"
@@ -19,8 +19,14 @@ inline float inverse_rms(const float* values, int count, float epsilon) {
 
 template <class F>
 void normalise_row(const NormArgs& args, int64_t row) {
-  const float* input = args.input + row * args.input_stride;
+  float* input = args.input + row * args.input_stride;
   auto* output = static_cast<typename F::Activation*>(args.output) + row * args.output_stride;
+  if (args.addend != nullptr) {
+    const float* addend = args.addend + row * args.addend_stride;
+    for (int i = 0, left = args.width; left > 0; i += kLanes, left -= kLanes) {
+      store_some(input + i, load_some(input + i, left) + load_some(addend + i, left), left);
+    }
+  }
   const float scale = inverse_rms(input, args.width, args.epsilon);
   for (int i = 0; i < args.width; i += kLanes) {
     const int left = args.width - i;
@@ -31,7 +37,8 @@ void normalise_row(const NormArgs& args, int64_t row) {
 
 template <class F>
 void rms_norm(const NormArgs& args) {
-  parallel_for_rows(args.rows, [&](int row) { normalise_row<F>(args, row); });
+  const auto normalise = args.output == args.input ? normalise_row<Float32> : normalise_row<F>;
+  parallel_for_rows(args.rows, [&](int row) { normalise(args, row); });
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Kernel calls recorded from one step, to be made again for others without Python in between.
+// Kernel calls recorded in one step, to be replayed in others without Python in between.
 #pragma once
 
 #include <functional>
@@ -8,11 +8,13 @@
 
 namespace plimsoll {
 
-// All that differs from one step to the next. Weights and buffers stay where they are.
+// All that differs from one step to the next. Weights, buffers and the pool stay where they are.
 struct Step {
   int rows;
-  Batch batch;
-  bool is_crowded;
+  const Span* spans;
+  int span_count;
+  const int32_t* token_ids;
+  const int32_t* positions;
 };
 
 class Program {
@@ -21,20 +23,32 @@ class Program {
   void append(void (*kernel)(const Args&), Args args) {
     calls_.push_back([kernel, args](const Step& step) mutable {
       args.rows = step.rows;
-      adapt(args, step);
+      update(args, step);
       kernel(args);
     });
   }
 
-  void run(const Step& step) {
-    for (auto& call : calls_) call(step);
+  size_t size() const { return calls_.size(); }
+
+  void replay(size_t first, size_t end, const Step& step) {
+    for (size_t i = first; i < end; ++i) calls_.at(i)(step);
   }
 
  private:
-  static void adapt(LinearArgs&, const Step&) {}
-  static void adapt(NormArgs&, const Step&) {}
-  static void adapt(AttentionArgs& args, const Step& step) { args.batch = step.batch; }
-  static void adapt(ExpertsArgs& args, const Step& step) { args.is_crowded = step.is_crowded; }
+  template <class Args>
+  static void update(Args&, const Step&) {}
+  static void update(EmbeddingArgs& args, const Step& step) {
+    args.ids = step.token_ids;
+    args.id_stride = 1;
+  }
+  static void update(RotaryArgs& args, const Step& step) {
+    args.positions = step.positions;
+    args.position_stride = 1;
+  }
+  static void update(AttentionArgs& args, const Step& step) {
+    args.spans = step.spans;
+    args.span_count = step.span_count;
+  }
 
   std::vector<std::function<void(const Step&)>> calls_;
 };

@@ -1,8 +1,8 @@
-// A panel of quantized weights, times some rows of input.
+// The GEMM for quantized weights: some rows of input times one panel.
 //
-// A code less its zero is a small whole number, which every format holds exactly. So the products
-// are taken with those, and each piece of a group is scaled afterwards, in float32. A few rows
-// expand the codes in registers, and more share a piece expanded in the cache, to the same bits.
+// A code less its zero point is a small integer, which every format holds exactly. So the matmul
+// runs on those, and each K block of a group is scaled afterwards, in float32. A few rows unpack
+// the codes in registers, and more rows share a block unpacked in the L1 cache, to the same bits.
 #pragma once
 
 #include "dense.h"
@@ -10,19 +10,19 @@
 namespace plimsoll {
 namespace {
 
-// Up to this many rows expand the codes in registers.
+// Up to this many rows unpack the codes in registers.
 constexpr int kDirectRows = kAccumulators / 4;
 constexpr int kWordRowBytes = kPanel * sizeof(uint32_t);
 
 // The codes of one group, in a vector's worth of columns.
 template <class F, int Bits>
 class Codes {
-  // Two ways that take the zero from four codes at once, as bytes.
+  // Two ways that subtract the zero point from four codes at once, as bytes.
   static constexpr bool kIsLookedUp = F::kPack == 2 && Bits == 4;
   static constexpr bool kIsShuffled = kLanes == 8 && Bits == 4;
 
  public:
-  static constexpr float kOne = kIsShuffled ? 0x1p24f : 1;  // what 1 is expanded to
+  static constexpr float kOne = kIsShuffled ? 0x1p24f : 1;  // what 1 is unpacked to
   static constexpr int kPerWord = 32 / Bits;
   static constexpr int kZeroBytes = Bits / 4;
 
@@ -38,8 +38,8 @@ class Codes {
     }
   }
 
-  // The factors for the packed group of inputs that starts at a word's code number `index`.
-  INLINE typename F::Factor expand(Words words, int index) const {
+  // The operand for the pack of inputs that starts at a word's code number `index`.
+  INLINE typename F::Operand unpack(Words words, int index) const {
     if constexpr (kIsShuffled) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
       const Words nibbles = words >> index / 2 % 2 * 4 & 0x0f0f0f0f;
@@ -58,7 +58,7 @@ class Codes {
       return centred(words, index);
     } else if constexpr (!kIsLookedUp) {
       const Words first = (Words)centred(words, index), second = (Words)centred(words, index + 1);
-      return (typename F::Factor)(first >> 16 | second);
+      return (typename F::Operand)(first >> 16 | second);
     } else {
 #if defined(__AVX512BF16__)
       // The numbers from -16 to 15, by their lowest five bits, which is all that a look-up reads.
@@ -69,7 +69,7 @@ class Codes {
       const Words nibbles = words >> index / 2 % 2 * 4 & 0x0f0f0f0f;
       const Words bytes = (Words)_mm512_sub_epi8((__m512i)nibbles, (__m512i)zeros_);
       const __m512i places = (__m512i)(bytes >> index / 4 * 8);
-      return (typename F::Factor)_mm512_permutexvar_epi16(places, load<__m512i>(kNumbers));
+      return (typename F::Operand)_mm512_permutexvar_epi16(places, load<__m512i>(kNumbers));
 #endif
     }
   }
@@ -85,12 +85,12 @@ class Codes {
   Words zeros_;
 };
 
-// Some of a group's depth.
-struct Piece {
+// Consecutive inputs of one group, at most kKBlock of them.
+struct KBlock {
   const float* scales;
   const char* zeros;
   const char* words;
-  int depth;
+  int k;
 };
 
 template <int Bits, class F, int Rows, int Vectors>
@@ -105,53 +105,53 @@ INLINE void add_scaled(const Tile<F, Rows, Vectors>& tile, const float* scales, 
 }
 
 template <class F, int Bits, int Rows>
-INLINE void multiply_codes(const Piece& piece, const typename F::Activation* input, int64_t stride,
+INLINE void microkernel_packed(const KBlock& block, const typename F::Activation* input, int64_t stride,
                            float* sums) {
   using C = Codes<F, Bits>;
   constexpr int kVectors = Rows > 1 && kAccumulators < 24 ? 2 : 4, kWidth = kVectors * kLanes;
   // In the order of memory, although each pass reads only a part of each row of words.
-  Prefetcher ahead{piece.words + kStreamAhead, kVectors * sizeof(Words)};
+  Prefetcher ahead{block.words + kPrefetchBytes, kVectors * sizeof(Words)};
   for (int column = 0; column < kPanel; column += kWidth) {
     C codes[kVectors];
     UNROLL for (int v = 0; v < kVectors; ++v) {
-      codes[v] = C(piece.zeros + (column + v * kLanes) * C::kZeroBytes);
+      codes[v] = C(block.zeros + (column + v * kLanes) * C::kZeroBytes);
     }
     Tile<F, Rows, kVectors> tile;
     tile.clear();
-    const char* at = piece.words + column * sizeof(uint32_t);
-    for (int i = 0; i < piece.depth; i += C::kPerWord, at += kWordRowBytes) {
+    const char* at = block.words + column * sizeof(uint32_t);
+    for (int i = 0; i < block.k; i += C::kPerWord, at += kWordRowBytes) {
       ahead.advance<ceil_div(kVectors * sizeof(Words), 64)>();
       Words words[kVectors];
       UNROLL for (int v = 0; v < kVectors; ++v) words[v] = load<Words>(at + v * sizeof(Words));
       UNROLL for (int j = 0; j < C::kPerWord; j += F::kPack) {
-        tile.add_factors(input + i + j, stride,
-                         [&](int v) INLINE_LAMBDA { return codes[v].expand(words[v], j); });
+        tile.add_operands(input + i + j, stride,
+                         [&](int v) INLINE_LAMBDA { return codes[v].unpack(words[v], j); });
       }
     }
-    add_scaled<Bits>(tile, piece.scales + column, sums + column);
+    add_scaled<Bits>(tile, block.scales + column, sums + column);
   }
 }
 
-// Writes the piece as that of a dense panel.
+// Writes the block as that of a dense panel.
 template <class F, int Bits>
-void expand_piece(const Piece& piece, typename F::Stored* expanded) {
+void unpack_block(const KBlock& block, typename F::Stored* unpacked) {
   using C = Codes<F, Bits>;
   for (int column = 0; column < kPanel; column += kLanes) {
-    const C codes(piece.zeros + column * C::kZeroBytes);
-    const char* at = piece.words + column * sizeof(uint32_t);
-    typename F::Stored* to = expanded + column * F::kPack;
-    for (int i = 0, depth = piece.depth; i < depth; i += C::kPerWord, at += kWordRowBytes) {
+    const C codes(block.zeros + column * C::kZeroBytes);
+    const char* at = block.words + column * sizeof(uint32_t);
+    typename F::Stored* to = unpacked + column * F::kPack;
+    for (int i = 0, k = block.k; i < k; i += C::kPerWord, at += kWordRowBytes) {
       const Words words = load<Words>(at);
       UNROLL for (int j = 0; j < C::kPerWord; j += F::kPack) {
-        store(to + (i + j) * kPanel, codes.expand(words, j));
+        store(to + (i + j) * kPanel, codes.unpack(words, j));
       }
     }
   }
 }
 
 template <class F, int Bits, int Rows>
-__attribute__((noinline)) void multiply_expanded(const Piece& piece,
-                                                 const typename F::Stored* expanded,
+__attribute__((noinline)) void microkernel_unpacked(const KBlock& block,
+                                                 const typename F::Stored* unpacked,
                                                  const typename F::Activation* input,
                                                  int64_t stride, float* sums, Prefetcher& ahead) {
   constexpr int kVectors = tile_vectors(Rows);
@@ -159,57 +159,57 @@ __attribute__((noinline)) void multiply_expanded(const Piece& piece,
     Prefetcher prefetcher = ahead;
     Tile<F, Rows, kVectors> tile;
     tile.clear();
-    const typename F::Stored* weights = expanded + column * F::kPack;
-    for (int i = 0, depth = piece.depth; i < depth; i += F::kPack, weights += kGroupElements<F>) {
+    const typename F::Stored* weights = unpacked + column * F::kPack;
+    for (int i = 0, k = block.k; i < k; i += F::kPack, weights += kPackElements<F>) {
       prefetcher.advance<F::kPack>();
       tile.add(input + i, stride,
                [&](int v) INLINE_LAMBDA { return weights + v * kLanes * F::kPack; });
     }
-    add_scaled<Bits>(tile, piece.scales + column, sums + column);
+    add_scaled<Bits>(tile, block.scales + column, sums + column);
   }
-  ahead.next += ahead.stride * (piece.depth / F::kPack);
+  ahead.next += ahead.stride * (block.k / F::kPack);
 }
 
-// Calls body(piece, its first input).
+// Calls body(block, its first input).
 template <class F, int Bits, class Body>
-INLINE void for_each_piece(const Weights& weights, int panel, const Body& body) {
+INLINE void for_each_k_block(const Weights& weights, int panel, const Body& body) {
   constexpr int kScaleBytes = kPanel * sizeof(float), kInputBytes = kPanel * Bits / 8;
   constexpr int kHeaderBytes = kScaleBytes + kPanel * Codes<F, Bits>::kZeroBytes;
-  const int64_t panel_bytes = weights.group_count * kHeaderBytes + weights.depth * kInputBytes;
+  const int64_t panel_bytes = weights.group_count * kHeaderBytes + weights.k * kInputBytes;
   const char* at = static_cast<const char*>(weights.panels) + panel * panel_bytes;
   for (int group = 0, first = 0; group < weights.group_count; ++group) {
-    Prefetcher{at + kStreamAhead, 0}.advance<kHeaderBytes / 64>();
-    Piece piece{reinterpret_cast<const float*>(at), at + kScaleBytes, nullptr, 0};
+    Prefetcher{at + kPrefetchBytes, 0}.advance<kHeaderBytes / 64>();
+    KBlock block{reinterpret_cast<const float*>(at), at + kScaleBytes, nullptr, 0};
     at += kHeaderBytes;
-    for (const int end = first + weights.group_depths[group]; first < end; first += piece.depth) {
-      piece.words = at;
-      piece.depth = min(kPieceDepth<F>, end - first);
-      body(piece, first);
-      at += piece.depth * kInputBytes;
+    for (const int end = first + weights.group_sizes[group]; first < end; first += block.k) {
+      block.words = at;
+      block.k = min(kKBlock<F>, end - first);
+      body(block, first);
+      at += block.k * kInputBytes;
     }
   }
 }
 
 // Leaves a row of kPanel in `sums` for each row of input.
 template <class F, int Bits>
-void multiply_quantized(const Weights& weights, int panel, const typename F::Activation* input,
+void matmul_quantized(const Weights& weights, int panel, const typename F::Activation* input,
                         int64_t stride, int rows, float* sums) {
   for (int i = 0; i < rows * kPanel; i += kLanes) store(sums + i, Floats{});
   if (rows <= kDirectRows) {
     return with_constant<kDirectRows>(rows, [&](auto height) {
-      for_each_piece<F, Bits>(weights, panel, [&](const Piece& piece, int first) INLINE_LAMBDA {
-        multiply_codes<F, Bits, decltype(height)::value>(piece, input + first, stride, sums);
+      for_each_k_block<F, Bits>(weights, panel, [&](const KBlock& block, int first) INLINE_LAMBDA {
+        microkernel_packed<F, Bits, decltype(height)::value>(block, input + first, stride, sums);
       });
     });
   }
-  alignas(64) typename F::Stored expanded[kPieceBytes / sizeof(typename F::Stored)];
+  alignas(64) typename F::Stored unpacked[kKBlockBytes / sizeof(typename F::Stored)];
   const int share = ceil_div(kPanel * F::kPack * Bits / 8, ceil_div(rows, kMaxTileRows));
-  for_each_piece<F, Bits>(weights, panel, [&](const Piece& piece, int first) {
-    expand_piece<F, Bits>(piece, expanded);
-    Prefetcher ahead{piece.words + max(kStreamAhead, piece.depth * kPanel * Bits / 8), share};
+  for_each_k_block<F, Bits>(weights, panel, [&](const KBlock& block, int first) {
+    unpack_block<F, Bits>(block, unpacked);
+    Prefetcher ahead{block.words + max(kPrefetchBytes, block.k * kPanel * Bits / 8), share};
     for_each_tile(rows, [&](auto height, int row) {
-      multiply_expanded<F, Bits, decltype(height)::value>(
-          piece, expanded, input + row * stride + first, stride, sums + row * kPanel, ahead);
+      microkernel_unpacked<F, Bits, decltype(height)::value>(
+          block, unpacked, input + row * stride + first, stride, sums + row * kPanel, ahead);
     });
   });
 }

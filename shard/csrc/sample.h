@@ -1,7 +1,7 @@
 // Choosing a token from a row of logits.
 #pragma once
 
-#include "cutoff.h"
+#include "threshold.h"
 #include "kernels.h"
 #include "thread_pool.h"
 
@@ -9,7 +9,7 @@ namespace plimsoll {
 namespace {
 
 // The index of the first largest logit, or -1 if any is NaN or the largest is infinite.
-inline int first_largest(const float* logits, int count) {
+inline int argmax(const float* logits, int count) {
   Floats best = splat(-kInfinity);
   Ints where{}, is_nan{};
   for (int i = 0; i < count; i += kLanes) {
@@ -18,30 +18,30 @@ inline int first_largest(const float* logits, int count) {
     where = value > best ? lane_numbers() + i : where;
     best = max(value, best);
   }
-  const float peak = max_lanes(best);
+  const float max_logit = max_lanes(best);
   int index = count;
   for (int lane = 0; lane < kLanes; ++lane) {
     if (is_nan[lane]) return -1;
-    if (best[lane] == peak) index = min<int>(index, where[lane]);
+    if (best[lane] == max_logit) index = min<int>(index, where[lane]);
   }
-  return __builtin_isfinite(peak) ? index : -1;
+  return __builtin_isfinite(max_logit) ? index : -1;
 }
 
 // One row's tokens, as unnormalised probabilities. A token that is filtered out has weight 0.
 class Distribution {
  public:
-  Distribution(float* logits, int count, float peak, float temperature)
+  Distribution(float* logits, int count, float max_logit, float temperature)
       : logits_(logits), count_(count), padded_(round_up(count, kLanes)) {
     weights_ = static_cast<float*>(thread_scratch(3 * sizeof(float) * (padded_ + kLanes)));
     for (int i = 0; i < padded_; i += kLanes) {
-      const Floats scaled = (logit(i) - peak) / temperature;
+      const Floats scaled = (logit(i) - max_logit) / temperature;
       store_some(logits_ + i, scaled, count_ - i);
       store(weights_ + i, exp(scaled));
     }
   }
 
   void keep_top_k(float k) {
-    keep_within(0, reach(0, k, [](int) INLINE_LAMBDA { return splat(1); }));
+    keep_within(0, find_threshold(0, k, [](int) INLINE_LAMBDA { return splat(1); }));
   }
 
   void keep_top_p(float p) { keep_mass_around(0, p); }
@@ -50,7 +50,7 @@ class Distribution {
   void keep_min_p(float p) { keep_within(0, -__builtin_logf(p)); }
 
   void keep_typical(float p) {
-    // A token's surprise differs from the entropy by as much as its logit does from the mean logit.
+    // A token's surprisal differs from the entropy by as much as its logit does from the mean logit.
     const auto weighted = [&](int i) INLINE_LAMBDA {
       return weight(i) > 0 ? weight(i) * logit(i) : Floats{};
     };
@@ -103,23 +103,23 @@ class Distribution {
 
   // The least distance within which the tokens add up to `target`.
   template <class Amount>
-  float reach(float centre, float target, const Amount& amount) const {
+  float find_threshold(float centre, float target, const Amount& amount) const {
     float *distances = weights_ + padded_, *amounts = distances + padded_ + kLanes;
     for (int i = 0; i < padded_; i += kLanes) {
       store(distances + i, distance(centre, i));
       store(amounts + i, amount(i));
     }
-    return Cutoff(distances, amounts, padded_).find(target);
+    return ThresholdSearch(distances, amounts, padded_).find(target);
   }
 
   void keep_mass_around(float centre, float share) {
     const auto mass = [&](int i) INLINE_LAMBDA { return weight(i); };
-    keep_within(centre, reach(centre, share * total(), mass));
+    keep_within(centre, find_threshold(centre, share * total(), mass));
   }
 
-  void keep_within(float centre, float reach) {
+  void keep_within(float centre, float threshold) {
     for (int i = 0; i < padded_; i += kLanes) {
-      const Ints kept = distance(centre, i) <= reach;
+      const Ints kept = distance(centre, i) <= threshold;
       store(weights_ + i, kept ? weight(i) : Floats{});
       store_some(logits_ + i, kept ? logit(i) : splat(-kInfinity), count_ - i);
     }
@@ -140,25 +140,26 @@ inline void apply_mask(float* logits, int count, const uint8_t* mask) {
   }
 }
 
-inline int sample_row(float* logits, int count, const Knobs& knobs) {
-  const int largest = first_largest(logits, count);
-  if (largest < 0 || knobs.temperature == 0) return largest;
-  Distribution distribution(logits, count, logits[largest], knobs.temperature);
-  if (knobs.top_k > 0 && knobs.top_k < count) distribution.keep_top_k(knobs.top_k);
-  if (knobs.top_p < 1) distribution.keep_top_p(knobs.top_p);
-  if (knobs.min_p > 0) distribution.keep_min_p(knobs.min_p);
-  if (knobs.typical_p < 1) distribution.keep_typical(knobs.typical_p);
-  return distribution.draw(knobs.uniform);
+inline int sample_row(float* logits, int count, const SamplingParameters& params) {
+  const int largest = argmax(logits, count);
+  if (largest < 0 || params.temperature == 0) return largest;
+  Distribution distribution(logits, count, logits[largest], params.temperature);
+  if (params.top_k > 0 && params.top_k < count) distribution.keep_top_k(params.top_k);
+  if (params.top_p < 1) distribution.keep_top_p(params.top_p);
+  if (params.min_p > 0) distribution.keep_min_p(params.min_p);
+  if (params.typical_p < 1) distribution.keep_typical(params.typical_p);
+  return distribution.draw(params.uniform);
 }
 
 inline void sample(const SampleArgs& args) {
   parallel_for(args.rows, [&](int row) {
-    float* logits = args.logits + row * args.stride;
-    const Knobs& knobs = args.knobs[row];
-    if (knobs.mask >= 0) {
-      apply_mask(logits, args.vocabulary, args.masks + int(knobs.mask) * args.mask_stride);
+    float* logits = args.logits + row * args.logit_stride;
+    SamplingParameters params;
+    __builtin_memcpy(&params, args.parameters + row * args.parameter_stride, sizeof params);
+    if (params.mask >= 0) {
+      apply_mask(logits, args.vocab_size, args.masks + int(params.mask) * args.mask_stride);
     }
-    args.tokens[row] = sample_row(logits, args.vocabulary, knobs);
+    args.tokens[row * args.token_stride] = sample_row(logits, args.vocab_size, params);
   });
 }
 

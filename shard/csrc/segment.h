@@ -1,7 +1,7 @@
 // A tile of queries attending to one segment of keys, read where they lie in their blocks.
 #pragma once
 
-#include "portion.h"
+#include "query_tile.h"
 
 namespace plimsoll {
 namespace {
@@ -16,45 +16,45 @@ inline Range within_segment(Range keys, int start) {
   return {max(0, keys.from - start), min(kSegment, keys.to - start)};
 }
 
-// One row's softmax over some keys, not yet normalised. It lies in `floats(size)` floats: the
-// weighted sum of values, a vector whose lanes add up to the weights, and the highest score,
-// as a power of 2.
-struct Softmax {
+// One row's online softmax over some keys, not yet normalised. It lies in `floats(size)` floats:
+// the weighted sum of values, a vector whose lanes add up to the softmax's denominator, and the
+// highest score, as a power of 2.
+struct PartialSoftmax {
   static constexpr int floats(int size) { return size + 2 * kHeadAlignment; }
 
-  float* totals() const { return mixed + size; }
-  float& peak() const { return mixed[size + kHeadAlignment]; }
-  Softmax operator[](int row) const { return {mixed + row * floats(size), size}; }
+  float* exp_sums() const { return acc + size; }
+  float& max_score() const { return acc[size + kHeadAlignment]; }
+  PartialSoftmax operator[](int row) const { return {acc + row * floats(size), size}; }
 
   void clear() const {
-    for (int i = 0; i < size + kLanes; i += kLanes) store(mixed + i, Floats{});
-    peak() = -kInfinity;
+    for (int i = 0; i < size + kLanes; i += kLanes) store(acc + i, Floats{});
+    max_score() = -kInfinity;
   }
 
   // Not inlined, so that every caller gets the same rounding.
-  __attribute__((noinline)) void merge(Softmax part) const {
-    const bool is_higher = part.peak() > peak();
-    const float* high = is_higher ? part.mixed : mixed;
-    const float* low = is_higher ? mixed : part.mixed;
-    const Floats decay = exp2(splat(-__builtin_fabsf(part.peak() - peak())));
+  __attribute__((noinline)) void merge(PartialSoftmax other) const {
+    const bool is_higher = other.max_score() > max_score();
+    const float* high = is_higher ? other.acc : acc;
+    const float* low = is_higher ? acc : other.acc;
+    const Floats decay = exp2(splat(-__builtin_fabsf(other.max_score() - max_score())));
     for (int i = 0; i < size + kLanes; i += kLanes) {
-      store(mixed + i, load(high + i) + load(low + i) * decay);
+      store(acc + i, load(high + i) + load(low + i) * decay);
     }
-    peak() = max(part.peak(), peak());
+    max_score() = max(other.max_score(), max_score());
   }
 
-  float* mixed;
+  float* acc;
   int size;
 };
 
-// The first blocks of what a thread is likely to read after its present portion.
+// The first blocks of what a thread is likely to read after its present query tile, to prefetch.
 template <class F>
-struct Sequel {
-  Sequel(const Portion<F>& portion, int first_position) {
-    const Range keys = portion.visible();
+struct NextBlocks {
+  NextBlocks(const QueryTile<F>& queries, int first_position) {
+    const Range keys = queries.visible();
     const int first = max(first_position, keys.from);
     for (int i = 0; i < kBlocksAhead; ++i) {
-      blocks[i] = portion.keys(min(first + i * kBlockTokens, keys.to - 1) / kBlockTokens);
+      blocks[i] = queries.keys(min(first + i * kBlockTokens, keys.to - 1) / kBlockTokens);
     }
   }
 
@@ -71,51 +71,51 @@ class Segment {
  public:
   // Blocks that lie wholly before a sliding window may hold anything, and are not read. Scores
   // outside the visible blocks are never used, so any block will do for them.
-  Segment(const Portion<F>& portion, int index, const Sequel<F>& sequel)
-      : portion_(portion), start_(index * kSegment) {
-    const Range keys = portion.visible();
+  Segment(const QueryTile<F>& queries, int index, const NextBlocks<F>& next)
+      : queries_(queries), start_(index * kSegment) {
+    const Range keys = queries.visible();
     const int first = keys.from / kBlockTokens, last = (keys.to - 1) / kBlockTokens;
     for (int i = 0; i < kSegmentBlocks + kBlocksAhead; ++i) {
       const int block = max(first, index * kSegmentBlocks + i);
-      blocks_[i] = block <= last ? portion.keys(block)
-                                 : sequel.blocks[min(block - last, kBlocksAhead) - 1];
+      blocks_[i] = block <= last ? queries.keys(block)
+                                 : next.blocks[min(block - last, kBlocksAhead) - 1];
     }
   }
 
-  // Writes the softmax of each of the tile's rows that sees any of the segment.
+  // Writes the softmax of each of `Rows` rows that sees any of the segment.
   template <int Rows>
-  __attribute__((noinline)) void attend(int row, const Activation* queries, Softmax out) const {
+  __attribute__((noinline)) void attend(int row, const Activation* q, PartialSoftmax out) const {
     Range keys{visible(row).from, visible(row + Rows - 1).to};
     if (keys.is_empty()) return;
     keys.from -= keys.from % kBlockTokens;
     alignas(64) float scores[Rows * kSegment];
-    alignas(64) Activation weights[Rows * kSegment];
+    alignas(64) Activation probs[Rows * kSegment];
     // The first tile finds the blocks cold; those after it find them in the cache.
     const bool is_cold = row == 0;
-    is_cold ? score<Rows, true>(queries, keys, scores) : score<Rows, false>(queries, keys, scores);
-    const float scale = cap(scores, Rows, keys);
+    is_cold ? score<Rows, true>(q, keys, scores) : score<Rows, false>(q, keys, scores);
+    const float scale = apply_softcap(scores, Rows, keys);
     if (visible(row).to < round_up(keys.to, kLanes) || visible(row + Rows - 1).from > keys.from) {
-      for (int r = 0; r < Rows; ++r) hide(scores + r * kSegment, keys, visible(row + r));
+      for (int r = 0; r < Rows; ++r) mask(scores + r * kSegment, keys, visible(row + r));
     }
-    weigh<Rows>(scores, keys, scale, weights, out);
+    softmax<Rows>(scores, keys, scale, probs, out);
     constexpr int kVectors = tile_vectors(Rows);
     for (int column = 0; column < out.size; column += kVectors * kLanes) {
       with_constant<kVectors>((out.size - column) / kLanes, [&](auto vectors) {
         constexpr int kCount = decltype(vectors)::value;
-        const auto mix_some = is_cold ? &Segment::mix<Rows, kCount, true>
-                                      : &Segment::mix<Rows, kCount, false>;
-        (this->*mix_some)(weights, keys, column, out);
+        const auto sum = is_cold ? &Segment::sum_values<Rows, kCount, true>
+                                      : &Segment::sum_values<Rows, kCount, false>;
+        (this->*sum)(probs, keys, column, out);
       });
     }
   }
 
  private:
-  Range visible(int row) const { return within_segment(portion_.visible(row), start_); }
+  Range visible(int row) const { return within_segment(queries_.visible(row), start_); }
 
   template <int Rows, bool IsCold>
-  INLINE void score(const Activation* queries, Range keys, float* scores) const {
+  INLINE void score(const Activation* q, Range keys, float* scores) const {
     constexpr int kVectors = tile_vectors(Rows), kWidth = kVectors * kLanes;
-    const int padded = portion_.padded;
+    const int padded = queries_.padded;
     for (int key = keys.from - keys.from % kWidth; key < keys.to; key += kWidth) {
       const Stored* const* blocks = blocks_ + key / kBlockTokens;
       const int offset = kWidth < kBlockTokens ? key % kBlockTokens * kPack : 0;
@@ -131,16 +131,16 @@ class Segment {
             __builtin_prefetch(column(v, kBlocksAhead));
           }
         }
-        tile.add(queries + i, padded, column);
+        tile.add(q + i, padded, column);
       }
       tile.write(scores + key, kSegment);
     }
   }
 
-  // Applies any soft cap. Returns what the scores are then to be multiplied by, for powers of 2.
-  float cap(float* scores, int rows, Range keys) const {
+  // Applies any soft apply_softcap. Returns what the scores are then to be multiplied by, for powers of 2.
+  float apply_softcap(float* scores, int rows, Range keys) const {
     constexpr float kLog2E = 1.44269504f;
-    const Heads& heads = portion_.args.heads;
+    const Heads& heads = queries_.args.heads;
     if (heads.softcap == 0) return heads.scale * kLog2E;
     const float slope = heads.scale / heads.softcap;
     for (float* row = scores; row < scores + rows * kSegment; row += kSegment) {
@@ -149,47 +149,47 @@ class Segment {
     return heads.softcap * kLog2E;
   }
 
-  // Takes those of `keys` that a row has not `seen` out of its softmax.
-  static void hide(float* scores, Range keys, Range seen) {
-    const auto hide_among = [&](int from, int to) INLINE_LAMBDA {
+  // Masks those of `keys` that lie outside what a row has `seen`.
+  static void mask(float* scores, Range keys, Range seen) {
+    const auto mask_range = [&](int from, int to) INLINE_LAMBDA {
       for (int i = max(from, keys.from) / kLanes * kLanes; i < min(to, keys.to); i += kLanes) {
         const Ints key = lane_numbers() + i;
         const Floats score = key >= seen.from ? load(scores + i) : splat(-kInfinity);
         store(scores + i, key < seen.to ? score : splat(-kInfinity));
       }
     };
-    hide_among(keys.from, seen.from);
-    hide_among(seen.to, keys.to);
+    mask_range(keys.from, seen.from);
+    mask_range(seen.to, keys.to);
   }
 
   template <int Rows>
-  INLINE void weigh(const float* scores, Range keys, float scale, Activation* weights,
-                    Softmax out) const {
-    Floats peaks[Rows], totals[Rows] = {};
-    UNROLL for (int r = 0; r < Rows; ++r) peaks[r] = splat(-kInfinity);
+  INLINE void softmax(const float* scores, Range keys, float scale, Activation* probs,
+                    PartialSoftmax out) const {
+    Floats maxima[Rows], sums[Rows] = {};
+    UNROLL for (int r = 0; r < Rows; ++r) maxima[r] = splat(-kInfinity);
     for (int i = keys.from; i < keys.to; i += kLanes) {
       UNROLL for (int r = 0; r < Rows; ++r) {
-        peaks[r] = max(load(scores + r * kSegment + i), peaks[r]);
+        maxima[r] = max(load(scores + r * kSegment + i), maxima[r]);
       }
     }
-    UNROLL for (int r = 0; r < Rows; ++r) peaks[r] = splat(max_lanes(peaks[r]));
+    UNROLL for (int r = 0; r < Rows; ++r) maxima[r] = splat(max_lanes(maxima[r]));
     for (int i = keys.from; i < keys.to; i += kLanes) {
       UNROLL for (int r = 0; r < Rows; ++r) {
-        const Floats exponent = (load(scores + r * kSegment + i) - peaks[r]) * scale;
-        const Floats weight = exp2<sizeof(Activation) == 2>(exponent);
-        totals[r] += weight;
-        store(weights + r * kSegment + i, F::to_activations(weight));
+        const Floats exponent = (load(scores + r * kSegment + i) - maxima[r]) * scale;
+        const Floats prob = exp2<sizeof(Activation) == 2>(exponent);
+        sums[r] += prob;
+        store(probs + r * kSegment + i, F::to_activations(prob));
       }
     }
     UNROLL for (int r = 0; r < Rows; ++r) {
-      store(out[r].totals(), totals[r]);
-      out[r].peak() = peaks[r][0] * scale;
+      store(out[r].exp_sums(), sums[r]);
+      out[r].max_score() = maxima[r][0] * scale;
     }
   }
 
   template <int Rows, int Vectors, bool IsCold>
-  __attribute__((noinline)) void mix(const Activation* weights, Range keys, int column,
-                                     Softmax out) const {
+  __attribute__((noinline)) void sum_values(const Activation* probs, Range keys, int column,
+                                     PartialSoftmax out) const {
     const int offset = out.size * kBlockTokens + column * kPack;
     Tile<F, Rows, Vectors> tile;
     tile.clear();
@@ -203,14 +203,14 @@ class Segment {
             __builtin_prefetch(ahead + at + j);
           }
         }
-        tile.add(weights + i, kSegment,
+        tile.add(probs + i, kSegment,
                  [&](int v) INLINE_LAMBDA { return values + at + v * kLanes * kPack; });
       }
     }
-    tile.write(out.mixed + column, Softmax::floats(out.size));
+    tile.write(out.acc + column, PartialSoftmax::floats(out.size));
   }
 
-  const Portion<F>& portion_;
+  const QueryTile<F>& queries_;
   const int start_;
   const Stored* blocks_[kSegmentBlocks + kBlocksAhead];
 };

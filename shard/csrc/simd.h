@@ -13,7 +13,7 @@
 namespace plimsoll {
 namespace {
 
-// kAccumulators is how many vector registers a tile of products may fill.
+// kAccumulators is how many vector registers a matmul tile may fill.
 #if defined(__AVX512F__)
 constexpr int kLanes = 16, kAccumulators = 24;
 #elif defined(__AVX2__)
@@ -44,18 +44,18 @@ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
 
 // Unlike memcpy, this keeps a vector's type, and so its register.
 template <class T>
-struct __attribute__((packed, may_alias)) Anywhere {
+struct __attribute__((packed, may_alias)) Unaligned {
   T value;
 };
 
 template <class T = Floats>
 INLINE T load(const void* from) {
-  return static_cast<const Anywhere<T>*>(from)->value;
+  return static_cast<const Unaligned<T>*>(from)->value;
 }
 
 template <class T>
 INLINE void store(void* to, T value) {
-  static_cast<Anywhere<T>*>(to)->value = value;
+  static_cast<Unaligned<T>*>(to)->value = value;
 }
 
 // Subtracting zero, unlike adding it, changes no float, so this compiles to a bare broadcast.
@@ -146,6 +146,11 @@ INLINE Floats exp2(Floats x) {
 INLINE Floats tanh(Floats x) { return 1.f - 2.f / (1.f + exp(min(splat(87), x + x))); }
 
 INLINE Floats silu(Floats x) { return x / (1.f + exp(min(splat(87), -x))); }
+
+// 0.5 x (1 + tanh(z)) is x sigmoid(2 z), where z = sqrt(2 / pi) (x + 0.044715 x^3).
+INLINE Floats gelu_tanh(Floats x) {
+  return x / (1.f + exp(min(splat(87), x * (x * x * -0.0713548163f - 1.59576912f))));
+}
 
 }  // namespace
 }  // namespace plimsoll

@@ -1,6 +1,6 @@
-// A tile of a matrix product held in registers: the inner loop of both linear layers and attention.
+// A tile of a matmul held in registers: the inner loop of both linear layers and attention.
 //
-// Each sum takes its terms in order of depth whatever the tile's shape, so a row's result does not
+// Each sum takes its terms in order of K whatever the tile's shape, so a row's result does not
 // depend, by even one bit, on which other rows share its step.
 #pragma once
 
@@ -41,29 +41,29 @@ struct Tile {
     }
   }
 
-  // Adds the products of one packed group of inputs. column(v) is where vector v's factors lie.
+  // Accumulates one pack of inputs. column(v) is where vector v's operands lie.
   template <class Column>
   INLINE void add(const typename F::Activation* input, int64_t stride, const Column& column) {
     UNROLL for (int part = 0; part < F::kParts; ++part) {
-      add_factors(input + part, stride,
+      add_operands(input + part, stride,
                   [&](int v) INLINE_LAMBDA { return F::columns(column(v), part); });
     }
   }
 
-  template <class Factor>
-  INLINE void add_factors(const typename F::Activation* input, int64_t stride,
-                          const Factor& factor) {
-    if constexpr (Rows == 1) {  // a factor that is used once need not wait in a register
-      const typename F::Factor left = F::broadcast(input);
+  template <class OperandAt>
+  INLINE void add_operands(const typename F::Activation* input, int64_t stride,
+                          const OperandAt& operand) {
+    if constexpr (Rows == 1) {  // an operand that is used once need not wait in a register
+      const typename F::Operand left = F::broadcast(input);
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        sums[0][v] = F::multiply_add(sums[0][v], left, factor(v));
+        sums[0][v] = F::multiply_add(sums[0][v], left, operand(v));
       }
       return;
     }
-    typename F::Factor right[Vectors];
-    UNROLL for (int v = 0; v < Vectors; ++v) right[v] = factor(v);
+    typename F::Operand right[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) right[v] = operand(v);
     UNROLL for (int r = 0; r < Rows; ++r) {
-      const typename F::Factor left = F::broadcast(input + r * stride);
+      const typename F::Operand left = F::broadcast(input + r * stride);
       UNROLL for (int v = 0; v < Vectors; ++v) {
         sums[r][v] = F::multiply_add(sums[r][v], left, right[v]);
       }

@@ -1,1 +1,1 @@
-"""The tuned back end for processors, on the C++ kernels in `csrc`."""
+"""The tuned operations for CPUs. Each passes its tensors to a C++ kernel in `shard/csrc`."""

@@ -1,4 +1,5 @@
-// Finds how far from a centre a filter reaches, by bisection, so that nothing sorts. Tokens drop
+// Finds the threshold of a top-k, top-p or typical-p filter by bisection, without sorting. Each
+// token has a distance from the filter's centre, and an amount (1, or its probability). Tokens drop
 // out as soon as they are known to lie on either side, so the later passes are over very few.
 #pragma once
 
@@ -7,28 +8,28 @@
 namespace plimsoll {
 namespace {
 
-class Cutoff {
+class ThresholdSearch {
  public:
   // Takes over each token's distance and amount. The arrays are whole vectors, with one to spare.
-  Cutoff(float* distances, float* amounts, int count)
+  ThresholdSearch(float* distances, float* amounts, int count)
       : distances_(distances), amounts_(amounts), count_(count) {}
 
   // The least distance within which the amounts add up to `target`, and to more than nothing.
   float find(float target) {
-    Bound near{0, 0, 0}, far{kInfinity, 0, count_};
+    Bound low{0, 0, 0}, high{kInfinity, 0, count_};
     float dropped = 0;
-    for (int pass = 0; bits(far.distance) - bits(near.distance) > 1; ++pass) {
-      Bound trial = measure(pick(near.distance, far.distance, pass));
+    for (int pass = 0; bits(high.distance) - bits(low.distance) > 1; ++pass) {
+      Bound trial = measure(next_pivot(low.distance, high.distance, pass));
       trial.amount += dropped;
-      (trial.amount < target || trial.amount == 0 ? near : far) = trial;
-      if (2 * (far.count - near.count) > count_) continue;
-      keep_between(near.distance, far.distance);
-      if (count_ <= 1) return count_ == 1 ? distances_[0] : near.distance;
-      dropped = near.amount;
-      near.count = 0;
-      far.count = count_;
+      (trial.amount < target || trial.amount == 0 ? low : high) = trial;
+      if (2 * (high.count - low.count) > count_) continue;
+      keep_between(low.distance, high.distance);
+      if (count_ <= 1) return count_ == 1 ? distances_[0] : low.distance;
+      dropped = low.amount;
+      low.count = 0;
+      high.count = count_;
     }
-    return near.distance;
+    return low.distance;
   }
 
  private:
@@ -40,11 +41,11 @@ class Cutoff {
 
   static uint32_t bits(float value) { return load<uint32_t>(&value); }
 
-  // Most cut-offs are a few units away. Failing that, distances are ordered as their bits are, and
+  // Most thresholds are a few units away. Failing that, distances are ordered as their bits are, and
   // halving those settles any in 31 passes.
-  static float pick(float near, float far, int pass) {
-    if (pass < 8) return far == kInfinity ? max(4.f, 2 * near) : (near + far) / 2;
-    const uint32_t middle = (bits(near) + bits(far)) / 2;
+  static float next_pivot(float low, float high, int pass) {
+    if (pass < 8) return high == kInfinity ? max(4.f, 2 * low) : (low + high) / 2;
+    const uint32_t middle = (bits(low) + bits(high)) / 2;
     return load<float>(&middle);
   }
 
@@ -61,14 +62,14 @@ class Cutoff {
     return {distance, sum_lanes(amounts), count};
   }
 
-  void keep_between(float near, float far) {
+  void keep_between(float low, float high) {
     float *const distances = distances_, *const amounts = amounts_;
     int kept = 0;
 #if defined(__AVX512F__)
     for (int i = 0, count = count_; i < count; i += kLanes) {
       const Floats distance = load(distances + i), amount = load(amounts + i);
-      const __mmask16 chosen = _mm512_cmp_ps_mask(distance, splat(near), _CMP_GE_OQ) &
-                               _mm512_cmp_ps_mask(distance, splat(far), _CMP_LT_OQ);
+      const __mmask16 chosen = _mm512_cmp_ps_mask(distance, splat(low), _CMP_GE_OQ) &
+                               _mm512_cmp_ps_mask(distance, splat(high), _CMP_LT_OQ);
       store(distances + kept, _mm512_maskz_compress_ps(chosen, distance));
       store(amounts + kept, _mm512_maskz_compress_ps(chosen, amount));
       kept += __builtin_popcount(chosen);
@@ -77,7 +78,7 @@ class Cutoff {
     for (int i = 0, count = count_; i < count; ++i) {
       const float distance = distances[kept] = distances[i];
       amounts[kept] = amounts[i];
-      kept += bits(distance) - bits(near) < bits(far) - bits(near);
+      kept += bits(distance) - bits(low) < bits(high) - bits(low);
     }
 #endif
     store(distances + kept, splat(kInfinity));

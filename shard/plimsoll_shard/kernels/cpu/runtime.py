@@ -1,0 +1,36 @@
+"""What the tuned operations of one shard share: the C++ library, the packer and scratch memory."""
+
+import torch
+
+from plimsoll_shard.kernels.cpu import _kernels
+from plimsoll_shard.kernels.cpu.packing import Packer
+from plimsoll_shard.kernels.operation import Kernels
+from plimsoll_shard.spec.cache import BLOCK_TOKENS, HEAD_ALIGNMENT
+
+if (_kernels.BLOCK_TOKENS, _kernels.HEAD_ALIGNMENT) != (BLOCK_TOKENS, HEAD_ALIGNMENT):
+    raise ImportError("they were built from other sources")
+
+
+class Runtime(Kernels):
+    # A matmul with bfloat16 weights reads two inputs at a time.
+    row_multiple = 2
+
+    def __init__(self, dtype: torch.dtype, instruction_set: str, max_rows: int) -> None:
+        super().__init__(dtype, torch.device("cpu"), max_rows)
+        self.name = f"cpu ({instruction_set})"
+        stored = _kernels.Format[str(dtype).removeprefix("torch.")]
+        self.library = _kernels.Library(instruction_set, stored)
+        is_narrow = self.library.bfloat16_activations
+        self.activation_dtype = torch.bfloat16 if is_narrow else torch.float32
+        self.packer = Packer(dtype)
+        # What a kernel needs only while it runs.
+        self.scratch = torch.empty(0, dtype=torch.uint8)
+
+    def reserve_scratch(self, size: int) -> None:
+        """Operations call this as they are built, with the most that any step can need."""
+        if size > len(self.scratch):
+            # The old memory goes first, so that both are never held.
+            self.library.use_scratch(0, 0)
+            self.scratch = torch.empty(0, dtype=torch.uint8)
+            self.scratch = torch.zeros(size, dtype=torch.uint8)
+            self.library.use_scratch(self.scratch.data_ptr(), self.max_rows)
