@@ -1,20 +1,23 @@
-"""Random weights and activations for testing a back end against the reference."""
+"""Random weights and activations for testing tuned operations against their definitions."""
 
 import math
 
 import torch
 
-from plimsoll_shard.kernels.backend import Expert, Routing
-from plimsoll_shard.kernels.reference import ReferenceBackend
+from plimsoll_proto.sizes import round_up
+from plimsoll_shard.kernels.experts import Expert
+from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.weights.matrix import Matrix, Quantization
 
 CPU = torch.device("cpu")
-EXACT = ReferenceBackend(torch.float32, CPU)
+MAX_ROWS = 700
+# Builds the definitions, in float32.
+EXACT = Kernels(torch.float32, CPU, MAX_ROWS)
 
 
-def random_matrix(backend, rows, columns, has_bias=False):
-    """Its values are exact in the back end's format, so that only the arithmetic can differ."""
-    weight = (torch.randn(rows, columns) / math.sqrt(columns)).to(backend.dtype)
+def random_matrix(kernels, rows, columns, has_bias=False):
+    """Its values are exact in the kernels' dtype, so that only the arithmetic can differ."""
+    weight = (torch.randn(rows, columns) / math.sqrt(columns)).to(kernels.dtype)
     bias = torch.randn(rows) if has_bias else None
     return Matrix(rows, columns, lambda start, stop: weight[start:stop], bias)
 
@@ -35,24 +38,30 @@ def shuffled(groups):
 
 
 GROUPINGS = {
-    "one": lambda depth: torch.zeros(depth, dtype=torch.long),
-    "of 64": lambda depth: torch.arange(depth) // 64,
-    "cut inside a group": lambda depth: (torch.arange(depth) + 123) // 128,
-    "activation order": lambda depth: shuffled(torch.arange(depth) // 21),
+    "one": lambda inputs: torch.zeros(inputs, dtype=torch.long),
+    "of 64": lambda inputs: torch.arange(inputs) // 64,
+    "cut inside a group": lambda inputs: (torch.arange(inputs) + 123) // 128,
+    "activation order": lambda inputs: shuffled(torch.arange(inputs) // 21),
 }
 
 
-def random_weights(backend, bits, depth, *outputs):
-    """Matrices that can make one product, in activation order if `bits` is not 0."""
-    groups = GROUPINGS["activation order"](depth)
+def random_weights(kernels, bits, inputs, *outputs):
+    """Matrices that one matmul can take together, in activation order if `bits` is not 0."""
+    groups = GROUPINGS["activation order"](inputs)
     return [
-        random_codes(rows, bits, groups) if bits else random_matrix(backend, rows, depth)
+        random_codes(rows, bits, groups) if bits else random_matrix(kernels, rows, inputs)
         for rows in outputs
     ]
 
 
-def random_activations(backend, rows, width):
-    return backend.rms_norm(torch.ones(width), 1e-6)(torch.randn(rows, width))
+def empty_activations(kernels, rows, width):
+    """NaN, in rows that are padded with zeros as a layer's buffers are."""
+    stride = round_up(width, kernels.row_multiple)
+    return torch.zeros(rows, stride, dtype=kernels.activation_dtype)[:, :width].fill_(math.nan)
+
+
+def random_activations(kernels, rows, width):
+    return empty_activations(kernels, rows, width).normal_()
 
 
 def assert_close(actual, expected, rounding=torch.float32):
@@ -60,12 +69,11 @@ def assert_close(actual, expected, rounding=torch.float32):
     torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance)
 
 
-def random_mixture(backend, bits, width, inner, count, per_row, normalises=True):
-    experts = [
+def random_experts(kernels, bits, width, inner, count):
+    return [
         Expert(
-            *random_weights(backend, bits, width, inner, inner),
-            *random_weights(backend, bits, inner, width),
+            *random_weights(kernels, bits, width, inner, inner),
+            *random_weights(kernels, bits, inner, width),
         )
         for _ in range(count)
     ]
-    return Routing(*random_weights(backend, bits, width, count), per_row, normalises), experts

@@ -8,7 +8,7 @@ for _module in (
     "plimsoll_launcher.hub.text_config",
     "plimsoll_router.engine.main",
     "plimsoll_router.frontend.main",
-    "plimsoll_shard.kernels.cpu.backend",
+    "plimsoll_shard.kernels.cpu.tuned",
     "plimsoll_shard.service",
     "tests.support.forking",
     "tests.support.ranks",

@@ -118,7 +118,7 @@ class CpuDevice:
 
     def _tuned_backend(self, dtype: torch.dtype) -> Kernels:
         from plimsoll_shard.kernels.cpu import _kernels
-        from plimsoll_shard.kernels.cpu.backend import CpuBackend
+        from plimsoll_shard.kernels.cpu.tuned import CpuKernels
 
         config, supported = self._config, _kernels.instruction_sets()
         chosen = supported[0] if config.kernels == "auto" else config.kernels
@@ -130,7 +130,7 @@ class CpuDevice:
         # a model whose products are torch's.
         torch.set_num_threads(config.threads if isinstance(config.spec, FallbackSpec) else 1)
         _kernels.set_thread_count(config.threads)
-        return CpuBackend(dtype, chosen, config.demand.step_tokens)
+        return CpuKernels(dtype, chosen, config.demand.step_tokens)
 
 
 def open_device(config: ShardConfig) -> Device:

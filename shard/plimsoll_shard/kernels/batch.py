@@ -21,6 +21,8 @@ class PagedCache(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """Its tensors are contiguous."""
+
     rows: int  # one for each token
     spans: Tensor  # int32 [sequences, 3]: slot, first position, number of rows
     # These three are int32 [rows].

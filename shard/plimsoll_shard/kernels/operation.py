@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, Concatenate, ParamSpec, TypeVar, cast
 
 import torch
+from torch import Tensor
 
 from plimsoll_shard.kernels.batch import Batch
 
@@ -68,6 +69,10 @@ class Kernels:
             self.untuned.add(operation.name)
         self.is_capturable &= operation.is_capturable
         return operation
+
+    def token_buffer(self, width: int, dtype: torch.dtype) -> Tensor:
+        """Zeros, with a row for each token of the largest step. Replayed calls may point to it."""
+        return torch.zeros(self.max_rows, width, dtype=dtype, device=self.device)
 
     def plan_step(self, batch: Batch) -> None:
         """Before a step's first layer: work out what the kernels of all layers share."""

@@ -41,7 +41,10 @@ class Workspace:
             Element.FLOAT32: torch.float32,
             Element.INT32: torch.int32,
         }[buffer.element]
-        rows = kernels.max_rows if buffer.rows is None else buffer.rows
         multiple = kernels.row_multiple if buffer.element is Element.ACTIVATION else 1
         stride = round_up(buffer.width, multiple)
-        return torch.zeros(rows, stride, dtype=dtype, device=kernels.device)[:, : buffer.width]
+        if buffer.rows is None:
+            return kernels.token_buffer(stride, dtype)[:, : buffer.width]
+        return torch.zeros(buffer.rows, stride, dtype=dtype, device=kernels.device)[
+            :, : buffer.width
+        ]

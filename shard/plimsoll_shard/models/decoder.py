@@ -52,19 +52,20 @@ class Decoder:
                 if post_norm:
                     stages.append(self._post_norm(post_norm, scope))
         stages.append(self._add_and_norm(spec.final_norm, ""))
-        self._run_layers = kernels.chain(stages)
+        self._run_stages = kernels.chain([self._embed, shared.rotations.compute, *stages])
         self.is_capturable = kernels.is_capturable
 
     def __call__(self, batch: Batch) -> Tensor:
         self._workspace.begin_step(batch.rows)
         self._kernels.plan_step(batch)
-        self._vocabulary.embed(batch.token_ids, self._residual.tensor)
-        self._shared.rotations.compute(batch)
-        self._run_layers(batch)
+        self._run_stages(batch)
         return self._input.tensor
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         self._vocabulary.logits(hidden, out)
+
+    def _embed(self, batch: Batch) -> None:
+        self._vocabulary.embed(batch.token_ids, self._residual.tensor)
 
     def _layer(self, spec: LayerSpec, scope: str) -> Stage:
         layer = Layer.build(spec, Resources(spec, scope, self._shared))

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from plimsoll_shard.kernels.cpu import _kernels
-from plimsoll_shard.kernels.cpu.backend import CpuBackend
+from plimsoll_shard.kernels.cpu.tuned import CpuKernels
+from tests.support.operands import MAX_ROWS
 
 
 @pytest.fixture(autouse=True)
@@ -22,5 +23,5 @@ def instruction_set(request):
 
 
 @pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32], ids=str)
-def backend(request, instruction_set):
-    return CpuBackend(request.param, instruction_set, max_rows=700)
+def kernels(request, instruction_set):
+    return CpuKernels(request.param, instruction_set, MAX_ROWS)

@@ -1,129 +1,150 @@
-"""Attention against the reference back end, and its independence of batches and threads."""
+"""Attention against its definition, and its independence of batches and threads."""
 
 import math
 import random
 
 import pytest
 import torch
-from plimsoll_shard.kernels.backend import Batch, HeadNorms, Heads
-from plimsoll_shard.models.rotary import Rotary
 
+from plimsoll_shard.kernels.attention import HeadNorms, Heads, PagedAttention
+from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.kernels.cpu import _kernels
-from plimsoll_shard.kernels.cpu.backend import CpuBackend
-from plimsoll_shard.spec.cache import BLOCK_TOKENS
-from plimsoll_shard.spec.model import Rope
-from tests.support.operands import (
-    CPU,
-    EXACT,
-)
+from plimsoll_shard.kernels.cpu.tuned import CpuKernels
+from plimsoll_shard.spec.cache import BLOCK_TOKENS, kv_cache
+from tests.support.operands import EXACT, empty_activations
+
+# A page that is far outside the pool, so that reading it would crash.
+GARBAGE = 2**31 - 1
 
 
-def attend_in_steps(backend, heads, sequences, steps, window=0, softcap=0, norms=None):
-    """Feed each sequence's qkv rows in the lengths that `steps` gives, through scattered blocks."""
-    query_heads, kv_heads, head_size = heads
-    per_slot = math.ceil(max(map(len, sequences)) / BLOCK_TOKENS)
-    blocks = list(range(len(sequences) * per_slot))
-    random.Random(0).shuffle(blocks)
-    tables = torch.tensor(blocks, dtype=torch.int32).view(-1, per_slot)
-    # What an earlier request may have left behind.
-    shape = kv_heads, len(blocks), backend.block_elements(head_size)
-    cache = torch.full(shape, math.nan, dtype=backend.dtype)
-    attend = backend.attention(Heads(*heads, head_size**-0.5, window, softcap), norms)
-    rotary = Rotary(Rope(10_000), head_size, CPU)
-    outputs = [torch.empty(0, query_heads * head_size) for _ in sequences]
+def paged_cache(kernels, heads, slots, blocks):
+    """Scattered pages of NaN. Each holds two heads of a block, after another layer's part."""
+    part = kv_cache(1, heads.size, kernels.dtype.itemsize).parts[0]
+    places = [(head // 2, part * (1 + head % 2)) for head in range(heads.kv)]
+    shape = places[-1][0] + 1, slots, blocks
+    tables = torch.randperm(math.prod(shape), dtype=torch.int32).view(shape)
+    pool = torch.full((tables.numel(), 3 * part), 255, dtype=torch.uint8)
+    return PagedCache(pool, tables, torch.tensor(places, dtype=torch.int32))
+
+
+def random_cache(kernels, heads, slots, blocks):
+    cache = paged_cache(kernels, heads, slots, blocks)
+    cache.pool.view(kernels.dtype).normal_()
+    return cache
+
+
+def attend(kernels, attention, heads, spans, qkv, cache, rotates=True):
+    slots = torch.tensor([slot for slot, _, n in spans for _ in range(n)], dtype=torch.int32)
+    positions = torch.cat([torch.arange(start, start + n) for _, start, n in spans]).int()
+    spans = torch.tensor(spans, dtype=torch.int32)
+    batch = Batch(len(qkv), spans, torch.zeros_like(slots), slots, positions, [cache])
+    angles = positions[:, None] * 0.8 ** torch.arange(heads.size // 2, dtype=torch.float64)
+    rotation = torch.cat((angles.cos(), angles.sin()), dim=1).float() if rotates else None
+    out = empty_activations(kernels, len(qkv), heads.queries * heads.size)
+    attention(qkv, rotation, batch, cache, out)
+    return out.float()
+
+
+def attend_in_steps(kernels, heads, sequences, steps, norms=None, rotates=True):
+    """Feed each sequence's qkv rows in the lengths that `steps` gives.
+
+    Only the table entries that a step needs are valid, and blocks behind the window become NaN.
+    """
+    blocks = math.ceil(max(map(len, sequences)) / BLOCK_TOKENS) + 1
+    whole = paged_cache(kernels, heads, len(sequences), blocks)
+    attention = kernels.build(PagedAttention, heads, norms)
+    outputs = [torch.empty(0, heads.queries * heads.size) for _ in sequences]
     for lengths in steps:
         spans = [(slot, len(outputs[slot]), n) for slot, n in enumerate(lengths) if n]
+        cache = whole._replace(tables=torch.full_like(whole.tables, GARBAGE))
+        for slot, start, n in spans:
+            passed = max(0, start + 1 - heads.window) // BLOCK_TOKENS if heads.window else 0
+            needed = slice(passed, math.ceil((start + n) / BLOCK_TOKENS))
+            cache.tables[:, slot, needed] = whole.tables[:, slot, needed]
+            cache.pool[whole.tables[:, slot, :passed].flatten()] = 255
         qkv = torch.cat([sequences[slot][start : start + n] for slot, start, n in spans])
-        positions = torch.cat([torch.arange(start, start + n) for _, start, n in spans])
-        batch = Batch(
-            torch.tensor(spans, dtype=torch.int32), tables, positions.int(), rotary(positions)
-        )
-        if window and backend is not EXACT:
-            for slot, start, _ in spans:
-                passed = max(0, start + 1 - window) // BLOCK_TOKENS
-                cache[:, tables[slot, :passed]] = math.nan
-        mixed = attend(qkv, batch, cache).float().split([n for _, _, n in spans])
-        for (slot, _, _), rows in zip(spans, mixed, strict=True):
+        attended = attend(kernels, attention, heads, spans, qkv, cache, rotates)
+        for (slot, _, _), rows in zip(spans, attended.split([n for *_, n in spans]), strict=True):
             outputs[slot] = torch.cat((outputs[slot], rows))
+    other_layer = whole.pool[:, : whole.places[0, 1]]
+    assert other_layer.min() == 255
     return torch.cat(outputs)
 
 
-HEADS = [(9, 3, 64), (2, 2, 2), (4, 1, 24), (7, 1, 80), (2, 1, 128), (1, 1, 250), (64, 1, 16)]
+SHAPES = [(9, 3, 64), (2, 2, 2), (4, 1, 24), (7, 1, 80), (2, 1, 128), (1, 1, 250), (64, 1, 16)]
 RAGGED_STEPS = [(255, 1, 0), (1, 30, 0), (1, 1, 2), (290, 1, 1), (1, 1, 64)]
 
 
-def random_sequences(heads):
-    width = (heads[0] + 2 * heads[1]) * heads[2]
-    return [torch.randn(sum(lengths), width) for lengths in zip(*RAGGED_STEPS, strict=True)]
-
-
-def check_attention(backend, heads, **options):
-    sequences = random_sequences(heads)
-    actual = attend_in_steps(backend, heads, sequences, RAGGED_STEPS, **options)
+def check_attention(kernels, shape, window=0, softcap=0, **options):
+    heads = Heads(*shape, shape[2] ** -0.5, window, softcap)
+    width = (heads.queries + 2 * heads.kv) * heads.size
+    sequences = [torch.randn(sum(lengths), width) for lengths in zip(*RAGGED_STEPS, strict=True)]
+    actual = attend_in_steps(kernels, heads, sequences, RAGGED_STEPS, **options)
     expected = attend_in_steps(EXACT, heads, sequences, RAGGED_STEPS, **options)
-    tolerance = max(2e-5, 3 * torch.finfo(backend.dtype).eps)
+    tolerance = max(2e-5, 3 * torch.finfo(kernels.dtype).eps)
     torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
     assert (actual - expected).abs().mean() < tolerance / 12
-    whole = attend_in_steps(backend, heads, sequences, [tuple(map(len, sequences))], **options)
+    whole = attend_in_steps(kernels, heads, sequences, [tuple(map(len, sequences))], **options)
     assert torch.equal(actual, whole), "the result depends on how a prompt is chunked"
+    assert not kernels.untuned
 
 
-@pytest.mark.parametrize("heads", HEADS, ids=str)
-def test_attention(backend, heads):
-    check_attention(backend, heads)
+@pytest.mark.parametrize("shape", [*SHAPES, (1, 1, 512)], ids=str)
+def test_attention(kernels, shape):
+    check_attention(kernels, shape)
 
 
 @pytest.mark.parametrize("window", [1, 2, 33, 100, 256, 300])
-def test_attention_sees_and_reads_nothing_before_its_window(backend, window):
-    check_attention(backend, (2, 1, 24) if window % 2 else (3, 3, 16), window=window)
+def test_attention_sees_and_reads_nothing_before_its_window(kernels, window):
+    check_attention(kernels, (2, 1, 24) if window % 2 else (3, 3, 16), window=window)
 
 
-def test_attention_with_capped_scores(backend):
-    check_attention(backend, (4, 2, 24), softcap=1.5, window=70)
+def test_attention_with_capped_scores(kernels):
+    check_attention(kernels, (4, 2, 24), softcap=1.5, window=70)
 
 
-def test_attention_with_norms_on_its_heads(backend):
-    check_attention(backend, (4, 2, 40), norms=HeadNorms(*torch.rand(2, 40) + 0.3, epsilon=0.5))
+@pytest.mark.parametrize("rotates", [True, False])
+def test_attention_with_norms_on_its_heads(kernels, rotates):
+    norms = HeadNorms(*torch.rand(2, 40) + 0.3, epsilon=0.5)
+    check_attention(kernels, (4, 2, 40), norms=norms, rotates=rotates)
+
+
+def test_attention_without_rotation_takes_heads_of_odd_size(kernels):
+    check_attention(kernels, (3, 1, 21), rotates=False)
 
 
 @pytest.mark.parametrize("window", [0, 1100])
-def test_sharing_a_long_context_among_threads_changes_no_bit(backend, window):
-    # So many query heads that the workspace holds only a few segments at a time.
-    heads, blocks = (96, 2, 256), 50
-    cache = torch.randn(2, blocks, backend.block_elements(256)).to(backend.dtype)
-    spans = torch.tensor([[0, 1590, 1], [1, 300, 1]], dtype=torch.int32)
-    tables = torch.stack((torch.arange(blocks), torch.arange(blocks).flip(0))).int()
-    batch = Batch(spans, tables, spans[:, 1], torch.randn(2, 256))
-    attend, qkv = backend.attention(Heads(*heads, 1 / 16, window)), torch.randn(2, 100 * 256)
-    shared = attend(qkv, batch, cache).clone()
+def test_splitting_a_long_context_among_threads_changes_no_bit(kernels, window):
+    # So many query heads that the scratch memory holds only a few segments at a time.
+    heads = Heads(96, 2, 256, 1 / 16, window)
+    cache, attention = random_cache(kernels, heads, 2, 50), kernels.build(PagedAttention, heads)
+    inputs = [(0, 1590, 1), (1, 300, 1)], torch.randn(2, 100 * 256), cache
+    split = attend(kernels, attention, heads, *inputs)
     _kernels.set_thread_count(1)
-    assert torch.equal(attend(qkv, batch, cache), shared)
+    assert torch.equal(attend(kernels, attention, heads, *inputs), split)
 
 
-def test_sequences_that_share_blocks_get_the_bits_that_each_gets_alone(backend):
-    pick, width, count = random.Random(0), 28, 60
-    tables = torch.arange((count + 1) * width, dtype=torch.int32).view(-1, width)
-    spans = []
+def test_sequences_that_share_blocks_get_the_bits_that_each_gets_alone(kernels):
+    pick, count, heads = random.Random(0), 60, Heads(6, 3, 16, scale=0.25)
+    cache, spans = random_cache(kernels, heads, count + 1, 28), []
     for slot in range(count):
         shared = pick.choice([0, 7, 8, 16, 16, 17, 24])
-        tables[slot, :shared] = tables[-1, :shared]
-        spans.append(
-            (slot, shared * BLOCK_TOKENS + pick.choice([0, 1, 70]), pick.choice([1, 1, 3]))
-        )
-    cache = torch.randn(2, tables.numel(), backend.block_elements(16)).to(backend.dtype)
-    attend = backend.attention(Heads(4, 2, 16, scale=0.25))
+        tables = slice(pick.choice([1, 2, 2, 2]))  # now and then, only some heads' pages
+        cache.tables[tables, slot, :shared] = cache.tables[tables, -1, :shared]
+        start = shared * BLOCK_TOKENS + pick.choice([0, 1, 70])
+        spans.append((slot, start, pick.choice([1, 1, 3])))
+    attention = kernels.build(PagedAttention, heads)
 
     def run(spans, qkv):
-        batch = Batch(torch.tensor(spans).int(), tables, None, torch.ones(len(qkv), 16))
-        return attend(qkv, batch, cache).clone()
+        return attend(kernels, attention, heads, spans, qkv, cache, rotates=False)
 
-    qkvs = [torch.randn(length, 8 * 16) for _, _, length in spans]
+    qkvs = [torch.randn(length, 12 * 16) for _, _, length in spans]
     alone = [run([span], qkv) for span, qkv in zip(spans, qkvs, strict=True)]
     assert torch.equal(run(spans, torch.cat(qkvs)), torch.cat(alone))
 
 
 def test_a_value_too_large_for_float16_saturates(instruction_set):
-    backend = CpuBackend(torch.float16, instruction_set, max_rows=1)
+    kernels = CpuKernels(torch.float16, instruction_set, max_rows=1)
     qkv = torch.tensor([[0, 0, 0, 0, 1e6, -3e-6]])
     expected = torch.tensor([[65504, -3e-6]]).half().float()
-    assert torch.equal(attend_in_steps(backend, (1, 1, 2), [qkv], [(1,)]), expected)
+    assert torch.equal(attend_in_steps(kernels, Heads(1, 1, 2, 1), [qkv], [(1,)]), expected)

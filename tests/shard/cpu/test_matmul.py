@@ -1,117 +1,122 @@
-"""Products, experts, norms and lookups against the reference back end."""
+"""Linear layers and the embedding against their definitions."""
 
 import math
 
 import pytest
 import torch
 
-from plimsoll_shard.kernels.cpu.backend import CpuBackend
+from plimsoll_shard.kernels.cpu.tuned import CpuKernels
+from plimsoll_shard.kernels.embedding import Embedding
+from plimsoll_shard.kernels.linear import GatedLinear, Linear
 from plimsoll_shard.weights.matrix import Matrix
 from tests.support.operands import (
     EXACT,
     GROUPINGS,
     assert_close,
+    empty_activations,
     random_activations,
     random_codes,
     random_matrix,
-    random_mixture,
+    random_weights,
 )
 
 SHAPES = [(1, 1, 1), (1, 576, 960), (2, 33, 65), (5, 130, 31), (13, 1025, 129), (203, 72, 200)]
 
 
-@pytest.mark.parametrize(("rows", "depth", "outputs"), SHAPES)
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), SHAPES)
 @pytest.mark.parametrize("has_bias", [False, True])
-def test_products(backend, rows, depth, outputs, has_bias):
-    matrix, other = (random_matrix(backend, outputs, depth, has_bias) for _ in range(2))
-    check_products(backend, rows, matrix, other)
+def test_dense_matmuls(kernels, rows, inputs, outputs, has_bias):
+    matrix, other = (random_matrix(kernels, outputs, inputs, has_bias) for _ in range(2))
+    check_matmuls(kernels, rows, matrix, other, "silu" if has_bias else "gelu_tanh")
 
 
 @pytest.mark.parametrize("grouping", GROUPINGS)
 @pytest.mark.parametrize("bits", [4, 8])
-def test_quantized_products(backend, bits, grouping, monkeypatch):
+def test_quantized_matmuls(kernels, bits, grouping, monkeypatch):
     monkeypatch.setattr("plimsoll_shard.weights.matrix.PIECE_ELEMENTS", 2**16)
-    for rows, depth, outputs in [*SHAPES, (3, 200, 70)]:
-        groups = GROUPINGS[grouping](depth)
+    for rows, inputs, outputs in [*SHAPES, (3, 200, 70)]:
+        groups = GROUPINGS[grouping](inputs)
         matrix, other = (random_codes(outputs, bits, groups, rows % 2) for _ in range(2))
-        check_products(backend, rows, matrix, other)
+        check_matmuls(kernels, rows, matrix, other, "silu")
 
 
-def check_products(backend, rows, matrix, other):
-    x, outputs = random_activations(backend, rows, matrix.columns), matrix.rows
-    product = EXACT.linear(matrix)(x.float())
-    assert_close(backend.linear(matrix)(x), product)
-
-    gated = backend.gated_linear(matrix, other)(x)
-    assert_close(gated, EXACT.gated_linear(matrix, other)(x.float()), gated.dtype)
-
-    guarded = torch.randn(rows + 1, outputs + 3)
+def check_matmuls(kernels, rows, matrix, other, activation):
+    x, outputs = random_activations(kernels, rows, matrix.columns), matrix.rows
+    guarded = torch.randn(rows + 1, outputs + 3)  # shows a write outside the output
     expected = guarded.clone()
-    expected[:rows, :outputs] += product
-    backend.projection(matrix).add_to(guarded[:rows, :outputs], x)
+    kernels.build(Linear, matrix)(x, guarded[:rows, :outputs])
+    EXACT.build(Linear, matrix)(x, expected[:rows, :outputs])
     assert_close(guarded, expected)
 
+    gated, expected = empty_activations(kernels, rows, outputs), torch.empty(rows, outputs)
+    kernels.build(GatedLinear, matrix, other, activation)(x, gated)
+    EXACT.build(GatedLinear, matrix, other, activation)(x, expected)
+    assert_close(gated, expected, gated.dtype)
+    assert not kernels.untuned
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "gelu", "relu"])
+def test_activations_over_their_whole_range(instruction_set, activation):
+    kernels = CpuKernels(torch.float32, instruction_set, 1)
+    extremes = torch.tensor([1e-30, 90, 1e4, 1e15])
+    values = torch.cat((torch.linspace(-12, 12, 481), extremes, -extremes))[:, None]
+    gate = Matrix(len(values), 1, lambda start, stop: values[start:stop])
+    up = Matrix(len(values), 1, lambda start, stop: torch.ones(stop - start, 1))
+    actual, expected = torch.empty(2, 1, len(values))
+    kernels.build(GatedLinear, gate, up, activation)(torch.ones(1, 1), actual)
+    EXACT.build(GatedLinear, gate, up, activation)(torch.ones(1, 1), expected)
+    torch.testing.assert_close(actual, expected, atol=1e-6, rtol=1e-6)
+    assert kernels.untuned == ({"gated linear"} if activation in ("gelu", "relu") else set())
+
 
 @pytest.mark.parametrize("bits", [0, 4, 8])
-def test_a_product_of_a_row_is_the_same_to_the_bit_in_any_company(backend, bits):
+def test_a_row_gets_the_same_bits_in_any_batch(kernels, bits):
     groups = GROUPINGS["cut inside a group"](301).clamp(max=1)
-    matrix = random_codes(100, bits, groups) if bits else random_matrix(backend, 100, 301)
-    multiply = backend.linear(matrix)
-    x = random_activations(backend, 120, 301)
+    matrix = random_codes(100, bits, groups) if bits else random_matrix(kernels, 100, 301)
+    linear, x = kernels.build(Linear, matrix), random_activations(kernels, 120, 301)
     x[21] = math.nan
-    together = multiply(x).clone()
+    together, alone = torch.empty(2, 120, 100)
+    linear(x, together)
     for rows in range(1, 15):
-        assert torch.equal(multiply(x[7 : 7 + rows]), together[7 : 7 + rows])
+        linear(x[7 : 7 + rows], alone[:rows])
+        assert torch.equal(alone[:rows], together[7 : 7 + rows])
 
 
-def through_experts(experts, x, is_crowded=False):
-    residual = torch.ones(x.shape)
-    experts.add_to(residual, x, is_crowded)
-    return residual
-
-
-@pytest.mark.parametrize("bits", [0, 4, 8])
-@pytest.mark.parametrize(
-    ("width", "inner", "count", "per_row", "normalises"),
-    [(64, 96, 8, 2, True), (33, 7, 19, 5, False), (70, 131, 2, 2, True)],
-)
-def test_experts(backend, bits, width, inner, count, per_row, normalises):
-    mixture = random_mixture(backend, bits, width, inner, count, per_row, normalises)
-    experts, exact = backend.experts(*mixture), EXACT.experts(*mixture)
-    claimed = len(backend._workspace._bytes)
-    backend._workspace.reserve(2 * claimed)
-    for rows, is_crowded in (700, True), (700, False), (1, False), (9, True):
-        backend._workspace._bytes.fill_(255)  # NaN in any format
-        x = random_activations(backend, rows, width)
-        expected = through_experts(exact, x.float(), is_crowded)
-        assert_close(through_experts(experts, x, is_crowded), expected, x.dtype)
-        assert backend._workspace._bytes[claimed:].min() == 255
-
-
-def test_experts_give_a_row_the_same_bits_in_any_company_even_that_of_nan(backend):
-    experts = backend.experts(*random_mixture(backend, 0, 48, 40, 6, 3))
-    x = random_activations(backend, 120, 48)
-    x[5] = math.nan
-    together = through_experts(experts, x)
-    assert together.isnan().any(dim=1).nonzero().tolist() == [[5]]
-    for rows in 1, 2, 7, 30:
-        assert torch.equal(through_experts(experts, x[7 : 7 + rows]), together[7 : 7 + rows])
-
-
-@pytest.mark.parametrize("width", [1, 7, 64, 577])
-def test_norm(backend, width):
-    weight, x = torch.randn(width), 30 * torch.randn(40, width)
-    normed = backend.rms_norm(weight, 1e-2)(x)
-    assert_close(normed, EXACT.rms_norm(weight, 1e-2)(x), normed.dtype)
-
-
-def test_lookup_is_exact_and_gives_zeros_for_tokens_of_other_ranks(backend):
-    weight = (torch.randn(130, 35) * torch.logspace(-8, 4, 35)).to(backend.dtype)
+def test_embeddings_are_exact_and_are_zeros_for_tokens_of_other_ranks(kernels):
+    weight = (torch.randn(130, 35) * torch.logspace(-8, 4, 35)).to(kernels.dtype)
     matrix = Matrix(130, 35, lambda start, stop: weight[start:stop])
     ids = torch.tensor([0, 63, 64, 129, -1, 130, 5000], dtype=torch.int32)
-    assert torch.equal(backend.vocabulary(matrix).lookup(ids), EXACT.vocabulary(matrix).lookup(ids))
+    actual, expected = torch.full((2, len(ids), 35), math.nan)
+    kernels.build(Embedding, matrix)(ids, actual)
+    EXACT.build(Embedding, matrix)(ids, expected)
+    assert torch.equal(actual, expected)
+
+
+def test_logits(kernels):
+    matrix, x = random_matrix(kernels, 130, 35), random_activations(kernels, 9, 35)
+    actual, expected = torch.empty(2, 9, 130)
+    kernels.build(Embedding, matrix).logits(x, actual)
+    EXACT.build(Embedding, matrix).logits(x, expected)
+    assert_close(actual, expected)
+
+
+@pytest.mark.parametrize(
+    ("x", "out", "complaint"),
+    [
+        (torch.ones(2, 30), torch.ones(1, 8), "needs 2 x 8 4-byte elements, not 1 x 8 4-byte"),
+        (torch.ones(2, 31), torch.ones(2, 8), "needs 2 x 30 4-byte elements, not 2 x 31"),
+        (torch.ones(2, 30).half(), torch.ones(2, 8), "not 2 x 30 2-byte"),
+        (torch.ones(30, 2).T, torch.ones(2, 8), "needs contiguous rows"),
+        (torch.ones(5, 30), torch.ones(5, 8), "scratch memory for 4 rows, not 5"),
+    ],
+)
+def test_tensors_that_a_kernel_would_overrun_are_refused(x, out, complaint):
+    kernels = CpuKernels(torch.float32, "portable", max_rows=4)
+    linear = kernels.build(Linear, *random_weights(kernels, 4, 30, 8))
+    with pytest.raises(ValueError, match=complaint):
+        linear(x, out)
 
 
 def test_an_instruction_set_that_the_processor_lacks_is_refused():
     with pytest.raises(ValueError, match="does not run the instruction set sve9"):
-        CpuBackend(torch.float32, "sve9", 1)
+        CpuKernels(torch.float32, "sve9", 1)

@@ -1,4 +1,4 @@
-"""The sampling kernel against the reference back end."""
+"""The sampling kernel against its definition."""
 
 import math
 import random
@@ -7,26 +7,24 @@ import pytest
 import torch
 
 from plimsoll_proto import NO_TOKEN
-from plimsoll_shard.kernels.backend import Knobs
-from plimsoll_shard.kernels.cpu.backend import CpuBackend
-from tests.support.operands import (
-    EXACT,
-)
+from plimsoll_shard.kernels.cpu.tuned import CpuKernels
+from plimsoll_shard.kernels.sampling import Sample, SamplingParameters
+from tests.support.operands import EXACT
 
 
-def sample(backend, logits, knobs, masks=None):
+def sample(kernels, logits, parameters, masks=None):
     masks = torch.empty(0, 0) if masks is None else masks
     logits, tokens = logits.clone(), torch.empty(len(logits), dtype=torch.int32)
-    backend.sample(logits, torch.tensor(knobs, dtype=torch.float32), masks, tokens)
+    kernels.build(Sample)(logits, torch.tensor(parameters, dtype=torch.float32), masks, tokens)
     return tokens.tolist(), logits
 
 
-@pytest.mark.parametrize("vocabulary", [1, 5, 67, 5003])
+@pytest.mark.parametrize("vocab_size", [1, 5, 67, 5003])
 @pytest.mark.parametrize("has_ties", [False, True])
-def test_sampling(instruction_set, vocabulary, has_ties):
+def test_sampling(instruction_set, vocab_size, has_ties):
     pick = random.Random(0)
-    knobs = [
-        Knobs(
+    parameters = [
+        SamplingParameters(
             temperature=pick.choice([0, 1e-30, 1e-4, 0.7, 1, 3]),
             top_k=pick.choice([0, 0, 1, 4, 50, 10**6]),
             top_p=pick.choice([1, 1, 0, 0.3, 0.9]),
@@ -37,13 +35,13 @@ def test_sampling(instruction_set, vocabulary, has_ties):
         )
         for _ in range(200)
     ]
-    logits = 3 * torch.randn(len(knobs), vocabulary)
+    logits = 3 * torch.randn(len(parameters), vocab_size)
     logits[:, 1::4] = -math.inf
     if has_ties:
         logits = logits.mul(8).round() / 8
-    masks = torch.randint(256, (2, math.ceil(vocabulary / 8)), dtype=torch.uint8)
-    tokens, left = sample(CpuBackend(torch.float32, instruction_set, 1), logits, knobs, masks)
-    expected_tokens, expected_left = sample(EXACT, logits, knobs, masks)
+    masks = torch.randint(256, (2, math.ceil(vocab_size / 8)), dtype=torch.uint8)
+    tokens, left = sample(CpuKernels(torch.float32, instruction_set, 1), logits, parameters, masks)
+    expected_tokens, expected_left = sample(EXACT, logits, parameters, masks)
     assert tokens == expected_tokens
     torch.testing.assert_close(left, expected_left)
 
@@ -52,8 +50,10 @@ def test_sampling(instruction_set, vocabulary, has_ties):
 def test_the_ends_of_the_range_never_draw_a_banned_token(instruction_set, uniform):
     logits = torch.full((1, 100), -math.inf)
     logits[0, 20:60] = torch.randn(40)
-    for backend in CpuBackend(torch.float32, instruction_set, 1), EXACT:
-        assert sample(backend, logits, [Knobs(1, uniform=uniform)])[0] == [59 if uniform else 20]
+    for kernels in CpuKernels(torch.float32, instruction_set, 1), EXACT:
+        assert sample(kernels, logits, [SamplingParameters(1, uniform=uniform)])[0] == [
+            59 if uniform else 20
+        ]
 
 
 def test_a_row_that_is_not_finite_fails_alone_and_ties_go_to_the_first(instruction_set):
@@ -64,5 +64,7 @@ def test_a_row_that_is_not_finite_fails_alone_and_ties_go_to_the_first(instructi
         -math.inf,
         1,
     )
-    for backend in CpuBackend(torch.float32, instruction_set, 1), EXACT:
-        assert sample(backend, logits, [Knobs(1)] * 3 + [Knobs()])[0] == [NO_TOKEN] * 3 + [21]
+    for kernels in CpuKernels(torch.float32, instruction_set, 1), EXACT:
+        assert sample(kernels, logits, [SamplingParameters(1)] * 3 + [SamplingParameters()])[0] == [
+            NO_TOKEN
+        ] * 3 + [21]

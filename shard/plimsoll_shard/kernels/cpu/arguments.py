@@ -1,7 +1,7 @@
 """How tensors reach the C++ kernels: as addresses, so that those do not link against torch.
 
-A tuned operation touches the tensors of a call only through `rows` and `paged_cache`. Both take part
-in `__torch_function__`, which is how `replay` tells them from any other use of a tensor.
+A tuned operation touches the tensors of a call only through `rows` and `paged_cache`. Both take
+part in `__torch_function__`, which is how `replay` tells them from any other use of a tensor.
 """
 
 from typing import Literal

@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plimsoll_proto.sizes import MIB, ceil_div, round_up
-from plimsoll_shard.kernels.cpu._kernels import PANEL, RUN, Weights
+from plimsoll_shard.kernels.cpu import _kernels
+from plimsoll_shard.kernels.cpu._kernels import GROUP_ALIGNMENT, PANEL
+from plimsoll_shard.kernels.cpu.arguments import address
 from plimsoll_shard.kernels.cpu.huge_pages import map_pages
 from plimsoll_shard.weights.matrix import Matrix, Quantization
 
@@ -18,14 +20,10 @@ _REGION_BYTES = 256 * MIB
 
 
 class Packed(NamedTuple):
-    weights: Weights
-    tensors: list[Tensor | None]  # what `weights` points into
-    # The width of the input once it is in the weights' order, or 0 if it is so already.
-    reordered_width: int = 0
-
-
-def address(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    matrix: _kernels.Matrix
+    tensors: list[Tensor | None]  # what `matrix` points into
+    # The width of the input once it is permuted as the weights are, or 0 if it need not be.
+    permuted_width: int = 0
 
 
 class Packer:
@@ -34,42 +32,43 @@ class Packer:
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
         self._pack = 2 if dtype == torch.bfloat16 else 1
-        self._room = torch.empty(0, dtype=torch.uint8)
+        self._free = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, *matrices: Matrix) -> Packed:
         """Matrices of one shape get an equal part of each panel."""
         first, bias = matrices[0], _pack_bias(matrices)
+        n, inputs = first.rows, first.columns
         if (how := first.quantization) is None:
             panels = self._pack_dense(matrices)
-            weights = Weights(address(panels), address(bias), first.rows, first.columns, 0, 0, 0, 0)
-            return Packed(weights, [panels, bias])
-        places, run_groups = how.in_runs(RUN)
-        depths = (run_groups.bincount() * RUN).int()
-        order = None if places.equal(torch.arange(first.columns)) else places.int()
-        panels = self._pack_quantized(matrices, how.bits, depths, order)
-        groups = how.bits, address(depths), len(depths), address(order)
-        weights = Weights(address(panels), address(bias), first.rows, len(places), *groups)
-        return Packed(weights, [panels, bias, depths, order], 0 if order is None else len(order))
+            dense = _kernels.Matrix(inputs, address(panels), address(bias), n, inputs, 0, 0, 0, 0)
+            return Packed(dense, [panels, bias])
+        columns, run_groups = how.in_runs(GROUP_ALIGNMENT)
+        group_sizes, k = (run_groups.bincount() * GROUP_ALIGNMENT).int(), len(columns)
+        order = None if columns.equal(torch.arange(inputs)) else columns.int()
+        panels = self._pack_quantized(matrices, how.bits, group_sizes, order)
+        groups = how.bits, address(group_sizes), len(group_sizes), address(order)
+        quantized = _kernels.Matrix(inputs, address(panels), address(bias), n, k, *groups)
+        return Packed(quantized, [panels, bias, group_sizes, order], 0 if order is None else k)
 
     def _pack_dense(self, matrices: tuple[Matrix, ...]) -> Tensor:
         width = PANEL // len(matrices)
         count = ceil_div(matrices[0].rows, width)
-        depth = round_up(matrices[0].columns, self._pack)
-        room = self._take(count * depth * PANEL * self._dtype.itemsize).view(self._dtype)
-        panels = room.view(count, -1, len(matrices), width, self._pack)
+        k = round_up(matrices[0].columns, self._pack)
+        memory = self._take(count * k * PANEL * self._dtype.itemsize).view(self._dtype)
+        panels = memory.view(count, -1, len(matrices), width, self._pack)
         for index, matrix in enumerate(matrices):
             for start, piece in matrix.pieces(width):
-                padded = F.pad(piece, (0, depth - matrix.columns, 0, -len(piece) % width))
-                cut = padded.view(-1, width, depth // self._pack, self._pack).transpose(1, 2)
+                padded = F.pad(piece, (0, k - matrix.columns, 0, -len(piece) % width))
+                cut = padded.view(-1, width, k // self._pack, self._pack).transpose(1, 2)
                 panels[start // width : start // width + len(cut), :, index] = cut
         return panels
 
     def _pack_quantized(
-        self, matrices: tuple[Matrix, ...], bits: int, depths: Tensor, order: Tensor | None
+        self, matrices: tuple[Matrix, ...], bits: int, sizes: Tensor, order: Tensor | None
     ) -> Tensor:
-        width, groups = PANEL // len(matrices), torch.arange(len(depths))
+        width, groups = PANEL // len(matrices), torch.arange(len(sizes))
         # In lines of a byte for each column: all scales, all zeros and all codes, sorted by group.
-        counts: list[int | Tensor] = [4, bits // 4, depths * bits // 8]
+        counts: list[int | Tensor] = [4, bits // 4, sizes * bits // 8]
         lines = torch.cat([groups.repeat_interleave(n) for n in counts]).argsort(stable=True)
         count = ceil_div(matrices[0].rows, width)
         panels = self._take(count * len(lines) * PANEL).view(count, len(lines), PANEL)
@@ -85,17 +84,17 @@ class Packer:
         return panels
 
     def _take(self, size: int) -> Tensor:
-        if size > len(self._room):
+        if size > len(self._free):
             # The part of a region that is never written takes no memory.
-            self._room = map_pages(max(_REGION_BYTES, size))
-        taken, self._room = self._room[:size], self._room[size:]
+            self._free = map_pages(max(_REGION_BYTES, size))
+        taken, self._free = self._free[:size], self._free[size:]
         return taken
 
 
 def _pack_bias(matrices: tuple[Matrix, ...]) -> Tensor | None:
     width = PANEL // len(matrices)
     biases = [
-        F.pad(matrix.bias, (0, -matrix.rows % width)).view(-1, width)
+        F.pad(matrix.bias.float(), (0, -matrix.rows % width)).view(-1, width)
         for matrix in matrices
         if matrix.bias is not None
     ]

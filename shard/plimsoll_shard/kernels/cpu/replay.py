@@ -29,6 +29,7 @@ class Replay:
         # The recorded calls hold addresses in these. Warmup tries several pools, and must be able
         # to free each, so the references are weak.
         self._recorded_for: list[weakref.ref[Tensor]] = []
+        self._caches_id = 0
 
     def __call__(self, batch: Batch) -> None:
         if not self._is_recorded(batch):
@@ -44,12 +45,12 @@ class Replay:
                 segment(batch)
 
     def _memory(self, batch: Batch) -> list[Tensor]:
-        """The layers' caches are replaced together, so the first stands for them all."""
         return [self._runtime.scratch, *(batch.caches[0] if batch.caches else ())]
 
     def _is_recorded(self, batch: Batch) -> bool:
+        # A new list of caches can get the id of one that was freed, so its tensors must match too.
         recorded = [id(reference()) for reference in self._recorded_for]
-        return recorded == list(map(id, self._memory(batch)))
+        return id(batch.caches) == self._caches_id and recorded == [*map(id, self._memory(batch))]
 
     def _record(self, batch: Batch) -> None:
         """Run the step in Python, and note what each stage does."""
@@ -70,6 +71,7 @@ class Replay:
             self._runtime.library.record_into(None)
         self._program, self._segments = program, segments
         self._recorded_for = list(map(weakref.ref, self._memory(batch)))
+        self._caches_id = id(batch.caches)
 
 
 class _StageWatch(TorchFunctionMode):

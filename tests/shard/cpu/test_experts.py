@@ -1,0 +1,83 @@
+"""Routing and experts against their definitions."""
+
+import math
+
+import pytest
+import torch
+
+from plimsoll_shard.kernels.experts import FusedExperts
+from plimsoll_shard.kernels.routing import SoftmaxTopK
+from tests.support.operands import (
+    EXACT,
+    MAX_ROWS,
+    assert_close,
+    random_activations,
+    random_experts,
+)
+
+
+def route(kernels, logits, top_k, normalises=True):
+    ids = torch.empty(len(logits), top_k + 1, dtype=torch.int32)[:, :top_k]
+    weights = torch.empty(len(logits), top_k + 2)[:, :top_k]
+    kernels.build(SoftmaxTopK, normalises)(logits, ids, weights)
+    return ids, weights
+
+
+@pytest.mark.parametrize("normalises", [False, True])
+@pytest.mark.parametrize(("count", "top_k"), [(1, 1), (8, 2), (19, 19), (128, 8)])
+def test_routing(kernels, count, top_k, normalises):
+    logits = torch.randn(50, count).mul(8).round() / 4  # with many ties
+    logits[0, 1:] = -math.inf
+    given = logits.clone()
+    ids, weights = route(kernels, logits, top_k, normalises)
+    assert torch.equal(logits, given)
+    expected_ids, expected_weights = route(EXACT, logits, top_k, normalises)
+    assert torch.equal(ids, expected_ids)
+    assert_close(weights, expected_weights)
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+def test_logits_that_are_not_finite_still_name_distinct_experts(kernels, value):
+    logits = torch.randn(4, 11)
+    logits[0], logits[1, 0], logits[2, 5], logits[3, 1:] = value, value, value, value
+    for row in route(kernels, logits, 4)[0].tolist():
+        assert len(set(row) & set(range(11))) == 4
+
+
+def apply(experts, x, ids, weights):
+    out = torch.full(x.shape, math.nan)
+    experts(x, ids, weights, out)
+    return out
+
+
+@pytest.mark.parametrize("bits", [0, 4, 8])
+@pytest.mark.parametrize(
+    ("width", "inner", "count", "top_k", "activation"),
+    [(64, 96, 8, 2, "silu"), (33, 7, 19, 5, "gelu_tanh"), (70, 131, 2, 2, "silu")],
+)
+def test_experts_stay_within_their_scratch_memory_for_any_routing(
+    kernels, bits, width, inner, count, top_k, activation
+):
+    settings = random_experts(kernels, bits, width, inner, count), activation, top_k
+    experts, exact = (each.build(FusedExperts, *settings) for each in (kernels, EXACT))
+    assert not kernels.untuned
+    reserved = len(kernels.scratch)
+    kernels.reserve_scratch(2 * reserved)
+    for rows, all_alike in (MAX_ROWS, True), (MAX_ROWS, False), (1, False), (9, True):
+        kernels.scratch.fill_(255)  # NaN in any format
+        logits = torch.randn(1 if all_alike else rows, count).expand(rows, -1)
+        inputs = random_activations(kernels, rows, width), *route(EXACT, logits, top_k)
+        assert_close(apply(experts, *inputs), apply(exact, *inputs), kernels.activation_dtype)
+        assert kernels.scratch[reserved:].min() == 255
+
+
+def test_a_row_gets_the_same_bits_in_any_batch_even_beside_nan(kernels):
+    experts = kernels.build(FusedExperts, random_experts(kernels, 0, 48, 40, 6), "silu", 3)
+    x, logits = random_activations(kernels, 120, 48), torch.randn(120, 6)
+    x[5] = logits[5] = math.nan
+    together = apply(experts, x, *route(kernels, logits, 3))
+    assert together.isnan().any(dim=1).nonzero().tolist() == [[5]]
+    for count in 1, 2, 7, 30:
+        rows = slice(7, 7 + count)
+        alone = apply(experts, x[rows], *route(kernels, logits[rows], 3))
+        assert torch.equal(alone, together[rows])
