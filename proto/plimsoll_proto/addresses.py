@@ -1,4 +1,4 @@
-"""Host names and IP addresses, as people write them."""
+"""Parsing and resolving host names and IP addresses."""
 
 import contextlib
 import re
@@ -22,7 +22,7 @@ def is_localhost(name: str) -> bool:
 
 
 def is_loopback(host: str) -> bool:
-    """Judged by its spelling alone, since whoever owns a name can point it at loopback."""
+    """Makes no DNS query, because the owner of any domain can point it at loopback."""
     if address := parse_address(host):
         return ip_address(address).is_loopback
     return is_localhost(host.removesuffix(".").rpartition(".")[2])

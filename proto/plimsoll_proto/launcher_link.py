@@ -1,4 +1,4 @@
-"""The launcher, as a child process with an event loop sees it."""
+"""An asyncio child process's connection to the launcher."""
 
 import asyncio
 from collections.abc import Callable
@@ -25,7 +25,7 @@ class LauncherLink:
         return await self._inbox.get()
 
     async def run(self) -> NoReturn:
-        """Answer pings on the event loop, so that a stuck loop falls silent.
+        """Answer pings on the event loop, so that a stuck loop misses its heartbeats.
 
         Raises when the launcher reports that another process has failed, or is gone itself.
         """

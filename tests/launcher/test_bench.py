@@ -228,7 +228,7 @@ def test_a_schema_goes_where_each_server_reads_it_and_must_be_obeyed(capsys, tmp
         (["{real}", "--neighbours", "--sweep", "1"], "--neighbours takes no --sweep"),
         (["{real}", "--neighbours", "--workload", "chat"], "takes many-prompts, "),
         (["{closed}", "--neighbours"], "Cannot read {closed}/v1/models"),
-        (["{fake}", "--worst-case"], "is not a Plimsoll"),
+        (["{fake}", "--worst-case"], "is not Plimsoll"),
     ],
 )
 def test_mistakes_get_a_clear_line(tiny_server, tmp_path, capsys, arguments, message):

@@ -1,4 +1,4 @@
-# Two to eight copies on four GPUs each, behind an inference gateway, monitored and scaled.
+# Two to eight replicas on four GPUs each, behind an inference gateway, monitored and scaled.
 model:
   id: /models/Llama-3.3-70B-Instruct
   name: llama-3.3-70b

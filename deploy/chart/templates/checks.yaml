@@ -1,4 +1,4 @@
-{{- /* Renders nothing. It refuses values that are each valid, but missing or at odds together. */ -}}
+{{- /* Renders nothing. It refuses values that are missing or that contradict each other. */ -}}
 {{- with .Values -}}
 
 {{- if not .image.repository -}}
@@ -24,7 +24,7 @@
 {{- fail (printf "resources has %s. Set gpus instead." .gpuResource) -}}
 {{- end -}}
 {{- if and (not .gpus) (not (and $limits.memory $limits.cpu)) -}}
-{{- fail "With gpus 0, set resources.limits.memory and resources.limits.cpu. The server sizes its KV pool and its threads by them." -}}
+{{- fail "With gpus 0, set resources.limits.memory and resources.limits.cpu. The server sizes its KV cache and its thread count from them." -}}
 {{- end -}}
 
 {{- $instead := dict
@@ -36,7 +36,7 @@
 {{- range $name, $variable := include "plimsoll.secretVariables" $ | fromYaml -}}
 {{- $_ := set $instead $variable (printf "secrets.%s" $name) -}}
 {{- end -}}
-{{- /* A key may be a reference in env, but not text there, which anyone who sees the pod can read. */ -}}
+{{- /* env may reference a key but not hold it, because anyone who can read the pod would see it. */ -}}
 {{- if kindIs "map" (get (.env | default dict) "API_KEY") -}}
 {{- if .secrets.apiKey -}}
 {{- fail "env has API_KEY, which secrets.apiKey sets. Use one or the other." -}}

@@ -19,14 +19,14 @@ spec:
   maxReplicaCount: {{ .maxReplicas }}
   advanced:
     horizontalPodAutoscalerConfig:
-      {{- /* A copy takes minutes to start, so they are added and given up slowly. */}}
+      {{- /* A replica takes minutes to start, so scale up and down slowly. */}}
       behavior:
         scaleUp:
           policies: [{type: Pods, value: 1, periodSeconds: 60}]
         scaleDown:
           stabilizationWindowSeconds: 600
           policies: [{type: Pods, value: 1, periodSeconds: 120}]
-  {{- /* By the queue alone, a busy fleet that keeps up would shrink. */}}
+  {{- /* Scaling on the queue alone would shrink a busy fleet that is keeping up. */}}
   triggers:
     {{- range $target, $metric := dict "waiting" "tgi_queue_size" "running" "tgi_batch_current_size" "poolUse" "vllm:kv_cache_usage_perc" }}
     - type: prometheus

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 
 class _ProgressBar(Watcher):
-    """Prints a line for each turn instead, if stderr is not a terminal."""
+    """If stderr is not a terminal, it prints a line as each server's round begins."""
 
     def __init__(self, requests: int) -> None:
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
@@ -73,7 +73,7 @@ def _choose(names: list[str], known: dict[str, T]) -> list[T]:
 def read_schema(path: Path) -> dict[str, Any]:
     try:
         schema = json.loads(path.read_bytes())
-        orjson.dumps(schema)  # which sends it, and refuses integers beyond 64 bits
+        orjson.dumps(schema)  # orjson sends it later, and refuses integers beyond 64 bits
     except (OSError, ValueError, orjson.JSONEncodeError) as error:
         raise BenchError(f"Cannot read a schema from {path}: {error}") from None
     if not isinstance(schema, dict):
@@ -119,7 +119,7 @@ def run_neighbours(
 
 
 def run_worst_case(target: Target, options: WorstCaseOptions, json_file: Path | None) -> bool:
-    """Return whether the promise held."""
+    """Return whether the server had no failure and stayed within its memory limit."""
     _check_writable(json_file)
     outcome = send_worst_case(target, options, Console(stderr=True).print)
     report.show_worst_case(outcome, Console(highlight=False))

@@ -6,7 +6,8 @@ from typing import Any
 
 import orjson
 
-# Is replaced by a different number wherever it occurs in a request, so that tool names are unique
+# A placeholder. It is replaced by a different number wherever it occurs in a request, so that tool
+# names are unique
 # and no cache can share one request's schema with another.
 MARK = "@mark@"
 
@@ -24,7 +25,7 @@ def bounded_integers(count: int, name: str = MARK) -> dict[str, Any]:
 
 
 def token_ids(count: int, vocab_size: int) -> list[int]:
-    """From the top, since Python shares the objects of small integers."""
+    """The highest ids first: Python interns small integers, so those would cost less memory."""
     return list(islice(cycle(range(vocab_size - 1, -1, -1)), count))
 
 

@@ -1,6 +1,6 @@
 """A short-lived process that downloads a model and reads its tokenizer and chat template.
 
-The memory that this takes is given back before any weights are loaded.
+It exits before any weights are loaded, so the shards get all the memory that it used.
 """
 
 import os
@@ -22,7 +22,7 @@ def fetch(config: FetchConfig, launcher: Connection) -> None:
     sha = None if source.is_local else folder.name
     spec = read_spec(folder, config.options)
     launcher.send(Described(folder, sha, spec))
-    launcher.recv()  # the launcher has found that the model can be served
+    launcher.recv()  # wait until the launcher has checked that the model can be served
 
     if not config.options.trusts_remote_code:
         # transformers converts older tokenizer files three times as fast without torch.

@@ -42,9 +42,9 @@ def resolve_text(folder: Path, config: FetchConfig, vocab_size: int) -> TextConf
     named_ends = tokenizer.special_tokens.get("eos_token"), special_tokens.get("eos_token")
     end_tokens = {*generation.eos_token_id, *ids_of(named_ends)}
     findings = _probe(templates, special_tokens, tokenizer, end_tokens)
-    # The model's files may not know how a turn ends: they are incomplete, or the template is new.
-    has_row = any(0 <= token < vocab_size for token in generation.eos_token_id)
-    if not (names_end_tokens and has_row) or other_templates:
+    # Use the template's end-of-turn token if the model names none, or the template was replaced.
+    is_in_vocab = any(0 <= token < vocab_size for token in generation.eos_token_id)
+    if not (names_end_tokens and is_in_vocab) or other_templates:
         end_tokens |= ids_of([findings.end_of_turn])
     named_ids, end_tokens = sorted(end_tokens), end_tokens & set(range(vocab_size))
 
@@ -53,8 +53,8 @@ def resolve_text(folder: Path, config: FetchConfig, vocab_size: int) -> TextConf
     _check_embedding("The chat template uses", ids_of(findings.usual_tokens), tokenizer, vocab_size)
     if named_ids and not end_tokens:
         raise StartError(
-            f"No reply could end: the model's end tokens are {named_ids}, but its output matrix "
-            f"has only {vocab_size} rows. Check eos_token_id and the tokenizer's eos_token."
+            f"No output could ever end: the model's end tokens are {named_ids}, but its output "
+            f"matrix has only {vocab_size} rows. Check eos_token_id and the tokenizer's eos_token."
         )
     with_text = set(pipeline.get_vocab().values()) - tokenizer.gaps
     spare_rows = set(range(vocab_size)) - with_text - end_tokens
