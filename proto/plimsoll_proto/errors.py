@@ -1,4 +1,4 @@
-"""The failures that need no traceback."""
+"""Expected errors, which are reported in one line without a traceback."""
 
 import errno
 import os
@@ -14,7 +14,7 @@ class StartError(Exception):
 
 
 class EchoError(Exception):
-    """Another process went away, and its failure is the one to report."""
+    """A secondary failure: another process has gone, and its failure is the root cause."""
 
 
 def needs_traceback(error: BaseException) -> bool:
@@ -24,7 +24,10 @@ def needs_traceback(error: BaseException) -> bool:
 
 
 def os_reason(error: OSError) -> str:
-    """The system's words for it. A container's user is often not the one that people expect."""
+    """The error's text.
+
+    A permission error also gives the UID, which in a container is often not the expected one.
+    """
     reason = error.strerror or str(error)
     return f"{reason} for user {os.geteuid()}" if error.errno == errno.EACCES else reason
 

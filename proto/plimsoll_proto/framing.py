@@ -1,4 +1,4 @@
-"""How a Channel's messages are written, and its other end for a process without asyncio."""
+"""The wire format of a Channel, and blocking `send` and `receive` for processes without asyncio."""
 
 import pickle
 import socket

@@ -133,7 +133,7 @@ def configure_logging(process: str, config: LogConfig) -> None:
     """A forked process must call this again, since it has not inherited the thread."""
     global _handler
     _handler = handler = _QueuedHandler(_Formatter(process, config.as_json))
-    # Libraries log each HTTP call they make as information.
+    # Libraries log every HTTP request that they make at INFO, so their level is at least WARNING.
     logging.basicConfig(level=max(config.level, logging.WARNING), handlers=[handler], force=True)
     logging.captureWarnings(True)
     for package in ("launcher", "router", "shard"):

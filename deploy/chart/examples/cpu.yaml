@@ -1,4 +1,4 @@
-# A small model on CPUs. Its KV pool takes what the weights leave of the memory limit.
+# A small model on CPUs. Its KV cache takes what the weights leave of the memory limit.
 model:
   id: HuggingFaceTB/SmolLM2-360M-Instruct
 gpus: 0

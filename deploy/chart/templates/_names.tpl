@@ -11,7 +11,7 @@ plimsoll-{{ .Release.Name | replace "." "-" | trunc 24 }}-{{ sha256sum .Release.
 {{- end -}}
 {{- end }}
 
-{{/* A LeaderWorkerSet makes a headless Service of its own name, so it cannot share our Service's. */}}
+{{/* A LeaderWorkerSet creates a headless Service with its own name, which must differ from ours. */}}
 {{- define "plimsoll.groupName" -}}
 {{ include "plimsoll.name" . }}-group
 {{- end }}

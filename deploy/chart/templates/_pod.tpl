@@ -84,7 +84,7 @@ securityContext:
   allowPrivilegeEscalation: false
   readOnlyRootFilesystem: true
   capabilities: {drop: [ALL]}
-{{- /* The launcher's last line is the first cause of a failure. */}}
+{{- /* The launcher's last line is the root cause of a failure. */}}
 terminationMessagePolicy: FallbackToLogsOnError
 volumeMounts:
   - {name: scratch, mountPath: /tmp}

@@ -8,10 +8,10 @@ spec:
   replicas: {{ .Values.replicas }}
   {{- end }}
   {{- if isAbs .Values.model.id }}
-  {{- /* The image has to be pulled before the pod's own time starts. */}}
+  {{- /* startupSeconds, plus time to pull the image. */}}
   progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
   {{- else }}
-  {{- /* To Kubernetes this means no deadline. One would have Helm or Flux roll back a slow download. */}}
+  {{- /* To Kubernetes this means no deadline. With one, Helm or Flux would roll back a slow download. */}}
   progressDeadlineSeconds: 2147483647
   {{- end }}
   strategy:

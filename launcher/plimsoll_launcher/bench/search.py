@@ -1,6 +1,7 @@
 """Finds costly requests that a server accepts, by growing fields until it refuses them.
 
-A schema does not say which fields go together, and few limits are in it. The server knows both.
+A schema does not say which fields go together, and states few limits. So the search tries bodies
+against the server.
 """
 
 import random
@@ -26,7 +27,7 @@ class Search:
     vocab_size: int
     is_accepted: Callable[[Recipe], Awaitable[bool]]
     seed: int = 0
-    # The front end's cost is what is sought, so prompts are truncated and outputs are short.
+    # The search is for cost in the front end, so prompts are truncated and outputs are short.
     prompt_tokens: int = 2
     output_tokens: int = 2
 
@@ -66,7 +67,7 @@ class Search:
             if all(map(option.can_join, recipe.sizes)):
                 recipe = await self._grow(recipe, option)
         recipe = await self._grow(recipe, main, pick.choice(_SHARES))
-        # What comes first gets the room: more items, or more in each item.
+        # Whichever grows first uses up the payload limit: the number of items, or each item's size.
         groups = [main.enclosing_arrays, some(pick.choice([0, 1, 2]), others)]
         for growth in chain(*pick.sample(groups, 2)):
             if growth in main.enclosing_arrays:
@@ -76,9 +77,9 @@ class Search:
         return recipe
 
     async def _grow(self, recipe: Recipe, growth: Growth, share: float = 1) -> Recipe:
-        """To the largest size that is accepted. Unchanged if there is none."""
+        """Grow to the largest size that the server accepts. If there is none, change nothing."""
         sizes = self._sizes(recipe, growth, share)
-        # The two ends settle most fields: the filler is of no use there, or there is no limit.
+        # Try the extremes first: most fields refuse the filler outright, or have no limit.
         ends = [len(sizes) - 1] if growth in recipe.sizes else [0, len(sizes) - 1]
         low, high = 0, len(sizes) - 1
         while low <= high:
@@ -91,7 +92,7 @@ class Search:
         return recipe
 
     def _sizes(self, recipe: Recipe, growth: Growth, share: float) -> list[int]:
-        """The published limits, powers of 2 to find the others, and the most that fits."""
+        """Sizes to try: the published limits, powers of 2, and the largest that fits in a body."""
         published = {n for key, n in self.info.items() if _COUNT_LIMIT.fullmatch(key) and n}
         base = recipe.with_size(growth, 1).body()
         if growth.is_option:

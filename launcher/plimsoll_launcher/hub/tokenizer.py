@@ -1,7 +1,7 @@
 """The checkpoint's tokenizer: its tokenizer.json, with what its other files add.
 
-transformers is not asked to load that file. It would rebuild the tokenizer from the name of its
-class, which can split text differently from the file that the model was trained with.
+The file is not loaded through transformers, which would rebuild the tokenizer from the name of its
+class. That can split text differently from the file that the model was trained with.
 """
 
 import os
@@ -28,7 +28,7 @@ class CheckpointTokenizer:
     pipeline: tokenizers.Tokenizer
     # By the name that templates use, such as bos_token.
     special_tokens: dict[str, str]
-    # Ids that no file gives a token, below some that have one.
+    # Unused ids between those of real tokens.
     gaps: frozenset[int]
 
 
@@ -36,7 +36,7 @@ def load_tokenizer(folder: Path, trusts_remote_code: bool) -> CheckpointTokenize
     settings = read_if_present(folder / "tokenizer_config.json")
     file = folder / "tokenizer.json"
     try:
-        # A link that leads nowhere is a fault, and no reason to use the older files.
+        # A dangling link is an error, not a reason to fall back to the older files.
         if os.path.lexists(file):
             stored, named = read_json(file), dict[str, str]()
         else:
@@ -54,7 +54,7 @@ def read_if_present(file: Path) -> dict[str, Any]:
 
 
 def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    """bos_token and its like, from a tokenizer_config.json or special_tokens_map.json."""
+    """Named tokens such as bos_token, from a tokenizer_config.json or special_tokens_map.json."""
     extra = settings.get("extra_special_tokens")
     listed = {**(extra if isinstance(extra, dict) else {}), **settings}
     return {
@@ -77,7 +77,7 @@ def _complete(
         declared = {id_: {"content": content} for content, id_ in listed.items()}
     special = [*(named[n] for n in _TOKEN_NAMES if n in named), *_listed_tokens(settings, older)]
     gaps = _declare_tokens(stored, declared, special)
-    if stored["model"].get("dropout"):  # which is for training: it splits words at random
+    if stored["model"].get("dropout"):  # BPE dropout is for training: it splits words at random
         stored["model"]["dropout"] = None
     stored["truncation"] = stored["padding"] = None
     pipeline = tokenizers.Tokenizer.from_buffer(orjson.dumps(stored))
@@ -122,7 +122,7 @@ def _declare_tokens(
         added[id_] = added.get(id_, usual) | given | {"id": id_}
 
     for id_, token in declared.items():
-        if token["content"] in ids:  # where the two files differ on its id, the tokenizer's holds
+        if token["content"] in ids:  # if the files disagree on its id, tokenizer.json wins
             add(ids[token["content"]], token)
             continue
         # Fine-tuners rename a reserved token in the settings alone.
@@ -153,7 +153,7 @@ def _declare_tokens(
 def _set_bos_and_eos(
     pipeline: tokenizers.Tokenizer, named: Mapping[str, str], settings: Mapping[str, Any]
 ) -> None:
-    """add_bos_token and add_eos_token decide where they are set, and tokenizer.json elsewhere."""
+    """add_bos_token and add_eos_token override tokenizer.json where they are set."""
     in_file = ids_around_text(pipeline)
     wanted = []
     for name, ids in zip(("bos_token", "eos_token"), in_file, strict=True):
@@ -165,7 +165,7 @@ def _set_bos_and_eos(
             ids = [token]
         wanted.append(ids)
     if tuple(wanted) != in_file:
-        # By names of our own, since the library would misread a token with a space or a colon.
+        # Placeholder names, because the library would misread a token with a space or a colon.
         leading, trailing = ([f"token{id_}" for id_ in ids] for ids in wanted)
         pipeline.post_processor = processors.TemplateProcessing(
             single=[*leading, "$A", *trailing],

@@ -1,4 +1,4 @@
-"""Has transformers convert the files of a checkpoint that has no tokenizer.json."""
+"""Uses transformers to build a tokenizer.json for a checkpoint that has none."""
 
 import json
 from collections.abc import Mapping
@@ -14,13 +14,13 @@ from plimsoll_shard.spec.readable import require_file
 _PLAIN_SENTENCEPIECE = ("BaiChuanTokenizer", "BaichuanTokenizer")
 _LLAMA = (None, "LlamaTokenizer", "LlamaTokenizerFast", "CodeLlamaTokenizer")
 _VOCABULARIES = ("*.model", "*.tiktoken", "vocab.*", "tekken.json")
-_TRIAL_TEXTS = ("The ship's load line", "  déjà vu,\n\t船の線 1234.5 🚢 ", "ﬁne  ＡＢ")
+_TEST_TEXTS = ("The ship's load line", "  déjà vu,\n\t船の線 1234.5 🚢 ", "ﬁne  ＡＢ")
 
 
 def convert_tokenizer(
     folder: Path, settings: Mapping[str, Any], trusts_remote_code: bool
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """What its tokenizer.json would hold, and its special tokens by name."""
+    """Returns the contents of a tokenizer.json, and the special tokens by name."""
     if not any(file for pattern in _VOCABULARIES for file in folder.glob(pattern)):
         raise StartError(
             f"{folder} has no tokenizer files: it needs tokenizer.json, or tokenizer.model, or "
@@ -58,9 +58,9 @@ def _load(folder: Path, settings: Mapping[str, Any], trusts_remote_code: bool) -
     own = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusts_remote_code, **options)
 
     def try_out(tokenizer: Any) -> list[list[int]]:
-        return [tokenizer.encode(text, add_special_tokens=False) for text in _TRIAL_TEXTS]
+        return [tokenizer.encode(text, add_special_tokens=False) for text in _TEST_TEXTS]
 
-    # The router runs no Python tokenizer, so one of those has to be converted.
+    # The front end runs only `tokenizers` pipelines, so a slow Python tokenizer must be converted.
     is_runnable = hasattr(own, "backend_tokenizer")
     if expected and not (is_runnable and try_out(own) == expected):
         # This conversion follows the sentencepiece model's settings, and not those of a class.
@@ -78,7 +78,7 @@ def _load(folder: Path, settings: Mapping[str, Any], trusts_remote_code: bool) -
 
 
 def _add_dummy_prefix(pipeline: Any) -> None:
-    """sentencepiece's space before the text, which transformers 5.17 and older leave out."""
+    """Add sentencepiece's leading space, which transformers 5.17 and older leave out."""
     # Metaspace adds none to a text that starts with a space, and sentencepiece does.
     second_space = normalizers.Replace(Regex(r"\A▁"), "▁▁")
     pipeline.normalizer = normalizers.Sequence([pipeline.normalizer, second_space])
@@ -88,13 +88,13 @@ def _add_dummy_prefix(pipeline: Any) -> None:
 
 
 def _try_sentencepiece(file: Path) -> list[list[int]] | None:
-    """The ids that it gives the trial texts, if the checkpoint has such a file."""
+    """The ids that sentencepiece gives the test texts, or None if the file does not exist."""
     if not file.exists():
         return None
     from sentencepiece import SentencePieceProcessor
 
     require_file(file)
     try:
-        return list(SentencePieceProcessor(str(file)).encode(list(_TRIAL_TEXTS)))
+        return list(SentencePieceProcessor(str(file)).encode(list(_TEST_TEXTS)))
     except RuntimeError:
         raise StartError(f"{file} is not a sentencepiece model. Add a tokenizer.json.") from None

@@ -1,4 +1,4 @@
-"""What must be the same on every node. Ranks that differed would hang, or add up to nonsense."""
+"""What must be the same on every node. Ranks that differed would hang or give wrong results."""
 
 import hashlib
 import os
@@ -48,7 +48,7 @@ def of_settings(placement: Placement) -> Facts:
 
 
 def of_model(config: ShardConfig, allows_pickles: bool) -> Facts:
-    """A branch moves on the Hub, and a folder may hold another model on each machine."""
+    """The same model id does not prove the same model: branches move, and folders can differ."""
     return {
         "the dtype": config.dtype,
         "the model's configuration": _digest(repr(config.spec).encode()),
@@ -65,7 +65,7 @@ def require_same(leader: Facts, worker: Facts, index: int) -> None:
 
 
 def _sample(path: Path) -> bytes:
-    """From all through the file, so that a fine-tune of only some layers is likely to show."""
+    """Bytes from across the whole file, so that a fine-tune of only some layers is likely seen."""
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
         return b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, size * i // 16) for i in range(16))

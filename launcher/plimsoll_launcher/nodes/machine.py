@@ -13,7 +13,7 @@ from plimsoll_launcher.plan.limits import resolve_demand
 from plimsoll_launcher.progress.display import slowest
 from plimsoll_launcher.progress.download import DownloadProgress
 from plimsoll_launcher.supervisor.processes import Child, Supervisor
-from plimsoll_launcher.supervisor.watchdog import Vitals
+from plimsoll_launcher.supervisor.watchdog import Liveness
 from plimsoll_proto.control import BEAT_SECONDS, Listening, Stage, StartProgress
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit
@@ -40,7 +40,7 @@ class Machine:
         self._download: DownloadProgress | None = None
 
     async def prepare(self, *others: Child) -> LocalModel:
-        """`others` already run here, and share the machine's memory."""
+        """Fetch the model. `others` are running children that share this machine's memory."""
         settings, placement = self._settings, self._placement
         config = FetchConfig.of(settings, self._private_folder)
         fetcher = self._supervisor.spawn("download", "plimsoll_launcher.hub.fetch", config, {})
@@ -58,7 +58,7 @@ class Machine:
         while isinstance(message := await fetcher.receive(), Downloading):
             progress.begin_download(message.total_bytes)
         self._download = None
-        await self._supervisor.dismiss([fetcher])
+        await self._supervisor.kill([fetcher])
         shard = ShardConfig(
             rank=0,
             shard_count=placement.shard_count,
@@ -80,17 +80,17 @@ class Machine:
         return await asyncio.to_thread(facts.of_model, config, self._settings.allow_pickled_weights)
 
     def start_shards(self, config: ShardConfig, attempt: int, own_host: str) -> None:
-        """`own_host` is this machine's address among the shards."""
+        """`own_host` is the address at which other nodes' shards reach this machine."""
         placement, settings, cores = self._placement, self._settings, range(Host().cpu_count())
         ranks, is_alone = placement.ranks, settings.num_nodes == 1
-        # NCCL would take the buffers of each algorithm only when some message first called for it.
+        # Have NCCL allocate its buffers now, before the pool is sized, and not at their first use.
         environment = {"NCCL_RUNTIME_CONNECT": "0"}
         if interface := network.interface_of(own_host):
             environment["GLOO_SOCKET_IFNAME"] = interface
-        if is_alone:  # between machines, NCCL may know of a faster network than ours
+        if is_alone:  # with several nodes NCCL chooses, since it may find a faster network
             environment["NCCL_SOCKET_IFNAME"] = "lo"
         sockets = settings.shard_uds_path or self._private_folder / f"shard-{attempt}"
-        # It has no name, so it goes when the last shard does, however that ends.
+        # An anonymous file: the kernel frees it when the last shard exits, even after a crash.
         with open(os.memfd_create("collectives"), "rb") as memory:  # noqa: PTH123
             for index, rank in enumerate(ranks):
                 own = replace(
@@ -109,37 +109,38 @@ class Machine:
                 self._shards[rank].prefix = f"Shard {rank}: "
 
     async def shard_addresses(self) -> list[str]:
-        """Once they have all loaded."""
+        """Waits until every shard has loaded its weights."""
         return [(await shard.receive(Listening)).address for shard in self._shards.values()]
 
-    async def dismiss_shards(self) -> None:
+    async def kill_shards(self) -> None:
         shards, self._shards = self._shards, {}
-        await self._supervisor.dismiss(list(shards.values()))
+        await self._supervisor.kill(list(shards.values()))
 
-    def ping_shards(self, patience: float) -> dict[int, Vitals]:
+    def ping_shards(self, patience: float) -> dict[int, Liveness]:
         return {rank: shard.ping(patience) for rank, shard in self._shards.items()}
 
     def startup_progress(self) -> StartProgress | None:
-        """Called once a beat. None while this machine has nothing to do."""
+        """Called once a tick. None while this machine has nothing to do."""
         if self._download:
             return self._download.report()
         starting = StartProgress(Stage.START_SHARDS)
         return slowest(shard.pulse.start or starting for shard in self._shards.values())
 
     async def _watch_download(self, fetcher: Child, progress: DownloadProgress) -> None:
-        """It may take as long as it needs, so long as it moves."""
-        patience, still_beats = self._settings.startup_timeout, 0
-        look: asyncio.Task[bool] | None = None
+        """Fail if the download stalls. A slow download has no time limit."""
+        patience, stalled_ticks = self._settings.startup_timeout, 0
+        check: asyncio.Task[bool] | None = None
         while fetcher.process.poll() is None:
-            # On a thread that is not waited for, since the cache may be on a volume that hangs.
-            look = look or asyncio.create_task(asyncio.to_thread(progress.has_advanced))
+            # In a thread, and never awaited, because the cache may be on a volume that hangs.
+            check = check or asyncio.create_task(asyncio.to_thread(progress.has_advanced))
             await asyncio.sleep(BEAT_SECONDS)
-            still_beats = 0 if look.done() and look.result() else still_beats + 1
-            if look.done():
-                look = None
-            if still_beats * BEAT_SECONDS >= patience:
+            stalled_ticks = 0 if check.done() and check.result() else stalled_ticks + 1
+            if check.done():
+                check = None
+            if stalled_ticks * BEAT_SECONDS >= patience:
                 raise StartError(
-                    f"The download process is stuck: silent for {patience:g} s (--startup-timeout)."
+                    f"The download process is stuck: no progress in {patience:g} s "
+                    "(--startup-timeout)."
                 )
 
     def _host_limit(self, others: tuple[Child, ...]) -> MemoryLimit:

@@ -21,7 +21,7 @@ from plimsoll_launcher.nodes.messages import (
     Report,
     Serving,
     Signalled,
-    Trouble,
+    WorkerFailed,
 )
 from plimsoll_launcher.nodes.placement import Placement
 from plimsoll_launcher.progress.display import ProgressDisplay
@@ -36,8 +36,8 @@ log = logging.getLogger(__name__)
 
 _CONNECT_SECONDS = 5
 _RETRY_SECONDS = 0.5
-# Beyond the leader's drain, for it to stop its router and say so.
-_PARTING_SECONDS = 10
+# The time that the leader gets after its drain, to stop its router and tell the workers.
+_LEADER_EXIT_SECONDS = 10
 
 
 class Worker:
@@ -47,7 +47,7 @@ class Worker:
         self._began = time.monotonic()
         self._placement = placement
         self._settings = placement.settings
-        self._supervisor = Supervisor(self._settings.logs, self._blame)
+        self._supervisor = Supervisor(self._settings.logs, self._on_failure)
         self._machine = Machine(placement, self._supervisor, private_folder)
         self._display = display
         self._link: Link | None = None
@@ -56,9 +56,9 @@ class Worker:
         self._is_serving = self._is_stopping = False
 
     async def run(self) -> str | None:
-        """Until the leader ends the group, or is lost. Returns the first cause of a failure."""
+        """Run until the leader says to stop or is lost. Returns the failure, if there was one."""
         try:
-            await first_of(self._follow(), self._stop_when_told())
+            await first_of(self._read_messages(), self._stop_when_told())
         except StartError as error:
             return str(error)
         finally:
@@ -67,9 +67,9 @@ class Worker:
             await self._supervisor.close()
         return None
 
-    async def _follow(self) -> None:
+    async def _read_messages(self) -> None:
         url = await self._answer_probes()
-        log.info(f"Listening on {url}, for probes alone: node 0 takes the requests.")
+        log.info(f"Listening on {url}, for health probes only. Node 0 serves the requests.")
         link, session = await self._join()
         link.begin_starting(self._settings.startup_timeout)
         self._link = link
@@ -90,13 +90,13 @@ class Worker:
                         self._display.finish()
                         log.info(f"Ready after {time.monotonic() - self._began:.1f} s on {url}")
                     case End(None):
-                        log.info("Stopping with the leader")
+                        log.info("Stopping, because the leader has stopped")
                         return
                     case End(failure):
                         raise StartError(failure)
         except LinkLostError as error:
             failure = f"Node 0, the leader, {error}."
-            self._blame("launcher", Failed(failure))  # for its log, in case it wakes
+            self._on_failure("launcher", Failed(failure))  # for the leader's log, if it resumes
             raise StartError(failure) from None
         finally:
             link.close()
@@ -104,7 +104,7 @@ class Worker:
     async def _join(self) -> tuple[Link, str]:
         """The leader's pod may not be running yet, or not be in DNS."""
         settings, problems = self._settings, set()
-        host, port = str(settings.master_addr).strip("[]"), network.meeting_port(settings)
+        host, port = str(settings.master_addr).strip("[]"), network.rendezvous_port(settings)
         secret, ours = str(settings.group_secret), facts.of_settings(self._placement)
         leader, deadline = host_and_port(host, port), self._began + settings.startup_timeout
         while True:
@@ -112,7 +112,7 @@ class Worker:
             try:
                 async with asyncio.timeout(_CONNECT_SECONDS):
                     link = Link(*await asyncio.open_connection(host, port))
-                return link, await link.apply(secret, settings.node_index, ours)
+                return link, await link.join_leader(secret, settings.node_index, ours)
             except (OSError, UnicodeError) as error:
                 problem = str(error) or "it does not answer"
             except LinkLostError as error:
@@ -135,22 +135,22 @@ class Worker:
         link.send(Prepared(await machine.describe(config)))
         while True:
             launch = await self._launches.get()
-            await machine.dismiss_shards()
+            await machine.kill_shards()
             self._attempt = launch.attempt
             url = f"tcp://{host_and_port(link.other_host, launch.rendezvous_port)}"
             machine.start_shards(replace(config, rendezvous=url), launch.attempt, link.own_host)
             addresses = await machine.shard_addresses()
-            log.info(f"The shards take the router's calls on {', '.join(addresses)}")
+            log.info(f"The shards listen for the router on {', '.join(addresses)}")
             link.send(Loaded(addresses))
 
-    def _blame(self, _: str, failure: Failed) -> None:
+    def _on_failure(self, _: str, failure: Failed) -> None:
         assert self._link is not None
-        self._link.send(Trouble(self._attempt, failure))
+        self._link.send(WorkerFailed(self._attempt, failure))
 
     async def _stop_when_told(self) -> None:
-        """The leader needs these shards for as long as it drains, and says when that is over."""
+        """Forward signals to the leader, and keep the shards running until it has drained."""
 
-        async def pass_on(link: Link, number: signal.Signals) -> NoReturn:
+        async def forward(link: Link, number: signal.Signals) -> NoReturn:
             while True:
                 link.send(Signalled(number))
                 number = await self._supervisor.signals.get()
@@ -160,8 +160,8 @@ class Worker:
         log.info(f"Stopping on {number.name}")
         self._is_stopping = True
         if self._link:
-            seconds = self._settings.graceful_termination_timeout + _PARTING_SECONDS
-            await first_of(pass_on(self._link, number), seconds=seconds)
+            seconds = self._settings.graceful_termination_timeout + _LEADER_EXIT_SECONDS
+            await first_of(forward(self._link, number), seconds=seconds)
 
     async def _answer_probes(self) -> str:
         async def answer(request: web.BaseRequest) -> web.Response:

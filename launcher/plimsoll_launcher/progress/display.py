@@ -1,4 +1,4 @@
-"""Shows how far the start has got: as a status line on a terminal, and as log lines elsewhere.
+"""Shows the progress of startup: as a status line on a terminal, otherwise as log lines.
 
 The event loop only stores the latest figures. A thread shows them at regular intervals.
 """
@@ -17,7 +17,7 @@ from plimsoll_proto.sizes import format_size
 
 log = logging.getLogger(__name__)
 
-# A stage that is over sooner logs nothing.
+# A stage that takes less time than this logs nothing.
 FIRST_LINE_SECONDS = 5.0
 LINE_INTERVAL_SECONDS = 10.0
 
@@ -29,12 +29,12 @@ _TITLES = {
     Stage.LOADED: "Waiting for warmup to begin",
     Stage.WARMUP: "Warming up",
 }
-# The bar takes the columns that the longest text leaves, so that it keeps its size.
+# The bar gets the columns that the longest text leaves free, so that its width stays constant.
 _TEXT_COLUMNS, _WIDEST_BAR = 66, 40
 
 
 def slowest(reports: Iterable[StartProgress | None]) -> StartProgress | None:
-    """The start waits for the process that is furthest behind, so that is the one to show."""
+    """Startup waits for the process that is furthest behind, so that is the one to show."""
 
     def place(progress: StartProgress) -> tuple[int, float]:
         return list(Stage).index(progress.stage), _fraction(progress)
@@ -44,7 +44,7 @@ def slowest(reports: Iterable[StartProgress | None]) -> StartProgress | None:
 
 class ProgressDisplay:
     def __init__(self) -> None:
-        # The latest figures and when their stage began, as one value since a thread reads it.
+        # The latest progress and its stage's start time. One value, so a thread reads both at once.
         self._latest: tuple[StartProgress, float] | None = None
         self._is_finished = threading.Event()
 

@@ -1,7 +1,8 @@
-"""How far the process that fetches the model has got, and whether it moves, however slowly.
+"""Measures the download's progress, and tells a slow download from a stuck one.
 
-That it runs at all proves nothing: its libraries' timers go on while a connection hangs. And they
-write to the disk only every 10 MB or more, which a slow line takes minutes to bring.
+CPU time alone is no sign of progress: the libraries' timers keep running while a connection hangs.
+File sizes alone are not enough either: the libraries write only every 10 MB or more, which can take
+minutes on a slow link. So the bytes that each TCP connection has received are read too.
 """
 
 import contextlib
@@ -16,10 +17,10 @@ from pathlib import Path
 from plimsoll_proto.control import BEAT_SECONDS, Stage, StartProgress
 from plimsoll_proto.host import processor_time
 
-# More processor time in a beat than timers take: it is importing, or building the tokenizer.
+# More CPU time per tick than this means real work, such as imports or building the tokenizer.
 _BUSY_NANOSECONDS = 0.05 * BEAT_SECONDS * 1e9
-# The rate is the mean over this many beats.
-_RATE_BEATS = 20
+# The rate is the mean over this many ticks.
+_RATE_TICKS = 20
 
 # From sock_diag(7), which is how `ss --info` learns the same.
 _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST = 4, 20, 0x301
@@ -41,12 +42,12 @@ class DownloadProgress:
         self._cached_bytes = 0
         # Bytes received and bytes in the cache before the weights, which are not counted.
         self._received_before = self._cached_before = 0
-        self._history: deque[tuple[float, int]] = deque(maxlen=_RATE_BEATS)
+        self._history: deque[tuple[float, int]] = deque(maxlen=_RATE_TICKS)
         self._is_downloading = False
         self._total: int | None = None
 
     def count_from_now(self, cache: Path) -> None:
-        """The small files have arrived, and the weights have not been asked for. Reads the disk."""
+        """Set the baseline, after the small files and before the weights. It reads the disk."""
         self._received = self._received | _bytes_received(self._pid)
         self._received_before = sum(self._received.values())
         self._cached_before = _folder_bytes(cache)
@@ -58,7 +59,7 @@ class DownloadProgress:
         self._history.append((time.monotonic(), 0))
 
     def report(self) -> StartProgress:
-        """Called once a beat. It uses what `has_advanced` last saw, so it never blocks."""
+        """Called once a tick. It uses what `has_advanced` last saw, so it never blocks."""
         if not self._is_downloading:
             return StartProgress(Stage.PREPARE)
         # The network is ahead of the disk, unless the data is compressed or another server is
@@ -71,7 +72,7 @@ class DownloadProgress:
         return StartProgress(Stage.DOWNLOAD, min(done, self._total or done), self._total, rate)
 
     def has_advanced(self) -> bool:
-        """Since the last call, a beat ago."""
+        """Whether there has been any progress since the last call, one tick ago."""
         busy_time, received = processor_time(self._pid), _bytes_received(self._pid)
         cached_bytes = _folder_bytes(self.cache) if self.cache else 0
         has_advanced = (
@@ -85,7 +86,7 @@ class DownloadProgress:
 
 
 def _folder_bytes(folder: Path) -> int:
-    """Links count as their targets, once: a finished file may move to a store beside the folder."""
+    """A symlink counts as its target, once: a finished file may move outside the folder."""
     sizes = {}
     for parent, _, names in os.walk(folder):
         for name in names:
@@ -96,7 +97,7 @@ def _folder_bytes(folder: Path) -> int:
 
 
 def _bytes_received(pid: int) -> dict[int, int]:
-    """On each of the process's TCP connections, by inode. Empty where a sandbox does not tell."""
+    """Bytes received on each of the process's TCP connections, by inode. Empty under gVisor."""
     files, received = set(), {}
     with contextlib.suppress(OSError, struct.error):
         for descriptor in Path(f"/proc/{pid}/fd").iterdir():
