@@ -147,6 +147,7 @@ YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 2048}
         (None, None, 2.5, ("linear", 2.5, 5120)),
         (None, "linear", None, ("linear", 1, 2048)),
         (YARN, None, None, ("yarn", 4, 8192)),
+        (YARN | {"max_position_embeddings": 2**20}, None, None, ("yarn", 4, 8192)),
         (YARN, "yarn", 2, ("yarn", 2, 4096)),
         ({"type": "dynamic", "factor": 2}, None, 1, ("linear", 1, 2048)),
     ],

@@ -45,9 +45,8 @@ _AWQ_NAMES = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
 class _Sections(Schema):
-    """The parts of config.json that may hold the settings."""
+    """A model that also takes images keeps its decoder's settings in one of these."""
 
-    # A model that also takes images keeps its decoder's settings in one of these.
     text_config: Section = {}
     llm_config: Section = {}
     language_config: Section = {}
@@ -69,7 +68,7 @@ class _Grouped(Schema):
 class _Gptq(_Grouped):
     bits: Annotated[Count, only(4, 8)]
     pack_dtype: Annotated[Any, only("int32")] = "int32"
-    is_marlin_format: Annotated[Switch, only(False)] = False
+    is_marlin_format: Annotated[Any, only(False)] = False
     checkpoint_format: Annotated[Any, only("gptq", "gptq_v2")] = None
     format: Annotated[Any, only("gptq", "gptq_v2")] = "gptq"  # another name for the one above
     desc_act: Switch = False
@@ -184,7 +183,7 @@ def _refuse_other_formats(folder: Path, sections: list[Mapping[str, Any]]) -> No
 
 
 def _is_unquantized_modelopt(settings: Mapping[str, Any]) -> bool:
-    """ModelOpt also exports models that it has only pruned or distilled, with a null quant_algo."""
+    """ModelOpt writes its settings for a model that it has not quantized too."""
     if isinstance(nested := settings.get("quantization"), dict):
         settings = nested
     return (

@@ -17,12 +17,12 @@ class _Unscaled(Schema):
     rope_theta: Number
     max_position_embeddings: Count
     original_max_position_embeddings: Count
-    partial_rotary_factor: Annotated[float, only(1)] = 1
-    rope_interleaved: Annotated[Switch, only(False)] = False
+    partial_rotary_factor: Annotated[Any, only(1)] = 1
+    rope_interleaved: Annotated[Any, only(False)] = False
     # vLLM reads the first two, and Ministral 3 the third.
     rope_dim: Annotated[Any, only()] = None
-    use_fope: Annotated[Switch, only(False)] = False
-    llama_4_scaling_beta: Annotated[float, only(0)] = 0
+    use_fope: Annotated[Any, only(False)] = False
+    llama_4_scaling_beta: Annotated[Any, only(0)] = 0
 
     @property
     def max_positions(self) -> int:
@@ -63,8 +63,8 @@ class _Yarn(_Unscaled):
     mscale_all_dim: Number | Literal[0] = 0
     # From YaRN's own code. DeepSeek-R1-0528-Qwen3-8B cancels the gain with it.
     attn_factor: Number = 1
-    extrapolation_factor: Annotated[float, only(1)] = 1
-    apply_yarn_scaling: Annotated[Switch, only(True)] = True
+    extrapolation_factor: Annotated[Any, only(1)] = 1
+    apply_yarn_scaling: Annotated[Any, only(True)] = True
 
     @property
     def max_positions(self) -> int:
@@ -108,7 +108,8 @@ def read_rope(
     `section` is `rope_scaling` or `rope_parameters`, and `config` is the keys beside it. The
     user's flags replace the model's own scaling.
     """
-    values = {_ORIGINAL: config["max_position_embeddings"], **config, **section}
+    positions = config["max_position_embeddings"]
+    values = {_ORIGINAL: positions, **config, **section, "max_position_embeddings": positions}
     if _ORIGINAL in config:  # as in transformers, this one wins over the one in the section
         values[_ORIGINAL] = config[_ORIGINAL]
     unscaled = _Unscaled.read(values)
