@@ -6,7 +6,7 @@ Importing this loads none of the router's libraries, so that `plimsoll plan` can
 from plimsoll_proto.sizes import KIB, MIB
 from plimsoll_router.config import Caps
 
-# The router's bookkeeping for each block of the pool.
+# The router's bookkeeping for each page of the pool.
 ROUTER_BYTES_PER_PAGE = 512
 CONNECTION_BYTES = 8 * KIB
 # A response is written in pieces of about this size, and a connection buffers about one more.

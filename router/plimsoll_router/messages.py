@@ -211,15 +211,15 @@ class SchedulerStats(NamedTuple):
     running: int = 0
     queued: int = 0
     preempted: int = 0
-    # Blocks, now.
-    used_blocks: int = 0
-    swapped_blocks: int = 0
+    # Pages, now.
+    used_pages: int = 0
+    swapped_pages: int = 0
     # Since the start.
     prompt_tokens: int = 0
     cached_tokens: int = 0
     recomputed_tokens: int = 0
     preemptions: int = 0
-    swapped_out_blocks: int = 0
+    swapped_out_pages: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
 

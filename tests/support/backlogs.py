@@ -11,6 +11,7 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.messages import AddRequest, Prompt, SamplingParams
 from tests.support.baselines import AdmitWhatFits, FullReservation
+from tests.support.capacities import pool_of
 
 BLOCK_TOKENS, STEP_TOKENS, BATCH_SIZE = 32, 512, 256
 SECONDS_A_STEP, SECONDS_A_TOKEN = 0.010, 0.00005
@@ -80,9 +81,7 @@ class Outcome(NamedTuple):
 
 def serve(traffic, seed, policy=Scheduler):
     blocks = traffic.pool_tokens // BLOCK_TOKENS
-    capacity = pb.Capacity(
-        block_tokens=BLOCK_TOKENS, blocks=blocks, max_total_tokens=traffic.context
-    )
+    capacity = pool_of(blocks, traffic.context, block_tokens=BLOCK_TOKENS)
     scheduler = policy(capacity, STEP_TOKENS, BATCH_SIZE)
     pick, outputs, all_tokens = random.Random(seed), [], 0
     params = SamplingParams(end_tokens=frozenset([END_TOKEN]))
@@ -102,7 +101,7 @@ def serve(traffic, seed, policy=Scheduler):
             results.append(pb.StepResult(number=step.plan.number, token_ids=tokens))
             stats = scheduler.stats()
             if stats.queued or stats.preempted:
-                shares = stats.used_blocks / blocks, stats.running / BATCH_SIZE
+                shares = stats.used_pages / blocks, stats.running / BATCH_SIZE
                 uses.append(max(*shares, len(step.token_ids) / STEP_TOKENS))
         if not results:
             break

@@ -25,19 +25,19 @@ class _InOrder:
 
 
 class AdmitWhatFits(Scheduler):
-    """As in vLLM: a sequence starts as soon as there are blocks for the tokens that it has now."""
+    """As in vLLM: a sequence starts as soon as there are pages for the tokens that it has now."""
 
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.prefills = _InOrder(self.batch, self.fits)
 
     def fits(self, sequence, hit):
-        return hit.blocks_to_take <= self.cache.pool.available
+        return hit.pages_to_take <= self.cache.pool.available
 
 
 class FullReservation(AdmitWhatFits):
     """As in TGI: a sequence starts only if all can run to their token limits."""
 
     def fits(self, sequence, hit):
-        reserved = sum(self.cache.needed_for(s.max_computed) for s in [*self.running, sequence])
+        reserved = sum(self.cache.most_pages(s.max_computed) for s in [*self.running, sequence])
         return reserved <= self.cache.pool.size

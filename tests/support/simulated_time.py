@@ -13,10 +13,11 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling import scheduler as scheduling
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.messages import Prompt
+from tests.support.capacities import pool_of
 from tests.support.step_outputs import Results
 
 VOCAB_SIZE = 2**20
-POOL = pb.Capacity(block_tokens=32, blocks=8192, max_total_tokens=2**17)
+POOL = pool_of(8192, max_total_tokens=2**17)
 
 
 class Device(NamedTuple):

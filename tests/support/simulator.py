@@ -7,15 +7,21 @@ import random
 import sys
 from array import array
 from collections import Counter, deque
+from functools import partial
 from unittest.mock import patch
 from weakref import WeakSet
 
+from plimsoll_proto import cache_groups
 from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.sizes import ceil_div
 from plimsoll_router.engine.scheduling import admission, batch
+from plimsoll_router.engine.scheduling import step as step_module
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.messages import FinishReason, Grammar, Prompt, SamplingParams
+from tests.support.capacities import full, pool_of, state, window
 from tests.support.simulated_shard import (
     END_TOKEN,
+    PENALTIES,
     REFRAIN,
     VOCABULARY,
     FakeShard,
@@ -25,6 +31,21 @@ from tests.support.step_outputs import Results
 
 GRAMMAR = Grammar(b"", "", "", "")
 MAX_STEPS = 20_000
+KINDS = {pb.CACHE_KIND_FULL: "full", pb.CACHE_KIND_WINDOW: "window", pb.CACHE_KIND_STATE: "state"}
+# Each letter is a cache group: full, window or state.
+MIXES = "f", "f", "f", "w", "w", "ww", "fw", "fw", "fww", "s", "fs", "fs", "ws", "fws"
+# These runs are short and small, so waits have to run out sooner and plans have to be full sooner.
+PATIENCE_STEPS, AGING_STEPS, MAX_TABLE_WRITES, MAX_HISTORY_TOKENS = 6, 8, 16, 8
+
+
+def random_groups(pick, context):
+    def group(letter):
+        pages = pick.choice([1, 1, 1, 2, 3])
+        if letter == "w":
+            return window(pick.randint(1, ceil_div(context, pick.choice([1, 3, 6]))), pages)
+        return full(pages) if letter == "f" else state(pages)
+
+    return [group(letter) for letter in pick.choice(MIXES)]
 
 
 class Simulation:
@@ -38,25 +59,32 @@ class Simulation:
             blocks = pick.randint(50, 160) // block_tokens
         pool_tokens = blocks * block_tokens
         contexts = [pool_tokens, pick.randint(2, pool_tokens)]
-        self.capacity = pb.Capacity(
-            block_tokens=block_tokens,
-            blocks=blocks,
-            swap_blocks=pick.choice([0, 0, 1, blocks // 2, 4 * blocks]),
-            max_total_tokens=pick.randint(30, 42) if self.favours_drafts else pick.choice(contexts),
-        )
+        context = pick.randint(30, 42) if self.favours_drafts else pick.choice(contexts)
         self.step_tokens = pick.randint(1, 200 if self.favours_drafts else 24)
+        groups = random_groups(pick, context)
+        # Where the context is `pool_tokens`, this is the smallest pool that a shard may report.
+        pages = cache_groups.pages_for_sequence(groups, block_tokens, pool_tokens, self.step_tokens)
+        if groups[0].kind != pb.CACHE_KIND_FULL or groups[-1].kind == pb.CACHE_KIND_STATE:
+            pages += pick.choice([0, pick.randint(1, 2 * pages)])
+        swap_pages = pick.choice([0, 0, 1, pages // 2, 4 * pages])
+        self.capacity = pool_of(pages, context, groups, block_tokens, swap_pages)
+        self.kinds = {KINDS[each.kind] for each in groups}
         self.batch_size = pick.randint(1, min(8, self.step_tokens))
         caches_prefixes = pick.random() < 0.85
         self.scheduler = Scheduler(
             self.capacity, self.step_tokens, self.batch_size, caches_prefixes, self.draft_tokens
         )
         self.shard = FakeShard(self.capacity, self.batch_size)
+        self.most_table_writes = cache_groups.most_table_writes(
+            groups, block_tokens, context, self.step_tokens, self.batch_size
+        )
         self._watch_the_cache()
         # In a calm run nothing ends early, and no client or grammar is slow.
         self.is_calm = pick.random() < 0.2
         self.salts = pick.choice([[b""], [b""], [b"a"], [b"", b"a", b"b"]])
         self.priorities = pick.choice([[0], [0], [0, 1], [-(2**63), -1, 0, 2**63 - 1]])
         self.grammar_share = pick.choice([0, 0.1, 0.1, 0.8])
+        self.penalty_share = pick.choice([0, 0.3, 0.9])
         self.stems = [self._tokens(pool_tokens) for _ in range(2)]
         self.results, self.truths, self.in_flight = Results(self.scheduler), [], deque()
         self.live, self.paused, self.seen = [], set(), Counter()
@@ -88,17 +116,21 @@ class Simulation:
 
     def _watch_the_cache(self):
         """A wrong block is a fault even if nobody comes to share it."""
-        cache, self.offers = self.scheduler.cache, []
-        publish, size = cache.publish, cache.block_tokens
+        cache, self.offers, last_named = self.scheduler.cache, [], []
 
-        def note_offers(sequence):
-            first = sequence.published
-            publish(sequence)
-            for index in range(first, sequence.published):
-                hashes = self.truths[sequence.id].hashes[index * size : (index + 1) * size]
-                self.offers.append((cache._digest(sequence, index), hashes))
+        def note_keys(sequence, indexes, group, keys):
+            for index, key in zip(indexes, keys(sequence, indexes), strict=True):
+                last_named[:] = key, group, sequence.id, index
+                yield key
 
-        cache.publish = note_offers
+        def note_offer(block, key, publish=cache.pool.publish):
+            assert key == last_named[0]
+            self.offers.append(tuple(last_named))
+            return publish(block, key)
+
+        cache.pool.publish = note_offer
+        for manager in cache.managers:
+            manager._keys = partial(note_keys, group=manager.group, keys=manager._keys)
 
     def _audit(self):
         scheduler = self.scheduler
@@ -107,12 +139,20 @@ class Simulation:
         except AssertionError as error:
             raise AssertionError("the block pool does not match the block tables") from error
         while self.offers:
-            digest, hashes = self.offers.pop()
-            block = scheduler.cache.pool.find(digest)
-            assert block is None or self.shard.block(block) == hashes, "a cached block is wrong"
+            self._check_cached(*self.offers.pop())
         stats = scheduler.stats()
         unfinished = sum(each.finish is None for each in self.live)
         assert stats.running + stats.queued + stats.preempted == unfinished
+
+    def _check_cached(self, key, group, sequence_id, index):
+        pool, size = self.scheduler.cache.pool, self.capacity.block_tokens
+        hashes = self.truths[sequence_id].hashes[index * size : (index + 1) * size]
+        is_state = group.kind == pb.CACHE_KIND_STATE
+        for block in pool.find([key]):
+            for page in pool.pages(block):
+                _, values = self.shard.page(page)
+                assert is_state or values == hashes, "a cached block is wrong"
+                assert not is_state or values == size * hashes[-1:], "a snapshot is wrong"
 
     def _tokens(self, count):
         return [self.random.randrange(VOCABULARY) for _ in range(count)]
@@ -136,10 +176,13 @@ class Simulation:
     def _params(self):
         pick = self.random
         is_scored, may_stop = pick.random() < 0.3, not self.is_calm
+        penalties = [pick.choice(list(PENALTIES.items()))] * (pick.random() < self.penalty_share)
         return SamplingParams(
             n=pick.choice([1, 1, 1, 2]),
             sampling=pb.Sampling(
-                logprobs=pb.LOGPROBS_RAW * is_scored, top_tokens=pick.randint(0, 2) * is_scored
+                logprobs=pb.LOGPROBS_RAW * is_scored,
+                top_tokens=pick.randint(0, 2) * is_scored,
+                **dict(penalties),
             ),
             seed=pick.getrandbits(32),
             end_tokens=frozenset([END_TOKEN] if may_stop and pick.random() < 0.8 else []),
@@ -193,7 +236,8 @@ class Simulation:
                 sequence.masks_ready = sys.maxsize
             elif chance < 0.12:
                 # A mask that was promised is late, so the steps in flight sample without it.
-                self.seen["discarded_samples"] += sequence.pending
+                for kind in self.kinds:
+                    self.seen[f"discarded_samples_with_{kind}"] += sequence.pending
                 sequence.masks_ready = len(sequence.output) + (chance < 0.08)
                 self.scheduler.discard_pending(sequence)
                 assert sequence.slot is None
@@ -213,10 +257,10 @@ class Simulation:
             self._send(step)
         for sequence in before:
             if sequence.slot is None:
-                cause = "to_admit" if step and step.admitted else "for_blocks"
+                cause = "to_admit" if step and step.admitted else "for_pages"
                 self.seen[f"preempted_{cause}"] += 1
                 self.seen["preempted_while_stalled"] += sequence.is_waiting_for_mask
-                if cause == "for_blocks" and step:
+                if cause == "for_pages" and step:
                     assert not step.drafts, "preempted for a draft"
         return step
 
@@ -232,8 +276,12 @@ class Simulation:
             if sequence.finish is None:
                 self.seen["drafts_rejected"] += len(added) <= len(draft)
                 self.seen["drafts_of_the_preempted"] += sequence.slot is None
-                needed = self.scheduler.cache.needed_for(sequence.computed)
-                assert len(sequence.blocks) == needed, "a rejected draft keeps its blocks"
+                self.seen["drafts_with_windows"] += "window" in self.kinds
+                needed = ceil_div(sequence.computed, self.capacity.block_tokens)
+                for manager in self.scheduler.cache.managers:
+                    if table := manager.tables.get(sequence):
+                        end = table.first + len(table.blocks)
+                        assert end == needed, "a rejected draft keeps its blocks"
             elif added == draft[: len(added)]:
                 self.seen[f"{sequence.finish.name.lower()}_inside_a_draft"] += 1
         self._audit()
@@ -252,20 +300,51 @@ class Simulation:
             assert sequence.produced <= sequence.masks_ready, "it samples without a mask"
         for sequence in step.admitted:
             assert sequence.request_id not in self.paused
+            assert sequence.ever_computed, "it was admitted without the pages for a chunk"
             self.admitted.add(sequence)
             self.seen["promotions"] += sequence.priority != sequence.request.priority
             if sequence.params.grammar:
                 self.masked[sequence.id] = sequence
         self.in_flight.append(self.shard.run(plan, [self.truths[s.id] for s in step.admitted]))
         assert len(self.in_flight) <= 2
-        self.seen["swap_ins"] += len(plan.swap_in)
+        self._check_size(plan)
+        self._check_windows()
+        if step.admitted:
+            self._count_reuse(step)
         self._audit()
+
+    def _check_size(self, plan):
+        """Warmup measures a plan of these sizes."""
+        writes, context = len(plan.table_writes) // 4, self.capacity.max_total_tokens
+        assert max(writes, len(plan.swap_in)) <= self.most_table_writes
+        history = sum(len(start.token_history) // 4 for start in plan.slot_starts)
+        assert history < MAX_HISTORY_TOKENS + context, "a plan has too much token history"
+        self.seen["plans_full_of_history"] += history >= MAX_HISTORY_TOKENS
+        self.seen["plans_full_of_table_writes"] += writes >= MAX_TABLE_WRITES
+
+    def _check_windows(self):
+        scheduler = self.scheduler
+        for manager in scheduler.cache.managers:
+            if tokens := manager.group.window:
+                most = ceil_div(tokens, self.capacity.block_tokens) + 1
+                for sequence, table in manager.tables.items():
+                    is_drafting = any(sequence in step.drafts for step in scheduler.in_flight)
+                    assert is_drafting or len(table.blocks) <= most, "a window keeps passed blocks"
+
+    def _count_reuse(self, step):
+        for copy in step.plan.swap_in:
+            table, _ = self.shard.page(copy.device_page)
+            if table is not None:
+                self.seen[f"{KINDS[self.shard.groups_of_tables[table].kind]}_swap_ins"] += 1
+        self.seen["waits_for_a_snapshot"] += not {s.slot for s in step.admitted} <= {
+            *step.plan.spans[::3]
+        }
 
     def _check_outcome(self):
         scheduler = self.scheduler
         assert scheduler.plan() is None
         stats = scheduler.stats()
-        assert stats.used_blocks == stats.swapped_blocks == 0
+        assert stats.used_pages == stats.swapped_pages == 0
         assert stats.running == stats.queued == stats.preempted == 0
         self.masked.clear()
         assert not self.admitted, "it keeps a sequence that has ended"
@@ -274,6 +353,10 @@ class Simulation:
 
     def _check_sequence(self, sequence, truth):
         self.seen["salted_cache_hits"] += bool(sequence.cached_tokens and truth.start)
+        cached, groups = sequence.cached_tokens or 0, self.capacity.cache_groups
+        self.seen["hits_past_a_window"] += any(0 < each.window < cached for each in groups)
+        self.seen["snapshot_hits"] += bool(cached and "state" in self.kinds)
+        self.seen["hits_in_all_three_kinds"] += bool(cached and len(self.kinds) == 3)
         params, count = sequence.prompt.params, len(sequence.output)
         # The front end drops the tokens that follow a stop string.
         kept = min(count, len(truth.output)) if truth.finish is FinishReason.STOP_STRING else count
@@ -296,8 +379,13 @@ class Simulation:
 def simulate(seeds):
     """Return counts of what happened, to show that the hard cases did."""
     seen = Counter()
-    # These runs are short, so waits have to run out sooner.
-    with patch.object(admission, "PATIENCE_STEPS", 6), patch.object(batch, "AGING_STEPS", 8):
+    with (
+        patch.object(admission, "PATIENCE_STEPS", PATIENCE_STEPS),
+        patch.object(batch, "AGING_STEPS", AGING_STEPS),
+        patch.object(cache_groups, "MAX_TABLE_WRITES", MAX_TABLE_WRITES),
+        patch.object(step_module, "MAX_TABLE_WRITES", MAX_TABLE_WRITES),
+        patch.object(step_module, "MAX_HISTORY_TOKENS", MAX_HISTORY_TOKENS),
+    ):
         for seed in seeds:
             try:
                 seen += Simulation(seed).run()

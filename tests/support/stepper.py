@@ -6,6 +6,7 @@ from itertools import count
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.messages import Prompt, SamplingParams
+from tests.support.capacities import pool_of
 from tests.support.step_outputs import Results
 
 _UNIQUE = count(2)
@@ -18,9 +19,9 @@ def prompt(length, max_new_tokens, prefix=(), **params):
 
 
 class Stepper:
-    def __init__(self, pool_tokens=2**17, step_tokens=512, batch_size=16, **options):
-        self.blocks = pool_tokens // 32
-        capacity = pb.Capacity(block_tokens=32, blocks=self.blocks, max_total_tokens=pool_tokens)
+    def __init__(self, pool_tokens=2**17, step_tokens=512, batch_size=16, capacity=None, **options):
+        capacity = capacity or pool_of(pool_tokens // 32, pool_tokens)
+        self.pages = capacity.pages
         self.scheduler = Scheduler(capacity, step_tokens, batch_size, **options)
         self.results = Results(self.scheduler)
         self.steps = 0  # that have been completed

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.cache_groups import sequences_that_fit
 from plimsoll_proto.host import trim_heap
 from plimsoll_proto.process_memory import process_memory
 from plimsoll_proto.sizes import format_size
@@ -66,6 +68,16 @@ def _log_capacity(model: Model) -> None:
         f"max_total_tokens={model.limits.max_total_tokens} "
         f"max_input_tokens={model.limits.max_input_tokens}"
     )
+    kinds = {group.kind for group in capacity.cache_groups}
+    if pb.CACHE_KIND_WINDOW in kinds:
+        count = sequences_that_fit(capacity, capacity.max_total_tokens, model.config.step_tokens)
+        log.info(
+            f"Sequences of {capacity.max_total_tokens:,} tokens that fit in the pool at once: "
+            f"{count:,}. Sliding-window layers keep only their window, which "
+            "max_batch_total_tokens does not count on."
+        )
+    if pb.CACHE_KIND_STATE in kinds and model.config.draft_tokens:
+        log.warning("--speculate has no effect: a recurrent state cannot undo a rejected draft.")
     if capacity.max_total_tokens < model.config.longest_context:
         log.warning(
             f"The context is {capacity.max_total_tokens:,} tokens, not the model's "

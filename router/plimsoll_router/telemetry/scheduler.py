@@ -1,23 +1,30 @@
-"""The series that come from the scheduler's own counts."""
+"""The series that come from the scheduler's own counts.
+
+The scheduler counts pages. A block here is the pages that a block of tokens takes in all layers.
+"""
 
 from collections.abc import Iterator
 
 from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.cache_groups import pages_per_token_block, pool_tokens
+from plimsoll_proto.sizes import ceil_div
 from plimsoll_router.messages import SchedulerStats
 from plimsoll_router.telemetry.series import single
 
 
 def load_series(stats: SchedulerStats, capacity: pb.Capacity | None) -> Iterator[bytes]:
     """Gateways and autoscalers treat a missing series as a fault, so these always exist."""
-    blocks, block_tokens = (capacity.pages, capacity.block_tokens) if capacity else (0, 0)
-    waiting, used = stats.queued + stats.preempted, stats.used_blocks
+    capacity = capacity or pb.Capacity()
+    block_tokens, tokens, pages = capacity.block_tokens, pool_tokens(capacity), capacity.pages or 1
+    blocks = tokens // max(1, block_tokens)
+    waiting, used = stats.queued + stats.preempted, stats.used_pages
     for name, help_, value in (
         ("tgi_queue_size", "Sequences waiting", waiting),
         ("tgi_batch_current_size", "Sequences running", stats.running),
-        ("tgi_batch_current_max_tokens", "Tokens that their blocks hold", used * block_tokens),
+        ("tgi_batch_current_max_tokens", "Tokens that their blocks hold", used * tokens // pages),
         ("vllm:num_requests_waiting", "Sequences waiting", waiting),
         ("vllm:num_requests_running", "Sequences running", stats.running),
-        ("vllm:kv_cache_usage_perc", "Share of the pool that is in use", used / max(1, blocks)),
+        ("vllm:kv_cache_usage_perc", "Share of the pool that is in use", used / pages),
     ):
         yield single("gauge", name, help_, value)
     shape = {"block_size": str(block_tokens), "num_gpu_blocks": str(blocks)}
@@ -25,11 +32,13 @@ def load_series(stats: SchedulerStats, capacity: pb.Capacity | None) -> Iterator
 
 
 def scheduler_series(stats: SchedulerStats, capacity: pb.Capacity) -> Iterator[bytes]:
-    pool_tokens = capacity.pages * capacity.block_tokens
+    block_pages = max(1, pages_per_token_block(capacity.cache_groups))
+    swapped = ceil_div(stats.swapped_pages, block_pages)
+    swapped_out = ceil_div(stats.swapped_out_pages, block_pages)
     for name, help_, value in (
-        ("tgi_batch_max_total_tokens", "Tokens that the pool holds", pool_tokens),
+        ("tgi_batch_max_total_tokens", "Tokens that the pool holds", pool_tokens(capacity)),
         ("plimsoll_parked_requests", "Sequences that are preempted", stats.preempted),
-        ("plimsoll_swapped_blocks", "Blocks in swap space", stats.swapped_blocks),
+        ("plimsoll_swapped_blocks", "Blocks in swap space", swapped),
     ):
         yield single("gauge", name, help_, value)
     for name, help_, total in (
@@ -39,6 +48,6 @@ def scheduler_series(stats: SchedulerStats, capacity: pb.Capacity) -> Iterator[b
         ("plimsoll_accepted_tokens", "Drafted tokens that were right", stats.accepted_tokens),
         ("plimsoll_recomputed_tokens", "Tokens computed again", stats.recomputed_tokens),
         ("plimsoll_parkings", "Times that a sequence was preempted", stats.preemptions),
-        ("plimsoll_swapped_out_blocks", "Blocks copied to swap space", stats.swapped_out_blocks),
+        ("plimsoll_swapped_out_blocks", "Blocks copied to swap space", swapped_out),
     ):
         yield single("counter", name, help_, total)

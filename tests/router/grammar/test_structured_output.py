@@ -38,6 +38,7 @@ from plimsoll_router.messages import (
     Prompt,
     SamplingParams,
 )
+from tests.support.capacities import pool_of
 from tests.support.checkpoints import END_TOKEN, VOCAB_SIZE, byte_level_tokenizer
 from tests.support.grammars import AMBIGUOUS, as_lark, heavy
 from tests.support.server import PATIENCE
@@ -81,7 +82,7 @@ class Router:
 
     def __init__(self, client, batch_size=256, blocks=60_000):
         tokens = min(100_000, 32 * blocks)
-        capacity = pb.Capacity(block_tokens=32, blocks=blocks, max_total_tokens=tokens)
+        capacity = pool_of(blocks, max_total_tokens=tokens)
         self.client, self.scheduler = client, Scheduler(capacity, 512, batch_size)
         self.structured = StructuredOutput(
             client, self.scheduler, self._on_masks, self._on_message, self.wake

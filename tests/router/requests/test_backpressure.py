@@ -21,6 +21,7 @@ from plimsoll_router.frontend.requests.engine_client import EngineClient
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
 from plimsoll_router.messages import AddRequest
 from plimsoll_router.telemetry.record import RequestRecord
+from tests.support.capacities import pool_of
 from tests.support.outputs import accepted_request
 
 TEXT = "1" * 240
@@ -36,7 +37,7 @@ class Router:
     """With shards that sample token 5."""
 
     async def start(self, end, max_total_tokens=2048):
-        capacity = pb.Capacity(blocks=1000, block_tokens=256, max_total_tokens=max_total_tokens)
+        capacity = pool_of(1000, max_total_tokens, block_tokens=256)
         self.scheduler, self.plans = Scheduler(capacity, step_tokens=256, batch_size=4), []
         self.channel = await Channel.open(end, lambda received: self.loop.handle(received))
         self.loop = StepLoop(self.scheduler, self, self.channel, None)

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.admission import PATIENCE_STEPS
+from tests.support.capacities import pool_of
 from tests.support.simulated_time import CPU, Run, noise
 from tests.support.stepper import Stepper, prompt
 
@@ -44,7 +44,7 @@ def test_exact_limits_recompute_little_though_prompts_are_slowed_and_drafts_hurr
         for index in range(60):
             tokens = noise(pick.choice([3, 3, 3, 120]), index)
             requests.append((tokens, (60 * tokens)[: pick.choice([1, pick.randint(1, 90)])]))
-        pool = pb.Capacity(block_tokens=1, blocks=pick.randint(210, 400), max_total_tokens=210)
+        pool = pool_of(pick.randint(210, 400), max_total_tokens=210, block_tokens=1)
         device, draft_tokens = (CPU, 8) if seed % 2 else (CPU._replace(step_tokens=24), 0)
         run = Run(device, pick.randint(4, 8), requests, draft_tokens, pool)
         recomputed += run.scheduler.stats().recomputed_tokens
@@ -78,7 +78,7 @@ def test_a_head_that_does_not_fit_leaves_little_of_the_pool_idle():
     used = []
     for _ in range(500):
         server.step()
-        used.append(server.stats.used_blocks / server.blocks)
+        used.append(server.stats.used_pages / server.pages)
     assert (head.has_started, server.stats.queued > 1) == (False, True)
     assert min(used) > 0.6
 

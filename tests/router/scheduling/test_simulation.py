@@ -1,7 +1,7 @@
 import pytest
+from plimsoll_router.engine.scheduling.cache.full_attention import FullAttentionCache as Cache
 
 from plimsoll_router.engine.scheduling.cache.block_pool import BlockPool
-from plimsoll_router.engine.scheduling.cache.full_attention import FullAttentionCache as Cache
 from plimsoll_router.engine.scheduling.step import Step
 from tests.support.simulator import simulate
 

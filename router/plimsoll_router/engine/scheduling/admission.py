@@ -1,9 +1,9 @@
 """Decides whether a waiting sequence may start now, and which running ones it preempts to do so.
 
-A sequence starts if there is a slot, blocks for the tokens that it has now, and headroom. Failing
+A sequence starts if there is a slot, pages for the tokens that it has now, and headroom. Failing
 that, it may take the place of sequences that it outranks, or that are stalled on their masks.
 
-Others may overtake the head of the queue with blocks that it could not use yet, so a long prompt
+Others may overtake the head of the queue with pages that it could not use yet, so a long prompt
 that does not fit leaves little of the pool idle. If it still waits some time later, it preempts
 them, so it cannot starve.
 """
@@ -11,13 +11,13 @@ them, so it cannot starve.
 from typing import NamedTuple
 
 from plimsoll_router.engine.scheduling.batch import Batch
-from plimsoll_router.engine.scheduling.cache.full_attention import CacheHit
+from plimsoll_router.engine.scheduling.cache.coordinator import CacheHit
 from plimsoll_router.engine.scheduling.headroom import Headroom
 from plimsoll_router.engine.scheduling.sequence import Sequence
 
 # So many steps after the head was first overtaken, it may preempt the sequences that came later.
 PATIENCE_STEPS = 256
-# Sequences that overtake the head leave free the blocks it needs, up to this share of the pool.
+# Sequences that overtake the head leave free the pages it needs, up to this share of the pool.
 _RESERVED_FOR_HEAD = 1 / 4
 # A request is new for so many steps, in which it may borrow up to this share of the pool.
 _NEW_STEPS, _BORROWED_SHARE = 4, 1 / 8
@@ -35,7 +35,7 @@ class _Room(NamedTuple):
     has_room_for_others: bool
     # What a sequence that overtakes the head may take, headroom included.
     spare_slots: int
-    spare_blocks: int
+    spare_pages: int
 
 
 class Admission:
@@ -71,7 +71,7 @@ class Admission:
     def admit(self, sequence: Sequence) -> bool:
         """Start the sequence if it fits, and say whether it did."""
         batch, head = self._batch, self._queue.head
-        if not self.might_admit(sequence) or batch.step.has_max_table_writes():
+        if not (self.might_admit(sequence) and batch.step.has_room_for(sequence)):
             return False
         hit = self._cache.look_up(sequence)
         if not self._fits(sequence, hit):
@@ -94,25 +94,21 @@ class Admission:
             self._borrower = None
         self._room, self._sitting_out = None, []  # they must not keep its request in memory
 
-    def _free_blocks(self) -> int:
-        """Blocks that nobody holds, less those that the prompts being prefilled still need."""
-        cache = self._cache
-        owed = sum(cache.blocks_to_add(each, each.confirmed) for each in self._batch.prefilling)
-        return cache.pool.available - owed
+    def _free_pages(self) -> int:
+        """Pages that nobody holds, less those that the prompts being prefilled still need."""
+        return self._cache.pool.available - self._cache.pages_to_prefill(self._batch.prefilling)
 
     def _measure_room(self) -> _Room:
         batch, head, room = self._batch, self._queue.head, self._room
         if room is None or room.head is not head or room.batch_version != batch.version:
-            hit, free, slots = self._cache.look_up(head), self._free_blocks(), len(batch.free_slots)
-            left = free - hit.blocks_to_take
+            hit, free, slots = self._cache.look_up(head), self._free_pages(), len(batch.free_slots)
+            left = free - hit.pages_to_take
             fits = left >= 0 and self.headroom.is_within(left, head, hit)
             unreserved = free - int(self._cache.pool.size * _RESERVED_FOR_HEAD)
             # In a fuller pool, or one without headroom, overtaking would only change who waits.
             is_open = unreserved > 0 and (fits or left < 0)
-            spare_blocks = left if left >= 0 else max(left, unreserved)
-            room = self._room = _Room(
-                head, batch.version, fits, is_open, slots - fits, spare_blocks
-            )
+            spare_pages = left if left >= 0 else max(left, unreserved)
+            room = self._room = _Room(head, batch.version, fits, is_open, slots - fits, spare_pages)
         return room
 
     def _fits(self, sequence: Sequence, hit: CacheHit) -> bool:
@@ -120,8 +116,8 @@ class Admission:
             return False
         room = self._measure_room()
         if sequence is room.head:
-            return room.head_fits and hit.blocks_to_take <= self._free_blocks()
-        left = min(room.spare_blocks, self._free_blocks()) - hit.blocks_to_take
+            return room.head_fits and hit.pages_to_take <= self._free_pages()
+        left = min(room.spare_pages, self._free_pages()) - hit.pages_to_take
         if left < 0 or not room.spare_slots:
             return False
         return self.headroom.is_within(left, sequence, hit)
@@ -132,9 +128,9 @@ class Admission:
         return waited <= _NEW_STEPS and not (request.running or sequence.ever_computed)
 
     def _borrow(self, sequence: Sequence, hit: CacheHit) -> bool:
-        """A short new request need not wait while the blocks for its prompt lie free.
+        """A short new request need not wait while the pages for its prompt are free.
 
-        It may use the headroom, or the blocks that are kept for the head. Only one may at a time,
+        It may use the headroom, or the pages that are kept for the head. Only one may at a time,
         or a stream of them would leave no headroom.
         """
         if self._borrower is not None or not (self._batch.free_slots and self._is_new(sequence)):
@@ -143,7 +139,7 @@ class Admission:
         has_slot = sequence is room.head or room.spare_slots > 0
         if not has_slot or sequence.priority > room.head.priority:
             return False
-        if hit.blocks_to_take > min(self._free_blocks(), self._cache.pool.size * _BORROWED_SHARE):
+        if hit.pages_to_take > min(self._free_pages(), self._cache.pool.size * _BORROWED_SHARE):
             return False
         self._borrower = sequence
         return True
@@ -156,11 +152,15 @@ class Admission:
         candidates = self._preemptible_by(sequence)
         if not candidates:
             return False
-        freed = self._cache.blocks_freed_by(candidates, hit)
-        missing, victims = hit.blocks_to_take - self._free_blocks(), 0
-        while missing > 0 or not (victims or self._batch.free_slots):
+        cache, prompts = self._cache, self._batch.prefilling[:]
+        freed, owed = cache.pages_freed_by(candidates, hit), cache.pages_to_prefill(prompts)
+        missing, victims = hit.pages_to_take - cache.pool.available, 0
+        while missing + owed > 0 or not (victims or self._batch.free_slots):
             if victims == len(candidates):
                 return False
+            if candidates[victims].is_prefilling:
+                prompts.remove(candidates[victims])
+                owed = cache.pages_to_prefill(prompts)
             missing, victims = missing - next(freed), victims + 1
         for victim in candidates[:victims]:
             self._batch.preempt(victim)

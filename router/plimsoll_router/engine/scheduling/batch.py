@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from operator import attrgetter
 
-from plimsoll_router.engine.scheduling.cache.full_attention import CacheHit, FullAttentionCache
+from plimsoll_router.engine.scheduling.cache.coordinator import CacheCoordinator, CacheHit
 from plimsoll_router.engine.scheduling.queue import Queue
 from plimsoll_router.engine.scheduling.sequence import Rank, Sequence
 from plimsoll_router.engine.scheduling.step import Step
@@ -28,13 +28,13 @@ class Counts:
     cached_tokens: int = 0
     recomputed_tokens: int = 0
     preemptions: int = 0
-    swapped_out_blocks: int = 0
+    swapped_out_pages: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
 
 
 class Batch:
-    def __init__(self, cache: FullAttentionCache, queue: Queue, size: int) -> None:
+    def __init__(self, cache: CacheCoordinator, queue: Queue, size: int) -> None:
         self.cache, self.queue, self.counts = cache, queue, Counts()
         # Both by ticket. A sequence prefills until it has sampled once in its slot.
         self.running: list[Sequence] = []
@@ -42,7 +42,7 @@ class Batch:
         self.free_slots = list(reversed(range(size)))
         # The step being planned. It exists between plans too, for the swaps of a paused request.
         self.step = Step(0)
-        self.max_blocks = 0  # if all running sequences reached their token limits together
+        self.max_pages = 0  # if all running sequences reached their token limits together
         self.version = 0  # goes up whenever a sequence starts, prefills or stops running
         self._promoted: Sequence | None = None
         self._ranking: list[tuple[Rank, Sequence]] | None = None
@@ -81,26 +81,30 @@ class Batch:
         self.queue.take(sequence)
         sequence.slot, sequence.is_prefilling = self.free_slots.pop(), True
         sequence.overtaken_at = None
-        self.max_blocks += self.cache.needed_for(sequence.max_computed)
+        self.max_pages += self.cache.most_pages(sequence.max_computed)
         insort(self.running, sequence, key=_TICKET)
         insort(self.prefilling, sequence, key=_TICKET)
         self._changed()
         self.step.start_slot(sequence)
-        self.cache.reuse(sequence, hit.blocks, self.step)
-        self.cache.swap_in(sequence, self.step)
+        self.cache.start(sequence, hit, self.step)
 
     def prefill(self, sequence: Sequence, budget: int) -> int:
-        """Add the sequence's next chunk to the step, if it can get blocks. Return its length."""
-        if self.step.has_max_table_writes() and sequence not in self.step.admitted:
+        """Add the sequence's next chunk to the step, if it can get pages. Return its length."""
+        step = self.step
+        is_new, is_plan_full = sequence in step.admitted, step.has_max_table_writes()
+        # A step with no tokens is not sent, so its table writes would hold up every later one.
+        if is_plan_full and step.token_ids and not is_new:
             return 0
-        self.step.pinned.add(sequence)
+        step.pinned[sequence] = None
         self.version += 1
-        self.cache.reuse(sequence, self.cache.match(sequence), self.step)
-        start, length = sequence.computed, min(sequence.gap, budget)
-        if not self.allocate(sequence, length):
+        if not (is_new or is_plan_full):
+            self.cache.catch_up(sequence, step)
+        start = sequence.computed
+        length = self.cache.chunk_length(sequence, min(sequence.gap, budget))
+        if not (length and self.allocate(sequence, length)):
             return 0
         self.counts.recomputed_tokens += max(0, min(length, sequence.ever_computed - start))
-        self.step.prefill(sequence, length)
+        step.prefill(sequence, length)
         self.cache.publish(sequence)
         if sequence.pending:
             sequence.is_prefilling = False
@@ -108,11 +112,11 @@ class Batch:
         return length
 
     def allocate(self, sequence: Sequence, tokens: int) -> bool:
-        """Get blocks for so many more tokens. If there are none, it sits out the step.
+        """Get pages for so many more tokens. If there are none, it sits out the step.
 
         It preempts sequences of lower rank if need be, and then any that wait for a mask.
         """
-        missing = self.cache.blocks_to_add(sequence, sequence.computed + tokens)
+        missing = self.cache.pages_to_add(sequence, sequence.computed + tokens)
         if missing > self.cache.pool.available:
             ranked = [each for _, each in self.ranking()]
             stalled = [each for each in ranked if each.is_waiting_for_mask]
@@ -123,12 +127,11 @@ class Batch:
                         break
             else:
                 return False
-        self.cache.grow(sequence, missing, self.step)
+        self.cache.grow(sequence, sequence.computed + tokens, self.step)
         return True
 
     def preempt(self, sequence: Sequence) -> None:
-        self.cache.swap_out(sequence, self.step)
-        self.counts.swapped_out_blocks += len(sequence.host_blocks)
+        self.counts.swapped_out_pages += self.cache.swap_out(sequence, self.step)
         self.counts.preemptions += 1
         self.counts.preempted += 1
         self._vacate(sequence)
@@ -145,7 +148,7 @@ class Batch:
         else:
             self.counts.queued -= 1
         self.queue.remove(sequence)
-        self.cache.release_host(sequence)
+        self.cache.swap.release(sequence)
         if sequence is self._promoted:
             self._promoted = None
         sequence.finish = finish
@@ -187,8 +190,8 @@ class Batch:
         sequence.slot = sequence.drafter = None
         sequence.request.running -= 1
         self.running.remove(sequence)
-        self.max_blocks -= self.cache.needed_for(sequence.max_computed)
+        self.max_pages -= self.cache.most_pages(sequence.max_computed)
         if sequence.is_prefilling:
             self.prefilling.remove(sequence)
         self._changed()
-        self.cache.release_device(sequence)
+        self.cache.release(sequence)

@@ -1,14 +1,15 @@
-"""How many blocks admission keeps free, for the running sequences to grow into.
+"""How many pages admission keeps free, for the running sequences to grow into.
 
 With none, a busy server recomputes a quarter to a half of its tokens. So the batch is projected a
-little way ahead: every sequence grows, and those that reach their token limits give their blocks
+little way ahead: every sequence grows, and those that reach their token limits give their pages
 back. The highest point is the headroom.
 """
 
 from collections import deque
 
+from plimsoll_proto.sizes import ceil_div
 from plimsoll_router.engine.scheduling.batch import Batch
-from plimsoll_router.engine.scheduling.cache.full_attention import CacheHit
+from plimsoll_router.engine.scheduling.cache.coordinator import CacheHit
 from plimsoll_router.engine.scheduling.sequence import Sequence
 
 # The horizon, as a share of the mean output length. Less means more recomputing, and more means a
@@ -22,8 +23,8 @@ _LARGE_BATCH = 32
 _EXACT_HORIZON = 512
 
 
-# For how many steps a sequence grows, the blocks that it takes at an even rate over those steps,
-# and the blocks that it then gives back.
+# For how many steps a sequence grows, the pages that it takes at an even rate over those steps,
+# and the pages that it then gives back.
 _Growth = tuple[int, int, int]
 
 
@@ -49,7 +50,8 @@ class Headroom:
         # nothing finishes, as after a cold start or when outputs get longer.
         cache, endings = self._cache, self._tokens_at_endings
         mean_output = (self._tokens - endings[0]) / len(endings)
-        limit = cache.pool.size * cache.block_tokens / (len(self._running) + _LARGE_BATCH)
+        pool_tokens = cache.pool.size * cache.block_tokens / max(1, cache.pages_per_token_block)
+        limit = pool_tokens / (len(self._running) + _LARGE_BATCH)
         wanted = int(_SHARE_OF_OUTPUT * mean_output)
         self._horizon = max(cache.block_tokens, min(wanted, int(limit)))
         self._limit_horizon = max(self._horizon, min(wanted, _EXACT_HORIZON))
@@ -59,15 +61,16 @@ class Headroom:
         if self._projection is not None:
             _add(self._projection, self._growth(sequence))
 
-    def is_within(self, blocks: int, candidate: Sequence, hit: CacheHit) -> bool:
-        """Whether so many blocks are enough headroom, once the candidate has started."""
+    def is_within(self, pages: int, candidate: Sequence, hit: CacheHit) -> bool:
+        """Whether so many pages are enough headroom, once the candidate has started."""
         # Two upper bounds on the growth spare a pool that is far from full the projection.
         cache = self._cache
-        to_horizon = (len(self._running) + 1) * cache.needed_for(max(self._horizon, _EXACT_HORIZON))
+        each = ceil_div(max(self._horizon, _EXACT_HORIZON), cache.block_tokens)
+        to_horizon = (len(self._running) + 1) * each * cache.pages_per_token_block
         to_limits = (
-            self._batch.max_blocks + cache.needed_for(candidate.max_computed) - cache.pool.held
+            self._batch.max_pages + cache.most_pages(candidate.max_computed) - cache.pool.held
         )
-        if not self._running or blocks >= min(to_horizon, to_limits):
+        if not self._running or pages >= min(to_horizon, to_limits):
             return True
         if self._projection is None:
             self._projection = {}
@@ -79,7 +82,7 @@ class Headroom:
 
         settled, rate = 0, sum(gained / steps for steps, gained, _ in projection.values())
         for steps, gained, freed in sorted(projection.values()):
-            if round(settled + rate * steps) > blocks:
+            if round(settled + rate * steps) > pages:
                 return False
             if own_freed and steps == own_steps:
                 break  # a shortage after the candidate has ended is no reason to keep it waiting
@@ -92,11 +95,11 @@ class Headroom:
             horizon = max(self._horizon, _EXACT_HORIZON)
         else:
             horizon = self._limit_horizon if left <= self._limit_horizon else self._horizon
-        gained = self._cache.blocks_to_decode(sequence, horizon)
+        gained = self._cache.pages_to_decode(sequence, horizon)
         if left > horizon:
             return horizon + 1, gained, 0
-        held = hit.blocks_to_take if hit else self._cache.own_blocks(sequence)
-        # Its blocks come back with its last result, when one more step has been planned.
+        held = hit.pages_to_take if hit else self._cache.own_pages(sequence)
+        # Its pages come back with its last result, when one more step has been planned.
         return left + 1, gained, held + gained
 
 

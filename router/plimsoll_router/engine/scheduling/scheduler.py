@@ -5,10 +5,11 @@ it, then its ticket. The queue is served in that order, and the batch is preempt
 
 Why it cannot deadlock, and nobody starves:
 
-- Only running sequences hold blocks, and no sequence may be longer than the pool.
-- A running sequence that needs a block takes it from those of lower rank. So of those that can
-  run, the one of highest rank is never preempted for blocks, and can have the whole pool.
-- A sequence that is paused, or stalled on a mask, gives its slot and blocks to those that can run.
+- Only running sequences hold pages, and the pool has all that the longest sequence ever holds at
+  once, in all its cache groups: see `pages_for_sequence`.
+- A running sequence that needs pages takes them from those of lower rank. So of those that can
+  run, the one of highest rank is never preempted for pages, and can have the whole pool.
+- A sequence that is paused, or stalled on a mask, gives its slot and pages to those that can run.
 - At equal priority, only finitely many tickets are older than a waiting request's. Then it is the
   head of the queue, where those that overtake it delay it for a bounded number of steps.
 - If priorities keep the oldest request waiting, it is promoted above them all. The promoted
@@ -24,7 +25,7 @@ from plimsoll_proto import NO_TOKEN
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.admission import Admission
 from plimsoll_router.engine.scheduling.batch import Batch
-from plimsoll_router.engine.scheduling.cache.full_attention import FullAttentionCache
+from plimsoll_router.engine.scheduling.cache.coordinator import CacheCoordinator
 from plimsoll_router.engine.scheduling.drafts import Drafter, draft_allowance
 from plimsoll_router.engine.scheduling.prefill import PrefillPlanner, prefill_budget
 from plimsoll_router.engine.scheduling.queue import Queue
@@ -45,7 +46,7 @@ class Scheduler:
         draft_tokens: int = 0,
     ) -> None:
         assert batch_size <= step_tokens, "a full batch must be able to decode in one step"
-        self.cache = FullAttentionCache(capacity, caches_prefixes)
+        self.cache = CacheCoordinator(capacity, step_tokens, caches_prefixes)
         self.queue = Queue()
         self.batch = Batch(self.cache, self.queue, batch_size)
         self.admission = Admission(self.batch)
@@ -55,7 +56,7 @@ class Scheduler:
         self._requests: dict[int, Request] = {}
         self._max_total_tokens = capacity.max_total_tokens
         self._step_tokens = step_tokens
-        self._draft_tokens = draft_tokens
+        self._draft_tokens = draft_tokens if self.cache.can_rewind else 0
 
     def add(self, message: AddRequest) -> None:
         assert all(0 < len(p) <= self._max_total_tokens - new for p, new, _ in message.prompts)
@@ -96,15 +97,15 @@ class Scheduler:
             return
         for step in self.in_flight:
             step.discarded.add(sequence)
-        self.cache.rewind(sequence, sequence.confirmed - 1)
         if sequence.slot is not None:
             self.batch.preempt(sequence)
+        self.cache.swap.rewind(sequence, sequence.confirmed - 1)
 
     def stats(self) -> SchedulerStats:
         return SchedulerStats(
             running=len(self.running),
-            used_blocks=self.cache.pool.held,
-            swapped_blocks=self.cache.swapped,
+            used_pages=self.cache.pool.held,
+            swapped_pages=self.cache.swap.held,
             **vars(self.batch.counts),
         )
 
@@ -130,15 +131,15 @@ class Scheduler:
         if not has_preempted and (allowance := self._draft_allowance()):
             decodes = [each for each in decodes if not self._speculate(each, allowance)]
         step.decode(decodes)
-        step.pinned.clear()
         if not step.token_ids:
+            step.pinned.clear()
             is_waiting = any(each.is_waiting_for_mask for each in self.running)
             assert self.in_flight or is_waiting or not (self.running or self.queue), "deadlock"
-            assert self.running or self.cache.pool.held == 0, "blocks have leaked"
+            assert self.running or self.cache.pool.held == 0, "pages have leaked"
             return None
         batch.age()
+        self.cache.end_step(step)
         step.seal()
-        self.cache.end_step()
         self.in_flight.append(step)
         batch.step = Step(step.plan.number + 1)
         return step
@@ -164,7 +165,7 @@ class Scheduler:
         return output
 
     def audit(self) -> None:
-        self.cache.pool.audit([sequence.blocks for sequence in self.running])
+        self.cache.audit(self.running)
 
     def _prepare_decodes(self) -> list[Sequence]:
         """The sequences that can decode in this step, each with a block for its token."""
@@ -179,13 +180,13 @@ class Scheduler:
         size = self.cache.block_tokens
         for sequence in [each for each in decodes if not each.computed % size]:
             if sequence.slot is not None:
-                self.cache.publish(sequence)
+                self.cache.advance(sequence)
                 if not self.batch.allocate(sequence, 1):
                     decodes.remove(sequence)
         return decodes
 
     def _draft_allowance(self) -> int:
-        """Drafts use only the tokens and blocks that nobody else wants."""
+        """Drafts use only the tokens and pages that nobody else wants."""
         batch = self.batch
         if not (self._draft_tokens and self.running) or batch.step.token_ids:
             return 0
@@ -195,8 +196,9 @@ class Scheduler:
         if not longest:
             return 0
         steps = longest + STEPS_IN_FLIGHT
-        needed = sum(self.cache.blocks_to_decode(each, steps) for each in self.running)
-        return longest if needed <= self.cache.pool.available else 0
+        cache = self.cache
+        blocks = sum(cache.blocks_to_decode(each, steps) for each in self.running)
+        return longest if blocks * cache.pages_per_token_block <= cache.pool.available else 0
 
     def _speculate(self, sequence: Sequence, allowance: int) -> bool:
         """Add the sequence to the step with a draft, or hold it back for one. False if neither."""
@@ -232,9 +234,9 @@ class Scheduler:
                 if sequence.slot is not None:  # if preempted, it kept only what was known then
                     sequence.ever_computed = sequence.computed = sequence.confirmed
                 self._accept([(sequence, token)], output)
-            if rest:
+            if rest and sequence.slot is not None:
                 self.cache.trim(sequence)
-                self.cache.publish(sequence)
+                self.cache.advance(sequence)
 
     def _accept(self, samples: Iterable[tuple[Sequence, int]], output: StepOutput) -> None:
         """Takes many at once, because a function call for each token would double the cost."""

@@ -38,12 +38,12 @@ class Sequence:
 
     # With this many attributes, a dict would make it larger and slow every step.
     __slots__ = (
-        "__weakref__", "_masks_ready", "age", "blocks", "cached_tokens", "compute_limit",
-        "computed", "digests", "drafter", "end_tokens", "ever_computed", "finish", "has_own_copy",
-        "host_blocks", "id", "is_masked", "is_prefilling", "last_step", "max_computed",
-        "max_new_tokens", "max_samples", "may_end_early", "on_masks_changed", "output",
-        "overtaken_at", "params", "pending", "priority", "prompt", "published", "request",
-        "request_id", "scored", "seed", "slot", "swapped_tokens", "ticket",
+        "__weakref__", "_masks_ready", "age", "cached_tokens", "checkpoints", "compute_limit",
+        "computed", "digests", "drafter", "end_tokens", "ever_computed", "finish", "id",
+        "is_masked", "is_prefilling", "last_step", "max_computed", "max_new_tokens", "max_samples",
+        "may_end_early", "on_masks_changed", "output", "overtaken_at", "params", "pending",
+        "priority", "prompt", "request", "request_id", "scored", "seed", "slot", "swapped_tokens",
+        "ticket",
     )  # fmt: skip
 
     def __init__(
@@ -79,12 +79,11 @@ class Sequence:
         self.last_step = 0  # the last that it took part in, if it has a grammar
         self.age = 0  # steps for which it was the oldest in the queue, and priorities held it back
         self.overtaken_at: int | None = None  # the step in which another first passed it as head
-        self.blocks: list[int] = []
-        self.digests = bytearray()
-        self.has_own_copy = False
-        self.published = 0  # leading blocks that have been offered to the prefix cache
-        self.host_blocks: list[int] = []
-        self.swapped_tokens = 0
+        self.digests = bytearray()  # of its leading blocks, for the prefix cache's keys
+        # Where later requests are likely to branch off, so that windows and states are kept there:
+        # the last ends of blocks in its prompt, and in what that shares with earlier prompts.
+        self.checkpoints: tuple[int, ...] = ()
+        self.swapped_tokens = 0  # after how many tokens it can go on from its blocks in swap
 
     @property
     def masks_ready(self) -> int:

@@ -6,7 +6,7 @@ from array import array
 from collections import Counter, defaultdict
 from typing import Any
 
-from plimsoll_proto import MAX_TABLE_WRITES, NO_TOKEN
+from plimsoll_proto import MAX_HISTORY_TOKENS, MAX_TABLE_WRITES, NO_TOKEN
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.sequence import Sequence
 from plimsoll_router.messages import Logprobs, StepOutput
@@ -25,11 +25,12 @@ class Step:
         self.scored: list[Sequence] = []
         self.drafts: dict[Sequence, array[int]] = {}
         # Sequences that have a chunk in this step, and so cannot be preempted while it is planned.
-        self.pinned: set[Sequence] = set()
+        self.pinned: dict[Sequence, None] = {}
         # By slot, so that they can be dropped if the slot's sequence is preempted after all.
         self.table_writes: defaultdict[int, list[int]] = defaultdict(list)
         # Gathered in lists, which are much quicker to append to than a message's fields.
         self.token_ids: list[int] = []
+        self._history_tokens = 0
         self._spans: list[Any] = []
         self._sampling_spans: list[int] = []
 
@@ -37,16 +38,24 @@ class Step:
         self.admitted.append(sequence)
         if not sequence.ever_computed:
             self.started.append(sequence)
-        self.plan.slot_starts.add(
+        start = self.plan.slot_starts.add(
             slot=sequence.slot,
             prompt_length=len(sequence.prompt),
             seed=sequence.seed,
             sampling=sequence.params.sampling,
-            token_history=sequence.tokens(0, sequence.confirmed).tobytes(),
         )
+        if _has_penalty(sequence.params.sampling):
+            start.token_history = sequence.tokens(0, sequence.confirmed).tobytes()
+            self._history_tokens += sequence.confirmed
+
+    def has_room_for(self, sequence: Sequence) -> bool:
+        """Whether the plan may start it. Warmup has measured both limits, and one sequence more."""
+        has_max_history = self._history_tokens >= MAX_HISTORY_TOKENS
+        if has_max_history and _has_penalty(sequence.params.sampling):
+            return False
+        return not self.has_max_table_writes()
 
     def has_max_table_writes(self) -> bool:
-        """Warmup has measured plans with this many, and one more sequence's."""
         return sum(map(len, self.table_writes.values())) >= 4 * MAX_TABLE_WRITES
 
     def prefill(self, sequence: Sequence, length: int) -> None:
@@ -83,6 +92,7 @@ class Step:
         self._spans[-1] += len(draft)
 
     def seal(self) -> None:
+        self.pinned.clear()
         self.masked = [sequence for sequence in self.sampled if sequence.is_masked]
         for sequence in self.masked:
             sequence.last_step = self.plan.number
@@ -133,6 +143,12 @@ class Step:
             )
             self.scored.append(sequence)
             sequence.scored = stop
+
+
+def _has_penalty(sampling: pb.Sampling) -> bool:
+    return sampling.HasField("repetition_penalty") or any(
+        (sampling.share_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+    )
 
 
 def _logprobs(scores: pb.Scores, rows: slice, tops: slice) -> Logprobs:

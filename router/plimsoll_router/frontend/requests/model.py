@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.cache_groups import pool_tokens
 from plimsoll_router.config import ModelConfig
 from plimsoll_router.frontend.requests.validation import Limits, Validator
 from plimsoll_router.frontend.text.chat import ChatTemplate
@@ -24,4 +25,4 @@ class Model:
 
     @property
     def pool_tokens(self) -> int:
-        return self.capacity.pages * self.capacity.block_tokens
+        return pool_tokens(self.capacity)

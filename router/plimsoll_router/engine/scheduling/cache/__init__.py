@@ -1,1 +1,1 @@
-"""The block pool, and a manager for each kind of cache that draws on it."""
+"""The block pool, a manager for each kind of cache, and the coordinator that joins them."""

@@ -1,80 +1,118 @@
-"""The blocks of the KV cache. Each is free, kept for the prefix cache, or held by sequences."""
+"""The pool's pages, and the blocks that are made of them.
+
+A block is one or more pages from anywhere in the pool, and is named by its first page. Each page is
+free, or in a block that sequences hold, or in one that only the prefix cache keeps.
+"""
 
 from collections import Counter, OrderedDict
-from itertools import pairwise
+from collections.abc import Iterable
 
 
 class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
-        self._holders = [0] * size
+        self.available = size  # pages that are free, or that eviction would free
+        self.holders = [0] * size  # by block
         self._free = list(reversed(range(size)))
-        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._by_digest: dict[bytes, int] = {}
-        self._digests: dict[int, bytes] = {}
-
-    @property
-    def available(self) -> int:
-        return len(self._free) + len(self._cached)
+        self._pages: dict[int, list[int]] = {}  # only of the blocks that have several
+        self._cached: OrderedDict[int, None] = OrderedDict()  # the first is evicted first
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, bytes] = {}
+        # By block: whether any sequence has reused it, or has released it as worth keeping.
+        self._is_useful = bytearray(size)
 
     @property
     def held(self) -> int:
         return self.size - self.available
 
-    def holders(self, block: int) -> int:
-        return self._holders[block]
+    def pages(self, block: int) -> list[int]:
+        return self._pages.get(block) or [block]
 
-    def find(self, digest: bytes) -> int | None:
-        return self._by_digest.get(digest)
+    def is_published(self, block: int) -> bool:
+        return block in self._keys
 
-    def take(self) -> int:
-        if self._free:
-            block = self._free.pop()
-        else:
-            block, _ = self._cached.popitem(last=False)
-            del self._by_digest[self._digests.pop(block)]
-        self._holders[block] = 1
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks that have these keys, up to the first that is missing."""
+        found = []
+        for block in map(self._by_key.get, keys):
+            if block is None:
+                break
+            found.append(block)
+        return found
+
+    def take(self, pages: int) -> int:
+        """Make a block of so many pages, and hold it."""
+        free = self._free
+        while len(free) < pages:
+            self._evict(next(iter(self._cached)))
+        block = free.pop()
+        if pages > 1:
+            self._pages[block] = [block, *free[1 - pages :]]
+            del free[1 - pages :]
+        self.holders[block], self._is_useful[block] = 1, False
+        self.available -= pages
         return block
 
-    def share(self, block: int) -> None:
-        """Hold a block that `find` gave."""
-        self._holders[block] += 1
-        if self._holders[block] == 1:
-            del self._cached[block]
+    def share(self, blocks: list[int]) -> None:
+        """Hold blocks that `find` gave."""
+        for block in blocks:
+            self.holders[block] += 1
+            self._is_useful[block] = True
+            if self.holders[block] == 1:
+                del self._cached[block]
+                self.available -= len(self._pages[block]) if block in self._pages else 1
 
-    def touch(self, blocks: list[int]) -> None:
-        """Mark cached blocks that nobody holds as just used, so that they are evicted last."""
-        for block in reversed(blocks):
-            self._cached.move_to_end(block)
-
-    def publish(self, block: int, digest: bytes) -> bool:
-        """Let others find a held block, unless one with the same tokens is held already."""
-        twin = self._by_digest.get(digest, block)
+    def publish(self, block: int, key: bytes) -> bool:
+        """Let others find a held block, unless a block with the same key is held already."""
+        twin = self._by_key.get(key, block)
         if twin != block:
-            if self._holders[twin]:
+            if self.holders[twin]:
                 return False
-            del self._cached[twin], self._digests[twin]
-            self._free.append(twin)
-        self._by_digest[digest], self._digests[block] = block, digest
+            self._is_useful[block] = self._is_useful[twin]
+            self._evict(twin)
+        self._by_key[key], self._keys[block] = block, key
         return True
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: list[int], is_useful: bool = True) -> None:
+        """A published block stays cached. If it is useful to nobody, it is the next to go."""
         # The last goes first, and so is evicted first: it is no use without those before it.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block] > 0:
+            self.holders[block] -= 1
+            self._is_useful[block] |= is_useful
+            if self.holders[block] > 0:
                 continue
-            if block in self._digests:
-                self._cached[block] = None
-            else:
-                self._free.append(block)
+            self.available += len(self._pages[block]) if block in self._pages else 1
+            if block not in self._keys:
+                self._free += self._pages.pop(block, None) or [block]
+                continue
+            self._cached[block] = None
+            if not self._is_useful[block]:
+                self._cached.move_to_end(block, last=False)
 
-    def audit(self, tables: list[list[int]]) -> None:
-        """Check the pool against the block tables of all running sequences."""
-        holders = Counter(block for table in tables for block in table)
-        assert sorted([*self._free, *self._cached, *holders]) == list(range(self.size))
-        assert self._holders == [holders[block] for block in range(self.size)]
-        for table in tables:
-            assert all(holders[block] >= holders[later] for block, later in pairwise(table))
-        assert self._by_digest == {digest: block for block, digest in self._digests.items()}
-        assert self._cached.keys() == self._digests.keys() - holders.keys()
+    def evict_last(self, blocks: list[int]) -> None:
+        """Mark as just used those of the blocks that nobody holds."""
+        for block in reversed(blocks):
+            if block in self._cached:
+                self._cached.move_to_end(block)
+
+    def evict_first(self, blocks: list[int]) -> None:
+        for block in blocks:
+            if block in self._cached:
+                self._cached.move_to_end(block, last=False)
+
+    def audit(self, held: list[int]) -> None:
+        """Check the pool against the blocks in the tables of all running sequences."""
+        holders = Counter(held)
+        cached, in_use = (
+            [page for block in blocks for page in self._pages.get(block) or [block]]
+            for blocks in (self._cached, holders)
+        )
+        assert sorted(self._free + cached + in_use) == list(range(self.size))
+        assert self.held == len(in_use)
+        assert self.holders == [holders.get(block, 0) for block in range(self.size)]
+        assert self._by_key == {key: block for block, key in self._keys.items()}
+        assert self._cached.keys() == self._keys.keys() - holders.keys()
+
+    def _evict(self, block: int) -> None:
+        del self._cached[block], self._by_key[self._keys.pop(block)]
+        self._free += self._pages.pop(block, None) or [block]

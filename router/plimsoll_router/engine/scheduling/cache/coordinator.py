@@ -1,0 +1,236 @@
+"""Gives sequences their blocks in every cache group, and takes them back.
+
+The rest of the scheduler sees only this, and counts only pages. A block comes from the free pages,
+from the prefix cache or from swap.
+
+Shards run plans in order. So a block may be handed on while steps that use it are in flight.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.cache_groups import pages_for_sequence, pages_per_token_block
+from plimsoll_router.engine.scheduling.cache.block_pool import BlockPool
+from plimsoll_router.engine.scheduling.cache.full import FullManager
+from plimsoll_router.engine.scheduling.cache.manager import (
+    BlockTable,
+    CacheSettings,
+    GroupHit,
+    Manager,
+)
+from plimsoll_router.engine.scheduling.cache.prefixes import RecentPrompts
+from plimsoll_router.engine.scheduling.cache.state import StateManager
+from plimsoll_router.engine.scheduling.cache.swap import SwapSpace
+from plimsoll_router.engine.scheduling.cache.window import WindowManager
+from plimsoll_router.engine.scheduling.sequence import Sequence
+from plimsoll_router.engine.scheduling.step import Step
+
+_MANAGERS: dict[int, type[Manager]] = {
+    pb.CACHE_KIND_FULL: FullManager,
+    pb.CACHE_KIND_WINDOW: WindowManager,
+    pb.CACHE_KIND_STATE: StateManager,
+}
+
+
+class CacheHit(NamedTuple):
+    """What a waiting sequence would get if it started now."""
+
+    # How many tokens it would not have to compute, thanks to the prefix cache or to swap.
+    tokens: int
+    # By how many the pool's available pages would fall during its prefill, at most.
+    pages_to_take: int
+    groups: list[GroupHit]
+
+
+class CacheCoordinator:
+    def __init__(self, capacity: pb.Capacity, step_tokens: int, caches_prefixes: bool) -> None:
+        self.block_tokens = capacity.block_tokens
+        self.pool = BlockPool(capacity.pages)
+        self._groups = list(capacity.cache_groups)
+        self._step_tokens, self._caches_prefixes = step_tokens, caches_prefixes
+        assert self._groups, "a model has at least one cache group"
+        assert self.most_pages(capacity.max_total_tokens) <= capacity.pages, "the pool is too small"
+        self.pages_per_token_block = pages_per_token_block(self._groups)
+
+        settings = CacheSettings(self.block_tokens, step_tokens, caches_prefixes)
+        self.managers: list[Manager] = []
+        for group in self._groups:
+            first_table = sum(each.pages_per_block for each in self.managers)
+            self.managers.append(_MANAGERS[group.kind](group, first_table, self.pool, settings))
+        self.swap = SwapSpace(capacity.swap_pages, self.pool, self.managers)
+        self.can_rewind = all(each.can_rewind for each in self.managers)
+        # Windows and states are sparse: the prefix cache has them for only some positions.
+        self._dense = [each for each in self.managers if each.caches_every_position]
+        self._sparse = [each for each in self.managers if not each.caches_every_position]
+        has_checkpoints = caches_prefixes and self._sparse
+        self._recent = RecentPrompts(capacity.pages, self.block_tokens) if has_checkpoints else None
+
+    # Counting pages.
+
+    def most_pages(self, tokens: int) -> int:
+        """The most that a sequence holds on its way to so many tokens."""
+        return pages_for_sequence(self._groups, self.block_tokens, tokens, self._step_tokens)
+
+    def look_up(self, sequence: Sequence) -> CacheHit:
+        tokens = max(self._cached_prefix(sequence), sequence.swapped_tokens)
+        groups, pages = [], 0
+        for manager in self.managers:
+            groups.append(hit := manager.look_up(sequence, tokens))
+            pages += hit.pages_to_take
+            # Otherwise a preempted sequence's would be evicted before those of finished ones.
+            self.pool.evict_last(hit.blocks)
+        return CacheHit(tokens, pages, groups)
+
+    def pages_to_add(self, sequence: Sequence, tokens: int) -> int:
+        """For a running sequence to reach so many tokens in this step."""
+        pages = 0
+        for manager in self.managers:
+            pages += manager.pages_to_add(sequence, tokens)
+        return pages
+
+    def pages_to_prefill(self, sequences: list[Sequence]) -> int:
+        """What these still need. They share each step's tokens, so only one chunk is counted."""
+        pages = chunk = 0
+        for sequence in sequences:
+            for manager in self.managers:
+                pages += manager.pages_to_prefill(sequence)
+            if self._sparse:
+                chunk = max(chunk, sum(each.pages_for_chunk(sequence) for each in self._sparse))
+        return pages + chunk
+
+    def blocks_to_decode(self, sequence: Sequence, steps: int) -> int:
+        """How many blocks of tokens it begins in so many steps after its prefill, at most."""
+        now, size = sequence.computed, self.block_tokens
+        if sequence.is_prefilling or not now:
+            now = sequence.confirmed
+        return max(0, -now // size - -min(now + steps, sequence.max_computed) // size)
+
+    def pages_to_decode(self, sequence: Sequence, steps: int) -> int:
+        """By how many pages it is expected to grow in those steps."""
+        pages = 0
+        if blocks := self.blocks_to_decode(sequence, steps):
+            for manager in self.managers:
+                pages += manager.pages_to_decode(sequence, blocks)
+        return pages
+
+    def own_pages(self, sequence: Sequence) -> int:
+        """Those that a running sequence does not share, counting any that its prefill will add."""
+        pages = 0
+        for manager in self.managers:
+            pages += manager.own_pages(sequence) + manager.pages_to_prefill(sequence)
+        return pages
+
+    def pages_freed_by(self, victims: list[Sequence], hit: CacheHit) -> Iterator[int]:
+        """For each victim, what preempting it after those before it would free, for this hit."""
+        by_group = [
+            manager.pages_freed_by(victims, group.kept)
+            for manager, group in zip(self.managers, hit.groups, strict=True)
+        ]
+        return map(sum, zip(*by_group, strict=True))
+
+    # A sequence's way through the batch.
+
+    def start(self, sequence: Sequence, hit: CacheHit, step: Step) -> None:
+        if self._recent and not sequence.ever_computed:
+            # Its last token is always computed, for the logits.
+            blocks = (len(sequence.prompt) - 1) // self.block_tokens
+            branch = self._recent.add(sequence, blocks)
+            sequence.checkpoints = tuple(sorted({branch, blocks * self.block_tokens} - {0}))
+        for manager, group in zip(self.managers, hit.groups, strict=True):
+            manager.tables[sequence] = BlockTable()
+            # One group's new blocks must not evict what was found for the next.
+            self.pool.share(group.blocks)
+        if hit.tokens:
+            self._skip_to(sequence, hit.tokens, [group.blocks for group in hit.groups], step)
+        self.swap.release(sequence)
+
+    def catch_up(self, sequence: Sequence, step: Step) -> None:
+        """Skip the part of its prefill that others have computed since it started."""
+        if (tokens := self._cached_prefix(sequence)) > sequence.computed:
+            found = [manager.find(sequence, tokens) for manager in self.managers]
+            for blocks in found:
+                self.pool.share(blocks)
+            self._skip_to(sequence, tokens, found, step)
+
+    def chunk_length(self, sequence: Sequence, longest: int) -> int:
+        """How many tokens it may prefill in this step. If 0, it can go on in the next."""
+        for manager in self._sparse:
+            longest = manager.chunk_length(sequence, longest)
+        return longest
+
+    def grow(self, sequence: Sequence, tokens: int, step: Step) -> None:
+        """Take the pages that `pages_to_add` counted."""
+        for manager in self.managers:
+            manager.grow(sequence, tokens, step)
+
+    def publish(self, sequence: Sequence) -> None:
+        """Add to the prefix cache what the chunk that has just been planned computes."""
+        for manager in self.managers:
+            manager.publish(sequence)
+
+    def advance(self, sequence: Sequence) -> None:
+        """Between its steps: publish its full blocks, and release those that it has passed."""
+        for manager in self.managers:
+            manager.advance(sequence)
+
+    def trim(self, sequence: Sequence) -> None:
+        """Release the blocks past its computed tokens, which were for rejected drafts."""
+        for manager in self.managers:
+            manager.trim(sequence)
+
+    def swap_out(self, sequence: Sequence, step: Step) -> int:
+        """Copy its blocks to the host, or else those of a prefix that fits. Return the pages."""
+        room = self.swap.available // max(1, self.pages_per_token_block) * self.block_tokens
+        copies = len(step.plan.swap_out)
+        for tokens in sequence.computed, room:
+            if 0 < tokens <= sequence.computed and self.swap.swap_out(sequence, tokens, step):
+                break
+        return len(step.plan.swap_out) - copies
+
+    def release(self, sequence: Sequence) -> None:
+        """Take back its blocks in the pool. What it has in swap stays there."""
+        # Windows and states go first, and so are evicted first: they serve only one position.
+        for manager in *self._sparse, *self._dense:
+            manager.release(sequence)
+        sequence.computed, sequence.digests = 0, bytearray()
+
+    def end_step(self, step: Step) -> None:
+        """Call it once the step has all its tokens, and before it is sealed."""
+        for manager in self._sparse:
+            manager.finish_plan(step)
+        for manager in self._sparse:
+            manager.end_step(step)
+        self.swap.end_step()
+
+    def audit(self, running: list[Sequence]) -> None:
+        held = []
+        for manager in self.managers:
+            assert manager.tables.keys() == set(running)
+            manager.audit()
+            for table in manager.tables.values():
+                held += table.blocks
+        self.pool.audit(held)
+
+    def _cached_prefix(self, sequence: Sequence) -> int:
+        """The longest prefix, in tokens, after which the cache lets every group go on."""
+        blocks = sequence.reusable // self.block_tokens
+        if not self._caches_prefixes or blocks * self.block_tokens <= sequence.computed:
+            return 0
+        for manager in self._dense:
+            blocks = manager.longest_prefix(sequence, blocks)
+        # When one of these shortens the prefix, the others may have nothing at its new end.
+        agreed = None
+        while self._sparse and blocks != agreed:
+            agreed = blocks
+            for manager in self._sparse:
+                blocks = manager.longest_prefix(sequence, blocks)
+        return blocks * self.block_tokens
+
+    def _skip_to(self, sequence: Sequence, tokens: int, found: list[list[int]], step: Step) -> None:
+        for group, (manager, blocks) in enumerate(zip(self.managers, found, strict=True)):
+            if new := manager.skip_to(sequence, tokens, blocks, step):
+                self.swap.swap_in(sequence, group, new, step)
+        reused = min(tokens, len(sequence.prompt)) - sequence.ever_computed
+        sequence.cached_tokens += max(0, reused)
+        sequence.computed, sequence.ever_computed = tokens, max(tokens, sequence.ever_computed)
