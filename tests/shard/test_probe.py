@@ -1,0 +1,145 @@
+"""The trial of each kernel before any weights are loaded."""
+
+import gc
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from plimsoll_proto.errors import StartError
+from plimsoll_shard.kernels.attention import PagedAttention
+from plimsoll_shard.kernels.embedding import Embedding
+from plimsoll_shard.kernels.experts import FusedExperts
+from plimsoll_shard.kernels.linear import GatedLinear, Linear
+from plimsoll_shard.kernels.norm import AddRmsNorm, RmsNorm
+from plimsoll_shard.kernels.operation import Kernels
+from plimsoll_shard.kernels.rotary import RotaryAngles
+from plimsoll_shard.kernels.routing import SoftmaxTopK
+from plimsoll_shard.kernels.sampling import Sample
+from plimsoll_shard.models.probe import probe_kernels
+from plimsoll_shard.spec.quantization import QuantizedFormat
+from tests.support.local_shard import shard_config
+
+# Of 40 layers, one has an MLP and the others have 128 experts.
+SETTINGS = {
+    "vocab_size": 150_000,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 16,
+    "num_experts": 128,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "mlp_only_layers": [0],
+}
+OPERATIONS = [
+    *(Embedding, RmsNorm, AddRmsNorm, RotaryAngles, Linear, GatedLinear),
+    *(PagedAttention, SoftmaxTopK, FusedExperts, Sample),
+]
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("no weights")
+    AutoConfig.for_model("qwen3_moe", **SETTINGS).save_pretrained(folder)
+    return shard_config(folder)
+
+
+class RecordingKernels(Kernels):
+    def __init__(self, tuned=None):
+        super().__init__(torch.float32, torch.device("cpu"), max_rows=48)
+        self.tuned, self.arguments, self.operations = tuned or {}, {}, weakref.WeakSet()
+
+    def build(self, definition, *arguments):
+        self.arguments.setdefault(definition, []).append(arguments)
+        self.operations.add(operation := super().build(definition, *arguments))
+        return operation
+
+
+def probe(config, tuned=None):
+    probe_kernels(kernels := RecordingKernels(tuned), config, "Imaginary T4")
+    return kernels
+
+
+def failing(definition, method="__call__", message="no kernel image\nis available"):
+    def fail(*_):
+        raise RuntimeError(message)
+
+    return {definition: type("Failing", (definition,), {method: fail})}
+
+
+@pytest.mark.parametrize(
+    ("definition", "method"),
+    [*((each, "__call__") for each in OPERATIONS), (Linear, "__init__"), (Embedding, "logits")],
+)
+def test_a_failure_names_the_operation_the_device_and_the_dtype(config, definition, method):
+    complaint = f"^The {definition.name} kernel .* on Imaginary T4 in float32: .*image is available"
+    with pytest.raises(StartError, match=complaint) as error:
+        probe(config, failing(definition, method))
+    assert "memory" not in str(error.value)
+
+
+def test_a_real_shortage_is_a_memory_error(config):
+    with pytest.raises(MemoryError):
+        probe(config, failing(Linear, message="CUDA error: out of memory"))
+
+
+def test_attention_is_tried_in_a_prefill_and_a_decode_step(config):
+    spans = []
+
+    class Recording(PagedAttention):
+        def __call__(self, qkv, rotation, batch, cache, out):
+            spans.extend(batch.spans.tolist())
+            super().__call__(qkv, rotation, batch, cache, out)
+            assert out.isfinite().all()
+
+    probe(config, {PagedAttention: Recording})
+    assert spans == [[0, 0, 32], [0, 32, 1]]
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_each_distinct_layer_is_built_once_at_the_ranks_shapes(config, rank):
+    built = probe(replace(config, rank=rank, shard_count=2)).arguments
+    ((heads, _),) = built[PagedAttention]
+    assert (heads.queries, heads.kv, heads.size) == (4, 2, 16)
+    ((gate, _, _),) = built[GatedLinear]
+    assert (gate.rows, gate.columns) == (48, 64)
+    ((experts, _, _),) = built[FusedExperts]
+    assert [(each.gate.rows, each.gate.columns) for each in experts] == [(16, 64)] * 2
+    assert {matrix.rows for (matrix,) in built[Embedding]} == {64}
+
+
+@pytest.mark.parametrize(
+    ("quantized", "groups"),
+    [
+        (QuantizedFormat("int8", 8), [0] * 64),
+        (QuantizedFormat("awq", 4, 32), [0] * 32 + [1] * 32),
+        (QuantizedFormat("gptq", 4, 32, is_reordered=True), [0, 1] * 32),
+    ],
+)
+def test_its_weights_are_quantized_like_the_models(config, quantized, groups):
+    built = probe(replace(config, spec=replace(config.spec, quantized=quantized))).arguments
+    ((gate, _, _),) = built[GatedLinear]
+    assert (gate.quantization.bits, gate.quantization.groups.tolist()) == (quantized.bits, groups)
+    assert {matrix.quantization for (matrix,) in built[Embedding]} == {None}
+
+
+def test_it_leaves_no_weights_behind(config):
+    gc.disable()
+    try:
+        assert not probe(config).operations
+    finally:
+        gc.enable()
+
+
+def test_for_the_fallback_it_tries_attention_and_sampling(tmp_path):
+    AutoConfig.for_model("gemma2", num_hidden_layers=4).save_pretrained(tmp_path)
+    config = shard_config(tmp_path)
+    assert [heads.window for (heads,) in probe(config).arguments[PagedAttention]] == [4096, 0]
+    for definition in PagedAttention, Sample:
+        with pytest.raises(StartError, match=f"^The {definition.name} kernel"):
+            probe(config, failing(definition))
