@@ -14,8 +14,8 @@ spec:
     - name: kserve-container
       # No image is published. Build deploy/Containerfile, push it, and name it here.
       image: localhost/plimsoll:0.1.0-cuda
-      # Flags, since KServe and Knative set PORT and HOSTNAME as they see fit. An InferenceService's
-      # args follow these, and win.
+      # Flags, because KServe and Knative overwrite PORT and HOSTNAME. An InferenceService's
+      # args come after these, and override them.
       command:
         - plimsoll
         - serve

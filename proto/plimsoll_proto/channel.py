@@ -16,7 +16,7 @@ HIGH_WATER_BYTES = 256 * KIB
 
 
 async def receive_from(connection: Connection) -> Any:
-    """`recv`, for messages that are written whole. It waits for them without blocking the loop."""
+    """Wait for a message without blocking the event loop. The sender must write it in one go."""
     if not connection.poll():
         loop, is_readable = asyncio.get_running_loop(), asyncio.Event()
         descriptor = connection.fileno()

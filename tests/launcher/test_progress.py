@@ -110,7 +110,7 @@ def test_a_leader_logs_each_stage_and_a_worker_shows_it_on_its_terminal(tiny_mod
     assert lines.count("from C") == 2
     assert not [line for line in lines if re.search(STATUS, line)]
     assert [line for line in lines if re.match(LOG_LINE + "Loaded in", line)]
-    assert "Stopping with the leader" in lines[-1]
+    assert "Stopping, because the leader has stopped" in lines[-1]
     assert not re.search(r"[\x1b\r]", log)
     assert '"stage"' not in log.partition("Stopping on")[2]
 

@@ -1,4 +1,4 @@
-# OpenShift with no way out to the Hub: a Route, user workload monitoring, and gRPC with TLS.
+# OpenShift with no access to the Hub: a Route, user workload monitoring, and gRPC with TLS.
 model:
   id: /models/Llama-3.1-8B-Instruct
   name: llama-3.1-8b

@@ -38,7 +38,7 @@ def files_to_read(names: Collection[str], patterns: Collection[str]) -> list[str
 
 
 def list_folder(folder: Path) -> set[str]:
-    """Dangling links count. A folder that may be entered but not listed shows the usual names."""
+    """Includes dangling links. If the folder cannot be listed, the known file names are tried."""
     listed = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")]
     usual = [folder / name for name in _READ if os.path.lexists(folder / name)]
     return {str(path.relative_to(folder)) for path in (*listed, *usual)}
@@ -50,7 +50,7 @@ def check_files(model: str, folder: Path, names: Collection[str], patterns: list
     refuse_gguf(model, names)
     if "config.json" not in names:
         raise StartError(f"{model} has no config.json.{_explain_no_config(folder, names)}")
-    # Most are optional, so one that cannot be opened would otherwise pass for absent.
+    # Most are optional, so an unreadable one would otherwise be treated as absent.
     for name in files_to_read(names, patterns):
         require_file(folder / name)
 

@@ -1,4 +1,4 @@
-"""Node 0, which may be the only one: the order in which everything starts and stops."""
+"""Node 0, which may be the only node. It decides the order in which everything starts and stops."""
 
 import asyncio
 import json
@@ -16,9 +16,9 @@ from plimsoll_launcher.nodes.machine import Machine
 from plimsoll_launcher.nodes.node_group import NodeGroup
 from plimsoll_launcher.nodes.placement import Placement
 from plimsoll_launcher.progress.display import ProgressDisplay, slowest
-from plimsoll_launcher.supervisor.causes import Causes
+from plimsoll_launcher.supervisor.failures import FailureCollector
 from plimsoll_launcher.supervisor.processes import Child, Supervisor, first_of
-from plimsoll_launcher.supervisor.watchdog import Vitals, Watchdog
+from plimsoll_launcher.supervisor.watchdog import Liveness, Watchdog
 from plimsoll_proto.control import BEAT_SECONDS, Failed, Listening, Pulse, Ready, WarmedUp
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.links import ShardLinks, host_and_port
@@ -29,7 +29,7 @@ from plimsoll_shard.config import ShardConfig
 log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 3
-_USUAL_STEP_TIMEOUT = 60
+_DEFAULT_STEP_TIMEOUT = 60
 
 
 class Leader:
@@ -41,18 +41,18 @@ class Leader:
         self._settings = settings = placement.settings
         self._private_folder = private_folder
         self._display = display
-        self._causes = Causes()
-        self._supervisor = supervisor = Supervisor(settings.logs, self._causes.add)
+        self._failures = FailureCollector()
+        self._supervisor = supervisor = Supervisor(settings.logs, self._failures.add)
         self._machine = Machine(placement, supervisor, private_folder)
-        self._group = NodeGroup(placement, supervisor, self._causes.add)
+        self._group = NodeGroup(placement, supervisor, self._failures.add)
         self._watchdog = Watchdog(settings.startup_timeout)
         self._is_ready = False
         self._frontend, self._router = self._spawn_frontend_and_router()
 
     def _spawn_frontend_and_router(self) -> tuple[Child, Child]:
         spawn, settings = self._supervisor.spawn, self._settings
-        # Python's own allocator keeps a whole MiB for one surviving object, so what a wave of
-        # small requests has freed could not be used for a wave of large ones.
+        # pymalloc keeps a whole 1 MiB arena while one object in it survives. Memory freed after a
+        # burst of small requests could then not be reused for large ones.
         environment = {"PYTHONMALLOC": "malloc"}
         front, back = socket.socketpair()
         with front, back:
@@ -66,12 +66,12 @@ class Leader:
             )
 
     async def run(self) -> str | None:
-        """Until told to stop or until something fails. Returns the first cause of a failure."""
+        """Run until a signal or a failure. Returns the failure's root cause, if there was one."""
         frontend, failure = self._frontend, None
         self._supervisor.start(self._start())
         self._supervisor.start(self._watch())
         try:
-            await first_of(self._causes.raise_first(), self._drain_on_signal())
+            await first_of(self._failures.raise_root_cause(), self._drain_on_signal())
         except StartError as error:
             failure = str(error)
         self._display.finish()
@@ -81,7 +81,7 @@ class Leader:
         else:
             frontend.process.send_signal(signal.SIGINT)
         await first_of(frontend.has_ended.wait(), seconds=_STOP_SECONDS)
-        await first_of(self._group.disband(failure), seconds=_STOP_SECONDS)
+        await first_of(self._group.stop_workers(failure), seconds=_STOP_SECONDS)
         await self._supervisor.close()
         return failure
 
@@ -89,7 +89,7 @@ class Leader:
         frontend, router, machine, group = self._frontend, self._router, self._machine, self._group
         url = (await frontend.receive(Listening)).address
         log.info(f"Listening on {url}. /health is 503 until the model is ready.")
-        await group.assemble()
+        await group.wait_for_workers()
         model = await machine.prepare(frontend, router)
         if self._settings.num_nodes > 1:
             await group.require_same(await machine.describe(model.shard))
@@ -102,8 +102,8 @@ class Leader:
             warmup_began = time.monotonic()
             if isinstance(await router.receive(), WarmedUp):
                 break
-            group.disown_shards()
-            await machine.dismiss_shards()
+            group.forget_shards()
+            await machine.kill_shards()
         ready = await frontend.receive(Ready)
         self._watchdog.begin_serving(self._step_timeout(time.monotonic() - warmup_began))
         self._is_ready = True
@@ -115,11 +115,11 @@ class Leader:
     def _start_shards(self, config: ShardConfig, attempt: int) -> None:
         settings, host = self._settings, self._group.own_host
         if config.shard_count == 1 or not (settings.master_addr or settings.master_port):
-            config = replace(config, rendezvous=f"file://{self._private_folder}/meeting-{attempt}")
+            config = replace(config, rendezvous=f"file://{self._private_folder}/store-{attempt}")
             self._machine.start_shards(config, attempt, host)
             return
-        # Between nodes, --master-port is the launchers' own.
-        port = network.meeting_port(settings) if settings.num_nodes == 1 else 0
+        # With several nodes the launchers use --master-port, so torch gets a free port.
+        port = network.rendezvous_port(settings) if settings.num_nodes == 1 else 0
         with listen(host, port, "--master-port") as listener:
             port = listener.getsockname()[1]
             url = f"tcp://{host_and_port(host, port)}"
@@ -128,9 +128,9 @@ class Leader:
         self._group.launch(port)
 
     def _step_timeout(self, warmup_seconds: float) -> float:
-        """A large model's step can take minutes on a processor. Warmup has run the slowest."""
+        """On a CPU, one step of a large model can take minutes. Warmup has run the slowest step."""
         longest = 0 if self._placement.gpus else round(2 * warmup_seconds)
-        return self._settings.step_timeout or max(_USUAL_STEP_TIMEOUT, longest)
+        return self._settings.step_timeout or max(_DEFAULT_STEP_TIMEOUT, longest)
 
     async def _watch(self) -> None:
         while True:
@@ -144,17 +144,18 @@ class Leader:
         shards = self._machine.ping_shards(patience) | self._group.ping_shards(patience)
         router, frontend = self._router.ping(patience), self._frontend.ping(patience)
         if not self._is_ready:
-            # They ignore pings until their imports are done, and then wait for the shards.
-            router = Vitals(Pulse(is_waiting=True), self._router.count_idle_beats())
-            frontend = Vitals(Pulse(), self._frontend.count_idle_beats())
-        if problem := self._watchdog.look(shards, router, frontend):
-            self._causes.add("launcher", Failed(problem))
+            # They cannot answer pings while they import modules, so watch their CPU time instead.
+            router = Liveness(Pulse(is_waiting=True), self._router.count_idle_ticks())
+            frontend = Liveness(Pulse(), self._frontend.count_idle_ticks())
+        if problem := self._watchdog.check(shards, router, frontend):
+            self._failures.add("launcher", Failed(problem))
 
     async def _drain_on_signal(self) -> None:
         signals, frontend = self._supervisor.signals, self._frontend
 
         async def interrupted() -> None:
-            # `make` passes on the SIGTERM that its whole group was sent; only Ctrl-C ends a drain.
+            # Only Ctrl-C cuts a drain short. A second SIGTERM must not: `make` forwards a copy of
+            # one that was sent to its whole process group.
             while await signals.get() != signal.SIGINT:
                 pass
 
@@ -166,14 +167,14 @@ class Leader:
             frontend.process.send_signal(number)
             seconds = self._settings.graceful_termination_timeout + _STOP_SECONDS
             await first_of(frontend.has_ended.wait(), interrupted(), seconds=seconds)
-            if self._causes.is_any:
-                await self._causes.raise_first()
+            if self._failures.has_failure:
+                await self._failures.raise_root_cause()
 
     def _announce(self, url: str, ready: Ready) -> None:
         cap = self._settings.max_batch_total_tokens
         if cap is not None and cap > ready.pool_tokens:
             log.warning(
-                f"--max-batch-total-tokens is {cap}, but there is room for {ready.pool_tokens}."
+                f"--max-batch-total-tokens is {cap}, but only {ready.pool_tokens} tokens fit."
             )
         log.info(f"Ready after {time.monotonic() - self._began:.1f} s on {url}")
         if not self._settings.json_output:

@@ -1,4 +1,4 @@
-"""What launchers say to each other. It crosses the network, so it is JSON, and never a pickle."""
+"""The messages between launchers. They cross the network, so they are JSON and never pickles."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -6,14 +6,14 @@ from typing import Any, get_args
 
 from pydantic import TypeAdapter
 
-from plimsoll_launcher.supervisor.watchdog import Vitals
+from plimsoll_launcher.supervisor.watchdog import Liveness
 from plimsoll_proto.control import Failed, Ping, StartProgress
 
-# What has to be the same on every node, by the name that the user knows it by.
+# The values that must be the same on every node, keyed by the names that errors show.
 Facts = dict[str, str]
 
 
-# Releases have to be able to tell each other that they differ, so the first four never change.
+# The first four messages must never change: nodes need them to report a version mismatch.
 @dataclass(frozen=True)
 class Challenge:
     nonce: str
@@ -50,7 +50,7 @@ class Prepared:
 
 @dataclass(frozen=True)
 class Launch:
-    """From the leader: start shards, in place of any that run."""
+    """From the leader: start shards, replacing any that are running."""
 
     attempt: int
     rendezvous_port: int
@@ -58,7 +58,7 @@ class Launch:
 
 @dataclass(frozen=True)
 class Loaded:
-    """From a worker: its shards take calls at these addresses."""
+    """From a worker: its shards listen at these addresses."""
 
     addresses: list[str]
 
@@ -73,13 +73,13 @@ class Report:
     """From a worker, for each Ping."""
 
     attempt: int
-    shards: dict[int, Vitals]
+    shards: dict[int, Liveness]
     progress: StartProgress | None
 
 
 @dataclass(frozen=True)
-class Trouble:
-    """From a worker. The leader decides whether it is the first cause."""
+class WorkerFailed:
+    """From a worker. The leader decides whether it is the root cause."""
 
     attempt: int
     failure: Failed
@@ -87,7 +87,7 @@ class Trouble:
 
 @dataclass(frozen=True)
 class Signalled:
-    """From a worker: it was told to stop, which it can do only with the whole group."""
+    """From a worker: it got a signal, so the whole node group has to stop."""
 
     number: int
 
@@ -95,7 +95,7 @@ class Signalled:
 Message = (
     (Challenge | Hello | Welcome | End)
     | (Launch | Serving | Ping)
-    | (Prepared | Loaded | Report | Trouble | Signalled)
+    | (Prepared | Loaded | Report | WorkerFailed | Signalled)
 )
 _KINDS = {kind.__name__: kind for kind in get_args(Message)}
 
@@ -111,7 +111,7 @@ def encode(message: Message) -> bytes:
 
 
 def decode(line: bytes) -> Message:
-    """Raises ValueError for anything else."""
+    """Raises ValueError if the line is not a valid message."""
     kind, _, fields = line.decode().partition(" ")
     if kind not in _KINDS:
         raise ValueError(f"no message is called {kind[:40]!r}")

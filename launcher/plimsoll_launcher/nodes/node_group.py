@@ -1,4 +1,4 @@
-"""The workers, as their leader sees them. On one node there are none, and nothing listens."""
+"""The leader's view of the worker nodes. With a single node it is empty, and opens no port."""
 
 import asyncio
 import logging
@@ -18,11 +18,11 @@ from plimsoll_launcher.nodes.messages import (
     Report,
     Serving,
     Signalled,
-    Trouble,
+    WorkerFailed,
 )
 from plimsoll_launcher.nodes.placement import Placement
-from plimsoll_launcher.supervisor.processes import Blame, Supervisor, first_of
-from plimsoll_launcher.supervisor.watchdog import Vitals
+from plimsoll_launcher.supervisor.processes import OnFailure, Supervisor, first_of
+from plimsoll_launcher.supervisor.watchdog import Liveness
 from plimsoll_proto.addresses import LOOPBACK
 from plimsoll_proto.control import Ping, StartProgress
 from plimsoll_proto.errors import StartError
@@ -36,17 +36,17 @@ log = logging.getLogger(__name__)
 class _Worker:
     link: Link
     inbox: asyncio.Queue[Any] = field(default_factory=asyncio.Queue)
-    shards: dict[int, Vitals] = field(default_factory=dict)
+    shards: dict[int, Liveness] = field(default_factory=dict)
     progress: StartProgress | None = None
     has_left: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class NodeGroup:
-    def __init__(self, placement: Placement, supervisor: Supervisor, blame: Blame) -> None:
+    def __init__(self, placement: Placement, supervisor: Supervisor, on_failure: OnFailure) -> None:
         self._placement = placement
         self._settings = placement.settings
         self._supervisor = supervisor
-        self._blame = blame
+        self._on_failure = on_failure
         self._secret, self._session = self._settings.group_secret or "", secrets.token_hex()
         self._workers: dict[int, _Worker] = {}
         self._is_complete = asyncio.Event()
@@ -58,16 +58,16 @@ class NodeGroup:
 
     @property
     def own_host(self) -> str:
-        """This machine's address among the shards."""
+        """The address at which the other nodes' shards reach this machine."""
         return self._workers[1].link.own_host if self._workers else LOOPBACK
 
-    async def assemble(self) -> None:
+    async def wait_for_workers(self) -> None:
         settings = self._settings
         if settings.num_nodes == 1:
             return
-        leader, port = str(settings.master_addr), network.meeting_port(settings)
-        host = await asyncio.to_thread(network.meeting_host, leader, str(settings.hostname))
-        server = await asyncio.start_server(self._greet, sock=listen(host, port, "--master-port"))
+        leader, port = str(settings.master_addr), network.rendezvous_port(settings)
+        host = await asyncio.to_thread(network.rendezvous_host, leader, str(settings.hostname))
+        server = await asyncio.start_server(self._accept, sock=listen(host, port, "--master-port"))
         log.info(f"Waiting on port {port} of {host} for the rest of the {settings.num_nodes} nodes")
         try:
             await first_of(self._is_complete.wait(), seconds=settings.startup_timeout)
@@ -80,56 +80,56 @@ class NodeGroup:
             )
 
     async def require_same(self, ours: Facts) -> None:
-        """Wait until all have the model."""
+        """Wait until every worker has its model, and fail if one differs from ours."""
         for index, worker in self._workers.items():
             facts.require_same(ours, (await worker.inbox.get()).facts, index)
 
     def launch(self, rendezvous_port: int) -> None:
-        self._tell(Launch(self._attempt, rendezvous_port))
+        self._broadcast(Launch(self._attempt, rendezvous_port))
 
     async def shard_addresses(self) -> list[str]:
         loaded = [await self._workers[index].inbox.get() for index in sorted(self._workers)]
         return [address for each in loaded for address in each.addresses]
 
-    def disown_shards(self) -> None:
-        """They are about to be replaced, and may die of losing the others."""
+    def forget_shards(self) -> None:
+        """Ignore the workers' current shards, which may fail while they are being replaced."""
         self._attempt += 1
         for worker in self._workers.values():
             worker.shards, worker.progress = {}, None
 
-    def ping_shards(self, patience: float) -> dict[int, Vitals]:
-        self._tell(Ping(patience))
+    def ping_shards(self, patience: float) -> dict[int, Liveness]:
+        self._broadcast(Ping(patience))
         return {rank: each for w in self._workers.values() for rank, each in w.shards.items()}
 
     def startup_progress(self) -> list[StartProgress | None]:
         return [worker.progress for worker in self._workers.values()]
 
     def begin_serving(self) -> None:
-        self._tell(Serving())
+        self._broadcast(Serving())
         for worker in self._workers.values():
             worker.link.begin_serving()
 
-    async def disband(self, failure: str | None) -> None:
-        """Wait until each has hung up: closing first could throw the message away."""
-        self._tell(End(failure))
+    async def stop_workers(self, failure: str | None) -> None:
+        """Wait for each worker to disconnect: if we closed first, the message could be lost."""
+        self._broadcast(End(failure))
         for worker in list(self._workers.values()):
             await worker.has_left.wait()
 
-    def _tell(self, message: Message) -> None:
+    def _broadcast(self, message: Message) -> None:
         for worker in self._workers.values():
             worker.link.send(message)
 
-    async def _greet(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         link = Link(reader, writer)
         try:
-            hello = await link.admit(self._secret, self._session)
-        except LinkLostError as error:  # a stranger must not be able to stop the start
-            log.warning(f"Turned away {link.other_host}, which {error}.")
+            hello = await link.accept_worker(self._secret, self._session)
+        except LinkLostError as error:  # an outsider must not be able to make startup fail
+            log.warning(f"Rejected a connection from {link.other_host}, which {error}.")
             link.close()
         else:
-            self._supervisor.start(self._follow(link, hello))
+            self._supervisor.start(self._read_messages(link, hello))
 
-    async def _follow(self, link: Link, hello: Hello) -> None:
+    async def _read_messages(self, link: Link, hello: Hello) -> None:
         index, worker = hello.index, _Worker(link)
         try:
             facts.require_same(facts.of_settings(self._placement), hello.facts, index)
@@ -145,7 +145,7 @@ class NodeGroup:
             self._is_complete.set()
         try:
             while True:
-                self._hear(index, worker, await link.receive())
+                self._handle(index, worker, await link.receive())
         except LinkLostError as error:
             ranks = share(range(self._placement.shard_count), self._settings.num_nodes, index)
             held = f"shard {ranks[0]}" if len(ranks) == 1 else f"shards {ranks[0]} to {ranks[-1]}"
@@ -153,16 +153,16 @@ class NodeGroup:
         finally:
             worker.has_left.set()
 
-    def _hear(self, index: int, worker: _Worker, message: Message) -> None:
+    def _handle(self, index: int, worker: _Worker, message: Message) -> None:
         match message:
-            case Report(attempt) | Trouble(attempt) if attempt < self._attempt:
+            case Report(attempt) | WorkerFailed(attempt) if attempt < self._attempt:
                 pass
             case Report():
                 worker.shards = message.shards
                 worker.progress = message.progress and replace(message.progress, node=index)
-            case Trouble(_, failure):
+            case WorkerFailed(_, failure):
                 reason = f"On node {index}: {failure.reason}"
-                self._blame(f"node {index}", replace(failure, reason=reason))
+                self._on_failure(f"node {index}", replace(failure, reason=reason))
             case Signalled(number):
                 log.info(f"Node {index} was told to stop")
                 self._supervisor.signals.put_nowait(signal.Signals(number))

@@ -1,9 +1,9 @@
 """A status line on a terminal, kept below the output of every process.
 
-Libraries in C write to standard error without asking, so the only way to keep a line whole is to
-be the terminal's only writer. All output goes through a pipe, and one thread copies it.
+C libraries write straight to standard error, and would break the line. So all output is redirected
+into a pipe, and one thread copies it to the terminal and redraws the line.
 
-rich's Live would still need that pipe, and would stay in the launcher's memory after the start.
+rich's Live would still need that pipe, and would stay in the launcher's memory after startup.
 """
 
 import os
@@ -17,7 +17,7 @@ from plimsoll_proto.logs import FLUSH_SECONDS, flush_log
 _STDOUT, _STDERR = 1, 2
 _ERASE_LINE = b"\r\x1b[K"
 _REDRAW_SECONDS = 0.25
-_READ_BYTES = 2**16  # all that a pipe holds
+_READ_BYTES = 2**16  # a pipe's capacity
 # A line that wrapped could not be erased, and the terminal adds "^C" to it on Ctrl-C.
 _SPARE_COLUMNS = 3
 
@@ -62,7 +62,7 @@ def _relay(
 ) -> None:
     shown, is_mid_line, is_last = b"", False, False
     while not is_last:
-        # The end of the pipe is not waited for: a process stuck in a driver never closes it.
+        # Do not wait for end-of-file: a process stuck in a driver never closes it.
         is_last = is_over.is_set()
         is_readable = select.select([reader], [], [], 0 if is_last else _REDRAW_SECONDS)[0]
         if output := os.read(reader, _READ_BYTES) if is_readable else b"":
