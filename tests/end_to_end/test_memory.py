@@ -213,9 +213,10 @@ def test_graphs_and_collectives_are_measured_first_and_a_compiler_is_not(tiny_mo
     costs = {"graphs": 20 * MIB, "collectives": 10 * MIB, "compiler": 25 * MIB}
     with on_fake_gpu(tiny_model, shards=2, **costs) as server:
         memory = server.info["memory"]
-        padding_block = memory["pool"] * 32 // server.info["max_batch_total_tokens"]
-        assert (memory["graphs"], memory["collectives"]) == (20 * MIB + padding_block, 10 * MIB)
-        assert memory["scratch"] == 0
+        padding_page = memory["pool"] * 32 // server.info["max_batch_total_tokens"]
+        assert (memory["graphs"], memory["collectives"]) == (20 * MIB + padding_page, 10 * MIB)
+        # Only the token history and the block table of 256 slots and the padding's.
+        assert memory["scratch"] == 257 * 4 * (2048 + 2048 // 32)
         assert 63.9 * MIB < sum(memory.values()) <= 64 * MIB
         assert "Trying" not in server.log
         check_serves_a_prompt_at_the_limit(server)

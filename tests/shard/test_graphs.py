@@ -28,15 +28,18 @@ def replays(monkeypatch):
 
 
 def staggered():
-    """Batches of 9 down to 1."""
+    """Batches of 9 down to 1. With a penalty, since graphs have to record the token history."""
+    sampling = {"temperature": 1, "frequency_penalty": -2}
     prompts = [random_prompt(3 + row % 3, VOCAB_SIZE, seed=row) for row in range(9)]
-    return [request(prompt, 30 + row, temperature=1) for row, prompt in enumerate(prompts)]
+    return [request(prompt, 30 + row, **sampling) for row, prompt in enumerate(prompts)]
 
 
-def test_padded_steps_give_what_plain_ones_do_to_the_bit(tiny_model, request):
-    plain = LocalShard(tiny_model).run(staggered())
+@pytest.mark.parametrize("model", ["tiny_model", "windowed_model"])
+def test_padded_steps_give_what_plain_ones_do_to_the_bit(request, model):
+    folder = request.getfixturevalue(model)
+    plain = LocalShard(folder).run(staggered())
     replays = request.getfixturevalue("replays")
-    shard = LocalShard(tiny_model)
+    shard = LocalShard(folder)
     replays.clear()
     for ours, expected in zip(shard.run(staggered()), plain, strict=True):
         assert (ours.output, ours.logprobs.logprobs) == (
@@ -46,16 +49,18 @@ def test_padded_steps_give_what_plain_ones_do_to_the_bit(tiny_model, request):
     assert replays == [7, 7, 7, 4, 4, 2, 2]
 
 
-def test_padding_writes_only_to_a_block_that_no_request_can_have(tiny_model, replays):
-    shard = LocalShard(tiny_model)
-    pool = shard.runner.pool
-    assert pool.blocks == shard.capacity.pages + 1
+@pytest.mark.parametrize(("model", "groups"), [("tiny_model", [1]), ("windowed_model", [1, 2])])
+def test_padding_writes_only_to_pages_that_no_request_can_have(request, replays, model, groups):
+    shard = LocalShard(request.getfixturevalue(model))
+    assert [group.pages_per_block for group in shard.capacity.cache_groups] == groups
+    pages, usable = shard.runner.pool.pages, shard.capacity.pages
+    assert len(pages) == usable + max(groups)
     with torch.inference_mode():
-        pool.layers[0].zero_()
-    shard.run([request([5, 6], 4)])
-    written = pool.layers[0].any(dim=2).any(dim=0).nonzero().flatten().tolist()
-    assert len(written) == 2
-    assert written[-1] == shard.capacity.pages
+        pages.zero_()
+    shard.run(staggered()[:1])
+    is_written = pages.any(dim=1)
+    assert is_written[usable:].all()
+    assert is_written[:usable].sum() == 2 * sum(groups)  # its own two blocks
 
 
 @pytest.mark.parametrize(

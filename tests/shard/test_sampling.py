@@ -9,6 +9,7 @@ import transformers
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.messages import FinishReason
+from plimsoll_shard.sampling.cost import costliest_parameters
 from plimsoll_shard.sampling.parameters import uniform
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.local_shard import LocalShard, request
@@ -51,10 +52,10 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_each_option_shapes_the_distribution_as_it_should(shard, tiny_oracle, case):
-    options, process = CASES[case]
-    options = {"temperature": 1, "logprobs": pb.LOGPROBS_PROCESSED, "top_tokens": 3} | options
-    (sequence,) = shard.run([request(PROMPT, 30, **options)])
+def test_each_parameter_shapes_the_distribution_as_it_should(shard, tiny_oracle, case):
+    parameters, process = CASES[case]
+    parameters = {"temperature": 1, "logprobs": pb.LOGPROBS_PROCESSED, "top_tokens": 3} | parameters
+    (sequence,) = shard.run([request(PROMPT, 30, **parameters)])
     tokens, scores = torch.tensor([PROMPT + list(sequence.output)]), sequence.logprobs
     with torch.inference_mode():
         logits = tiny_oracle.model(tokens).logits[0]
@@ -68,7 +69,13 @@ def test_each_option_shapes_the_distribution_as_it_should(shard, tiny_oracle, ca
         assert top == pytest.approx(row.topk(3).values.tolist(), abs=TOLERANCE)
 
 
-def test_raw_logprobs_ignore_the_options(shard, tiny_oracle):
+def test_every_parameter_has_a_value_for_warmup():
+    limits = pb.WarmupRequest(max_top_tokens=5, max_biased_tokens=5)
+    given = {field.name for field, _ in costliest_parameters(limits, VOCAB_SIZE).ListFields()}
+    assert given == {field.name for field in pb.Sampling.DESCRIPTOR.fields}
+
+
+def test_raw_logprobs_ignore_the_parameters(shard, tiny_oracle):
     (sequence,) = shard.run([request(PROMPT, 9, temperature=0.5, top_k=3, repetition_penalty=2)])
     expected = tiny_oracle.logprobs_of(PROMPT + list(sequence.output))[-9:]
     assert list(sequence.logprobs.logprobs) == pytest.approx(expected, abs=TOLERANCE)
@@ -94,12 +101,12 @@ def test_neighbouring_seeds_and_positions_draw_unrelated_numbers():
         assert abs(torch.corrcoef(torch.stack((numbers.flatten(), moved.flatten())))[0, 1]) < 0.04
 
 
-def test_any_mix_of_options_gives_each_sequence_what_it_gets_alone(shard):
+def test_any_mix_of_parameters_gives_each_sequence_what_it_gets_alone(shard):
     requests = [
         request(
             random_prompt(5 + index, VOCAB_SIZE), 6, seed=index, **{"temperature": index % 2} | mix
         )
-        for index, mix in enumerate(7 * [options for options, _ in CASES.values()])
+        for index, mix in enumerate(7 * [parameters for parameters, _ in CASES.values()])
     ]
     alone = [shard.run([each])[0].output for each in requests]
     assert [sequence.output for sequence in shard.run(requests)] == alone
@@ -107,9 +114,9 @@ def test_any_mix_of_options_gives_each_sequence_what_it_gets_alone(shard):
 
 @pytest.mark.parametrize("name", ["temperature", "repetition_penalty", "top_p", "typical_p"])
 @pytest.mark.parametrize("value", [5e-324, 1e-4, 1e300])
-def test_extreme_options_still_give_tokens(shard, name, value):
-    options = {"temperature": 1, name: min(value, 1) if name.endswith("_p") else value}
-    (sequence,) = shard.run([request(PROMPT, 5, logprobs=pb.LOGPROBS_PROCESSED, **options)])
+def test_extreme_parameters_still_give_tokens(shard, name, value):
+    parameters = {"temperature": 1, name: min(value, 1) if name.endswith("_p") else value}
+    (sequence,) = shard.run([request(PROMPT, 5, logprobs=pb.LOGPROBS_PROCESSED, **parameters)])
     assert sequence.finish is FinishReason.LENGTH
     assert all(map(math.isfinite, sequence.logprobs.logprobs))
 

@@ -18,7 +18,11 @@ from tests.support.oracle import Oracle, spare_rows
 from tests.support.step_outputs import run_to_end
 
 
-def shard_config(folder, dtype="float32", kernels="auto", step_tokens=48, context=512, spec=None):
+def shard_config(
+    folder, dtype="float32", kernels="auto", step_tokens=48, context=512, spec=None, **limits
+):
+    """`limits` are fields of Demand."""
+    demand = Demand(step_tokens, min(step_tokens, 80), context, context, 4 * context)
     return ShardConfig(
         rank=0,
         shard_count=1,
@@ -29,25 +33,26 @@ def shard_config(folder, dtype="float32", kernels="auto", step_tokens=48, contex
         dtype=dtype,
         kernels=kernels,
         threads=2,
-        demand=Demand(step_tokens, min(step_tokens, 80), context, context, 4 * context),
+        demand=replace(demand, **limits),
         host_limit=MemoryLimit(2**40, "the test"),
     )
 
 
 class LocalShard:
-    def __init__(self, folder, gpu=None, batch_size=None, **options):
-        config = shard_config(folder, **options)
-        demand = replace(config.demand, batch_size=batch_size or config.demand.batch_size)
-        config = replace(config, demand=demand, gpu=gpu)
+    def __init__(self, folder, gpu=None, **options):
+        config = replace(shard_config(folder, **options), gpu=gpu)
+        self.config, demand = config, config.demand
         self._shard = Shard(config, open_device(config))
         spare = spare_rows(folder, config.spec.vocab_size)
         reply = self._shard.warm_up(pb.WarmupRequest(banned_tokens=spare))
         assert reply.HasField("capacity"), reply
         self.runner, self.capacity = self._shard.runner, reply.capacity
-        self._scheduler = Scheduler(reply.capacity, demand.step_tokens, demand.batch_size)
+        self.scheduler = Scheduler(
+            reply.capacity, demand.step_tokens, demand.batch_size, draft_tokens=demand.draft_tokens
+        )
 
     def run(self, requests):
-        return run_to_end(self._scheduler, requests, self.runner.run)
+        return run_to_end(self.scheduler, requests, self.runner.run)
 
 
 def request(tokens, max_new_tokens, n=1, seed=0, prompt_logprobs=False, **sampling):

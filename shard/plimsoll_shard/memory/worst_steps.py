@@ -16,6 +16,7 @@ from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.sampling.cost import costliest_parameters
 from plimsoll_shard.spec.cache import BLOCK_TOKENS
 from plimsoll_shard.spec.layers.base import CostlyInput
+from plimsoll_shard.spec.partition import share
 
 # Any token would do, but the embedding of token 0 is often all zeros, for padding.
 _REPEATED_TOKEN = 1
@@ -109,9 +110,15 @@ class WorstSteps:
         return plan
 
     def _repeated_token(self) -> pb.StepPlan:
-        """New prompts of one token, repeated. All rows are alike, and go to the same experts."""
-        plan = self._plan(self._new_prompts(self._demand.step_tokens))
+        """New prompts of one repeated token. All rows are alike, so they go to the same experts.
+
+        The prompts are as short as can be, for models in which a row also depends on its position.
+        """
+        tokens, slots = range(self._demand.step_tokens), self._demand.batch_size
+        lengths = [len(share(tokens, slots, slot)) for slot in range(slots)]
+        plan = self._plan([range(min(length, self._context)) for length in lengths])
         plan.token_ids[:] = [_REPEATED_TOKEN] * len(plan.token_ids)
+        plan.ClearField("sampling_spans")
         return plan
 
     def _most_drafts(self) -> pb.StepPlan:

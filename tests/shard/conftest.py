@@ -1,0 +1,11 @@
+import pytest
+
+from tests.support.checkpoints import save_tiny
+
+
+@pytest.fixture(scope="session")
+def windowed_model(tmp_path_factory):
+    """Two cache groups: two layers with a window of 40 tokens, and one without."""
+    kinds = ["sliding_attention", "full_attention", "sliding_attention"]
+    shape = {"num_hidden_layers": 3, "layer_types": kinds, "sliding_window": 40}
+    return save_tiny(tmp_path_factory.mktemp("windowed"), "qwen2", use_sliding_window=True, **shape)
