@@ -1,4 +1,4 @@
-# One release serves one model. examples/ has values for the usual shapes.
+# One release serves one model. examples/ has values for common setups.
 
 image:
   # Required. No image is published: build deploy/Containerfile and push it to your registry.
@@ -18,17 +18,17 @@ model:
   # A volume that holds the model, mounted read-only at /models. Any volume source will do, such as
   # {persistentVolumeClaim: {claimName: models}}.
   volume: {}
-  # A volume source for downloads, mounted at /data. Default: an emptyDir, which ends with the pod.
+  # A volume source for downloads, mounted at /data. Default: an emptyDir, deleted with the pod.
   cache: {}
 
-# Copies of the server. Each is one pod, or one group of pods.
+# Each replica is one pod, or one group of pods.
 replicas: 1
-# Pods in one copy. More than one needs the LeaderWorkerSet controller, and secrets.group.
+# Pods per replica. More than one needs the LeaderWorkerSet controller, and secrets.group.
 nodes: 1
 # GPUs in each pod, with a shard on each. 0 serves on CPUs.
 gpus: 1
 gpuResource: nvidia.com/gpu
-# Of each pod, without its GPUs. On CPUs, the limits decide the KV pool's size and the threads.
+# Per pod, GPUs excluded. On CPUs, the limits set the size of the KV cache and the thread count.
 resources:
   requests:
     cpu: 2
@@ -42,14 +42,14 @@ env:
   HOSTNAME: 0.0.0.0
   JSON_OUTPUT: true
 
-# Each is a key of a Secret of yours, {name: my-secret, key: token}, or else {value: ...}, which the
-# chart puts in a Secret. Nothing is generated, so every rendering is the same.
+# Each is either a reference to your own Secret, {name: my-secret, key: token}, or {value: ...},
+# which the chart puts in a Secret. Nothing is generated, so every rendering is the same.
 secrets:
   # For gated and private models.
   hubToken: {}
   # The bearer token that clients must send.
   apiKey: {}
-  # What the pods of a group know each other by. At least 16 characters.
+  # The shared secret with which a replica's pods authenticate each other. At least 16 characters.
   group: {}
 
 # Without an API key, the chart refuses to publish the server (ingress, route, inferencePool, or a
@@ -60,15 +60,15 @@ allowAnonymous: false
 grpcTls:
   # A Secret with tls.crt and tls.key, for the gRPC port.
   secretName: ""
-  # Require clients to have a certificate from the authority in that Secret's ca.crt.
+  # Require clients to have a certificate signed by the CA in that Secret's ca.crt.
   verifyClients: false
 
-# How long a start may go without progress before the pod is restarted. A download may take any time
-# while it moves. Loading the weights, and the meeting of a group's pods, must each fit in this.
+# The pod is restarted if startup makes no progress for this long. A slow download still counts as
+# progress. Loading the weights, and waiting for a replica's other pods, must each take less.
 startupSeconds: 600
 # How long running requests get to finish when a pod is told to stop.
 drainSeconds: 90
-# In copies. The default keeps every copy serving, and needs room in the cluster for one more.
+# In replicas. The default keeps every replica serving, and needs room in the cluster for one more.
 rollout:
   maxSurge: 1
   maxUnavailable: 0
@@ -95,13 +95,13 @@ ingress:
   tlsSecretName: ""
   annotations: {}
 
-# OpenShift's. It ends TLS with the cluster's certificate.
+# An OpenShift Route. It terminates TLS with the cluster's certificate.
 route:
   enabled: false
   # Default: one that OpenShift chooses.
   host: ""
   annotations:
-    # A response that is not streamed is silent until it is whole.
+    # A response that is not streamed sends nothing until it is complete.
     haproxy.router.openshift.io/timeout: 10m
     haproxy.router.openshift.io/balance: leastconn
     haproxy.router.openshift.io/disable_cookies: "true"
@@ -115,7 +115,7 @@ inferencePool:
     port: 9002
     failureMode: FailOpen
 
-# These two are for the Prometheus operator. Their labels are those that your Prometheus selects by.
+# These two are for the Prometheus operator. Give them the labels that your Prometheus selects on.
 serviceMonitor:
   enabled: false
   labels: {}
@@ -123,7 +123,7 @@ alerts:
   enabled: false
   labels: {}
 
-# A ConfigMap for Grafana's sidecar. One release's dashboard shows them all.
+# A ConfigMap for Grafana's sidecar. One dashboard shows every release.
 dashboard:
   enabled: false
   labels:
@@ -137,7 +137,7 @@ autoscaling:
   prometheusUrl: ""
   # For a Prometheus that wants a bearer token: a TriggerAuthentication in this namespace.
   triggerAuthentication: ""
-  # For each copy. There are as many copies as it takes to meet all three.
+  # Per replica: sequences waiting, sequences running, and KV cache use. KEDA meets all three.
   targets:
     waiting: 5
     running: 64
@@ -161,5 +161,5 @@ topologySpreadConstraints: []
 volumes: []
 volumeMounts: []
 
-# The name of the Service and the rest. Default: the release's, with -plimsoll unless it has that.
+# The name of every object. Default: the release's name, plus -plimsoll unless it contains that.
 fullnameOverride: ""

@@ -20,8 +20,8 @@ from typing import Any, NoReturn
 from plimsoll_proto.errors import EchoError, describe, needs_traceback
 from plimsoll_proto.logs import LogConfig, configure_logging, flush_log
 
-# How often processes show that they are alive. Timeouts count these beats and read no clock, so
-# that a machine which was paused as a whole blames nobody when it wakes.
+# The interval between heartbeats, called a tick. Timeouts count ticks instead of reading a clock,
+# so that pausing the whole machine does not make a process look stuck.
 BEAT_SECONDS = 0.5
 
 _PR_SET_PDEATHSIG = 1
@@ -58,7 +58,7 @@ class WarmedUp:
 
 @dataclass(frozen=True)
 class RestartShards:
-    """From the router: warmup needs a fresh group."""
+    """From the router: the shards must be restarted for another warmup."""
 
 
 @dataclass(frozen=True)
@@ -73,12 +73,12 @@ class Failed:
 class Ping:
     """To a child, which answers with a Pulse."""
 
-    # Seconds after which a launcher that sends no other is to be taken as stuck.
+    # If no further ping arrives in this many seconds, the child treats the launcher as stuck.
     patience: float
 
 
 class Stage(StrEnum):
-    """The stages of a start, in their order."""
+    """The stages of startup, in order."""
 
     PREPARE = "prepare"
     DOWNLOAD = "download"
@@ -90,7 +90,7 @@ class Stage(StrEnum):
 
 @dataclass(frozen=True)
 class StartProgress:
-    """How far a process has got with the start. It is shown to the user, and decides nothing."""
+    """A process's progress through startup. It is only displayed."""
 
     stage: Stage
     # Steps in warmup, and otherwise bytes. The total is None where it is not known.
@@ -103,8 +103,9 @@ class StartProgress:
 
 @dataclass(frozen=True)
 class Pulse:
-    # Of a shard: how many points it has reached, of those that all ranks pass in the same order,
-    # and how many steps its device has finished.
+    # For a shard: how many progress points (such as collectives) it has reached, and how many steps
+    # its device has finished. All ranks reach the same points, so the lowest count shows who is
+    # late.
     position: int = 0
     finished: int = 0
     # The router waits for the shards, or a shard waits for the router's masks.
@@ -118,7 +119,7 @@ def spawn_child(
     """Start a module that calls `run_child`. It is killed when the calling thread ends."""
     ours, theirs = socket.socketpair()
     with theirs:
-        # In a session of its own, so that only the launcher gets Ctrl-C, and sets the order.
+        # A new session, so that only the launcher gets Ctrl-C and controls the shutdown order.
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, str(theirs.fileno())],
             stdin=subprocess.DEVNULL,
@@ -134,7 +135,7 @@ def spawn_child(
 
 def die_with_parent(parent: int) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:  # it died before the signal was asked for
+    if os.getppid() != parent:  # the parent died before the prctl call
         os._exit(1)
 
 
@@ -172,5 +173,5 @@ def fail(launcher: Connection, error: Exception) -> NoReturn:
 
 def _exit(status: int) -> NoReturn:
     flush_log()
-    # An orderly exit would wait for threads that may be stuck in a collective or a call.
+    # An orderly exit would wait for threads that may be stuck in a collective or an RPC.
     os._exit(status)

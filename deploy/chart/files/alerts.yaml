@@ -11,8 +11,8 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: No copy of the server is ready.
-          description: If a pod has exited, the last line of its log is the first cause.
+          summary: No replica is ready.
+          description: If a pod has exited, the last line of its log gives the root cause.
 
       - alert: PlimsollPodNotReady
         expr: >-
@@ -24,7 +24,7 @@ groups:
           summary: A pod has not been ready for half an hour.
           description: Its log says whether it is loading the model, waiting for its group, or failing.
 
-      # A group's pod is made again under its old name. Its new address starts a new series.
+      # A LeaderWorkerSet recreates a pod under the same name, and its new address starts a new series.
       - alert: PlimsollPodRestarting
         expr: >-
           sum by (namespace, job, pod) (resets(plimsoll_ready{job=~".*plimsoll.*"}[1h])) >= 3
@@ -43,7 +43,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Over 1% of requests fail in the server.
-          description: Bad input and hang-ups are not counted. The log has each failure's cause.
+          description: Invalid requests and client disconnects are not counted. The log has each failure's cause.
 
       - alert: PlimsollOverloaded
         expr: >-
@@ -52,8 +52,8 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Over 1% of requests are turned away with status 429.
-          description: Add copies of the server.
+          summary: Over 1% of requests are rejected with status 429.
+          description: Add replicas.
 
       - alert: PlimsollQueueSlow
         expr: >-
@@ -63,7 +63,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Over 5% of requests wait more than 10 seconds to start.
-          description: Add copies, or memory if the KV pool is full.
+          description: Add replicas, or add memory if the KV cache is full.
 
       - alert: PlimsollRecomputing
         expr: >-
@@ -74,10 +74,10 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Over 20% of tokens are computed again after their requests were preempted.
-          description: Set SWAP_SPACE, or add memory or copies.
+          summary: Over 20% of tokens are recomputed after their requests were preempted.
+          description: Set SWAP_SPACE, or add memory or replicas.
 
-      # A full server is meant to sit near its limit, so this measures against the margin.
+      # Memory use is always near the limit, so headroom is compared with the safety margin.
       - alert: PlimsollMemoryMarginSpent
         expr: >-
           plimsoll_memory_headroom_bytes{job=~".*plimsoll.*"}

@@ -15,7 +15,7 @@ spec:
       from: {{- toYaml . | nindent 8 }}
       {{- end }}
     {{- if gt (int .Values.nodes) 1 }}
-    {{- /* Shards, torch and NCCL take free ports, and the last two ask for no password. */}}
+    {{- /* Shards, torch and NCCL use random ports, and the last two have no authentication. */}}
     - from:
         - podSelector:
             matchLabels: {{- include "plimsoll.pods" . | nindent 14 }}

@@ -1,4 +1,4 @@
-"""Sends a request to any of a Plimsoll's routes, over HTTP or gRPC."""
+"""Sends a request to any route of a Plimsoll server, over HTTP or gRPC."""
 
 import asyncio
 import io
@@ -14,7 +14,8 @@ from plimsoll_launcher.bench.routes import Route
 from plimsoll_launcher.bench.target import Target, describe_failure, describe_refusal
 
 _FAILED = 424
-# How both TGI's and OpenAI's streams begin an error. JSON has no line breaks, so no text has this.
+# The start of an error event in TGI's and OpenAI's streams. JSON escapes line breaks, so generated
+# text cannot contain it.
 _ERROR_EVENT = b'\ndata: {"error"'
 _HTTP_STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
@@ -25,7 +26,7 @@ _HTTP_STATUSES = {
 
 @dataclass(frozen=True)
 class Status:
-    # HTTP's, or the one that a gRPC code or a stream's error stands for.
+    # The HTTP status, or the equivalent of a gRPC code or of a stream's error event.
     # None if the connection failed.
     code: int | None
     text: str = ""
@@ -48,7 +49,7 @@ class Client:
         """With `hang_up`, an HTTP response is left unread until that is set."""
         if route.is_rpc:
             return await self._call(route, body)
-        # A file is sent in pieces, where bytes would be copied into the socket's buffer at once.
+        # aiohttp sends a file in chunks. It would copy plain bytes into its buffer all at once.
         data = None if body is None else io.BytesIO(body)
         path = route.path.removeprefix("/")
         try:

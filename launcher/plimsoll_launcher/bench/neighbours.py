@@ -1,4 +1,4 @@
-"""Measures how long a short chat waits for its tokens, alone and beside each bad neighbour."""
+"""Measures how long a short chat waits for its tokens, alone and beside each noisy neighbour."""
 
 import asyncio
 import contextlib
@@ -16,9 +16,9 @@ import orjson
 import uvloop
 
 from plimsoll_launcher.bench import (
-    USUAL_CHAT_TIMEOUT,
-    USUAL_TIME_LIMIT,
-    USUAL_VOCAB_SIZE,
+    DEFAULT_CHAT_TIMEOUT,
+    DEFAULT_TIME_LIMIT,
+    DEFAULT_VOCAB_SIZE,
     BenchError,
 )
 from plimsoll_launcher.bench.bad_neighbours import CHAT, ModelLimits, Neighbour, user_says
@@ -35,7 +35,7 @@ ALONE = "alone"
 CHAT_TOKENS = 8
 _STEPS = "tgi_batch_inference_count"
 _TEXT_KEYS = "content", "reasoning", "reasoning_content"
-_USUAL_CONTEXT = 2048
+_DEFAULT_CONTEXT = 2048
 _REQUESTS_PER_CLIENT = 200
 _RESEND_SECONDS = 0.1
 # A server has recovered from a neighbour when a chat takes at most this many times its time alone.
@@ -45,18 +45,18 @@ _RECOVERED_FACTOR = 3
 @dataclass(frozen=True)
 class NeighbourOptions:
     model: str | None = None  # None is the first that each server lists
-    vocab_size: int = USUAL_VOCAB_SIZE
+    vocab_size: int = DEFAULT_VOCAB_SIZE
     chats: int = 3  # beside each neighbour, one after another
-    chat_timeout: float = USUAL_CHAT_TIMEOUT
-    time_limit: float = USUAL_TIME_LIMIT
+    chat_timeout: float = DEFAULT_CHAT_TIMEOUT
+    time_limit: float = DEFAULT_TIME_LIMIT
     # For the neighbour's requests to reach the scheduler before the first chat is sent.
     head_start: float = 1.0
 
 
 @dataclass
 class Chat:
-    token_seconds: list[float] = field(default_factory=list)  # from when it was due
-    # Read from /metrics before it was sent and after its first token, so never too few.
+    token_seconds: list[float] = field(default_factory=list)  # from the start of the chat
+    # From /metrics, read before the chat is sent and after its first token, so an upper bound.
     first_token_steps: int | None = None
     failure: str | None = None
 
@@ -91,7 +91,7 @@ class NeighbourResult:
     server: str
     neighbour: str
     chats: list[Chat] = field(default_factory=list)
-    # The neighbour's own requests. The others were still waiting when it hung up.
+    # The neighbour's own requests. Any neither accepted nor refused were waiting when it hung up.
     sent: int = 0
     accepted: int = 0
     refused: dict[str, int] = field(default_factory=dict)  # how many, by cause
@@ -169,7 +169,7 @@ class _Server:
             raise BenchError(f"A first chat with {self.target.url} failed: {failure}")
         with contextlib.suppress(BenchError, LookupError, TypeError):
             return int((await self.target.get_json("info"))["max_input_tokens"]) + 1
-        return int(model.get("max_model_len") or _USUAL_CONTEXT)
+        return int(model.get("max_model_len") or _DEFAULT_CONTEXT)
 
     async def recover(self) -> bool:
         """A server may go on working for clients that have hung up. Return whether it stopped."""
@@ -189,7 +189,9 @@ class _Server:
             if neighbour is not None:
                 self._may_be_busy = True
                 for _ in range(neighbour.clients):
-                    clients.append(group.create_task(self._disturb(neighbour, limits, result)))
+                    clients.append(
+                        group.create_task(self._run_neighbour(neighbour, limits, result))
+                    )
                 await asyncio.sleep(self._options.head_start)
             while len(result.chats) < self._options.chats:
                 result.chats.append(await self._chat(self._options.chat_timeout))
@@ -200,7 +202,7 @@ class _Server:
         if neighbour is None and not result.failures:
             self._seconds_alone = median(chat.token_seconds[-1] for chat in result.chats)
 
-    async def _disturb(
+    async def _run_neighbour(
         self, neighbour: Neighbour, limits: ModelLimits, result: NeighbourResult
     ) -> None:
         for _ in range(_REQUESTS_PER_CLIENT):
@@ -223,7 +225,7 @@ class _Server:
                 await asyncio.sleep(_RESEND_SECONDS)
 
     async def _chat(self, timeout: float | None) -> Chat:  # noqa: ASYNC109
-        # Before /metrics is read, or a server that is stalled would be timed once it had recovered.
+        # The clock starts before /metrics is read, so that a stall during that read is counted.
         chat, start = Chat(), time.perf_counter()
         try:
             async with asyncio.timeout(timeout), asyncio.TaskGroup() as group:

@@ -1,4 +1,7 @@
-"""Builds request bodies from a route's schema: the smallest valid one, with some fields grown."""
+"""Builds request bodies from a route's schema: the smallest valid body, with some fields enlarged.
+
+A `Growth` is one way to enlarge one field. A `Recipe` is a set of growths, each with its size.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -18,7 +21,7 @@ _ITEM = "[]"
 
 class Step(NamedTuple):
     key: str  # a property's name, or _ITEM
-    variant: int  # which of the types that it may have
+    variant: int  # the index among the field's allowed types
 
 
 Path = tuple[Step, ...]
@@ -53,7 +56,7 @@ class Growth:
         return len(parent) > 1 and other.path[: len(parent)] == parent
 
     def can_join(self, other: "Growth") -> bool:
-        """Whether both can be in one body: they are about different fields of the same types."""
+        """Whether both fit in one body: different fields, whose parents have the same types."""
         for mine, theirs in zip(self.path, other.path, strict=False):
             if mine != theirs:
                 return mine.key != theirs.key
@@ -108,7 +111,7 @@ class Recipe:
         }
 
     def _steps_from(self, parent: Path) -> dict[str, Step]:
-        """Those that lead to a grown field, by key."""
+        """The next steps from `parent` towards an enlarged field, by key."""
         depth = len(parent)
         below = [g.path for g in self.sizes if len(g.path) > depth and g.path[:depth] == parent]
         return {path[depth].key: path[depth] for path in below}
@@ -133,7 +136,7 @@ def growths(schema: Schema, vocab_size: int, parent: Path = (), key: str = "") -
 
 
 def _variants(schema: Schema) -> list[Schema]:
-    """The types that a value may have, but for null."""
+    """The types that a value may have, except null."""
     # A plain example is a value to try. In an object or array, the strings can be grown too.
     examples = [
         _describe(example) if isinstance(example, dict | list) else {"enum": [example]}
@@ -149,7 +152,7 @@ def _variants(schema: Schema) -> list[Schema]:
 
 
 def _describe(example: Any) -> Schema:
-    """For an object that a schema leaves open, an example is all that says which keys it needs."""
+    """Infer a schema from an example. For a free-form object, nothing else lists its keys."""
     if example == {}:
         return {"type": "object"}
     if isinstance(example, dict):
@@ -166,7 +169,7 @@ def _describe(example: Any) -> Schema:
 
 
 def _properties(schema: Schema) -> dict[str, Schema]:
-    # A server may keep what it does not know, as it does with a message's extra fields.
+    # A server may keep unknown fields in memory, as Plimsoll does with a message's extra fields.
     is_open = schema.get("additionalProperties") is not False
     unknown = {"unknown_field": {"type": "object"}} if is_open else {}
     return {**schema.get("properties", {}), **unknown}

@@ -1,4 +1,4 @@
-"""A Plimsoll's HTTP routes and RPCs, each with a JSON schema of its request."""
+"""A Plimsoll server's HTTP routes and RPCs, each with a JSON schema of its request."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -50,7 +50,7 @@ def http_routes(description: dict[str, Any]) -> Iterator[Route]:
             return node
         inlined = {key: inline(value, enclosing) for key, value in node.items() if key != "$ref"}
         name = node.get("$ref", "").rpartition("/")[2]
-        # A schema that contains itself takes anything from there on.
+        # A recursive reference is left out, so any value is allowed there.
         if name in components and name not in enclosing:
             inlined |= inline(components[name], (*enclosing, name))
         return inlined

@@ -84,7 +84,7 @@ def check_names(targets: Sequence[Target]) -> None:
 
 
 def metric_values(page: str, name: str) -> list[float]:
-    """Of every series with this name on a Prometheus page."""
+    """The value of every series with this name on a Prometheus page."""
     lines = "".join(line for line in page.splitlines(True) if line.startswith(name))
     families = text_string_to_metric_families(lines)
     return [s.value for family in families for s in family.samples if s.name == name]

@@ -1,4 +1,4 @@
-"""generation_config.json. Each of its keys that changes the output is honoured or refused."""
+"""Reads generation_config.json. Every key that changes the output is either honoured or refused."""
 
 import json
 import os
@@ -12,9 +12,9 @@ from plimsoll_router.config import MAX_STOP_CHARACTERS
 from plimsoll_shard.spec.config_file import CONFIG_FILE, read_json, without_nulls
 
 FILE_NAME = "generation_config.json"
-_WAY_OUT = "Give --generation-config a copy without it, or `none` to do without the defaults."
+_REMEDY = "Pass --generation-config a copy without that key, or `none` to ignore the defaults."
 
-# transformers acts on these, and Plimsoll cannot. Each has the value that turns it off.
+# transformers implements these keys and Plimsoll does not. Each maps to the value that disables it.
 _NOT_IMPLEMENTED: dict[str, object] = {
     "begin_suppress_tokens": [],
     "constraints": [],
@@ -45,7 +45,7 @@ _NOT_IMPLEMENTED: dict[str, object] = {
 _OneOrMany = BeforeValidator(lambda value: value if isinstance(value, list) else [value])
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Stop = Annotated[str, Field(min_length=1, max_length=MAX_STOP_CHARACTERS)]
-_Share = Annotated[float, Field(gt=0, le=1)]
+_Fraction = Annotated[float, Field(gt=0, le=1)]
 
 
 class GenerationConfig(BaseModel):
@@ -58,8 +58,8 @@ class GenerationConfig(BaseModel):
     do_sample: bool | None = None
     temperature: float | None = Field(None, ge=0)
     top_k: int | None = Field(None, ge=-1)
-    top_p: _Share | None = None
-    typical_p: _Share | None = None
+    top_p: _Fraction | None = None
+    typical_p: _Fraction | None = None
     min_p: float | None = Field(None, ge=0, le=1)
     repetition_penalty: float | None = Field(None, gt=0)
     frequency_penalty: _Penalty | None = None
@@ -87,7 +87,7 @@ class _File(NamedTuple):
 
 
 def read_generation_config(folder: Path, choice: str) -> tuple[GenerationConfig, bool]:
-    """`choice` is --generation-config. Also says whether the file names the model's end tokens."""
+    """`choice` is --generation-config. Also returns whether such a file sets eos_token_id."""
     model = _read(folder / CONFIG_FILE, CONFIG_FILE)
     if os.path.lexists(folder / FILE_NAME):
         own = _read(folder / FILE_NAME, FILE_NAME)
@@ -108,26 +108,27 @@ def read_generation_config(folder: Path, choice: str) -> tuple[GenerationConfig,
     names_end_tokens = any(
         "eos_token_id" in file.values and file.name != CONFIG_FILE for file in (own, chosen)
     )
-    return _understand({"eos_token_id": end_tokens} | chosen.values, chosen.name), names_end_tokens
+    return _validate({"eos_token_id": end_tokens} | chosen.values, chosen.name), names_end_tokens
 
 
 def _read(path: Path, name: str) -> _File:
     return _File(name, without_nulls(read_json(path)))
 
 
-def _understand(values: dict[str, Any], file: str) -> GenerationConfig:
+def _validate(values: dict[str, Any], file: str) -> GenerationConfig:
     def refusal(key: str, problem: str) -> StartError:
         value = json.dumps(values[key])
         shown = value if len(value) <= 80 else f"{value[:80]}..."
-        return StartError(f"{file} sets {key} to {shown}, {problem}. {_WAY_OUT}")
+        return StartError(f"{file} sets {key} to {shown}, {problem}. {_REMEDY}")
 
-    # Every prompt has a token. The other keys count only with sampling, or only without it.
-    idle = {"min_length"} if values.get("min_length") == 1 else set()
-    idle |= (
+    # min_length 1 has no effect, since every prompt has a token. penalty_alpha applies only to
+    # greedy decoding, and the cutoffs only to sampling.
+    inactive = {"min_length"} if values.get("min_length") == 1 else set()
+    inactive |= (
         {"penalty_alpha"} if values.get("do_sample") else {"epsilon_cutoff", "eta_cutoff", "top_h"}
     )
     for key, off in _NOT_IMPLEMENTED.items():
-        if key not in idle and values.get(key, off) != off:
+        if key not in inactive and values.get(key, off) != off:
             raise refusal(key, "which changes the output, and which Plimsoll does not implement")
     try:
         config = GenerationConfig.model_validate(values)

@@ -10,23 +10,23 @@ from pathlib import Path
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.addresses import is_local, is_loopback, resolve
 
-_USUAL_PORT = 29500
+_DEFAULT_PORT = 29500
 _SIOCGIFADDR = 0x8915
 
 
-def meeting_port(settings: Settings) -> int:
-    return settings.master_port or _USUAL_PORT
+def rendezvous_port(settings: Settings) -> int:
+    return settings.master_port or _DEFAULT_PORT
 
 
-def meeting_host(leader: str, hostname: str) -> str:
-    """Where the leader listens for workers: at the address that they will call, if it has it.
+def rendezvous_host(leader: str, hostname: str) -> str:
+    """The address on which the leader listens for workers: --master-addr, if that is local.
 
-    Its name may not resolve yet, or lead to it through NAT. It then listens where the server does,
-    or on every interface if that is loopback, which other machines could not reach.
+    The name may not resolve yet, or may reach this machine through NAT. The leader then listens on
+    --hostname, or on every interface if that is loopback, which other machines cannot reach.
     """
     addresses = resolve(leader)
     if _is_own_name(leader):
-        # Debian's /etc/hosts gives a machine's name a loopback address. Others know a real one.
+        # Debian's /etc/hosts maps the machine's own name to loopback, which workers cannot reach.
         addresses = [address for address in addresses if not is_loopback(address)]
     if address := next(filter(is_local, addresses), None):
         return address
@@ -41,7 +41,7 @@ def _is_own_name(name: str) -> bool:
 
 
 def interface_of(host: str) -> str | None:
-    """Left alone, Gloo takes whatever the machine's name resolves to, which is often loopback."""
+    """The interface that has this address. Gloo's default, from the host name, is often `lo`."""
     address = ipaddress.ip_address(host)
     if address.is_loopback:
         return "lo"

@@ -1,4 +1,4 @@
-"""This machine's child processes and signals: starting, hearing from and stopping them."""
+"""Starts this machine's child processes, reads their messages, and stops them."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from plimsoll_launcher.supervisor.watchdog import Vitals
+from plimsoll_launcher.supervisor.watchdog import Liveness
 from plimsoll_proto.channel import receive_from
 from plimsoll_proto.control import Failed, Ping, Pulse, spawn_child
 from plimsoll_proto.errors import describe, needs_traceback
@@ -19,14 +19,14 @@ from plimsoll_proto.logs import LogConfig
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-# Is given the name of the process that failed, and the failure.
-Blame = Callable[[str, Failed], None]
+# Called with the name of the process that failed, and the failure.
+OnFailure = Callable[[str, Failed], None]
 
 _DEFAULT_ENVIRONMENT = {
     # Otherwise glibc keeps freed memory for later, in amounts that depend on past traffic.
     "MALLOC_ARENA_MAX": "2",
     "MALLOC_MMAP_THRESHOLD_": "262144",
-    # Otherwise torch keeps code for each size of product that it has seen: 600 MiB in bfloat16.
+    # Otherwise torch caches a kernel for every matmul shape that it has seen: 600 MiB in bfloat16.
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16",
     "LRU_CACHE_CAPACITY": "16",
     "TOKENIZERS_PARALLELISM": "false",
@@ -34,8 +34,8 @@ _DEFAULT_ENVIRONMENT = {
     "GRPC_VERBOSITY": "ERROR",
 }
 _SECRETS = "API_KEY", "VLLM_API_KEY", "GROUP_SECRET"
-# A process that is stuck inside a GPU's driver does not die even of SIGKILL.
-_DYING_SECONDS = 20
+# The wait is bounded, because even SIGKILL does not end a process stuck in a GPU driver.
+_KILL_WAIT_SECONDS = 20
 
 
 class Child:
@@ -47,25 +47,25 @@ class Child:
         logs: LogConfig,
         files: Sequence[int],
         environment: Mapping[str, str],
-        blame: Blame,
+        on_failure: OnFailure,
     ) -> None:
         self.name = name
         self.may_exit = False
-        self.prefix = ""  # for the reason that it gives for failing
+        self.prefix = ""  # goes before the child's own error message
         self.has_ended = asyncio.Event()
         self.process, self._connection = spawn_child(
             name, module, config, logs, files, env=environment
         )
-        self._blame = blame
+        self._on_failure = on_failure
         self._inbox: asyncio.Queue[Any] = asyncio.Queue()
-        self.pulse = Pulse()  # the last one heard
-        self._silent_beats: int | None = None  # None when no ping is unanswered
+        self.pulse = Pulse()  # the latest
+        self._missed_heartbeats: int | None = None  # None while no ping is outstanding
         self._patience = 0.0
-        self._processor_time = self._idle_beats = 0
+        self._processor_time = self._idle_ticks = 0
         self._reader = asyncio.create_task(self._read())
 
     def send(self, message: Any) -> None:
-        with contextlib.suppress(OSError):  # it has died, and the reader will say how
+        with contextlib.suppress(OSError):  # the child has died, and `_read` reports how
             self._connection.send(message)
 
     async def receive(self, kind: type[T] | None = None) -> T:
@@ -73,28 +73,31 @@ class Child:
         assert kind is None or isinstance(message, kind), message
         return message
 
-    def ping(self, patience: float) -> Vitals:
-        """Called once a beat. It gives the answer to an earlier ping."""
-        # One at a time, or a stopped child's socket would fill up and stop this process too.
-        if self._silent_beats is None or patience != self._patience:
-            self._silent_beats, self._patience = 0, patience
+    def ping(self, patience: float) -> Liveness:
+        """Called once a tick. Returns without waiting, with the reply to an earlier ping."""
+        # Only one ping is outstanding. More would fill a stopped child's socket and block us.
+        if self._missed_heartbeats is None or patience != self._patience:
+            self._missed_heartbeats, self._patience = 0, patience
             self.send(Ping(patience))
         else:
-            self._silent_beats += 1
-        return Vitals(self.pulse, self._silent_beats)
+            self._missed_heartbeats += 1
+        return Liveness(self.pulse, self._missed_heartbeats)
 
-    def count_idle_beats(self) -> int:
-        """Called once a beat, for one that answers no pings. However slow its work, it runs."""
+    def count_idle_ticks(self) -> int:
+        """The number of consecutive ticks in which the child used no CPU time.
+
+        Called once a tick, for a child that cannot answer pings yet.
+        """
         before, self._processor_time = self._processor_time, processor_time(self.process.pid)
-        self._idle_beats = self._idle_beats + 1 if self._processor_time == before else 0
-        return self._idle_beats
+        self._idle_ticks = self._idle_ticks + 1 if self._processor_time == before else 0
+        return self._idle_ticks
 
     def kill(self) -> None:
         self._reader.cancel()
         self.process.kill()
 
     async def wait(self) -> int:
-        while (status := self.process.poll()) is None:  # noqa: ASYNC110 (a thread could not be left)
+        while (status := self.process.poll()) is None:  # noqa: ASYNC110 (a thread cannot be cancelled)
             await asyncio.sleep(0.01)
         return status
 
@@ -104,10 +107,10 @@ class Child:
             while True:
                 match message := await receive_from(self._connection):
                     case Pulse():
-                        self.pulse, self._silent_beats = message, None
+                        self.pulse, self._missed_heartbeats = message, None
                     case Failed():
                         has_failed = True
-                        self._blame(
+                        self._on_failure(
                             self.name, replace(message, reason=self.prefix + message.reason)
                         )
                     case _:
@@ -118,7 +121,7 @@ class Child:
             self._connection.close()
         status = await self.wait()
         if not has_failed and not (self.may_exit and status in (0, -signal.SIGTERM)):
-            self._blame(self.name, Failed(f"The {self.name} process {describe_exit(status)}."))
+            self._on_failure(self.name, Failed(f"The {self.name} process {describe_exit(status)}."))
         self.has_ended.set()
 
 
@@ -130,10 +133,10 @@ def describe_exit(status: int) -> str:
 
 
 class Supervisor:
-    def __init__(self, logs: LogConfig, blame: Blame) -> None:
+    def __init__(self, logs: LogConfig, on_failure: OnFailure) -> None:
         self.signals: asyncio.Queue[signal.Signals] = asyncio.Queue()
         self._logs = logs
-        self._blame = blame
+        self._on_failure = on_failure
         self._children: list[Child] = []
         self._tasks: list[asyncio.Task[None]] = []
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -145,41 +148,41 @@ class Supervisor:
     def spawn(
         self, name: str, module: str, config: Any, defaults: Mapping[str, str], *files: int
     ) -> Child:
-        """`defaults` are for its environment, and it inherits `files`."""
+        """`defaults` are default environment variables. The child inherits the `files`."""
         environment = {**_DEFAULT_ENVIRONMENT, **defaults, **os.environ}
         for key in _SECRETS:
             environment.pop(key, None)
-        child = Child(name, module, config, self._logs, files, environment, self._blame)
+        child = Child(name, module, config, self._logs, files, environment, self._on_failure)
         self._children.append(child)
         return child
 
     def start(self, work: Coroutine[Any, Any, None]) -> None:
-        """Run it until `close`. If it raises, that is a failure like a child's."""
+        """Run a background task until `close`. An exception in it counts as a failure."""
 
         def report(task: asyncio.Task[None]) -> None:
             if not task.cancelled() and (error := task.exception()):
                 if needs_traceback(error):
                     log.error("Stopping after an unexpected error", exc_info=error)
-                self._blame("launcher", Failed(describe(error)))
+                self._on_failure("launcher", Failed(describe(error)))
 
         self._tasks.append(asyncio.create_task(work))
         self._tasks[-1].add_done_callback(report)
 
-    async def dismiss(self, children: Sequence[Child]) -> None:
-        """They hold nothing that is worth saving."""
+    async def kill(self, children: Sequence[Child]) -> None:
+        """SIGKILL is safe here: no child has state that needs saving."""
         for child in children:
             child.kill()
-        await first_of(asyncio.gather(*(c.wait() for c in children)), seconds=_DYING_SECONDS)
+        await first_of(asyncio.gather(*(c.wait() for c in children)), seconds=_KILL_WAIT_SECONDS)
         self._children = [child for child in self._children if child not in children]
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        await self.dismiss(self._children)
+        await self.kill(self._children)
 
 
 async def first_of(*waits: Awaitable[Any], seconds: float | None = None) -> None:
-    """Until one of them ends or raises, or the time is up. The others are cancelled."""
+    """Wait until one of them finishes or raises, or `seconds` pass. Cancel the others."""
     tasks = [asyncio.ensure_future(wait) for wait in waits]
     try:
         done, _ = await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)

@@ -1,6 +1,6 @@
-"""Judging a group by its progress: whether it is stuck, and whose fault that is.
+"""Decides whether the server is stuck, and which process is responsible.
 
-It has no I/O and no clock, and is shown the group once a beat.
+It has no I/O and no clock. The leader calls `check` once a tick.
 """
 
 from collections.abc import Mapping
@@ -10,49 +10,56 @@ from plimsoll_proto.control import BEAT_SECONDS, Pulse
 
 
 @dataclass(frozen=True)
-class Vitals:
-    pulse: Pulse  # the last one heard
-    silent_beats: int
+class Liveness:
+    pulse: Pulse  # the latest
+    missed_heartbeats: int
 
 
 class Watchdog:
     def __init__(self, startup_timeout: float) -> None:
         self.patience = startup_timeout
         self._flag = "--startup-timeout"
-        self._places: dict[int, tuple[int, int]] = {}
-        self._still_beats = 0
+        self._positions: dict[int, tuple[int, int]] = {}
+        self._stalled_ticks = 0
 
     def begin_serving(self, step_timeout: float) -> None:
-        self.patience, self._flag, self._still_beats = step_timeout, "--step-timeout", 0
+        self.patience, self._flag, self._stalled_ticks = step_timeout, "--step-timeout", 0
 
-    def look(self, shards: Mapping[int, Vitals], router: Vitals, frontend: Vitals) -> str | None:
-        """What is wrong, if anything."""
-        places = {rank: (each.pulse.position, each.pulse.finished) for rank, each in shards.items()}
+    def check(
+        self, shards: Mapping[int, Liveness], router: Liveness, frontend: Liveness
+    ) -> str | None:
+        """An error message if the server is stuck, otherwise None."""
+        positions = {
+            rank: (each.pulse.position, each.pulse.finished) for rank, each in shards.items()
+        }
         is_pending = bool(shards) and router.pulse.is_waiting
-        # The router has its own deadline for masks, which can be longer than a step.
+        # Waiting for a grammar mask is not a stall: the router has its own deadline for masks.
         awaits_masks = any(each.pulse.is_waiting for each in shards.values())
-        is_still = is_pending and not awaits_masks and places == self._places
-        self._places, self._still_beats = places, self._still_beats + 1 if is_still else 0
+        is_stalled = is_pending and not awaits_masks and positions == self._positions
+        self._positions, self._stalled_ticks = (
+            positions,
+            self._stalled_ticks + 1 if is_stalled else 0,
+        )
 
         processes = {f"shard {rank}": each for rank, each in shards.items()}
         processes |= {"router": router, "frontend": frontend}
-        silences = {name: each.silent_beats for name, each in processes.items()}
+        silences = {name: each.missed_heartbeats for name, each in processes.items()}
         limit = self.patience / BEAT_SECONDS
-        if max([self._still_beats, *silences.values()]) < limit:
+        if max([self._stalled_ticks, *silences.values()]) < limit:
             return None
 
         time = f"{self.patience:g} s ({self._flag})"
-        # A stopped process may have been anywhere since it last answered.
+        # Silence is checked first, because a silent process's last position may be out of date.
         quietest = max(silences, key=silences.__getitem__)
         if silences[quietest] >= limit / 2:
             seconds = silences[quietest] * BEAT_SECONDS
             return f"The {quietest} process is stuck: silent for {seconds:g} s ({self._flag})."
-        last = min(places.values())
-        behind = [rank for rank in sorted(places) if places[rank] == last]
+        last = min(positions.values())
+        behind = [rank for rank in sorted(positions) if positions[rank] == last]
         if len(behind) == 1:
             return f"The shard {behind[0]} process is stuck: no progress in {time}."
         names = ", ".join(map(str, behind))
         return (
             f"Shards {names} have made no progress in {time}, and none of them is behind the "
-            "others. Look at their devices and at the network between them."
+            "others. Check their devices and the network between them."
         )
