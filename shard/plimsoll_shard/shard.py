@@ -10,6 +10,7 @@ from plimsoll_proto.sizes import format_size
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.devices.device import Device
 from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.memory.meter import Meter
 from plimsoll_shard.memory.warmup import GroupRestartError, Warmup
 from plimsoll_shard.models.loading import import_runtime, load_model
@@ -17,6 +18,8 @@ from plimsoll_shard.models.probe import probe_kernels
 from plimsoll_shard.progress import progress
 from plimsoll_shard.runner import Runner
 from plimsoll_shard.shortage import shortage_as_memory_error
+from plimsoll_shard.spec.partition import Rank
+from plimsoll_shard.spec.workspace import ElementBytes
 from plimsoll_shard.trial_step import require_finite_logits
 
 log = logging.getLogger(__name__)
@@ -50,6 +53,7 @@ class Shard:
         kernels = device.create_kernels()
         with meter.count("weights"):
             model = load_model(config.folder, config.spec, kernels, group)
+        meter.move(self._loaded_workspace_bytes(kernels), "weights", "scratch")
         with meter.count("scratch"):
             runner = Runner(model, kernels, device, group, config)
         progress.begin(Stage.LOADED)
@@ -64,6 +68,17 @@ class Shard:
                 f"plain torch, which is slower: {', '.join(sorted(kernels.untuned))}."
             )
         return runner
+
+    def _loaded_workspace_bytes(self, kernels: Kernels) -> int:
+        """Layers allocate their workspace as they load, so it was measured with the weights."""
+        config, spec = self._config, self._config.spec
+        rank = Rank(config.rank, config.shard_count)
+        dtypes = kernels.dtype, kernels.activation_dtype, kernels.output_dtype
+        sizes = ElementBytes(*(dtype.itemsize for dtype in dtypes))
+        beyond_weights = self._meter.terms["weights"] - spec.weight_bytes(rank, config.dtype)
+        # Torch definitions allocate part of what is declared only during a step.
+        declared = spec.workspace_bytes(rank, config.demand.step_tokens, sizes)
+        return max(0, min(declared, beyond_weights))
 
     def warm_up(self, request: pb.WarmupRequest) -> pb.WarmupReply:
         try:

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 
 import pytest
@@ -21,6 +22,11 @@ LLAMA_3_70B = {
     "torch_dtype": "bfloat16",
 }
 PARAMETERS = 70_553_706_496
+JSON_KEYS = {
+    *("model_id", "device", "dtype", "num_shard", "memory_limit", "memory_limit_source", "fits"),
+    *("memory", "max_batch_total_tokens", "max_total_tokens", "model_max_tokens"),
+    *("fewest_shards", "note"),
+}
 
 
 @pytest.fixture
@@ -82,6 +88,19 @@ GPTQ = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size":
 def test_experts_and_quantized_weights_are_counted(plan, flags, changes, weights):
     answer = json.loads(plan(f"--memory-limit 256GiB --json {flags}", **changes).stdout)
     assert answer["memory"]["weights"] == pytest.approx(weights, rel=1e-3)
+
+
+def test_windows_give_a_longer_context_and_the_text_counts_its_sequences(plan):
+    flags = "--device cuda --num-shard 2 --memory-limit 80GiB"
+    without = json.loads(plan(f"{flags} --json").stdout)
+    mistral = {"model_type": "mistral", "sliding_window": 4096}
+    answer = json.loads(plan(f"{flags} --json", **mistral).stdout)
+    assert answer.keys() == without.keys() == JSON_KEYS
+    assert without["max_total_tokens"] < answer["max_total_tokens"] == 131072
+    count = re.search(
+        r"Sequences of that length that fit at once: (\d+)", plan(flags, **mistral).stdout
+    )
+    assert int(count[1]) == pytest.approx(without["max_batch_total_tokens"] / 4096, abs=1.5)
 
 
 def test_a_modelopt_checkpoint_is_not_planned_as_unquantized(plan, tmp_path):

@@ -119,6 +119,8 @@ def test_remedies_allow_for_pages_that_a_retry_gave_up():
     lost = budget.choose_pages(16_000) - 400
     with pytest.raises(StartError) as failure:
         budget.require_shortest_context(pages=400)
-    enough, shorter = map(int, re.findall(r"--m\w+-(?:limit|total-tokens) (\d+)", str(failure.value)))
+    enough, shorter = map(
+        int, re.findall(r"--m\w+-(?:limit|total-tokens) (\d+)", str(failure.value))
+    )
     assert make_budget([full(1)], enough * MIB, **limits).choose_pages(16_000) - lost >= 500
     assert 0 < shorter <= 400 * 32

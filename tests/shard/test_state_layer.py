@@ -77,7 +77,8 @@ def hybrid(tiny_model):
         return LocalShard(tiny_model, spec=replace(spec, layers=layers), batch_size=4, **limits)
 
     def run_and_check(shard, prompts, count):
-        sequences = shard.run([request(prompt, count) for prompt in prompts])
+        # It is never sampled. But the scheduler admits more sequences if they might end early.
+        sequences = shard.run([request(each, count, stop_at=[VOCAB_SIZE - 1]) for each in prompts])
         for prompt, sequence in zip(prompts, sequences, strict=True):
             expected = oracle.logprobs_of([*prompt, *sequence.output])[-count:]
             assert list(sequence.logprobs.logprobs) == pytest.approx(expected, abs=TOLERANCE)

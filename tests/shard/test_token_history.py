@@ -18,6 +18,8 @@ def run_and_check(shard, prompts, count, share=30, frequency=0.5):
     """These two penalties depend on how often each token has been seen, so any wrong one shows."""
     sampling = {"share_penalty": share, "frequency_penalty": frequency}
     sampling["logprobs"] = pb.LOGPROBS_PROCESSED
+    # It is never sampled. But the scheduler admits more sequences if they might end early.
+    sampling["stop_at"] = [VOCAB_SIZE - 1]
     sequences = shard.run([request(prompt, count, **sampling) for prompt in prompts])
     oracle = oracle_of(shard.config.folder)
     for prompt, sequence in zip(prompts, sequences, strict=True):
@@ -55,7 +57,7 @@ def test_past_a_window_whose_blocks_have_gone_to_others(windowed_model):
 
 def test_with_drafts_that_are_accepted_and_rejected(tiny_model):
     shard = LocalShard(tiny_model, draft_tokens=3)
-    # Negative penalties make the output repeat itself, which is what gets drafted.
-    run_and_check(shard, [random_prompt(20, 12)], 60, share=-10, frequency=-0.1)
+    # A negative penalty keeps the output to the prompt's three tokens, so passages recur.
+    run_and_check(shard, [random_prompt(200, 6)], 60, share=-60, frequency=0.1)
     stats = shard.scheduler.stats()
     assert 0 < stats.accepted_tokens < stats.drafted_tokens

@@ -98,8 +98,8 @@ class PeakTensorBytes(TorchDispatchMode):
 
 
 def test_the_peak_of_a_mixture_in_the_fallback_covers_real_traffic(tmp_path, monkeypatch):
-    shape = {"num_local_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 4096}
-    folder = save_tiny(tmp_path, "phimoe", hidden_size=36, **shape)
+    shape = {"num_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 4096}
+    folder = save_tiny(tmp_path, "olmoe", hidden_size=36, **shape)
     shard = LocalShard(folder, context=64, step_tokens=64, batch_size=4)
 
     def peak_of_warmup():

@@ -41,3 +41,7 @@ class Meter:
         before = self._memory.used()
         yield
         self.terms[term] += max(0, self._memory.used() - before)
+
+    def move(self, size: int, source: str, target: str) -> None:
+        self.terms[source] -= size
+        self.terms[target] += size

@@ -1,0 +1,76 @@
+"""What `plan` counts from the spec, against the tensors that loaded shards hold."""
+
+import gc
+from dataclasses import replace
+from types import FunctionType, ModuleType
+
+import pytest
+import torch
+
+from plimsoll_shard.devices.device import open_device
+from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.layers.workspace import Workspace
+from plimsoll_shard.memory import estimate
+from plimsoll_shard.models.loading import load_model
+from plimsoll_shard.runner import Runner
+from tests.support.checkpoints import save_tiny
+from tests.support.local_shard import shard_config
+from tests.support.quantized import save_quantized
+
+SHAPE = {"hidden_size": 384, "num_attention_heads": 6, "head_dim": 64, "intermediate_size": 512}
+WINDOWS = {"layer_types": ["sliding_attention"] * 2 + ["full_attention"], "num_hidden_layers": 3}
+MODELS = {
+    "dense": lambda folder: save_tiny(folder, "llama", **SHAPE),
+    "experts": lambda folder: save_tiny(folder, "mixtral", **SHAPE),
+    "quantized": lambda folder: save_quantized(MODELS["dense"](folder / "a"), folder / "b"),
+    "windows": lambda folder: save_tiny(folder, "gemma3_text", **SHAPE | WINDOWS),
+}
+PAGES, CONTEXT = 12, 1000
+
+
+def reachable(root):
+    """Every object that `root` keeps alive, apart from code and its globals."""
+    found, pending = {}, [root]
+    while pending:
+        each = pending.pop()
+        if id(each) not in found and not isinstance(each, type | ModuleType):
+            found[id(each)] = each
+            is_function = isinstance(each, FunctionType)
+            pending += (each.__closure__ or ()) if is_function else gc.get_referents(each)
+    return found.values()
+
+
+def tensor_bytes(root):
+    storages = [each.untyped_storage() for each in reachable(root) if torch.is_tensor(each)]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def measure_rank(config):
+    """The bytes of its weights, of its workspace, and of its pool with the tables and history."""
+    device, group = open_device(config), Group(torch.device("cpu"))
+    group.rank, group.size = config.rank, config.shard_count  # loading needs no collectives
+    kernels = device.create_kernels()
+    model = load_model(config.folder, config.spec, kernels, group)
+    workspaces = [each for each in reachable(model) if isinstance(each, Workspace)]
+    weights = tensor_bytes(model) - tensor_bytes([kernels, workspaces])
+    runner = Runner(model, kernels, device, group, config)
+    loaded = tensor_bytes(runner)
+    runner.use_pool(device.allocate(PAGES * runner.layout.page_bytes), device.allocate(0), CONTEXT)
+    return weights, loaded - weights, tensor_bytes(runner) - loaded
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_the_estimate_is_what_the_shards_hold(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(estimate, "_STEP_BYTES", 0)  # which only a running step takes
+    config = shard_config(MODELS[name](tmp_path), step_tokens=2048)
+    for shards in 1, 2:
+        ranks = [replace(config, rank=rank, shard_count=shards) for rank in range(shards)]
+        weights, workspace, pool = map(sum, zip(*map(measure_rank, ranks), strict=True))
+        budget = estimate.estimate_cpu_shards(
+            config.spec, config.dtype, shards, config.demand, config.host_limit
+        )
+        assert budget.terms["weights"] == pytest.approx(weights, rel=0.02)
+        assert budget.terms["scratch"] == pytest.approx(workspace, rel=0.1)
+        # Before it has a pool, a runner has tables and history for a context of one token.
+        context_bytes = budget.context_bytes(CONTEXT) - budget.context_bytes(1)
+        assert PAGES * budget.page_bytes + context_bytes == pool
