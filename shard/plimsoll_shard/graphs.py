@@ -1,29 +1,18 @@
-"""Decode steps replayed from graphs: their fixed inputs, their padding and the choice of one.
+"""Decode steps replayed from CUDA graphs: their fixed inputs, their padding and the choice of one.
 
-How a graph is recorded is the device's business. The rest is the same on any device.
+The device captures a graph (`devices.capture`). The rest is the same on any device.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from torch import Tensor
 
+from plimsoll_shard.devices.capture import Capture, Replay
 from plimsoll_shard.devices.transfer import Transfer
 from plimsoll_shard.inputs import Integers, pack_inputs
-
-# Does the same work on the same addresses at each call, and returns the same tensor.
-Replay = Callable[[], Tensor]
-Capture = Callable[[Replay], Replay]
-
-# Padding costs little while a step is bound by reading the weights.
-_USUAL_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
-
-
-def choose_sizes(wanted: Iterable[int] | None, batch_size: int) -> list[int]:
-    """A size that no batch can reach becomes that of the widest batch."""
-    return sorted({min(size, batch_size) for size in (_USUAL_SIZES if wanted is None else wanted)})
 
 
 class _Graph(NamedTuple):

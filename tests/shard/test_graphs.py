@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from plimsoll_shard.devices.device import CpuDevice
-from plimsoll_shard.graphs import choose_sizes
+from plimsoll_shard.devices.capture import choose_sizes
+from plimsoll_shard.devices.cpu import CpuDevice
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.local_shard import LocalShard, request
 from tests.support.oracle import random_prompt

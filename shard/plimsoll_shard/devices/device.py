@@ -1,30 +1,22 @@
-"""What differs between kinds of device: memory, the choice of kernels, and graphs."""
+"""What the rest of a shard needs of its device, and the choice between a CPU and a GPU."""
 
-import logging
-import platform
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from plimsoll_proto.errors import StartError
-from plimsoll_proto.host import Host, MemoryLimit, trim_heap
-from plimsoll_proto.process_memory import PeakMeter, ProcessMemory, process_memory
 from plimsoll_shard.config import ShardConfig
-from plimsoll_shard.devices.transfer import HostTransfer, Transfer
-from plimsoll_shard.graphs import Capture
-from plimsoll_shard.kernels.cpu.huge_pages import map_pages
+from plimsoll_shard.devices.capture import Capture
+from plimsoll_shard.devices.cpu import CpuDevice
+from plimsoll_shard.devices.memory import DeviceMemory
+from plimsoll_shard.devices.transfer import Transfer
 from plimsoll_shard.kernels.operation import Kernels
-from plimsoll_shard.memory.meter import DeviceMemory
-from plimsoll_shard.spec.fallback import FallbackSpec
-
-log = logging.getLogger(__name__)
 
 
 class Device(Protocol):
     name: str
     place: torch.device
-    graph_sizes: list[int]
+    graph_sizes: list[int]  # the decode batches to capture as graphs
 
     @property
     def memory(self) -> DeviceMemory: ...
@@ -34,7 +26,7 @@ class Device(Protocol):
     def create_transfer(self) -> Transfer: ...
 
     def allocate(self, size: int) -> Tensor:
-        """Bytes for the pool."""
+        """Bytes for the KV cache's pool."""
 
     def allocate_swap(self, size: int) -> Tensor: ...
 
@@ -43,94 +35,6 @@ class Device(Protocol):
 
     def reclaim(self) -> None:
         """Give back the memory of tensors and graphs that have been dropped."""
-
-
-class HostMemory:
-    is_host = True
-
-    def __init__(self, limit: MemoryLimit, shard_count: int) -> None:
-        self.limit = limit
-        self._shard_count = shard_count
-        self._peak_meter = PeakMeter()
-
-    def used(self) -> int:
-        trim_heap()
-        return self._resident()
-
-    def peak(self) -> int:
-        return self._peak_meter.peak() - self._other_shards_part(process_memory())
-
-    def reset_peak(self) -> None:
-        self._peak_meter.start_run()
-
-    def available(self) -> int:
-        return Host().available_memory()
-
-    def headroom(self) -> int:
-        return self.limit.bytes - self._resident()
-
-    def _resident(self) -> int:
-        memory = process_memory()
-        return memory.resident - self._other_shards_part(memory)
-
-    def _other_shards_part(self, memory: ProcessMemory) -> int:
-        # The shards map the same libraries. PSS would say so too, but it also drops whenever an
-        # unrelated program happens to have them open.
-        return memory.file_backed - memory.file_backed // self._shard_count
-
-
-class CpuDevice:
-    place = torch.device("cpu")
-
-    def __init__(self, config: ShardConfig) -> None:
-        self.name = f"this {platform.machine()} processor"
-        neighbours = config.neighbours or range(config.shard_count)
-        self.memory: DeviceMemory = HostMemory(config.host_limit, len(neighbours))
-        self.graph_sizes: list[int] = []  # calls to a processor's kernels are cheap enough
-        self._config = config
-
-    def create_kernels(self) -> Kernels:
-        config = self._config
-        dtype: torch.dtype = getattr(torch, config.dtype)
-        if config.kernels != "reference":
-            try:
-                return self._tuned_backend(dtype)
-            except ImportError as error:
-                if config.kernels != "auto":
-                    raise StartError(f"The compiled kernels do not load: {error}") from None
-                log.warning(f"The compiled kernels do not load ({error}): expect a slow server.")
-        torch.set_num_threads(config.threads)
-        return Kernels(dtype, self.place, config.demand.step_tokens)
-
-    def create_transfer(self) -> Transfer:
-        return HostTransfer()
-
-    def allocate(self, size: int) -> Tensor:
-        return map_pages(size)
-
-    allocate_swap = allocate
-
-    def start_graphs(self) -> Capture:
-        return lambda step: step
-
-    def reclaim(self) -> None:
-        """Pages go back as soon as they are dropped."""
-
-    def _tuned_backend(self, dtype: torch.dtype) -> Kernels:
-        from plimsoll_shard.kernels.cpu import _kernels
-        from plimsoll_shard.kernels.cpu.tuned import CpuKernels
-
-        config, supported = self._config, _kernels.instruction_sets()
-        chosen = supported[0] if config.kernels == "auto" else config.kernels
-        if chosen not in supported:
-            raise StartError(
-                f"--kernels is {chosen}, but {self.name} runs only {', '.join(supported)}."
-            )
-        # torch's own threads would spin on the cores that the kernels need, so they are only for
-        # a model whose products are torch's.
-        torch.set_num_threads(config.threads if isinstance(config.spec, FallbackSpec) else 1)
-        _kernels.set_thread_count(config.threads)
-        return CpuKernels(dtype, chosen, config.demand.step_tokens)
 
 
 def open_device(config: ShardConfig) -> Device:

@@ -14,16 +14,12 @@ from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_proto.sizes import GIB, MIB, ceil_div, format_size, round_up
 from plimsoll_shard.config import Demand
+from plimsoll_shard.devices.memory import safety_margin
 from plimsoll_shard.sampling.cost import history_bytes
 from plimsoll_shard.spec.cache import BLOCK_TOKENS, PageLayout
 
 # The pool of a server that has no memory limit of its own, unless one context needs more.
 DEFAULT_POOL_BYTES = 2 * GIB
-
-
-def safety_margin(limit: int) -> int:
-    """For what no process is shown as using: page tables, socket buffers, allocators' slack."""
-    return 16 * MIB + limit // 100
 
 
 @dataclass(frozen=True)

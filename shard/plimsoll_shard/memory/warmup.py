@@ -23,10 +23,11 @@ from plimsoll_proto.control import Stage
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.sizes import MIB, ceil_div, format_size
 from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.devices.capture import Capture
 from plimsoll_shard.devices.device import Device
+from plimsoll_shard.devices.memory import safety_margin
 from plimsoll_shard.distributed.group import Group
-from plimsoll_shard.graphs import Capture
-from plimsoll_shard.memory.budget import Budget, safety_margin
+from plimsoll_shard.memory.budget import Budget
 from plimsoll_shard.memory.meter import Meter
 from plimsoll_shard.memory.worst_steps import WorstSteps, count_tables
 from plimsoll_shard.progress import progress

@@ -31,7 +31,7 @@ def patch_shard():
 
     from plimsoll_proto.host import MemoryLimit
     from plimsoll_shard import runner
-    from plimsoll_shard.devices import device
+    from plimsoll_shard.devices import cpu, device
     from plimsoll_shard.distributed.group import Group
     from plimsoll_shard.kernels.attention import PagedAttention
 
@@ -66,7 +66,7 @@ def patch_shard():
 
     memory = Memory()
 
-    class FakeGpu(device.CpuDevice):
+    class FakeGpu(cpu.CpuDevice):
         def __init__(self, config):
             super().__init__(config)
             self.name, self.memory, self.pools = NAME, memory, 0

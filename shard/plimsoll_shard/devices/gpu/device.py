@@ -5,9 +5,9 @@ from torch import Tensor
 
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.config import GpuConfig, ShardConfig
+from plimsoll_shard.devices.capture import Capture, Replay, choose_sizes
 from plimsoll_shard.devices.gpu.memory import GpuMemory, free_memory
 from plimsoll_shard.devices.gpu.transfer import GpuTransfer
-from plimsoll_shard.graphs import Capture, Replay, choose_sizes
 from plimsoll_shard.kernels.cpu.huge_pages import map_pages
 from plimsoll_shard.kernels.operation import Kernels
 

@@ -8,7 +8,7 @@ import torch
 
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_shard.config import GpuConfig
-from plimsoll_shard.memory.budget import safety_margin
+from plimsoll_shard.devices.memory import safety_margin
 
 _HEADROOM_SECONDS = 1
 
