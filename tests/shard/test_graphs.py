@@ -60,7 +60,7 @@ def test_padding_writes_only_to_pages_that_no_request_can_have(request, replays,
     shard.run(staggered()[:1])
     is_written = pages.any(dim=1)
     assert is_written[usable:].all()
-    assert is_written[:usable].sum() == 2 * sum(groups)  # its own two blocks
+    assert is_written[:usable].sum() == sum(groups)  # its 32 tokens are one block
 
 
 @pytest.mark.parametrize(
