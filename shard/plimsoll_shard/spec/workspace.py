@@ -3,9 +3,13 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
+from plimsoll_shard.spec.quantization import QuantizedFormat
+
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 # Logits are computed for this many rows at a time, however many a step needs.
 LOGIT_ROWS = 64
+# For a step of many tokens, a GPU dequantizes up to so many weights at a time.
+DEQUANTIZED_ELEMENTS = 2**25
 
 
 class Element(Enum):
@@ -32,6 +36,18 @@ class ElementBytes(NamedTuple):
     weight: int  # and the KV cache
     activation: int
     output: int
+    # The kernels' scratch memory also depends on these two.
+    on_gpu: bool = False
+    quantized: QuantizedFormat | None = None
 
     def of(self, element: Element) -> int:
         return {Element.ACTIVATION: self.activation, Element.OUTPUT: self.output}.get(element, 4)
+
+    def gpu_permuted_input(self, rows: int, inputs: int) -> int:
+        """A matmul copies its input if the weights' columns have been sorted by their group."""
+        is_reordered = self.quantized is not None and self.quantized.is_reordered
+        return rows * inputs * self.activation if is_reordered else 0
+
+    def gpu_linear_scratch(self, rows: int, inputs: int, outputs: int) -> int:
+        dequantized = min(DEQUANTIZED_ELEMENTS, inputs * outputs) if self.quantized else 0
+        return self.gpu_permuted_input(rows, inputs) + dequantized * self.weight

@@ -10,12 +10,12 @@ from triton import cdiv, next_power_of_2
 from plimsoll_shard.kernels.cuda import matmul_kernels
 from plimsoll_shard.kernels.cuda.packing import pack
 from plimsoll_shard.kernels.cuda.scratch import Scratch
+from plimsoll_shard.spec.workspace import DEQUANTIZED_ELEMENTS
 from plimsoll_shard.weights.matrix import Matrix
 
 if TYPE_CHECKING:
     from plimsoll_shard.kernels.cuda.kernels import CudaKernels
 
-DEQUANTIZED_ELEMENTS = 2**25
 _DEQUANTIZE_TILE = 32
 _PERMUTE_TILE = 1024
 

@@ -12,6 +12,10 @@ from plimsoll_shard.spec.rope import Rope
 from plimsoll_shard.spec.weights import Source, Weight, column_parallel, row_parallel
 from plimsoll_shard.spec.workspace import Buffer, Element, ElementBytes
 
+# A GPU keeps six float32 tiles of partial results for each SM, of at most 128 by 128. This is for
+# an H100, and smaller cards need less.
+_GPU_PARTIAL_TILES = 6 * 132
+
 
 @dataclass(frozen=True, kw_only=True)
 class Attention(LayerSpec):
@@ -81,5 +85,13 @@ class Attention(LayerSpec):
 
     def scratch_bytes(self, rank: Rank, step_tokens: int, sizes: ElementBytes) -> int:
         """The rotated queries, and the softmaxes of a context that is taken in pieces."""
-        queries, _ = self.own_heads(rank)
-        return MIB + step_tokens * len(queries) * self.head_size * sizes.activation
+        queries, kv = (len(heads) * self.head_size for heads in self.own_heads(rank))
+        rotated = step_tokens * queries * sizes.activation
+        if sizes.on_gpu:
+            partial_results = 4 * _GPU_PARTIAL_TILES * 128 * min(self.head_size, 128)
+            return max(
+                sizes.gpu_linear_scratch(step_tokens, self.hidden_size, queries + 2 * kv),
+                rotated + partial_results,
+                sizes.gpu_linear_scratch(step_tokens, queries, self.hidden_size),
+            )
+        return MIB + rotated

@@ -69,9 +69,16 @@ class Experts(LayerSpec):
 
     def scratch_bytes(self, rank: Rank, step_tokens: int, sizes: ElementBytes) -> int:
         """Each choice of each token has a place of its own, however the tokens are routed."""
-        inputs = self.hidden_size + len(rank.share(self.intermediate_size))
+        inner = len(rank.share(self.intermediate_size))
+        choices = step_tokens * self.routing.per_token
+        inputs = self.hidden_size + inner
+        if sizes.on_gpu:
+            # The two GEMMs write to the same buffer, and the second reads another.
+            choice = max(2 * inner, self.hidden_size) * sizes.output + inner * sizes.activation
+            row_lists = 4 * self.experts * step_tokens
+            return choices * choice + row_lists + sizes.gpu_permuted_input(choices, inputs)
         choice = inputs * sizes.activation + self.hidden_size * sizes.output
-        return step_tokens * self.routing.per_token * choice
+        return choices * choice
 
     def for_probe(self) -> "Experts":
         return replace(self, experts=self.routing.per_token)

@@ -7,7 +7,7 @@ from typing import Literal
 from plimsoll_shard.spec.layers.base import LayerSpec
 from plimsoll_shard.spec.partition import Rank
 from plimsoll_shard.spec.weights import Weight, column_parallel, row_parallel
-from plimsoll_shard.spec.workspace import Buffer, Element
+from plimsoll_shard.spec.workspace import Buffer, Element, ElementBytes
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
 
@@ -40,3 +40,11 @@ class Mlp(LayerSpec):
 
     def workspace(self, rank: Rank) -> tuple[Buffer, ...]:
         return (Buffer("gated", len(rank.share(self.intermediate_size)), Element.ACTIVATION),)
+
+    def scratch_bytes(self, rank: Rank, step_tokens: int, sizes: ElementBytes) -> int:
+        """A GPU writes out the gate and up projections before it multiplies them."""
+        if not sizes.on_gpu:
+            return 0
+        outputs = 2 * len(rank.share(self.intermediate_size))
+        gate_and_up = step_tokens * outputs * sizes.output
+        return gate_and_up + sizes.gpu_linear_scratch(step_tokens, self.hidden_size, outputs)

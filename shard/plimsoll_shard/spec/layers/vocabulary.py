@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from plimsoll_shard.spec.layers.base import LayerSpec
 from plimsoll_shard.spec.partition import Rank
 from plimsoll_shard.spec.weights import LinearWeight, Weight, column_parallel
-from plimsoll_shard.spec.workspace import LOGIT_ROWS, Buffer, Element
+from plimsoll_shard.spec.workspace import LOGIT_ROWS, Buffer, Element, ElementBytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,3 +47,7 @@ class Vocabulary(LayerSpec):
             Buffer("own_logits", widest, Element.FLOAT32, LOGIT_ROWS),
             Buffer("gathered_logits", widest, Element.FLOAT32, gathered),
         )
+
+    def scratch_bytes(self, rank: Rank, step_tokens: int, sizes: ElementBytes) -> int:
+        """On a GPU, the logits come out of their matmul in the model's dtype."""
+        return LOGIT_ROWS * len(rank.share(self.vocab_size)) * sizes.output if sizes.on_gpu else 0

@@ -1,0 +1,85 @@
+"""The scratch memory that `plimsoll plan` counts for a layer is what its CUDA kernels reserve."""
+
+import pytest
+import torch
+
+from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.kernels.cuda.kernels import CudaKernels
+from plimsoll_shard.layers import attention, experts, mlp  # noqa: F401 (they register themselves)
+from plimsoll_shard.layers.base import Layer, Resources, Shared
+from plimsoll_shard.layers.rotary import Rotations
+from plimsoll_shard.layers.vocabulary import VocabularyLayer
+from plimsoll_shard.layers.workspace import Workspace
+from plimsoll_shard.spec.layers.attention import Attention
+from plimsoll_shard.spec.layers.experts import Experts, SoftmaxRouting
+from plimsoll_shard.spec.layers.mlp import Mlp
+from plimsoll_shard.spec.layers.vocabulary import Vocabulary
+from plimsoll_shard.spec.partition import Rank
+from plimsoll_shard.spec.quantization import QuantizedFormat
+from plimsoll_shard.spec.workspace import ElementBytes
+from tests.cuda.gpus import GPUS
+from tests.cuda.meta_weights import META, matrix, skip_loading
+
+STEP_TOKENS = 2048
+LAYERS = {
+    "Llama 3 attention": Attention(
+        hidden_size=4096, query_heads=32, kv_heads=8, head_size=128, rope=None
+    ),
+    "Gemma 3 attention": Attention(
+        hidden_size=2560, query_heads=8, kv_heads=4, head_size=256, rope=None, window=1024
+    ),
+    "small heads": Attention(hidden_size=2048, query_heads=32, kv_heads=8, head_size=64, rope=None),
+    "Llama 3 MLP": Mlp(hidden_size=4096, intermediate_size=14336),
+    "small MLP": Mlp(hidden_size=1024, intermediate_size=3072),
+    "Mixtral": Experts(
+        hidden_size=4096, intermediate_size=14336, experts=8, routing=SoftmaxRouting(2, True)
+    ),
+    "small experts": Experts(
+        hidden_size=2048, intermediate_size=768, experts=16, routing=SoftmaxRouting(8, True)
+    ),
+    "vocabulary": Vocabulary(vocab_size=128256, hidden_size=4096),
+}
+FORMATS = {
+    "floats": None,
+    "int8": QuantizedFormat("int8", 8),
+    "activation order": QuantizedFormat("gptq", 4, 128, is_reordered=True),
+}
+
+
+class MetaLoader:
+    def __init__(self, quantized):
+        self._how = quantized and (quantized.bits, quantized.group_size, quantized.is_reordered)
+
+    def matrix(self, scope, weight, expert=0):
+        how = self._how if self._how and weight.is_quantizable else ()
+        return matrix(len(weight.rows), len(weight.columns), *how)
+
+
+def reserved_and_declared(spec, gpu, dtype, rank, quantized=None):
+    kernels = CudaKernels(dtype, META, STEP_TOKENS, GPUS[gpu])
+    workspace = Workspace(kernels)
+    shared = Shared(rank, kernels, MetaLoader(quantized), workspace, Rotations(kernels, workspace))
+    with skip_loading():
+        if isinstance(spec, Vocabulary):
+            VocabularyLayer(spec, shared, Group(META))
+        else:
+            Layer.build(spec, Resources(spec, "", shared))
+    sizes = ElementBytes(*[dtype.itemsize] * 3, on_gpu=True, quantized=quantized)
+    return len(kernels.scratch.bytes), spec.scratch_bytes(rank, STEP_TOKENS, sizes)
+
+
+@pytest.mark.parametrize("rank", [Rank(0, 1), Rank(1, 2)], ids=["one shard", "two shards"])
+@pytest.mark.parametrize("quantized", FORMATS)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_the_spec_declares_what_an_h100_reserves(layer, quantized, rank):
+    reserved, declared = reserved_and_declared(
+        LAYERS[layer], "H100", torch.bfloat16, rank, FORMATS[quantized]
+    )
+    assert declared == pytest.approx(reserved, rel=0.03)
+
+
+@pytest.mark.parametrize(("gpu", "dtype"), [("T4", torch.float32), ("L4", torch.bfloat16)], ids=str)
+@pytest.mark.parametrize("layer", LAYERS)
+def test_a_smaller_card_reserves_no_more(layer, gpu, dtype):
+    reserved, declared = reserved_and_declared(LAYERS[layer], gpu, dtype, Rank(0, 1))
+    assert 0 < reserved < 1.01 * declared
