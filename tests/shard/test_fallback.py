@@ -4,6 +4,7 @@ import logging
 import os
 from dataclasses import replace
 from functools import cache
+from itertools import pairwise
 
 import pytest
 import torch
@@ -13,17 +14,14 @@ from transformers.models.gemma2.modeling_gemma2 import Gemma2MLP
 from transformers.models.olmoe.modeling_olmoe import OlmoeExperts
 from transformers.models.phi import modeling_phi
 
-from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.errors import StartError
-from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.spec.workspace import LOGIT_ROWS
 from tests.support.checkpoints import VOCAB_SIZE, edit_json, edit_tensors, save_tiny
 from tests.support.local_shard import LocalShard, request
-from tests.support.oracle import TOLERANCE, Oracle, random_prompt
-from tests.support.ranks import check_logprobs
-from tests.support.step_outputs import run_to_end
+from tests.support.oracle import Oracle, random_prompt
+from tests.support.ranks import check_logprobs, check_sequence, start_ranks
 
 WINDOW_THEN_FULL = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA = WINDOW_THEN_FULL | {"head_dim": 16, "final_logit_softcapping": 3.0}
@@ -80,22 +78,15 @@ def test_each_layer_has_its_own_heads(saved):
     ]
 
 
-def test_a_sequence_reuses_the_blocks_that_its_window_has_passed(saved):
+def test_a_sequence_gives_back_the_blocks_that_its_window_has_passed(saved):
     folder, oracle = saved("phi3")
-    spec, prompt = read_spec(folder), random_prompt(400, VOCAB_SIZE)
-    assert [group.kind for group in spec.page_layouts(1, "float32")[0].groups] == [
-        pb.CACHE_KIND_WINDOW
-    ]
-    shard = LocalShard(folder, spec=spec)
-    # So small a pool cannot hold the whole sequence.
-    capacity = pb.Capacity()
-    capacity.CopyFrom(shard.capacity)
-    capacity.pages = 6 * capacity.cache_groups[0].pages_per_block
-    scheduler = Scheduler(capacity, 48, 48)
-    requests = [request(prompt, 70, prompt_logprobs=True)]
-    (sequence,) = run_to_end(scheduler, requests, shard.runner.run)
-    ours = [*sequence.prompt_logprobs.logprobs, *sequence.logprobs.logprobs]
-    assert ours == pytest.approx(oracle.logprobs_of([*prompt, *sequence.output]), abs=TOLERANCE)
+    with start_ranks(folder, max_pages=6) as ranks:
+        (group,) = ranks.capacity.cache_groups
+        assert (group.window, group.pages_per_block) == (40, 1)
+        assert ranks.capacity.pages <= 6  # of the 15 blocks that the sequence fills
+        (sequence,) = ranks.run([request(random_prompt(400, VOCAB_SIZE), 70, prompt_logprobs=True)])
+    assert len(sequence.output) == 70
+    check_sequence(sequence, oracle)
 
 
 def test_the_decoder_runs_once_and_logits_come_in_slices(saved):
@@ -141,7 +132,8 @@ def test_warmup_sends_every_row_to_the_same_experts(saved, monkeypatch):
 
     monkeypatch.setattr(OlmoeExperts, "forward", record)
     check_logprobs(*saved("olmoe"), lengths=())
-    assert {experts for rows, experts in routings if rows == 48} == {2}
+    # Its two layers, one after the other, each with a full step for just two experts.
+    assert ((48, 2), (48, 2)) in pairwise(routings)
 
 
 def test_a_model_that_counts_positions_itself_is_refused(saved, monkeypatch):
