@@ -1,4 +1,4 @@
-"""Whether a cgroup exists for Plimsoll, so that its memory limit is ours to fill.
+"""Decides whether a cgroup is dedicated to Plimsoll, which may then fill its memory limit.
 
 The kernel does not record what a cgroup is for. The evidence is its name, which systemd and the
 container runtimes choose by convention, and the processes in it. docs/memory.md states the rule.
@@ -27,7 +27,7 @@ _SUPPORT_PROGRAMS = re.compile(
     r"|systemd(-.+)?|\(sd-pam\)|dbus-.+|agetty|rsyslogd|s6-.+|runit|runsv(dir)?|supervisord"
     r"|(ba|da|a|z|k|fi)?sh|busybox|su|sudo|runuser|make|uvx?|time(out)?|sleep|tail|tee|cat"
 )
-# Programs that start other people's work. Whatever they started is one job among several.
+# Programs that run many jobs. A server that one of them started shares its cgroup with the rest.
 _JOB_HOSTS = re.compile(
     r"\b(sshd|crond?|atd|jupyter|jupyterhub|ipykernel_launcher|code-server|vscode-server|raylet"
     r"|dropbear|airflow|celery|gnome-terminal-?\w*"
@@ -53,7 +53,7 @@ class _Process:
 
 
 def is_dedicated(chain: Sequence[Cgroup], proc: Path, is_mostly_taken: bool) -> bool:
-    """Judge the last of `chain`, which leads up from this process's own cgroup.
+    """Whether the last cgroup of `chain` is dedicated. `chain` runs from our own cgroup upwards.
 
     `is_mostly_taken` says that other programs already hold over half of its limit.
     """
@@ -61,7 +61,7 @@ def is_dedicated(chain: Sequence[Cgroup], proc: Path, is_mostly_taken: bool) -> 
     if _LOGIN.fullmatch(cgroup.name):
         return False
     if below and _POD.fullmatch(cgroup.name):
-        # Its other containers are sidecars, unless they are the greater part of it.
+        # Its other containers are sidecars, unless they use most of its memory.
         return not is_mostly_taken and _runs_only_plimsoll(below[-1].folder, proc)
     if cgroup.name.endswith(".slice") or any(_LOGIN.fullmatch(each.name) for each in below):
         return False
@@ -79,7 +79,7 @@ def _runs_only_plimsoll(cgroup: Path, proc: Path) -> bool:
     for pid in _members(cgroup) - {own_pid}:
         process = _read_process(proc / str(pid))
         if process is None:
-            if pid in _members(cgroup):  # it has not just exited: it is hidden from us
+            if pid in _members(cgroup):  # still listed, so it is hidden from us and has not exited
                 return False
         elif _SUPPORT_PROGRAMS.fullmatch(process.name) or own_pid in _ancestors(process, proc):
             continue

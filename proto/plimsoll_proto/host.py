@@ -1,4 +1,4 @@
-"""What this machine, or the container on it, really allows: memory and processors."""
+"""The memory and CPUs that this machine, or this container, lets Plimsoll use."""
 
 import contextlib
 import ctypes
@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from plimsoll_proto.cgroups import Cgroup, is_dedicated
 from plimsoll_proto.process_memory import read_figures
 
-# cgroup v1 has no word for "unlimited", only a number near 2**63.
+# cgroup v1 reports "unlimited" as a number near 2**63.
 _UNLIMITED = 2**60
 
 
@@ -19,7 +19,7 @@ _UNLIMITED = 2**60
 class MemoryLimit:
     bytes: int
     source: str
-    # False when nobody set the memory aside for us: it is merely free, or others share the limit.
+    # False if the memory is not reserved for us: it is only free now, or others share the limit.
     is_granted: bool = True
 
 
@@ -35,7 +35,7 @@ class _CgroupLimit:
 
 
 def processor_time(pid: int) -> int:
-    """Nanoseconds that all its threads have run, or 0 once it is gone. /proc has only ticks."""
+    """The process's CPU time in nanoseconds, or 0 if it has gone. /proc's figure is too coarse."""
     clock = ctypes.c_int()
     with contextlib.suppress(OSError):
         if ctypes.CDLL(None).clock_getcpuclockid(pid, ctypes.byref(clock)) == 0:
@@ -54,9 +54,9 @@ class Host:
         self._root = root
 
     def memory_limit(self, requested: int | None, ours: int) -> MemoryLimit:
-        """The least of what was asked for, the room in each cgroup and free memory.
+        """The smallest of `requested`, the room in each cgroup, and free memory.
 
-        `ours` is what Plimsoll's processes already hold, which the other two count as taken.
+        `ours` is what Plimsoll's processes already use. It is added back to the last two.
         """
         ceilings = [] if requested is None else [(requested, "--memory-limit")]
         dedicated: list[int] = []
@@ -73,7 +73,7 @@ class Host:
         return MemoryLimit(size, source, is_granted=requested is not None or has_own_limit)
 
     def available_memory(self) -> int:
-        """How much more could be taken right now without waking the out-of-memory killer."""
+        """How much more could be taken right now without triggering the OOM killer."""
         return min([self._free(), *(limit.room for limit in self._cgroup_limits())])
 
     def cpu_count(self) -> int:
@@ -115,7 +115,7 @@ class Host:
     def _cgroups(self, controller: str) -> Iterator[list[Cgroup]]:
         """This process's cgroup and its ancestors, any of which may carry the limit.
 
-        Each comes last in a list that leads up to it from this process's own.
+        Each is yielded as a chain: the list of cgroups from this process's own up to it.
         """
         paths = {}
         for line in _lines(self._root / "proc/self/cgroup"):

@@ -6,7 +6,7 @@ import pytest
 
 from plimsoll_launcher.nodes import link as links
 from plimsoll_launcher.nodes import network
-from plimsoll_launcher.nodes.network import interface_of, meeting_host
+from plimsoll_launcher.nodes.network import interface_of, rendezvous_host
 
 
 def test_each_address_leads_to_its_interface():
@@ -49,7 +49,7 @@ def test_a_leader_listens_only_where_its_workers_will_call(monkeypatch, leader, 
     )
     monkeypatch.setattr(socket, "gethostname", lambda: "this-machine")
     monkeypatch.setattr(network, "is_local", lambda a: a.startswith(("127.", "10.", "::1")))
-    assert meeting_host(leader, hostname) == expected
+    assert rendezvous_host(leader, hostname) == expected
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,12 @@
 import json
+import re
 import subprocess
 
 import pytest
 
 from plimsoll_launcher.cuda_driver import Gpu
-from plimsoll_launcher.plan import make_plan
-from plimsoll_launcher.reading import read_settings
+from plimsoll_launcher.plan.command import make_plan
+from plimsoll_launcher.settings.parsing import read_settings
 from plimsoll_proto.sizes import GIB
 from tests.support.server import COMMAND, clean_environment
 
@@ -21,6 +22,11 @@ LLAMA_3_70B = {
     "torch_dtype": "bfloat16",
 }
 PARAMETERS = 70_553_706_496
+JSON_KEYS = {
+    *("model_id", "device", "dtype", "num_shard", "memory_limit", "memory_limit_source", "fits"),
+    *("memory", "max_batch_total_tokens", "max_total_tokens", "model_max_tokens"),
+    *("fewest_shards", "note"),
+}
 
 
 @pytest.fixture
@@ -84,6 +90,19 @@ def test_experts_and_quantized_weights_are_counted(plan, flags, changes, weights
     assert answer["memory"]["weights"] == pytest.approx(weights, rel=1e-3)
 
 
+def test_windows_give_a_longer_context_and_the_text_counts_its_sequences(plan):
+    flags = "--device cuda --num-shard 2 --memory-limit 80GiB"
+    without = json.loads(plan(f"{flags} --json").stdout)
+    mistral = {"model_type": "mistral", "sliding_window": 4096}
+    answer = json.loads(plan(f"{flags} --json", **mistral).stdout)
+    assert answer.keys() == without.keys() == JSON_KEYS
+    assert without["max_total_tokens"] < answer["max_total_tokens"] == 131072
+    count = re.search(
+        r"Sequences of that length that fit at once: (\d+)", plan(flags, **mistral).stdout
+    )
+    assert int(count[1]) == pytest.approx(without["max_batch_total_tokens"] / 4096, abs=1.5)
+
+
 def test_a_modelopt_checkpoint_is_not_planned_as_unquantized(plan, tmp_path):
     settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
@@ -98,7 +117,7 @@ def test_the_plan_counts_the_type_that_would_be_served(tmp_path, monkeypatch):
     flags = {"model_id": str(tmp_path), "device": "cuda", "memory_limit": "16GiB"}
 
     def plan_on(*gpus):
-        monkeypatch.setattr("plimsoll_launcher.plan.visible_gpus", lambda: list(gpus))
+        monkeypatch.setattr("plimsoll_launcher.plan.command.visible_gpus", lambda: list(gpus))
         return make_plan(read_settings(flags, {}).settings)
 
     anywhere, on_a_t4 = plan_on(), plan_on(Gpu("Tesla T4", 16 * GIB, 7.5))

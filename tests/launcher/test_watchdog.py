@@ -2,8 +2,8 @@ import asyncio
 
 import pytest
 
-from plimsoll_launcher.causes import Causes
-from plimsoll_launcher.watchdog import Vitals, Watchdog
+from plimsoll_launcher.supervisor.failures import FailureCollector
+from plimsoll_launcher.supervisor.watchdog import Liveness, Watchdog
 from plimsoll_proto.control import BEAT_SECONDS, Failed, Pulse
 from plimsoll_proto.errors import StartError
 
@@ -11,15 +11,17 @@ BUSY, IDLE = Pulse(is_waiting=True), Pulse()
 
 
 def verdict(shards_at, router=BUSY, silent=None, is_serving=True):
-    """The seconds until the watchdog speaks, and what it says. `silent` never answers again."""
+    """The seconds until the watchdog reports, and its message. `silent` never answers again."""
     watchdog = Watchdog(startup_timeout=50)
     if is_serving:
         watchdog.begin_serving(step_timeout=10)
-    for beat in range(200):
-        shards = {r: Vitals(p, beat * (r == silent)) for r, p in enumerate(shards_at(beat))}
-        routers = Vitals(router, beat * (silent == "router"))
-        if problem := watchdog.look(shards, routers, Vitals(IDLE, beat * (silent == "frontend"))):
-            return beat * BEAT_SECONDS, problem
+    for tick in range(200):
+        shards = {r: Liveness(p, tick * (r == silent)) for r, p in enumerate(shards_at(tick))}
+        routers = Liveness(router, tick * (silent == "router"))
+        if problem := watchdog.check(
+            shards, routers, Liveness(IDLE, tick * (silent == "frontend"))
+        ):
+            return tick * BEAT_SECONDS, problem
     return None
 
 
@@ -46,7 +48,7 @@ def test_a_silent_process_is_blamed_wherever_it_was(router, silent, name):
 
 def test_idle_slow_and_masked_steps_are_not_hangs():
     assert verdict(lambda _: [Pulse(7), Pulse(7)], IDLE) is None
-    assert verdict(lambda beat: [Pulse(beat // 19)] * 2) is None
+    assert verdict(lambda tick: [Pulse(tick // 19)] * 2) is None
     assert verdict(lambda _: [Pulse(7, is_waiting=True), Pulse(8)]) is None
 
 
@@ -62,14 +64,14 @@ def test_a_router_that_stops_during_the_start_is_blamed(shards):
     assert problem == "The router process is stuck: silent for 50 s (--startup-timeout)."
 
 
-def test_the_first_cause_is_not_the_first_failure_heard():
+def test_the_root_cause_need_not_be_the_first_failure_reported():
     async def hear():
-        causes = Causes()
-        causes.add("shard 0", Failed("a collective failed", is_echo=True))
-        causes.add("router", Failed("warmup failed"))
-        causes.add("shard 2", Failed("killed"))
-        causes.add("shard 1", Failed("aborted"))
-        await causes.raise_first()
+        failures = FailureCollector()
+        failures.add("shard 0", Failed("a collective failed", is_echo=True))
+        failures.add("router", Failed("warmup failed"))
+        failures.add("shard 2", Failed("killed"))
+        failures.add("shard 1", Failed("aborted"))
+        await failures.raise_root_cause()
 
     with pytest.raises(StartError, match="killed"):
         asyncio.run(hear())

@@ -5,10 +5,10 @@ import importlib
 
 for _module in (
     "plimsoll_launcher.nodes.worker",
-    "plimsoll_launcher.text_config",
+    "plimsoll_launcher.hub.text_config",
     "plimsoll_router.engine.main",
     "plimsoll_router.frontend.main",
-    "plimsoll_shard.kernels.cpu.backend",
+    "plimsoll_shard.kernels.cpu.tuned",
     "plimsoll_shard.service",
     "tests.support.forking",
     "tests.support.ranks",

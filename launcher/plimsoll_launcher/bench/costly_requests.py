@@ -1,4 +1,4 @@
-"""Hand-written requests that are known to cost a Plimsoll the most, at the limits in its /info."""
+"""A fixed list of requests that are known to be the costliest, at the limits in /info."""
 
 import random
 import string

@@ -1,1 +1,1 @@
-"""The launchers of one group: each runs its machine's shards, and the leader decides for all."""
+"""A node group: one launcher on each machine runs its shards, and the leader coordinates them."""

@@ -1,0 +1,52 @@
+"""The messages between the launcher and the short-lived process that fetches a model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from plimsoll_launcher.hub.source import Source
+from plimsoll_launcher.settings import Settings
+from plimsoll_router.config import TextConfig
+from plimsoll_shard.spec.model import ModelOptions, ModelSpec
+
+
+@dataclass(frozen=True)
+class FetchConfig:
+    source: Source
+    needs_weights: bool
+    options: ModelOptions
+    tokenizer_config: Path | None
+    generation_config: str
+    private_folder: Path
+
+    @classmethod
+    def of(cls, settings: Settings, private_folder: Path) -> Self:
+        return cls(
+            source=Source.of(settings),
+            needs_weights=settings.weights_cache_override is None,
+            options=settings.model_options,
+            tokenizer_config=settings.tokenizer_config_path,
+            generation_config=settings.generation_config,
+            private_folder=private_folder,
+        )
+
+
+@dataclass(frozen=True)
+class Described:
+    """`config.json` has been read. The weights may not have been downloaded yet."""
+
+    folder: Path
+    sha: str | None
+    spec: ModelSpec
+
+
+@dataclass(frozen=True)
+class Downloading:
+    """Weights are missing from the cache, and their download begins."""
+
+    total_bytes: int | None  # None if the Hub does not say
+
+
+@dataclass(frozen=True)
+class Fetched:
+    text: TextConfig

@@ -1,0 +1,135 @@
+"""From a checkpoint's tokenizer, template and generation files to the router's TextConfig."""
+
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+
+from plimsoll_launcher.hub.generation_config import read_generation_config
+from plimsoll_launcher.hub.messages import FetchConfig
+from plimsoll_launcher.hub.tokenizer import (
+    CheckpointTokenizer,
+    load_tokenizer,
+    named_tokens,
+    read_if_present,
+)
+from plimsoll_proto.errors import StartError
+from plimsoll_router.config import TemplateTraits, TextConfig
+from plimsoll_router.frontend.text.probing import Findings, probe
+from plimsoll_router.frontend.text.tokenizer import ids_around_text
+from plimsoll_shard.spec.config_file import read_json
+
+_TEMPLATES = TypeAdapter(dict[str, str])
+_NO_FINDINGS = Findings(TemplateTraits(), frozenset(), end_of_turn=None, bos_opens_turns=False)
+
+
+def resolve_text(folder: Path, config: FetchConfig, vocab_size: int) -> TextConfig:
+    """`vocab_size` is the model's: the rows of its embedding and of its output matrix."""
+    tokenizer = load_tokenizer(folder, config.options.trusts_remote_code)
+    pipeline = tokenizer.pipeline
+    generation, names_end_tokens = read_generation_config(folder, config.generation_config)
+    other = read_json(config.tokenizer_config) if config.tokenizer_config else {}
+    other_templates = _templates_in(other, config.tokenizer_config)
+    templates = other_templates or _own_templates(folder)
+    special_tokens = tokenizer.special_tokens | named_tokens(other)
+
+    def ids_of(tokens: Iterable[str | None]) -> set[int]:
+        ids = (pipeline.token_to_id(token) for token in tokens if token)
+        return {id_ for id_ in ids if id_ is not None}
+
+    named_ends = tokenizer.special_tokens.get("eos_token"), special_tokens.get("eos_token")
+    end_tokens = {*generation.eos_token_id, *ids_of(named_ends)}
+    findings = _probe(templates, special_tokens, tokenizer, end_tokens)
+    # Use the template's end-of-turn token if the model names none, or the template was replaced.
+    is_in_vocab = any(0 <= token < vocab_size for token in generation.eos_token_id)
+    if not (names_end_tokens and is_in_vocab) or other_templates:
+        end_tokens |= ids_of([findings.end_of_turn])
+    named_ids, end_tokens = sorted(end_tokens), end_tokens & set(range(vocab_size))
+
+    leading, trailing = ids_around_text(pipeline)
+    _check_embedding("The tokenizer adds", [*leading, *trailing], tokenizer, vocab_size)
+    _check_embedding("The chat template uses", ids_of(findings.usual_tokens), tokenizer, vocab_size)
+    if named_ids and not end_tokens:
+        raise StartError(
+            f"No output could ever end: the model's end tokens are {named_ids}, but its output "
+            f"matrix has only {vocab_size} rows. Check eos_token_id and the tokenizer's eos_token."
+        )
+    with_text = set(pipeline.get_vocab().values()) - tokenizer.gaps
+    spare_rows = set(range(vocab_size)) - with_text - end_tokens
+    suppressed = {token for token in generation.banned_tokens if 0 <= token < vocab_size}
+
+    bos = None if findings.bos_opens_turns else special_tokens.get("bos_token")
+
+    file = config.private_folder / "tokenizer.json"
+    file.write_text(pipeline.to_str(), "utf-8")
+    return TextConfig(
+        tokenizer_file=file,
+        chat_templates=templates,
+        template_traits=findings.traits,
+        special_tokens=special_tokens,
+        bos_id=None if bos is None else pipeline.token_to_id(bos),
+        end_tokens=frozenset(end_tokens),
+        banned_tokens=frozenset(spare_rows | suppressed),
+        sampling_defaults=generation.sampling_defaults,
+    )
+
+
+def _own_templates(folder: Path) -> dict[str, str]:
+    """As in transformers, a template in a file of its own wins over the tokenizer's settings."""
+    files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
+    default = folder / "chat_template.jinja"
+    if os.path.lexists(default):
+        files["default"] = default
+    settings = folder / "tokenizer_config.json"
+    templates = _templates_in(read_if_present(settings), settings)
+    for name, file in files.items():
+        try:
+            templates[name] = file.read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise StartError(f"{file} cannot be read: {error}") from None
+        if not templates[name].strip():
+            raise StartError(f"{file} is empty. Download it again, or remove it.")
+    return templates
+
+
+def _templates_in(settings: Mapping[str, Any], file: Path | None) -> dict[str, str]:
+    found = settings.get("chat_template") or {}
+    try:
+        if isinstance(found, list):
+            found = {entry["name"]: entry["template"] for entry in found}
+        return _TEMPLATES.validate_python({"default": found} if isinstance(found, str) else found)
+    except (KeyError, TypeError, ValidationError):
+        raise StartError(
+            f"{file} has a chat_template that is neither text nor a list of named templates."
+        ) from None
+
+
+def _probe(
+    templates: Mapping[str, str],
+    special_tokens: Mapping[str, str],
+    tokenizer: CheckpointTokenizer,
+    end_tokens: set[int],
+) -> Findings:
+    if not templates.keys() & {"default", "tool_use"}:
+        return _NO_FINDINGS
+    added = tokenizer.pipeline.get_added_tokens_decoder()
+    named = {special_tokens.get("bos_token"), special_tokens.get("eos_token")}
+    controls = [
+        token.content
+        for id_, token in added.items()
+        if token.special or id_ in end_tokens or token.content in named
+    ]
+    return probe(templates, special_tokens, [token.content for token in added.values()], controls)
+
+
+def _check_embedding(
+    who: str, ids: Iterable[int], tokenizer: CheckpointTokenizer, vocab_size: int
+) -> None:
+    if (highest := max(ids, default=0)) >= vocab_size:
+        raise StartError(
+            f"{who} the token {tokenizer.pipeline.id_to_token(highest)!r}, whose id is {highest}, "
+            f"but the model's embedding has only {vocab_size} rows. The tokenizer does not match "
+            "the weights, or they were saved without being resized for its new tokens."
+        )

@@ -1,0 +1,46 @@
+"""All settings in one class, and look-ups by a setting's name."""
+
+from plimsoll_launcher.settings.fields import Declaration
+from plimsoll_launcher.settings.topics.memory import MemorySettings
+from plimsoll_launcher.settings.topics.model import ModelSettings
+from plimsoll_launcher.settings.topics.network import NetworkSettings
+from plimsoll_launcher.settings.topics.nodes import NodeSettings
+from plimsoll_launcher.settings.topics.processes import ProcessSettings
+from plimsoll_launcher.settings.topics.requests import RequestSettings
+from plimsoll_launcher.settings.topics.unsupported import UnsupportedSettings
+from plimsoll_router.config import Caps
+
+
+# pydantic lists the fields of the last base first, and `--help` follows that order.
+class Settings(
+    UnsupportedSettings,
+    NodeSettings,
+    ProcessSettings,
+    RequestSettings,
+    MemorySettings,
+    NetworkSettings,
+    ModelSettings,
+):
+    @property
+    def caps(self) -> Caps:
+        return Caps(**{name: getattr(self, name) for name in Caps.__annotations__})
+
+
+def declaration(name: str) -> Declaration:
+    metadata = Settings.model_fields[name].metadata
+    return next(item for item in metadata if isinstance(item, Declaration))
+
+
+def variables(name: str) -> tuple[str, ...]:
+    """The setting's environment variables, in order of precedence."""
+    given = declaration(name).variables
+    return (name.upper(),) if given is None else given
+
+
+def describe(name: str, quote: str = "") -> str:
+    """The setting's description, followed by its default unless the description states it."""
+    field = Settings.model_fields[name]
+    description, default = str(field.description), field.default
+    if default is None or default is False or default == [] or "Default:" in description:
+        return description
+    return f"{description} Default: {quote}{'true' if default is True else default}{quote}."
