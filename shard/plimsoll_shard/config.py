@@ -9,7 +9,7 @@ from plimsoll_shard.spec.model import ModelSpec
 
 @dataclass(frozen=True)
 class Demand:
-    """The limits that memory has to be found for."""
+    """The serving limits that warmup has to find memory for."""
 
     step_tokens: int
     batch_size: int
@@ -30,7 +30,7 @@ class Demand:
 @dataclass(frozen=True)
 class GpuConfig:
     index: int  # among those that are visible on this machine
-    # The decode batches to capture as graphs. None is the usual ones.
+    # The decode batches to capture as graphs. None means the default sizes.
     graph_sizes: tuple[int, ...] | None = None
     memory_limit: int | None = None
     # The share of the card's memory that may be in use; the rest is left free.
@@ -39,7 +39,7 @@ class GpuConfig:
 
 @dataclass(frozen=True)
 class Remote:
-    """Of a shard that is not on the router's machine: where it listens, in place of its socket."""
+    """For a shard on a worker node: it listens on TCP at this host, instead of on a Unix socket."""
 
     host: str
     token: str = field(repr=False)
@@ -62,8 +62,8 @@ class ShardConfig:
     # The ranks on this machine, which share `host_limit`. None is all of them.
     neighbours: range | None = None
     remote: Remote | None = None
-    # Files that it inherits: rank 0's listener for a tcp:// rendezvous, and, where all ranks are
-    # on this machine's processor, an empty file in memory for their collectives.
+    # Inherited file descriptors: rank 0's listener for a tcp:// rendezvous, and shared memory for
+    # the collectives if all ranks run on this machine's CPUs.
     rendezvous_socket: int | None = None
     shared_memory: int | None = None
     # A last resort. The launcher's deadlines come sooner, and it can tell which rank is at fault.

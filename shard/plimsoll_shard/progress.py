@@ -1,4 +1,4 @@
-"""How far this process's rank has got. Its launcher judges it by that, and shows the user."""
+"""This rank's progress counters. The launcher reads them to detect a hang, and to show startup."""
 
 import threading
 from dataclasses import dataclass, replace
@@ -36,7 +36,7 @@ class Progress:
         self.start = replace(self.start, done=self.start.done + amount)
 
     def set_remaining(self, amount: int) -> None:
-        """For a retry. What has been done stays counted."""
+        """Extend the total for a retry, keeping the count of what is done."""
         self.start = replace(self.start, total=self.start.done + amount)
 
 
@@ -44,7 +44,10 @@ progress = Progress()
 
 
 def answer_pings(launcher: Connection) -> None:
-    """From now on. A shard that nobody watches could hang unseen, so it stops if the pings do."""
+    """Start a thread that answers pings.
+
+    If they stop, the shard exits, so it never hangs unseen.
+    """
 
     def answer() -> None:
         try:
@@ -58,7 +61,7 @@ def answer_pings(launcher: Connection) -> None:
 
 
 def _answer_ping(launcher: Connection) -> None:
-    """Returns when the next one has arrived."""
+    """Answer one ping, and wait until the next has arrived."""
     ping: Ping = launcher.recv()
     launcher.send(Pulse(**vars(progress)))
     beats = count(1)

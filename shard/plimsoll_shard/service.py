@@ -1,4 +1,7 @@
-"""The shard's gRPC face. Calls arrive on gRPC's threads; all work is done on one, in plan order."""
+"""The shard's gRPC service.
+
+RPCs arrive on gRPC's threads, and one thread runs the plans in order.
+"""
 
 import errno
 import gc
@@ -26,7 +29,7 @@ from plimsoll_shard.progress import progress
 from plimsoll_shard.runner import Outcome
 from plimsoll_shard.shard import Shard
 
-# A router keeps two steps in flight. Only rank 0 answers, so the others can be a step behind.
+# A router keeps two steps in flight. It waits only for rank 0, so other ranks can lag behind.
 _MAX_EARLY_PLANS = 8
 
 
@@ -111,7 +114,7 @@ class Service(shard_pb2_grpc.ShardServicer):
 
 
 class _TokenCheck(grpc.ServerInterceptor):
-    """Turns a call away before any of its messages is read."""
+    """Rejects an RPC with the wrong token, before any of its messages is read."""
 
     def __init__(self, token: str) -> None:
         self._token = token.encode()

@@ -1,4 +1,4 @@
-"""Telling a real lack of memory from any other failure."""
+"""Tells real out-of-memory errors from other failures."""
 
 import re
 from collections.abc import Iterator
@@ -6,7 +6,8 @@ from contextlib import contextmanager
 
 import torch
 
-# Only torch's allocator has a type for it. The driver, NCCL, Triton and cuBLAS have these words.
+# Only torch's allocator raises OutOfMemoryError. The driver, NCCL, Triton and cuBLAS use these
+# texts.
 _WORDS = re.compile(r"out of memory|CUBLAS_STATUS_ALLOC_FAILED|Failed to CUDA calloc")
 
 

@@ -54,8 +54,8 @@ def start(model, **flags):
 
 def check_against(oracle, server):
     prompt = random_prompt(70, VOCAB_SIZE)
-    reply = server.post("/v1/completions", **scored(prompt, 8))
-    oracle.check_greedy(prompt, *tokens_and_logprobs(reply))
+    response = server.post("/v1/completions", **scored(prompt, 8))
+    oracle.check_greedy(prompt, *tokens_and_logprobs(response))
 
 
 class Collector(otlp_grpc.TraceServiceServicer):
@@ -133,8 +133,8 @@ def test_the_pages(server):
 
 
 def test_bad_requests_are_refused(server):
-    reply = server.http.post("/v1/completions", json={"prompt": PROMPT, "max_tokens": "many"})
-    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "max_tokens")
+    response = server.http.post("/v1/completions", json={"prompt": PROMPT, "max_tokens": "many"})
+    assert (response.status_code, response.json()["error"]["param"]) == (400, "max_tokens")
     assert server.http.post("/generate", content=b'{"inputs": ').status_code in (400, 422)
     for request, status in (
         (b"no HTTP at all\r\n\r\n", b"400"),
@@ -149,15 +149,15 @@ def test_bad_requests_are_refused(server):
 def test_grammars_and_tools(server):
     body = {"prompt": PROMPT, "max_tokens": 200, "seed": 0}
     for grammar in {"guided_regex": "yes|no"}, {"guided_grammar": 'root ::= "yes" | "no"'}:
-        reply = server.post("/v1/completions", **body, **grammar)
-        assert reply["choices"][0]["text"] in ("yes", "no")
-    reply = server.post("/v1/completions", **body, guided_json=SCHEMA)
-    jsonschema.validate(json.loads(reply["choices"][0]["text"]), SCHEMA)
+        response = server.post("/v1/completions", **body, **grammar)
+        assert response["choices"][0]["text"] in ("yes", "no")
+    response = server.post("/v1/completions", **body, guided_json=SCHEMA)
+    jsonschema.validate(json.loads(response["choices"][0]["text"]), SCHEMA)
 
     tools = [{"type": "function", "function": {"name": "load", "parameters": SCHEMA}}]
     body = {"messages": USER, "tools": tools, "tool_choice": "load", "max_tokens": 200, "seed": 0}
-    reply = server.post("/v1/chat/completions", **body)
-    call = reply["choices"][0]["message"]["tool_calls"][0]["function"]
+    response = server.post("/v1/chat/completions", **body)
+    call = response["choices"][0]["message"]["tool_calls"][0]["function"]
     assert call["name"] == "load"
     jsonschema.validate(json.loads(call["arguments"]), SCHEMA)
 

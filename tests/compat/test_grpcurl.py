@@ -45,14 +45,14 @@ def test_describe_a_method(grpcurl):
 
 @pytest.mark.parametrize("service", ["", SERVICE])
 def test_health(grpcurl, service):
-    reply = grpcurl("grpc.health.v1.Health/Check", body={"service": service})
-    assert json.loads(reply) == {"status": "SERVING"}
+    response = grpcurl("grpc.health.v1.Health/Check", body={"service": service})
+    assert json.loads(response) == {"status": "SERVING"}
 
 
 def test_generate_whole_and_streamed(grpcurl, example):
     request, params = {"text": example.prompt}, {"stopping": {"max_new_tokens": example.count}}
-    reply = grpcurl(f"{SERVICE}/Generate", body={"requests": [request], "params": params})
-    assert json.loads(reply)["responses"] == [
+    response = grpcurl(f"{SERVICE}/Generate", body={"requests": [request], "params": params})
+    assert json.loads(response)["responses"] == [
         {
             "text": example.text,
             "input_token_count": len(example.prompt_ids),

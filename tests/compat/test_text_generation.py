@@ -1,4 +1,4 @@
-"""TGI's own Python client, which parses every reply into strict models."""
+"""TGI's own Python client, which parses every response into strict models."""
 
 import json
 import re
@@ -28,9 +28,9 @@ def column(tokens, name):
 @both_clients
 def test_generate_with_details(call, example, kind):
     options = {"max_new_tokens": example.count, "decoder_input_details": True, "top_n_tokens": 3}
-    reply = call("generate", kind, prompt=example.prompt, **options)
-    details = reply["details"]
-    assert reply["generated_text"] == example.text
+    response = call("generate", kind, prompt=example.prompt, **options)
+    details = response["details"]
+    assert response["generated_text"] == example.text
     assert (details["finish_reason"], details["seed"]) == ("length", None)
     assert details["generated_tokens"] == example.count
     assert column(details["prefill"], "id") == example.prompt_ids
@@ -57,10 +57,10 @@ def test_generate_stream(call, example, kind):
 def test_truncation_a_stop_sequence_and_the_full_text(call, example):
     prompt = "Forget this part.\n" + example.prompt
     options = {"stop_sequences": ["Paris"], "return_full_text": True, "decoder_input_details": True}
-    reply = call("generate", prompt=prompt, truncate=len(example.prompt_ids), **options)
-    assert reply["generated_text"] == prompt + " Paris"
-    assert reply["details"]["finish_reason"] == "stop_sequence"
-    assert column(reply["details"]["prefill"], "id") == example.prompt_ids
+    response = call("generate", prompt=prompt, truncate=len(example.prompt_ids), **options)
+    assert response["generated_text"] == prompt + " Paris"
+    assert response["details"]["finish_reason"] == "stop_sequence"
+    assert column(response["details"]["prefill"], "id") == example.prompt_ids
 
 
 def test_the_seed_it_is_told_repeats_a_sample(call):
@@ -73,8 +73,8 @@ def test_the_seed_it_is_told_repeats_a_sample(call):
 
 
 def test_best_of(call, example):
-    reply = call("generate", prompt=example.prompt, do_sample=True, best_of=3, max_new_tokens=6)
-    sequences = [reply["details"], *reply["details"]["best_of_sequences"]]
+    response = call("generate", prompt=example.prompt, do_sample=True, best_of=3, max_new_tokens=6)
+    sequences = [response["details"], *response["details"]["best_of_sequences"]]
     means = [sum(column(s["tokens"], "logprob")) / s["generated_tokens"] for s in sequences]
     assert len(set(column(sequences, "seed"))) == 3
     assert means[0] == pytest.approx(max(means))
@@ -82,9 +82,9 @@ def test_best_of(call, example):
 
 def test_grammars(call):
     pattern = r"[0-9]{3}-[0-9]{4}"
-    reply = call("generate", prompt="Call me on ", grammar={"type": "regex", "value": pattern})
-    assert re.fullmatch(pattern, reply["generated_text"])
-    assert reply["details"]["finish_reason"] == "eos_token"
+    response = call("generate", prompt="Call me on ", grammar={"type": "regex", "value": pattern})
+    assert re.fullmatch(pattern, response["generated_text"])
+    assert response["details"]["finish_reason"] == "eos_token"
 
     schema = {
         "type": "object",
@@ -93,19 +93,19 @@ def test_grammars(call):
         "additionalProperties": False,
     }
     grammar = {"type": "json", "value": schema}
-    reply = call("generate", prompt="The capital of France, as JSON: ", grammar=grammar)
-    assert json.loads(reply["generated_text"]) == {"city": "Paris"}
+    response = call("generate", prompt="The capital of France, as JSON: ", grammar=grammar)
+    assert json.loads(response["generated_text"]) == {"city": "Paris"}
 
 
 @both_clients
 def test_chat(call, oracle, kind):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = oracle.tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids
-    reply = call("chat", kind, messages=messages, temperature=0, max_tokens=6)
-    (choice,) = reply["choices"]
+    response = call("chat", kind, messages=messages, temperature=0, max_tokens=6)
+    (choice,) = response["choices"]
     assert choice["message"]["content"] == oracle.tokenizer.decode(oracle.generate(prompt, 6)[0])
     assert choice["finish_reason"] == "length"
-    assert reply["usage"]["total_tokens"] == len(prompt) + 6
+    assert response["usage"]["total_tokens"] == len(prompt) + 6
 
 
 @both_clients

@@ -42,9 +42,9 @@ class Prometheus:
 
     def get(self, path, **parameters):
         url = f"{self._url}/api/v1/{path}"
-        reply = httpx.get(url, params=parameters, timeout=PATIENCE, trust_env=False).json()
-        assert reply["status"] == "success", reply
-        return reply["data"]
+        response = httpx.get(url, params=parameters, timeout=PATIENCE, trust_env=False).json()
+        assert response["status"] == "success", response
+        return response["data"]
 
     def values(self, query):
         return [float(each["value"][1]) for each in self.get("query", query=query)["result"]]
@@ -104,8 +104,8 @@ def send_load_until_scraped(pod, prometheus):
     bodies = [greedy([5] * 40 + [6 + index] * 20, 100) for index in range(4 * BATCH_SIZE)]
     seen = "max_over_time(tgi_queue_size[10s]) > 0 and increase(tgi_request_success[5m]) > 64"
     for _ in range(1000):
-        replies = pod.post_all("/v1/completions", [*bodies, greedy([5], -1)])
-        assert [status for status, _ in replies] == [200] * len(bodies) + [400]
+        responses = pod.post_all("/v1/completions", [*bodies, greedy([5], -1)])
+        assert [status for status, _ in responses] == [200] * len(bodies) + [400]
         if prometheus.values(seen):
             return
     pytest.fail("Prometheus never saw the load")

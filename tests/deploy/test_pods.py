@@ -55,8 +55,8 @@ def test_a_pod_starts_serves_with_its_secrets_and_drains(tiny_model, tmp_path):
         pod.http.headers["authorization"] = "Bearer the-api-key"
         assert pod.post("/v1/completions", **greedy([5], 3))["model"] == "tiny"
         schema = {"type": "regex", "value": "yes|no"}
-        reply = pod.post("/generate", inputs="Well?", parameters={"grammar": schema})
-        assert reply["generated_text"] in ("yes", "no")
+        response = pod.post("/generate", inputs="Well?", parameters={"grammar": schema})
+        assert response["generated_text"] in ("yes", "no")
 
         credentials = grpc.ssl_channel_credentials(trusted.bytes(), key.bytes(), chain.bytes())
         with grpc.secure_channel(f"127.0.0.1:{pod.port('grpc')}", credentials) as channel:
@@ -94,8 +94,8 @@ def test_a_leader_and_a_worker_start_serve_and_stop_together(tiny_model, tmp_pat
             leader.wait_until_started()
             worker.wait_until_started()
             assert len(worker.children("plimsoll_shard")) == 1
-            reply = leader.post("/v1/completions", **greedy([5], 3))
-            assert reply["usage"]["completion_tokens"] == 3
+            response = leader.post("/v1/completions", **greedy([5], 3))
+            assert response["usage"]["completion_tokens"] == 3
             for pod in (leader, worker):
                 pod.first_process.send_signal(signal.SIGTERM)
             assert [pod.process.wait(PATIENCE) for pod in (leader, worker)] == [0, 0]

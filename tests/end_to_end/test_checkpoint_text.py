@@ -70,8 +70,8 @@ def test_spare_rows_are_never_sampled_and_still_count_in_logprobs(server):
         prompt, *tokens_and_logprobs(server.post("/v1/completions", **scored(prompt, 8)))
     )
     body = scored(prompt, 30, temperature=1, n=8, seed=0, logit_bias={VOCAB_SIZE - 3: 100})
-    reply = server.post("/v1/completions", **body)
-    sampled = {token for choice in range(8) for token in tokens_and_logprobs(reply, choice)[0]}
+    response = server.post("/v1/completions", **body)
+    sampled = {token for choice in range(8) for token in tokens_and_logprobs(response, choice)[0]}
     assert len(sampled) > 30
     assert max(sampled) < server.tokenizer.get_vocab_size()
 
@@ -84,7 +84,7 @@ def test_generation_config_is_honoured(server):
     assert len(chat(server, max_tokens=7)["choices"][0]["token_ids"]) == 7
 
 
-def test_the_templates_end_of_turn_ends_a_reply(server):
+def test_the_templates_end_of_turn_ends_an_output(server):
     end = server.tokenizer.token_to_id("<|end|>")
     (choice,) = chat(server, logit_bias={end: 100})["choices"]
     assert (choice["token_ids"], choice["finish_reason"]) == ([end], "stop")
@@ -114,12 +114,12 @@ def test_truncation_keeps_bos_on_every_api(tiny_server, tiny_model):
     assert expected.ids[0] == 1
 
     parameters = {"truncate": 4, "max_new_tokens": 1, "decoder_input_details": True}
-    reply = tiny_server.post("/generate", inputs=CORPUS[0], parameters=parameters)
-    assert [token["id"] for token in reply["details"]["prefill"]] == expected.ids
-    reply = tiny_server.post(
+    response = tiny_server.post("/generate", inputs=CORPUS[0], parameters=parameters)
+    assert [token["id"] for token in response["details"]["prefill"]] == expected.ids
+    response = tiny_server.post(
         "/v1/completions", prompt=CORPUS[0], truncate_prompt_tokens=4, **options
     )
-    assert reply["choices"][0]["prompt_token_ids"] == expected.ids
+    assert response["choices"][0]["prompt_token_ids"] == expected.ids
     whole = chat(tiny_server, max_tokens=1)["prompt_token_ids"]
     assert chat(tiny_server, max_tokens=1, truncate_prompt_tokens=4)["prompt_token_ids"] == [
         1,
@@ -133,10 +133,10 @@ def test_truncation_keeps_bos_on_every_api(tiny_server, tiny_model):
             "stopping": {"max_new_tokens": 1},
             "response": {"input_tokens": True},
         }
-        (reply,) = stub.Generate(
+        (response,) = stub.Generate(
             fmaas.BatchedGenerationRequest(requests=requests, params=params)
         ).responses
-        assert [token.text for token in reply.input_tokens] == expected.tokens
+        assert [token.text for token in response.input_tokens] == expected.tokens
         message = fmaas.BatchedTokenizeRequest(
             requests=requests, truncate_input_tokens=4, return_tokens=True
         )

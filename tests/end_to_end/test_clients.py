@@ -54,8 +54,8 @@ def test_huggingface_hub_chat(hub):
         "type": "json_schema",
         "json_schema": {"name": "p", "schema": Place.model_json_schema()},
     }
-    reply = hub.chat_completion(QUESTION, seed=0, response_format=shape)
-    Place.model_validate_json(reply.choices[0].message.content)
+    response = hub.chat_completion(QUESTION, seed=0, response_format=shape)
+    Place.model_validate_json(response.choices[0].message.content)
 
 
 def test_openai_completions_and_chat(client):
@@ -104,7 +104,7 @@ def test_openai_tools_there_and_back(client):
 @pytest.mark.parametrize(
     "defaults", [{"max_new_tokens": 3}, pytest.param({}, marks=pytest.mark.soak)], ids=str
 )
-def test_schemathesis_finds_no_server_error_and_no_reply_unlike_the_description(
+def test_schemathesis_finds_no_server_error_and_no_response_unlike_the_description(
     tiny_model, tmp_path, defaults
 ):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance"

@@ -27,9 +27,9 @@ def check_every_way(server, oracle, lengths, count=8):
     def prompts(seed):
         return [random_prompt(length, oracle.model.config.vocab_size, seed) for length in lengths]
 
-    def check(prompt, reply):
-        oracle.check_greedy(prompt, *tokens_and_logprobs(reply))
-        return reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+    def check(prompt, response):
+        oracle.check_greedy(prompt, *tokens_and_logprobs(response))
+        return response["usage"]["prompt_tokens_details"]["cached_tokens"]
 
     for prompt in prompts("alone"):
         assert check(prompt, server.post("/v1/completions", **scored(prompt, count))) == 0
@@ -39,14 +39,14 @@ def check_every_way(server, oracle, lengths, count=8):
     # More than a batch holds, half of them sharing their start with one that is still running.
     batch = prompts("together")
     batch += [prompt[: len(prompt) // 2] + prompt[:1] for prompt in batch]
-    replies = server.post_all("/v1/completions", [scored(prompt, count) for prompt in batch])
-    for prompt, (_, reply) in zip(batch, replies, strict=True):
-        check(prompt, reply)
+    responses = server.post_all("/v1/completions", [scored(prompt, count) for prompt in batch])
+    for prompt, (_, response) in zip(batch, responses, strict=True):
+        check(prompt, response)
 
     prompt = prompts("alone")[-2]
-    reply = server.post("/v1/completions", **scored(prompt, 0, echo=True))
+    response = server.post("/v1/completions", **scored(prompt, 0, echo=True))
     expected = [None, *(pytest.approx(x, abs=TOLERANCE) for x in oracle.logprobs_of(prompt))]
-    assert tokens_and_logprobs(reply) == (prompt, expected)
+    assert tokens_and_logprobs(response) == (prompt, expected)
     server.wait_until_idle()
 
 
@@ -98,8 +98,8 @@ def test_real_model(real_model, shards, step_tokens, lengths):
     oracle = Oracle(real_model)
     with start(real_model, shards, step_tokens) as server:
         check_every_way(server, oracle, lengths)
-        reply = server.post("/v1/completions", **scored(PROSE, 24))
-        oracle.check_greedy(oracle.tokenizer.encode(PROSE), *tokens_and_logprobs(reply))
+        response = server.post("/v1/completions", **scored(PROSE, 24))
+        oracle.check_greedy(oracle.tokenizer.encode(PROSE), *tokens_and_logprobs(response))
 
 
 @pytest.mark.parametrize("kernels", ["auto", soak("portable"), soak("reference")])

@@ -29,9 +29,9 @@ def send(server, body, path="/v1/completions", receive_buffer=None):
     return connection
 
 
-def texts(replies):
-    assert {status for status, _ in replies} == {200}
-    return [reply["choices"][0]["text"] for _, reply in replies]
+def texts(responses):
+    assert {status for status, _ in responses} == {200}
+    return [response["choices"][0]["text"] for _, response in responses]
 
 
 def alone(server, bodies):
@@ -155,10 +155,10 @@ def test_a_client_that_sends_nonsense_during_its_stream_is_only_dropped(small_po
     for _ in range(10):
         with socket.create_connection(small_pool.address) as connection:
             connection.sendall(http_request("/v1/completions", greedy([5], 2000, stream=True)))
-            with connection.makefile("rb") as reply:
-                assert b"data: " in reply.read(2000)
+            with connection.makefile("rb") as response:
+                assert b"data: " in response.read(2000)
                 connection.sendall(b"\r\n" * 20_000)
-                assert b"[DONE]" not in reply.read()
+                assert b"[DONE]" not in response.read()
     small_pool.wait_until_idle()
     assert small_pool.metric("tgi_request_failure", err="dropped") == dropped + 10
 

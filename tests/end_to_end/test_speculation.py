@@ -24,10 +24,10 @@ def repetitive(seed, options):
     return scored(random_prompt(20 + seed, VOCAB_SIZE, seed), 150, logit_bias=bias) | options
 
 
-def check_same(reply, expected):
+def check_same(response, expected):
     tokens, logprobs = tokens_and_logprobs(expected)
-    assert tokens_and_logprobs(reply) == (tokens, pytest.approx(logprobs, abs=1e-4))
-    ours, theirs = (each["choices"][0] for each in (reply, expected))
+    assert tokens_and_logprobs(response) == (tokens, pytest.approx(logprobs, abs=1e-4))
+    ours, theirs = (each["choices"][0] for each in (response, expected))
     assert (ours["text"], ours["finish_reason"]) == (theirs["text"], theirs["finish_reason"])
     tops = [pytest.approx(top, abs=1e-4) for top in theirs["logprobs"]["top_logprobs"]]
     assert ours["logprobs"]["top_logprobs"] == tops
@@ -44,23 +44,23 @@ def drafting(tiny_model, request):
 def test_tokens_and_logprobs_are_the_same_with_drafts(drafting, tiny_server, name):
     before = drafting.metric(DRAFTED), drafting.metric(ACCEPTED)
     bodies = [repetitive(seed, OPTIONS[name]) for seed in range(4)]
-    replies = [drafting.post("/v1/completions", **bodies[0])]
-    replies += [reply for _, reply in drafting.post_all("/v1/completions", bodies[1:])]
-    for body, reply in zip(bodies, replies, strict=True):
-        check_same(reply, tiny_server.post("/v1/completions", **body))
+    responses = [drafting.post("/v1/completions", **bodies[0])]
+    responses += [response for _, response in drafting.post_all("/v1/completions", bodies[1:])]
+    for body, response in zip(bodies, responses, strict=True):
+        check_same(response, tiny_server.post("/v1/completions", **body))
     assert 0 < drafting.metric(ACCEPTED) - before[1] < drafting.metric(DRAFTED) - before[0]
 
 
 @pytest.mark.parametrize("count", range(20, 26))
-def test_a_reply_ends_where_it_should_inside_a_draft(drafting, tiny_server, count):
+def test_an_output_ends_where_it_should_inside_a_draft(drafting, tiny_server, count):
     drafted = drafting.metric(DRAFTED)
     body = scored([5, 6], 60, logit_bias={300: 50})
     piece = tiny_server.post("/v1/completions", **body | {"max_tokens": 1})["choices"][0]["text"]
     ends = {"logit_bias": {300: 50, 9: 100}, "stop_token_ids": [9], "min_tokens": count - 1}
     for ending in {"stop": count * piece}, {"max_tokens": count}, ends:
-        reply = drafting.post("/v1/completions", **body | ending)
-        check_same(reply, tiny_server.post("/v1/completions", **body | ending))
-        assert reply["usage"]["completion_tokens"] == count
+        response = drafting.post("/v1/completions", **body | ending)
+        check_same(response, tiny_server.post("/v1/completions", **body | ending))
+        assert response["usage"]["completion_tokens"] == count
     assert drafting.metric(DRAFTED) > drafted
     events = drafting.stream("/v1/completions", **body, stream=True)
     assert [event["choices"][0]["text"] for event in events[:-1]] == 60 * [piece]

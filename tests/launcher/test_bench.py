@@ -61,14 +61,14 @@ def fake_server(answer=obedient, pages=None):
         def do_GET(self):
             page = pages.get(self.path)
             content = page if isinstance(page, str) else json.dumps(page)
-            self._reply(404 if page is None else 200, content.encode())
+            self._respond(404 if page is None else 200, content.encode())
 
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["content-length"])))
             received.append(body | {"key": self.headers["authorization"]})
-            self._reply(*answer(body))
+            self._respond(*answer(body))
 
-        def _reply(self, status, content):
+        def _respond(self, status, content):
             with suppress(ConnectionError):
                 self.send_response(status)
                 self.end_headers()
@@ -145,15 +145,17 @@ def test_servers_take_turns_at_the_same_lengths_and_at_going_first():
 
 
 def test_tokens_are_counted_however_events_and_writes_divide_them():
-    def reply(count, *pieces):
+    def response(count, *pieces):
         stream = Stream(Job([1], count), {"ignore_eos": True})
         ending = usage({"prompt": [1], "max_tokens": count})
         stream._pieces, stream._failure = [*pieces, (9, ending)], None
         return stream.response()
 
-    shared = reply(5, (1, b": ping\r\n\r\n" + token("abc")), (2, token()[:9]), (4, token("de")[9:]))
+    shared = response(
+        5, (1, b": ping\r\n\r\n" + token("abc")), (2, token()[:9]), (4, token("de")[9:])
+    )
     assert (shared.output_tokens, shared.first_token, shared.gaps) == (5, 1, [3, 0, 0, 0])
-    closed = reply(3, (1, token() + token("")), (3, token()), (7, token("")))
+    closed = response(3, (1, token() + token("")), (3, token()), (7, token("")))
     assert (closed.latency, closed.gaps) == (3, [0, 2])
 
 
@@ -415,7 +417,7 @@ def test_the_worst_case_sees_an_error_that_ends_a_stream(ending, code, is_gramma
     assert (status.code, status.is_grammar_failure) == (code, is_grammar_failure)
 
 
-def chat_reply(_):
+def chat_response(_):
     return 200, event(choices=[{"delta": {"content": "a"}}]) + b"data: [DONE]\n\n"
 
 
@@ -433,7 +435,7 @@ def test_a_chat_that_the_time_limit_cuts_off_has_failed(monkeypatch):
 
     monkeypatch.setattr(asyncio, "timeout", timeout)
     monkeypatch.setattr(neighbours._Server, "_chat", chat)
-    with fake_server(chat_reply) as (target, received):
+    with fake_server(chat_response) as (target, received):
         (alone,) = measure_neighbours([target], [], NeighbourOptions(chats=3, chat_timeout=600))
     assert alone.chats[0].token_seconds
     assert (alone.failures, alone.figures) == ({OUT_OF_TIME: 1}, None)
@@ -449,7 +451,7 @@ def test_a_stall_that_begins_before_the_step_count_is_read_counts_as_the_chats_w
 
     monkeypatch.setattr(neighbours, "time", SimpleNamespace(perf_counter=lambda: clock.seconds))
     pages = {"/v1/models": {"data": [{"id": "fake"}]}, "/metrics": "tgi_batch_inference_count 1\n"}
-    with fake_server(chat_reply, Pages(pages)) as (target, _):
+    with fake_server(chat_response, Pages(pages)) as (target, _):
         (alone,) = measure_neighbours([target], [], NeighbourOptions(chats=1, chat_timeout=600))
     assert alone.chats[0].token_seconds == [5]
 

@@ -62,21 +62,21 @@ def test_waiting_for_another_server_that_fills_the_same_cache_is_progress(downlo
 def test_a_slow_download_outlasts_the_timeout_and_a_stalled_one_does_not(
     tiny_model, tmp_path, monkeypatch
 ):
-    seconds, reply = 3, fake_hub._Handler._reply
+    seconds, respond = 3, fake_hub._Handler._respond
     has_stalled, is_over = threading.Event(), threading.Event()
 
     def trickle(handler, status, body=b"", **headers):
         if handler.command != "GET" or not handler.path.endswith(".safetensors"):
-            return reply(handler, status, body, **headers)
+            return respond(handler, status, body, **headers)
         handler.command = "HEAD"
-        reply(handler, status, body, **headers)
+        respond(handler, status, body, **headers)
         for byte in body[: 2 * seconds * 10]:
             handler.wfile.write(bytes([byte]))
             is_over.wait(0.1)
         has_stalled.set()
         return is_over.wait(PATIENCE)
 
-    monkeypatch.setattr(fake_hub._Handler, "_reply", trickle)
+    monkeypatch.setattr(fake_hub._Handler, "_respond", trickle)
     with fake_hub.serve_hub(main=tiny_model) as hub:
         environment = {"HF_ENDPOINT": hub.url, "HF_HUB_OFFLINE": 0, "HF_HUB_DOWNLOAD_TIMEOUT": 600}
         flags = {"huggingface_hub_cache": tmp_path, "startup_timeout": seconds}

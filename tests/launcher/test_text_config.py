@@ -36,7 +36,7 @@ def text_config(folder, generation=None, vocab_size=VOCAB_SIZE, **settings):
         ({"eos_token_id": [8, 9, 5000]}, {2, 8, 9}),
     ],
 )
-def test_a_turn_ends_a_reply_unless_generation_config_names_the_end_tokens(
+def test_a_turn_ends_an_output_unless_generation_config_names_the_end_tokens(
     folder, generation, end_tokens
 ):
     (folder / "config.json").write_text('{"eos_token_id": 7}')

@@ -86,8 +86,8 @@ def test_a_zombie_holds_nothing():
 
 def test_a_server_counts_all_of_its_memory_with_gvisors_proc(tiny_model):
     with Server(tiny_model, inject="fake_gvisor", max_batch_total_tokens=2048) as server:
-        reply = server.post("/v1/completions", prompt="x", guided_regex="[0-9]{3}")
-        assert reply["choices"][0]["text"].isdigit()
+        response = server.post("/v1/completions", prompt="x", guided_regex="[0-9]{3}")
+        assert response["choices"][0]["text"].isdigit()
         limit, headroom = (
             server.metric(f"plimsoll_memory_{name}_bytes") for name in ("limit", "headroom")
         )

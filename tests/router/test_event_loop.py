@@ -47,8 +47,8 @@ def test_grpc_wakeups_do_not_pile_up_on_a_busy_loop(new_loop, keeps_up):
             calls = [check(health_pb2.HealthCheckRequest()) for _ in range(CALLS)]
             await asyncio.sleep(0)
             be_busy_until_all_are_answered()
-            replies = await asyncio.gather(*calls)
-            assert all(reply.status == reply.SERVING for reply in replies)
+            responses = await asyncio.gather(*calls)
+            assert all(response.status == response.SERVING for response in responses)
             return unread_bytes(watched[0])
 
     server = grpc.server(ThreadPoolExecutor(1))

@@ -117,7 +117,9 @@ def test_from_a_long_load_to_a_drain_that_cuts_no_stream(tiny_model):
             assert (len(events), done) == (TOKENS, "[DONE]")
             assert json.loads(events[-1])["choices"][0]["finish_reason"] == "length"
         for rpc in rpcs:
-            assert [reply.generated_token_count for reply in rpc] == list(range(1, TOKENS + 1))
+            assert [response.generated_token_count for response in rpc] == list(
+                range(1, TOKENS + 1)
+            )
         assert (server.process.wait(), server.survivors()) == (0, [])
         assert "Traceback" not in server.log
 

@@ -20,30 +20,30 @@ class _Handler(BaseHTTPRequestHandler):
         hub, path = self.server, unquote(self.path.partition("?")[0])
         match = re.fullmatch(rf"(?:/api/models)?/{MODEL_ID}/(\w+)/([^/]+)/?(.*)", path)
         if not match:
-            return self._reply(404, error="RepoNotFound")
+            return self._respond(404, error="RepoNotFound")
         action, revision, name = match.groups()
         commit = commit_of(revision) if commit_of(revision) in hub.folders else revision
         if commit not in hub.folders:
-            return self._reply(404, error="RevisionNotFound")
+            return self._respond(404, error="RevisionNotFound")
         files = {file.name: file.read_bytes() for file in hub.folders[commit].iterdir()}
         if action == "revision":
             siblings = [{"rfilename": name} for name in files]
             info = {"id": MODEL_ID, "sha": commit, "siblings": siblings}
-            return self._reply(200, json.dumps(info).encode())
+            return self._respond(200, json.dumps(info).encode())
         if action == "tree":
             tree = [
                 {"type": "file", "path": name, "size": len(body), "oid": _digest(body)}
                 for name, body in files.items()
             ]
-            return self._reply(200, json.dumps(tree).encode())
+            return self._respond(200, json.dumps(tree).encode())
         if hub.token and self.headers["authorization"] != f"Bearer {hub.token}":
-            return self._reply(401, error="GatedRepo")
+            return self._respond(401, error="GatedRepo")
         if name in hub.failing:
-            return self._reply(400)  # which, unlike a 500, is not retried for half a minute
+            return self._respond(400)  # which, unlike a 500, is not retried for half a minute
         if name in hub.stalling and self.command == "GET":
             return self._stall(files[name], commit)
         hub.downloads.add(name)
-        return self._reply(200, files[name], commit=commit)
+        return self._respond(200, files[name], commit=commit)
 
     do_HEAD = do_GET  # noqa: N815
 
@@ -51,13 +51,13 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
     def _stall(self, body, commit):
-        self._reply(200, body, commit=commit, sent=len(body) // 2)
+        self._respond(200, body, commit=commit, sent=len(body) // 2)
         self.server.is_stalled.set()
         self.server.resumes.wait()
         with suppress(OSError):  # the client has been stopped
             self.wfile.write(body[len(body) // 2 :])
 
-    def _reply(self, status, body=b"", error="", commit="", sent=None):
+    def _respond(self, status, body=b"", error="", commit="", sent=None):
         self.send_response(status)
         headers = {"x-error-code": error, "x-repo-commit": commit, "etag": _digest(body)}
         for name, value in (headers | {"content-length": len(body)}).items():

@@ -115,5 +115,5 @@ def overload(server):
     long = {"tokens": list(range(100, 20_000))}
     with ThreadPoolExecutor(2) as pool:
         reads = pool.submit(read_streams, server, streams)
-        replies = pool.submit(server.post_all, "/detokenize", [long] * 200)
-    return reads.result(), {status for status, _ in replies.result()}
+        responses = pool.submit(server.post_all, "/detokenize", [long] * 200)
+    return reads.result(), {status for status, _ in responses.result()}

@@ -47,5 +47,5 @@ def _probe_http(address):
 
 def _probe_grpc(address):
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-        reply = HealthStub(channel).Check(health_pb2.HealthCheckRequest(service="readiness"))
-    assert reply.status == reply.SERVING
+        response = HealthStub(channel).Check(health_pb2.HealthCheckRequest(service="readiness"))
+    assert response.status == response.SERVING

@@ -27,7 +27,7 @@ NOVEL = [
 def continue_answer(server, question, start):
     messages = [{"role": "user", "content": question}, {"role": "assistant", "content": start}]
     options = {"continue_final_message": True, "add_generation_prompt": False}
-    reply = server.post(
+    response = server.post(
         "/v1/chat/completions", messages=messages, temperature=0, max_tokens=128, **options
     )
-    return reply["choices"][0]["message"]["content"]
+    return response["choices"][0]["message"]["content"]

@@ -255,9 +255,9 @@ def scored(prompt, count, **options):
     return greedy(prompt, count, logprobs=0, return_tokens_as_token_ids=True) | options
 
 
-def tokens_and_logprobs(reply, choice=0):
-    """Of the reply to a `scored` body."""
-    columns = reply["choices"][choice]["logprobs"]
+def tokens_and_logprobs(response, choice=0):
+    """Of the response to a `scored` body."""
+    columns = response["choices"][choice]["logprobs"]
     ids = [int(token.removeprefix("token_id:")) for token in columns["tokens"]]
     return ids, columns["token_logprobs"]
 

@@ -11,7 +11,7 @@ from tests.support.server import PATIENCE, http_request
 
 
 async def call(server, path, body, hang_up_after=None):
-    """Return the status, having read the whole reply or only its first bytes."""
+    """Return the status, having read the whole response or only its first bytes."""
     reader, writer = await asyncio.open_connection(*server.address)
     writer.write(http_request(path, body, version="1.0"))
     try:

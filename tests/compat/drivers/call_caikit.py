@@ -20,8 +20,8 @@ backend = TGISBackend({"connection": {"hostname": address}, "test_connections": 
 method = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"].methods_by_name[name]
 request = ParseDict(fields, getattr(generation_pb2, method.input_type.name)(model_id="any"))
 try:
-    reply = getattr(backend.get_client("any"), name)(request)
-    result = list(map(as_dict, reply)) if method.server_streaming else as_dict(reply)
+    response = getattr(backend.get_client("any"), name)(request)
+    result = list(map(as_dict, response)) if method.server_streaming else as_dict(response)
 except grpc.RpcError as error:
     result = {"code": error.code().name, "details": error.details()}
 print(json.dumps(result))

@@ -4,7 +4,7 @@ from array import array
 
 import pytest
 
-from tests.router.api.replies import CHAT, COMPLETIONS
+from tests.router.api.outcomes import CHAT, COMPLETIONS
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.oracle import random_prompt
 from tests.support.server import ForkedServer, greedy

@@ -9,14 +9,14 @@ from openai.types import completion_create_params as openai_completions
 from openai.types.chat import completion_create_params as openai_chat
 
 from plimsoll_router.frontend.api.tgi.schema import Parameters
-from tests.router.api.replies import CHAT, COMPLETIONS, PROMPTS, outcome
+from tests.router.api.outcomes import CHAT, COMPLETIONS, PROMPTS, outcome
 from tests.support.checkpoints import END_TOKEN
 from tests.support.server import greedy
 
 BASE = {"max_tokens": 24, "temperature": 1, "seed": 1}
 ENDS = {"logit_bias": {END_TOKEN: 100}}
 REPEATS = {"logit_bias": {"70": 7, "71": 7}}
-# With a value that changes the reply, and the other options that it needs to do so.
+# With a value that changes the response, and the other options that it needs to do so.
 HONOURED = {
     "add_special_tokens": ({COMPLETIONS: False, CHAT: True}, {}),
     "frequency_penalty": (2, REPEATS),
@@ -200,9 +200,9 @@ def test_tgi(tiny_server, name):
         assert f"`{name}` is not supported" in generate(**{name: TGI_REFUSED[name]}).text
     else:
         value, others = TGI_HONOURED[name]
-        reply = generate(**others | {name: value}).raise_for_status().json()
-        assert reply != generate(**others).raise_for_status().json()
-        assert ("best_of_sequences" in reply.get("details", {})) == (name == "best_of")
+        response = generate(**others | {name: value}).raise_for_status().json()
+        assert response != generate(**others).raise_for_status().json()
+        assert ("best_of_sequences" in response.get("details", {})) == (name == "best_of")
 
 
 @pytest.mark.parametrize(
@@ -262,8 +262,8 @@ def test_token_ids_of_a_chat_include_the_stop_string_and_hidden_tokens(tiny_serv
         body["messages"], add_generation_prompt=True, return_dict=False
     )
     output = tokenizer.convert_tokens_to_ids(["q", "<s>", "z"])
-    reply = tiny_server.post(CHAT, **body)
-    assert (reply["prompt_token_ids"], reply["choices"][0]["token_ids"]) == (prompt, output)
+    response = tiny_server.post(CHAT, **body)
+    assert (response["prompt_token_ids"], response["choices"][0]["token_ids"]) == (prompt, output)
     *chunks, _ = tiny_server.stream(CHAT, **body, stream=True)
     assert [chunk.get("prompt_token_ids") for chunk in chunks] == [prompt, None, None]
     assert [chunk["choices"][0]["token_ids"] for chunk in chunks] == [[token] for token in output]

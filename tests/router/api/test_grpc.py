@@ -84,7 +84,7 @@ def test_a_batch_gives_transformers_tokens_in_order(stub, tiny_oracle):
 
 
 @pytest.mark.parametrize("response", [{}, EVERYTHING], ids=["plain", "detailed"])
-def test_a_stream_opens_with_the_input_and_joins_into_the_unary_reply(stub, response):
+def test_a_stream_opens_with_the_input_and_joins_into_the_unary_response(stub, response):
     parameters = {"method": "SAMPLE", "stopping": {"max_new_tokens": 20}, "response": response}
     first, *rest = stub.GenerateStream(single(**parameters))
     whole = generate(stub, **parameters, sampling={"seed": first.seed})

@@ -1,4 +1,4 @@
-from tests.router.api.replies import CHAT, COMPLETIONS
+from tests.router.api.outcomes import CHAT, COMPLETIONS
 from tests.support.server import greedy
 
 JAPANESE = "船の喫水線は、安全に積める重さを示す。"

@@ -28,17 +28,17 @@ def test_max_tokens_is_16_when_left_out_or_null(tiny_server):
 def test_batches_and_choices_are_in_order_and_share_their_prompt(tiny_server):
     prompts = [random_prompt(70, VOCAB_SIZE, "batch"), random_prompt(3, VOCAB_SIZE)]
     cached = tiny_server.metric("plimsoll_cached_tokens_total")
-    reply = complete(tiny_server, **greedy(prompts, 6, n=3, temperature=1, seed=7))
+    response = complete(tiny_server, **greedy(prompts, 6, n=3, temperature=1, seed=7))
     assert tiny_server.metric("plimsoll_cached_tokens_total") == cached + 2 * 64
-    assert [choice["index"] for choice in reply["choices"]] == list(range(6))
-    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (73, 36)
+    assert [choice["index"] for choice in response["choices"]] == list(range(6))
+    assert (response["usage"]["prompt_tokens"], response["usage"]["completion_tokens"]) == (73, 36)
     singles = [greedy(p, 6, temperature=1, seed=7 + i) for p in prompts for i in range(3)]
     expected = [complete(tiny_server, **body)["choices"][0]["text"] for body in singles]
-    assert [choice["text"] for choice in reply["choices"]] == expected
+    assert [choice["text"] for choice in response["choices"]] == expected
 
 
 @pytest.mark.parametrize("options", [{}, {"echo": True}, {"stop": ["e", "a "]}, {"n": 3}])
-def test_a_stream_joins_into_the_unary_reply(tiny_server, options):
+def test_a_stream_joins_into_the_unary_response(tiny_server, options):
     body = greedy("Grain 🚢", 30, temperature=1, seed=1, logprobs=2, **options)
     unary = complete(tiny_server, **body)
     *chunks, usage, done = tiny_server.stream(
@@ -56,11 +56,11 @@ def test_a_stream_joins_into_the_unary_reply(tiny_server, options):
 
 def test_echo_scores_the_prompt_as_evaluation_harnesses_expect(tiny_server, tiny_oracle):
     prompt = random_prompt(50, VOCAB_SIZE)
-    reply = complete(tiny_server, **scored(prompt, 1, echo=True, logprobs=1))
-    tokens, (first, *logprobs) = tokens_and_logprobs(reply)
+    response = complete(tiny_server, **scored(prompt, 1, echo=True, logprobs=1))
+    tokens, (first, *logprobs) = tokens_and_logprobs(response)
     assert (tokens[:-1], first) == (prompt, None)
     assert logprobs == pytest.approx(tiny_oracle.logprobs_of(tokens), abs=TOLERANCE)
-    assert max(reply["choices"][0]["logprobs"]["top_logprobs"][-1].values()) == logprobs[-1]
+    assert max(response["choices"][0]["logprobs"]["top_logprobs"][-1].values()) == logprobs[-1]
 
 
 def test_text_offsets_point_into_the_echoed_text(tiny_server):
@@ -99,15 +99,15 @@ def test_chat_uses_the_prompt_that_transformers_makes(tiny_server, tiny_oracle, 
     options = {"continue_final_message": is_continued, "add_generation_prompt": not is_continued}
     prompt = tiny_oracle.tokenizer.apply_chat_template(MESSAGES, return_dict=False, **options)
     assert prompt.count(1) == 1  # the template's BOS, and not the tokenizer's as well
-    reply = tiny_server.post(
+    response = tiny_server.post(
         "/v1/chat/completions", messages=MESSAGES, temperature=0, max_completion_tokens=9, **options
     )
-    assert reply["usage"]["prompt_tokens"] == len(prompt)
+    assert response["usage"]["prompt_tokens"] == len(prompt)
     expected = complete(tiny_server, **greedy(prompt, 9))["choices"][0]["text"]
-    assert reply["choices"][0]["message"] == {"role": "assistant", "content": expected}
+    assert response["choices"][0]["message"] == {"role": "assistant", "content": expected}
 
 
-def test_a_chat_stream_with_content_parts_joins_into_the_unary_reply(tiny_server):
+def test_a_chat_stream_with_content_parts_joins_into_the_unary_response(tiny_server):
     body = {"seed": 3, "max_tokens": 25, "logprobs": True, "top_logprobs": 2}
     (whole,) = tiny_server.post("/v1/chat/completions", messages=MESSAGES, **body)["choices"]
     messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in MESSAGES]

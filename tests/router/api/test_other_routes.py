@@ -58,15 +58,15 @@ def test_rendered_chats_and_their_ids_equal_transformers(request, model):
     server = request.getfixturevalue(f"{model}_server")
     tokenizer = AutoTokenizer.from_pretrained(request.getfixturevalue(f"{model}_model"))
     for messages in USER, [{"role": "system", "content": " {{ 7 }}\r\n"}, *USER]:
-        reply, options = (
+        response, options = (
             server.post("/chat_tokenize", messages=messages),
             {"add_generation_prompt": True},
         )
-        assert reply["templated_text"] == tokenizer.apply_chat_template(
+        assert response["templated_text"] == tokenizer.apply_chat_template(
             messages, tokenize=False, **options
         )
         ids = tokenizer.apply_chat_template(messages, return_dict=False, **options)
-        assert [token["id"] for token in reply["tokenize_response"]] == ids
+        assert [token["id"] for token in response["tokenize_response"]] == ids
     assert server.http.get("/tokenizer_info").json()["eos_token"] == tokenizer.eos_token
 
 

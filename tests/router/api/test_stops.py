@@ -1,4 +1,4 @@
-"""How a reply ends, on every API. Grammars make the random model write a known text."""
+"""How an output ends, on every API. Grammars make the random model write a known text."""
 
 import json
 import re
@@ -8,7 +8,7 @@ import pytest
 
 from plimsoll_proto import generation_pb2 as fmaas
 from plimsoll_proto.generation_pb2_grpc import GenerationServiceStub
-from tests.router.api.replies import CHAT, COMPLETIONS, outcome, outcomes
+from tests.router.api.outcomes import CHAT, COMPLETIONS, outcome, outcomes
 from tests.support.checkpoints import END_TOKEN
 from tests.support.server import greedy
 
@@ -48,13 +48,13 @@ def test_a_stop_that_spells_the_end_token_holds_under_ignore_eos(tiny_server, pa
 def test_special_tokens_stop_tgi_and_grpc_too(tiny_server, stop, text):
     grammar = {"type": "grammar", "value": WITH_SPECIAL}
     body = {"inputs": "x", "parameters": {"grammar": grammar, "stop": [stop], "details": True}}
-    for reply in (
+    for response in (
         tiny_server.post("/generate", **body),
         tiny_server.stream("/generate_stream", **body)[-1],
     ):
         # Only eos_token says that a grammar is complete, so this reason already tells of the cut.
-        reason = reply["details"]["finish_reason"]
-        assert (reply["generated_text"], reason) == (text, "stop_sequence")
+        reason = response["details"]["finish_reason"]
+        assert (response["generated_text"], reason) == (text, "stop_sequence")
 
     parameters = {"stopping": {"stop_sequences": [stop]}, "decoding": {"grammar": WITH_SPECIAL}}
     with grpc.insecure_channel(tiny_server.grpc_address, [("grpc.enable_http_proxy", 0)]) as link:
@@ -90,7 +90,7 @@ def test_special_tokens_stop_tgi_and_grpc_too(tiny_server, stop, text):
     ],
     ids=range(11),
 )
-def test_a_constrained_reply_that_a_stop_cut_finishes_with_length(
+def test_a_constrained_output_that_a_stop_cut_finishes_with_length(
     tiny_server, path, options, text, reason
 ):
     assert outcome(tiny_server, path, **options) == (text, reason)

@@ -1,4 +1,4 @@
-"""A random model has no wish to write JSON, so whatever form its replies have is the grammar's."""
+"""A random model has no wish to write JSON, so whatever form its outputs have is the grammar's."""
 
 import json
 import re
@@ -40,9 +40,9 @@ USER = [{"role": "user", "content": "Describe a ship."}]
 
 
 def texts(server, **options):
-    reply = server.post("/v1/completions", prompt="x", n=8, seed=0, max_tokens=400, **options)
-    assert {choice["finish_reason"] for choice in reply["choices"]} == {"stop"}
-    return [choice["text"] for choice in reply["choices"]]
+    response = server.post("/v1/completions", prompt="x", n=8, seed=0, max_tokens=400, **options)
+    assert {choice["finish_reason"] for choice in response["choices"]} == {"stop"}
+    return [choice["text"] for choice in response["choices"]]
 
 
 @pytest.mark.parametrize(
@@ -56,9 +56,9 @@ def texts(server, **options):
     ids=range(4),
 )
 def test_every_spelling_of_a_schema(tiny_server, options):
-    replies = texts(tiny_server, **options)
-    assert len(set(replies)) == 8
-    for text in replies:
+    responses = texts(tiny_server, **options)
+    assert len(set(responses)) == 8
+    for text in responses:
         jsonschema.validate(json.loads(text), SHIP)
 
 
@@ -82,9 +82,9 @@ def test_every_spelling_of_a_schema(tiny_server, options):
     ids=range(7),
 )
 def test_patterns_choices_and_grammars(tiny_server, options, pattern):
-    replies = texts(tiny_server, temperature=20, **options)
-    assert len(set(replies)) > 1
-    assert [text for text in replies if not re.fullmatch(pattern, text)] == []
+    responses = texts(tiny_server, temperature=20, **options)
+    assert len(set(responses)) > 1
+    assert [text for text in responses if not re.fullmatch(pattern, text)] == []
 
 
 @pytest.mark.parametrize(
@@ -110,8 +110,8 @@ def test_on_two_shards_with_a_sentencepiece_tokenizer_and_a_pool_that_forces_wai
     with ForkedServer(tmp_path, num_shard=2, max_batch_total_tokens=512) as server:
         for text in texts(server, guided_json=SHIP):
             jsonschema.validate(json.loads(text), SHIP)
-        reply = server.post("/v1/chat/completions", messages=USER, guided_regex=" the water")
-        assert reply["choices"][0]["message"]["content"] == " the water"
+        response = server.post("/v1/chat/completions", messages=USER, guided_regex=" the water")
+        assert response["choices"][0]["message"]["content"] == " the water"
 
 
 def test_a_tokenizer_that_grammars_cannot_use_still_serves_text(tmp_path):
@@ -138,10 +138,10 @@ def test_any_mix_of_options_in_one_batch_gives_each_request_what_it_gets_alone(t
         scored(random_prompt(3 + i, VOCAB_SIZE), 40, seed=i, **mix)
         for i, mix in enumerate(12 * mixes)
     ]
-    together = [reply for _, reply in tiny_server.post_all("/v1/completions", bodies)]
-    for body, reply in zip(bodies, together, strict=True):
+    together = [response for _, response in tiny_server.post_all("/v1/completions", bodies)]
+    for body, response in zip(bodies, together, strict=True):
         alone = tiny_server.post("/v1/completions", **body)
-        assert tokens_and_logprobs(reply) == tokens_and_logprobs(alone)
+        assert tokens_and_logprobs(response) == tokens_and_logprobs(alone)
 
 
 def nested(depth):

@@ -11,11 +11,11 @@ def generate(server, inputs=PROMPT, **parameters):
 
 
 def test_details_hold_transformers_tokens_and_logprobs(tiny_server, tiny_oracle):
-    reply = generate(tiny_server, decoder_input_details=True, top_n_tokens=3)
-    details, prompt = reply["details"], tiny_oracle.tokenizer.encode(PROMPT)
+    response = generate(tiny_server, decoder_input_details=True, top_n_tokens=3)
+    details, prompt = response["details"], tiny_oracle.tokenizer.encode(PROMPT)
     ids, logprobs = ([token[key] for token in details["tokens"]] for key in ("id", "logprob"))
     tiny_oracle.check_greedy(prompt, ids, logprobs, is_processed=True)
-    assert reply["generated_text"] == tiny_oracle.tokenizer.decode(ids, skip_special_tokens=True)
+    assert response["generated_text"] == tiny_oracle.tokenizer.decode(ids, skip_special_tokens=True)
     summary = details["finish_reason"], details["generated_tokens"], details["seed"]
     assert summary == ("length", 12, None)
     assert [top[0]["id"] for top in details["top_tokens"]] == ids
@@ -27,7 +27,7 @@ def test_details_hold_transformers_tokens_and_logprobs(tiny_server, tiny_oracle)
     assert (first, rest) == (None, pytest.approx(tiny_oracle.logprobs_of(prompt), abs=TOLERANCE))
 
 
-def test_a_stream_joins_into_the_unary_reply(tiny_server):
+def test_a_stream_joins_into_the_unary_response(tiny_server):
     parameters = {"max_new_tokens": 40, "details": True, "seed": 2**64 - 1, "temperature": 0.9}
     unary = generate(tiny_server, **parameters)
     *early, last = events = tiny_server.stream(
@@ -41,7 +41,7 @@ def test_a_stream_joins_into_the_unary_reply(tiny_server):
     assert last["details"]["generated_tokens"] == len(events)
 
 
-def test_a_reported_seed_repeats_the_reply_and_another_does_not(tiny_server):
+def test_a_reported_seed_repeats_the_output_and_another_does_not(tiny_server):
     first = generate(tiny_server, do_sample=True, details=True)
     seed = first["details"]["seed"]
     assert generate(tiny_server, do_sample=True, details=True, seed=seed) == first
@@ -51,24 +51,26 @@ def test_a_reported_seed_repeats_the_reply_and_another_does_not(tiny_server):
 def test_a_stop_sequence_stays_in_the_text(tiny_server):
     text = generate(tiny_server, max_new_tokens=30)["generated_text"]
     stop = text[10:13]
-    reply = generate(tiny_server, max_new_tokens=30, stop=["never", stop], details=True)
-    assert reply["generated_text"] == text[: text.index(stop) + 3]
-    assert reply["details"]["finish_reason"] == "stop_sequence"
-    at_the_limit = {"max_new_tokens": reply["details"]["generated_tokens"], "details": True}
+    response = generate(tiny_server, max_new_tokens=30, stop=["never", stop], details=True)
+    assert response["generated_text"] == text[: text.index(stop) + 3]
+    assert response["details"]["finish_reason"] == "stop_sequence"
+    at_the_limit = {"max_new_tokens": response["details"]["generated_tokens"], "details": True}
     assert (
         generate(tiny_server, stop=[stop], **at_the_limit)["details"]["finish_reason"] == "length"
     )
 
 
 def test_the_end_token_is_counted_but_not_shown(tiny_server):
-    replies = (
+    responses = (
         generate(tiny_server, max_new_tokens=1000, temperature=100, seed=seed, details=True)
         for seed in range(20)
     )
-    reply = next(reply for reply in replies if reply["details"]["finish_reason"] == "eos_token")
-    last = reply["details"]["tokens"][-1]
+    response = next(
+        response for response in responses if response["details"]["finish_reason"] == "eos_token"
+    )
+    last = response["details"]["tokens"][-1]
     assert (last["id"], last["text"], last["special"]) == (END_TOKEN, "</s>", True)
-    assert "</s>" not in reply["generated_text"]
+    assert "</s>" not in response["generated_text"]
 
 
 def test_best_of_puts_the_likeliest_first(tiny_server):
@@ -83,13 +85,13 @@ def test_best_of_puts_the_likeliest_first(tiny_server):
 
 def test_truncate_keeps_bos_and_the_end_and_the_full_text_keeps_it_all(tiny_server, tiny_oracle):
     inputs = "water é " * 3000 + PROMPT
-    reply = generate(
+    response = generate(
         tiny_server, inputs, truncate=5, decoder_input_details=True, return_full_text=True
     )
-    kept = [token["id"] for token in reply["details"]["prefill"]]
+    kept = [token["id"] for token in response["details"]["prefill"]]
     bos, *ids = tiny_oracle.tokenizer.encode(inputs)
     assert kept == [bos, *ids[-4:]]
-    assert reply["generated_text"].startswith(inputs)
+    assert response["generated_text"].startswith(inputs)
 
 
 def test_headers(tiny_server, tiny_oracle):

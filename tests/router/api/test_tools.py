@@ -107,11 +107,11 @@ def called(choice):
 )
 def test_a_forced_call_always_matches_its_schema(request, server_name, tool_choice, names):
     server = request.getfixturevalue(server_name)
-    replies = choices(server, tool_choice=tool_choice, parallel_tool_calls=False, temperature=9)
-    assert {(c["finish_reason"], c["message"]["content"]) for c in replies} == {
+    responses = choices(server, tool_choice=tool_choice, parallel_tool_calls=False, temperature=9)
+    assert {(c["finish_reason"], c["message"]["content"]) for c in responses} == {
         ("tool_calls", None)
     }
-    assert {name for choice in replies for (name,) in [called(choice)]} == names
+    assert {name for choice in responses for (name,) in [called(choice)]} == names
 
 
 @pytest.mark.parametrize("count", [5, 33])
@@ -160,13 +160,13 @@ def test_auto_lets_the_model_speak_and_none_hides_the_tools(tiny_server):
 
 
 def test_auto_holds_the_calls_that_the_model_begins_to_their_schemas(tagging_server):
-    replies = choices(
+    responses = choices(
         tagging_server,
         logit_bias={tagging_server.opening_tag: 4, END_TOKEN: 4},
         temperature=1,
         n=16,
     )
-    with_calls = [choice for choice in replies if choice["finish_reason"] == "tool_calls"]
+    with_calls = [choice for choice in responses if choice["finish_reason"] == "tool_calls"]
     assert max(len(called(choice)) for choice in with_calls) > 1
     assert any(choice["message"]["content"] for choice in with_calls)
 

@@ -72,8 +72,8 @@ def test_slow_masks_do_not_set_the_pace_of_other_requests(server):
     with sent(server, [many_sequences(guided_grammar=AMBIGUOUS, max_tokens=150)]) as (slow,):
         wait_until(lambda: server.metric("tgi_batch_current_size") == 128)
         for options in {}, {"guided_regex": "[0-9]{2000}", "ignore_eos": False}:
-            reply = server.post(COMPLETIONS, **greedy("x", 600, **options))
-            assert reply["usage"]["completion_tokens"] == 600
+            response = server.post(COMPLETIONS, **greedy("x", 600, **options))
+            assert response["usage"]["completion_tokens"] == 600
         # With a token in each of those steps, the slow sequences would have ended long ago.
         assert select.select([slow], [], [], 0)[0] == []
     server.wait_until_idle()
@@ -120,24 +120,24 @@ def test_the_grammar_process_is_replaced_after_its_tokenizer_file_is_gone(tmp_pa
         (file,) = [each.path for each in process.open_files() if each.path.endswith(".json")]
         Path(file).unlink()
         process.kill()
-        reply = server.post(COMPLETIONS, prompt="x", guided_regex="aft")
-        assert reply["choices"][0]["text"] == "aft"
+        response = server.post(COMPLETIONS, prompt="x", guided_regex="aft")
+        assert response["choices"][0]["text"] == "aft"
 
 
 def test_a_grammar_process_that_dies_at_its_start_is_started_again(tiny_model):
     options = {"inject": "dying_grammar_process", "max_batch_total_tokens": 512}
     with ForkedServer(tiny_model, **options) as server:
         server.wait_for_log("The grammar process did not start: it died")
-        reply = server.post(COMPLETIONS, prompt="x", guided_regex="aft")
-        assert reply["choices"][0]["text"] == "aft"
+        response = server.post(COMPLETIONS, prompt="x", guided_regex="aft")
+        assert response["choices"][0]["text"] == "aft"
 
 
 def test_clients_with_their_own_large_tool_sets_load_each_once(server):
     before = loads(server)
     bodies = [with_tools(tools(128, 6, salt=f"c{client}"), 200) for client in range(16)]
-    for client, (status, reply) in enumerate(server.post_all(CHAT, bodies)):
-        assert status == 200, reply
-        (call,) = reply["choices"][0]["message"]["tool_calls"]
+    for client, (status, response) in enumerate(server.post_all(CHAT, bodies)):
+        assert status == 200, response
+        (call,) = response["choices"][0]["message"]["tool_calls"]
         assert call["function"]["name"].startswith(f"tc{client}_")
     assert 0 < loads(server) - before <= 16
 

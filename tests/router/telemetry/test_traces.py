@@ -78,7 +78,7 @@ def voyage(tiny_model):
 
         body = {"messages": [{"role": "user", "content": SECRET * 4}], "temperature": 0.5}
         body |= {"max_tokens": 9, "ignore_eos": True}
-        replies = {
+        responses = {
             "chat": post("/v1/chat/completions", body, parent(CHAT) | {"x-request-id": "call-1"}),
             "refused": post("/v1/chat/completions", body | {"n": SECRET}, parent(REFUSED)),
             "unsampled": post("/v1/completions", greedy(SECRET, 2), parent(UNSAMPLED, "00")),
@@ -97,15 +97,15 @@ def voyage(tiny_model):
             list(GenerationServiceStub(channel).GenerateStream(request, metadata=metadata))
         server.process.terminate()
         assert server.process.wait() == 0
-        yield receiver, replies, server.log
+        yield receiver, responses, server.log
     collector.stop(None)
 
 
 def test_one_trace_goes_from_the_caller_through_every_stage(voyage):
-    receiver, replies, _ = voyage
+    receiver, responses, _ = voyage
     root, *stages = receiver.trace(CHAT)
-    reply = replies["chat"].json()
-    prompt_tokens = reply["usage"]["prompt_tokens"]
+    response = responses["chat"].json()
+    prompt_tokens = response["usage"]["prompt_tokens"]
     assert (root.name, root.parent_span_id.hex(), root.status.code) == ("chat tiny", CALLER, 0)
     assert attributes(root) == {
         "gen_ai.operation.name": "chat",
@@ -113,7 +113,7 @@ def test_one_trace_goes_from_the_caller_through_every_stage(voyage):
         "gen_ai.request.model": "tiny",
         "gen_ai.request.max_tokens": 9,
         "gen_ai.request.temperature": 0.5,
-        "gen_ai.response.id": reply["id"],
+        "gen_ai.response.id": response["id"],
         "gen_ai.response.finish_reasons": ["length"],
         "gen_ai.usage.input_tokens": prompt_tokens,
         "gen_ai.usage.cache_read.input_tokens": 0,
@@ -149,7 +149,7 @@ def test_grpc_calls_refusals_and_the_callers_choice_not_to_sample(voyage):
 
 
 def test_each_call_has_one_json_line_with_its_ids_and_no_text(voyage):
-    receiver, replies, log = voyage
+    receiver, responses, log = voyage
     lines = [line for line in map(json.loads, log.splitlines()) if "request_id" in line]
     chat, refused, unsampled, odd, rpc = lines
     assert [line["trace_id"] for line in (chat, refused, unsampled, rpc)] == [
@@ -158,8 +158,8 @@ def test_each_call_has_one_json_line_with_its_ids_and_no_text(voyage):
     assert (chat["outcome"], chat["generated_tokens"]) == ("success", 9)
     assert 0 < chat["queue_seconds"] < chat["first_token_seconds"] < chat["seconds"]
     assert refused["outcome"] == "validation"
-    for line, reply in zip(lines, replies.values(), strict=False):
-        assert line["request_id"] == reply.headers["x-request-id"]
+    for line, response in zip(lines, responses.values(), strict=False):
+        assert line["request_id"] == response.headers["x-request-id"]
     assert (chat["request_id"], odd["request_id"]) == ("call-1", "x" * 128)
     assert rpc["request_id"] == rpc["correlation_id"] == "call-2"
     assert receiver.trace(odd["trace_id"])[0].parent_span_id == b""

@@ -1,4 +1,4 @@
-"""Asks for one reply on either OpenAI route, and checks that its stream says the same."""
+"""Asks for one response on either OpenAI route, and checks that its stream says the same."""
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 PROMPTS = {CHAT: {"messages": [{"role": "user", "content": "x"}]}, COMPLETIONS: {"prompt": "x"}}
