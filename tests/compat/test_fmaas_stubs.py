@@ -72,8 +72,8 @@ def test_the_adapters_health_check(server):
 def test_generate_answers_a_batch_in_order(call, oracle, example):
     prompts = [example.prompt, "One, two, three,", "Water boils at a temperature of"]
     params = {"stopping": {"max_new_tokens": example.count}}
-    reply = call("Generate", requests=[{"text": text} for text in prompts], params=params)
-    for prompt, response in zip(prompts, reply["responses"], strict=True):
+    batch = call("Generate", requests=[{"text": text} for text in prompts], params=params)
+    for prompt, response in zip(prompts, batch["responses"], strict=True):
         ids = oracle.tokenizer.encode(prompt)
         assert response["text"] == oracle.tokenizer.decode(oracle.generate(ids, example.count)[0])
         assert response["input_token_count"] == len(ids)
@@ -136,8 +136,8 @@ def test_a_temperature_of_zero_from_these_stubs_still_samples(call):
 def test_tokenize(call, oracle):
     texts = ["Hello, world", "Ærlig talt: 你好 🙂"]
     requests = [{"text": text} for text in texts]
-    reply = call("Tokenize", requests=requests, return_tokens=True, return_offsets=True)
-    for text, response in zip(texts, reply["responses"], strict=True):
+    batch = call("Tokenize", requests=requests, return_tokens=True, return_offsets=True)
+    for text, response in zip(texts, batch["responses"], strict=True):
         encoding = oracle.tokenizer(text, return_offsets_mapping=True)
         assert response["token_count"] == len(encoding.input_ids)
         assert response["tokens"] == encoding.tokens()
