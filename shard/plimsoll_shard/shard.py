@@ -49,7 +49,7 @@ class Shard:
             probe_kernels(device.create_kernels(), config, device.name)
         with meter.count("collectives"):
             group.join(config)
-            group.exercise()
+            group.warm_up()
         kernels = device.create_kernels()
         with meter.count("weights"):
             model = load_model(config.folder, config.spec, kernels, group)

@@ -20,7 +20,7 @@ def require_finite_logits(runner: Runner, group: Group, config: ShardConfig, con
     plan.prompt_scorings.add(first_row=0, token_ids=token_ids)
     # One logit that is NaN or overflows makes its row's logprobs NaN. Only rank 0 has them.
     (scores,) = runner.run(plan).prompt_scores
-    if not any(group.exchange(any(map(math.isnan, scores.logprobs)))):
+    if not any(group.all_gather_int(any(map(math.isnan, scores.logprobs)))):
         return
     if config.dtype == "float16":
         cause = (

@@ -43,7 +43,7 @@ triton.knobs.runtime.jit_cache_hook = lambda fn, key, **_: wanted.add(f"{fn.name
 fake_cuda.install(fake_cuda.Card(capability=9.0, place="meta", has_stale_graphs=True))
 # These are the only reads: the probe's, warmup's figures, and results that have been waited for.
 patch.object(shard_module, "probe_kernels", lambda *_: None).start()
-patch.object(Group, "exchange", lambda group, value: [value]).start()
+patch.object(Group, "all_gather_int", lambda group, value: [value]).start()
 patch.object(GpuTransfer, "download", lambda _, x: torch.ones(x.shape, dtype=x.dtype)).start()
 
 demand = Demand(300, 70, 700, 700, max_pool_tokens=20_000, swap_bytes=2**20, draft_tokens=3)

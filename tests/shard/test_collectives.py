@@ -36,7 +36,7 @@ def join(tiny_model):
 
 
 def values(rank, length):
-    """Of such different sizes that the order of a sum shows in its bits."""
+    """Their magnitudes differ by rank, so the order of a sum changes its rounding."""
     generator = torch.Generator().manual_seed(1000 * length + rank)
     return torch.randn(length, generator=generator) * 10**rank
 
@@ -46,28 +46,29 @@ def test_every_rank_gets_the_same_bits(join, size):
     def run(rank):
         group = join(rank, size, collective_timeout=60)
         for length in LENGTHS:
-            everyones = [values(each, length) for each in range(size)]
+            all_values = [values(each, length) for each in range(size)]
             if length % size == rank:
                 time.sleep(0.005)  # so that the others go to sleep
-            group.sum(total := values(rank, length))
-            assert torch.equal(total, reduce(torch.add, everyones))
-            group.sum(total := values(rank, length).bfloat16())
-            assert torch.equal(total, sum(v.bfloat16().float() for v in everyones).bfloat16())
+            group.all_reduce(total := values(rank, length))
+            assert torch.equal(total, reduce(torch.add, all_values))
+            group.all_reduce(total := values(rank, length).bfloat16())
+            assert torch.equal(total, sum(v.bfloat16().float() for v in all_values).bfloat16())
             group.broadcast(first := values(rank, length))
-            assert torch.equal(first, everyones[0])
+            assert torch.equal(first, all_values[0])
             parts = [torch.empty(length) for _ in range(size) if rank == 0]
             group.gather(values(rank, length), parts)
-            assert all(map(torch.equal, parts, everyones))
+            assert all(map(torch.equal, parts, all_values))
         for step in range(500):
-            assert group.exchange(2**40 * step + rank) == [2**40 * step + r for r in range(size)]
+            gathered = group.all_gather_int(2**40 * step + rank)
+            assert gathered == [2**40 * step + each for each in range(size)]
 
     with ThreadPoolExecutor(size) as ranks:
         list(ranks.map(run, range(size)))
 
 
-def test_a_rank_that_never_comes_is_not_waited_for_for_ever(join):
+def test_a_rank_that_never_arrives_causes_a_timeout(join):
     with pytest.raises(EchoError, match="did not come to a collective in time"):
-        join(0, 2, collective_timeout=0.1).exchange(1)
+        join(0, 2, collective_timeout=0.1).all_gather_int(1)
 
 
 def test_nccl_running_out_is_a_lack_of_memory(join):
@@ -75,6 +76,6 @@ def test_nccl_running_out_is_a_lack_of_memory(join):
         raise dist.DistBackendError("ncclUnhandledCudaError\nCuda failure 2 'out of memory'")
 
     group = join(0, 2)
-    group._transport.sum = all_reduce
+    group._transport.all_reduce = all_reduce
     with pytest.raises(MemoryError):
-        group.exchange(1)
+        group.all_gather_int(1)

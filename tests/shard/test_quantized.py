@@ -11,8 +11,8 @@ from plimsoll_proto.errors import StartError
 from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.weights.checkpoint import Checkpoint
-from plimsoll_shard.weights.linear import Linears
-from plimsoll_shard.weights.matrix import Part
+from plimsoll_shard.weights.matrix import MatrixSlice
+from plimsoll_shard.weights.matrix_reader import MatrixReader
 from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
 from tests.support.oracle import Oracle
 from tests.support.quantized import pack, save_copy, save_quantized
@@ -89,9 +89,9 @@ def test_the_other_convention_for_zero_points_gives_other_logprobs(quantize):
 def test_any_part_of_a_matrix_can_be_read(quantize, name):
     folder, oracle = quantize(**FORMATS[name])
     expected = oracle.model.get_submodule(Q_PROJ).weight
-    linears = Linears(Checkpoint(folder, False), read_spec(folder).quantized)
+    reader = MatrixReader(Checkpoint(folder, False), read_spec(folder).quantized)
     for rows, columns in (range(5, 75), range(3, 131)), (range(287, 288), range(129, 130)):
-        matrix = linears.matrix(Q_PROJ, Part((288, 144), rows, columns)).in_floats()
+        matrix = reader.linear(Q_PROJ, MatrixSlice((288, 144), rows, columns)).dequantize()
         assert torch.equal(matrix.read(0, len(rows)), expected[rows][:, columns])
 
 
@@ -100,8 +100,8 @@ def test_a_zero_point_of_zero_wraps_around_in_the_first_layout(quantize):
         return pack(method, bits, size, codes * 0 + 3, scales * 0 + 1, zeros * 0, groups)
 
     folder, _ = quantize(pack=pack_from_zero)
-    linears = Linears(Checkpoint(folder, False), read_spec(folder).quantized)
-    matrix = linears.floats(Q_PROJ, Part((288, 144), range(288), range(144)))
+    reader = MatrixReader(Checkpoint(folder, False), read_spec(folder).quantized)
+    matrix = reader.dequantized(Q_PROJ, MatrixSlice((288, 144), range(288), range(144)))
     assert matrix.read(0, 288).unique().tolist() == [3]
 
 

@@ -1,1 +1,1 @@
-"""How the ranks' tensors travel: through shared memory, or by torch.distributed."""
+"""Collectives for tensor parallelism, through shared memory or torch.distributed."""

@@ -1,4 +1,4 @@
-"""The ranks of one model, and the collectives among them."""
+"""The tensor-parallel group: the ranks of one model, and the collectives among them."""
 
 import logging
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from plimsoll_proto.errors import EchoError
 from plimsoll_shard.config import ShardConfig
-from plimsoll_shard.distributed.process_group import Distributed
+from plimsoll_shard.distributed.process_group import TorchTransport
 from plimsoll_shard.progress import progress
 from plimsoll_shard.shortage import shortage_as_memory_error
 
@@ -20,9 +20,9 @@ T = TypeVar("T")
 
 
 class Transport(Protocol):
-    """Tensors are contiguous."""
+    """Carries out the collectives of `Group`, on contiguous tensors."""
 
-    def sum(self, tensor: Tensor) -> None: ...
+    def all_reduce(self, tensor: Tensor) -> None: ...
 
     def broadcast(self, tensor: Tensor) -> None: ...
 
@@ -30,7 +30,7 @@ class Transport(Protocol):
 
 
 class Group:
-    """Alone until it joins, and then every method but `join` must be called by all ranks."""
+    """Before `join` its size is 1, and collectives do nothing. After, all ranks must call each."""
 
     def __init__(self, device: torch.device) -> None:
         self.rank, self.size = 0, 1
@@ -40,33 +40,34 @@ class Group:
     def join(self, config: ShardConfig) -> None:
         self.rank, self.size = config.rank, config.shard_count
         if self.size > 1:
-            self._transport = _together(_connect, config, self._device)
+            self._transport = _run_collective(_connect, config, self._device)
 
-    def sum(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Sum over the ranks, in place."""
         if self._transport:
-            _together(self._transport.sum, tensor)
+            _run_collective(self._transport.all_reduce, tensor)
 
     def broadcast(self, tensor: Tensor) -> None:
         """From rank 0."""
         if self._transport:
-            _together(self._transport.broadcast, tensor)
+            _run_collective(self._transport.broadcast, tensor)
 
     def gather(self, part: Tensor, parts: list[Tensor]) -> None:
-        """To rank 0. The others pass an empty list."""
+        """Into rank 0's `parts`. The other ranks pass an empty list."""
         if self._transport:
-            _together(self._transport.gather, part, parts)
+            _run_collective(self._transport.gather, part, parts)
 
-    def exchange(self, value: int) -> list[int]:
+    def all_gather_int(self, value: int) -> list[int]:
         """Every rank's value, on every rank."""
         values = torch.zeros(self.size, dtype=torch.int64, device=self._device)
         values[self.rank] = value
-        self.sum(values)
+        self.all_reduce(values)
         return values.tolist()
 
-    def exercise(self) -> None:
-        """Run each collective, so that whatever it allocates on first use has been allocated."""
+    def warm_up(self) -> None:
+        """Run each collective once, so that what it allocates on first use can be measured."""
         tensor = torch.zeros(1024, device=self._device)
-        self.sum(tensor)
+        self.all_reduce(tensor)
         self.broadcast(tensor)
         self.gather(tensor, [tensor.clone() for _ in range(self.size) if self.rank == 0])
 
@@ -74,17 +75,17 @@ class Group:
 def _connect(config: ShardConfig, device: torch.device) -> Transport:
     if config.shared_memory is not None:
         try:
-            from plimsoll_shard.distributed.shared_memory import SharedMemory
+            from plimsoll_shard.distributed.shared_memory import SharedMemoryTransport
         except ImportError as error:
             log.warning(f"The compiled collectives do not load ({error}): expect a slow server.")
         else:
             size, seconds = config.shard_count, config.collective_timeout
-            return SharedMemory(config.shared_memory, config.rank, size, seconds)
-    return Distributed(config, device)
+            return SharedMemoryTransport(config.shared_memory, config.rank, size, seconds)
+    return TorchTransport(config, device)
 
 
-def _together(collective: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
-    progress.position += 1
+def _run_collective(collective: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
+    progress.position += 1  # the launcher compares the ranks' counts to find one that hangs
     try:
         with shortage_as_memory_error():
             return collective(*arguments, **keywords)

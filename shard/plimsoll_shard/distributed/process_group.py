@@ -1,4 +1,4 @@
-"""NCCL on GPUs, and Gloo for CPU shards on several machines."""
+"""Collectives through torch.distributed: NCCL on GPUs, and Gloo for CPUs on several machines."""
 
 from datetime import timedelta
 from urllib.parse import urlsplit
@@ -10,7 +10,7 @@ from torch import Tensor
 from plimsoll_shard.config import ShardConfig
 
 
-class Distributed:
+class TorchTransport:
     def __init__(self, config: ShardConfig, device: torch.device) -> None:
         timeout, is_gpu = timedelta(seconds=config.collective_timeout), device.type == "cuda"
         dist.init_process_group(
@@ -19,11 +19,11 @@ class Distributed:
             rank=config.rank,
             world_size=config.shard_count,
             timeout=timeout,
-            # With this NCCL starts here, where its memory is measured, and not on first use.
+            # This makes NCCL start now, while its memory is measured, and not on first use.
             device_id=torch.device("cuda", torch.cuda.current_device()) if is_gpu else None,
         )
 
-    def sum(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor)
 
     def broadcast(self, tensor: Tensor) -> None:

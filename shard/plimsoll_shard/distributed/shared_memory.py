@@ -1,4 +1,4 @@
-"""For CPU shards on one machine, where a trip through Gloo's sockets outlasts a layer's work."""
+"""Collectives for CPU shards on one machine. Through Gloo, one takes longer than a layer does."""
 
 import torch
 from torch import Tensor
@@ -6,18 +6,18 @@ from torch import Tensor
 from plimsoll_shard.distributed._exchange import Exchange
 
 
-class SharedMemory:
+class SharedMemoryTransport:
     def __init__(self, file: int, rank: int, size: int, seconds: float) -> None:
         self._exchange = Exchange(file, rank, size, seconds)
 
-    def sum(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         if tensor.dtype == torch.float32:
             self._exchange.sum_floats(_address(tensor), tensor.numel())
         elif tensor.dtype == torch.int64:
             self._exchange.sum_integers(_address(tensor), tensor.numel())
         else:
             wide = tensor.float() if tensor.is_floating_point() else tensor.long()
-            self.sum(wide)
+            self.all_reduce(wide)
             tensor.copy_(wide)
 
     def broadcast(self, tensor: Tensor) -> None:

@@ -28,7 +28,7 @@ class QuantizedMatmul:
         self._groups, self._is_paired = how.groups.to(device), how.bits == 4
         self._pieces = []
         for start, codes in matrix.pieces():
-            scales, zeros = how.read(start, start + len(codes))
+            scales, zeros = how.read_groups(start, start + len(codes))
             if self._is_paired:
                 low, high = F.pad(codes, (0, matrix.columns % 2)).chunk(2, dim=1)
                 codes = low | high << 4

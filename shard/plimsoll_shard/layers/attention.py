@@ -7,7 +7,7 @@ from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.kernels.linear import Linear
 from plimsoll_shard.layers.base import Layer, Resources
 from plimsoll_shard.spec.layers.attention import Attention
-from plimsoll_shard.weights.matrix import stack
+from plimsoll_shard.weights.matrix import concat_rows
 
 
 class AttentionLayer(Layer, spec=Attention):
@@ -18,7 +18,8 @@ class AttentionLayer(Layer, spec=Attention):
         norms = spec.qk_norms and HeadNorms(
             resources.vector("q_norm"), resources.vector("k_norm"), spec.qk_norms[0].epsilon
         )
-        self.qkv_proj = build(Linear, stack(resources.fused_matrices("q_proj", "k_proj", "v_proj")))
+        projections = resources.fused_matrices("q_proj", "k_proj", "v_proj")
+        self.qkv_proj = build(Linear, concat_rows(projections))
         self.attention = build(PagedAttention, heads, norms)
         self.o_proj = build(Linear, resources.matrix("o_proj"))
         self.rotation = spec.rope and resources.rotations.of(spec.rope)

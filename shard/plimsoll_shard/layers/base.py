@@ -54,7 +54,7 @@ class Resources:
     def fused_matrices(self, *names: str, expert: int = 0) -> list[Matrix]:
         """Matrices that have the same input, and that one matmul is to take together."""
         first, *others = matrices = [self.matrix(name, expert) for name in names]
-        if not all(map(first.is_grouped_like, others)):
+        if not all(map(first.has_same_groups, others)):
             raise self.error(
                 f"{', '.join(names)} share their input, but differ in g_idx or are not all "
                 "quantized. Plimsoll multiplies them as one, so use another checkpoint"

@@ -33,7 +33,7 @@ class VocabularyLayer:
 
     def embed(self, token_ids: Tensor, out: Tensor) -> None:
         self._embedding(token_ids - self._own.start if self._own.start else token_ids, out)
-        self._group.sum(out)
+        self._group.all_reduce(out)
         if self._spec.embedding_scale != 1:
             out.mul_(self._spec.embedding_scale)
 

@@ -95,7 +95,7 @@ class Warmup:
         self._graph_sizes = list(device.graph_sizes) if runner.is_capturable else []
         self._padding_pages = self._layout.padding_pages if self._graph_sizes else 0
         local_page_bytes = sum(self._layouts[rank].page_bytes for rank in self._local_ranks)
-        self._swap_pages = min(group.exchange(self._demand.swap_bytes // local_page_bytes))
+        self._swap_pages = min(group.all_gather_int(self._demand.swap_bytes // local_page_bytes))
         self._swap_bytes = self._swap_pages * local_page_bytes
 
     def run(self) -> pb.Capacity:
@@ -124,8 +124,8 @@ class Warmup:
 
     def _choose_size(self, budget: Budget) -> tuple[int, int]:
         """The pool's pages and the context, as the rank with the least room allows."""
-        context = min(self._group.exchange(budget.choose_context()))
-        return min(self._group.exchange(budget.choose_pages(context))), context
+        context = min(self._group.all_gather_int(budget.choose_context()))
+        return min(self._group.all_gather_int(budget.choose_pages(context))), context
 
     def _profile(self) -> None:
         """Add the peak of the costliest steps to the meter as `scratch`, and the `graphs`."""
@@ -173,7 +173,7 @@ class Warmup:
             except MemoryError:
                 is_captured = False
             has_room = self._budget().fits(self._demand.shortest_context)
-            if all(self._group.exchange(is_captured and has_room)):
+            if all(self._group.all_gather_int(is_captured and has_room)):
                 return
             self._runner.graphs.release()
             self._device.reclaim()
@@ -194,7 +194,7 @@ class Warmup:
             is_allocated = True
         except MemoryError:
             is_allocated = False
-        if not all(self._group.exchange(is_allocated)):
+        if not all(self._group.all_gather_int(is_allocated)):
             return guessed_excess
         progress.advance()
 
@@ -216,7 +216,7 @@ class Warmup:
         # If it takes more, the retry aims to leave the whole margin free.
         margin, free = safety_margin(budget.limit.bytes), budget.limit.bytes - peak
         excess_pages = ceil_div(margin - free, budget.page_bytes) if free < margin // 2 else 0
-        return max(self._group.exchange(excess_pages))
+        return max(self._group.all_gather_int(excess_pages))
 
     @shortage_as_memory_error()
     def _allocate_pool(self, pages: int, swap: Tensor, context: int, budget: Budget) -> None:
@@ -295,5 +295,5 @@ class Warmup:
         """A GPU's limit covers one rank. A host's covers all ranks on that machine together."""
         if not self._memory.is_host:
             return own_bytes
-        sizes = self._group.exchange(own_bytes)
+        sizes = self._group.all_gather_int(own_bytes)
         return sum(sizes[rank] for rank in self._local_ranks)

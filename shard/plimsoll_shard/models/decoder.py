@@ -48,7 +48,7 @@ class Decoder:
                 stages.append((self._add_and_norm if stages else self._first_norm)(norm, scope))
                 stages.append(self._layer(layer, scope))
                 if group.size > 1:
-                    stages.append(lambda batch: group.sum(self._output.tensor))
+                    stages.append(lambda batch: group.all_reduce(self._output.tensor))
                 if post_norm:
                     stages.append(self._post_norm(post_norm, scope))
         stages.append(self._add_and_norm(spec.final_norm, ""))

@@ -14,8 +14,8 @@ from plimsoll_shard.spec.model import ModelSpec
 from plimsoll_shard.spec.partition import Rank
 from plimsoll_shard.spec.quantization import refuse_quantized_tensors
 from plimsoll_shard.weights.checkpoint import Checkpoint
-from plimsoll_shard.weights.linear import Linears
 from plimsoll_shard.weights.loader import CheckpointLoader
+from plimsoll_shard.weights.matrix_reader import MatrixReader
 
 log = logging.getLogger(__name__)
 
@@ -40,8 +40,8 @@ def load_model(folder: Path, spec: ModelSpec, kernels: Kernels, group: Group) ->
 
         return FallbackModel(folder, spec, checkpoint, kernels)
     assert isinstance(spec, DecoderSpec)
-    linears = Linears(checkpoint, spec.quantized, bool(spec.options.quantize))
-    loader = CheckpointLoader(checkpoint, linears, _names_in_use(spec, checkpoint))
+    reader = MatrixReader(checkpoint, spec.quantized, bool(spec.options.quantize))
+    loader = CheckpointLoader(checkpoint, reader, _names_in_use(spec, checkpoint))
     model = Decoder(spec, Rank(group.rank, group.size), loader, kernels, group)
     checkpoint.check_all_used()
     return model

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors, loaded strictly: each is used as expected, or the start fails."""
+"""A checkpoint's tensors. One that is missing, unused or of the wrong shape stops the start."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import replace
@@ -11,11 +11,11 @@ from plimsoll_proto.control import Stage
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.progress import progress
 from plimsoll_shard.spec.files import weight_files
-from plimsoll_shard.weights.stored import Stored, list_tensors
+from plimsoll_shard.weights.stored import StoredTensor, list_tensors
 
-FLOATS = ("BF16", "F16", "F32")
-# Older tools saved these, which all follow from the configuration.
-_LEFTOVERS = (
+_FLOAT_DTYPES = ("BF16", "F16", "F32")
+# Older tools saved these buffers. They follow from config.json, so they are ignored.
+_IGNORED_SUFFIXES = (
     ".inv_freq",
     ".cos_cached",
     ".sin_cached",
@@ -35,7 +35,7 @@ class Checkpoint:
             name: stored
             for path in weight_files(folder, allows_pickles)
             for name, stored in list_tensors(path).items()
-            if not _is_leftover(name, stored)
+            if not _is_ignored(name, stored)
         }
         self.skipped = [start for start in skipped if any(x.startswith(start) for x in found)]
         self.tensors = {name: each for name, each in found.items() if not name.startswith(skipped)}
@@ -45,41 +45,44 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
 
-    def claim(self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = FLOATS) -> Stored:
+    def get(
+        self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = _FLOAT_DTYPES
+    ) -> StoredTensor:
+        """Check a tensor's shape and dtype, and mark it as used. This reads none of it yet."""
         if name not in self.tensors:
-            raise self.missing(name)
+            raise self.missing_error(name)
         stored = self.tensors[name]
         if stored.shape != shape:
-            raise self.misshapen(name, stored.shape, shape)
+            raise self.shape_error(name, stored.shape, shape)
         if stored.dtype not in dtypes:
             raise StartError(f"{name} is stored as {stored.dtype}. Supported: {', '.join(dtypes)}.")
         self._used.add(name)
         return replace(stored, on_read=partial(self._count_as_loaded, name))
 
     def _count_as_loaded(self, name: str) -> None:
-        """A tensor counts whole at its first read, so every rank counts to the same total."""
+        """Count all of a tensor at its first read, so that every rank reaches the same total."""
         progress.advance(self._unread.pop(name, 0))
 
-    def vector(self, name: str, size: int) -> Tensor:
-        return self.claim(name, (size,))[...].float()
+    def read_vector(self, name: str, size: int) -> Tensor:
+        return self.get(name, (size,))[...].float()
 
     def check_all_used(self) -> None:
         if unused := self.tensors.keys() - self._used:
-            raise self.unknown(unused)
+            raise self.unexpected_error(unused)
 
-    def missing(self, name: str) -> StartError:
+    def missing_error(self, name: str) -> StartError:
         return StartError(
             f"The checkpoint in {self._folder} has no tensor {name}. "
             "Check that it is complete, and of the model that config.json describes."
         )
 
-    def misshapen(self, name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> StartError:
+    def shape_error(self, name: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> StartError:
         return StartError(
             f"{name} has the shape {found}, but config.json implies {wanted}. "
             "Check that both are of one model."
         )
 
-    def unknown(self, names: Iterable[str]) -> StartError:
+    def unexpected_error(self, names: Iterable[str]) -> StartError:
         unused = sorted(names)
         more = f" and {len(unused) - 3} more" if len(unused) > 3 else ""
         return StartError(
@@ -88,6 +91,6 @@ class Checkpoint:
         )
 
 
-def _is_leftover(name: str, stored: Stored) -> bool:
+def _is_ignored(name: str, stored: StoredTensor) -> bool:
     is_mask = name.endswith(("attn.bias", "attention.bias")) and len(stored.shape) == 4
-    return is_mask or name.endswith(_LEFTOVERS)
+    return is_mask or name.endswith(_IGNORED_SUFFIXES)

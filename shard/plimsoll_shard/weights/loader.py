@@ -8,12 +8,12 @@ from torch import Tensor
 from plimsoll_shard.spec.decoder import TensorNames
 from plimsoll_shard.spec.weights import LinearWeight, Source, VectorWeight
 from plimsoll_shard.weights.checkpoint import Checkpoint
-from plimsoll_shard.weights.linear import Linears
-from plimsoll_shard.weights.matrix import Matrix, Part
+from plimsoll_shard.weights.matrix import Matrix, MatrixSlice
+from plimsoll_shard.weights.matrix_reader import MatrixReader
 
 
 class Loader(Protocol):
-    """A weight's name is relative to `scope`, such as `layers.3.`, and that to the decoder."""
+    """A weight's full name is the decoder's prefix, `scope` (such as `layers.3.`) and its own."""
 
     def has(self, scope: str, weight: LinearWeight) -> bool: ...
 
@@ -23,8 +23,8 @@ class Loader(Protocol):
 
 
 class CheckpointLoader:
-    def __init__(self, checkpoint: Checkpoint, linears: Linears, names: TensorNames) -> None:
-        self._checkpoint, self._linears, self._names = checkpoint, linears, names
+    def __init__(self, checkpoint: Checkpoint, reader: MatrixReader, names: TensorNames) -> None:
+        self._checkpoint, self._reader, self._names = checkpoint, reader, names
 
     def has(self, scope: str, weight: LinearWeight) -> bool:
         return any(self._is_stored(scope, weight, source) for source in weight.sources)
@@ -34,25 +34,27 @@ class CheckpointLoader:
         source = next(stored, weight.sources[0])
         name = self._full_name(scope, source.name.format(expert=expert))
         rows = range(source.first_row + weight.rows.start, source.first_row + weight.rows.stop)
-        part = Part((source.fused_rows or weight.outputs, weight.inputs), rows, weight.columns)
+        part = MatrixSlice(
+            (source.fused_rows or weight.outputs, weight.inputs), rows, weight.columns
+        )
         if _is_stacked(weight, source):
-            return self._linears.one_of(name, weight.experts, expert, part)
+            return self._reader.stacked_expert(name, weight.experts, expert, part)
         if not weight.is_quantizable:
-            return self._linears.floats(name, part)
-        matrix = self._linears.matrix(name, part, weight.has_bias)
-        # Where the ranks' results are summed, only the first may add the bias.
+            return self._reader.dequantized(name, part)
+        matrix = self._reader.linear(name, part, weight.has_bias)
+        # A row-parallel layer's outputs are all-reduced, so only rank 0 adds the bias.
         return matrix if weight.columns.start == 0 else replace(matrix, bias=None)
 
     def vector(self, scope: str, weight: VectorWeight) -> Tensor:
-        stored = self._checkpoint.vector(self._full_name(scope, weight.name), weight.size)
+        stored = self._checkpoint.read_vector(self._full_name(scope, weight.name), weight.size)
         return stored + weight.offset
 
     def _is_stored(self, scope: str, weight: LinearWeight, source: Source) -> bool:
         name = self._full_name(scope, source.name.format(expert=0))
-        return name in (self._checkpoint if _is_stacked(weight, source) else self._linears)
+        return name in (self._checkpoint if _is_stacked(weight, source) else self._reader)
 
     def _full_name(self, scope: str, name: str) -> str:
-        if scope + name == "lm_head":  # the one weight that lies outside the decoder
+        if scope + name == "lm_head":  # the one weight that is outside the decoder
             return self._names.head
         return f"{self._names.decoder}.{scope}{name}"
 

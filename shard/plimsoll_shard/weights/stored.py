@@ -1,4 +1,4 @@
-"""Where each tensor lies in a file, so that any part of it can be read without the rest."""
+"""Finds each tensor in a safetensors or pickle file, so that a slice can be read on its own."""
 
 import json
 import math
@@ -20,8 +20,8 @@ from torch import Tensor
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.weights.pickled import storage_offsets
 
-_LARGEST_HEADER = 100_000_000  # that safetensors accepts
-# By their names in safetensors.
+_LARGEST_HEADER = 100_000_000  # in bytes; the safetensors library has the same limit
+# The dtypes that can be read, by their names in safetensors.
 DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
@@ -34,22 +34,24 @@ DTYPES = {
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredTensor:
+    """A tensor in a file. Indexing it reads that slice into memory."""
+
     path: Path
-    offset: int
+    offset: int  # of its first element, in bytes
     shape: tuple[int, ...]
     dtype: str
     nbytes: int
-    strides: tuple[int, ...] | None = None  # in bytes
+    strides: tuple[int, ...] | None = None  # in bytes; None is contiguous
     on_read: Callable[[], None] = lambda: None
 
     def __getitem__(self, index: EllipsisType | tuple[int | slice, ...]) -> Tensor:
         dtype = DTYPES[self.dtype]
         try:
-            # Mapped each time, because the pages of a mapped file count as ours until it closes.
+            # Map the file anew for each read: its pages count as resident until it is unmapped.
             file = np.memmap(self.path, mode="r")
             whole = np.ndarray(self.shape, f"i{dtype.itemsize}", file, self.offset, self.strides)
-            part = _mapped_alone(whole[index], file, self.path)
+            part = _map_slice(whole[index], file, self.path)
         except (OSError, TypeError, ValueError) as error:
             raise _unreadable(self.path, error) from None
         tensor = torch.from_numpy(np.array(part, order="C")).view(dtype)
@@ -57,8 +59,12 @@ class Stored:
         return tensor
 
 
-def _mapped_alone(part: NDArray[Any], file: NDArray[Any], path: Path) -> NDArray[Any]:
-    """Map only these bytes: gVisor counts all of a mapping as resident once any of it is read."""
+def _map_slice(part: NDArray[Any], file: NDArray[Any], path: Path) -> NDArray[Any]:
+    """The same slice, in a mapping of only its own bytes.
+
+    gVisor counts all of a mapping as resident once any of it is read, so the mapping of the whole
+    file is used only to work out addresses.
+    """
     if not np.may_share_memory(part, file):  # it is empty, or a single number that was copied
         return part
     start, end = (address - file.ctypes.data for address in byte_bounds(part))
@@ -66,16 +72,16 @@ def _mapped_alone(part: NDArray[Any], file: NDArray[Any], path: Path) -> NDArray
     return np.ndarray(part.shape, part.dtype, window, 0, part.strides)
 
 
-def list_tensors(path: Path) -> dict[str, Stored]:
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
     try:
         return _list_pickle(path) if path.suffix == ".bin" else _list_safetensors(path)
     except (OSError, RuntimeError, KeyError, zipfile.BadZipFile) as error:
         raise _unreadable(path, error) from None
 
 
-def _list_safetensors(path: Path) -> dict[str, Stored]:
+def _list_safetensors(path: Path) -> dict[str, StoredTensor]:
     # safetensors' own reader does not tell where a tensor starts. It also maps the whole file,
-    # which gVisor adds to this process's peak memory for good.
+    # which would permanently raise this process's peak memory under gVisor.
     size = path.stat().st_size
     with path.open("rb") as file:
         header_size = int.from_bytes(file.read(8), "little")
@@ -96,7 +102,7 @@ def _list_safetensors(path: Path) -> dict[str, Stored]:
     return tensors
 
 
-def _parse_header(path: Path, header: dict[str, Any], start: int) -> dict[str, Stored]:
+def _parse_header(path: Path, header: dict[str, Any], start: int) -> dict[str, StoredTensor]:
     """The format requires the tensors to follow each other, with no gap or overlap."""
     header.pop("__metadata__", None)
     tensors, offset = {}, 0
@@ -108,11 +114,11 @@ def _parse_header(path: Path, header: dict[str, Any], start: int) -> dict[str, S
         # A tensor of any other dtype is never read.
         if dtype in DTYPES and end - first != math.prod(shape) * DTYPES[dtype].itemsize:
             raise ValueError(f"the size of {name} does not match its shape and dtype")
-        tensors[name], offset = Stored(path, start + first, shape, dtype, end - first), end
+        tensors[name], offset = StoredTensor(path, start + first, shape, dtype, end - first), end
     return {name: tensors[name] for name in header}
 
 
-def _list_pickle(path: Path) -> dict[str, Stored]:
+def _list_pickle(path: Path) -> dict[str, StoredTensor]:
     with path.open("rb") as file:
         if file.read(1) == pickle.PROTO:
             raise StartError(f"{path} is in the format of torch before 1.6. Save it again.")
@@ -128,7 +134,7 @@ def _list_pickle(path: Path) -> dict[str, Stored]:
     offsets = storage_offsets(path)
     names = {dtype: name for name, dtype in DTYPES.items()}
     return {
-        name: Stored(
+        name: StoredTensor(
             path,
             offsets[name] + tensor.storage_offset() * tensor.itemsize,
             tuple(tensor.shape),

@@ -202,7 +202,7 @@ def install(card, patch=setattr):
     patch(torch.Tensor, "pin_memory", torch.Tensor.clone)
     patch(GpuDevice, "allocate", allocate)
     patch(GridExecutor, "__call__", tape_type.whole(GridExecutor.__call__))
-    patch(Group, "sum", tape_type.whole(Group.sum))
+    patch(Group, "all_reduce", tape_type.whole(Group.all_reduce))
     patch(pynvml, "nvmlInit", nvml_init)
     patch(pynvml, "nvmlShutdown", lambda: None)
     patch(pynvml, "nvmlDeviceGetHandleByUUID", str)

@@ -107,11 +107,11 @@ def patch_shard():
         def __call__(self, *_):
             raise RuntimeError("no kernel image is available for execution on the device")
 
-    def costly_sum(group, tensor, plain_sum=Group.sum):
+    def costly_all_reduce(group, tensor, plain_all_reduce=Group.all_reduce):
         late = behaviour.late_collectives * opened[0].has_late_costs
         if tensor.is_floating_point():
             memory.hold("collectives", behaviour.collectives + late)
-        plain_sum(group, tensor)
+        plain_all_reduce(group, tensor)
 
     def compiling_run(self, *arguments, plain_run=runner.Runner.start):
         memory.hold("compiler", behaviour.compiler)
@@ -120,4 +120,8 @@ def patch_shard():
         return plain_run(self, *arguments)
 
     opened = []
-    device.open_device, Group.sum, runner.Runner.start = FakeGpu, costly_sum, compiling_run
+    device.open_device, Group.all_reduce, runner.Runner.start = (
+        FakeGpu,
+        costly_all_reduce,
+        compiling_run,
+    )

@@ -11,7 +11,7 @@ from plimsoll_shard.weights.matrix import Matrix
 
 class CpuEmbedding(Embedding):
     def __init__(self, kernels: Runtime, matrix: Matrix) -> None:
-        self._library, self._packed = kernels.library, kernels.packer.pack(matrix.in_floats())
+        self._library, self._packed = kernels.library, kernels.packer.pack(matrix.dequantize())
 
     def __call__(self, token_ids: Tensor, out: Tensor) -> None:
         self._library.embedding(self._packed.matrix, rows(token_ids, "token_ids"), rows(out))

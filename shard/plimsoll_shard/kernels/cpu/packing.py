@@ -42,7 +42,7 @@ class Packer:
             panels = self._pack_dense(matrices)
             dense = _kernels.Matrix(inputs, address(panels), address(bias), n, inputs, 0, 0, 0, 0)
             return Packed(dense, [panels, bias])
-        columns, run_groups = how.in_runs(GROUP_ALIGNMENT)
+        columns, run_groups = how.sort_and_pad_groups(GROUP_ALIGNMENT)
         group_sizes, k = (run_groups.bincount() * GROUP_ALIGNMENT).int(), len(columns)
         order = None if columns.equal(torch.arange(inputs)) else columns.int()
         panels = self._pack_quantized(matrices, how.bits, group_sizes, order)
@@ -105,7 +105,7 @@ def _fields(
     how: Quantization, start: int, codes: Tensor, order: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The scales, the zeros and the words of codes of some rows."""
-    scales, zeros = how.read(start, start + len(codes))
+    scales, zeros = how.read_groups(start, start + len(codes))
     if order is not None:
         codes = codes.index_select(1, order.clamp(min=0))  # padding meets inputs of zero
     halves = codes.unflatten(1, (-1, 16 // how.bits, 2)).mT

@@ -17,7 +17,7 @@ from plimsoll_shard.kernels.cuda.matmul import ExpertRows, Matmul
 from plimsoll_shard.kernels.cuda.scratch import Scratch
 from plimsoll_shard.kernels.experts import Expert, FusedExperts
 from plimsoll_shard.spec.layers.mlp import Activation
-from plimsoll_shard.weights.matrix import stack
+from plimsoll_shard.weights.matrix import concat_rows
 
 if TYPE_CHECKING:
     from plimsoll_shard.kernels.cuda.kernels import CudaKernels
@@ -38,7 +38,7 @@ class CudaFusedExperts(FusedExperts):
         self._activation_and_mul = ActivationAndMul(activation)
         self._count, self._top_k, self._max_tokens = len(experts), per_token, kernels.max_rows
         scratch, assignments = Scratch(kernels.scratch), kernels.max_rows * per_token
-        gate_ups = [stack([expert.gate, expert.up]) for expert in experts]
+        gate_ups = [concat_rows([expert.gate, expert.up]) for expert in experts]
         self._gate_up = Matmul(kernels, scratch, gate_ups, assignments)
         self._down = Matmul(kernels, scratch, [expert.down for expert in experts], assignments)
         self._counts = scratch.reserve(len(experts), torch.int32)

@@ -9,7 +9,7 @@ from plimsoll_shard.kernels.cuda.matmul import Matmul
 from plimsoll_shard.kernels.cuda.scratch import Scratch
 from plimsoll_shard.kernels.linear import GatedLinear, Linear
 from plimsoll_shard.spec.layers.mlp import Activation
-from plimsoll_shard.weights.matrix import Matrix, stack
+from plimsoll_shard.weights.matrix import Matrix, concat_rows
 
 if TYPE_CHECKING:
     from plimsoll_shard.kernels.cuda.kernels import CudaKernels
@@ -29,7 +29,7 @@ class CudaGatedLinear(GatedLinear):
     ) -> None:
         self._activation_and_mul = ActivationAndMul(activation)
         scratch = Scratch(kernels.scratch)
-        self._gate_up = Matmul(kernels, scratch, [stack([gate, up])], kernels.max_rows)
+        self._gate_up = Matmul(kernels, scratch, [concat_rows([gate, up])], kernels.max_rows)
         self._both = scratch.reserve(kernels.max_rows * self._gate_up.outputs, kernels.dtype)
 
     def __call__(self, x: Tensor, out: Tensor) -> None:

@@ -48,7 +48,7 @@ def _pack_quantized(
     bits, count, outputs = formats[0].bits, len(matrices), matrices[0].rows
     columns = matrices[0].columns
     for tile_k in _QUANTIZED_TILES_K:
-        layouts = [how.in_runs(tile_k) for how in formats]
+        layouts = [how.sort_and_pad_groups(tile_k) for how in formats]
         k = max(len(order) for order, _ in layouts)
         if k <= _TOLERATED_PADDING * columns:
             break
@@ -62,7 +62,7 @@ def _pack_quantized(
     for index, (matrix, how) in enumerate(zip(matrices, formats, strict=True)):
         for start, codes in matrix.pieces():
             rows = slice(start, start + len(codes))
-            pairs = torch.stack(how.read(rows.start, rows.stop))
+            pairs = torch.stack(how.read_groups(rows.start, rows.stop))
             # GPTQ's and AWQ's scales are float16. Others may need all their bits.
             if not torch.equal(pairs.half().float(), pairs):
                 scales_and_zeros = scales_and_zeros.float()

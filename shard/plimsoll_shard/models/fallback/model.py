@@ -19,7 +19,7 @@ from plimsoll_shard.models.fallback.attention import FallbackAttention
 from plimsoll_shard.models.fallback.interface import AttentionCall
 from plimsoll_shard.spec.fallback import FallbackSpec
 from plimsoll_shard.weights.checkpoint import Checkpoint
-from plimsoll_shard.weights.stored import DTYPES, Stored
+from plimsoll_shard.weights.stored import DTYPES, StoredTensor
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ class _LazyTensor:
     # It reads on several threads, and a read briefly takes twice the tensor's size.
     _one_at_a_time = threading.Lock()
 
-    def __init__(self, stored: Stored) -> None:
+    def __init__(self, stored: StoredTensor) -> None:
         self._stored = stored
 
     def __getitem__(self, index: EllipsisType) -> Tensor:
@@ -148,7 +148,7 @@ def _load(folder: Path, spec: FallbackSpec, checkpoint: Checkpoint, kernels: Ker
     on_meta = interface.build_on_meta(interface.read_config(folder, is_trusted), is_trusted)
     # Given the files, transformers would keep them mapped beside the weights.
     tensors = {
-        name: _LazyTensor(checkpoint.claim(name, stored.shape, DTYPES))
+        name: _LazyTensor(checkpoint.get(name, stored.shape, DTYPES))
         for name, stored in checkpoint.tensors.items()
     }
     model, report = type(on_meta).from_pretrained(
@@ -162,9 +162,9 @@ def _load(folder: Path, spec: FallbackSpec, checkpoint: Checkpoint, kernels: Ker
         output_loading_info=True,
     )
     for name, found, wanted in sorted(report["mismatched_keys"]):
-        raise checkpoint.misshapen(name, tuple(found), tuple(wanted))
+        raise checkpoint.shape_error(name, tuple(found), tuple(wanted))
     if report["missing_keys"]:
-        raise checkpoint.missing(min(report["missing_keys"]))
+        raise checkpoint.missing_error(min(report["missing_keys"]))
     if report["unexpected_keys"]:
-        raise checkpoint.unknown(report["unexpected_keys"])
+        raise checkpoint.unexpected_error(report["unexpected_keys"])
     return model.to(kernels.device)
