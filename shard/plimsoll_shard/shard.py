@@ -73,8 +73,13 @@ class Shard:
         """Layers allocate their workspace as they load, so it was measured with the weights."""
         config, spec = self._config, self._config.spec
         rank = Rank(config.rank, config.shard_count)
-        dtypes = kernels.dtype, kernels.activation_dtype, kernels.output_dtype
-        sizes = ElementBytes(*(dtype.itemsize for dtype in dtypes))
+        sizes = ElementBytes(
+            weight=kernels.dtype.itemsize,
+            activation=kernels.activation_dtype.itemsize,
+            output=kernels.output_dtype.itemsize,
+            on_gpu=config.gpu is not None,
+            quantized=spec.quantized,
+        )
         beyond_weights = self._meter.terms["weights"] - spec.weight_bytes(rank, config.dtype)
         # Torch definitions allocate part of what is declared only during a step.
         declared = spec.workspace_bytes(rank, config.demand.step_tokens, sizes)

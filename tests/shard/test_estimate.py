@@ -41,8 +41,14 @@ def reachable(root):
 
 
 def tensor_bytes(root):
-    storages = [each.untyped_storage() for each in reachable(root) if torch.is_tensor(each)]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+    """The memory that its tensors cover. Some overlap, and some are parts of one allocation."""
+    tensors = [each for each in reachable(root) if torch.is_tensor(each) and each.numel()]
+    total = covered = 0
+    for tensor in sorted(tensors, key=torch.Tensor.data_ptr):
+        last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        start, stop = tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize
+        total, covered = total + max(0, stop - max(start, covered)), max(covered, stop)
+    return total
 
 
 def measure_rank(config):
@@ -51,6 +57,7 @@ def measure_rank(config):
     group.rank, group.size = config.rank, config.shard_count  # loading needs no collectives
     kernels = device.create_kernels()
     model = load_model(config.folder, config.spec, kernels, group)
+    del kernels.packer  # it holds address space for more weights, which takes no memory
     workspaces = [each for each in reachable(model) if isinstance(each, Workspace)]
     weights = tensor_bytes(model) - tensor_bytes([kernels, workspaces])
     runner = Runner(model, kernels, device, group, config)
@@ -69,6 +76,7 @@ def test_the_estimate_is_what_the_shards_hold(tmp_path, monkeypatch, name):
         budget = estimate.estimate_cpu_shards(
             config.spec, config.dtype, shards, config.demand, config.host_limit
         )
+        print(name, shards, budget.terms, weights, workspace)
         assert budget.terms["weights"] == pytest.approx(weights, rel=0.02)
         assert budget.terms["scratch"] == pytest.approx(workspace, rel=0.1)
         # Before it has a pool, a runner has tables and history for a context of one token.
