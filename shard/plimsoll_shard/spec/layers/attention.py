@@ -84,14 +84,14 @@ class Attention(LayerSpec):
         )
 
     def scratch_bytes(self, rank: Rank, step_tokens: int, sizes: ElementBytes) -> int:
-        """The rotated queries, and the softmaxes of a context that is taken in pieces."""
+        """The partial results of a context that is split, and on a GPU the rotated queries."""
         queries, kv = (len(heads) * self.head_size for heads in self.own_heads(rank))
-        rotated = step_tokens * queries * sizes.activation
         if sizes.on_gpu:
+            rotated = step_tokens * queries * sizes.activation
             partial_results = 4 * _GPU_PARTIAL_TILES * 128 * min(self.head_size, 128)
             return max(
                 sizes.gpu_linear_scratch(step_tokens, self.hidden_size, queries + 2 * kv),
                 rotated + partial_results,
                 sizes.gpu_linear_scratch(step_tokens, queries, self.hidden_size),
             )
-        return MIB + rotated
+        return MIB
