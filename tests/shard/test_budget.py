@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.cache_groups import pool_tokens
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
@@ -15,18 +14,7 @@ from plimsoll_proto.sizes import GIB, MIB
 from plimsoll_shard.config import Demand
 from plimsoll_shard.memory.budget import Budget
 from plimsoll_shard.spec.cache import PageLayout
-
-
-def full(pages):
-    return pb.CacheGroup(kind=pb.CACHE_KIND_FULL, pages_per_block=pages)
-
-
-def window(pages, size=1024):
-    return pb.CacheGroup(kind=pb.CACHE_KIND_WINDOW, window=size, pages_per_block=pages)
-
-
-def state(pages):
-    return pb.CacheGroup(kind=pb.CACHE_KIND_STATE, pages_per_block=pages)
+from tests.support.capacities import full, state, window
 
 
 def make_budget(groups, limit, ranks=(0,), is_granted=True, **limits):
@@ -52,13 +40,13 @@ def test_memory_that_is_merely_free_gives_2_gib_or_one_context(context, pool):
 
 def test_windows_give_a_longer_context_in_the_same_memory():
     without = choose(make_budget([full(6)], 3 * GIB)).max_total_tokens
-    with_windows = choose(make_budget([full(1), window(5)], 3 * GIB)).max_total_tokens
+    with_windows = choose(make_budget([full(1), window(1024, 5)], 3 * GIB)).max_total_tokens
     assert 10_000 < without < 11_000
     assert with_windows > 5 * without
-    assert choose(make_budget([window(6)], 3 * GIB)).max_total_tokens == 131_072
+    assert choose(make_budget([window(1024, 6)], 3 * GIB)).max_total_tokens == 131_072
 
 
-@pytest.mark.parametrize("groups", [[full(1)], [window(1)], [full(1), window(5)]])
+@pytest.mark.parametrize("groups", [[full(1)], [window(1024)], [full(1), window(1024, 5)]])
 def test_a_cap_on_the_pool_counts_tokens_in_every_layer(groups):
     capacity = choose(make_budget(groups, 64 * GIB, max_pool_tokens=8192, longest_context=4096))
     assert pool_tokens(capacity) == 8192
@@ -82,7 +70,7 @@ def test_tables_and_history_are_counted_for_the_context_that_is_given(ranks, his
 
 GROUPS = st.lists(
     st.builds(full, st.integers(1, 6))
-    | st.builds(window, st.integers(1, 6), st.integers(1, 5000))
+    | st.builds(window, st.integers(1, 5000), st.integers(1, 6))
     | st.builds(state, st.integers(1, 30)),
     min_size=1,
     max_size=3,

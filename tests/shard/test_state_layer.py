@@ -105,4 +105,4 @@ def test_after_preemption(hybrid, swap_bytes):
     run_and_check(shard, [random_prompt(20, VOCAB_SIZE, seed) for seed in range(4)], 130)
     stats = shard.scheduler.stats()
     assert stats.preemptions
-    assert bool(stats.swapped_out_blocks) == bool(swap_bytes)
+    assert bool(stats.swapped_out_pages) == bool(swap_bytes)

@@ -47,7 +47,7 @@ def test_after_preemption(tiny_model, swap_bytes):
     run_and_check(shard, [random_prompt(30, VOCAB_SIZE, seed) for seed in range(4)], 90)
     stats = shard.scheduler.stats()
     assert stats.preemptions
-    assert bool(stats.swapped_out_blocks) == bool(swap_bytes)
+    assert bool(stats.swapped_out_pages) == bool(swap_bytes)
 
 
 def test_past_a_window_whose_blocks_have_gone_to_others(windowed_model):

@@ -7,8 +7,9 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from plimsoll_proto import MAX_HISTORY_TOKENS, MAX_TABLE_WRITES
+from plimsoll_proto import MAX_HISTORY_TOKENS
 from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.cache_groups import most_table_writes
 from plimsoll_proto.sizes import MIB
 from plimsoll_shard.devices.device import open_device
 from plimsoll_shard.layers.experts import ExpertsLayer
@@ -17,15 +18,12 @@ from plimsoll_shard.runner import Runner
 from plimsoll_shard.shard import Shard
 from plimsoll_shard.spec.fallback import FallbackLayer
 from plimsoll_shard.spec.layers.base import CostlyInput
+from tests.support.capacities import full, state, window
 from tests.support.checkpoints import VOCAB_SIZE, save_tiny
 from tests.support.local_shard import LocalShard, request, shard_config
 from tests.support.oracle import random_prompt
 
-GROUPS = [
-    pb.CacheGroup(kind=pb.CACHE_KIND_FULL, pages_per_block=1),
-    pb.CacheGroup(kind=pb.CACHE_KIND_WINDOW, window=100, pages_per_block=2),
-    pb.CacheGroup(kind=pb.CACHE_KIND_STATE, pages_per_block=3),
-]
+GROUPS = [full(1), window(100, 2), state(3)]
 
 
 @pytest.mark.parametrize(("pages", "context"), [(6, 2), (6, 1000), (20, 33), (500, 1000)])
@@ -58,12 +56,11 @@ def test_one_plan_has_the_most_history_table_writes_and_copies(windowed_model, m
     monkeypatch.setattr(Runner, "run", lambda *given: (plans.append(given[1]), run(*given))[1])
     limits = {"context": 2048, "max_pool_tokens": 2048, "swap_bytes": 4 * MIB}
     capacity = LocalShard(windowed_model, **limits).capacity
-    assert capacity.swap_pages > capacity.pages
     plan = max(plans, key=pb.StepPlan.ByteSize)
     history = sum(len(start.token_history) for start in plan.slot_starts) // 4
     assert history == MAX_HISTORY_TOKENS + 2048
-    assert len(plan.table_writes) // 4 >= MAX_TABLE_WRITES + 3 * 2048 // 32
-    assert len(plan.swap_out) == len(plan.swap_in) == capacity.pages
+    assert len(plan.table_writes) // 4 == most_table_writes(capacity.cache_groups, 32, 2048, 48, 48)
+    assert len(plan.swap_out) + len(plan.swap_in) == capacity.swap_pages > 0
 
 
 def test_a_repeated_token_sends_a_whole_step_to_the_same_experts(tmp_path, monkeypatch):

@@ -10,7 +10,7 @@ from plimsoll_launcher.hub.source import Source
 from plimsoll_launcher.plan.estimate import estimate
 from plimsoll_launcher.plan.limits import resolve_dtype
 from plimsoll_launcher.settings import Settings
-from plimsoll_proto.cache_groups import pool_tokens
+from plimsoll_proto.cache_groups import pool_tokens, sequences_that_fit
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit
 from plimsoll_shard.memory.budget import Budget
@@ -68,7 +68,9 @@ def make_plan(settings: Settings) -> Plan:
     context = budget.choose_context()
     fits = budget.fits(context)
     pages = budget.choose_pages(context) if fits else budget.pages_for(context)
-    has_windows = any(group.window for group in budget.groups)
+    capacity, longest_sequences = budget.capacity(pages, context), None
+    if any(group.window for group in budget.groups):
+        longest_sequences = sequences_that_fit(capacity, context, budget.demand.step_tokens)
     return Plan(
         model_id=settings.model_id,
         device="cuda" if on_gpu else "cpu",
@@ -78,12 +80,12 @@ def make_plan(settings: Settings) -> Plan:
         memory_limit_source=limit.source,
         fits=fits,
         memory=budget.breakdown(pages, context),
-        max_batch_total_tokens=pool_tokens(budget.capacity(pages, context)) if fits else 0,
+        max_batch_total_tokens=pool_tokens(capacity) if fits else 0,
         max_total_tokens=context if fits else 0,
         model_max_tokens=model.max_positions,
         fewest_shards=_fewest_shards(budget_on, model.max_shards),
         note=note,
-        longest_sequences=budget.sequences_in(pages, context) if has_windows else None,
+        longest_sequences=longest_sequences,
     )
 
 

@@ -73,11 +73,6 @@ class Budget:
     def longest_context_in(self, pages: int) -> int:
         return self._longest(lambda context: self.pages_for(context) <= pages)
 
-    def sequences_in(self, pages: int, context: int) -> int:
-        """How many of this length the pool holds, while one is prefilled and the rest decode."""
-        decoding = pages_for_sequence(self.groups, BLOCK_TOKENS, context, step_tokens=1)
-        return 1 + (pages - self.pages_for(context)) // decoding
-
     def breakdown(self, pages: int, context: int) -> dict[str, int]:
         """Where the memory goes, as the log, /info and `plan` show it."""
         return self.terms | {

@@ -102,7 +102,9 @@ class Warmup:
         progress.begin(Stage.WARMUP, self._count_profile_steps() + self._count_verification_steps())
         self._profile()
         budget = self._budget()
-        pages, context = self._choose_size(budget)
+        # The rank with the least room decides.
+        context = min(self._group.exchange(budget.choose_context()))
+        pages = min(self._group.exchange(budget.choose_pages(context)))
         if self._request.HasField("max_pages"):
             pages = min(pages, self._request.max_pages)
         while True:
@@ -122,17 +124,12 @@ class Warmup:
                     f"place. Trying {pool_tokens(smaller):,}."
                 )
 
-    def _choose_size(self, budget: Budget) -> tuple[int, int]:
-        """The pool's pages and the context, as the rank with the least room allows."""
-        context = min(self._group.exchange(budget.choose_context()))
-        return min(self._group.exchange(budget.choose_pages(context))), context
-
     def _profile(self) -> None:
         """Add the peak of the costliest steps to the meter as `scratch`, and the `graphs`."""
         memory, demand = self._memory, self._demand
-        # What would fit if steps took no memory. The final pool and context can only be smaller.
         budget = self._budget()
-        most_pages, context = self._choose_size(budget)
+        # What would fit if steps took no memory. The final context can only be shorter.
+        context = min(self._group.exchange(budget.choose_context()))
         # Enough for one step's tokens. The dummy block tables wrap around to fill the context.
         step_blocks = ceil_div(demand.step_tokens, BLOCK_TOKENS) + 1
         pages = min(step_blocks * count_tables(budget.groups), budget.pages_for(context))
@@ -144,7 +141,7 @@ class Warmup:
             # Memory that only the first run needs, such as a compiler's, is not counted.
             self._run_steps(self._first_steps(pages))
             memory.reset_peak()
-            self._run_steps(self._worst_steps(pages, context, most_pages))
+            self._run_steps(self._worst_steps(pages, context))
             self._meter.terms["scratch"] += max(0, memory.peak() - before)
             self._profile_graphs()
         except MemoryError as error:
@@ -201,7 +198,7 @@ class Warmup:
         try:
             self._memory.reset_peak()
             self._capture_graphs()
-            self._run_steps(self._worst_steps(pages, context, pages))
+            self._run_steps(self._worst_steps(pages, context))
         except MemoryError as error:
             if self._group.size > 1:
                 raise GroupRestartError(pages - guessed_excess) from error
@@ -252,12 +249,10 @@ class Warmup:
         """The same code paths as `_worst_steps`, in far less time."""
         return WorstSteps(self._config, self._request, self._layout.groups, pages=pages, context=2)
 
-    def _worst_steps(self, pages: int, context: int, most_pages: int) -> WorstSteps:
-        """One plan can swap out every page of a pool of `most_pages`, and swap as many in."""
-        copies = min(most_pages, self._swap_pages)
+    def _worst_steps(self, pages: int, context: int) -> WorstSteps:
         config, groups = self._config, self._layout.groups
         steps = WorstSteps(
-            config, self._request, groups, pages=pages, context=context, page_copies=copies
+            config, self._request, groups, pages=pages, context=context, swap_pages=self._swap_pages
         )
         if not self._memory.is_host:
             steps.add_each_size(self._graph_sizes)
@@ -274,11 +269,11 @@ class Warmup:
 
     def _count_profile_steps(self) -> int:
         """For the progress bar. The count depends on neither the pool nor the context."""
-        return len(self._first_steps(0)) + len(self._worst_steps(0, 2, 0)) + len(self._graph_sizes)
+        return len(self._first_steps(0)) + len(self._worst_steps(0, 2)) + len(self._graph_sizes)
 
     def _count_verification_steps(self) -> int:
         """Allocating the pool takes seconds, so it counts as a step."""
-        return 1 + len(self._worst_steps(0, 2, 0))
+        return 1 + len(self._worst_steps(0, 2))
 
     def _budget(self) -> Budget:
         """From what has been measured so far."""

@@ -8,9 +8,9 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from plimsoll_proto import MAX_HISTORY_TOKENS, MAX_TABLE_WRITES
+from plimsoll_proto import MAX_HISTORY_TOKENS
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_proto.cache_groups import STATE_BLOCKS, pages_for_sequence
+from plimsoll_proto.cache_groups import STATE_BLOCKS, most_table_writes
 from plimsoll_proto.sizes import ceil_div
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.sampling.cost import costliest_parameters
@@ -57,13 +57,13 @@ class WorstSteps:
         *,
         pages: int,
         context: int,
-        page_copies: int = 0,
+        swap_pages: int = 0,
     ) -> None:
         self._demand, self._vocab_size = config.demand, config.spec.vocab_size
         self._costly_input = config.spec.costly_input
         self._costliest = costliest_parameters(request, self._vocab_size)
         self._groups, self._blocks = groups, pages // count_tables(groups)
-        self._context, self._page_copies = context, page_copies
+        self._context, self._swap_pages = context, swap_pages
         self._builders: list[Callable[[], pb.StepPlan]] = [self._longest_chunk, self._widest_batch]
         if CostlyInput.REPEATED_TOKEN in self._costly_input:
             self._builders.append(self._repeated_token)
@@ -134,17 +134,21 @@ class WorstSteps:
         return plan
 
     def _add_most_bookkeeping(self, plan: pb.StepPlan) -> None:
-        """The router stops adding to a plan at these limits, so one sequence can pass each."""
-        context = self._context
+        """As much token history, and as many table writes and swaps, as a plan can carry."""
+        context, demand = self._context, self._demand
+        # The router stops admitting sequences at this limit, so the last one can pass it.
         left = MAX_HISTORY_TOKENS + context
         for start in plan.slot_starts:
             start.token_history = (array("i", [_REPEATED_TOKEN]) * min(left, context)).tobytes()
             left -= min(left, context)
-        one_sequence = pages_for_sequence(self._groups, BLOCK_TOKENS, context, context)
-        plan.table_writes.extend(plan.table_writes[:4] * (MAX_TABLE_WRITES + one_sequence))
-        copies = [pb.PageCopy(device_page=0, host_page=0)] * self._page_copies
-        plan.swap_out.extend(copies)
-        plan.swap_in.extend(copies)
+        writes = most_table_writes(
+            self._groups, BLOCK_TOKENS, context, demand.step_tokens, demand.batch_size
+        )
+        plan.table_writes.extend(plan.table_writes[:4] * (writes - len(plan.table_writes) // 4))
+        # A plan copies each page of swap space at most once, and writes a table for each swap in.
+        copy, swap_ins = pb.PageCopy(device_page=0, host_page=0), min(writes, self._swap_pages // 2)
+        plan.swap_out.extend([copy] * (self._swap_pages - swap_ins))
+        plan.swap_in.extend([copy] * swap_ins)
 
     def _new_prompts(self, tokens: int) -> list[range]:
         """As few as have so many tokens between them."""
