@@ -163,7 +163,7 @@ def test_steps_are_longer_on_gpus_unless_set(place):
 
 @pytest.mark.parametrize("saved", ["bfloat16", "float16"])
 def test_a_model_that_overflows_float16_never_gets_it(place, model, saved):
-    gemma = replace(model, model_type="gemma3_text", dtype=saved)
+    gemma = replace(model, model_type="gemma3_text", dtype=saved, overflows_float16=True)
     assert place([]).choose_dtype(gemma) == place([L4]).choose_dtype(gemma) == "bfloat16"
     assert place([T4]).choose_dtype(gemma) == "float32"
     assert place([L4]).choose_dtype(replace(model, dtype=saved)) == saved
