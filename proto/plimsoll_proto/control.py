@@ -17,12 +17,12 @@ from enum import StrEnum
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
-from plimsoll_proto.errors import EchoError, describe, needs_traceback
+from plimsoll_proto.errors import SecondaryError, describe, needs_traceback
 from plimsoll_proto.logs import LogConfig, configure_logging, flush_log
 
 # The interval between heartbeats, called a tick. Timeouts count ticks instead of reading a clock,
 # so that pausing the whole machine does not make a process look stuck.
-BEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 
 _PR_SET_PDEATHSIG = 1
 
@@ -66,15 +66,15 @@ class Failed:
     """From any child, just before it exits. Also to the front end, which tells its clients."""
 
     reason: str
-    is_echo: bool = False
+    is_secondary: bool = False
 
 
 @dataclass(frozen=True)
 class Ping:
-    """To a child, which answers with a Pulse."""
+    """To a child, which answers with a Heartbeat."""
 
     # If no further ping arrives in this many seconds, the child treats the launcher as stuck.
-    patience: float
+    timeout: float
 
 
 class Stage(StrEnum):
@@ -102,7 +102,7 @@ class StartProgress:
 
 
 @dataclass(frozen=True)
-class Pulse:
+class Heartbeat:
     # For a shard: how many progress points (such as collectives) it has reached, and how many steps
     # its device has finished. All ranks reach the same points, so the lowest count shows who is
     # late.
@@ -145,7 +145,7 @@ def talking_to_launcher() -> Iterator[None]:
     try:
         yield
     except (EOFError, ConnectionError):
-        raise EchoError("the connection to the launcher was lost") from None
+        raise SecondaryError("the connection to the launcher was lost") from None
 
 
 def run_child(main: Callable[[Any, Connection], None]) -> NoReturn:
@@ -167,7 +167,7 @@ def fail(launcher: Connection, error: Exception) -> NoReturn:
         logging.error("Stopping after an unexpected error", exc_info=error)
     flush_log()  # first, because the launcher may kill this process once it has the report
     with contextlib.suppress(OSError):
-        launcher.send(Failed(describe(error), isinstance(error, EchoError)))
+        launcher.send(Failed(describe(error), isinstance(error, SecondaryError)))
     _exit(1)
 
 

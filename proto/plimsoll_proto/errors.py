@@ -13,14 +13,14 @@ class StartError(Exception):
     """The server cannot start. The message says why and what to change, and needs no traceback."""
 
 
-class EchoError(Exception):
+class SecondaryError(Exception):
     """A secondary failure: another process has gone, and its failure is the root cause."""
 
 
 def needs_traceback(error: BaseException) -> bool:
     if isinstance(error, OSError):
         return error.errno not in (*NO_ROOM, *NOT_ALLOWED, *_OUT_OF_HANDLES)
-    return not isinstance(error, StartError | EchoError)
+    return not isinstance(error, StartError | SecondaryError)
 
 
 def os_reason(error: OSError) -> str:
@@ -34,7 +34,7 @@ def os_reason(error: OSError) -> str:
 
 def describe(error: BaseException) -> str:
     """One line for the log. An unexpected error keeps its name and those of its causes."""
-    if isinstance(error, StartError | EchoError):
+    if isinstance(error, StartError | SecondaryError):
         return str(error)
     line = f"{type(error).__name__}: {' '.join(str(error).split())}"
     return f"{line} (caused by {describe(error.__cause__)})" if error.__cause__ else line

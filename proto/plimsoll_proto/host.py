@@ -34,7 +34,7 @@ class _CgroupLimit:
         return self.bytes - self.used
 
 
-def processor_time(pid: int) -> int:
+def cpu_time(pid: int) -> int:
     """The process's CPU time in nanoseconds, or 0 if it has gone. /proc's figure is too coarse."""
     clock = ctypes.c_int()
     with contextlib.suppress(OSError):

@@ -6,8 +6,8 @@ from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from plimsoll_proto.channel import receive_from
-from plimsoll_proto.control import Failed, Ping, Pulse, talking_to_launcher
-from plimsoll_proto.errors import EchoError
+from plimsoll_proto.control import Failed, Heartbeat, Ping, talking_to_launcher
+from plimsoll_proto.errors import SecondaryError
 
 
 class LauncherLink:
@@ -34,8 +34,8 @@ class LauncherLink:
                 message = await receive_from(self._connection)
             match message:
                 case Ping():
-                    self.send(Pulse(is_waiting=self.is_waiting()))
+                    self.send(Heartbeat(is_waiting=self.is_waiting()))
                 case Failed():
-                    raise EchoError(message.reason)
+                    raise SecondaryError(message.reason)
                 case _:
                     self._inbox.put_nowait(message)

@@ -6,9 +6,9 @@ from itertools import count
 from multiprocessing.connection import Connection
 
 from plimsoll_proto.control import (
-    BEAT_SECONDS,
+    HEARTBEAT_SECONDS,
+    Heartbeat,
     Ping,
-    Pulse,
     Stage,
     StartProgress,
     fail,
@@ -21,7 +21,7 @@ _NOT_BEGUN = StartProgress(Stage.START_SHARDS)
 
 @dataclass
 class Progress:
-    """The fields of a Pulse."""
+    """The fields of a Heartbeat."""
 
     position: int = 0
     finished: int = 0
@@ -57,14 +57,14 @@ def answer_pings(launcher: Connection) -> None:
         except Exception as error:
             fail(launcher, error)
 
-    threading.Thread(target=answer, name="pulse", daemon=True).start()
+    threading.Thread(target=answer, name="heartbeat", daemon=True).start()
 
 
 def _answer_ping(launcher: Connection) -> None:
     """Answer one ping, and wait until the next has arrived."""
     ping: Ping = launcher.recv()
-    launcher.send(Pulse(**vars(progress)))
-    beats = count(1)
-    while not launcher.poll(BEAT_SECONDS):
-        if next(beats) * BEAT_SECONDS > ping.patience:
-            raise StartError(f"The launcher was silent for {ping.patience:g} s.")
+    launcher.send(Heartbeat(**vars(progress)))
+    ticks = count(1)
+    while not launcher.poll(HEARTBEAT_SECONDS):
+        if next(ticks) * HEARTBEAT_SECONDS > ping.timeout:
+            raise StartError(f"The launcher was silent for {ping.timeout:g} s.")

@@ -5,7 +5,7 @@ import time
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.control import Stage
-from plimsoll_proto.errors import EchoError, StartError, describe
+from plimsoll_proto.errors import SecondaryError, StartError, describe
 from plimsoll_proto.sizes import format_size
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.devices.device import Device
@@ -96,7 +96,7 @@ class Shard:
             return pb.WarmupReply(capacity=capacity)
         except GroupRestartError as restart:
             return pb.WarmupReply(restart=pb.Restart(max_pages=restart.max_pages))
-        except EchoError:
+        except SecondaryError:
             raise
         except StartError as error:
             return pb.WarmupReply(failure=str(error))

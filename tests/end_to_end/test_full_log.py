@@ -24,7 +24,7 @@ exec(sys.argv[2])
 ENDINGS = {
     "returns": "",
     "exits": "sys.exit(0)",
-    "fails": "control.fail(type('Launcher', (), {'send': print})(), control.EchoError('x'))",
+    "fails": "control.fail(type('Launcher', (), {'send': print})(), control.SecondaryError('x'))",
 }
 
 

@@ -213,8 +213,8 @@ KILL, STOP = signal.SIGKILL, signal.SIGSTOP
 )
 def test_any_process_that_dies_or_stops_ends_the_group(tiny_model, size, victim, how, cause):
     # Where a node's silence is to be found, that must come before any other timeout.
-    patience = 3 if size == 1 else 6
-    with ready(*group(tiny_model, size, step_timeout=patience)) as nodes:
+    timeout = 3 if size == 1 else 6
+    with ready(*group(tiny_model, size, step_timeout=timeout)) as nodes:
         leader = nodes[0]
         shards = [shard for server in nodes for shard in server.children("plimsoll_shard")]
         processes = {

@@ -59,8 +59,8 @@ def test_a_leader_listens_only_where_its_workers_will_call(monkeypatch, leader, 
 def test_a_node_may_be_silent_for_longer_while_it_starts(
     monkeypatch, startup_timeout, is_serving, seconds
 ):
-    beats, plain_timeout = [], asyncio.timeout
-    monkeypatch.setattr(asyncio, "timeout", lambda beat: beats.append(beat) or plain_timeout(0))
+    ticks, plain_timeout = [], asyncio.timeout
+    monkeypatch.setattr(asyncio, "timeout", lambda tick: ticks.append(tick) or plain_timeout(0))
 
     async def hear_nothing(address):
         link = links.Link(*await asyncio.open_connection(*address))
@@ -73,4 +73,4 @@ def test_a_node_may_be_silent_for_longer_while_it_starts(
 
     with socket.create_server(("127.0.0.1", 0)) as silent:
         asyncio.run(hear_nothing(silent.getsockname()))
-    assert sum(beats) == seconds
+    assert sum(ticks) == seconds

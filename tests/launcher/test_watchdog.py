@@ -4,10 +4,10 @@ import pytest
 
 from plimsoll_launcher.supervisor.failures import FailureCollector
 from plimsoll_launcher.supervisor.watchdog import Liveness, Watchdog
-from plimsoll_proto.control import BEAT_SECONDS, Failed, Pulse
+from plimsoll_proto.control import HEARTBEAT_SECONDS, Failed, Heartbeat
 from plimsoll_proto.errors import StartError
 
-BUSY, IDLE = Pulse(is_waiting=True), Pulse()
+BUSY, IDLE = Heartbeat(is_waiting=True), Heartbeat()
 
 
 def verdict(shards_at, router=BUSY, silent=None, is_serving=True):
@@ -21,44 +21,44 @@ def verdict(shards_at, router=BUSY, silent=None, is_serving=True):
         if problem := watchdog.check(
             shards, routers, Liveness(IDLE, tick * (silent == "frontend"))
         ):
-            return tick * BEAT_SECONDS, problem
+            return tick * HEARTBEAT_SECONDS, problem
     return None
 
 
 @pytest.mark.parametrize(
-    ("pulses", "blamed"),
+    ("heartbeats", "blamed"),
     [
-        ([Pulse(7)], "The shard 0 process is stuck"),
-        ([Pulse(8), Pulse(7), Pulse(8)], "The shard 1 process is stuck"),
-        ([Pulse(8, finished=2), Pulse(8, finished=1)], "The shard 1 process is stuck"),
-        ([Pulse(8), Pulse(8)], "Shards 0, 1 have made no progress"),
+        ([Heartbeat(7)], "The shard 0 process is stuck"),
+        ([Heartbeat(8), Heartbeat(7), Heartbeat(8)], "The shard 1 process is stuck"),
+        ([Heartbeat(8, finished=2), Heartbeat(8, finished=1)], "The shard 1 process is stuck"),
+        ([Heartbeat(8), Heartbeat(8)], "Shards 0, 1 have made no progress"),
     ],
 )
-def test_the_rank_that_is_behind_is_blamed(pulses, blamed):
-    seconds, problem = verdict(lambda _: pulses)
+def test_the_rank_that_is_behind_is_blamed(heartbeats, blamed):
+    seconds, problem = verdict(lambda _: heartbeats)
     assert (seconds, problem.startswith(blamed), "--step-timeout" in problem) == (10, True, True)
 
 
 @pytest.mark.parametrize("router", [BUSY, IDLE])
 @pytest.mark.parametrize(("silent", "name"), [(0, "shard 0"), ("router",) * 2, ("frontend",) * 2])
 def test_a_silent_process_is_blamed_wherever_it_was(router, silent, name):
-    seconds, problem = verdict(lambda _: [Pulse(8), Pulse(7)], router, silent)
+    seconds, problem = verdict(lambda _: [Heartbeat(8), Heartbeat(7)], router, silent)
     assert (seconds, problem.startswith(f"The {name} process is stuck")) == (10, True)
 
 
 def test_idle_slow_and_masked_steps_are_not_hangs():
-    assert verdict(lambda _: [Pulse(7), Pulse(7)], IDLE) is None
-    assert verdict(lambda tick: [Pulse(tick // 19)] * 2) is None
-    assert verdict(lambda _: [Pulse(7, is_waiting=True), Pulse(8)]) is None
+    assert verdict(lambda _: [Heartbeat(7), Heartbeat(7)], IDLE) is None
+    assert verdict(lambda tick: [Heartbeat(tick // 19)] * 2) is None
+    assert verdict(lambda _: [Heartbeat(7, is_waiting=True), Heartbeat(8)]) is None
 
 
 def test_a_start_gets_longer_and_a_download_has_no_limit():
-    seconds, problem = verdict(lambda _: [Pulse(5), Pulse(4)], is_serving=False)
+    seconds, problem = verdict(lambda _: [Heartbeat(5), Heartbeat(4)], is_serving=False)
     assert (seconds, "shard 1" in problem, "--startup-timeout" in problem) == (50, True, True)
     assert verdict(lambda _: [], is_serving=False) is None
 
 
-@pytest.mark.parametrize("shards", [[], [Pulse(5), Pulse(4)]])
+@pytest.mark.parametrize("shards", [[], [Heartbeat(5), Heartbeat(4)]])
 def test_a_router_that_stops_during_the_start_is_blamed(shards):
     _, problem = verdict(lambda _: shards, silent="router", is_serving=False)
     assert problem == "The router process is stuck: silent for 50 s (--startup-timeout)."
@@ -67,7 +67,7 @@ def test_a_router_that_stops_during_the_start_is_blamed(shards):
 def test_the_root_cause_need_not_be_the_first_failure_reported():
     async def hear():
         failures = FailureCollector()
-        failures.add("shard 0", Failed("a collective failed", is_echo=True))
+        failures.add("shard 0", Failed("a collective failed", is_secondary=True))
         failures.add("router", Failed("warmup failed"))
         failures.add("shard 2", Failed("killed"))
         failures.add("shard 1", Failed("aborted"))

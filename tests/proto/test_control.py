@@ -6,8 +6,8 @@ from multiprocessing import Pipe
 
 import pytest
 
-from plimsoll_proto.control import Ping, Pulse, spawn_child
-from plimsoll_proto.errors import EchoError
+from plimsoll_proto.control import Heartbeat, Ping, spawn_child
+from plimsoll_proto.errors import SecondaryError
 from plimsoll_proto.launcher_link import LauncherLink
 from plimsoll_proto.logs import LogConfig
 from tests.support.server import PATIENCE
@@ -29,11 +29,11 @@ def test_an_event_loop_gets_an_error_that_needs_no_traceback(last_message):
         launcher, child = Pipe()
         link = asyncio.create_task(LauncherLink(child).run())
         launcher.send(Ping(PATIENCE))
-        assert await asyncio.to_thread(launcher.recv) == Pulse()
+        assert await asyncio.to_thread(launcher.recv) == Heartbeat()
         if last_message:
             launcher.send(last_message)
         launcher.close()
-        with pytest.raises(EchoError, match="the connection to the launcher was lost"):
+        with pytest.raises(SecondaryError, match="the connection to the launcher was lost"):
             await link
 
     asyncio.run(run())

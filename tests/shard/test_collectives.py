@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from plimsoll_proto.errors import EchoError
+from plimsoll_proto.errors import SecondaryError
 from plimsoll_shard.distributed.group import Group
 from tests.support.local_shard import shard_config
 
@@ -67,7 +67,7 @@ def test_every_rank_gets_the_same_bits(join, size):
 
 
 def test_a_rank_that_never_arrives_causes_a_timeout(join):
-    with pytest.raises(EchoError, match="did not come to a collective in time"):
+    with pytest.raises(SecondaryError, match="did not come to a collective in time"):
         join(0, 2, collective_timeout=0.1).all_gather_int(1)
 
 

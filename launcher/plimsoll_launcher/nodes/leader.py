@@ -19,7 +19,7 @@ from plimsoll_launcher.progress.display import ProgressDisplay, slowest
 from plimsoll_launcher.supervisor.failures import FailureCollector
 from plimsoll_launcher.supervisor.processes import Child, Supervisor, first_of
 from plimsoll_launcher.supervisor.watchdog import Liveness, Watchdog
-from plimsoll_proto.control import BEAT_SECONDS, Failed, Listening, Pulse, Ready, WarmedUp
+from plimsoll_proto.control import HEARTBEAT_SECONDS, Failed, Heartbeat, Listening, Ready, WarmedUp
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.links import ShardLinks, host_and_port
 from plimsoll_proto.listening import listen
@@ -137,16 +137,16 @@ class Leader:
             self._check_health()
             reports = self._machine.startup_progress(), *self._group.startup_progress()
             self._display.update(slowest(reports))
-            await asyncio.sleep(BEAT_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
 
     def _check_health(self) -> None:
-        patience = self._watchdog.patience
-        shards = self._machine.ping_shards(patience) | self._group.ping_shards(patience)
-        router, frontend = self._router.ping(patience), self._frontend.ping(patience)
+        timeout = self._watchdog.timeout
+        shards = self._machine.ping_shards(timeout) | self._group.ping_shards(timeout)
+        router, frontend = self._router.ping(timeout), self._frontend.ping(timeout)
         if not self._is_ready:
             # They cannot answer pings while they import modules, so watch their CPU time instead.
-            router = Liveness(Pulse(is_waiting=True), self._router.count_idle_ticks())
-            frontend = Liveness(Pulse(), self._frontend.count_idle_ticks())
+            router = Liveness(Heartbeat(is_waiting=True), self._router.count_idle_ticks())
+            frontend = Liveness(Heartbeat(), self._frontend.count_idle_ticks())
         if problem := self._watchdog.check(shards, router, frontend):
             self._failures.add("launcher", Failed(problem))
 

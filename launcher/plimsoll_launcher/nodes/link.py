@@ -20,7 +20,7 @@ from plimsoll_launcher.nodes.messages import (
     decode,
     encode,
 )
-from plimsoll_proto.control import BEAT_SECONDS
+from plimsoll_proto.control import HEARTBEAT_SECONDS
 from plimsoll_proto.errors import StartError
 
 T = TypeVar("T")
@@ -40,14 +40,14 @@ class Link:
         self._reader, self._writer = reader, writer
         self.own_host = _host(writer, "sockname")
         self.other_host = _host(writer, "peername")
-        self._patience: float = _SILENT_SECONDS
+        self._timeout: float = _SILENT_SECONDS
 
     def begin_starting(self, startup_timeout: float) -> None:
         # Time out before the watchdog does, or it would blame the silent node's shards.
-        self._patience = max(_SILENT_SECONDS, min(_STARTUP_SILENT_SECONDS, startup_timeout / 2))
+        self._timeout = max(_SILENT_SECONDS, min(_STARTUP_SILENT_SECONDS, startup_timeout / 2))
 
     def begin_serving(self) -> None:
-        self._patience = _SILENT_SECONDS
+        self._timeout = _SILENT_SECONDS
 
     def send(self, message: Message) -> None:
         if not self._writer.is_closing():
@@ -56,9 +56,9 @@ class Link:
     async def receive(self) -> Message:
         ticks = count()
         try:
-            while next(ticks) * BEAT_SECONDS < self._patience:
+            while next(ticks) * HEARTBEAT_SECONDS < self._timeout:
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(BEAT_SECONDS):
+                    async with asyncio.timeout(HEARTBEAT_SECONDS):
                         return decode(await self._reader.readuntil())
                 if error := self._reader.exception():  # the kernel's own timeout
                     raise error
@@ -66,7 +66,7 @@ class Link:
             raise LinkLostError("closed its connection unexpectedly") from None
         except (ValueError, asyncio.LimitOverrunError):
             raise LinkLostError("sent an invalid message") from None
-        raise LinkLostError(f"has been silent for {self._patience:g} s")
+        raise LinkLostError(f"has been silent for {self._timeout:g} s")
 
     def close(self) -> None:
         self._writer.close()

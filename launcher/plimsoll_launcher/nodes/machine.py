@@ -14,7 +14,7 @@ from plimsoll_launcher.progress.display import slowest
 from plimsoll_launcher.progress.download import DownloadProgress
 from plimsoll_launcher.supervisor.processes import Child, Supervisor
 from plimsoll_launcher.supervisor.watchdog import Liveness
-from plimsoll_proto.control import BEAT_SECONDS, Listening, Stage, StartProgress
+from plimsoll_proto.control import HEARTBEAT_SECONDS, Listening, Stage, StartProgress
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit
 from plimsoll_proto.process_memory import process_memory
@@ -116,30 +116,30 @@ class Machine:
         shards, self._shards = self._shards, {}
         await self._supervisor.kill(list(shards.values()))
 
-    def ping_shards(self, patience: float) -> dict[int, Liveness]:
-        return {rank: shard.ping(patience) for rank, shard in self._shards.items()}
+    def ping_shards(self, timeout: float) -> dict[int, Liveness]:
+        return {rank: shard.ping(timeout) for rank, shard in self._shards.items()}
 
     def startup_progress(self) -> StartProgress | None:
         """Called once a tick. None while this machine has nothing to do."""
         if self._download:
             return self._download.report()
         starting = StartProgress(Stage.START_SHARDS)
-        return slowest(shard.pulse.start or starting for shard in self._shards.values())
+        return slowest(shard.heartbeat.start or starting for shard in self._shards.values())
 
     async def _watch_download(self, fetcher: Child, progress: DownloadProgress) -> None:
         """Fail if the download stalls. A slow download has no time limit."""
-        patience, stalled_ticks = self._settings.startup_timeout, 0
+        timeout, stalled_ticks = self._settings.startup_timeout, 0
         check: asyncio.Task[bool] | None = None
         while fetcher.process.poll() is None:
             # In a thread, and never awaited, because the cache may be on a volume that hangs.
             check = check or asyncio.create_task(asyncio.to_thread(progress.has_advanced))
-            await asyncio.sleep(BEAT_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
             stalled_ticks = 0 if check.done() and check.result() else stalled_ticks + 1
             if check.done():
                 check = None
-            if stalled_ticks * BEAT_SECONDS >= patience:
+            if stalled_ticks * HEARTBEAT_SECONDS >= timeout:
                 raise StartError(
-                    f"The download process is stuck: no progress in {patience:g} s "
+                    f"The download process is stuck: no progress in {timeout:g} s "
                     "(--startup-timeout)."
                 )
 

@@ -97,8 +97,8 @@ class NodeGroup:
         for worker in self._workers.values():
             worker.shards, worker.progress = {}, None
 
-    def ping_shards(self, patience: float) -> dict[int, Liveness]:
-        self._broadcast(Ping(patience))
+    def ping_shards(self, timeout: float) -> dict[int, Liveness]:
+        self._broadcast(Ping(timeout))
         return {rank: each for w in self._workers.values() for rank, each in w.shards.items()}
 
     def startup_progress(self) -> list[StartProgress | None]:

@@ -77,8 +77,8 @@ class Worker:
         try:
             while True:
                 match message := await link.receive():
-                    case Ping(patience):
-                        shards = self._machine.ping_shards(patience)
+                    case Ping(timeout):
+                        shards = self._machine.ping_shards(timeout)
                         progress = self._machine.startup_progress()
                         link.send(Report(self._attempt, shards, progress))
                         self._display.update(progress)

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 
 from plimsoll_launcher.progress import terminal
-from plimsoll_proto.control import BEAT_SECONDS, Stage, StartProgress
+from plimsoll_proto.control import HEARTBEAT_SECONDS, Stage, StartProgress
 from plimsoll_proto.logs import LogConfig
 from plimsoll_proto.sizes import format_size
 
@@ -73,7 +73,7 @@ class ProgressDisplay:
 
     def log_until_finished(self) -> None:
         logged = -LINE_INTERVAL_SECONDS
-        while not self._is_finished.wait(min(BEAT_SECONDS, LINE_INTERVAL_SECONDS)):
+        while not self._is_finished.wait(min(HEARTBEAT_SECONDS, LINE_INTERVAL_SECONDS)):
             if (latest := self._latest) is None:
                 continue
             (progress, began), now = latest, time.monotonic()

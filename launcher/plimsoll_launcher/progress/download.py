@@ -14,11 +14,11 @@ from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
 
-from plimsoll_proto.control import BEAT_SECONDS, Stage, StartProgress
-from plimsoll_proto.host import processor_time
+from plimsoll_proto.control import HEARTBEAT_SECONDS, Stage, StartProgress
+from plimsoll_proto.host import cpu_time
 
 # More CPU time per tick than this means real work, such as imports or building the tokenizer.
-_BUSY_NANOSECONDS = 0.05 * BEAT_SECONDS * 1e9
+_BUSY_NANOSECONDS = 0.05 * HEARTBEAT_SECONDS * 1e9
 # The rate is the mean over this many ticks.
 _RATE_TICKS = 20
 
@@ -37,7 +37,7 @@ class DownloadProgress:
         # The model's folder in the cache, once known. Another server may be the one filling it.
         self.cache: Path | None = None
         self._pid = pid
-        self._processor_time = 0
+        self._cpu_time = 0
         self._received: dict[int, int] = {}
         self._cached_bytes = 0
         # Bytes received and bytes in the cache before the weights, which are not counted.
@@ -68,19 +68,19 @@ class DownloadProgress:
         done = max(0, received, self._cached_bytes - self._cached_before)
         now, (then, done_then) = time.monotonic(), self._history[0]
         self._history.append((now, done))
-        rate = round(max(0, done - done_then) / max(now - then, BEAT_SECONDS))
+        rate = round(max(0, done - done_then) / max(now - then, HEARTBEAT_SECONDS))
         return StartProgress(Stage.DOWNLOAD, min(done, self._total or done), self._total, rate)
 
     def has_advanced(self) -> bool:
         """Whether there has been any progress since the last call, one tick ago."""
-        busy_time, received = processor_time(self._pid), _bytes_received(self._pid)
+        busy_time, received = cpu_time(self._pid), _bytes_received(self._pid)
         cached_bytes = _folder_bytes(self.cache) if self.cache else 0
         has_advanced = (
-            busy_time - self._processor_time > _BUSY_NANOSECONDS
+            busy_time - self._cpu_time > _BUSY_NANOSECONDS
             or any(count > self._received.get(inode, 0) for inode, count in received.items())
             or cached_bytes != self._cached_bytes
         )
-        self._processor_time, self._cached_bytes = busy_time, cached_bytes
+        self._cpu_time, self._cached_bytes = busy_time, cached_bytes
         self._received = self._received | received  # connections that have closed still count
         return has_advanced
 
@@ -114,7 +114,7 @@ def _connections(family: int) -> Iterator[tuple[int, int]]:
     header = _REQUEST.size, _SOCK_DIAG_BY_FAMILY, _DUMP_REQUEST
     query = family, socket.IPPROTO_TCP, 1 << (_INET_DIAG_INFO - 1), 1 << _ESTABLISHED
     with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
-        kernel.settimeout(BEAT_SECONDS)
+        kernel.settimeout(HEARTBEAT_SECONDS)
         kernel.send(_REQUEST.pack(*header, *query))
         while True:
             for kind, message in _records(kernel.recv(65536), _HEADER):

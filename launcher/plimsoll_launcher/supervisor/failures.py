@@ -26,7 +26,7 @@ class FailureCollector:
     def add(self, process: str, failure: Failed) -> None:
         self._failures.append((process, failure))
         self._has_any.set()
-        if not failure.is_echo:
+        if not failure.is_secondary:
             self._has_cause.set()
 
     async def raise_root_cause(self) -> NoReturn:
@@ -37,5 +37,5 @@ class FailureCollector:
         except TimeoutError:
             pass
         # A shard's own report is preferred to the router's report about that shard.
-        _, first = min(self._failures, key=lambda each: (each[1].is_echo, each[0] == "router"))
+        _, first = min(self._failures, key=lambda each: (each[1].is_secondary, each[0] == "router"))
         raise StartError(first.reason)

@@ -11,9 +11,9 @@ from typing import Any, TypeVar
 
 from plimsoll_launcher.supervisor.watchdog import Liveness
 from plimsoll_proto.channel import receive_from
-from plimsoll_proto.control import Failed, Ping, Pulse, spawn_child
+from plimsoll_proto.control import Failed, Heartbeat, Ping, spawn_child
 from plimsoll_proto.errors import describe, needs_traceback
-from plimsoll_proto.host import processor_time
+from plimsoll_proto.host import cpu_time
 from plimsoll_proto.logs import LogConfig
 
 log = logging.getLogger(__name__)
@@ -58,10 +58,10 @@ class Child:
         )
         self._on_failure = on_failure
         self._inbox: asyncio.Queue[Any] = asyncio.Queue()
-        self.pulse = Pulse()  # the latest
+        self.heartbeat = Heartbeat()  # the latest
         self._missed_heartbeats: int | None = None  # None while no ping is outstanding
-        self._patience = 0.0
-        self._processor_time = self._idle_ticks = 0
+        self._timeout = 0.0
+        self._cpu_time = self._idle_ticks = 0
         self._reader = asyncio.create_task(self._read())
 
     def send(self, message: Any) -> None:
@@ -73,23 +73,23 @@ class Child:
         assert kind is None or isinstance(message, kind), message
         return message
 
-    def ping(self, patience: float) -> Liveness:
+    def ping(self, timeout: float) -> Liveness:
         """Called once a tick. Returns without waiting, with the reply to an earlier ping."""
         # Only one ping is outstanding. More would fill a stopped child's socket and block us.
-        if self._missed_heartbeats is None or patience != self._patience:
-            self._missed_heartbeats, self._patience = 0, patience
-            self.send(Ping(patience))
+        if self._missed_heartbeats is None or timeout != self._timeout:
+            self._missed_heartbeats, self._timeout = 0, timeout
+            self.send(Ping(timeout))
         else:
             self._missed_heartbeats += 1
-        return Liveness(self.pulse, self._missed_heartbeats)
+        return Liveness(self.heartbeat, self._missed_heartbeats)
 
     def count_idle_ticks(self) -> int:
         """The number of consecutive ticks in which the child used no CPU time.
 
         Called once a tick, for a child that cannot answer pings yet.
         """
-        before, self._processor_time = self._processor_time, processor_time(self.process.pid)
-        self._idle_ticks = self._idle_ticks + 1 if self._processor_time == before else 0
+        before, self._cpu_time = self._cpu_time, cpu_time(self.process.pid)
+        self._idle_ticks = self._idle_ticks + 1 if self._cpu_time == before else 0
         return self._idle_ticks
 
     def kill(self) -> None:
@@ -106,8 +106,8 @@ class Child:
         try:
             while True:
                 match message := await receive_from(self._connection):
-                    case Pulse():
-                        self.pulse, self._missed_heartbeats = message, None
+                    case Heartbeat():
+                        self.heartbeat, self._missed_heartbeats = message, None
                     case Failed():
                         has_failed = True
                         self._on_failure(

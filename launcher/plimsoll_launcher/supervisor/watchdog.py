@@ -6,35 +6,36 @@ It has no I/O and no clock. The leader calls `check` once a tick.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from plimsoll_proto.control import BEAT_SECONDS, Pulse
+from plimsoll_proto.control import HEARTBEAT_SECONDS, Heartbeat
 
 
 @dataclass(frozen=True)
 class Liveness:
-    pulse: Pulse  # the latest
+    heartbeat: Heartbeat  # the latest
     missed_heartbeats: int
 
 
 class Watchdog:
     def __init__(self, startup_timeout: float) -> None:
-        self.patience = startup_timeout
+        self.timeout = startup_timeout
         self._flag = "--startup-timeout"
         self._positions: dict[int, tuple[int, int]] = {}
         self._stalled_ticks = 0
 
     def begin_serving(self, step_timeout: float) -> None:
-        self.patience, self._flag, self._stalled_ticks = step_timeout, "--step-timeout", 0
+        self.timeout, self._flag, self._stalled_ticks = step_timeout, "--step-timeout", 0
 
     def check(
         self, shards: Mapping[int, Liveness], router: Liveness, frontend: Liveness
     ) -> str | None:
         """An error message if the server is stuck, otherwise None."""
         positions = {
-            rank: (each.pulse.position, each.pulse.finished) for rank, each in shards.items()
+            rank: (each.heartbeat.position, each.heartbeat.finished)
+            for rank, each in shards.items()
         }
-        is_pending = bool(shards) and router.pulse.is_waiting
+        is_pending = bool(shards) and router.heartbeat.is_waiting
         # Waiting for a grammar mask is not a stall: the router has its own deadline for masks.
-        awaits_masks = any(each.pulse.is_waiting for each in shards.values())
+        awaits_masks = any(each.heartbeat.is_waiting for each in shards.values())
         is_stalled = is_pending and not awaits_masks and positions == self._positions
         self._positions, self._stalled_ticks = (
             positions,
@@ -44,15 +45,15 @@ class Watchdog:
         processes = {f"shard {rank}": each for rank, each in shards.items()}
         processes |= {"router": router, "frontend": frontend}
         silences = {name: each.missed_heartbeats for name, each in processes.items()}
-        limit = self.patience / BEAT_SECONDS
+        limit = self.timeout / HEARTBEAT_SECONDS
         if max([self._stalled_ticks, *silences.values()]) < limit:
             return None
 
-        time = f"{self.patience:g} s ({self._flag})"
+        time = f"{self.timeout:g} s ({self._flag})"
         # Silence is checked first, because a silent process's last position may be out of date.
         quietest = max(silences, key=silences.__getitem__)
         if silences[quietest] >= limit / 2:
-            seconds = silences[quietest] * BEAT_SECONDS
+            seconds = silences[quietest] * HEARTBEAT_SECONDS
             return f"The {quietest} process is stuck: silent for {seconds:g} s ({self._flag})."
         last = min(positions.values())
         behind = [rank for rank in sorted(positions) if positions[rank] == last]

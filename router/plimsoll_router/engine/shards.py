@@ -8,7 +8,7 @@ import grpc
 
 from plimsoll_proto import GRPC_OPTIONS, shard_pb2_grpc
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_proto.errors import EchoError
+from plimsoll_proto.errors import SecondaryError
 from plimsoll_proto.links import TOKEN_KEY, ShardLinks
 
 T = TypeVar("T")
@@ -17,7 +17,7 @@ T = TypeVar("T")
 _OPTIONS = (*GRPC_OPTIONS, ("grpc.enable_http_proxy", 0), ("grpc.enable_retries", 0))
 
 
-class ShardLostError(EchoError):
+class ShardLostError(SecondaryError):
     def __init__(self, rank: int) -> None:
         super().__init__(f"the connection to shard {rank} was lost")
 

@@ -18,7 +18,7 @@ from functools import partial
 from itertools import accumulate
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_proto.control import BEAT_SECONDS
+from plimsoll_proto.control import HEARTBEAT_SECONDS
 from plimsoll_router import memory
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.engine.scheduling.sequence import Sequence
@@ -252,7 +252,7 @@ class StructuredOutput:
     async def _sweep_between_steps(self) -> None:
         """Sequences are also paused and stopped while no step is running."""
         while True:
-            await asyncio.sleep(BEAT_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
             self._sweep(self._active)
 
     # Steps.

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NoReturn
 from weakref import WeakValueDictionary
 
-from plimsoll_proto.control import BEAT_SECONDS
+from plimsoll_proto.control import HEARTBEAT_SECONDS
 from plimsoll_proto.errors import StartError, os_reason
 from plimsoll_proto.logs import LogConfig
 from plimsoll_proto.sizes import KIB
@@ -257,11 +257,11 @@ class GrammarClient:
         self._has_changed.set()
 
     async def _fail_while_down(self) -> NoReturn:
-        beats = 0
+        ticks = 0
         while True:
-            await asyncio.sleep(BEAT_SECONDS)
-            beats = 0 if self._process.is_up else beats + 1
-            if beats * BEAT_SECONDS >= _DOWN_SECONDS:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            ticks = 0 if self._process.is_up else ticks + 1
+            if ticks * HEARTBEAT_SECONDS >= _DOWN_SECONDS:
                 self._fail(self._waiting, recovery.UNAVAILABLE)
                 self.on_results()
 

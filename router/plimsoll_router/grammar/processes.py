@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from plimsoll_proto.channel import Channel, receive_from
-from plimsoll_proto.control import BEAT_SECONDS, Failed, spawn_child
+from plimsoll_proto.control import HEARTBEAT_SECONDS, Failed, spawn_child
 from plimsoll_proto.errors import StartError, os_reason
 from plimsoll_proto.logs import LogConfig
 from plimsoll_router.grammar.messages import (
@@ -34,8 +34,8 @@ log = logging.getLogger(__name__)
 _START_ATTEMPTS = 4
 _START_SECONDS = 60
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 5
-# A process is stuck if the router is waiting for it and it uses no CPU time for this many beats.
-_STUCK_BEATS = 4
+# A process is stuck if the router is waiting for it and it uses no CPU time for this many checks.
+_STUCK_CHECKS = 4
 # One heap that grows in small steps, so that its size is what a worker's grammars take.
 _ALLOCATOR = {"PYTHONMALLOC": "malloc", "MALLOC_ARENA_MAX": "1", "MALLOC_TOP_PAD_": "16384"}
 # Rust deadlocks if it runs out of memory while it prints the backtrace of a panic.
@@ -68,21 +68,21 @@ class _Progress:
 
     def __init__(self) -> None:
         self._ticks: list[bytes] = []
-        self._still_beats = 0
+        self._idle_checks = 0
 
     def reset(self) -> None:
-        self._still_beats = 0
+        self._idle_checks = 0
 
     def is_stuck(self, pid: int) -> bool:
-        """Call once a beat, while the router is waiting for the process."""
+        """Call once a heartbeat, while the router is waiting for the process."""
         try:
             fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
         except OSError:  # it has exited, which is about to be reported
             return False
         is_runnable, ticks = fields[:1] == [b"R"], fields[11:13]
-        self._still_beats = 0 if is_runnable or ticks != self._ticks else self._still_beats + 1
+        self._idle_checks = 0 if is_runnable or ticks != self._ticks else self._idle_checks + 1
         self._ticks = ticks
-        return self._still_beats >= _STUCK_BEATS
+        return self._idle_checks >= _STUCK_CHECKS
 
 
 class WorkerProcess:
@@ -265,7 +265,7 @@ class GrammarProcess:
 
     async def _kill_stuck_processes(self) -> NoReturn:
         while True:
-            await asyncio.sleep(BEAT_SECONDS)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
             workers = list(self._workers.values()) if self.is_up else []
             for worker in workers:
                 is_watched = worker.pending_results and not worker.is_killed

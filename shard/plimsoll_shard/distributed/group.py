@@ -7,7 +7,7 @@ from typing import ParamSpec, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from plimsoll_proto.errors import EchoError
+from plimsoll_proto.errors import SecondaryError
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.distributed.process_group import TorchTransport
 from plimsoll_shard.progress import progress
@@ -90,4 +90,4 @@ def _run_collective(collective: Callable[P, T], *arguments: P.args, **keywords: 
         with shortage_as_memory_error():
             return collective(*arguments, **keywords)
     except RuntimeError as error:
-        raise EchoError(f"A collective failed: {' '.join(str(error).split())}") from error
+        raise SecondaryError(f"A collective failed: {' '.join(str(error).split())}") from error

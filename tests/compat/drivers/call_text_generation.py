@@ -18,8 +18,8 @@ async def call(client, method, options):
     return list(result) if inspect.isgenerator(result) else result
 
 
-url, patience, kind, method, options = json.loads(sys.argv[1])
-client = getattr(text_generation, kind)(url, timeout=patience)
+url, timeout, kind, method, options = json.loads(sys.argv[1])
+client = getattr(text_generation, kind)(url, timeout=timeout)
 try:
     result = asyncio.run(call(client, method, options))
 except text_generation.errors.ValidationError as error:

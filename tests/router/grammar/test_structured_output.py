@@ -265,7 +265,7 @@ def test_a_slow_grammar_sits_out_steps_and_moves_to_a_worker_of_its_own(run):
 @pytest.mark.parametrize("victim", ["workers", "parent"])
 @pytest.mark.parametrize("sent", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "killed"])
 def test_outputs_do_not_change_when_processes_fail(run, monkeypatch, victim, sent):
-    monkeypatch.setattr(processes, "BEAT_SECONDS", 0.1)
+    monkeypatch.setattr(processes, "HEARTBEAT_SECONDS", 0.1)
 
     async def scenario(router):
         large = heavy(6)
@@ -284,7 +284,7 @@ def test_outputs_do_not_change_when_processes_fail(run, monkeypatch, victim, sen
 
 
 def test_other_requests_go_on_while_a_worker_is_stopped(run, monkeypatch):
-    monkeypatch.setattr(processes, "_STUCK_BEATS", 10**6)
+    monkeypatch.setattr(processes, "_STUCK_CHECKS", 10**6)
 
     async def scenario(router):
         await router.serves(router.add(DIGITS, length=1))
@@ -386,7 +386,7 @@ def test_a_failure_that_crosses_an_abort_harms_no_other_request(run, monkeypatch
     # After the digits the lexer runs out of fuel, which breaks it for all the grammar's matchers.
     source = "start: T\nT: /1/ | /[0-9]{60}/ (/.*a.{24}/ & /.*b.{23}/ & /.*c.{22}/)"
     deliver, aborted = processes.WorkerProcess._on_messages, []
-    monkeypatch.setattr(processes, "_STUCK_BEATS", 10**6)  # as when other grammars keep it busy
+    monkeypatch.setattr(processes, "_STUCK_CHECKS", 10**6)  # as when other grammars keep it busy
 
     async def scenario(router):
         def abort_first(worker, messages):

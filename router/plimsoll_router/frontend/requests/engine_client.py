@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from typing import Any, NoReturn
 
 from plimsoll_proto.channel import Channel
-from plimsoll_proto.errors import EchoError
+from plimsoll_proto.errors import SecondaryError
 from plimsoll_router import errors, messages
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
 from plimsoll_router.frontend.requests.output_budget import OutputBudget
@@ -42,7 +42,7 @@ class EngineClient:
     async def run(self) -> NoReturn:
         """Raises when the router has failed."""
         await self._channel.wait_closed()
-        raise EchoError("the connection to the router was lost")
+        raise SecondaryError("the connection to the router was lost")
 
     async def warm_up(self, loaded: messages.FrontendLoaded) -> messages.EngineReady:
         self._ready = asyncio.get_running_loop().create_future()
@@ -133,7 +133,7 @@ class EngineClient:
                 case messages.EngineReady() if self._ready:
                     self._ready.set_result(message)
                 case messages.EngineFailed():
-                    raise EchoError(message.reason)
+                    raise SecondaryError(message.reason)
         # Once for all the steps that came together, which is how a busy front end catches up.
         self._turn += 1
         for request, sequence in filter(None, map(self._sequences.get, sorted(advanced))):
