@@ -5,11 +5,12 @@ import time
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.control import Stage
-from plimsoll_proto.errors import EchoError, StartError, describe
+from plimsoll_proto.errors import SecondaryError, StartError, describe
 from plimsoll_proto.sizes import format_size
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.devices.device import Device
 from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.memory.meter import Meter
 from plimsoll_shard.memory.warmup import GroupRestartError, Warmup
 from plimsoll_shard.models.loading import import_runtime, load_model
@@ -17,6 +18,8 @@ from plimsoll_shard.models.probe import probe_kernels
 from plimsoll_shard.progress import progress
 from plimsoll_shard.runner import Runner
 from plimsoll_shard.shortage import shortage_as_memory_error
+from plimsoll_shard.spec.partition import Rank
+from plimsoll_shard.spec.workspace import ElementBytes
 from plimsoll_shard.trial_step import require_finite_logits
 
 log = logging.getLogger(__name__)
@@ -46,10 +49,11 @@ class Shard:
             probe_kernels(device.create_kernels(), config, device.name)
         with meter.count("collectives"):
             group.join(config)
-            group.exercise()
+            group.warm_up()
         kernels = device.create_kernels()
         with meter.count("weights"):
             model = load_model(config.folder, config.spec, kernels, group)
+        meter.move(self._loaded_workspace_bytes(kernels), "weights", "scratch")
         with meter.count("scratch"):
             runner = Runner(model, kernels, device, group, config)
         progress.begin(Stage.LOADED)
@@ -65,6 +69,22 @@ class Shard:
             )
         return runner
 
+    def _loaded_workspace_bytes(self, kernels: Kernels) -> int:
+        """Layers allocate their workspace as they load, so it was measured with the weights."""
+        config, spec = self._config, self._config.spec
+        rank = Rank(config.rank, config.shard_count)
+        sizes = ElementBytes(
+            weight=kernels.dtype.itemsize,
+            activation=kernels.activation_dtype.itemsize,
+            output=kernels.output_dtype.itemsize,
+            on_gpu=config.gpu is not None,
+            quantized=spec.quantized,
+        )
+        beyond_weights = self._meter.terms["weights"] - spec.weight_bytes(rank, config.dtype)
+        # Torch definitions allocate part of what is declared only during a step.
+        declared = spec.workspace_bytes(rank, config.demand.step_tokens, sizes)
+        return max(0, min(declared, beyond_weights))
+
     def warm_up(self, request: pb.WarmupRequest) -> pb.WarmupReply:
         try:
             self.runner.ban_tokens(request.banned_tokens[:])
@@ -76,7 +96,7 @@ class Shard:
             return pb.WarmupReply(capacity=capacity)
         except GroupRestartError as restart:
             return pb.WarmupReply(restart=pb.Restart(max_pages=restart.max_pages))
-        except EchoError:
+        except SecondaryError:
             raise
         except StartError as error:
             return pb.WarmupReply(failure=str(error))

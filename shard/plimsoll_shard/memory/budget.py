@@ -14,16 +14,12 @@ from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_proto.sizes import GIB, MIB, ceil_div, format_size, round_up
 from plimsoll_shard.config import Demand
+from plimsoll_shard.devices.memory import safety_margin
 from plimsoll_shard.sampling.cost import history_bytes
 from plimsoll_shard.spec.cache import BLOCK_TOKENS, PageLayout
 
 # The pool of a server that has no memory limit of its own, unless one context needs more.
 DEFAULT_POOL_BYTES = 2 * GIB
-
-
-def safety_margin(limit: int) -> int:
-    """For what no process is shown as using: page tables, socket buffers, allocators' slack."""
-    return 16 * MIB + limit // 100
 
 
 @dataclass(frozen=True)
@@ -76,11 +72,6 @@ class Budget:
 
     def longest_context_in(self, pages: int) -> int:
         return self._longest(lambda context: self.pages_for(context) <= pages)
-
-    def sequences_in(self, pages: int, context: int) -> int:
-        """How many of this length the pool holds, while one is prefilled and the rest decode."""
-        decoding = pages_for_sequence(self.groups, BLOCK_TOKENS, context, step_tokens=1)
-        return 1 + (pages - self.pages_for(context)) // decoding
 
     def breakdown(self, pages: int, context: int) -> dict[str, int]:
         """Where the memory goes, as the log, /info and `plan` show it."""
