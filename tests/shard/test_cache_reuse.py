@@ -62,7 +62,7 @@ def after_preemption(folder, swap_bytes, **settings):
         assert not victim.finish, "it was not preempted"
         ranks.run([])
         stats = ranks.scheduler.stats()
-    assert (stats.swapped_out_blocks > 0) == bool(swap_bytes)
+    assert (stats.swapped_out_pages > 0) == bool(swap_bytes)
     assert stats.recomputed_tokens == 0 if swap_bytes else stats.recomputed_tokens > WINDOW
     return [victim, urgent[-1]]
 

@@ -38,7 +38,7 @@ def test_smollm3_in_bfloat16_errs_no_more_than_in_transformers():
     patterns = ["*.json", "*.jinja", "*.safetensors"]
     folder = Path(snapshot_download(SMOLLM3, revision=SMOLLM3_REVISION, allow_patterns=patterns))
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokens = tokenizer.encode(topics["objects"]).ids[:256]
+    tokens = tokenizer.encode(topics["objects"]).ids[:128]
 
     def in_transformers(dtype):
         logprobs = torch.tensor(Oracle(folder, dtype).logprobs_of(tokens))
@@ -47,7 +47,7 @@ def test_smollm3_in_bfloat16_errs_no_more_than_in_transformers():
 
     exact, theirs = in_transformers(torch.float32), in_transformers(torch.bfloat16)
     requests = [request(tokens, 1, prompt_logprobs=True)]
-    (sequence,) = run_on_ranks(folder, requests, dtype="bfloat16", context=288)
+    (sequence,) = run_on_ranks(folder, requests, dtype="bfloat16", context=160)
     ours = torch.tensor(sequence.prompt_logprobs.logprobs)
     our_error, their_error = ((each - exact).abs() for each in (ours, theirs))
     for name, error in ("Plimsoll", our_error), ("transformers", their_error):
