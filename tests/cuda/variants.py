@@ -1,4 +1,4 @@
-"""Lists and compiles the kernel variants that the cuda back end would launch, without a GPU.
+"""Lists and compiles the kernel variants that CudaKernels would launch, without a GPU.
 
 A variant is a kernel with its argument types, constants and launch options, as Triton itself
 derives them from a call. This needs a process in which Triton's interpreter is off.
@@ -57,7 +57,7 @@ def launched_variants(gpu, dtype):
 def coverage(gpu, dtype, variant):
     """What compiling this variant for this target shows to work."""
     facts = {(variant.name, variant.key), (variant.name, gpu, dtype)}
-    if "tl.dot(" in variant.kernel.src and GPUS[gpu].has_fast_dot(getattr(torch, dtype)):
+    if "tl.dot(" in variant.kernel.src and GPUS[gpu].uses_tensor_cores(getattr(torch, dtype)):
         # Triton chooses tensor core instructions and pipelining by the major version, and they
         # decide how much shared memory is needed. It is the same for float16 and bfloat16.
         facts.add((variant.name, variant.key.replace("bf16", "fp16"), GPUS[gpu].capability[0]))

@@ -1,4 +1,4 @@
-"""Calls every operation of the cuda back end, in the shapes of real models.
+"""Calls every tuned CUDA operation, in the shapes of real models.
 
 The tensors hold no data. A new kernel or weight format gets its calls here.
 """
@@ -6,76 +6,97 @@ The tensors hold no data. A new kernel or weight format gets its calls here.
 from dataclasses import replace
 
 import torch
-from plimsoll_shard.kernels.backend import Batch, Expert, HeadNorms, Heads, Routing
-from plimsoll_shard.kernels.cuda.backend import CudaBackend
-from plimsoll_shard.kernels.cuda.workspace import Workspace
 
-from plimsoll_shard.weights.matrix import Matrix, Quantization
+from plimsoll_shard.kernels.attention import HeadNorms, Heads, PagedAttention
+from plimsoll_shard.kernels.batch import Batch, PagedCache
+from plimsoll_shard.kernels.cuda.kernels import CudaKernels
+from plimsoll_shard.kernels.embedding import Embedding
+from plimsoll_shard.kernels.experts import Expert, FusedExperts
+from plimsoll_shard.kernels.linear import GatedLinear, Linear
+from plimsoll_shard.kernels.norm import AddRmsNorm, RmsNorm
+from plimsoll_shard.kernels.rotary import RotaryAngles
+from plimsoll_shard.kernels.routing import SoftmaxTopK
+from plimsoll_shard.kernels.sampling import Sample
+from tests.cuda.meta_weights import META, matrix, skip_loading
 
-META = torch.device("meta")
 STEP_ROWS = 2048
 ROW_COUNTS = 1, 4, 16, 31, 200, STEP_ROWS
-HEADS = [
-    (Heads(32, 8, 128, 128**-0.5), False),  # Llama 3
-    (Heads(9, 3, 64, 1 / 8), False),  # SmolLM2
-    (Heads(28, 4, 128, 128**-0.5, window=4096), True),  # Qwen's grouping and norms
-    (Heads(8, 4, 256, 1 / 16, window=4096, softcap=50), False),  # Gemma 2
-    (Heads(32, 32, 80, 80**-0.5), False),  # Phi-2
+FORMATS = [(0,), (4, 128, True), (4, 32), (8,)]
+# The heads, whether they have norms, and whether they are rotated.
+ATTENTIONS = [
+    (Heads(32, 8, 128, 128**-0.5), False, True),  # Llama 3
+    (Heads(9, 3, 64, 1 / 8), False, True),  # SmolLM2
+    (Heads(28, 4, 128, 128**-0.5, window=4096), True, True),  # Qwen's grouping and norms
+    (Heads(8, 4, 256, 1 / 16, window=1024), True, True),  # Gemma 3 4B
+    (Heads(4, 1, 256, 1 / 16), True, True),  # Gemma 3 1B, in its layers without a window
+    # The fallback rotates them itself.
+    (Heads(8, 4, 256, 1 / 16, window=4096, softcap=50), False, False),  # Gemma 2
+    (Heads(32, 32, 80, 80**-0.5), False, False),  # Phi-2
 ]
 
 
-class Unread(Matrix):
-    def pieces(self, multiple=1):
-        """One row is enough to decide the format of the scales."""
-        yield 0, torch.zeros(1, self.columns, dtype=torch.uint8)
-
-
-def matrix(rows, columns, bits=0, group_size=None, is_reordered=False):
-    if not bits:
-        return Unread(rows, columns, None)
-    groups = torch.arange(columns) // (group_size or columns)
-    scales = torch.full((1, int(groups[-1]) + 1), 0.5 if group_size else 0.1)
-    groups = groups.roll(1) if is_reordered else groups
-    return Unread(
-        rows, columns, None, None, Quantization(bits, groups, lambda *_: (scales, scales))
-    )
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device=META)
 
 
 def launch_everything(gpu, dtype):
-    backend = CudaBackend(Workspace(gpu, dtype, META, STEP_ROWS, id))
+    kernels = CudaKernels(dtype, META, STEP_ROWS, gpu)
+    with skip_loading():
+        for launch in _launch_row_kernels, _launch_mlps, _launch_experts, _launch_attention:
+            launch(kernels)
+    assert not kernels.untuned
 
-    def empty(*shape, dtype=torch.float32):
-        return torch.empty(shape, dtype=dtype, device=META)
 
-    formats = [(0,), (4, 128, True), (4, 32), (8,)]
-    norm, vocabulary = (
-        backend.rms_norm(torch.ones(4096), 1e-5),
-        backend.vocabulary(matrix(128256, 4096)),
-    )
-    gate_up = backend.gated_linear(matrix(14336, 4096), matrix(14336, 4096))
-    downs = [backend.projection(matrix(4096, 14336, *each)) for each in formats]
-    downs.append(backend.projection(replace(matrix(4096, 14336, 4, 128), bias=torch.ones(4096))))
-    routing = Routing(matrix(8, 4096), 2, True)
-    mixtures = [
-        backend.experts(routing, [Expert(*[matrix(4096, 4096, *each)] * 3)] * 8)
-        for each in formats[:2] + formats[3:]
-    ]
-    for rows in ROW_COUNTS:
-        residual = vocabulary.lookup(empty(rows, dtype=torch.int32))
-        for down in downs:
-            down.add_to(residual, gate_up(norm(residual)))
-        for mixture in mixtures:
-            mixture.add_to(residual, norm(residual), False)
+def _launch_row_kernels(kernels):
+    ids, residual, x = empty(4, dtype=torch.int32), empty(4, 4096), _activations(kernels, 4, 4096)
+    kernels.build(Embedding, matrix(128256, 4096))(ids, residual)
+    kernels.build(RotaryAngles, torch.ones(128), 1)(ids, empty(4, 256))
+    kernels.build(AddRmsNorm, torch.ones(4096), 1e-5)(residual, x, x)
+    for source in residual, x:
+        kernels.build(RmsNorm, torch.ones(4096), 1e-5)(source, x)
+    masks = empty(2, 16032, dtype=torch.uint8)
+    kernels.build(Sample)(empty(4, 128256), empty(4, 7), masks, ids)
 
-    tables = empty(257, 256, dtype=torch.int32)
-    for heads, has_norms in HEADS:
-        weight = torch.ones(heads.size)
-        attend = backend.attention(heads, HeadNorms(weight, weight, 1e-6) if has_norms else None)
-        cache = empty(heads.kv, 1000, backend.block_elements(heads.size), dtype=backend.dtype)
+
+def _launch_mlps(kernels):
+    for width, inner, activation in (4096, 14336, "silu"), (2560, 10240, "gelu_tanh"):
+        gated = kernels.build(GatedLinear, matrix(inner, width), matrix(inner, width), activation)
+        gated(_activations(kernels, 4, width), _activations(kernels, 4, inner))
+    matrices = [matrix(4096, 14336, *each) for each in FORMATS]
+    matrices.append(replace(matrix(4096, 14336, 4, 128), bias=torch.ones(4096)))
+    for linear in (kernels.build(Linear, each) for each in matrices):
+        for rows in ROW_COUNTS:
+            linear(_activations(kernels, rows, 14336), _activations(kernels, rows, 4096))
+
+
+def _launch_experts(kernels):
+    route = kernels.build(SoftmaxTopK, True)
+    for each in FORMATS[:2] + FORMATS[3:]:
+        expert = Expert(*[matrix(4096, 4096, *each)] * 3)
+        experts = kernels.build(FusedExperts, [expert] * 8, "silu", 2)
+        for rows in ROW_COUNTS:
+            x, ids = _activations(kernels, rows, 4096), empty(rows, 2, dtype=torch.int32)
+            route(_activations(kernels, rows, 8), ids, empty(rows, 2))
+            experts(x, ids, empty(rows, 2), x)
+
+
+def _launch_attention(kernels):
+    for heads, has_norms, is_rotated in ATTENTIONS:
+        norms = HeadNorms(torch.ones(heads.size), torch.ones(heads.size), 1e-6)
+        attend = kernels.build(PagedAttention, heads, norms if has_norms else None)
+        cache = PagedCache(
+            empty(1000, 2**21, dtype=torch.uint8),
+            empty(5, 257, 256, dtype=torch.int32),
+            empty(heads.kv, 2, dtype=torch.int32),
+        )
         for rows in 1, STEP_ROWS:
-            spans, positions = empty(1, 3, dtype=torch.int32), empty(rows, dtype=torch.int32)
-            qkv = empty(rows, (heads.queries + 2 * heads.kv) * heads.size, dtype=backend.dtype)
-            attend(qkv, Batch(spans, tables, positions, empty(rows, heads.size)), cache)
+            by_row = empty(rows, dtype=torch.int32)
+            batch = Batch(rows, empty(1, 3, dtype=torch.int32), by_row, by_row, by_row, [cache])
+            qkv = _activations(kernels, rows, (heads.queries + 2 * heads.kv) * heads.size)
+            out = _activations(kernels, rows, heads.queries * heads.size)
+            kernels.plan_step(batch)
+            attend(qkv, empty(rows, heads.size) if is_rotated else None, batch, cache, out)
 
-    masks, out = empty(2, 16032, dtype=torch.uint8), empty(64, dtype=torch.int32)
-    backend.sample(empty(64, 128256), empty(64, 7), masks, out)
+
+def _activations(kernels, rows, width):
+    return empty(rows, width, dtype=kernels.dtype)
