@@ -48,7 +48,7 @@ patch.object(GpuTransfer, "download", lambda _, x: torch.ones(x.shape, dtype=x.d
 
 demand = Demand(300, 70, 700, 700, max_pool_tokens=20_000, swap_bytes=2**20, draft_tokens=3)
 config = replace(shard_config(sys.argv[1], "bfloat16"), demand=demand, gpu=GpuConfig(0, (1, 4)))
-patch.multiple(GpuTransfer, swap_out=lambda *_: None, swap_in=lambda *_: None).start()
+patch.object(GpuTransfer, "swap_out", lambda *_: None).start()  # a copy to the host is a read
 shard = shard_module.Shard(config, open_device(config))
 reply = shard.warm_up(pb.WarmupRequest(max_top_tokens=3, max_biased_tokens=5))
 assert reply.HasField("capacity"), reply
@@ -68,8 +68,15 @@ def random_request():
     return request(prompt, pick.randint(1, 9), prompt_logprobs=pick.random() < 0.3, **options)
 
 
-for crowd in 1, 2, 3, 5, 7, 11, 17, 23, 37, 70:
-    run_to_end(scheduler, [random_request() for _ in range(crowd)], run_plan)
+for count in 1, 2, 3, 5, 7, 11, 17, 23, 37, 70:
+    run_to_end(scheduler, [random_request() for _ in range(count)], run_plan)
+# Warmup may end with another pool and a shorter context than those that it compiled with.
+for pages, context in (1, 1), (33, 100), (2**20, 512):
+    pool = torch.empty(pages * shard.runner.layout.page_bytes, dtype=torch.uint8, device="meta")
+    shard.runner.release_pool()
+    shard.runner.use_pool(pool, pool[:0], context)
+    for length in 1, 2:
+        shard.runner.run(pb.StepPlan(spans=[0, 0, length], token_ids=[0] * length))
 print(
     json.dumps(
         {"warmup": len(during_warmup), "later": sorted(wanted - during_warmup), "sizes": len(sizes)}

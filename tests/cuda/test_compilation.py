@@ -47,13 +47,17 @@ def test_every_kernel_compiles_and_fits(compiler, gpu, dtype, is_exhaustive):
     for kernel in kernels:
         assert kernel["machine_code"] > 0
         assert kernel["shared_memory"] <= GPUS[gpu].shared_memory, kernel
+        assert not kernel["has_approximate_cosine"], kernel
         if kernel["name"] == "attend":
+            assert not kernel["has_scalar_16_bit_loads"], kernel
             assert kernel["has_tensor_cores"] == (gpu != "T4" and dtype != "float32")
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gemma3_text"])
 def test_a_step_reads_nothing_from_the_device_and_compiles_nothing_new(tmp_path, family):
-    source = save_tiny(tmp_path / "source", family, intermediate_size=96)
+    windows = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"]}
+    changes = windows if family == "gemma3_text" else {}
+    source = save_tiny(tmp_path / "source", family, intermediate_size=96, **changes)
     folder = save_quantized(source, tmp_path / "gptq", reorders=True, group_size=24)
     command = [sys.executable, "-m", "tests.cuda.launches", folder]
     environment = os.environ | {"TRITON_INTERPRET": "0"}

@@ -1,4 +1,4 @@
-"""What the GPU's device makes of a card: its age, its memory, and kernels that do not run."""
+"""What GpuDevice makes of a card: its age, its memory, and kernels that do not run."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -105,9 +105,9 @@ def test_the_pool_gets_what_the_context_and_graphs_leave(torch_cuda, configure):
     config = configure()
     shard = Shard(config, open_device(config))
     terms = {term.name: term.bytes for term in shard.warm_up(pb.WarmupRequest()).capacity.memory}
-    block = shard.runner.block_shape.bytes
-    assert (terms["runtime"], terms["graphs"]) == (CONTEXT_BYTES, 3 * 4 * MIB + block)
-    assert 0 <= driver.free() - terms["margin"] < block
+    page = shard.runner.layout.page_bytes
+    assert (terms["runtime"], terms["graphs"]) == (CONTEXT_BYTES, 3 * 4 * MIB + page)
+    assert 0 <= driver.free() - terms["margin"] < page
     step = pb.StepPlan(spans=[0, 0, 1], token_ids=[5])
     assert shard.runner.run(step).device_headroom == driver.free()
 

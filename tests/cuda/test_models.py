@@ -1,4 +1,4 @@
-"""Whole models through the cuda back end, its device and graphs, against transformers."""
+"""Whole models on the CUDA kernels, with GpuDevice and graphs, against transformers."""
 
 import pytest
 
@@ -10,12 +10,13 @@ from tests.support.oracle import TOLERANCE, Oracle, random_prompt
 from tests.support.quantized import save_quantized
 
 SMALL = {"hidden_size": 32, "intermediate_size": 24, "num_attention_heads": 4, "head_dim": 8}
+BOTH_KINDS = ["sliding_attention", "full_attention"]
 LIMITS = {"gpu": GpuConfig(0, (1, 3)), "step_tokens": 8, "batch_size": 3, "context": 48}
 
 
-def check(folder, oracle, tolerance=TOLERANCE, **options):
+def check(folder, oracle, tolerance=TOLERANCE, lengths=(1, 29), **options):
     shard = LocalShard(folder, spec=read_spec(folder), **LIMITS | options)
-    prompts = [random_prompt(length, VOCAB_SIZE) for length in (1, 29)]
+    prompts = [random_prompt(length, VOCAB_SIZE) for length in lengths]
     sequences = shard.run([request(prompt, 6, prompt_logprobs=True) for prompt in prompts])
     for prompt, sequence in zip(prompts, sequences, strict=True):
         ours = [*sequence.prompt_logprobs.logprobs, *sequence.logprobs.logprobs]
@@ -30,6 +31,8 @@ def check(folder, oracle, tolerance=TOLERANCE, **options):
         ("llama", {}),
         ("qwen3_moe", {"num_experts": 3, "num_experts_per_tok": 2}),
         ("mistral", {"sliding_window": 9}),
+        ("smollm3", {"no_rope_layer_interval": 2}),
+        ("gemma3_text", {"sliding_window": 5, "layer_types": BOTH_KINDS}),
         ("gemma2", {"sliding_window": 9}),  # through the fallback
     ],
 )
@@ -38,7 +41,8 @@ def test_a_model_matches_transformers(torch_cuda, tmp_path, family, changes):
     oracle = Oracle(folder)
     oracle.model.set_attn_implementation("eager")  # the others leave out Gemma's soft cap
     torch_cuda()
-    check(folder, oracle)
+    # The longer prompt's window leaves its first block while it decodes.
+    check(folder, oracle, lengths=(1, 33) if family == "gemma3_text" else (1, 29))
 
 
 def test_gptq_weights_in_float16(torch_cuda, tmp_path):

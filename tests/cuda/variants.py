@@ -90,6 +90,8 @@ def compile_target(gpu, dtype, is_exhaustive):
             "shared_memory": kernel.metadata.shared,
             "machine_code": len(kernel.asm["cubin"]),
             "has_tensor_cores": "mma." in kernel.asm["ptx"] or "wgmma" in kernel.asm["ptx"],
+            "has_scalar_16_bit_loads": "ld.global.b16" in kernel.asm["ptx"],
+            "has_approximate_cosine": "cos.approx" in kernel.asm["ptx"],
         }
         for kernel in kernels
     ]
