@@ -92,7 +92,7 @@ def test_the_limit_is_what_the_driver_has_left(
 def test_memory_that_another_program_frees_is_not_taken_off_ours(torch_cuda, configure):
     driver = torch_cuda()
     device = open_device(configure())
-    driver.beside_torch += MIB
+    driver.non_torch += MIB
     pool = device.allocate(2 * MIB)
     before = device.memory.used()
     driver.card.others -= 20 * MIB

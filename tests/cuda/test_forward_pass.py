@@ -8,14 +8,16 @@ from triton.runtime.interpreter import GridExecutor
 from plimsoll_launcher.gpu_check.kernels import batch_of
 from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.kernels.cuda.kernels import CudaKernels
+from plimsoll_shard.kernels.cuda.tiles import Gpu
 from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.kernels.sampling import Sample
 from plimsoll_shard.memory.pool import Pool
 from plimsoll_shard.models.loading import load_model
 from plimsoll_shard.models.reading import read_spec
-from tests.cuda.test_kernels import CPU, L4
 from tests.support.checkpoints import VOCAB_SIZE, save_tiny
 
+CPU = torch.device("cpu")
+L4 = Gpu((8, 9), 1, 101_376)  # one SM makes for few programs to interpret
 SMALL = {
     "hidden_size": 32,
     "intermediate_size": 24,

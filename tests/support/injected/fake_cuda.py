@@ -41,10 +41,10 @@ class Driver:
 
     def __init__(self, card):
         self.card, self.reserved, self.most_reserved = card, 0, 0
-        self.beside_torch, self.share = 0, 1.0
+        self.non_torch, self.fraction = 0, 1.0
 
     def free(self):
-        return self.card.total - self.card.others - self.reserved - self.beside_torch
+        return self.card.total - self.card.others - self.reserved - self.non_torch
 
     def take(self, kind, size, owner):
         self._add(kind, size)
@@ -127,9 +127,6 @@ def install(card, patch=setattr):
         def record(self, stream):
             self.time = time.perf_counter()
 
-        def wait(self, stream):
-            pass
-
         def synchronize(self):
             pass
 
@@ -152,14 +149,14 @@ def install(card, patch=setattr):
                 graph.tape, tape_type.active = tape_type.active.tape, None
         if driver.free() < card.graph_bytes:
             raise torch.AcceleratorError("CUDA error: out of memory")
-        driver.take("beside_torch", card.graph_bytes, graph)
+        driver.take("non_torch", card.graph_bytes, graph)
 
     def set_device(_):
-        driver.beside_torch = driver.beside_torch or CONTEXT_BYTES
+        driver.non_torch = driver.non_torch or CONTEXT_BYTES
 
     def allocate(device, size, real=GpuDevice.allocate):
         tensor = real(device, size)
-        if size > min(driver.free(), driver.share * card.total - driver.reserved):
+        if size > min(driver.free(), driver.fraction * card.total - driver.reserved):
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate. Try a setting.")
         driver.take("reserved", size, tensor.untyped_storage())
         return tensor
@@ -179,9 +176,8 @@ def install(card, patch=setattr):
     for name, fake in {
         "get_device_properties": lambda _: properties,
         "set_device": set_device,
-        "Stream": lambda _=None: SimpleNamespace(device=card.place),
+        "Stream": lambda: SimpleNamespace(device=card.place),
         "set_stream": lambda _: None,
-        "stream": lambda _: torch.no_grad(),
         "Event": Event,
         "CUDAGraph": Graph,
         "graph": capture,
@@ -192,7 +188,7 @@ def install(card, patch=setattr):
         "memory_reserved": lambda _: driver.reserved,
         "max_memory_reserved": lambda _: driver.most_reserved,
         "reset_peak_memory_stats": lambda _: driver.reset_peak(),
-        "set_per_process_memory_fraction": lambda share, _: setattr(driver, "share", share),
+        "set_per_process_memory_fraction": lambda value, _: setattr(driver, "fraction", value),
         "cudart": lambda: SimpleNamespace(cudaHostRegister=lambda address, size, flags: 0),
         "check_error": lambda _: None,
     }.items():

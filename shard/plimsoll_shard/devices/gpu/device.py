@@ -63,11 +63,11 @@ class GpuDevice:
         return GpuTransfer(self._stream)
 
     def allocate(self, size: int) -> Tensor:
-        self.memory.confine_torch()
+        self.memory.cap_torch_allocator()
         return torch.empty(size, dtype=torch.uint8, device=self.place)
 
     def allocate_swap(self, size: int) -> Tensor:
-        """Once, and not by torch, whose pinned allocator rounds up to a power of two."""
+        """Pinned once and kept. torch's own pinned allocator would round up to a power of two."""
         if size and not len(self._swap):
             pages = map_pages(size)
             try:
@@ -87,7 +87,7 @@ class GpuDevice:
             # NCCL's watchdog thread goes on polling its events meanwhile.
             with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
                 result = step()
-            self.memory.confine_torch()
+            self.memory.cap_torch_allocator()
 
             def replay() -> Tensor:
                 graph.replay()

@@ -27,29 +27,29 @@ def free_memory(uuid: str) -> int | None:
 
 
 class GpuMemory:
-    """The driver gives only the card's totals, so what is ours is how far they have moved."""
+    """The driver reports only the whole card, so our use is how far its free memory has fallen."""
 
     is_host = False
 
     def __init__(self, config: GpuConfig, name: str, free_before_context: int | None) -> None:
         self._index = config.index
         free, self._total = torch.cuda.mem_get_info(self._index)
-        # Without the earlier reading, all that is in use has to be taken for our context.
-        self._room = min(max(free_before_context or self._total, free), self._total)
-        self._context = self._beside_torch = self._room - free
+        # Without NVML's earlier reading, all memory that is in use counts as our CUDA context.
+        self._free_at_start = min(max(free_before_context or self._total, free), self._total)
+        self._context = self._non_torch = self._free_at_start - free
         kept_free = int((1 - config.memory_fraction) * self._total)
         source = "--cuda-memory-fraction" if kept_free else f"GPU {config.index}, {name}"
-        self.limit = MemoryLimit(max(0, self._room - kept_free), source)
+        self.limit = MemoryLimit(max(0, self._free_at_start - kept_free), source)
         if config.memory_limit is not None and config.memory_limit < self.limit.bytes:
             self.limit = MemoryLimit(config.memory_limit, "--memory-limit")
         self._headroom, self._headroom_read_at = 0, -math.inf
 
     def used(self) -> int:
         torch.cuda.empty_cache()
-        return torch.cuda.memory_reserved(self._index) + self._most_beside_torch()
+        return torch.cuda.memory_reserved(self._index) + self._peak_non_torch()
 
     def peak(self) -> int:
-        return torch.cuda.max_memory_reserved(self._index) + self._most_beside_torch()
+        return torch.cuda.max_memory_reserved(self._index) + self._peak_non_torch()
 
     def reset_peak(self) -> None:
         torch.cuda.empty_cache()
@@ -60,22 +60,22 @@ class GpuMemory:
 
     def headroom(self) -> int:
         if time.monotonic() > self._headroom_read_at + _HEADROOM_SECONDS:
-            self._headroom = self.limit.bytes - (self._room - self.available())
+            self._headroom = self.limit.bytes - (self._free_at_start - self.available())
             self._headroom_read_at = time.monotonic()
         return self._headroom
 
     def reclaim(self) -> None:
         torch.cuda.synchronize(self._index)
         torch.cuda.empty_cache()
-        self._beside_torch = self._context
+        self._non_torch = self._context
 
-    def confine_torch(self) -> None:
-        """Have torch empty its cache before it takes the room that the driver may still need."""
-        share = self.limit.bytes - self._most_beside_torch() - safety_margin(self.limit.bytes) // 4
-        torch.cuda.set_per_process_memory_fraction(max(0, share) / self._total, self._index)
+    def cap_torch_allocator(self) -> None:
+        """Make torch empty its cache before it takes memory that the driver may still need."""
+        cap = self.limit.bytes - self._peak_non_torch() - safety_margin(self.limit.bytes) // 4
+        torch.cuda.set_per_process_memory_fraction(max(0, cap) / self._total, self._index)
 
-    def _most_beside_torch(self) -> int:
-        """It never falls by itself, since that may only be another program freeing its own."""
-        now = self._room - self.available() - torch.cuda.memory_reserved(self._index)
-        self._beside_torch = max(self._beside_torch, now)
-        return self._beside_torch
+    def _peak_non_torch(self) -> int:
+        """The CUDA context, NCCL and graphs. A fall is ignored: it may be another program's."""
+        now = self._free_at_start - self.available() - torch.cuda.memory_reserved(self._index)
+        self._non_torch = max(self._non_torch, now)
+        return self._non_torch

@@ -91,7 +91,8 @@ def _sort_by_expert(
     tile: tl.constexpr,
 ) -> None:
     """List one expert's assignments. It has at most one for each token."""
-    expert, count = tl.program_id(0), 0
+    expert = tl.program_id(0)
+    count = 0
     for first in range(0, assignments, tile):
         rows = first + tl.arange(0, tile)
         ids = tl.load(
