@@ -316,7 +316,8 @@ class Simulation:
     def _check_size(self, plan):
         """Warmup measures a plan of these sizes."""
         writes, context = len(plan.table_writes) // 4, self.capacity.max_total_tokens
-        assert max(writes, len(plan.swap_in)) <= self.most_table_writes
+        assert writes <= self.most_table_writes, "a plan has too many table writes"
+        assert len(plan.swap_in) <= writes
         history = sum(len(start.token_history) // 4 for start in plan.slot_starts)
         assert history < MAX_HISTORY_TOKENS + context, "a plan has too much token history"
         self.seen["plans_full_of_history"] += history >= MAX_HISTORY_TOKENS

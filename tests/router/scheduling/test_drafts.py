@@ -5,6 +5,7 @@ from itertools import pairwise
 
 import pytest
 
+from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.drafts import Drafter
 from plimsoll_router.engine.scheduling.sequence import Request, Sequence
 from plimsoll_router.messages import AddRequest, Prompt
@@ -19,6 +20,8 @@ from tests.support.simulated_time import (
     noise,
     speedup_from_drafts,
 )
+from tests.support.simulator import GRAMMAR
+from tests.support.stepper import Stepper, prompt
 
 on_each_device = pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
 
@@ -33,8 +36,8 @@ def test_drafts_pay_where_an_output_is_its_prompt_with_edits(device, clients, le
 @pytest.mark.parametrize("draft_tokens", [1, 4, 32])
 @pytest.mark.parametrize("run", [2, 4, 5, 6, 7, 9, 13, 20, 40])
 def test_drafts_cost_little_however_soon_each_repetition_breaks_off(device, draft_tokens, run):
-    prompt = noise(400, seed=0)
-    requests = [(prompt, edited(prompt, every=run))]
+    passage = noise(400, seed=0)
+    requests = [(passage, edited(passage, every=run))]
     assert speedup_from_drafts(device, 1, requests, draft_tokens) > 0.98
 
 
@@ -55,17 +58,32 @@ def test_a_wide_batch_does_not_draft():
     assert [each.drafted_tokens > 0 for each in totals] == [False, True]
 
 
+def test_no_draft_takes_the_pages_of_a_sequence_that_its_step_has_preempted():
+    """The preempted sequence waits for a mask, so the queue looks empty."""
+    server = Stepper(pool_tokens=1024, draft_tokens=4)
+    server.add(prompt(800, 3, grammar=GRAMMAR))
+    server.add(prompt(0, 400, prefix=8 * [1]))
+    drafts = []  # of each step: whether it had any, and the preemptions so far
+    # With one step in flight, the stream has its last token, and so can draft in any step.
+    while step := server.scheduler.plan():
+        drafts.append((bool(step.drafts), server.stats.preemptions))
+        tokens = [1] * (len(step.sampled) + sum(step.plan.drafts))
+        server.results.complete(pb.StepResult(number=step.plan.number, token_ids=tokens))
+    assert (True, 0) in drafts
+    assert [has_drafts for has_drafts, preemptions in drafts if preemptions][:2] == [False, True]
+
+
 def test_any_part_of_a_long_prompt_is_found_by_searches_of_bounded_size(monkeypatch):
     read, sizes = Sequence.tokens, []
     monkeypatch.setattr(Sequence, "tokens", lambda s, a, b: sizes.append(b - a) or read(s, a, b))
-    prompt = noise(100_000, seed=0)
+    text = noise(100_000, seed=0)
     for start in 0, 4090, 50_000, 95_900, 99_900:
-        request = Request(AddRequest(0, [Prompt(array("i", prompt), 99)]), arrival_step=0)
+        request = Request(AddRequest(0, [Prompt(array("i", text), 99)]), arrival_step=0)
         sequence = request.create_sequence(ticket=(0, 0))
         drafter = Drafter()
-        for token in prompt[start : start + 32]:
+        for token in text[start : start + 32]:
             sequence.output.append(token)
             sizes.clear()
             draft = drafter.draft(sequence, 3)
             assert 0 < sum(sizes) < 9000
-        assert list(draft) == prompt[start + 32 : start + 35]
+        assert list(draft) == text[start + 32 : start + 35]

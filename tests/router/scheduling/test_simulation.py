@@ -1,7 +1,11 @@
 import pytest
-from plimsoll_router.engine.scheduling.cache.full_attention import FullAttentionCache as Cache
 
+from plimsoll_router.engine.scheduling.cache.attention import AttentionManager
 from plimsoll_router.engine.scheduling.cache.block_pool import BlockPool
+from plimsoll_router.engine.scheduling.cache.manager import Manager
+from plimsoll_router.engine.scheduling.cache.state import StateManager
+from plimsoll_router.engine.scheduling.cache.swap import SwapSpace
+from plimsoll_router.engine.scheduling.cache.window import WindowManager
 from plimsoll_router.engine.scheduling.step import Step
 from tests.support.simulator import simulate
 
@@ -10,18 +14,29 @@ HARD_CASES = (
     "stops",
     "mixed_params",
     "promotions",
-    "discarded_samples",
+    "discarded_samples_with_full",
+    "discarded_samples_with_window",
+    "discarded_samples_with_state",
     "masks_for_the_preempted",
     "preempted_by_pauses",
-    "swap_ins",
-    "preempted_for_blocks",
+    "full_swap_ins",
+    "window_swap_ins",
+    "state_swap_ins",
+    "preempted_for_pages",
     "preempted_to_admit",
     "preempted_while_stalled",
     "cached_tokens",
     "salted_cache_hits",
+    "hits_past_a_window",
+    "snapshot_hits",
+    "hits_in_all_three_kinds",
+    "waits_for_a_snapshot",
+    "plans_full_of_table_writes",
+    "plans_full_of_history",
     "recomputed_tokens",
     "accepted_tokens",
     "drafts_rejected",
+    "drafts_with_windows",
     "drafts_side_by_side",
     "drafts_of_the_preempted",
     "end_token_inside_a_draft",
@@ -39,54 +54,86 @@ def seed_ranges(total, size, marks=()):
 @pytest.mark.parametrize(
     "seeds", seed_ranges(3_000, 1_000) + seed_ranges(100_000, 5_000, pytest.mark.soak)
 )
-def test_every_schedule_accounts_for_every_block_and_gives_each_sequence_its_own_tokens(seeds):
+def test_every_schedule_accounts_for_every_page_and_gives_each_sequence_its_own_tokens(seeds):
     seen = simulate(seeds)
     assert {case: seen[case] for case in HARD_CASES if seen[case] < 7} == {}
 
 
-def test_no_draft_takes_the_blocks_of_a_sequence_that_its_step_has_preempted():
-    """The preempted sequence waits for a mask, so the queue looks empty."""
-    seen = simulate([63209])
-    assert min(seen["preempted_while_stalled"], seen["preempted_for_blocks"]) > 0
+def _keys_without_parent(self, sequence, indexes):
+    size = self._block_tokens
+    return (self._key_prefix + sequence.tokens(i * size, (i + 1) * size).tobytes() for i in indexes)
 
 
-def _digest_without_parent(self, sequence, index):
-    start = index * self.block_tokens
-    return sequence.tokens(start, start + self.block_tokens).tobytes()
+def _keys_without_salt(self, sequence, indexes):
+    size = self._block_tokens
+    return (self._key_prefix + sequence.tokens(0, (i + 1) * size).tobytes() for i in indexes)
 
 
-def _digest_without_salt(self, sequence, index):
-    return sequence.tokens(0, (index + 1) * self.block_tokens).tobytes()
+def _release_all_but_one(self, blocks, is_useful=True, release=BlockPool.release):
+    release(self, blocks[:-1], is_useful)
 
 
-def _release_all_but_one(self, blocks, release=BlockPool.release):
-    release(self, blocks[:-1])
+def _swap_out_without_copying(self, sequence, tokens, step, swap_out=SwapSpace.swap_out):
+    return swap_out(self, sequence, tokens, Step(0))
 
 
-def _swap_out_without_copying(self, sequence, step, swap_out=Cache.swap_out):
-    swap_out(self, sequence, Step(0))
-
-
-def _cache_a_token_that_was_not_computed(self, sequence, release=Cache.release_device):
-    if sequence.confirmed <= len(sequence.blocks) * self.block_tokens and sequence.output:
-        sequence.computed = sequence.confirmed
+def _cache_a_token_that_was_not_computed(self, sequence, release=AttentionManager.release):
+    table, computed = self.tables[sequence], sequence.computed
+    if sequence.confirmed <= (table.first + len(table.blocks)) * self._block_tokens:
+        sequence.computed = sequence.confirmed if sequence.output else computed
     release(self, sequence)
+    sequence.computed = computed
+
+
+def _window_one_token_short(self, tokens, needed_at=WindowManager.needed_at):
+    return range(needed_at(self, tokens + 1).start, needed_at(self, tokens).stop)
+
+
+def _publish_and_pass_at_once(self, sequence):
+    AttentionManager.publish(self, sequence)
+    position = min(sequence.computed, sequence.confirmed - 1)
+    self._release_before(sequence, self.needed_at(position).start)
+
+
+def _snapshot_with_the_surplus_token(self, sequence, release=StateManager.release):
+    if sequence.computed == sequence.confirmed:
+        self._publish(sequence, sequence.computed - 1)
+    release(self, sequence)
+
+
+def _write_over_a_snapshot(self, sequence, tokens):
+    return 0 if self.tables[sequence].blocks else self.pages_per_block
+
+
+def _wait_for_no_snapshot(self, sequence, longest, chunk_length=StateManager.chunk_length):
+    self._unwritten.clear()
+    return chunk_length(self, sequence, longest)
 
 
 def _do_nothing(*_):
     pass
 
 
+WRONG_READ = "attends to a wrong context|goes on from a wrong state"
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "fault", "check"),
     [
-        (Cache, "_digest", _digest_without_parent, "a cached block is wrong"),
-        (Cache, "_digest", _digest_without_salt, "attends to a wrong context"),
+        (Manager, "_keys", _keys_without_parent, f"{WRONG_READ}|a cached block is wrong"),
+        (Manager, "_keys", _keys_without_salt, WRONG_READ),
         (BlockPool, "release", _release_all_but_one, "does not match the block tables"),
-        (Cache, "swap_out", _swap_out_without_copying, "attends to a wrong context"),
-        (Cache, "trim", _do_nothing, "a rejected draft keeps its blocks"),
-        (Cache, "rewind", _do_nothing, "it never ends|deadlock|wrong context"),
-        (Cache, "release_device", _cache_a_token_that_was_not_computed, "a cached block is wrong"),
+        (SwapSpace, "swap_out", _swap_out_without_copying, WRONG_READ),
+        (SwapSpace, "rewind", _do_nothing, f"it never ends|deadlock|{WRONG_READ}"),
+        (AttentionManager, "trim", _do_nothing, "a rejected draft keeps its blocks"),
+        (AttentionManager, "release", _cache_a_token_that_was_not_computed, "block is wrong"),
+        (WindowManager, "needed_at", _window_one_token_short, "attends to a wrong context"),
+        (WindowManager, "publish", _publish_and_pass_at_once, "attends to a wrong context"),
+        (WindowManager, "end_step", _do_nothing, "a window keeps passed blocks"),
+        (StateManager, "release", _snapshot_with_the_surplus_token, "a snapshot is wrong"),
+        (StateManager, "pages_to_add", _write_over_a_snapshot, "wrong state|the same state"),
+        (StateManager, "chunk_length", _wait_for_no_snapshot, "a state is read too soon"),
+        (Step, "has_room_for", lambda *_: True, "a plan has too m"),
     ],
 )
 def test_a_planted_fault_fails_the_check_that_is_meant_for_it(

@@ -170,8 +170,11 @@ class Admission:
         """The running sequences that it may preempt, in the order in which it would."""
         step, rank, since = self._batch.step, sequence.waiting_rank, sequence.overtaken_at
         is_overdue = since is not None and step.plan.number - since >= PATIENCE_STEPS
+        may_outrank = is_overdue or self._batch.has_any_below(rank)
+        if not (may_outrank or self._sitting_out):
+            return []
         found = [each for each in self._sitting_out if self._is_stalled(each, sequence)]
-        if is_overdue or self._batch.has_any_below(rank):
+        if may_outrank:
             for other, each in self._batch.ranking():
                 if other < rank or (other.is_peer_of(rank) and not is_overdue):
                     break

@@ -12,10 +12,12 @@ from plimsoll_router.engine.scheduling.step import Step
 
 class AttentionManager(Manager):
     def find(self, sequence: Sequence, tokens: int) -> list[int]:
+        if not (tokens and self._settings.caches_prefixes):
+            return []
         size = self._block_tokens
         start = max(self.needed_at(tokens).start, sequence.computed // size)
-        stop = min(tokens, sequence.reusable) // size if self._settings.caches_prefixes else 0
-        return self._pool.find(self._keys(sequence, range(start, stop))) if start < stop else []
+        stop = min(tokens, sequence.reusable) // size
+        return self._pool.find(self._keys(sequence, range(start, stop)))
 
     def held_at(self, sequence: Sequence, tokens: int) -> BlockTable | None:
         table, needed = self.tables[sequence], self.needed_at(tokens)

@@ -103,14 +103,12 @@ class BlockPool:
     def audit(self, held: list[int]) -> None:
         """Check the pool against the blocks in the tables of all running sequences."""
         holders = Counter(held)
-        cached, in_use = (
-            [page for block in blocks for page in self._pages.get(block) or [block]]
-            for blocks in (self._cached, holders)
-        )
-        assert sorted(self._free + cached + in_use) == list(range(self.size))
-        assert self.held == len(in_use)
-        assert self.holders == [holders.get(block, 0) for block in range(self.size)]
-        assert self._by_key == {key: block for block, key in self._keys.items()}
+        others = [page for pages in self._pages.values() for page in pages[1:]]
+        assert sorted([*self._free, *self._cached, *holders, *others]) == list(range(self.size))
+        assert self.held == sum(len(self._pages.get(block) or [block]) for block in holders)
+        assert sum(self.holders) == len(held)
+        assert list(map(self.holders.__getitem__, holders)) == list(holders.values())
+        assert self._by_key == dict(zip(self._keys.values(), self._keys, strict=True))
         assert self._cached.keys() == self._keys.keys() - holders.keys()
 
     def _evict(self, block: int) -> None:

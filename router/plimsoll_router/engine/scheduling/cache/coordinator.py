@@ -104,7 +104,8 @@ class CacheCoordinator:
         now, size = sequence.computed, self.block_tokens
         if sequence.is_prefilling or not now:
             now = sequence.confirmed
-        return max(0, -now // size - -min(now + steps, sequence.max_computed) // size)
+        later = now + steps if now + steps < sequence.max_computed else sequence.max_computed
+        return -now // size - -later // size if later > now else 0
 
     def pages_to_decode(self, sequence: Sequence, steps: int) -> int:
         """By how many pages it is expected to grow in those steps."""

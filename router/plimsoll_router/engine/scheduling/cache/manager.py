@@ -152,5 +152,6 @@ class Manager(ABC):
         slot = sequence.slot
         assert slot is not None
         writes = step.table_writes[slot]
-        for table, page in enumerate(self._pool.pages(block), self._first_table):
+        pages = self._pool.pages(block) if self.pages_per_block > 1 else [block]
+        for table, page in enumerate(pages, self._first_table):
             writes += table, slot, index, page
