@@ -5,7 +5,7 @@ import time
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.control import Stage
-from plimsoll_proto.errors import EchoError, StartError, describe
+from plimsoll_proto.errors import SecondaryError, StartError, describe
 from plimsoll_proto.sizes import format_size
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.devices.device import Device
@@ -49,7 +49,7 @@ class Shard:
             probe_kernels(device.create_kernels(), config, device.name)
         with meter.count("collectives"):
             group.join(config)
-            group.exercise()
+            group.warm_up()
         kernels = device.create_kernels()
         with meter.count("weights"):
             model = load_model(config.folder, config.spec, kernels, group)
@@ -73,8 +73,13 @@ class Shard:
         """Layers allocate their workspace as they load, so it was measured with the weights."""
         config, spec = self._config, self._config.spec
         rank = Rank(config.rank, config.shard_count)
-        dtypes = kernels.dtype, kernels.activation_dtype, kernels.output_dtype
-        sizes = ElementBytes(*(dtype.itemsize for dtype in dtypes))
+        sizes = ElementBytes(
+            weight=kernels.dtype.itemsize,
+            activation=kernels.activation_dtype.itemsize,
+            output=kernels.output_dtype.itemsize,
+            on_gpu=config.gpu is not None,
+            quantized=spec.quantized,
+        )
         beyond_weights = self._meter.terms["weights"] - spec.weight_bytes(rank, config.dtype)
         # Torch definitions allocate part of what is declared only during a step.
         declared = spec.workspace_bytes(rank, config.demand.step_tokens, sizes)
@@ -91,7 +96,7 @@ class Shard:
             return pb.WarmupReply(capacity=capacity)
         except GroupRestartError as restart:
             return pb.WarmupReply(restart=pb.Restart(max_pages=restart.max_pages))
-        except EchoError:
+        except SecondaryError:
             raise
         except StartError as error:
             return pb.WarmupReply(failure=str(error))
