@@ -337,9 +337,8 @@ class Simulation:
             table, _ = self.shard.page(copy.device_page)
             if table is not None:
                 self.seen[f"{KINDS[self.shard.groups_of_tables[table].kind]}_swap_ins"] += 1
-        self.seen["waits_for_a_snapshot"] += not {s.slot for s in step.admitted} <= {
-            *step.plan.spans[::3]
-        }
+        slots = step.plan.spans[::3]
+        self.seen["waits_for_a_snapshot"] += any(each.slot not in slots for each in step.admitted)
 
     def _check_outcome(self):
         scheduler = self.scheduler

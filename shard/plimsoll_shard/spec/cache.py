@@ -139,14 +139,15 @@ def _least_page_bytes(parts: list[int], pages: int) -> int:
 
 
 def _count_pages(parts: list[int], page_bytes: int) -> int:
-    return _fill_pages(parts, page_bytes)[-1].page + 1
+    return max(_fill_pages(parts, page_bytes)).page + 1
 
 
 def _fill_pages(parts: list[int], page_bytes: int) -> list[Place]:
-    places, page, offset = [], 0, 0
-    for size in parts:
-        if offset + size > page_bytes:
+    """The largest go first. A small part among them would leave a gap at the end of each page."""
+    places, page, offset = {}, 0, 0
+    for index in sorted(range(len(parts)), key=parts.__getitem__, reverse=True):
+        if offset + parts[index] > page_bytes:
             page, offset = page + 1, 0
-        places.append(Place(page, offset))
-        offset += size
-    return places
+        places[index] = Place(page, offset)
+        offset += parts[index]
+    return [places[index] for index in range(len(parts))]

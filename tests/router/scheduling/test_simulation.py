@@ -96,13 +96,19 @@ def _publish_and_pass_at_once(self, sequence):
 
 
 def _snapshot_with_the_surplus_token(self, sequence, release=StateManager.release):
-    if sequence.computed == sequence.confirmed:
+    is_published = any(map(self._pool.is_published, self.tables[sequence].blocks))
+    if self._block_tokens > 1 and not is_published:
         self._publish(sequence, sequence.computed - 1)
     release(self, sequence)
 
 
 def _write_over_a_snapshot(self, sequence, tokens):
-    return 0 if self.tables[sequence].blocks else self.pages_per_block
+    if not self._pool.is_published(self.tables[sequence].blocks[-1]):
+        self._publish(sequence, tokens)
+
+
+def _rewind_too_little(self, sequence, tokens, rewind=SwapSpace.rewind):
+    rewind(self, sequence, tokens + 1)
 
 
 def _wait_for_no_snapshot(self, sequence, longest, chunk_length=StateManager.chunk_length):
@@ -124,14 +130,14 @@ WRONG_READ = "attends to a wrong context|goes on from a wrong state"
         (Manager, "_keys", _keys_without_salt, WRONG_READ),
         (BlockPool, "release", _release_all_but_one, "does not match the block tables"),
         (SwapSpace, "swap_out", _swap_out_without_copying, WRONG_READ),
-        (SwapSpace, "rewind", _do_nothing, f"it never ends|deadlock|{WRONG_READ}"),
+        (SwapSpace, "rewind", _rewind_too_little, f"it never ends|deadlock|{WRONG_READ}"),
         (AttentionManager, "trim", _do_nothing, "a rejected draft keeps its blocks"),
         (AttentionManager, "release", _cache_a_token_that_was_not_computed, "block is wrong"),
         (WindowManager, "needed_at", _window_one_token_short, "attends to a wrong context"),
-        (WindowManager, "publish", _publish_and_pass_at_once, "attends to a wrong context"),
+        (WindowManager, "publish", _publish_and_pass_at_once, "the same place|wrong context"),
         (WindowManager, "end_step", _do_nothing, "a window keeps passed blocks"),
         (StateManager, "release", _snapshot_with_the_surplus_token, "a snapshot is wrong"),
-        (StateManager, "pages_to_add", _write_over_a_snapshot, "wrong state|the same state"),
+        (StateManager, "_take_spare_snapshot", _write_over_a_snapshot, "a snapshot is wrong"),
         (StateManager, "chunk_length", _wait_for_no_snapshot, "a state is read too soon"),
         (Step, "has_room_for", lambda *_: True, "a plan has too m"),
     ],

@@ -4,10 +4,13 @@ from collections import defaultdict
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from plimsoll_router.messages import StepStats
+from plimsoll_router.messages import SchedulerStats, StepStats
+from plimsoll_router.telemetry.scheduler import load_series, scheduler_series
 from plimsoll_router.telemetry.series import Histogram, histograms
 from plimsoll_router.telemetry.steps import StepMetrics
-from tests.support.server import Server, greedy, wait_until
+from tests.support.capacities import full, pool_of, window
+from tests.support.checkpoints import save_tiny
+from tests.support.server import ForkedServer, Server, greedy, wait_until
 
 PREFILL, DECODE = {"method": "prefill"}, {"method": "decode"}
 # Every series that TGI's Grafana dashboard selects, with the labels that it selects by.
@@ -125,6 +128,29 @@ def test_headroom_is_the_limit_less_what_the_processes_hold(tiny_model):
     held = now("plimsoll_memory_limit_bytes") - now("plimsoll_memory_headroom_bytes")
     private = sum(info.rss - info.shared for info in each)
     assert private + max(info.shared for info in each) < held < sum(info.rss for info in each)
+
+
+@pytest.mark.parametrize("groups", [[full()], [full(2), window(128, 5)]], ids=["full", "mixed"])
+def test_a_block_in_the_metrics_is_32_tokens_in_all_layers(groups):
+    pages = sum(group.pages_per_block for group in groups)
+    capacity = pool_of(100 * pages, 1000, groups)
+    stats = SchedulerStats(used_pages=25 * pages, swapped_pages=pages, swapped_out_pages=3 * pages)
+    series = *load_series(stats, capacity), *scheduler_series(stats, capacity)
+    now = Scrape(b"".join(series).decode())
+    assert now("vllm:cache_config_info", block_size="32", num_gpu_blocks="100") == 1
+    assert now("vllm:kv_cache_usage_perc") == 0.25
+    assert (now("tgi_batch_current_max_tokens"), now("tgi_batch_max_total_tokens")) == (800, 3200)
+    assert (now("plimsoll_swapped_blocks"), now("plimsoll_swapped_out_blocks_total")) == (1, 3)
+
+
+def test_a_model_with_windows_says_how_many_of_the_longest_sequences_fit(tmp_path):
+    save_tiny(tmp_path, "gemma3_text", sliding_window=64, sliding_window_pattern=2)
+    flags = {"max_total_tokens": 512, "max_batch_prefill_tokens": 64, "max_batch_size": 8}
+    with ForkedServer(tmp_path, max_batch_total_tokens=2048, **flags) as server:
+        assert server.info["max_batch_total_tokens"] == 2048
+        assert scrape(server)("tgi_batch_max_total_tokens") == 2048
+        # Of 128 pages, each takes 16 for its full layer and 3 for its window.
+        assert "Sequences of 512 tokens that fit in the pool at once: 6." in server.log
 
 
 def test_a_step_with_drafts_counts_the_tokens_beyond_the_first():

@@ -38,7 +38,7 @@ class Sequence:
 
     # With this many attributes, a dict would make it larger and slow every step.
     __slots__ = (
-        "__weakref__", "_masks_ready", "age", "cached_tokens", "checkpoints", "compute_limit",
+        "__weakref__", "_masks_ready", "age", "branch_points", "cached_tokens", "compute_limit",
         "computed", "digests", "drafter", "end_tokens", "ever_computed", "finish", "id",
         "is_masked", "is_prefilling", "last_step", "max_computed", "max_new_tokens", "max_samples",
         "may_end_early", "on_masks_changed", "output", "overtaken_at", "params", "pending",
@@ -80,9 +80,9 @@ class Sequence:
         self.age = 0  # steps for which it was the oldest in the queue, and priorities held it back
         self.overtaken_at: int | None = None  # the step in which another first passed it as head
         self.digests = bytearray()  # of its leading blocks, for the prefix cache's keys
-        # Where later requests are likely to branch off, so that windows and states are kept there:
-        # the last ends of blocks in its prompt, and in what that shares with earlier prompts.
-        self.checkpoints: tuple[int, ...] = ()
+        # Where later requests are likely to branch off, and so where windows and states are kept:
+        # the end of its prompt, and of what that shares with earlier ones. In whole blocks.
+        self.branch_points: tuple[int, ...] = ()
         self.swapped_tokens = 0  # after how many tokens it can go on from its blocks in swap
 
     @property

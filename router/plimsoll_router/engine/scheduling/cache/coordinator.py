@@ -63,8 +63,9 @@ class CacheCoordinator:
         # Windows and states are sparse: the prefix cache has them for only some positions.
         self._dense = [each for each in self.managers if each.caches_every_position]
         self._sparse = [each for each in self.managers if not each.caches_every_position]
-        has_checkpoints = caches_prefixes and self._sparse
-        self._recent = RecentPrompts(capacity.pages, self.block_tokens) if has_checkpoints else None
+        self._recent: RecentPrompts | None = None
+        if caches_prefixes and self._sparse:
+            self._recent = RecentPrompts(capacity.pages, self.block_tokens)
 
     # Counting pages.
 
@@ -137,7 +138,7 @@ class CacheCoordinator:
             # Its last token is always computed, for the logits.
             blocks = (len(sequence.prompt) - 1) // self.block_tokens
             branch = self._recent.add(sequence, blocks)
-            sequence.checkpoints = tuple(sorted({branch, blocks * self.block_tokens} - {0}))
+            sequence.branch_points = tuple(sorted({branch, blocks * self.block_tokens} - {0}))
         for manager, group in zip(self.managers, hit.groups, strict=True):
             manager.tables[sequence] = BlockTable()
             # One group's new blocks must not evict what was found for the next.

@@ -7,7 +7,7 @@ from hashlib import blake2b
 from plimsoll_router.engine.scheduling.sequence import Sequence
 
 _DIGEST_BYTES = 16
-_FINGERPRINTS_PER_PAGE = 4
+_FINGERPRINTS_PER_PAGE, _MIN_FINGERPRINTS = 4, 2**14
 
 
 def block_keys(sequence: Sequence, indexes: range, size: int, group: bytes) -> Iterator[bytes]:
@@ -35,7 +35,9 @@ class RecentPrompts:
     """
 
     def __init__(self, pages: int, block_tokens: int) -> None:
-        self._fingerprints = array("I", [0]) * (_FINGERPRINTS_PER_PAGE * pages)
+        self._fingerprints = array("I", [0]) * max(
+            _FINGERPRINTS_PER_PAGE * pages, _MIN_FINGERPRINTS
+        )
         self._block_tokens = block_tokens
 
     def add(self, sequence: Sequence, blocks: int) -> int:

@@ -3,7 +3,7 @@
 A prefix can be reused only where a snapshot was kept. To take one, a step reads the sequence's
 block and writes a new one, and the old block stays in the prefix cache. That happens:
 
-- At a sequence's checkpoints. Its prefill stops there for a step, and admission has counted the
+- At a sequence's branch points. Its prefill stops there for a step, and admission has counted the
   second block.
 - At the end of any other block of tokens, if there are pages to spare, since the output may end
   before the next. Each of these snapshots replaces the one before.
@@ -46,7 +46,7 @@ class StateManager(Manager):
         # For the step being planned: who starts at the end of a block, and the snapshots it writes.
         self._at_block_end: dict[Sequence, int] = {}
         self._unwritten: set[int] = set()
-        # The positions of each sequence's latest snapshots, apart from its checkpoints.
+        # The positions of each sequence's latest snapshots, apart from its branch points.
         self._latest: defaultdict[Sequence, list[int]] = defaultdict(list)
 
     def needed_at(self, tokens: int) -> range:
@@ -94,7 +94,7 @@ class StateManager(Manager):
         if not self._unwritten.isdisjoint(self.tables[sequence].blocks):
             return 0
         start = sequence.computed
-        return min([longest, *(each - start for each in sequence.checkpoints if each > start)])
+        return min([longest, *(each - start for each in sequence.branch_points if each > start)])
 
     def grow(self, sequence: Sequence, tokens: int, step: Step) -> None:
         if self.pages_to_add(sequence, tokens):
@@ -105,7 +105,7 @@ class StateManager(Manager):
 
     def publish(self, sequence: Sequence) -> None:
         block, tokens = self.tables[sequence].blocks[-1:], sequence.computed
-        if tokens in sequence.checkpoints and self._publish(sequence, tokens):
+        if tokens in sequence.branch_points and self._publish(sequence, tokens):
             self._unwritten.update(block)
 
     def finish_plan(self, step: Step) -> None:
@@ -130,7 +130,7 @@ class StateManager(Manager):
 
     def release(self, sequence: Sequence) -> None:
         # The snapshots are as old as the output is long, but become useful only now.
-        for tokens in *sequence.checkpoints, *self._latest.pop(sequence, ()):
+        for tokens in *sequence.branch_points, *self._latest.pop(sequence, ()):
             self._pool.evict_last(self._snapshot(sequence, tokens))
         self._publish(sequence, sequence.computed)
         for each in self._entries, self._changed, self._at_block_end:
@@ -157,7 +157,7 @@ class StateManager(Manager):
 
     def _take_spare_snapshot(self, sequence: Sequence, tokens: int) -> None:
         pool, blocks = self._pool, self.tables[sequence].blocks
-        # A chunk that ends at a checkpoint has published the block that it writes.
+        # A chunk that ends at a branch point has published the block that it writes.
         if pool.available < self.pages_per_block or pool.is_published(blocks[-1]):
             return
         if self._publish(sequence, tokens):

@@ -2,7 +2,7 @@
 
 A prefix can be reused where the window before it is still cached. So passed blocks stay in the
 prefix cache, but they are the first to be evicted, or one long prompt would flush everything else.
-The exceptions are the windows before a sequence's checkpoints, and blocks that have been reused.
+The exceptions are the window before each branch point, and any block that has been reused.
 """
 
 from plimsoll_proto import shard_pb2 as pb
@@ -79,7 +79,7 @@ class WindowManager(AttentionManager):
 
     def release(self, sequence: Sequence) -> None:
         # These were released long ago if the output is long, but become useful only now.
-        for tokens in sequence.checkpoints:
+        for tokens in sequence.branch_points:
             self._pool.evict_last(self._pool.find(self._keys(sequence, self.needed_at(tokens))))
         super().release(sequence)
 
@@ -96,7 +96,7 @@ class WindowManager(AttentionManager):
         count = min(stop, sequence.computed // self._block_tokens) - table.first
         if count <= 0:
             return
-        useful = [self.needed_at(tokens) for tokens in sequence.checkpoints]
+        useful = [self.needed_at(tokens) for tokens in sequence.branch_points]
         for index, block in enumerate(table.blocks[:count], table.first):
             self._pool.release([block], is_useful=any(index in each for each in useful))
         del table.blocks[:count]
