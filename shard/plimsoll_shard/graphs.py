@@ -7,12 +7,11 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from plimsoll_shard.devices.capture import Capture, Replay
 from plimsoll_shard.devices.transfer import Transfer
-from plimsoll_shard.inputs import Integers, pack_inputs
+from plimsoll_shard.inputs import pack_inputs
 
 
 class _Graph(NamedTuple):
@@ -27,7 +26,7 @@ class DecodeGraphs:
         """`forward` takes packed inputs and their count of spans."""
         self._forward = forward
         self._upload = transfer.upload
-        self._padding = np.array([[padding_slot, 0, 1]], dtype=np.int32)
+        self._padding = [padding_slot, 0, 1]  # a span
         self._graphs: dict[int, _Graph] = {}
         self._sizes: list[int] = []
 
@@ -44,10 +43,10 @@ class DecodeGraphs:
     def release(self) -> None:
         self._graphs, self._sizes = {}, []
 
-    def run(self, spans: Integers, token_ids: Integers) -> Tensor | None:
+    def run(self, spans: list[int], token_ids: list[int]) -> Tensor | None:
         """The step's rows and then those of its padding, or None if no graph holds the step."""
-        index = bisect_left(self._sizes, len(spans))
-        if index == len(self._sizes) or len(token_ids) > len(spans):
+        index = bisect_left(self._sizes, len(token_ids))
+        if index == len(self._sizes) or len(token_ids) > len(spans) // 3:
             return None
         size = self._sizes[index]
         graph = self._graphs[size]
@@ -59,10 +58,8 @@ class DecodeGraphs:
         return _Graph(inputs, capture(lambda: self._forward(inputs, size)))
 
     def _all_padding(self, size: int) -> Tensor:
-        return self._padded(self._padding[:0], np.empty(0, dtype=np.int32), size)
+        return self._padded([], [], size)
 
-    def _padded(self, spans: Integers, token_ids: Integers, size: int) -> Tensor:
-        missing = size - len(spans)
-        spans = np.concatenate((spans, self._padding.repeat(missing, axis=0)))
-        token_ids = np.concatenate((token_ids, np.zeros(missing, dtype=np.int32)))
-        return self._upload(pack_inputs(spans, token_ids))
+    def _padded(self, spans: list[int], token_ids: list[int], size: int) -> Tensor:
+        missing = size - len(token_ids)
+        return self._upload(pack_inputs(spans + self._padding * missing, token_ids + [0] * missing))

@@ -17,12 +17,14 @@ class Inputs(NamedTuple):
     positions: Tensor
 
 
-def pack_inputs(spans: Integers, token_ids: Integers) -> Integers:
-    slots, starts, lengths = spans.T
+def pack_inputs(spans: list[int], token_ids: list[int]) -> Integers:
+    """`spans` has three numbers for each, as in a plan."""
+    if len(spans) == 3 * len(token_ids):  # a decode step, with one row for each span
+        return np.array(spans + token_ids + spans[0::3] + spans[1::3], dtype=np.int32)
+    slots, starts, lengths = np.array(spans).reshape(-1, 3).T
     first_rows = lengths.cumsum() - lengths
     positions = np.arange(len(token_ids)) + (starts - first_rows).repeat(lengths)
-    by_row = token_ids, slots.repeat(lengths), positions
-    return np.concatenate((spans.ravel(), *by_row), dtype=np.int32)
+    return np.concatenate((spans, token_ids, slots.repeat(lengths), positions), dtype=np.int32)
 
 
 def unpack_inputs(packed: Tensor, span_count: int) -> Inputs:

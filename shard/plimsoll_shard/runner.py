@@ -1,4 +1,8 @@
-"""The model runner: carries out one step's plan. Warmup's steps and the router's take this path."""
+"""The model runner: carries out one step's plan. Warmup's steps and the router's take this path.
+
+On a CPU the weights flush the caches in every step, and a torch or numpy call then costs 10 to 50
+microseconds. So a decode step makes as few of them as it can.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import accumulate, zip_longest
@@ -43,9 +47,11 @@ class Runner:
         self._last_tokens = torch.zeros(self._slots, dtype=torch.int32, device=kernels.device)
         self.graphs = DecodeGraphs(self._forward, transfer, self._padding_slot)
         self._params: dict[int, SequenceParams] = {}
+        self._slots_with_penalty: set[int] = set()
         # The other ranks get its tokens by broadcast, so their samplers hold no logits or history.
         self._samples = group.rank == 0
         self._sampler = Sampler(kernels, transfer, config.spec.vocab_size if self._samples else 0)
+        self._logits_by_rows = [self._sampler.logits[:rows] for rows in range(LOGIT_ROWS + 1)]
         self.release_pool()
 
     def ban_tokens(self, tokens: Sequence[int]) -> None:
@@ -76,11 +82,12 @@ class Runner:
         """`masks` is not looked at until the first one is needed, so it may wait for them."""
         self._transfer.begin_step()
         self._apply_changes(plan)
-        spans, token_ids = _integers(plan.spans).reshape(-1, 3), _integers(plan.token_ids)
+        spans, token_ids = plan.spans[:], plan.token_ids[:]
         hidden = self.graphs.run(spans, token_ids)
         if hidden is None:
             inputs = self._upload(pack_inputs(spans, token_ids))
-            hidden = self._forward(inputs, len(spans))
+            needs_history = not self._slots_with_penalty.isdisjoint(spans[0::3])
+            hidden = self._forward(inputs, len(spans) // 3, needs_history)
         prompt_scores = [self._score_prompt(hidden, scoring) for scoring in plan.prompt_scorings]
         tokens, scores = None, list[ScoredRows]()
         if plan.sampling_spans:
@@ -108,7 +115,10 @@ class Runner:
             self._transfer.swap_in(self.pool.pages, self.swap, _pairs(plan.swap_in))
         if self._samples:
             for start in plan.slot_starts:
-                self._params[start.slot] = SequenceParams(start)
+                self._params[start.slot] = params = SequenceParams(start)
+                self._slots_with_penalty.discard(start.slot)
+                if params.has_penalty:
+                    self._slots_with_penalty.add(start.slot)
                 self._sampler.history.start_slot(start)
         if plan.table_writes:
             # A slot can change hands within a plan, and a GPU would do both writes at once.
@@ -118,14 +128,14 @@ class Runner:
             writes = self._upload(np.stack((places, pages[latest])))
             self.pool.entries[writes[0]] = writes[1].int()
 
-    def _forward(self, packed: Tensor, span_count: int) -> Tensor:
+    def _forward(self, packed: Tensor, span_count: int, needs_history: bool = True) -> Tensor:
         spans, token_ids, slots, positions = unpack_inputs(packed, span_count)
         last_tokens = self._last_tokens.index_select(0, slots)
         token_ids = torch.where(token_ids == NO_TOKEN, last_tokens, token_ids)
-        if self._samples:
+        if self._samples and needs_history:
             self._sampler.history.record(slots, positions, token_ids)
         return self._model(
-            Batch(len(token_ids), spans, token_ids, slots, positions, self.pool.caches)
+            Batch(token_ids.shape[0], spans, token_ids, slots, positions, self.pool.caches)
         )
 
     def _score_prompt(self, hidden: Tensor, scoring: pb.PromptScoring) -> list[ScoredRows]:
@@ -147,17 +157,19 @@ class Runner:
         tokens = self._last_tokens.new_empty(len(rows))
         for first in range(0, len(rows), LOGIT_ROWS):
             part = slice(first, min(first + LOGIT_ROWS, len(rows)))
-            logits = self._compute_logits(hidden[part])
+            logits = self._compute_logits(_slice_rows(hidden, part))
             if self._samples:
                 owners = list(map(Row, map(self._params.__getitem__, slots[part]), lengths[part]))
-                scores += self._sampler.sample(logits, owners, masks, tokens[part], first)
+                scores += self._sampler.sample(
+                    logits, owners, masks, _slice_rows(tokens, part), first
+                )
         self._group.broadcast(tokens)
         # A sequence whose logits failed may have a step in flight, which needs some token.
         self._last_tokens.index_copy_(0, self._upload(np.array(slots)), tokens.clamp(min=0))
         return tokens
 
     def _compute_logits(self, hidden: Tensor) -> Tensor:
-        logits = self._sampler.logits[: len(hidden)]
+        logits = self._logits_by_rows[hidden.shape[0]]
         self._model.logits(hidden, logits)
         return logits
 
@@ -172,6 +184,10 @@ def _sampled_rows(plan: pb.StepPlan) -> list[tuple[int, int, int]]:
         for span, drafts in zip_longest(plan.sampling_spans[:], plan.drafts[:], fillvalue=0)
         for back in range(drafts, -1, -1)
     ]
+
+
+def _slice_rows(tensor: Tensor, part: slice) -> Tensor:
+    return tensor if (part.start, part.stop) == (0, tensor.shape[0]) else tensor[part]
 
 
 def _integers(values: Sequence[int]) -> Integers:

@@ -26,6 +26,7 @@ class VocabularyLayer:
         self._own = shared.rank.share(spec.vocab_size)
         self._shares = [rank.share(spec.vocab_size) for rank in all_ranks(shared.rank.world_size)]
         self._head_input = resources.buffer("head_input").whole
+        self._needs_padding = spec.hidden_size % shared.kernels.row_multiple != 0
         if len(self._shares) > 1:
             self._own_logits = resources.buffer("own_logits").whole
             gathered = resources.buffer("gathered_logits").whole
@@ -39,8 +40,8 @@ class VocabularyLayer:
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Only rank 0, which samples, gets them."""
-        rows = len(hidden)
-        x = self._head_input[:rows].copy_(hidden)
+        rows = hidden.shape[0]
+        x = self._head_input[:rows].copy_(hidden) if self._needs_padding else hidden
         if len(self._shares) == 1:
             self._head.logits(x, out)
         else:

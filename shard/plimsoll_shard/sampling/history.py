@@ -12,7 +12,10 @@ from plimsoll_shard.devices.transfer import Transfer
 
 
 class TokenHistory:
-    """Beyond a sequence's length, its row holds rejected drafts or an earlier sequence's tokens."""
+    """Only the rows of sequences with a penalty are kept up to date.
+
+    Beyond a sequence's length, its row holds rejected drafts or an earlier sequence's tokens.
+    """
 
     def __init__(self, transfer: Transfer, device: torch.device) -> None:
         self._upload = transfer.upload
