@@ -43,11 +43,11 @@ class ElementBytes(NamedTuple):
     def of(self, element: Element) -> int:
         return {Element.ACTIVATION: self.activation, Element.OUTPUT: self.output}.get(element, 4)
 
-    def gpu_permuted_input(self, rows: int, inputs: int) -> int:
+    def permuted_input(self, rows: int, inputs: int) -> int:
         """A matmul copies its input if the weights' columns have been sorted by their group."""
         is_reordered = self.quantized is not None and self.quantized.is_reordered
         return rows * inputs * self.activation if is_reordered else 0
 
     def gpu_linear_scratch(self, rows: int, inputs: int, outputs: int) -> int:
         dequantized = min(DEQUANTIZED_ELEMENTS, inputs * outputs) if self.quantized else 0
-        return self.gpu_permuted_input(rows, inputs) + dequantized * self.weight
+        return self.permuted_input(rows, inputs) + dequantized * self.weight

@@ -76,7 +76,7 @@ class Experts(LayerSpec):
             # The two GEMMs write to the same buffer, and the second reads another.
             choice = max(2 * inner, self.hidden_size) * sizes.output + inner * sizes.activation
             row_lists = 4 * self.experts * step_tokens
-            return choices * choice + row_lists + sizes.gpu_permuted_input(choices, inputs)
+            return choices * choice + row_lists + sizes.permuted_input(choices, inputs)
         choice = inputs * sizes.activation + self.hidden_size * sizes.output
         return choices * choice
 
