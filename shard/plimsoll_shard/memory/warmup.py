@@ -95,7 +95,7 @@ class Warmup:
         self._graph_sizes = list(device.graph_sizes) if runner.is_capturable else []
         self._padding_pages = self._layout.padding_pages if self._graph_sizes else 0
         local_page_bytes = sum(self._layouts[rank].page_bytes for rank in self._local_ranks)
-        self._swap_pages = min(group.exchange(self._demand.swap_bytes // local_page_bytes))
+        self._swap_pages = min(group.all_gather_int(self._demand.swap_bytes // local_page_bytes))
         self._swap_bytes = self._swap_pages * local_page_bytes
 
     def run(self) -> pb.Capacity:
@@ -103,8 +103,8 @@ class Warmup:
         self._profile()
         budget = self._budget()
         # The rank with the least room decides.
-        context = min(self._group.exchange(budget.choose_context()))
-        pages = min(self._group.exchange(budget.choose_pages(context)))
+        context = min(self._group.all_gather_int(budget.choose_context()))
+        pages = min(self._group.all_gather_int(budget.choose_pages(context)))
         if self._request.HasField("max_pages"):
             pages = min(pages, self._request.max_pages)
         while True:
@@ -129,7 +129,7 @@ class Warmup:
         memory, demand = self._memory, self._demand
         budget = self._budget()
         # What would fit if steps took no memory. The final context can only be shorter.
-        context = min(self._group.exchange(budget.choose_context()))
+        context = min(self._group.all_gather_int(budget.choose_context()))
         # Enough for one step's tokens. The dummy block tables wrap around to fill the context.
         step_blocks = ceil_div(demand.step_tokens, BLOCK_TOKENS) + 1
         pages = min(step_blocks * count_tables(budget.groups), budget.pages_for(context))
@@ -170,7 +170,7 @@ class Warmup:
             except MemoryError:
                 is_captured = False
             has_room = self._budget().fits(self._demand.shortest_context)
-            if all(self._group.exchange(is_captured and has_room)):
+            if all(self._group.all_gather_int(is_captured and has_room)):
                 return
             self._runner.graphs.release()
             self._device.reclaim()
@@ -191,7 +191,7 @@ class Warmup:
             is_allocated = True
         except MemoryError:
             is_allocated = False
-        if not all(self._group.exchange(is_allocated)):
+        if not all(self._group.all_gather_int(is_allocated)):
             return guessed_excess
         progress.advance()
 
@@ -213,7 +213,7 @@ class Warmup:
         # If it takes more, the retry aims to leave the whole margin free.
         margin, free = safety_margin(budget.limit.bytes), budget.limit.bytes - peak
         excess_pages = ceil_div(margin - free, budget.page_bytes) if free < margin // 2 else 0
-        return max(self._group.exchange(excess_pages))
+        return max(self._group.all_gather_int(excess_pages))
 
     @shortage_as_memory_error()
     def _allocate_pool(self, pages: int, swap: Tensor, context: int, budget: Budget) -> None:
@@ -290,5 +290,5 @@ class Warmup:
         """A GPU's limit covers one rank. A host's covers all ranks on that machine together."""
         if not self._memory.is_host:
             return own_bytes
-        sizes = self._group.exchange(own_bytes)
+        sizes = self._group.all_gather_int(own_bytes)
         return sum(sizes[rank] for rank in self._local_ranks)
