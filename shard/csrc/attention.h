@@ -34,7 +34,8 @@ inline int count_shared_segments(const AttentionArgs& args, const Chunk& a, cons
   int shared = min(a.position, b.position) / kBlockTokens;
   for (int head = 0; head < args.heads.kv; ++head) {
     if (head > 0 && cache.places[head].table == cache.places[head - 1].table) continue;
-    const int32_t *ours = block_table(cache, head, a.slot), *theirs = block_table(cache, head, b.slot);
+    const int32_t* ours = block_table(cache, head, a.slot);
+    const int32_t* theirs = block_table(cache, head, b.slot);
     int blocks = 0;
     while (blocks < shared && ours[blocks] == theirs[blocks]) ++blocks;
     shared = blocks;

@@ -1,8 +1,8 @@
 // Collectives among the processes of one machine, through memory that they all map.
 //
-// Data moves in rounds: each rank writes a piece to its own slot, all meet, and each reads what it
-// needs. Rounds alternate between two sets of slots. No rank gets two meetings ahead of another, so
-// a slot is never written while it is being read.
+// Data moves in rounds: each rank writes a piece to its own slot, all wait at a barrier, and each
+// reads what it needs. Rounds alternate between two sets of slots. No rank gets two barriers ahead
+// of another, so a slot is never written while it is being read.
 #include <linux/futex.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/vector.h>
@@ -31,14 +31,14 @@ using Clock = std::chrono::steady_clock;
 // Small enough to stay in a core's cache between being written and being read.
 constexpr size_t kSlotBytes = 128 * 1024;
 // Ranks usually arrive within microseconds of each other, and waking a sleeper takes far longer.
-constexpr std::chrono::microseconds kStayAwake{1000};
-// The deadline is counted in naps, so that time in which every rank was paused is not.
-constexpr timespec kNap{0, 100'000'000};
-constexpr double kNapsPerSecond = 10;
+constexpr std::chrono::microseconds kSpinTime{1000};
+// The deadline is counted in short sleeps, so time in which every rank was paused does not count.
+constexpr timespec kSleep{0, 100'000'000};
+constexpr double kSleepsPerSecond = 10;
 
 // A new file's zeros are its first state.
 struct alignas(4096) Header {
-  std::atomic<uint32_t> arrivals;  // at all meetings so far, wrapping around
+  std::atomic<uint32_t> arrivals;  // at all barriers so far, wrapping around
   alignas(64) std::atomic<uint32_t> sleepers;
 };
 static_assert(std::atomic<uint32_t>::is_always_lock_free && sizeof(std::atomic<uint32_t>) == 4);
@@ -48,7 +48,7 @@ class Exchange {
   Exchange(int file, int rank, int size, double seconds)
       : rank_(rank),
         size_(size),
-        most_naps_(seconds * kNapsPerSecond),
+        max_sleeps_(seconds * kSleepsPerSecond),
         bytes_(sizeof(Header) + 2 * size * kSlotBytes) {
     void* memory = MAP_FAILED;
     if (ftruncate(file, bytes_) == 0) {
@@ -69,7 +69,7 @@ class Exchange {
     in_rounds(count * sizeof(T), [&](size_t offset, size_t bytes) {
       T* __restrict total = reinterpret_cast<T*>(address + offset);
       std::memcpy(slot(rank_), total, bytes);
-      meet();
+      barrier();
       const size_t items = bytes / sizeof(T);
       // A sum of two is the same either way round, so ranks 0 and 1 begin with what they hold.
       const int held = rank_ == 1 ? 1 : 0;
@@ -86,7 +86,7 @@ class Exchange {
     in_rounds(total_bytes, [&](size_t offset, size_t bytes) {
       void* data = reinterpret_cast<void*>(address + offset);
       if (rank_ == 0) std::memcpy(slot(0), data, bytes);
-      meet();
+      barrier();
       if (rank_ != 0) std::memcpy(data, slot(0), bytes);
     });
   }
@@ -96,7 +96,7 @@ class Exchange {
       const void* own = reinterpret_cast<const void*>(part + offset);
       std::memcpy(rank_ == 0 ? reinterpret_cast<char*>(parts.at(0) + offset) : slot(rank_), own,
                   bytes);
-      meet();
+      barrier();
       for (int rank = 1; rank_ == 0 && rank < size_; ++rank) {
         std::memcpy(reinterpret_cast<void*>(parts.at(rank) + offset), slot(rank), bytes);
       }
@@ -118,25 +118,25 @@ class Exchange {
 
   // The atomics are sequentially consistent: either the last to arrive sees a sleeper, or that
   // sleeper sees its arrival.
-  void meet() {
+  void barrier() {
     const uint32_t all = round_ * size_;
     if (++header_->arrivals == all) {
       if (header_->sleepers > 0) futex(FUTEX_WAKE, INT_MAX, nullptr);
       return;
     }
-    const auto have_met = [all](uint32_t seen) { return static_cast<int32_t>(seen - all) >= 0; };
-    for (const auto until = Clock::now() + kStayAwake; Clock::now() < until;) {
-      if (have_met(header_->arrivals)) return;
+    const auto all_arrived = [all](uint32_t seen) { return static_cast<int32_t>(seen - all) >= 0; };
+    for (const auto until = Clock::now() + kSpinTime; Clock::now() < until;) {
+      if (all_arrived(header_->arrivals)) return;
       sched_yield();  // the router, or the very rank that is late, may be waiting for this core
     }
     ++header_->sleepers;
-    int64_t naps = 0;
-    for (uint32_t seen; !have_met(seen = header_->arrivals); ++naps) {
-      if (naps > most_naps_ + size_) {
+    int64_t sleeps = 0;
+    for (uint32_t seen; !all_arrived(seen = header_->arrivals); ++sleeps) {
+      if (sleeps > max_sleeps_ + size_) {
         --header_->sleepers;
         throw std::runtime_error("another shard did not come to a collective in time");
       }
-      futex(FUTEX_WAIT, seen, &kNap);
+      futex(FUTEX_WAIT, seen, &kSleep);
     }
     --header_->sleepers;
   }
@@ -146,7 +146,7 @@ class Exchange {
   }
 
   const int rank_, size_;
-  const int64_t most_naps_;
+  const int64_t max_sleeps_;
   const size_t bytes_;
   Header* header_;
   uint32_t round_ = 0;

@@ -28,8 +28,8 @@ constexpr int kStrip = tile_vectors(kMaxTileRows) * kLanes;
 // once for each pack of a whole panel's width.
 template <class F, int Width, int Rows, int PrefetchLines>
 __attribute__((noinline)) void microkernel(const typename F::Activation* input, int64_t stride,
-                                              const typename F::Stored* block, int packs,
-                                              bool is_first, float* sums, Prefetcher& ahead) {
+                                           const typename F::Stored* block, int packs,
+                                           bool is_first, float* sums, Prefetcher& ahead) {
   constexpr int kVectors = min(tile_vectors(Rows), Width / kLanes);
   constexpr int kPacksAtOnce = kPanel / (kVectors * kLanes);
   Prefetcher prefetcher = ahead;
@@ -55,13 +55,13 @@ __attribute__((noinline)) void microkernel(const typename F::Activation* input, 
 // All rows, times `count` packs of a K block. The tiles share the prefetching of `ahead`.
 template <class F, int Width>
 void matmul_block(const typename F::Activation* input, int64_t stride, int rows,
-                    const typename F::Stored* block, int count, bool is_first, float* sums,
-                    Prefetcher& ahead) {
+                  const typename F::Stored* block, int count, bool is_first, float* sums,
+                  Prefetcher& ahead) {
   for_each_tile(rows, [&](auto height, int row) {
     constexpr int kRows = decltype(height)::value;
     const auto kernel = ahead.stride > 128  ? microkernel<F, Width, kRows, 4>
-                          : ahead.stride > 64 ? microkernel<F, Width, kRows, 2>
-                                              : microkernel<F, Width, kRows, 1>;
+                        : ahead.stride > 64 ? microkernel<F, Width, kRows, 2>
+                                            : microkernel<F, Width, kRows, 1>;
     kernel(input + row * stride, stride, block, count, is_first, sums + row * kPanel, ahead);
   });
 }
@@ -70,8 +70,9 @@ void matmul_block(const typename F::Activation* input, int64_t stride, int rows,
 // block is then one tile wide and so all the longer, which gives each tile long runs of input.
 template <class F>
 void matmul_widened(const typename F::Stored* panel, int packs, const float* input,
-                      int64_t stride, int rows, float* sums) {
-  constexpr int kBlockInputs = kKBlockBytes / (kStrip * sizeof(float)), kBlockPacks = kBlockInputs / F::kPack;
+                    int64_t stride, int rows, float* sums) {
+  constexpr int kBlockInputs = kKBlockBytes / (kStrip * sizeof(float));
+  constexpr int kBlockPacks = kBlockInputs / F::kPack;
   const int share = ceil_div(kPackBytes<F> / F::kPack, ceil_div(rows, kMaxTileRows));
   alignas(64) float widened[kBlockInputs * kStrip];
   for (int first = 0; first < packs; first += kBlockPacks, input += kBlockInputs) {
@@ -89,7 +90,7 @@ void matmul_widened(const typename F::Stored* panel, int packs, const float* inp
         }
       }
       matmul_block<Float32, kStrip>(input, stride, rows, widened, count * F::kPack, first == 0,
-                                      sums + column, ahead);
+                                    sums + column, ahead);
     }
   }
 }
@@ -97,7 +98,7 @@ void matmul_widened(const typename F::Stored* panel, int packs, const float* inp
 // Leaves a row of kPanel in `sums` for each row of input.
 template <class F>
 void matmul_dense(const Weights& weights, int panel, const typename F::Activation* input,
-                    int64_t stride, int rows, float* sums) {
+                  int64_t stride, int rows, float* sums) {
   constexpr int kBlockPacks = kKBlock<F> / F::kPack;
   const int packs = ceil_div(weights.k, F::kPack);
   const int tiles = ceil_div(rows, kMaxTileRows);
@@ -115,7 +116,7 @@ void matmul_dense(const Weights& weights, int panel, const typename F::Activatio
     Prefetcher ahead{reinterpret_cast<const char*>(block) + distance,
                      ceil_div(kPackBytes<F>, tiles)};
     matmul_block<F, kPanel>(input, stride, rows, block, min(kBlockPacks, packs - p), p == 0,
-                              sums, ahead);
+                            sums, ahead);
   }
 }
 

@@ -17,8 +17,8 @@ constexpr int kPanel = 64;
 constexpr int kGroupAlignment = 8;
 
 // One KV head's part of a block holds kBlockTokens tokens, laid out as the right-hand side of each
-// attention matmul: keys [head size / pack][token][pack], then values [token / pack][head size][pack].
-// The head size is padded to a multiple of kHeadAlignment.
+// attention matmul: keys [head size / pack][token][pack], then values
+// [token / pack][head size][pack]. The head size is padded to a multiple of kHeadAlignment.
 constexpr int kBlockTokens = 32;
 constexpr int kHeadAlignment = 16;
 

@@ -33,7 +33,7 @@ void store_row(const LinearArgs& args, int panel, int64_t row, const float* sums
   }
 }
 
-// A task is a band of rows times one panel. The bands of a panel follow each other.
+// A task is up to kTaskRows rows times one panel. The tasks of a panel follow each other.
 inline int count_tasks(const LinearArgs& args) {
   const int width = args.epilogue == Epilogue::store ? kPanel : kPanel / 2;
   return ceil_div(args.weights->n, width) * ceil_div(args.rows, kTaskRows);
@@ -43,10 +43,11 @@ inline int count_tasks(const LinearArgs& args) {
 template <class F>
 void run_task(const LinearArgs& args, int task) {
   using E = typename F::Unpacked;
-  const int bands = ceil_div(args.rows, kTaskRows), panel = task / bands, band = task % bands;
+  const int row_blocks = ceil_div(args.rows, kTaskRows);
+  const int panel = task / row_blocks, block = task % row_blocks;
   const int tiles = ceil_div(args.rows, kMaxTileRows);
-  const int first_row = tiles * band / bands * kMaxTileRows;
-  const int rows = min(args.rows, tiles * (band + 1) / bands * kMaxTileRows) - first_row;
+  const int first_row = tiles * block / row_blocks * kMaxTileRows;
+  const int rows = min(args.rows, tiles * (block + 1) / row_blocks * kMaxTileRows) - first_row;
   const auto* input =
       static_cast<const typename F::Activation*>(args.input) + first_row * args.input_stride;
   const auto matmul = args.weights->bits == 0   ? matmul_dense<F>
@@ -79,8 +80,8 @@ void linear(const LinearArgs& given) {
     args.input_stride = args.weights->k;
     parallel_for_rows(args.rows, [&](int row) {
       permute_row(*args.weights,
-                   static_cast<const Activation*>(given.input) + row * given.input_stride,
-                   static_cast<Activation*>(args.scratch) + row * args.input_stride);
+                  static_cast<const Activation*>(given.input) + row * given.input_stride,
+                  static_cast<Activation*>(args.scratch) + row * args.input_stride);
     });
   }
   parallel_for(count_tasks(args), [&](int task) { run_task<F>(args, task); });

@@ -105,8 +105,8 @@ INLINE void add_scaled(const Tile<F, Rows, Vectors>& tile, const float* scales, 
 }
 
 template <class F, int Bits, int Rows>
-INLINE void microkernel_packed(const KBlock& block, const typename F::Activation* input, int64_t stride,
-                           float* sums) {
+INLINE void microkernel_packed(const KBlock& block, const typename F::Activation* input,
+                               int64_t stride, float* sums) {
   using C = Codes<F, Bits>;
   constexpr int kVectors = Rows > 1 && kAccumulators < 24 ? 2 : 4, kWidth = kVectors * kLanes;
   // In the order of memory, although each pass reads only a part of each row of words.
@@ -125,7 +125,7 @@ INLINE void microkernel_packed(const KBlock& block, const typename F::Activation
       UNROLL for (int v = 0; v < kVectors; ++v) words[v] = load<Words>(at + v * sizeof(Words));
       UNROLL for (int j = 0; j < C::kPerWord; j += F::kPack) {
         tile.add_operands(input + i + j, stride,
-                         [&](int v) INLINE_LAMBDA { return codes[v].unpack(words[v], j); });
+                          [&](int v) INLINE_LAMBDA { return codes[v].unpack(words[v], j); });
       }
     }
     add_scaled<Bits>(tile, block.scales + column, sums + column);
@@ -151,9 +151,10 @@ void unpack_block(const KBlock& block, typename F::Stored* unpacked) {
 
 template <class F, int Bits, int Rows>
 __attribute__((noinline)) void microkernel_unpacked(const KBlock& block,
-                                                 const typename F::Stored* unpacked,
-                                                 const typename F::Activation* input,
-                                                 int64_t stride, float* sums, Prefetcher& ahead) {
+                                                    const typename F::Stored* unpacked,
+                                                    const typename F::Activation* input,
+                                                    int64_t stride, float* sums,
+                                                    Prefetcher& ahead) {
   constexpr int kVectors = tile_vectors(Rows);
   for (int column = 0; column < kPanel; column += kVectors * kLanes) {
     Prefetcher prefetcher = ahead;
@@ -193,7 +194,7 @@ INLINE void for_each_k_block(const Weights& weights, int panel, const Body& body
 // Leaves a row of kPanel in `sums` for each row of input.
 template <class F, int Bits>
 void matmul_quantized(const Weights& weights, int panel, const typename F::Activation* input,
-                        int64_t stride, int rows, float* sums) {
+                      int64_t stride, int rows, float* sums) {
   for (int i = 0; i < rows * kPanel; i += kLanes) store(sums + i, Floats{});
   if (rows <= kDirectRows) {
     return with_constant<kDirectRows>(rows, [&](auto height) {

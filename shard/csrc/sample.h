@@ -50,7 +50,7 @@ class Distribution {
   void keep_min_p(float p) { keep_within(0, -__builtin_logf(p)); }
 
   void keep_typical(float p) {
-    // A token's surprisal differs from the entropy by as much as its logit does from the mean logit.
+    // A token's surprisal is as far from the entropy as its logit is from the mean logit.
     const auto weighted = [&](int i) INLINE_LAMBDA {
       return weight(i) > 0 ? weight(i) * logit(i) : Floats{};
     };

@@ -7,7 +7,7 @@ namespace plimsoll {
 namespace {
 
 constexpr int kSegmentBlocks = 8, kSegment = kSegmentBlocks * kBlockTokens;
-// How many blocks ahead of their use keys and values are fetched.
+// How many blocks ahead of their use keys and values are prefetched.
 constexpr int kBlocksAhead = 2;
 
 inline Range segments_of(Range keys) { return {keys.from / kSegment, ceil_div(keys.to, kSegment)}; }
@@ -90,7 +90,7 @@ class Segment {
     keys.from -= keys.from % kBlockTokens;
     alignas(64) float scores[Rows * kSegment];
     alignas(64) Activation probs[Rows * kSegment];
-    // The first tile finds the blocks cold; those after it find them in the cache.
+    // The first rows read the blocks from memory, and later rows find them in the CPU's cache.
     const bool is_cold = row == 0;
     is_cold ? score<Rows, true>(q, keys, scores) : score<Rows, false>(q, keys, scores);
     const float scale = apply_softcap(scores, Rows, keys);
@@ -103,7 +103,7 @@ class Segment {
       with_constant<kVectors>((out.size - column) / kLanes, [&](auto vectors) {
         constexpr int kCount = decltype(vectors)::value;
         const auto sum = is_cold ? &Segment::sum_values<Rows, kCount, true>
-                                      : &Segment::sum_values<Rows, kCount, false>;
+                                 : &Segment::sum_values<Rows, kCount, false>;
         (this->*sum)(probs, keys, column, out);
       });
     }
@@ -137,7 +137,7 @@ class Segment {
     }
   }
 
-  // Applies any soft apply_softcap. Returns what the scores are then to be multiplied by, for powers of 2.
+  // Returns the factor that then turns a score into a power of 2.
   float apply_softcap(float* scores, int rows, Range keys) const {
     constexpr float kLog2E = 1.44269504f;
     const Heads& heads = queries_.args.heads;
@@ -164,7 +164,7 @@ class Segment {
 
   template <int Rows>
   INLINE void softmax(const float* scores, Range keys, float scale, Activation* probs,
-                    PartialSoftmax out) const {
+                      PartialSoftmax out) const {
     Floats maxima[Rows], sums[Rows] = {};
     UNROLL for (int r = 0; r < Rows; ++r) maxima[r] = splat(-kInfinity);
     for (int i = keys.from; i < keys.to; i += kLanes) {
@@ -189,7 +189,7 @@ class Segment {
 
   template <int Rows, int Vectors, bool IsCold>
   __attribute__((noinline)) void sum_values(const Activation* probs, Range keys, int column,
-                                     PartialSoftmax out) const {
+                                            PartialSoftmax out) const {
     const int offset = out.size * kBlockTokens + column * kPack;
     Tile<F, Rows, Vectors> tile;
     tile.clear();

@@ -13,8 +13,8 @@ namespace plimsoll {
 namespace {
 
 // Kernels follow each other within microseconds and steps within a fraction of a millisecond.
-// Waking a sleeping thread takes longer than many a kernel, so workers wait awake for this long.
-constexpr std::chrono::microseconds kStayAwake{1000};
+// Waking a sleeping thread takes longer than many a kernel, so workers spin for this long.
+constexpr std::chrono::microseconds kSpinTime{1000};
 constexpr int kSpinsBetweenYields = 256;
 
 inline void relax() {
@@ -61,7 +61,7 @@ class ThreadPool {
     ++epoch_;
     if (sleepers_ > 0) wake_sleepers();
     drain(0);
-    // Waiting only for those who joined means that a worker off its core delays nobody.
+    // Wait only for workers that joined the job, so that a descheduled one delays nobody.
     ++epoch_;
     while (!spin_until([this] { return joined_ == 0; })) {
     }
@@ -95,7 +95,7 @@ class ThreadPool {
 
   uint64_t next_epoch(uint64_t seen) {
     const auto changed = [&] { return epoch_ != seen; };
-    const auto deadline = std::chrono::steady_clock::now() + kStayAwake;
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     while (!spin_until(changed)) {
       if (std::chrono::steady_clock::now() < deadline) continue;
       std::unique_lock<std::mutex> lock(mutex_);

@@ -41,8 +41,8 @@ class ThresholdSearch {
 
   static uint32_t bits(float value) { return load<uint32_t>(&value); }
 
-  // Most thresholds are a few units away. Failing that, distances are ordered as their bits are, and
-  // halving those settles any in 31 passes.
+  // Most thresholds are a few units away. Failing that, distances are ordered as their bits are,
+  // and halving those settles any in 31 passes.
   static float next_pivot(float low, float high, int pass) {
     if (pass < 8) return high == kInfinity ? max(4.f, 2 * low) : (low + high) / 2;
     const uint32_t middle = (bits(low) + bits(high)) / 2;

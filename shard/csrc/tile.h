@@ -46,13 +46,13 @@ struct Tile {
   INLINE void add(const typename F::Activation* input, int64_t stride, const Column& column) {
     UNROLL for (int part = 0; part < F::kParts; ++part) {
       add_operands(input + part, stride,
-                  [&](int v) INLINE_LAMBDA { return F::columns(column(v), part); });
+                   [&](int v) INLINE_LAMBDA { return F::columns(column(v), part); });
     }
   }
 
   template <class OperandAt>
   INLINE void add_operands(const typename F::Activation* input, int64_t stride,
-                          const OperandAt& operand) {
+                           const OperandAt& operand) {
     if constexpr (Rows == 1) {  // an operand that is used once need not wait in a register
       const typename F::Operand left = F::broadcast(input);
       UNROLL for (int v = 0; v < Vectors; ++v) {

@@ -29,7 +29,7 @@ BEST = _kernels.instruction_sets()[0]
 # Between them, they use every operation, and all the torch code around the kernels.
 FAMILIES = {
     "gemma3_text": {
-        "hidden_size": 71,
+        "hidden_size": 63,
         "head_dim": 24,
         "layer_types": ["sliding_attention", "full_attention"],
         "sliding_window": 20,

@@ -106,6 +106,15 @@ def an_address_given_to_other_code(model):
     return {"python": stage}
 
 
+def torch_only_in_later_steps(model):
+    def stage(batch):
+        model.norm(model.x.tensor, model.x.tensor)
+        if batch.rows > 10:
+            model.x.tensor.add_(1)
+
+    return {"python": stage}
+
+
 def no_tensors_at_all(model):
     return {"python": lambda batch: None}
 
@@ -140,6 +149,7 @@ def a_cache_of_its_own(model):
         a_torch_definition,
         torch_between_kernels,
         an_address_given_to_other_code,
+        torch_only_in_later_steps,
         no_tensors_at_all,
         a_tensor_from_an_earlier_stage,
         a_buffer_whose_rows_are_not_tokens,

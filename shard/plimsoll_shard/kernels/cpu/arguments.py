@@ -23,7 +23,8 @@ def rows(tensor: Tensor, batch_field: BatchField | None = None) -> _kernels.Rows
         return seen
     shape, strides = tensor.shape, tensor.stride()
     width = shape[1] if len(shape) > 1 else 1
-    if len(shape) > 2 or (width > 1 and strides[1] != 1):
+    has_gaps = not tensor.is_contiguous() if batch_field else width > 1 and strides[1] != 1
+    if has_gaps or len(shape) > 2:
         raise ValueError(f"a kernel needs contiguous rows, not {shape} with strides {strides}")
     return _kernels.Rows(tensor.data_ptr(), shape[0], width, strides[0], tensor.itemsize)
 

@@ -55,6 +55,7 @@ class Replay:
     def _record(self, batch: Batch) -> None:
         """Run the step in Python, and note what each stage does."""
         program, segments = Program(), list[range | Stage]()
+        batch = _WatchedBatch(*batch)
         self._runtime.library.record_into(program)
         try:
             for stage in self._stages:
@@ -72,6 +73,14 @@ class Replay:
         self._program, self._segments = program, segments
         self._recorded_for = list(map(weakref.ref, self._memory(batch)))
         self._caches_id = id(batch.caches)
+
+
+class _WatchedBatch(Batch):
+    """A stage that reads the number of rows may act on it, so that counts as using a tensor."""
+
+    @property
+    def rows(self) -> int:  # type: ignore[override]
+        return len(self.token_ids)
 
 
 class _StageWatch(TorchFunctionMode):

@@ -94,4 +94,5 @@ class Attention(LayerSpec):
                 rotated + partial_results,
                 sizes.gpu_linear_scratch(step_tokens, queries, self.hidden_size),
             )
-        return MIB
+        permuted = sizes.permuted_input(step_tokens, max(self.hidden_size, queries))
+        return max(MIB + 32 * step_tokens, permuted)

@@ -78,7 +78,8 @@ class Experts(LayerSpec):
             row_lists = 4 * self.experts * step_tokens
             return choices * choice + row_lists + sizes.permuted_input(choices, inputs)
         choice = inputs * sizes.activation + self.hidden_size * sizes.output
-        return choices * choice
+        # The second GEMM's permuted input reuses the memory of the first one's input.
+        return choices * choice + sizes.permuted_input(choices, max(0, inner - self.hidden_size))
 
     def for_probe(self) -> "Experts":
         return replace(self, experts=self.routing.per_token)

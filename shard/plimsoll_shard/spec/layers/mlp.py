@@ -43,8 +43,9 @@ class Mlp(LayerSpec):
 
     def scratch_bytes(self, rank: Rank, step_tokens: int, sizes: ElementBytes) -> int:
         """A GPU writes out the gate and up projections before it multiplies them."""
+        inner = len(rank.share(self.intermediate_size))
         if not sizes.on_gpu:
-            return 0
-        outputs = 2 * len(rank.share(self.intermediate_size))
+            return sizes.permuted_input(step_tokens, max(self.hidden_size, inner))
+        outputs = 2 * inner
         gate_and_up = step_tokens * outputs * sizes.output
         return gate_and_up + sizes.gpu_linear_scratch(step_tokens, self.hidden_size, outputs)
