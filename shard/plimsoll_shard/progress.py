@@ -1,4 +1,4 @@
-"""How far this process's rank has got. Its launcher judges it by that, and shows the user."""
+"""This rank's progress counters. The launcher reads them to detect a hang, and to show startup."""
 
 import threading
 from dataclasses import dataclass, replace
@@ -6,9 +6,9 @@ from itertools import count
 from multiprocessing.connection import Connection
 
 from plimsoll_proto.control import (
-    BEAT_SECONDS,
+    HEARTBEAT_SECONDS,
+    Heartbeat,
     Ping,
-    Pulse,
     Stage,
     StartProgress,
     fail,
@@ -21,7 +21,7 @@ _NOT_BEGUN = StartProgress(Stage.START_SHARDS)
 
 @dataclass
 class Progress:
-    """The fields of a Pulse."""
+    """The fields of a Heartbeat."""
 
     position: int = 0
     finished: int = 0
@@ -36,7 +36,7 @@ class Progress:
         self.start = replace(self.start, done=self.start.done + amount)
 
     def set_remaining(self, amount: int) -> None:
-        """For a retry. What has been done stays counted."""
+        """Extend the total for a retry, keeping the count of what is done."""
         self.start = replace(self.start, total=self.start.done + amount)
 
 
@@ -44,7 +44,10 @@ progress = Progress()
 
 
 def answer_pings(launcher: Connection) -> None:
-    """From now on. A shard that nobody watches could hang unseen, so it stops if the pings do."""
+    """Start a thread that answers pings.
+
+    If they stop, the shard exits, so it never hangs unseen.
+    """
 
     def answer() -> None:
         try:
@@ -54,14 +57,14 @@ def answer_pings(launcher: Connection) -> None:
         except Exception as error:
             fail(launcher, error)
 
-    threading.Thread(target=answer, name="pulse", daemon=True).start()
+    threading.Thread(target=answer, name="heartbeat", daemon=True).start()
 
 
 def _answer_ping(launcher: Connection) -> None:
-    """Returns when the next one has arrived."""
+    """Answer one ping, and wait until the next has arrived."""
     ping: Ping = launcher.recv()
-    launcher.send(Pulse(**vars(progress)))
-    beats = count(1)
-    while not launcher.poll(BEAT_SECONDS):
-        if next(beats) * BEAT_SECONDS > ping.patience:
-            raise StartError(f"The launcher was silent for {ping.patience:g} s.")
+    launcher.send(Heartbeat(**vars(progress)))
+    ticks = count(1)
+    while not launcher.poll(HEARTBEAT_SECONDS):
+        if next(ticks) * HEARTBEAT_SECONDS > ping.timeout:
+            raise StartError(f"The launcher was silent for {ping.timeout:g} s.")
