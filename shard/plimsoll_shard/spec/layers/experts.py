@@ -76,9 +76,10 @@ class Experts(LayerSpec):
             # The two GEMMs write to the same buffer, and the second reads another.
             choice = max(2 * inner, self.hidden_size) * sizes.output + inner * sizes.activation
             row_lists = 4 * self.experts * step_tokens
-            return choices * choice + row_lists + sizes.gpu_permuted_input(choices, inputs)
+            return choices * choice + row_lists + sizes.permuted_input(choices, inputs)
         choice = inputs * sizes.activation + self.hidden_size * sizes.output
-        return choices * choice
+        # The second GEMM's permuted input reuses the memory of the first one's input.
+        return choices * choice + sizes.permuted_input(choices, max(0, inner - self.hidden_size))
 
     def for_probe(self) -> "Experts":
         return replace(self, experts=self.routing.per_token)
