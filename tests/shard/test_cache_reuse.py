@@ -1,5 +1,4 @@
-"""Gemma 3 and SmolLM3 mix full and sliding-window layers. Wherever their KV cache comes from, the
-logprobs are transformers'."""
+"""Models with full and sliding-window layers, on cached, recomputed and swapped KV blocks."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -50,21 +49,17 @@ def after_a_cached_prefix(folder, **settings):
 
 
 def after_preemption(folder, swap_bytes, **settings):
-    demand = {"max_pool_tokens": 512, "swap_bytes": swap_bytes}
-    with start_ranks(folder, demand=demand, **settings) as ranks:
+    # A pool is never smaller than one sequence of the longest context, here 512 tokens.
+    with start_ranks(folder, max_pool_tokens=1, swap_bytes=swap_bytes, **settings) as ranks:
         (victim,) = ranks.add([request(PROMPT, 50)])
         ranks.run_until(lambda: len(victim.output) == 10)
-        # These go first, and need the whole pool, so none of the victim's blocks is left in it.
-        prompts = [random_prompt(250, VOCAB_SIZE, seed) for seed in range(6)]
-        urgent = ranks.add([request(prompt, 40) for prompt in prompts], priority=-1)
-        ranks.run_until(lambda: all(each.finish for each in urgent) or victim.finish)
-        assert ranks.scheduler.stats().preemptions > 0
-        assert not victim.finish, "it was not preempted"
-        ranks.run([])
+        # This one goes first, and overwrites the whole pool.
+        (urgent,) = ranks.run([request(random_prompt(505, VOCAB_SIZE), 7)], priority=-1)
         stats = ranks.scheduler.stats()
+    assert stats.preemptions == 1
     assert (stats.swapped_out_pages > 0) == bool(swap_bytes)
-    assert stats.recomputed_tokens == 0 if swap_bytes else stats.recomputed_tokens > WINDOW
-    return [victim, urgent[-1]]
+    assert (stats.recomputed_tokens == 0) if swap_bytes else (stats.recomputed_tokens > len(PROMPT))
+    return [victim, urgent]
 
 
 SCENARIOS = {

@@ -84,15 +84,10 @@ class Ranks:
 
 
 @contextmanager
-def start_ranks(
-    folder, shards=1, options=None, changes=None, demand=None, max_pages=None, **settings
-):
-    """`changes` are made to the spec after it is read, and `demand` to the shards' `Demand`."""
+def start_ranks(folder, shards=1, options=None, changes=None, max_pages=None, **settings):
+    """`changes` are made to the spec, after it is read."""
     model = replace(read_spec(folder, options), **changes or {})
-    config = shard_config(folder, spec=model, **settings)
-    config = replace(
-        config, shard_count=shards, threads=1, demand=replace(config.demand, **demand or {})
-    )
+    config = replace(shard_config(folder, spec=model, **settings), shard_count=shards, threads=1)
     with ExitStack() as stack:
         run, reply = _start(config, pb.WarmupRequest(max_pages=max_pages), stack)
         assert reply.HasField("capacity"), reply
