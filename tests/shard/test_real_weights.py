@@ -38,7 +38,8 @@ def test_smollm3_in_bfloat16_errs_no_more_than_in_transformers():
     patterns = ["*.json", "*.jinja", "*.safetensors"]
     folder = Path(snapshot_download(SMOLLM3, revision=SMOLLM3_REVISION, allow_patterns=patterns))
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokens = tokenizer.encode(topics["objects"]).ids[:128]
+    # Few, because torch multiplies bfloat16 slowly on a CPU that has no instructions for it.
+    tokens = tokenizer.encode(topics["objects"]).ids[:64]
 
     def in_transformers(dtype):
         logprobs = torch.tensor(Oracle(folder, dtype).logprobs_of(tokens))
@@ -47,7 +48,7 @@ def test_smollm3_in_bfloat16_errs_no_more_than_in_transformers():
 
     exact, theirs = in_transformers(torch.float32), in_transformers(torch.bfloat16)
     requests = [request(tokens, 1, prompt_logprobs=True)]
-    (sequence,) = run_on_ranks(folder, requests, dtype="bfloat16", context=160)
+    (sequence,) = run_on_ranks(folder, requests, dtype="bfloat16", context=96, step_tokens=32)
     ours = torch.tensor(sequence.prompt_logprobs.logprobs)
     our_error, their_error = ((each - exact).abs() for each in (ours, theirs))
     for name, error in ("Plimsoll", our_error), ("transformers", their_error):
