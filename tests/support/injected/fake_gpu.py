@@ -78,10 +78,10 @@ def patch_shard():
             return self.pools > 1 and self.rank == 0
 
         def create_kernels(self):
-            backend = super().create_kernels()
+            kernels = super().create_kernels()
             if behaviour.missing_kernel:
-                backend.tuned = {**backend.tuned, PagedAttention: NoKernelImage}
-            return backend
+                kernels.tuned = {**kernels.tuned, PagedAttention: NoKernelImage}
+            return kernels
 
         def allocate(self, size):
             self.pools += 1
@@ -109,7 +109,7 @@ def patch_shard():
 
     def costly_all_reduce(group, tensor, plain_all_reduce=Group.all_reduce):
         late = behaviour.late_collectives * opened[0].has_late_costs
-        if tensor.is_floating_point():
+        if tensor.is_floating_point() and group.size > 1:
             memory.hold("collectives", behaviour.collectives + late)
         plain_all_reduce(group, tensor)
 
@@ -119,9 +119,11 @@ def patch_shard():
         memory.hold("compiler", 0)
         return plain_run(self, *arguments)
 
+    def use_pool(self, *arguments, plain_use_pool=runner.Runner.use_pool, **keywords):
+        """torch allocates these two itself, so they do not pass through `allocate`."""
+        plain_use_pool(self, *arguments, **keywords)
+        memory.hold("tables", self.pool.entries.nbytes + self._sampler.history.tokens.nbytes)
+
     opened = []
-    device.open_device, Group.all_reduce, runner.Runner.start = (
-        FakeGpu,
-        costly_all_reduce,
-        compiling_run,
-    )
+    device.open_device, Group.all_reduce = FakeGpu, costly_all_reduce
+    runner.Runner.start, runner.Runner.use_pool = compiling_run, use_pool
