@@ -72,7 +72,7 @@ class Runner:
         """And the graphs, which hold its addresses."""
         self.graphs.release()
         nothing = torch.empty(0, dtype=torch.uint8)
-        self.use_pool(nothing, nothing, context=1)
+        self.use_pool(nothing, nothing, context=0)
 
     def run(self, plan: pb.StepPlan, masks: Iterable[bytes] = ()) -> pb.StepResult:
         return self.start(plan, masks)()

@@ -234,7 +234,8 @@ def test_a_cost_that_appears_late_shrinks_the_pool(tiny_model, shards, behaviour
     with on_fake_gpu(tiny_model, shards, **behaviour) as server:
         assert remedy in server.log
         assert len(server.children("plimsoll_shard")) == shards
-        assert 16 * MIB < server.info["memory"]["pool"] < 47 * MIB
+        # Of 64 MiB, the margin takes 16.6, tables and history 2.1, and the late cost at most 30.
+        assert 15 * MIB < server.info["memory"]["pool"] < 45 * MIB
         check_serves_a_prompt_at_the_limit(server)
 
 

@@ -78,6 +78,4 @@ def test_the_estimate_is_what_the_shards_hold(tmp_path, monkeypatch, name):
         )
         assert budget.terms["weights"] == pytest.approx(weights, rel=0.02)
         assert budget.terms["scratch"] == pytest.approx(workspace, rel=0.02)
-        # Before it has a pool, a runner has tables and history for a context of one token.
-        context_bytes = budget.context_bytes(CONTEXT) - budget.context_bytes(1)
-        assert PAGES * budget.page_bytes + context_bytes == pool
+        assert PAGES * budget.page_bytes + budget.context_bytes(CONTEXT) == pool

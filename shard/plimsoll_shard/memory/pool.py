@@ -24,8 +24,8 @@ class Pool:
         self.entries = torch.zeros(int(self._starts[-1]), dtype=torch.int32, device=memory.device)
         sizes = [count * slots * width for count, width in zip(counts, widths, strict=True)]
         self._tables = [
-            entries.view(count, slots, -1)
-            for entries, count in zip(self.entries.split(sizes), counts, strict=True)
+            entries.view(count, slots, width)
+            for entries, count, width in zip(self.entries.split(sizes), counts, widths, strict=True)
         ]
         self.caches = [
             PagedCache(
