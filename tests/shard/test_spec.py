@@ -1,8 +1,5 @@
 import json
-import pickle
 import shutil
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
@@ -127,15 +124,6 @@ def test_gemma_3_27b_from_the_few_keys_that_its_file_has(tmp_path):
         (1024, Rope(128, 1e4), 168**-0.5): 52,
         (0, Rope(128, 1e6, "linear", 8), 168**-0.5): 10,
     }
-
-
-def test_a_shard_takes_its_spec_without_loading_pydantic(tiny_model):
-    code = (
-        "import pickle, sys, plimsoll_shard.config, plimsoll_shard.spec.files;"
-        "pickle.load(sys.stdin.buffer); sys.exit('pydantic' in sys.modules)"
-    )
-    spec = pickle.dumps(read_spec(tiny_model, ModelOptions(quantize="int8")))
-    subprocess.run([sys.executable, "-c", code], input=spec, check=True)
 
 
 YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 2048}

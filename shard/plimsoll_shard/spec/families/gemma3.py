@@ -6,11 +6,7 @@ from typing import Any, Literal, Self
 
 from plimsoll_shard.spec.config_file import CONFIG_FILE, UnsupportedError, bad_value, without_nulls
 from plimsoll_shard.spec.decoder import DecoderLayer, Residual, TensorNames
-from plimsoll_shard.spec.family import (
-    ACTIVATIONS,
-    ActivationName,
-    WithWindows,
-)
+from plimsoll_shard.spec.family import ACTIVATIONS, ActivationName, WithWindows
 from plimsoll_shard.spec.layers.attention import Attention
 from plimsoll_shard.spec.layers.mlp import Mlp
 from plimsoll_shard.spec.layers.norm import RmsNorm

@@ -3,9 +3,7 @@
 from typing import ClassVar
 
 from plimsoll_shard.spec.decoder import DecoderLayer, Residual
-from plimsoll_shard.spec.family import (
-    Family,
-)
+from plimsoll_shard.spec.family import Family
 from plimsoll_shard.spec.layers.attention import Attention
 from plimsoll_shard.spec.layers.mlp import Mlp
 from plimsoll_shard.spec.rope import Rope
@@ -14,7 +12,7 @@ from plimsoll_shard.spec.schema import Switch
 
 class Llama(Family, model_type="llama"):
     # Llama and Mistral differ only in the window, and merged models mix up their names.
-    classes = ("LlamaForCausalLM", "MistralForCausalLM")
+    classes: ClassVar[tuple[str, ...]] = ("LlamaForCausalLM", "MistralForCausalLM")
     fused_qkv: ClassVar[str | None] = None
 
     attention_bias: Switch = False

@@ -1,9 +1,7 @@
 """Mistral: Llama, with a sliding window."""
 
 from plimsoll_shard.spec.decoder import DecoderLayer, Residual
-from plimsoll_shard.spec.family import (
-    WithWindows,
-)
+from plimsoll_shard.spec.family import WithWindows
 from plimsoll_shard.spec.layers.attention import Attention
 from plimsoll_shard.spec.layers.mlp import Mlp
 from plimsoll_shard.spec.rope import Rope

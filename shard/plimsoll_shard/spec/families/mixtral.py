@@ -1,10 +1,7 @@
 """Mixtral: Mistral, with a mixture of experts in every layer."""
 
 from plimsoll_shard.spec.decoder import DecoderLayer, Residual
-from plimsoll_shard.spec.family import (
-    WithExperts,
-    WithWindows,
-)
+from plimsoll_shard.spec.family import WithExperts, WithWindows
 from plimsoll_shard.spec.layers.attention import Attention
 from plimsoll_shard.spec.layers.experts import Experts, SoftmaxRouting
 from plimsoll_shard.spec.rope import Rope

@@ -5,9 +5,7 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from plimsoll_shard.spec.decoder import DecoderLayer, Residual
-from plimsoll_shard.spec.family import (
-    WithWindows,
-)
+from plimsoll_shard.spec.family import WithWindows
 from plimsoll_shard.spec.layers.attention import Attention
 from plimsoll_shard.spec.layers.mlp import Mlp
 from plimsoll_shard.spec.rope import Rope

@@ -6,9 +6,7 @@ from pydantic import PlainValidator
 
 from plimsoll_shard.spec.decoder import DecoderLayer, Residual
 from plimsoll_shard.spec.families.qwen3 import Qwen3
-from plimsoll_shard.spec.family import (
-    WithExperts,
-)
+from plimsoll_shard.spec.family import WithExperts
 from plimsoll_shard.spec.layers.experts import Experts, SoftmaxRouting
 from plimsoll_shard.spec.rope import Rope
 from plimsoll_shard.spec.schema import Count, Switch
