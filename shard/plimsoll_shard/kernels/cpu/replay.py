@@ -79,7 +79,7 @@ class _WatchedBatch(Batch):
     """A stage that reads the number of rows may act on it, so that counts as using a tensor."""
 
     @property
-    def rows(self) -> int:  # type: ignore[override]
+    def rows(self) -> int:
         return len(self.token_ids)
 
 
