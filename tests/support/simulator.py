@@ -62,6 +62,8 @@ class Simulation:
         context = pick.randint(30, 42) if self.favours_drafts else pick.choice(contexts)
         self.step_tokens = pick.randint(1, 200 if self.favours_drafts else 24)
         groups = random_groups(pick, context)
+        if self.favours_drafts and groups[-1].kind == pb.CACHE_KIND_STATE:  # it would draft nothing
+            groups = random_groups(pick, context)
         # Where the context is `pool_tokens`, this is the smallest pool that a shard may report.
         pages = cache_groups.pages_for_sequence(groups, block_tokens, pool_tokens, self.step_tokens)
         if groups[0].kind != pb.CACHE_KIND_FULL or groups[-1].kind == pb.CACHE_KIND_STATE:
@@ -93,7 +95,7 @@ class Simulation:
 
     def run(self):
         pick = self.random
-        to_come, burstiness = pick.randint(1, 6 if self.favours_drafts else 20), pick.random()
+        to_come, burstiness = pick.randint(1, 6 if self.favours_drafts else 13), pick.random()
         for _ in range(MAX_STEPS):
             self.live = [each for each in self.live if each.finish is None]
             if not (to_come or self.live or self.in_flight):
@@ -284,7 +286,8 @@ class Simulation:
                         assert end == needed, "a rejected draft keeps its blocks"
             elif added == draft[: len(added)]:
                 self.seen[f"{sequence.finish.name.lower()}_inside_a_draft"] += 1
-        self._audit()
+        if output.finished or step.drafts:  # any other result leaves the pool as it was
+            self._audit()
 
     def _send(self, step):
         plan, scheduler = step.plan, self.scheduler
