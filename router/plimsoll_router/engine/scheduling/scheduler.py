@@ -168,7 +168,7 @@ class Scheduler:
         self.cache.audit(self.running)
 
     def _prepare_decodes(self) -> list[Sequence]:
-        """The sequences that can decode in this step, each with a block for its token."""
+        """The sequences that can decode in this step, each with the pages for its token."""
         # Nearly every token comes this way, so it makes no call for most sequences.
         decodes = [
             each

@@ -101,7 +101,7 @@ class CacheCoordinator:
         return pages + chunk
 
     def blocks_to_decode(self, sequence: Sequence, steps: int) -> int:
-        """How many blocks of tokens it begins in so many steps after its prefill, at most."""
+        """How many new blocks of tokens it starts in so many steps after its prefill, at most."""
         now, size = sequence.computed, self.block_tokens
         if sequence.is_prefilling or not now:
             now = sequence.confirmed

@@ -86,6 +86,8 @@ class StateManager(Manager):
         self._pool.release(table.blocks)
         new = [self._pool.take(self.pages_per_block)] if tokens and not found else []
         table.blocks = found + new
+        # A block that it no longer holds may come back with the same name, and other pages.
+        self._entries.pop(sequence, None)
         self._changed[sequence] = None
         return new
 
