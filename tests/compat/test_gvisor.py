@@ -5,9 +5,9 @@ import os
 import shutil
 import sys
 
-import numpy as np
 import pytest
-from safetensors.numpy import save_file
+import torch
+from safetensors.torch import save_file
 
 from plimsoll_proto.sizes import GIB, KIB, MIB
 from tests.compat.environments import HERE, run
@@ -64,10 +64,13 @@ print(len(held))
     assert 28 <= in_sandbox("-c", script) <= 32
 
 
-def test_reading_a_few_rows_does_not_put_the_whole_file_in_the_peak(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "save"), [("model.safetensors", save_file), ("pytorch_model.bin", torch.save)]
+)
+def test_reading_a_few_rows_does_not_put_the_whole_file_in_the_peak(tmp_path, name, save):
     """Warmup would take that peak, which cannot be reset here, for the cost of a step."""
-    path = tmp_path / "model.safetensors"
-    save_file({"weight": np.zeros((256 * KIB, KIB), np.uint8)}, path)
+    path = tmp_path / name
+    save({"weight": torch.zeros(256 * KIB, KIB, dtype=torch.uint8)}, path)
     script = f"""
 from pathlib import Path
 from plimsoll_proto.process_memory import PeakMeter

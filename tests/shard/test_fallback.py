@@ -35,6 +35,8 @@ MODELS = {
     | {"vocab_size_per_layer_input": VOCAB_SIZE, "hidden_size_per_layer_input": 8},
     # It scales its logits, and its full layers have no position embedding.
     "cohere2": WINDOW_THEN_FULL | {"logit_scale": 0.5},
+    # Its `get_decoder()` gives its output layer.
+    "modernbert-decoder": {"pad_token_id": 0, "local_attention": 80},
     "phi": {},
     "phi3": {"pad_token_id": 0, "sliding_window": 40},
     "olmoe": {"num_experts": 5, "num_experts_per_tok": 2},

@@ -71,6 +71,17 @@ def build_on_meta(config: Any, trusts_remote_code: bool) -> Any:
         )
 
 
+def find_decoder(model: Any) -> Any:
+    """The module that takes token ids to final hidden states."""
+    decoder = model.get_decoder()
+    # That goes by attribute names, and for some models gives the output layer or the model itself.
+    if decoder is model or decoder is model.get_output_embeddings():
+        for child in model.children():
+            if isinstance(child, transformers.PreTrainedModel):
+                return child
+    return decoder
+
+
 def _attend(
     module: object,
     query: Tensor,

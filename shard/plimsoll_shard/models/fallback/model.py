@@ -37,7 +37,7 @@ class FallbackModel:
             "layers, with Plimsoll's paged attention and batching, on one shard."
         )
         model = _load(folder, spec, checkpoint, kernels)
-        self._decoder = model.get_decoder()
+        self._decoder = interface.find_decoder(model)
         self._attention = FallbackAttention(spec.layers, kernels)
         self._head = _split_off_head(model, spec, kernels.device)
 
@@ -65,7 +65,7 @@ class _Head:
     """
 
     def __init__(self, model: Any, output_type: type) -> None:
-        decoder = model.get_decoder()
+        decoder = interface.find_decoder(model)
         self._stub = _DecoderStub(decoder, output_type)
         # deepcopy takes what its memo has under an object's id to be the copy of that object.
         memo = {id(each): each for each in chain(model.parameters(), model.buffers())}
@@ -103,7 +103,7 @@ def _split_off_head(model: Any, spec: FallbackSpec, device: torch.device) -> _He
     token_ids = positions * (spec.vocab_size // _TRIAL_ROWS)
     with interface.use_attention(_attend_to_own_row):
         expected = model(**_inputs(token_ids, positions)).logits[0].float()
-        backwards = model.get_decoder()(**_inputs(token_ids.flip(0), positions.flip(0)))
+        backwards = interface.find_decoder(model)(**_inputs(token_ids.flip(0), positions.flip(0)))
     head = _Head(model, type(backwards))
     found = head(backwards.last_hidden_state[0].flip(0))
     if (found - expected).norm() > 0.02 * (expected - expected.mean(dim=0)).norm():

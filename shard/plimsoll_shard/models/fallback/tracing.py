@@ -107,7 +107,7 @@ def _require_stock_model(stored: dict[str, Any], model: Any, max_positions: int)
 
     # A class cannot read a key that its source never names.
     text = model.config.get_text_config()
-    parts = model, model.get_decoder(), model.config, text
+    parts = model, interface.find_decoder(model), model.config, text
     source = "".join(Path(inspect.getfile(type(part))).read_text("utf-8") for part in parts)
     words = set(re.findall(r"\w+", source))
     for section in stored, _section(stored, "text_config"):
@@ -150,7 +150,7 @@ def _build(config: Any, is_trusted: bool) -> Any:
         if error.args != (interface.TRACING,):
             raise
         raise _UnservableError(_OWN_ATTENTION) from None
-    decoder = model.get_decoder()
+    decoder = interface.find_decoder(model)
     for name, module in list(decoder.named_modules()):
         if isinstance(module, torch.nn.Conv1d):
             raise _UnservableError(f"it has state-space or convolution layers ({name})")
