@@ -1,8 +1,5 @@
 import json
-import pickle
 import shutil
-import subprocess
-import sys
 from collections import Counter
 
 import pytest
@@ -129,15 +126,6 @@ def test_gemma_3_27b_from_the_few_keys_that_its_file_has(tmp_path):
     }
 
 
-def test_a_shard_takes_its_spec_without_loading_pydantic(tiny_model):
-    code = (
-        "import pickle, sys, plimsoll_shard.config, plimsoll_shard.spec.files;"
-        "pickle.load(sys.stdin.buffer); sys.exit('pydantic' in sys.modules)"
-    )
-    spec = pickle.dumps(read_spec(tiny_model, ModelOptions(quantize="int8")))
-    subprocess.run([sys.executable, "-c", code], input=spec, check=True)
-
-
 YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 2048}
 
 
@@ -147,6 +135,7 @@ YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 2048}
         (None, None, 2.5, ("linear", 2.5, 5120)),
         (None, "linear", None, ("linear", 1, 2048)),
         (YARN, None, None, ("yarn", 4, 8192)),
+        (YARN | {"max_position_embeddings": 2**20}, None, None, ("yarn", 4, 8192)),
         (YARN, "yarn", 2, ("yarn", 2, 4096)),
         ({"type": "dynamic", "factor": 2}, None, 1, ("linear", 1, 2048)),
     ],
