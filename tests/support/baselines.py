@@ -39,5 +39,5 @@ class FullReservation(AdmitWhatFits):
     """As in TGI: a sequence starts only if all can run to their token limits."""
 
     def fits(self, sequence, hit):
-        reserved = sum(self.cache.most_pages(s.max_computed) for s in [*self.running, sequence])
+        reserved = sum(self.cache.peak_pages(s.max_computed) for s in [*self.running, sequence])
         return reserved <= self.cache.pool.size

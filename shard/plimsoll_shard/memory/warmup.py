@@ -204,7 +204,7 @@ class Warmup:
                 raise GroupRestartError(pages - guessed_excess) from error
             return guessed_excess
 
-        peak = self._under_this_limit(self._memory.peak())
+        peak = self._total_under_limit(self._memory.peak())
         if self._memory.is_host:
             router = self._router
             peak += router.router_bytes + router.request_bytes
@@ -278,7 +278,7 @@ class Warmup:
     def _budget(self) -> Budget:
         """From what has been measured so far."""
         limit, router = self._memory.limit, self._router
-        terms = {name: self._under_this_limit(size) for name, size in self._meter.terms.items()}
+        terms = {name: self._total_under_limit(size) for name, size in self._meter.terms.items()}
         if not self._memory.is_host:
             return Budget(limit, self._demand, terms, {self._group.rank: self._layout})
         terms["router"], terms["requests"] = router.router_bytes, router.request_bytes
@@ -286,7 +286,7 @@ class Warmup:
         layouts = {rank: self._layouts[rank] for rank in self._local_ranks}
         return Budget(limit, self._demand, terms, layouts, router.router_bytes_per_page)
 
-    def _under_this_limit(self, own_bytes: int) -> int:
+    def _total_under_limit(self, own_bytes: int) -> int:
         """A GPU's limit covers one rank. A host's covers all ranks on that machine together."""
         if not self._memory.is_host:
             return own_bytes

@@ -45,14 +45,14 @@ class Admission:
         self._room: _Room | None = None
         self._borrower: Sequence | None = None
         self._is_idle = False
-        self._sitting_out: list[Sequence] = []
+        self._waiting_for_mask: list[Sequence] = []
 
     def begin_step(self, is_idle: bool) -> None:
         """`is_idle` says that the shards have nothing to do unless a sequence is admitted."""
         self._is_idle = is_idle
         self.headroom.begin_step()
         running = reversed(self._batch.running)
-        self._sitting_out = [
+        self._waiting_for_mask = [
             each for each in running if each.is_masked and each.is_waiting_for_mask
         ]
 
@@ -92,18 +92,19 @@ class Admission:
             self.headroom.count_early_ending()
         if sequence is self._borrower:
             self._borrower = None
-        self._room, self._sitting_out = None, []  # they must not keep its request in memory
+        self._room, self._waiting_for_mask = None, []  # they must not keep its request in memory
 
-    def _free_pages(self) -> int:
+    def _uncommitted_pages(self) -> int:
         """Pages that nobody holds, less those that the prompts being prefilled still need."""
         return self._cache.pool.available - self._cache.pages_to_prefill(self._batch.prefilling)
 
     def _measure_room(self) -> _Room:
         batch, head, room = self._batch, self._queue.head, self._room
         if room is None or room.head is not head or room.batch_version != batch.version:
-            hit, free, slots = self._cache.look_up(head), self._free_pages(), len(batch.free_slots)
+            hit, free = self._cache.look_up(head), self._uncommitted_pages()
+            slots = len(batch.free_slots)
             left = free - hit.pages_to_take
-            fits = left >= 0 and self.headroom.is_within(left, head, hit)
+            fits = left >= 0 and self.headroom.is_enough(left, head, hit)
             unreserved = free - int(self._cache.pool.size * _RESERVED_FOR_HEAD)
             # In a fuller pool, or one without headroom, overtaking would only change who waits.
             is_open = unreserved > 0 and (fits or left < 0)
@@ -116,11 +117,11 @@ class Admission:
             return False
         room = self._measure_room()
         if sequence is room.head:
-            return room.head_fits and hit.pages_to_take <= self._free_pages()
-        left = min(room.spare_pages, self._free_pages()) - hit.pages_to_take
+            return room.head_fits and hit.pages_to_take <= self._uncommitted_pages()
+        left = min(room.spare_pages, self._uncommitted_pages()) - hit.pages_to_take
         if left < 0 or not room.spare_slots:
             return False
-        return self.headroom.is_within(left, sequence, hit)
+        return self.headroom.is_enough(left, sequence, hit)
 
     def _is_new(self, sequence: Sequence) -> bool:
         request = sequence.request
@@ -139,7 +140,8 @@ class Admission:
         has_slot = sequence is room.head or room.spare_slots > 0
         if not has_slot or sequence.priority > room.head.priority:
             return False
-        if hit.pages_to_take > min(self._free_pages(), self._cache.pool.size * _BORROWED_SHARE):
+        limit = min(self._uncommitted_pages(), self._cache.pool.size * _BORROWED_SHARE)
+        if hit.pages_to_take > limit:
             return False
         self._borrower = sequence
         return True
@@ -171,9 +173,9 @@ class Admission:
         step, rank, since = self._batch.step, sequence.waiting_rank, sequence.overtaken_at
         is_overdue = since is not None and step.plan.number - since >= PATIENCE_STEPS
         may_outrank = is_overdue or self._batch.has_any_below(rank)
-        if not (may_outrank or self._sitting_out):
+        if not (may_outrank or self._waiting_for_mask):
             return []
-        found = [each for each in self._sitting_out if self._is_stalled(each, sequence)]
+        found = [each for each in self._waiting_for_mask if self._is_stalled(each, sequence)]
         if may_outrank:
             for other, each in self._batch.ranking():
                 if other < rank or (other.is_peer_of(rank) and not is_overdue):

@@ -51,13 +51,13 @@ class Batch:
     def ranking(self) -> list[tuple[Rank, Sequence]]:
         """The running sequences, from the first to be preempted to the last."""
         if self._ranking is None:
-            turns: Counter[int] = Counter()
+            siblings: Counter[int] = Counter()
             self._ranking = []
             for each in self.running:
                 self._ranking.append(
-                    (Rank(each.priority, turns[each.request_id], each.ticket), each)
+                    (Rank(each.priority, siblings[each.request_id], each.ticket), each)
                 )
-                turns[each.request_id] += 1
+                siblings[each.request_id] += 1
             self._ranking.sort(reverse=True)
         return self._ranking
 
@@ -66,11 +66,11 @@ class Batch:
         if self._lowest is None:
             pairs = [(each.priority, each.request.running - 1) for each in self.running]
             self._lowest = max(pairs, default=(-math.inf, 0))
-        return self._lowest > (rank.priority, rank.turn)
+        return self._lowest > (rank.priority, rank.siblings_ahead)
 
-    def prompts(self) -> list[Sequence]:
+    def runnable_prefills(self) -> list[Sequence]:
         """The sequences that can go on with their prefill now, oldest first."""
-        return [each for each in self.prefilling if each.gap]
+        return [each for each in self.prefilling if each.tokens_to_compute]
 
     def start(self, sequence: Sequence, hit: CacheHit) -> None:
         sequence.request.running += 1
@@ -81,7 +81,7 @@ class Batch:
         self.queue.take(sequence)
         sequence.slot, sequence.is_prefilling = self.free_slots.pop(), True
         sequence.overtaken_at = None
-        self.max_pages += self.cache.most_pages(sequence.max_computed)
+        self.max_pages += self.cache.peak_pages(sequence.max_computed)
         insort(self.running, sequence, key=_TICKET)
         insort(self.prefilling, sequence, key=_TICKET)
         self._changed()
@@ -100,7 +100,7 @@ class Batch:
         if not (is_new or is_plan_full):
             self.cache.catch_up(sequence, step)
         start = sequence.computed
-        length = self.cache.chunk_length(sequence, min(sequence.gap, budget))
+        length = self.cache.chunk_length(sequence, min(sequence.tokens_to_compute, budget))
         if not (length and self.allocate(sequence, length)):
             return 0
         self.counts.recomputed_tokens += max(0, min(length, sequence.ever_computed - start))
@@ -190,7 +190,7 @@ class Batch:
         sequence.slot = sequence.drafter = None
         sequence.request.running -= 1
         self.running.remove(sequence)
-        self.max_pages -= self.cache.most_pages(sequence.max_computed)
+        self.max_pages -= self.cache.peak_pages(sequence.max_computed)
         if sequence.is_prefilling:
             self.prefilling.remove(sequence)
         self._changed()

@@ -15,7 +15,7 @@ _NGRAM_SIZES = (3, 4, 6, 8, 12)
 _WINDOW_TOKENS = 4096
 # A sequence that drafts has one step in flight, not two. This many accepted tokens make up for it.
 _WORTHWHILE_RUN = 4
-_MOST_EVIDENCE = 64
+_LARGEST_MIN_MATCH = 64
 # Drafts are nearly free while a step is bound by memory bandwidth, and not by compute. That is
 # taken to hold up to this share of the step's token budget.
 _SMALL_STEP = 1 / 8
@@ -32,22 +32,22 @@ def draft_allowance(draft_tokens: int, step_tokens: int, batch: int) -> int:
 class Drafter:
     """The state of one sequence's search."""
 
-    __slots__ = ("_evidence", "_matched", "_seen", "_source", "_trusted_at", "_window")
+    __slots__ = ("_matched", "_matched_at_first_draft", "_min_match", "_seen", "_source", "_window")
 
     def __init__(self) -> None:
         # The last `_matched` of the `_seen` tokens are the same as those before `_source`.
         self._seen = self._source = self._matched = 0
-        self._evidence = _WORTHWHILE_RUN  # how many tokens have to match before it drafts
-        self._trusted_at = 0  # how many matched when it began to draft, or 0
+        self._min_match = _WORTHWHILE_RUN  # how many tokens have to match before it drafts
+        self._matched_at_first_draft = 0  # how many matched when it began to draft, or 0
         self._window = 0  # where the next search of older text starts
 
     def draft(self, sequence: Sequence, longest: int) -> array[int] | None:
         """What may follow the confirmed tokens. The longer the match, the further it guesses."""
         if sequence.confirmed > self._seen:
             self._catch_up(sequence)
-        if self._matched < self._evidence:
+        if self._matched < self._min_match:
             return None
-        self._trusted_at = self._trusted_at or self._matched
+        self._matched_at_first_draft = self._matched_at_first_draft or self._matched
         length = min(longest, self._matched)
         tokens = sequence.tokens(self._source, self._source + length)
         # If the passage reaches the end of the sequence, the text is looping, so repeat it.
@@ -56,22 +56,22 @@ class Drafter:
     def _catch_up(self, sequence: Sequence) -> None:
         seen, self._seen = self._seen, sequence.confirmed
         added = self._seen - seen
-        if self._matched and added <= _MOST_EVIDENCE:
+        if self._matched and added <= _LARGEST_MIN_MATCH:
             expected = sequence.tokens(self._source, self._source + added)
             if sequence.tokens(seen, self._seen) == expected:
                 self._source += added
                 self._matched += added
                 return
-            if self._trusted_at:
-                self._learn(run=self._matched + added - 1 - self._trusted_at)
-        self._trusted_at = 0
+            if self._matched_at_first_draft:
+                self._learn(run=self._matched + added - 1 - self._matched_at_first_draft)
+        self._matched_at_first_draft = 0
         self._search(sequence)
 
     def _learn(self, run: int) -> None:
         if run >= _WORTHWHILE_RUN:
-            self._evidence = max(self._evidence // 2, _NGRAM_SIZES[0])
+            self._min_match = max(self._min_match // 2, _NGRAM_SIZES[0])
         else:
-            self._evidence = min(self._evidence * 2, _MOST_EVIDENCE)
+            self._min_match = min(self._min_match * 2, _LARGEST_MIN_MATCH)
 
     def _search(self, sequence: Sequence) -> None:
         """Search the latest text, and a window that moves through the rest until it matches."""

@@ -61,14 +61,14 @@ class Headroom:
         if self._projection is not None:
             _add(self._projection, self._growth(sequence))
 
-    def is_within(self, pages: int, candidate: Sequence, hit: CacheHit) -> bool:
+    def is_enough(self, pages: int, candidate: Sequence, hit: CacheHit) -> bool:
         """Whether so many pages are enough headroom, once the candidate has started."""
         # Two upper bounds on the growth spare a pool that is far from full the projection.
         cache = self._cache
         each = ceil_div(max(self._horizon, _EXACT_HORIZON), cache.block_tokens)
         to_horizon = (len(self._running) + 1) * each * cache.pages_per_token_block
         to_limits = (
-            self._batch.max_pages + cache.most_pages(candidate.max_computed) - cache.pool.held
+            self._batch.max_pages + cache.peak_pages(candidate.max_computed) - cache.pool.held
         )
         if not self._running or pages >= min(to_horizon, to_limits):
             return True

@@ -16,15 +16,15 @@ from plimsoll_router.engine.scheduling.sequence import Request, Sequence, Ticket
 _LOOK_AHEAD = 8
 
 
-def prefill_budget(step_tokens: int, streams: int, prompts: int) -> int:
+def prefill_budget(step_tokens: int, decoding: int, prompts: int) -> int:
     """How many of a step's tokens go to prefill, with so many sequences past it and before it.
 
     A full step clears a backlog soonest, but makes every stream wait longest for its next token.
     So with more than two streams for each prompt, prompts get less, down to half a step. If the
     streams alone would fill the step, prompts still get a quarter, and some streams sit it out.
     """
-    share = max(2 * step_tokens * prompts // max(1, streams), ceil_div(step_tokens, 2))
-    return min(share, max(step_tokens - streams, ceil_div(step_tokens, 4)))
+    share = max(2 * step_tokens * prompts // max(1, decoding), ceil_div(step_tokens, 2))
+    return min(share, max(step_tokens - decoding, ceil_div(step_tokens, 4)))
 
 
 class PrefillPlanner:
@@ -36,7 +36,7 @@ class PrefillPlanner:
         batch, queue = self._batch, self._queue
         others = queue.look_ahead(_LOOK_AHEAD)
         budget -= self._let_short_prompts_pass(budget, others)
-        for sequence in batch.prompts():
+        for sequence in batch.runnable_prefills():
             if budget and sequence.slot is not None and sequence not in batch.step.pinned:
                 budget -= batch.prefill(sequence, budget)
         while budget and queue:
@@ -50,26 +50,30 @@ class PrefillPlanner:
     def _let_short_prompts_pass(self, budget: int, others: list[Request]) -> int:
         """If the prompts ahead would fill the step, serve shorter ones. Return their tokens."""
         batch, queue = self._batch, self._queue
-        gaps = {each: each.gap for each in batch.prompts()}
+        remaining = {each: each.tokens_to_compute for each in batch.runnable_prefills()}
         if queue and self._admission.might_admit(queue.head):
-            gaps[queue.head] = self._gap(queue.head)
-        if sum(gaps.values()) <= budget:
+            remaining[queue.head] = self._tokens_left(queue.head)
+        if sum(remaining.values()) <= budget:
             return 0
-        leader = next(iter(gaps))
+        leader = next(iter(remaining))
         # A prompt may pass if it is more urgent than the leader, or as urgent and this short.
-        threshold = leader.priority, max(gaps.values()) // 2
+        threshold = leader.priority, max(remaining.values()) // 2
         heap: list[tuple[float, int, int, Ticket, Sequence]] = []
 
         def consider(sequence: Sequence) -> None:
-            gap = self._gap(sequence)
-            if sequence is not leader and (sequence.priority, gap) <= threshold:
+            tokens = self._tokens_left(sequence)
+            if sequence is not leader and (sequence.priority, tokens) <= threshold:
                 siblings = sequence.request.running - (sequence.slot is not None)
-                heappush(heap, (sequence.priority, siblings, gap, sequence.ticket, sequence))
+                heappush(heap, (sequence.priority, siblings, tokens, sequence.ticket, sequence))
 
-        for sequence in gaps:
+        for sequence in remaining:
             consider(sequence)
         for first in filter(None, map(queue.first_of, others)):
-            if first not in gaps and self._is_peer(first) and self._admission.might_admit(first):
+            if (
+                first not in remaining
+                and self._is_peer(first)
+                and self._admission.might_admit(first)
+            ):
                 consider(first)
         left = share = budget // 2
         while heap and left:
@@ -98,7 +102,7 @@ class PrefillPlanner:
         """Whether only its ticket puts it behind the head."""
         return sequence.waiting_rank.is_peer_of(self._queue.head.waiting_rank)
 
-    def _gap(self, sequence: Sequence) -> int:
+    def _tokens_left(self, sequence: Sequence) -> int:
         if sequence.slot is not None:
-            return sequence.gap
+            return sequence.tokens_to_compute
         return sequence.confirmed - self._batch.cache.look_up(sequence).tokens

@@ -86,7 +86,7 @@ class Queue:
         old = self._ranks.get(request)
         if old is not None:
             del self._by_rank[bisect_left(self._by_rank, (old,))]
-            if not old.turn:
+            if not old.siblings_ahead:
                 del self._by_age[bisect_left(self._by_age, (old.ticket,))]
         if request.is_paused or not request.ready:
             self._ranks.pop(request, None)
@@ -94,7 +94,7 @@ class Queue:
         first = request.ready[0]
         rank = self._ranks[request] = first.waiting_rank
         insort(self._by_rank, (rank, first))
-        if not rank.turn:
+        if not rank.siblings_ahead:
             insort(self._by_age, (rank.ticket, first))
         if old is None:
             self._ranks.move_to_end(request, last=False)

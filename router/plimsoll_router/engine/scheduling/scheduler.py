@@ -117,17 +117,18 @@ class Scheduler:
         preemptions = counts.preemptions
         decodes = self._prepare_decodes()
         if batch.prefilling or self.queue:
-            self.admission.begin_step(is_idle=not (decodes or self.in_flight or batch.prompts()))
-            streams = len(self.running) - len(batch.prefilling)
+            is_idle = not (decodes or self.in_flight or batch.runnable_prefills())
+            self.admission.begin_step(is_idle)
+            decoding = len(self.running) - len(batch.prefilling)
             prompts = len(batch.prefilling) + counts.queued + counts.preempted
-            self.prefills.plan(prefill_budget(self._step_tokens, streams, prompts))
+            self.prefills.plan(prefill_budget(self._step_tokens, decoding, prompts))
         if has_preempted := counts.preemptions != preemptions:
             # One that is pinned was preempted and then admitted again, all for this step.
             decodes = [e for e in decodes if e.slot is not None and e not in step.pinned]
         if len(decodes) > (room := self._step_tokens - len(step.token_ids)):
             # The requests with the most sequences make way for the prompts.
-            turns = {each: rank.turn for rank, each in batch.ranking()}
-            decodes = sorted(decodes, key=turns.__getitem__)[:room]
+            siblings = {each: rank.siblings_ahead for rank, each in batch.ranking()}
+            decodes = sorted(decodes, key=siblings.__getitem__)[:room]
         if not has_preempted and (allowance := self._draft_allowance()):
             decodes = [each for each in decodes if not self._speculate(each, allowance)]
         step.decode(decodes)

@@ -22,12 +22,12 @@ class Rank(NamedTuple):
 
     priority: float
     # How many running sequences of the same request come before it.
-    turn: int
+    siblings_ahead: int
     ticket: Ticket
 
     def is_peer_of(self, other: Rank) -> bool:
         """Whether they differ only in which came first."""
-        return self.priority == other.priority and self.turn == other.turn
+        return self.priority == other.priority and self.siblings_ahead == other.siblings_ahead
 
 
 class Sequence:
@@ -115,13 +115,13 @@ class Sequence:
         return len(self.output) + self.pending
 
     @property
-    def gap(self) -> int:
+    def tokens_to_compute(self) -> int:
         """How many tokens to compute before the next sample. 0 if it may not sample."""
         known = len(self.prompt) + len(self.output) + self.pending
         return known - self.computed if known <= self.compute_limit else 0
 
     @property
-    def reusable(self) -> int:
+    def reusable_tokens(self) -> int:
         """How many leading tokens need no logits, and so may come from the cache."""
         is_scoring = self.params.prompt_logprobs and self.scored < len(self.prompt) - 1
         return self.scored if is_scoring else self.confirmed - 1

@@ -16,7 +16,7 @@ class AttentionManager(Manager):
             return []
         size = self._block_tokens
         start = max(self.needed_at(tokens).start, sequence.computed // size)
-        stop = min(tokens, sequence.reusable) // size
+        stop = min(tokens, sequence.reusable_tokens) // size
         return self._pool.find(self._keys(sequence, range(start, stop)))
 
     def held_at(self, sequence: Sequence, tokens: int) -> BlockTable | None:
@@ -54,13 +54,13 @@ class AttentionManager(Manager):
     def publish(self, sequence: Sequence) -> None:
         table = self.tables[sequence]
         full = min(sequence.computed, sequence.confirmed) // self._block_tokens
-        if table.published >= full or table.has_own_copy or not self._settings.caches_prefixes:
+        if table.published >= full or table.has_duplicate or not self._settings.caches_prefixes:
             return
         for key in self._keys(sequence, range(table.published, full)):
             is_new = self._pool.publish(table.blocks[table.published - table.first], key)
             table.published += 1
             if not is_new and self.caches_every_position:
-                table.has_own_copy = True
+                table.has_duplicate = True
                 return
 
     def advance(self, sequence: Sequence) -> None:

@@ -12,7 +12,7 @@ class BlockPool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.available = size  # pages that are free, or that eviction would free
-        self.holders = [0] * size  # by block
+        self.ref_counts = [0] * size  # by block
         self._free = list(reversed(range(size)))
         self._pages: dict[int, list[int]] = {}  # only of the blocks that have several
         self._cached: OrderedDict[int, None] = OrderedDict()  # the first is evicted first
@@ -49,16 +49,16 @@ class BlockPool:
         if pages > 1:
             self._pages[block] = [block, *free[1 - pages :]]
             del free[1 - pages :]
-        self.holders[block], self._is_useful[block] = 1, False
+        self.ref_counts[block], self._is_useful[block] = 1, False
         self.available -= pages
         return block
 
     def share(self, blocks: list[int]) -> None:
         """Hold blocks that `find` gave."""
         for block in blocks:
-            self.holders[block] += 1
+            self.ref_counts[block] += 1
             self._is_useful[block] = True
-            if self.holders[block] == 1:
+            if self.ref_counts[block] == 1:
                 del self._cached[block]
                 self.available -= len(self._pages[block]) if block in self._pages else 1
 
@@ -66,7 +66,7 @@ class BlockPool:
         """Let others find a held block, unless a block with the same key is held already."""
         twin = self._by_key.get(key, block)
         if twin != block:
-            if self.holders[twin]:
+            if self.ref_counts[twin]:
                 return False
             self._is_useful[block] = self._is_useful[twin]
             self._evict(twin)
@@ -77,9 +77,9 @@ class BlockPool:
         """A published block stays cached. If it is useful to nobody, it is the next to go."""
         # The last goes first, and so is evicted first: it is no use without those before it.
         for block in reversed(blocks):
-            self.holders[block] -= 1
+            self.ref_counts[block] -= 1
             self._is_useful[block] |= is_useful
-            if self.holders[block] > 0:
+            if self.ref_counts[block] > 0:
                 continue
             self.available += len(self._pages[block]) if block in self._pages else 1
             if block not in self._keys:
@@ -102,14 +102,14 @@ class BlockPool:
 
     def audit(self, held: list[int]) -> None:
         """Check the pool against the blocks in the tables of all running sequences."""
-        holders = Counter(held)
+        ref_counts = Counter(held)
         others = [page for pages in self._pages.values() for page in pages[1:]]
-        assert sorted([*self._free, *self._cached, *holders, *others]) == list(range(self.size))
-        assert self.held == sum(len(self._pages.get(block) or [block]) for block in holders)
-        assert sum(self.holders) == len(held)
-        assert list(map(self.holders.__getitem__, holders)) == list(holders.values())
+        assert sorted([*self._free, *self._cached, *ref_counts, *others]) == list(range(self.size))
+        assert self.held == sum(len(self._pages.get(block) or [block]) for block in ref_counts)
+        assert sum(self.ref_counts) == len(held)
+        assert list(map(self.ref_counts.__getitem__, ref_counts)) == list(ref_counts.values())
         assert self._by_key == dict(zip(self._keys.values(), self._keys, strict=True))
-        assert self._cached.keys() == self._keys.keys() - holders.keys()
+        assert self._cached.keys() == self._keys.keys() - ref_counts.keys()
 
     def _evict(self, block: int) -> None:
         del self._cached[block], self._by_key[self._keys.pop(block)]

@@ -50,7 +50,7 @@ class CacheCoordinator:
         self._groups = list(capacity.cache_groups)
         self._step_tokens, self._caches_prefixes = step_tokens, caches_prefixes
         assert self._groups, "a model has at least one cache group"
-        assert self.most_pages(capacity.max_total_tokens) <= capacity.pages, "the pool is too small"
+        assert self.peak_pages(capacity.max_total_tokens) <= capacity.pages, "the pool is too small"
         self.pages_per_token_block = pages_per_token_block(self._groups)
 
         settings = CacheSettings(self.block_tokens, step_tokens, caches_prefixes)
@@ -69,7 +69,7 @@ class CacheCoordinator:
 
     # Counting pages.
 
-    def most_pages(self, tokens: int) -> int:
+    def peak_pages(self, tokens: int) -> int:
         """The most that a sequence holds on its way to so many tokens."""
         return pages_for_sequence(self._groups, self.block_tokens, tokens, self._step_tokens)
 
@@ -216,7 +216,7 @@ class CacheCoordinator:
 
     def _cached_prefix(self, sequence: Sequence) -> int:
         """The longest prefix, in tokens, after which the cache lets every group go on."""
-        blocks = sequence.reusable // self.block_tokens
+        blocks = sequence.reusable_tokens // self.block_tokens
         if not self._caches_prefixes or blocks * self.block_tokens <= sequence.computed:
             return 0
         for manager in self._dense:

@@ -24,13 +24,13 @@ class FullManager(AttentionManager):
 
     def longest_prefix(self, sequence: Sequence, blocks: int) -> int:
         start, table = sequence.computed // self._block_tokens, self.tables.get(sequence)
-        if table and table.has_own_copy:
+        if table and table.has_duplicate:
             return start
         return start + len(self._pool.find(self._keys(sequence, range(start, blocks))))
 
     def look_up(self, sequence: Sequence, tokens: int) -> GroupHit:
-        blocks, holders = self.find(sequence, tokens), self._pool.holders
-        held = _first_false(0, len(blocks), lambda index: holders[blocks[index]] > 0)
+        blocks, ref_counts = self.find(sequence, tokens), self._pool.ref_counts
+        held = _first_false(0, len(blocks), lambda index: ref_counts[blocks[index]] > 0)
         total = ceil_div(sequence.confirmed + sequence.pending, self._block_tokens)
         return GroupHit(blocks, blocks, (total - held) * self.pages_per_block)
 
@@ -41,8 +41,8 @@ class FullManager(AttentionManager):
         return blocks * self.pages_per_block
 
     def own_pages(self, sequence: Sequence) -> int:
-        blocks, holders = self.tables[sequence].blocks, self._pool.holders
-        shared = _first_false(0, len(blocks), lambda index: holders[blocks[index]] > 1)
+        blocks, ref_counts = self.tables[sequence].blocks, self._pool.ref_counts
+        shared = _first_false(0, len(blocks), lambda index: ref_counts[blocks[index]] > 1)
         return (len(blocks) - shared) * self.pages_per_block
 
     def pages_freed_by(self, victims: list[Sequence], kept: list[int]) -> Iterator[int]:
@@ -52,22 +52,24 @@ class FullManager(AttentionManager):
             freed = 0
             for first, length in self._runs(self.tables[victim].blocks, kept):
                 gone[first] += 1
-                if gone[first] == self._pool.holders[first]:
+                if gone[first] == self._pool.ref_counts[first]:
                     freed += length
             yield freed * self.pages_per_block
 
     def audit(self) -> None:
-        holders = self._pool.holders
+        ref_counts = self._pool.ref_counts
         for table in self.tables.values():
-            assert all(holders[block] >= holders[later] for block, later in pairwise(table.blocks))
+            assert all(
+                ref_counts[block] >= ref_counts[later] for block, later in pairwise(table.blocks)
+            )
 
     def _runs(self, blocks: list[int], kept: list[int]) -> Iterator[tuple[int, int]]:
         """The first block and length of each run with the same holders, apart from `kept`."""
-        holders = self._pool.holders
+        ref_counts = self._pool.ref_counts
 
         def end_of_run(start: int) -> int:
-            count = holders[blocks[start]]
-            return _first_false(start, len(blocks), lambda i: holders[blocks[i]] == count)
+            count = ref_counts[blocks[start]]
+            return _first_false(start, len(blocks), lambda i: ref_counts[blocks[i]] == count)
 
         start = _first_false(0, min(len(blocks), len(kept)), lambda i: blocks[i] == kept[i])
         while start < len(blocks):

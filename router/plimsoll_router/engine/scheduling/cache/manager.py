@@ -26,7 +26,7 @@ class BlockTable:
     blocks: list[int] = field(default_factory=list)
     first: int = 0  # the index of blocks[0] in the sequence
     published: int = 0  # blocks before this index have been offered to the prefix cache
-    has_own_copy: bool = False  # of a block that another sequence has published
+    has_duplicate: bool = False  # of a block that another sequence has published
 
 
 class GroupHit(NamedTuple):
@@ -97,16 +97,16 @@ class Manager(ABC):
 
     def own_pages(self, sequence: Sequence) -> int:
         """Those that it holds and does not share."""
-        holders = list(map(self._pool.holders.__getitem__, self.tables[sequence].blocks))
-        return holders.count(1) * self.pages_per_block
+        ref_counts = list(map(self._pool.ref_counts.__getitem__, self.tables[sequence].blocks))
+        return ref_counts.count(1) * self.pages_per_block
 
     def pages_freed_by(self, victims: list[Sequence], kept: list[int]) -> Iterator[int]:
         """For each victim, what preempting it after those before it frees, apart from `kept`."""
-        gone, holders, excluded = Counter[int](), self._pool.holders, set(kept)
+        gone, ref_counts, excluded = Counter[int](), self._pool.ref_counts, set(kept)
         for victim in victims:
             blocks = [block for block in self.tables[victim].blocks if block not in excluded]
             gone.update(blocks)
-            yield sum(gone[block] == holders[block] for block in blocks) * self.pages_per_block
+            yield sum(gone[block] == ref_counts[block] for block in blocks) * self.pages_per_block
 
     # Changing tables.
 

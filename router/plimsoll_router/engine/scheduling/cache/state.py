@@ -59,7 +59,7 @@ class StateManager(Manager):
         return blocks
 
     def find(self, sequence: Sequence, tokens: int) -> list[int]:
-        return self._snapshot(sequence, tokens) if tokens <= sequence.reusable else []
+        return self._snapshot(sequence, tokens) if tokens <= sequence.reusable_tokens else []
 
     def look_up(self, sequence: Sequence, tokens: int) -> GroupHit:
         pages = self._prefill_blocks * self.pages_per_block

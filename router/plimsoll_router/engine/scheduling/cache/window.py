@@ -44,7 +44,7 @@ class WindowManager(AttentionManager):
         last_window = self.needed_at(sequence.confirmed + sequence.pending)
         # Sharing a block saves nothing if the window passes it before the prefill ends.
         kept = blocks[last_window.start - first :]
-        shared = sum(self._pool.holders[block] > 0 for block in kept)
+        shared = sum(self._pool.ref_counts[block] > 0 for block in kept)
         most = min(last_window.stop - first, self._chunk_blocks)
         return GroupHit(blocks, kept, (most - shared) * self.pages_per_block)
 
