@@ -1,1 +1,6 @@
-"""Plain Python with no I/O and no clock: events go in, and step plans come out."""
+"""The scheduler. It has no I/O and no clock: events go in, and step plans come out.
+
+`scheduler.py` is the entry point. It takes sequences from `queue.py` into `batch.py` when
+`admission.py` and `headroom.py` allow it, and `prefill.py` divides the token budget among their
+prompts. `cache/` allocates their KV cache blocks. `drafts.py` is n-gram speculative decoding.
+"""

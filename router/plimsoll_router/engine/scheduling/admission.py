@@ -1,11 +1,11 @@
 """Decides whether a waiting sequence may start now, and which running ones it preempts to do so.
 
-A sequence starts if there is a slot, pages for the tokens that it has now, and headroom. Failing
-that, it may take the place of sequences that it outranks, or that are stalled on their masks.
+A sequence starts if there is a slot, pages for the tokens that it has now, and headroom (free pages
+for the running sequences to grow into). Failing that, it may preempt sequences that it outranks, or
+that are stalled on their grammar masks.
 
-Others may overtake the head of the queue with pages that it could not use yet, so a long prompt
-that does not fit leaves little of the pool idle. If it still waits some time later, it preempts
-them, so it cannot starve.
+If the head of the queue does not fit, smaller sequences may overtake it, so that a long prompt does
+not leave the pool idle. After `PATIENCE_STEPS` the head may preempt them, so it cannot starve.
 """
 
 from typing import NamedTuple
@@ -15,18 +15,22 @@ from plimsoll_router.engine.scheduling.cache.coordinator import CacheHit
 from plimsoll_router.engine.scheduling.headroom import Headroom
 from plimsoll_router.engine.scheduling.sequence import Sequence
 
-# So many steps after the head was first overtaken, it may preempt the sequences that came later.
+# This many steps after the head was first overtaken, it may preempt the sequences that came later.
 PATIENCE_STEPS = 256
 # Sequences that overtake the head leave free the pages it needs, up to this share of the pool.
 _RESERVED_FOR_HEAD = 1 / 4
-# A request is new for so many steps, in which it may borrow up to this share of the pool.
+# A request counts as new for this many steps after it arrives. A new request may take up to this
+# share of the pool even if that leaves too little headroom: see `_borrow`.
 _NEW_STEPS, _BORROWED_SHARE = 4, 1 / 8
 # With two steps in flight, even a mask that is quick to compute can cost a sequence two steps.
 _STALL_STEPS = 3
 
 
 class _Room(NamedTuple):
-    """What there is for whom. It holds until the batch or the head changes."""
+    """The slots and pages that the head of the queue, and sequences that overtake it, may use.
+
+    It is cached until the batch or the head changes.
+    """
 
     head: Sequence
     batch_version: int
@@ -58,7 +62,7 @@ class Admission:
 
     def might_admit(self, sequence: Sequence) -> bool:
         """A quick check, which saves looking most waiting prompts up in the prefix cache."""
-        # One that was preempted with a step in flight has to wait for that step's token.
+        # A sequence that was preempted with a step in flight has to wait for that step's token.
         if sequence.pending:
             return False
         if self._batch.free_slots:
@@ -76,7 +80,8 @@ class Admission:
         hit = self._cache.look_up(sequence)
         if not self._fits(sequence, hit):
             if self._preempt_for(sequence, hit):
-                # Their blocks have entered the prefix cache, and may have replaced some of these.
+                # The victims' blocks have entered the prefix cache, and may have replaced blocks of
+                # the first lookup.
                 hit = self._cache.look_up(sequence)
             elif not self._borrow(sequence, hit):
                 return False
@@ -92,10 +97,11 @@ class Admission:
             self.headroom.count_early_ending()
         if sequence is self._borrower:
             self._borrower = None
-        self._room, self._waiting_for_mask = None, []  # they must not keep its request in memory
+        # Drop references to the sequence, which would keep its request in memory.
+        self._room, self._waiting_for_mask = None, []
 
     def _uncommitted_pages(self) -> int:
-        """Pages that nobody holds, less those that the prompts being prefilled still need."""
+        """The available pages, minus those that running prefills still need."""
         return self._cache.pool.available - self._cache.pages_to_prefill(self._batch.prefilling)
 
     def _measure_room(self) -> _Room:
@@ -106,7 +112,8 @@ class Admission:
             left = free - hit.pages_to_take
             fits = left >= 0 and self.headroom.is_enough(left, head, hit)
             unreserved = free - int(self._cache.pool.size * _RESERVED_FOR_HEAD)
-            # In a fuller pool, or one without headroom, overtaking would only change who waits.
+            # Overtaking is closed if only the head's reserve is free, or if the head lacks only
+            # headroom. In both cases it would change who waits, and not how many.
             is_open = unreserved > 0 and (fits or left < 0)
             spare_pages = left if left >= 0 else max(left, unreserved)
             room = self._room = _Room(head, batch.version, fits, is_open, slots - fits, spare_pages)
@@ -129,10 +136,10 @@ class Admission:
         return waited <= _NEW_STEPS and not (request.running or sequence.ever_computed)
 
     def _borrow(self, sequence: Sequence, hit: CacheHit) -> bool:
-        """A short new request need not wait while the pages for its prompt are free.
+        """Let a short, new request start although it fails the usual check. Return whether it may.
 
-        It may use the headroom, or the pages that are kept for the head. Only one may at a time,
-        or a stream of them would leave no headroom.
+        It may use the headroom, or the pages that are reserved for the head of the queue. Only one
+        such sequence runs at a time, or a stream of them would leave no headroom.
         """
         if self._borrower is not None or not (self._batch.free_slots and self._is_new(sequence)):
             return False
@@ -147,9 +154,10 @@ class Admission:
         return True
 
     def _preempt_for(self, sequence: Sequence, hit: CacheHit) -> bool:
-        """Preempt as few as make room for the sequence. If all would not be enough, preempt none.
+        """Preempt the fewest sequences that make room for this one. Return whether it now fits.
 
-        It needs no headroom, since those that it could have preempted are the first to go later.
+        Nothing is preempted unless that makes enough room. Headroom is not required: if the pool
+        runs out later, the remaining candidates are preempted before this sequence.
         """
         candidates = self._preemptible_by(sequence)
         if not candidates:
@@ -169,7 +177,7 @@ class Admission:
         return True
 
     def _preemptible_by(self, sequence: Sequence) -> list[Sequence]:
-        """The running sequences that it may preempt, in the order in which it would."""
+        """The running sequences that this one may preempt, with the first victim first."""
         step, rank, since = self._batch.step, sequence.waiting_rank, sequence.overtaken_at
         is_overdue = since is not None and step.plan.number - since >= PATIENCE_STEPS
         may_outrank = is_overdue or self._batch.has_any_below(rank)
@@ -184,11 +192,12 @@ class Admission:
         return [e for e in dict.fromkeys(found) if e.slot is not None and e not in step.pinned]
 
     def _is_stalled(self, running: Sequence, waiting: Sequence) -> bool:
-        """Whether one has waited so long for a mask that the other may have its place."""
+        """Whether `running` has waited so long for a grammar mask that `waiting` may preempt it."""
         # Sequences with slow grammars would otherwise preempt each other at every token.
         if waiting.is_masked and waiting.ever_computed:
             return False
-        # So would these two, if the stalled one could take its place back once it has its mask.
+        # The same thrashing happens if the stalled sequence outranks the other, and would preempt
+        # it in turn once its mask is ready. In that case the stall has to last much longer.
         would_return = running.priority < waiting.priority or waiting.request.running > 0
         steps = self._batch.step.plan.number - running.last_step
         return self._is_idle or steps > (PATIENCE_STEPS if would_return else _STALL_STEPS)

@@ -1,4 +1,4 @@
-"""The running sequences, and every move between the queue, the batch and the end."""
+"""The running sequences, and the moves that start, prefill, preempt and finish a sequence."""
 
 import math
 from bisect import insort
@@ -12,7 +12,7 @@ from plimsoll_router.engine.scheduling.sequence import Rank, Sequence
 from plimsoll_router.engine.scheduling.step import Step
 from plimsoll_router.messages import FinishReason
 
-# For so many steps, later requests of a more urgent priority may run while the oldest one waits.
+# The oldest waiting sequence is promoted once later, more urgent ones have run for this many steps.
 AGING_STEPS = 512
 
 _TICKET = attrgetter("ticket")
@@ -36,11 +36,13 @@ class Counts:
 class Batch:
     def __init__(self, cache: CacheCoordinator, queue: Queue, size: int) -> None:
         self.cache, self.queue, self.counts = cache, queue, Counts()
-        # Both by ticket. A sequence prefills until it has sampled once in its slot.
+        # Both lists are sorted by ticket. A sequence is prefilling from its admission until it
+        # first samples, which includes recomputing after a preemption.
         self.running: list[Sequence] = []
         self.prefilling: list[Sequence] = []
         self.free_slots = list(reversed(range(size)))
-        # The step being planned. It exists between plans too, for the swaps of a paused request.
+        # The step being planned. It exists between plans too, because pausing a request can add
+        # swap-outs to it at any time.
         self.step = Step(0)
         self.max_pages = 0  # if all running sequences reached their token limits together
         self.version = 0  # goes up whenever a sequence starts, prefills or stops running
@@ -62,14 +64,17 @@ class Batch:
         return self._ranking
 
     def has_any_below(self, rank: Rank) -> bool:
-        """Whether it may outrank any by priority or turn. Much cheaper than the ranking."""
+        """Whether this rank may outrank a running sequence, leaving tickets aside.
+
+        It is a quick check that avoids sorting the batch for `ranking`.
+        """
         if self._lowest is None:
             pairs = [(each.priority, each.request.running - 1) for each in self.running]
             self._lowest = max(pairs, default=(-math.inf, 0))
         return self._lowest > (rank.priority, rank.siblings_ahead)
 
     def runnable_prefills(self) -> list[Sequence]:
-        """The sequences that can go on with their prefill now, oldest first."""
+        """The prefilling sequences that are not waiting for a grammar mask, oldest first."""
         return [each for each in self.prefilling if each.tokens_to_compute]
 
     def start(self, sequence: Sequence, hit: CacheHit) -> None:
@@ -92,7 +97,8 @@ class Batch:
         """Add the sequence's next chunk to the step, if it can get pages. Return its length."""
         step = self.step
         is_new, is_plan_full = sequence in step.admitted, step.has_max_table_writes()
-        # A step with no tokens is not sent, so its table writes would hold up every later one.
+        # A plan that is at its limit of block table writes takes no more chunks, unless it has no
+        # tokens yet. An empty step is never sent, so it would stay full and block all progress.
         if is_plan_full and step.token_ids and not is_new:
             return 0
         step.pinned[sequence] = None
@@ -112,9 +118,10 @@ class Batch:
         return length
 
     def allocate(self, sequence: Sequence, tokens: int) -> bool:
-        """Get pages for so many more tokens. If there are none, it sits out the step.
+        """Allocate the pages for `tokens` more tokens. If that fails, return False.
 
-        It preempts sequences of lower rank if need be, and then any that wait for a mask.
+        If the pool is short, it preempts the sequences that this one outranks, and then those that
+        wait for a grammar mask. A sequence that gets no pages skips the step.
         """
         missing = self.cache.pages_to_add(sequence, sequence.computed + tokens)
         if missing > self.cache.pool.available:
@@ -139,7 +146,7 @@ class Batch:
         self.demote(sequence)
 
     def release(self, sequence: Sequence, finish: FinishReason) -> None:
-        """The one way out, whatever the reason and wherever the sequence is."""
+        """Finish a sequence, whether it is running or waiting. Every sequence ends here."""
         assert sequence.finish is None
         if sequence.slot is not None:
             self._vacate(sequence)
@@ -157,10 +164,11 @@ class Batch:
         self.counts.cached_tokens += sequence.cached_tokens
 
     def age(self) -> None:
-        """Once a step. A sequence that priorities have held back too long gets the top priority.
+        """Once a step: give the top priority to a sequence that has starved for `AGING_STEPS`.
 
-        Raising it by degrees would never end, since priorities may be 2**64 apart. Only one is
-        promoted at a time, so a backlog of old requests cannot crowd out the urgent ones.
+        Raising its priority gradually would never end, since priorities may be 2**64 apart. Only
+        one sequence is promoted at a time, so a backlog of old requests cannot crowd out the urgent
+        ones.
         """
         oldest = self.queue.oldest
         if oldest is None or self._promoted is not None:
@@ -174,7 +182,7 @@ class Batch:
             self.queue.refresh(oldest)
 
     def demote(self, sequence: Sequence) -> None:
-        """End a waiting sequence's promotion, because it cannot use it now."""
+        """Take the top priority back from a promoted sequence that is paused or preempted."""
         if sequence is self._promoted:
             self._promoted, sequence.priority, sequence.age = None, sequence.request.priority, 0
             self.queue.refresh(sequence)

@@ -1,4 +1,6 @@
-"""Guesses a sequence's next tokens: what followed when its last few tokens occurred before.
+"""N-gram speculative decoding, also called prompt lookup.
+
+A draft is the tokens that followed when the sequence's last few tokens occurred earlier in it.
 
 There is no index, so it takes no memory that grows with the text. It follows one earlier passage
 for as long as the sequence repeats it, and otherwise searches a bounded part of the context.
@@ -12,8 +14,9 @@ from plimsoll_proto.sizes import ceil_div
 from plimsoll_router.engine.scheduling.sequence import Sequence
 
 _NGRAM_SIZES = (3, 4, 6, 8, 12)
-_WINDOW_TOKENS = 4096
-# A sequence that drafts has one step in flight, not two. This many accepted tokens make up for it.
+_WINDOW_TOKENS = 4096  # how much text one search covers; unrelated to sliding-window attention
+# A sequence that drafts has only one step in flight instead of two. A run of this many accepted
+# tokens makes up for that loss.
 _WORTHWHILE_RUN = 4
 _LARGEST_MIN_MATCH = 64
 # Drafts are nearly free while a step is bound by memory bandwidth, and not by compute. That is
@@ -23,7 +26,7 @@ _SHORTEST_ALLOWANCE = 3
 
 
 def draft_allowance(draft_tokens: int, step_tokens: int, batch: int) -> int:
-    """The longest draft for each sequence of a batch. 0 if it is too large to gain from drafts."""
+    """The longest draft for each sequence of a batch. 0 if the batch is too large to gain."""
     width = min(step_tokens, max(int(step_tokens * _SMALL_STEP), 1 + draft_tokens))
     allowance = min(draft_tokens, width // batch - 1)
     return allowance if batch == 1 or allowance >= min(draft_tokens, _SHORTEST_ALLOWANCE) else 0
@@ -35,14 +38,15 @@ class Drafter:
     __slots__ = ("_matched", "_matched_at_first_draft", "_min_match", "_seen", "_source", "_window")
 
     def __init__(self) -> None:
-        # The last `_matched` of the `_seen` tokens are the same as those before `_source`.
+        # The sequence had `_seen` tokens at the last call. Its last `_matched` tokens also occur
+        # just before position `_source`, so a draft is copied from `_source` on.
         self._seen = self._source = self._matched = 0
         self._min_match = _WORTHWHILE_RUN  # how many tokens have to match before it drafts
         self._matched_at_first_draft = 0  # how many matched when it began to draft, or 0
         self._window = 0  # where the next search of older text starts
 
     def draft(self, sequence: Sequence, longest: int) -> array[int] | None:
-        """What may follow the confirmed tokens. The longer the match, the further it guesses."""
+        """Propose the next tokens. A longer match gives a longer draft."""
         if sequence.confirmed > self._seen:
             self._catch_up(sequence)
         if self._matched < self._min_match:
@@ -54,6 +58,7 @@ class Drafter:
         return (tokens * ceil_div(length, len(tokens)))[:length]
 
     def _catch_up(self, sequence: Sequence) -> None:
+        """Extend the match over the new tokens, or search for another if they differ."""
         seen, self._seen = self._seen, sequence.confirmed
         added = self._seen - seen
         if self._matched and added <= _LARGEST_MIN_MATCH:
@@ -68,6 +73,7 @@ class Drafter:
         self._search(sequence)
 
     def _learn(self, run: int) -> None:
+        """Require a shorter match after a long run of correct drafts, or else a longer one."""
         if run >= _WORTHWHILE_RUN:
             self._min_match = max(self._min_match // 2, _NGRAM_SIZES[0])
         else:

@@ -1,8 +1,9 @@
 """How many pages admission keeps free, for the running sequences to grow into.
 
-With none, a busy server recomputes a quarter to a half of its tokens. So the batch is projected a
-little way ahead: every sequence grows, and those that reach their token limits give their pages
-back. The highest point is the headroom.
+It does the job of a KV cache watermark, but adapts to the workload. With no headroom, preemption
+makes a busy server recompute a quarter to a half of its tokens. So the batch is projected some
+steps ahead (the horizon): every sequence grows, and those that reach their token limits give their
+pages back. The peak of that projection is the headroom.
 """
 
 from collections import deque
@@ -15,11 +16,13 @@ from plimsoll_router.engine.scheduling.sequence import Sequence
 # The horizon, as a share of the mean output length. Less means more recomputing, and more means a
 # smaller batch. benchmarks/scheduler.py measures both.
 _SHARE_OF_OUTPUT = 0.22
+# The mean output length is estimated from this many sequences that ended before their limit.
 _RECENT_ENDINGS = 32
-# A guess never claims more than n / (n + this) of the pool for n sequences. So a wrong guess
-# cannot hold back a small batch.
+# With n running sequences, the estimated growth is capped at n / (n + _LARGE_BATCH) of the pool. So
+# an estimate that is too high cannot keep a small batch from growing.
 _LARGE_BATCH = 32
-# For a sequence that can only end at its limit, growth is no guess, so it is projected further.
+# The horizon for a sequence that can only end at its token limit, as with `ignore_eos`. Its growth
+# is certain, so it is projected further.
 _EXACT_HORIZON = 512
 
 
@@ -33,21 +36,24 @@ class Headroom:
         self._batch, self._cache, self._running = batch, batch.cache, batch.running
         self._tokens = 0
         self._tokens_at_endings = deque([0], maxlen=_RECENT_ENDINGS)
-        # In steps. The second is for token limits: those within it are expected to be reached.
+        # Both are in steps. A sequence that is within `_limit_horizon` of its token limit is
+        # expected to reach that limit, and is projected that far.
         self._horizon = self._limit_horizon = 0
-        # The batch's growth, by its number of steps. Computed at most once a step.
+        # The batch's growth, summed over the sequences that grow for the same number of steps. It
+        # is computed at most once a step.
         self._projection: dict[int, _Growth] | None = None
 
     def count_tokens(self, count: int) -> None:
         self._tokens += count
 
     def count_early_ending(self) -> None:
-        """A sequence has ended before its token limit."""
+        """Record that a sequence has ended before its token limit."""
         self._tokens_at_endings.append(self._tokens)
 
     def begin_step(self) -> None:
-        # Tokens for each ending, and not the lengths of finished outputs: this also rises when
-        # nothing finishes, as after a cold start or when outputs get longer.
+        # The mean output length is estimated as tokens generated per early ending. Unlike the mean
+        # of finished outputs, this also rises while nothing finishes, as after a cold start or when
+        # outputs get longer.
         cache, endings = self._cache, self._tokens_at_endings
         mean_output = (self._tokens - endings[0]) / len(endings)
         pool_tokens = cache.pool.size * cache.block_tokens / max(1, cache.pages_per_token_block)
@@ -62,8 +68,8 @@ class Headroom:
             _add(self._projection, self._growth(sequence))
 
     def is_enough(self, pages: int, candidate: Sequence, hit: CacheHit) -> bool:
-        """Whether so many pages are enough headroom, once the candidate has started."""
-        # Two upper bounds on the growth spare a pool that is far from full the projection.
+        """Whether `pages` free pages are enough headroom once the candidate has started."""
+        # Try two cheap upper bounds first, so that a pool with plenty of room needs no projection.
         cache = self._cache
         each = ceil_div(max(self._horizon, _EXACT_HORIZON), cache.block_tokens)
         to_horizon = (len(self._running) + 1) * each * cache.pages_per_token_block
@@ -80,6 +86,8 @@ class Headroom:
         _add(projection, own)
         own_steps, _, own_freed = own
 
+        # Check the usage each time some sequences stop growing. `settled` is the net change from
+        # those that have stopped, and `rate` is the pages per step that the others take.
         settled, rate = 0, sum(gained / steps for steps, gained, _ in projection.values())
         for steps, gained, freed in sorted(projection.values()):
             if round(settled + rate * steps) > pages:
@@ -99,7 +107,7 @@ class Headroom:
         if left > horizon:
             return horizon + 1, gained, 0
         held = hit.pages_to_take if hit else self._cache.own_pages(sequence)
-        # Its pages come back with its last result, when one more step has been planned.
+        # Its pages are freed when its last result arrives. By then one more step has been planned.
         return left + 1, gained, held + gained
 
 

@@ -17,11 +17,14 @@ _LOOK_AHEAD = 8
 
 
 def prefill_budget(step_tokens: int, decoding: int, prompts: int) -> int:
-    """How many of a step's tokens go to prefill, with so many sequences past it and before it.
+    """How many of a step's tokens go to prefill.
 
-    A full step clears a backlog soonest, but makes every stream wait longest for its next token.
-    So with more than two streams for each prompt, prompts get less, down to half a step. If the
-    streams alone would fill the step, prompts still get a quarter, and some streams sit it out.
+    `decoding` counts the sequences that have finished their prefill, and `prompts` those that have
+    not, whether they are running or waiting.
+
+    A full step clears a backlog soonest, but gives the highest inter-token latency. So with more
+    than two decoding sequences for each prompt, prompts get less, down to half a step. If decodes
+    alone would fill the step, prompts still get a quarter, and some decodes skip the step.
     """
     share = max(2 * step_tokens * prompts // max(1, decoding), ceil_div(step_tokens, 2))
     return min(share, max(step_tokens - decoding, ceil_div(step_tokens, 4)))
@@ -32,7 +35,7 @@ class PrefillPlanner:
         self._batch, self._queue, self._admission = batch, batch.queue, admission
 
     def plan(self, budget: int) -> None:
-        """Add up to so many prompt tokens to the step, admitting sequences as they are reached."""
+        """Add up to `budget` prompt tokens to the step, admitting sequences as they are reached."""
         batch, queue = self._batch, self._queue
         others = queue.look_ahead(_LOOK_AHEAD)
         budget -= self._let_short_prompts_pass(budget, others)
@@ -48,7 +51,10 @@ class PrefillPlanner:
             budget -= batch.prefill(head, budget)
 
     def _let_short_prompts_pass(self, budget: int, others: list[Request]) -> int:
-        """If the prompts ahead would fill the step, serve shorter ones. Return their tokens."""
+        """If the prompts in front would fill the step, give up to half of it to shorter ones.
+
+        Return the number of tokens that they took.
+        """
         batch, queue = self._batch, self._queue
         remaining = {each: each.tokens_to_compute for each in batch.runnable_prefills()}
         if queue and self._admission.might_admit(queue.head):
@@ -56,7 +62,8 @@ class PrefillPlanner:
         if sum(remaining.values()) <= budget:
             return 0
         leader = next(iter(remaining))
-        # A prompt may pass if it is more urgent than the leader, or as urgent and this short.
+        # The leader is the prompt that would be prefilled next. Another may pass it if it is more
+        # urgent, or equally urgent and at most half as long as the longest prompt in front.
         threshold = leader.priority, max(remaining.values()) // 2
         heap: list[tuple[float, int, int, Ticket, Sequence]] = []
 
@@ -103,6 +110,7 @@ class PrefillPlanner:
         return sequence.waiting_rank.is_peer_of(self._queue.head.waiting_rank)
 
     def _tokens_left(self, sequence: Sequence) -> int:
+        """How many tokens its prefill has to compute, after any prefix cache hit."""
         if sequence.slot is not None:
             return sequence.tokens_to_compute
         return sequence.confirmed - self._batch.cache.look_up(sequence).tokens

@@ -1,9 +1,9 @@
 """The sequences that wait for the batch. No operation walks the queue.
 
 Requests are served in order of priority, then of how many of their sequences are running, then of
-ticket. A sequence gets its ticket when it is created, which is when the one before it in its
-request starts. So a request of many sequences goes to the back after each, and a preempted
-sequence keeps its place.
+ticket. A sequence gets its ticket when it is created, which is when the previous sequence of its
+request starts. So a request with many sequences goes to the back of the queue each time one of them
+starts. A preempted sequence keeps its ticket, and so its place.
 """
 
 from bisect import bisect_left, insort
@@ -42,7 +42,10 @@ class Queue:
         return request.ready[0] if request in self._ranks else None
 
     def look_ahead(self, limit: int) -> list[Request]:
-        """A few requests from anywhere in the queue: new ones first, then all others in turn."""
+        """Pick up to `limit` requests that may try to overtake the head.
+
+        Requests that have just joined the queue come first. The others are visited round-robin.
+        """
         requests = list(islice(self._ranks, limit))
         for request in requests:
             self._ranks.move_to_end(request)
@@ -72,17 +75,18 @@ class Queue:
         if not sequence.ever_computed:
             self.add_next(sequence.request)
         self.remove(sequence)
-        # If it overtook the head, it moves up behind it. From its old place it would be the first
-        # to be preempted for as long as it runs, and then wait for the whole queue.
+        # A sequence that overtakes the head gets the place right behind it. With its own late
+        # ticket, it would always be the first to be preempted, and would then wait behind the whole
+        # queue.
         sequence.ticket = min(sequence.ticket, (head.ticket[0], sequence.ticket[1]))
 
     def refresh(self, sequence: Sequence) -> None:
-        """Call it when a waiting sequence's priority has changed, or whether its mask is ready."""
+        """Requeue a waiting sequence after its priority or its mask's readiness has changed."""
         self.remove(sequence)
         self.add(sequence)
 
     def reorder(self, request: Request) -> None:
-        """Call it when a request is paused or resumed, or its count of running ones changes."""
+        """Update a request's place after it is paused or resumed, or a sequence starts or stops."""
         old = self._ranks.get(request)
         if old is not None:
             del self._by_rank[bisect_left(self._by_rank, (old,))]

@@ -1,19 +1,23 @@
-"""Plans each step within one token budget: first the decodes, then the prompts.
+"""Plans each step within one token budget, which decodes and chunked prefills share.
+
+Decodes get their pages first. Prompts then get the tokens that `prefill_budget` allows, and the
+decodes fill the rest. Scheduling is asynchronous: a step is planned while the previous one runs.
 
 Every sequence has a rank: its priority, then how many running sequences of its request come before
-it, then its ticket. The queue is served in that order, and the batch is preempted in reverse.
+it, then its ticket (its place in the order of arrival). The queue is served in that order, and the
+batch is preempted in reverse.
 
 Why it cannot deadlock, and nobody starves:
 
-- Only running sequences hold pages, and the pool has all that the longest sequence ever holds at
-  once, in all its cache groups: see `pages_for_sequence`.
-- A running sequence that needs pages takes them from those of lower rank. So of those that can
-  run, the one of highest rank is never preempted for pages, and can have the whole pool.
-- A sequence that is paused, or stalled on a mask, gives its slot and pages to those that can run.
-- At equal priority, only finitely many tickets are older than a waiting request's. Then it is the
-  head of the queue, where those that overtake it delay it for a bounded number of steps.
+- Only running sequences hold pages, and the pool is large enough for the longest sequence on its
+  own, in all its cache groups: see `pages_for_sequence`.
+- A running sequence that needs pages preempts those that come later in that order. So the first
+  runnable sequence is never preempted for pages, and can have the whole pool.
+- A sequence that is paused, or stalled on a grammar mask, gives its slot and pages to the others.
+- At equal priority, only finitely many tickets are older than a waiting request's. So it reaches
+  the head of the queue, where those that overtake it can delay it for a bounded number of steps.
 - If priorities keep the oldest request waiting, it is promoted above them all. The promoted
-  sequence is safe from every preemption but a pause or a slow mask of its own.
+  sequence is preempted only if its request is paused or its own grammar mask is slow.
 """
 
 from __future__ import annotations
@@ -92,7 +96,11 @@ class Scheduler:
             self.queue.reorder(request)
 
     def discard_pending(self, sequence: Sequence) -> None:
-        """Preempt a sequence and drop its samples in flight. It samples them again later."""
+        """Preempt a sequence whose grammar mask came too late for a step that is in flight.
+
+        The tokens that such steps sample for it are dropped. It samples those positions again
+        later.
+        """
         if sequence.finish is not None:
             return
         for step in self.in_flight:
@@ -110,7 +118,7 @@ class Scheduler:
         )
 
     def plan(self) -> Step | None:
-        """The next step, if there is anything to compute and fewer than two are in flight."""
+        """Plan the next step. Return None if two are in flight, or there is nothing to compute."""
         if len(self.in_flight) == STEPS_IN_FLIGHT:
             return None
         batch, step, counts = self.batch, self.batch.step, self.batch.counts
@@ -123,10 +131,12 @@ class Scheduler:
             prompts = len(batch.prefilling) + counts.queued + counts.preempted
             self.prefills.plan(prefill_budget(self._step_tokens, decoding, prompts))
         if has_preempted := counts.preemptions != preemptions:
-            # One that is pinned was preempted and then admitted again, all for this step.
+            # Drop the decodes that were preempted. A pinned one has been admitted again since, and
+            # is already in this step as a prefill.
             decodes = [e for e in decodes if e.slot is not None and e not in step.pinned]
         if len(decodes) > (room := self._step_tokens - len(step.token_ids)):
-            # The requests with the most sequences make way for the prompts.
+            # Not all decodes fit beside the prompts. The requests with the most running sequences
+            # have some of theirs skip this step.
             siblings = {each: rank.siblings_ahead for rank, each in batch.ranking()}
             decodes = sorted(decodes, key=siblings.__getitem__)[:room]
         if not has_preempted and (allowance := self._draft_allowance()):
@@ -146,7 +156,7 @@ class Scheduler:
         return step
 
     def complete(self, result: pb.StepResult) -> StepOutput:
-        """Take in the result of the oldest step in flight."""
+        """Apply the result of the oldest step in flight, and return the front end's output."""
         step = self.in_flight.popleft()
         assert result.number == step.plan.number
         assert len(result.token_ids) == len(step.sampled) + sum(step.plan.drafts)
@@ -166,11 +176,12 @@ class Scheduler:
         return output
 
     def audit(self) -> None:
+        """Assert that the block pool and the block tables agree. The tests call this."""
         self.cache.audit(self.running)
 
     def _prepare_decodes(self) -> list[Sequence]:
-        """The sequences that can decode in this step, each with the pages for its token."""
-        # Nearly every token comes this way, so it makes no call for most sequences.
+        """Return the sequences that can decode in this step, and allocate their new blocks."""
+        # This is the hot path, so it avoids a function call for each sequence.
         decodes = [
             each
             for each in self.running
@@ -187,7 +198,10 @@ class Scheduler:
         return decodes
 
     def _draft_allowance(self) -> int:
-        """Drafts use only the tokens and pages that nobody else wants."""
+        """Return the longest draft that a sequence may have in this step, or 0 for none.
+
+        Drafts use only the tokens and pages that no prompt or waiting request needs.
+        """
         batch = self.batch
         if not (self._draft_tokens and self.running) or batch.step.token_ids:
             return 0
@@ -202,7 +216,10 @@ class Scheduler:
         return longest if blocks * cache.pages_per_token_block <= cache.pool.available else 0
 
     def _speculate(self, sequence: Sequence, allowance: int) -> bool:
-        """Add the sequence to the step with a draft, or hold it back for one. False if neither."""
+        """Add the sequence to the step with a draft, or make it skip the step to draft later.
+
+        Return False if it has no draft, and should decode as usual.
+        """
         longest = min(allowance, sequence.max_samples - sequence.produced - 1)
         # A grammar's mask is known for one position only.
         if longest < 1 or not sequence.output or sequence.is_masked:
@@ -211,8 +228,9 @@ class Scheduler:
         draft = sequence.drafter.draft(sequence, longest)
         if not draft:
             return False
-        # A draft follows the last token, so that must have arrived. And waiting for the drafts in
-        # flight puts all drafts in the same step, which reads the weights once for them.
+        # A draft continues from the last sampled token, so that token must have arrived. The
+        # sequence also waits for any drafts in flight. That brings all drafting sequences into the
+        # same step, so the weights are read once for all of them.
         if not (sequence.pending or (self.in_flight and self.in_flight[0].drafts)):
             self.batch.allocate(sequence, 1 + len(draft))
             self.batch.step.decode([sequence])
@@ -221,7 +239,10 @@ class Scheduler:
         return True
 
     def _verify(self, step: Step, tokens: Iterator[int], output: StepOutput) -> None:
-        """A token sampled after a drafted one is kept only if the draft was right."""
+        """Accept a step's tokens when it has drafts or discarded sequences.
+
+        The token sampled after a drafted token is kept only if the drafted token was right.
+        """
         for sequence in step.sampled:
             first = next(tokens)
             rest = [(guess, next(tokens)) for guess in step.drafts.get(sequence, ())]
@@ -232,7 +253,8 @@ class Scheduler:
                 if sequence.finish is not None or guess != sequence.output[-1]:
                     break
                 self.batch.counts.accepted_tokens += 1
-                if sequence.slot is not None:  # if preempted, it kept only what was known then
+                # A preempted sequence has given up the KV cache of its drafts.
+                if sequence.slot is not None:
                     sequence.ever_computed = sequence.computed = sequence.confirmed
                 self._accept([(sequence, token)], output)
             if rest and sequence.slot is not None:
@@ -240,7 +262,10 @@ class Scheduler:
                 self.cache.advance(sequence)
 
     def _accept(self, samples: Iterable[tuple[Sequence, int]], output: StepOutput) -> None:
-        """Takes many at once, because a function call for each token would double the cost."""
+        """Append sampled tokens to their sequences, and release the sequences that finish.
+
+        It takes many tokens at once, because a function call for each would double the cost.
+        """
         sequence_ids, token_ids = output.sequence_ids, output.token_ids
         for sequence, token in samples:
             if sequence.finish is not None:  # it ended while this step was in flight

@@ -13,12 +13,17 @@ if TYPE_CHECKING:
     from plimsoll_router.engine.scheduling.drafts import Drafter
 
 
-# A place in line, and a serial number that breaks ties. Lower came first.
+# A sequence's place in the order of arrival, and a serial number that breaks ties. Lower is
+# earlier. The two are equal unless the sequence has overtaken the head of the queue (`Queue.take`).
 Ticket = tuple[int, int]
 
 
 class Rank(NamedTuple):
-    """The order in which sequences are admitted, lowest first. They are preempted in reverse."""
+    """The scheduling order. It has nothing to do with a shard's tensor-parallel rank.
+
+    The sequence with the smallest tuple is admitted first and preempted last. It "outranks" the
+    others. As in vLLM, a smaller priority is more urgent.
+    """
 
     priority: float
     # How many running sequences of the same request come before it.
@@ -26,14 +31,17 @@ class Rank(NamedTuple):
     ticket: Ticket
 
     def is_peer_of(self, other: Rank) -> bool:
-        """Whether they differ only in which came first."""
+        """Whether the two ranks differ only in their tickets."""
         return self.priority == other.priority and self.siblings_ahead == other.siblings_ahead
 
 
 class Sequence:
-    """Progress is two counts, tokens known and tokens computed.
+    """One prompt and one output. Its progress is the tokens known and the tokens computed.
 
-    Steps in flight count as done, but their drafts do not: those count once they are accepted.
+    The known tokens are `confirmed` + `pending`. A token counts as `computed` as soon as the step
+    that computes its KV cache is planned. Drafted tokens count only once they are accepted.
+
+    "Mask" means a grammar's bitmask of allowed tokens, never an attention mask.
     """
 
     # With this many attributes, a dict would make it larger and slow every step.
@@ -53,7 +61,8 @@ class Sequence:
         self.ticket = ticket
         self.priority: float = request.priority
         self.prompt, self.max_new_tokens, self.params = prompt
-        # Copied because every step reads them, and following pointers misses the CPU's cache.
+        # These are copied from `params` because every step reads them, and following another
+        # pointer misses the CPU's cache.
         self.end_tokens, self.is_masked = self.params.end_tokens, self.params.grammar is not None
         self.may_end_early = bool(self.end_tokens) or self.params.has_stop_strings
         # A sequence that only scores its prompt still samples one token, which is dropped.
@@ -61,39 +70,42 @@ class Sequence:
         # The last token is sampled but never computed.
         self.max_computed = len(self.prompt) + self.max_samples - 1
         self.seed = (self.params.seed + choice) % 2**64
-        # Set while it is in the queue, which holds it back until its mask is ready.
+        # The queue sets this callback, to learn when a waiting sequence's mask is ready.
         self.on_masks_changed: Callable[[Sequence], None] | None = None
         self.masks_ready = 1 if self.is_masked else sys.maxsize
 
         self.output = array("i")
-        self.cached_tokens = 0
+        self.cached_tokens = 0  # prompt tokens that the prefix cache supplied
         self.finish: FinishReason | None = None
 
-        self.computed = 0
+        self.computed = 0  # tokens that are in the KV cache; 0 again after preemption
         self.ever_computed = 0  # the highest that `computed` has been
-        self.pending = 0  # tokens sampled by steps in flight
+        self.pending = 0  # tokens that steps in flight will sample
         self.scored = 0  # prompt positions whose logprobs have been asked for
-        self.slot: int | None = None
+        self.slot: int | None = None  # its row in the shards' tables, while it is running
         self.is_prefilling = False
         self.drafter: Drafter | None = None
-        self.last_step = 0  # the last that it took part in, if it has a grammar
+        # The number of the last step that it was in. Decodes update it only if it has a grammar.
+        self.last_step = 0
         self.age = 0  # steps for which it was the oldest in the queue, and priorities held it back
-        self.overtaken_at: int | None = None  # the step in which another first passed it as head
-        self.digests = bytearray()  # of its leading blocks, for the prefix cache's keys
-        # Where later requests are likely to branch off, and so where windows and states are kept:
-        # the end of its prompt, and of what that shares with earlier ones. In whole blocks.
+        self.overtaken_at: int | None = None  # when it was first overtaken as head of the queue
+        self.digests = bytearray()  # the prefix cache's block hashes, as far as they are known
+        # The positions at which later requests are likely to continue this sequence: the end of its
+        # prompt, and the end of the prefix that it shares with earlier prompts, each rounded down
+        # to a block. Sliding windows and recurrent states stay in the prefix cache there.
         self.branch_points: tuple[int, ...] = ()
-        self.swapped_tokens = 0  # after how many tokens it can go on from its blocks in swap
+        self.swapped_tokens = 0  # how many computed tokens its blocks in swap can restore
 
     @property
     def masks_ready(self) -> int:
-        """It samples output position k only if k < masks_ready. Otherwise it sits out steps."""
+        """How many output positions have their grammar mask. It skips steps until the next does."""
         return self._masks_ready
 
     @masks_ready.setter
     def masks_ready(self, count: int) -> None:
         self._masks_ready = count
-        # Both limits in one number, so that a decode step checks them with one comparison.
+        # It may compute this many tokens before it lacks a mask or reaches its token limit. One
+        # number holds both limits, so that a decode step checks them with one comparison.
         self.compute_limit = len(self.prompt) + min(count, self.max_samples) - 1
         if self.on_masks_changed is not None:
             self.on_masks_changed(self)
@@ -108,15 +120,17 @@ class Sequence:
 
     @property
     def confirmed(self) -> int:
+        """The number of tokens whose ids the router has: the prompt and the output so far."""
         return len(self.prompt) + len(self.output)
 
     @property
     def produced(self) -> int:
+        """The number of output tokens, including those that steps in flight will sample."""
         return len(self.output) + self.pending
 
     @property
     def tokens_to_compute(self) -> int:
-        """How many tokens to compute before the next sample. 0 if it may not sample."""
+        """How many tokens it must compute before it next samples. 0 if it may not sample now."""
         known = len(self.prompt) + len(self.output) + self.pending
         return known - self.computed if known <= self.compute_limit else 0
 
@@ -134,13 +148,13 @@ class Sequence:
 
 
 class Request:
-    """Its sequences are created one at a time, so a request of thousands is cheap to queue."""
+    """One API call. Its sequences are created one at a time, so thousands are cheap to queue."""
 
     def __init__(self, message: AddRequest, arrival_step: int) -> None:
         self.id, self.priority = message.id, message.priority
         self.arrival_step = arrival_step
         self.sequences: dict[int, Sequence] = {}  # those that are created and have not ended
-        self.uncreated = message.sequence_count
+        self.uncreated = message.sequence_count  # how many sequences are still to be created
         self.ready: list[Sequence] = []  # those in the queue that are not waiting for a mask
         self.running = 0
         self.is_paused = False

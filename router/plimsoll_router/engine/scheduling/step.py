@@ -18,20 +18,22 @@ class Step:
         self.is_prefill = False
         self.admitted: list[Sequence] = []
         self.started: list[Sequence] = []  # admitted for the first time
-        self.prefilled: list[Sequence] = []  # sampling their first token
-        self.sampled: list[Sequence] = []
+        self.prefilled: list[Sequence] = []  # those that sample their first output token
+        self.sampled: list[Sequence] = []  # all that sample, in the order of the result's tokens
         self.discarded: set[Sequence] = set()  # their samples are to be dropped
-        self.masked: list[Sequence] = []
-        self.scored: list[Sequence] = []
+        self.masked: list[Sequence] = []  # those that sample under a grammar mask
+        self.scored: list[Sequence] = []  # those that get prompt logprobs
         self.drafts: dict[Sequence, array[int]] = {}
-        # Sequences that have a chunk in this step, and so cannot be preempted while it is planned.
+        # The sequences that have a prefill chunk in this step. They cannot be preempted while it is
+        # being planned. The dict is used as an ordered set.
         self.pinned: dict[Sequence, None] = {}
-        # By slot, so that they can be dropped if the slot's sequence is preempted after all.
+        # Updates to the shards' block tables, as four numbers each: table, slot, index and page.
+        # They are kept by slot, so that they can be dropped if its sequence is preempted.
         self.table_writes: defaultdict[int, list[int]] = defaultdict(list)
         # Gathered in lists, which are much quicker to append to than a message's fields.
         self.token_ids: list[int] = []
         self._history_tokens = 0
-        self._spans: list[Any] = []
+        self._spans: list[Any] = []  # three numbers for each sequence: slot, start and length
         self._sampling_spans: list[int] = []
 
     def start_slot(self, sequence: Sequence) -> None:
@@ -49,7 +51,10 @@ class Step:
             self._history_tokens += sequence.confirmed
 
     def has_room_for(self, sequence: Sequence) -> bool:
-        """Whether the plan may start it. Warmup has measured both limits, and one sequence more."""
+        """Whether the plan is small enough to start this sequence too.
+
+        Warmup has measured a plan at both limits, plus the one sequence that crosses them.
+        """
         has_max_history = self._history_tokens >= MAX_HISTORY_TOKENS
         if has_max_history and _has_penalty(sequence.params.sampling):
             return False
@@ -75,7 +80,10 @@ class Step:
         sequence.computed, sequence.ever_computed = stop, max(stop, sequence.ever_computed)
 
     def decode(self, sequences: list[Sequence]) -> None:
-        """Add each sequence's last token. If a step in flight samples it, the shard has it."""
+        """Add each sequence's last token to the plan.
+
+        If a step in flight is still sampling that token, NO_TOKEN tells the shard to fill it in.
+        """
         spans, first = self._spans, len(self._spans) // 3
         self._sampling_spans += range(first, first + len(sequences))
         self.token_ids += [NO_TOKEN if each.pending else each.output[-1] for each in sequences]
@@ -86,12 +94,13 @@ class Step:
             sequence.pending += 1
 
     def add_draft(self, draft: array[int]) -> None:
-        """Append it to the sequence that was added last."""
+        """Append drafted tokens to the sequence that was added last."""
         self.drafts[self.sampled[-1]] = draft
         self.token_ids += draft
         self._spans[-1] += len(draft)
 
     def seal(self) -> None:
+        """Copy the gathered lists into the plan. Nothing may be added afterwards."""
         self.pinned.clear()
         self.masked = [sequence for sequence in self.sampled if sequence.is_masked]
         for sequence in self.masked:
@@ -105,7 +114,10 @@ class Step:
             self.plan.drafts.extend(len(self.drafts.get(each, ())) for each in self.sampled)
 
     def begin_output(self, result: pb.StepResult) -> StepOutput:
-        """What the step says about prompts. Call it before any sequence ends in this step."""
+        """Create the step's output with its facts about prompts, and no tokens yet.
+
+        Call it before accepting the step's tokens, because it leaves out finished sequences.
+        """
         return StepOutput(
             started=[each.id for each in self.started if each.finish is None],
             cached_tokens={
@@ -121,7 +133,7 @@ class Step:
         )
 
     def add_logprobs(self, scores: pb.Scores, output: StepOutput) -> None:
-        """For the tokens that are in the output, which leaves out rejected drafts."""
+        """Add the logprobs of the tokens in the output. Those of rejected drafts are skipped."""
         counts, row, top = Counter(output.sequence_ids), 0, 0
         for sequence in self.sampled:
             sampling = sequence.params.sampling

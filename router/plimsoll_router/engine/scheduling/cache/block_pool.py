@@ -2,6 +2,9 @@
 
 A block is one or more pages from anywhere in the pool, and is named by its first page. Each page is
 free, or in a block that sequences hold, or in one that only the prefix cache keeps.
+
+To "publish" a block is to add it to the prefix cache under its hash. A published block whose
+reference count falls to 0 stays there until it is evicted, least recently used first.
 """
 
 from collections import Counter, OrderedDict
@@ -15,7 +18,8 @@ class BlockPool:
         self.ref_counts = [0] * size  # by block
         self._free = list(reversed(range(size)))
         self._pages: dict[int, list[int]] = {}  # only of the blocks that have several
-        self._cached: OrderedDict[int, None] = OrderedDict()  # the first is evicted first
+        # The published blocks that no sequence holds, in order of eviction.
+        self._cached: OrderedDict[int, None] = OrderedDict()
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, bytes] = {}
         # By block: whether any sequence has reused it, or has released it as worth keeping.
@@ -41,7 +45,7 @@ class BlockPool:
         return found
 
     def take(self, pages: int) -> int:
-        """Make a block of so many pages, and hold it."""
+        """Allocate a block of `pages` pages, evicting if need be. Its reference count is 1."""
         free = self._free
         while len(free) < pages:
             self._evict(next(iter(self._cached)))
@@ -54,7 +58,7 @@ class BlockPool:
         return block
 
     def share(self, blocks: list[int]) -> None:
-        """Hold blocks that `find` gave."""
+        """Take a reference to each of the blocks that `find` returned."""
         for block in blocks:
             self.ref_counts[block] += 1
             self._is_useful[block] = True
@@ -63,7 +67,7 @@ class BlockPool:
                 self.available -= len(self._pages[block]) if block in self._pages else 1
 
     def publish(self, block: int, key: bytes) -> bool:
-        """Let others find a held block, unless a block with the same key is held already."""
+        """Add a held block to the prefix cache. Return False if another held block has its key."""
         twin = self._by_key.get(key, block)
         if twin != block:
             if self.ref_counts[twin]:
@@ -74,8 +78,12 @@ class BlockPool:
         return True
 
     def release(self, blocks: list[int], is_useful: bool = True) -> None:
-        """A published block stays cached. If it is useful to nobody, it is the next to go."""
-        # The last goes first, and so is evicted first: it is no use without those before it.
+        """Drop a reference to each block. A published block stays in the prefix cache.
+
+        It goes to the front of the eviction order if `is_useful` is False and it was never reused.
+        """
+        # Later blocks are released first, and so evicted first. They are useless without the blocks
+        # before them.
         for block in reversed(blocks):
             self.ref_counts[block] -= 1
             self._is_useful[block] |= is_useful
@@ -90,12 +98,13 @@ class BlockPool:
                 self._cached.move_to_end(block, last=False)
 
     def evict_last(self, blocks: list[int]) -> None:
-        """Mark as just used those of the blocks that nobody holds."""
+        """Move the unreferenced ones of these blocks to the end of the eviction order (a touch)."""
         for block in reversed(blocks):
             if block in self._cached:
                 self._cached.move_to_end(block)
 
     def evict_first(self, blocks: list[int]) -> None:
+        """Move the unreferenced ones of these blocks to the front of the eviction order."""
         for block in blocks:
             if block in self._cached:
                 self._cached.move_to_end(block, last=False)

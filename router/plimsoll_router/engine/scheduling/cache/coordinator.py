@@ -1,9 +1,11 @@
-"""Gives sequences their blocks in every cache group, and takes them back.
+"""The KV cache manager: it allocates and frees a sequence's blocks in every cache group.
 
-The rest of the scheduler sees only this, and counts only pages. A block comes from the free pages,
-from the prefix cache or from swap.
+A cache group is the layers that have the same kind of cache. A block is what those layers keep for
+`block_tokens` tokens, and takes one or more of the pool's equal pages. Blocks of different groups
+differ in size, so the rest of the scheduler counts only pages. A block is newly allocated, found in
+the prefix cache or swapped in.
 
-Shards run plans in order. So a block may be handed on while steps that use it are in flight.
+Shards run plans in order, so a block may be reallocated while steps that use it are in flight.
 """
 
 from collections.abc import Iterator
@@ -38,7 +40,7 @@ class CacheHit(NamedTuple):
 
     # How many tokens it would not have to compute, thanks to the prefix cache or to swap.
     tokens: int
-    # By how many the pool's available pages would fall during its prefill, at most.
+    # The most pages that it would take from the pool's available ones during its prefill.
     pages_to_take: int
     groups: list[GroupHit]
 
@@ -60,7 +62,8 @@ class CacheCoordinator:
             self.managers.append(_MANAGERS[group.kind](group, first_table, self.pool, settings))
         self.swap = SwapSpace(capacity.swap_pages, self.pool, self.managers)
         self.can_rewind = all(each.can_rewind for each in self.managers)
-        # Windows and states are sparse: the prefix cache has them for only some positions.
+        # "Dense" groups (full attention) can resume from the prefix cache after any block. "Sparse"
+        # groups (sliding windows and recurrent states) can do so only at some positions.
         self._dense = [each for each in self.managers if each.caches_every_position]
         self._sparse = [each for each in self.managers if not each.caches_every_position]
         self._recent: RecentPrompts | None = None
@@ -70,28 +73,34 @@ class CacheCoordinator:
     # Counting pages.
 
     def peak_pages(self, tokens: int) -> int:
-        """The most that a sequence holds on its way to so many tokens."""
+        """The most pages that a sequence holds at any time while it grows to `tokens` tokens."""
         return pages_for_sequence(self._groups, self.block_tokens, tokens, self._step_tokens)
 
     def look_up(self, sequence: Sequence) -> CacheHit:
+        """Find what a waiting sequence can reuse. Its cached blocks are marked as just used."""
         tokens = max(self._cached_prefix(sequence), sequence.swapped_tokens)
         groups, pages = [], 0
         for manager in self.managers:
             groups.append(hit := manager.look_up(sequence, tokens))
             pages += hit.pages_to_take
-            # Otherwise a preempted sequence's would be evicted before those of finished ones.
+            # Otherwise a preempted sequence's blocks would be evicted before those of sequences
+            # that have finished since.
             self.pool.evict_last(hit.blocks)
         return CacheHit(tokens, pages, groups)
 
     def pages_to_add(self, sequence: Sequence, tokens: int) -> int:
-        """For a running sequence to reach so many tokens in this step."""
+        """How many more pages a running sequence needs to reach `tokens` tokens in this step."""
         pages = 0
         for manager in self.managers:
             pages += manager.pages_to_add(sequence, tokens)
         return pages
 
     def pages_to_prefill(self, sequences: list[Sequence]) -> int:
-        """What these still need. They share each step's tokens, so only one chunk is counted."""
+        """How many more pages these sequences need to finish their prefills.
+
+        A window group needs extra pages while it computes a chunk. The sequences share one token
+        budget, so only the largest of those extras is counted.
+        """
         pages = chunk = 0
         for sequence in sequences:
             for manager in self.managers:
@@ -101,15 +110,16 @@ class CacheCoordinator:
         return pages + chunk
 
     def blocks_to_decode(self, sequence: Sequence, steps: int) -> int:
-        """How many new blocks of tokens it starts in so many steps after its prefill, at most."""
+        """The most new blocks that the sequence starts in its next `steps` decode steps."""
         now, size = sequence.computed, self.block_tokens
         if sequence.is_prefilling or not now:
             now = sequence.confirmed
         later = now + steps if now + steps < sequence.max_computed else sequence.max_computed
+        # This is ceil(later / size) - ceil(now / size), without the function calls.
         return -now // size - -later // size if later > now else 0
 
     def pages_to_decode(self, sequence: Sequence, steps: int) -> int:
-        """By how many pages it is expected to grow in those steps."""
+        """By how many pages the sequence is expected to grow in its next `steps` decode steps."""
         pages = 0
         if blocks := self.blocks_to_decode(sequence, steps):
             for manager in self.managers:
@@ -117,21 +127,24 @@ class CacheCoordinator:
         return pages
 
     def own_pages(self, sequence: Sequence) -> int:
-        """Those that a running sequence does not share, counting any that its prefill will add."""
+        """The pages that a running sequence does not share, plus those that its prefill adds."""
         pages = 0
         for manager in self.managers:
             pages += manager.own_pages(sequence) + manager.pages_to_prefill(sequence)
         return pages
 
     def pages_freed_by(self, victims: list[Sequence], hit: CacheHit) -> Iterator[int]:
-        """For each victim, what preempting it after those before it would free, for this hit."""
+        """Yield the pages that each victim frees, if they are preempted in this order.
+
+        Blocks that `hit` would keep using are not counted as freed.
+        """
         by_group = [
             manager.pages_freed_by(victims, group.kept)
             for manager, group in zip(self.managers, hit.groups, strict=True)
         ]
         return map(sum, zip(*by_group, strict=True))
 
-    # A sequence's way through the batch.
+    # Allocating and freeing blocks.
 
     def start(self, sequence: Sequence, hit: CacheHit, step: Step) -> None:
         if self._recent and not sequence.ever_computed:
@@ -141,14 +154,14 @@ class CacheCoordinator:
             sequence.branch_points = tuple(sorted({branch, blocks * self.block_tokens} - {0}))
         for manager, group in zip(self.managers, hit.groups, strict=True):
             manager.tables[sequence] = BlockTable()
-            # One group's new blocks must not evict what was found for the next.
+            # Reference every group's hits first, or one group's allocations could evict another's.
             self.pool.share(group.blocks)
         if hit.tokens:
             self._skip_to(sequence, hit.tokens, [group.blocks for group in hit.groups], step)
         self.swap.release(sequence)
 
     def catch_up(self, sequence: Sequence, step: Step) -> None:
-        """Skip the part of its prefill that others have computed since it started."""
+        """Skip the part of a running prefill that has entered the prefix cache since it started."""
         if (tokens := self._cached_prefix(sequence)) > sequence.computed:
             found = [manager.find(sequence, tokens) for manager in self.managers]
             for blocks in found:
@@ -156,7 +169,7 @@ class CacheCoordinator:
             self._skip_to(sequence, tokens, found, step)
 
     def chunk_length(self, sequence: Sequence, longest: int) -> int:
-        """How many tokens it may prefill in this step. If 0, it can go on in the next."""
+        """How many tokens the sequence may prefill in this step. If 0, it waits for the next."""
         for manager in self._sparse:
             longest = manager.chunk_length(sequence, longest)
         return longest
@@ -167,12 +180,12 @@ class CacheCoordinator:
             manager.grow(sequence, tokens, step)
 
     def publish(self, sequence: Sequence) -> None:
-        """Add to the prefix cache what the chunk that has just been planned computes."""
+        """Add the full blocks of the chunk that has just been planned to the prefix cache."""
         for manager in self.managers:
             manager.publish(sequence)
 
     def advance(self, sequence: Sequence) -> None:
-        """Between its steps: publish its full blocks, and release those that it has passed."""
+        """Between a sequence's steps, cache its full blocks and free those behind its window."""
         for manager in self.managers:
             manager.advance(sequence)
 
@@ -182,7 +195,7 @@ class CacheCoordinator:
             manager.trim(sequence)
 
     def swap_out(self, sequence: Sequence, step: Step) -> int:
-        """Copy its blocks to the host, or else those of a prefix that fits. Return the pages."""
+        """Swap out the sequence's blocks, or a prefix if not all fit. Return the pages copied."""
         room = self.swap.available // max(1, self.pages_per_token_block) * self.block_tokens
         copies = len(step.plan.swap_out)
         for tokens in sequence.computed, room:
@@ -215,13 +228,14 @@ class CacheCoordinator:
         self.pool.audit(held)
 
     def _cached_prefix(self, sequence: Sequence) -> int:
-        """The longest prefix, in tokens, after which the cache lets every group go on."""
+        """The longest prefix, in tokens, that the prefix cache can supply in every group."""
         blocks = sequence.reusable_tokens // self.block_tokens
         if not self._caches_prefixes or blocks * self.block_tokens <= sequence.computed:
             return 0
         for manager in self._dense:
             blocks = manager.longest_prefix(sequence, blocks)
-        # When one of these shortens the prefix, the others may have nothing at its new end.
+        # If one sparse group shortens the prefix, another may have nothing cached at the new end.
+        # So repeat until they all agree.
         agreed = None
         while self._sparse and blocks != agreed:
             agreed = blocks

@@ -1,8 +1,8 @@
-"""Full attention: a sequence holds a block for all of its tokens, and any prefix can be reused.
+"""Full attention: a sequence holds the blocks of all its tokens, and any prefix can be reused.
 
-Sequences share only the start of their block tables: one that has had to make its own copy of a
-block that another holds takes no further part in the prefix cache. So the number of holders never
-rises along a table, and a binary search finds what a sequence shares.
+Sequences share only a prefix of their block tables. A sequence that computes a duplicate of another
+running sequence's block stops using the prefix cache from there on. So reference counts never rise
+along a table, and a binary search finds how many blocks a sequence shares.
 """
 
 from bisect import bisect_left
@@ -46,7 +46,8 @@ class FullManager(AttentionManager):
         return (len(blocks) - shared) * self.pages_per_block
 
     def pages_freed_by(self, victims: list[Sequence], kept: list[int]) -> Iterator[int]:
-        # A shared run of blocks is named by its first. It is freed when all its holders have gone.
+        # A run of shared blocks is identified by its first block. It is freed once every sequence
+        # that holds it has been preempted.
         gone: Counter[int] = Counter()
         for victim in victims:
             freed = 0

@@ -1,4 +1,4 @@
-"""What the coordinator asks of the manager of each cache group."""
+"""The interface between the coordinator and the manager of one cache group."""
 
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -24,9 +24,11 @@ class BlockTable:
     """The blocks that a running sequence holds in one group."""
 
     blocks: list[int] = field(default_factory=list)
-    first: int = 0  # the index of blocks[0] in the sequence
+    first: int = 0  # the logical index of blocks[0]; above 0 once a window has moved on
     published: int = 0  # blocks before this index have been offered to the prefix cache
-    has_duplicate: bool = False  # of a block that another sequence has published
+    # Whether it computed a block that another running sequence had already put in the prefix cache.
+    # From then on it neither reads from the prefix cache nor adds to it: see full.py.
+    has_duplicate: bool = False
 
 
 class GroupHit(NamedTuple):
@@ -36,7 +38,7 @@ class GroupHit(NamedTuple):
     blocks: list[int]
     # Those of them that it would still hold at the end of its prefill.
     kept: list[int]
-    # By how many the pool's available pages would fall during its prefill, at most.
+    # The most pages that it would take from the pool's available ones during its prefill.
     pages_to_take: int
 
 
@@ -59,49 +61,49 @@ class Manager(ABC):
 
     @abstractmethod
     def needed_at(self, tokens: int) -> range:
-        """The indexes of the blocks that a sequence needs, to go on after so many tokens."""
+        """The indexes of the blocks that a sequence needs to continue after `tokens` tokens."""
 
     @abstractmethod
     def longest_prefix(self, sequence: Sequence, blocks: int) -> int:
-        """The most blocks of tokens, up to so many, that the prefix cache lets a sequence skip."""
+        """The longest prefix cache hit in this group, in blocks, up to a limit of `blocks`."""
 
     @abstractmethod
     def find(self, sequence: Sequence, tokens: int) -> list[int]:
-        """The blocks that it lacks to go on after so many tokens, as far as they are cached."""
+        """The cached blocks among those that the sequence lacks to continue after `tokens`."""
 
     @abstractmethod
     def look_up(self, sequence: Sequence, tokens: int) -> GroupHit:
-        """For a waiting sequence that would go on after so many tokens."""
+        """What a waiting sequence would reuse and allocate if it skipped `tokens` tokens."""
 
     @abstractmethod
     def held_at(self, sequence: Sequence, tokens: int) -> BlockTable | None:
-        """The part of its table that lets it go on after so many tokens, if it still has that."""
+        """The blocks that it needs to continue after `tokens`, or None if it has freed some."""
 
     # Counting pages.
 
     @abstractmethod
     def pages_to_add(self, sequence: Sequence, tokens: int) -> int:
-        """For a running sequence to reach so many tokens in this step."""
+        """How many more pages a running sequence needs to reach `tokens` tokens in this step."""
 
     @abstractmethod
     def pages_to_prefill(self, sequence: Sequence) -> int:
-        """What the rest of its prefill adds, apart from `pages_for_chunk`."""
+        """How many pages the rest of its prefill adds, apart from `pages_for_chunk`."""
 
     def pages_for_chunk(self, sequence: Sequence) -> int:
-        """What a chunk of its prefill takes on top, and gives back once the step is planned."""
+        """The extra pages that one prefill chunk takes, and frees once its step is planned."""
         return 0
 
     @abstractmethod
     def pages_to_decode(self, sequence: Sequence, blocks: int) -> int:
-        """What it adds when it decodes so many more blocks of tokens."""
+        """How many pages it adds when it decodes `blocks` more blocks of tokens."""
 
     def own_pages(self, sequence: Sequence) -> int:
-        """Those that it holds and does not share."""
+        """How many of the sequence's pages no other sequence shares."""
         ref_counts = list(map(self._pool.ref_counts.__getitem__, self.tables[sequence].blocks))
         return ref_counts.count(1) * self.pages_per_block
 
     def pages_freed_by(self, victims: list[Sequence], kept: list[int]) -> Iterator[int]:
-        """For each victim, what preempting it after those before it frees, apart from `kept`."""
+        """Yield the pages that each victim frees if preempted in this order, except in `kept`."""
         gone, ref_counts, excluded = Counter[int](), self._pool.ref_counts, set(kept)
         for victim in victims:
             blocks = [block for block in self.tables[victim].blocks if block not in excluded]
@@ -112,7 +114,10 @@ class Manager(ABC):
 
     @abstractmethod
     def skip_to(self, sequence: Sequence, tokens: int, found: list[int], step: Step) -> list[int]:
-        """Put what `find` gave, which is now held, in its table. Return new blocks for the rest."""
+        """Make the sequence's table continue after `tokens` tokens, using the `found` blocks.
+
+        The caller has taken references to those. Return the new blocks that swap has to fill.
+        """
 
     def chunk_length(self, sequence: Sequence, longest: int) -> int:
         """How many tokens the sequence may prefill in this step."""
@@ -124,31 +129,31 @@ class Manager(ABC):
 
     @abstractmethod
     def publish(self, sequence: Sequence) -> None:
-        """Add to the prefix cache what the chunk that has just been planned computes."""
+        """Add the full blocks of the chunk that has just been planned to the prefix cache."""
 
     def advance(self, sequence: Sequence) -> None:  # noqa: B027
-        """Between its steps: publish its full blocks, and release those that it has passed."""
+        """Between a sequence's steps, cache its full blocks and free those behind its window."""
 
     def trim(self, sequence: Sequence) -> None:  # noqa: B027
         """Release the blocks past its computed tokens, which were for rejected drafts."""
 
     def finish_plan(self, step: Step) -> None:  # noqa: B027
-        """Every sequence in the step has the pages that it needs, so the rest are spare."""
+        """Make optional allocations, now that every sequence in the step has its pages."""
 
     def end_step(self, step: Step) -> None:  # noqa: B027
-        """No more pages will be taken for this step, so release those that only it reads."""
+        """Free the blocks that only this step reads. No more pages are allocated for it."""
 
     def release(self, sequence: Sequence) -> None:
         self._pool.release(self.tables.pop(sequence).blocks)
 
     def audit(self) -> None:  # noqa: B027
-        """Check what the manager relies on."""
+        """Assert the manager's invariants."""
 
     def _keys(self, sequence: Sequence, indexes: range) -> Iterator[bytes]:
         return block_keys(sequence, indexes, self._block_tokens, self._key_prefix)
 
     def _write_entry(self, sequence: Sequence, index: int, block: int, step: Step) -> None:
-        """Put a block in the shards' tables, of which there is one for each of its pages."""
+        """Put a block in the shards' block tables. A group has a table for each page of a block."""
         slot = sequence.slot
         assert slot is not None
         writes = step.table_writes[slot]

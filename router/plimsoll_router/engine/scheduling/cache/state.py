@@ -40,10 +40,12 @@ class StateManager(Manager):
     ) -> None:
         super().__init__(group, first_table, pool, settings)
         self._prefill_blocks = STATE_BLOCKS if settings.caches_prefixes else 1
-        # The two entries that the shards have for each sequence, and those that may be out of date.
+        # The block table entries (read, write) that the shards have for each sequence, and the
+        # sequences whose entries may be out of date.
         self._entries: dict[Sequence, tuple[int, int]] = {}
         self._changed: dict[Sequence, None] = {}
-        # For the step being planned: who starts at the end of a block, and the snapshots it writes.
+        # For the step being planned: the sequences that start it at a block boundary, and the
+        # published snapshots that it has yet to write.
         self._at_block_end: dict[Sequence, int] = {}
         self._unwritten: set[int] = set()
         # The positions of each sequence's latest snapshots, apart from its branch points.
@@ -131,7 +133,8 @@ class StateManager(Manager):
         self._unwritten.clear()
 
     def release(self, sequence: Sequence) -> None:
-        # The snapshots are as old as the output is long, but become useful only now.
+        # The snapshots may have been taken long ago. The next turn of a chat needs them only now,
+        # so mark them as just used.
         for tokens in *sequence.branch_points, *self._latest.pop(sequence, ()):
             self._pool.evict_last(self._snapshot(sequence, tokens))
         self._publish(sequence, sequence.computed)

@@ -9,7 +9,7 @@ from plimsoll_router.engine.scheduling.step import Step
 
 
 class _Copy(NamedTuple):
-    """Of consecutive blocks of one group."""
+    """The host copy of consecutive blocks of one cache group."""
 
     first: int  # the index of the first block
     host_pages: list[int]
@@ -19,7 +19,8 @@ class SwapSpace:
     def __init__(self, size: int, pool: BlockPool, managers: list[Manager]) -> None:
         self._size, self._pool, self._managers = size, pool, managers
         self._free = list(range(size))
-        # A shard runs all of a step's swap-outs first, so these cannot be reused in the same step.
+        # Host pages freed in this step. A shard runs a step's swap-outs before its swap-ins, so
+        # reusing one of these in the same step could overwrite it before it is read.
         self._released: list[int] = []
         self._copies: dict[Sequence, list[_Copy]] = {}
 
@@ -32,7 +33,7 @@ class SwapSpace:
         return self._size - len(self._free) - len(self._released)
 
     def swap_out(self, sequence: Sequence, tokens: int, step: Step) -> bool:
-        """Copy all that it needs to go on after so many tokens, or nothing. Say which."""
+        """Swap out the blocks needed to continue after `tokens`. Return False if it cannot."""
         tables, room = [], len(self._free)
         for manager in self._managers:
             table = manager.held_at(sequence, tokens)
@@ -50,7 +51,7 @@ class SwapSpace:
         return True
 
     def swap_in(self, sequence: Sequence, group: int, blocks: list[int], step: Step) -> None:
-        """Fill the last blocks that it needs in a group. The prefix cache has supplied the rest."""
+        """Fill `blocks`, the last that it needs in a group. The prefix cache supplied the rest."""
         manager, copy = self._managers[group], self._copies[sequence][group]
         start = manager.needed_at(sequence.swapped_tokens).stop - len(blocks) - copy.first
         pages = [page for block in blocks for page in self._pool.pages(block)]
@@ -59,7 +60,7 @@ class SwapSpace:
             step.plan.swap_in.add(device_page=page, host_page=host_page)
 
     def rewind(self, sequence: Sequence, tokens: int) -> None:
-        """Forget what it has computed past so many tokens, or all if a group cannot go back."""
+        """Drop what is swapped out beyond `tokens` tokens, or all if a group cannot rewind."""
         if sequence.swapped_tokens <= tokens:
             return
         if not (tokens and all(each.can_rewind for each in self._managers)):

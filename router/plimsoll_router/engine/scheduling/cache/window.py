@@ -67,8 +67,9 @@ class WindowManager(AttentionManager):
 
     def advance(self, sequence: Sequence) -> None:
         super().advance(sequence)
-        # It keeps the window before its last full block, where a later request can go on. It also
-        # keeps that before its last confirmed token, to which it goes back if a mask is late.
+        # Keep the window before the end of the last full block, so that a later request can resume
+        # there. Also keep the window before the last confirmed token, because the sequence goes
+        # back to that token if its grammar mask is late.
         computed = sequence.computed
         position = min(computed - computed % self._block_tokens, sequence.confirmed - 1)
         self._release_before(sequence, self.needed_at(position).start)
@@ -78,7 +79,8 @@ class WindowManager(AttentionManager):
             self.advance(sequence)
 
     def release(self, sequence: Sequence) -> None:
-        # These were released long ago if the output is long, but become useful only now.
+        # The windows at the branch points were released long ago if the output is long. The next
+        # turn of a chat needs them only now, so mark them as just used.
         for tokens in sequence.branch_points:
             self._pool.evict_last(self._pool.find(self._keys(sequence, self.needed_at(tokens))))
         super().release(sequence)
