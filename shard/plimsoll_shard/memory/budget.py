@@ -1,5 +1,6 @@
 """How large a KV cache and how long a context fit under a memory limit.
 
+"Context" means the longest sequence that is served: `max_total_tokens`, or vLLM's `max_model_len`.
 Warmup does this arithmetic with what it has measured, and `plimsoll plan` with estimates.
 Importing this does not load torch.
 """
@@ -24,11 +25,12 @@ DEFAULT_POOL_BYTES = 2 * GIB
 
 @dataclass(frozen=True)
 class Budget:
-    """For one limit: a GPU's, which one rank has to itself, or a host's, which its ranks share."""
+    """The memory under one limit: one rank's GPU, or a host that several CPU ranks share."""
 
     limit: MemoryLimit
     demand: Demand
-    # Bytes by name, such as `weights`: all that depends on neither the pool nor the context.
+    # The fixed costs in bytes, by name, such as `weights`. They depend on neither the size of the
+    # pool nor the context.
     terms: dict[str, int]
     # By rank, for the ranks under this limit.
     layouts: Mapping[int, PageLayout]
@@ -44,7 +46,7 @@ class Budget:
         return self.router_bytes_per_page + sum(each.page_bytes for each in self.layouts.values())
 
     def context_bytes(self, context: int) -> int:
-        """Every slot has block tables on each rank, and a token history on rank 0."""
+        """The memory that grows with the context: block tables, and rank 0's token history."""
         slots = self.demand.slots
         tables = sum(layout.table_bytes(slots, context) for layout in self.layouts.values())
         return tables + (history_bytes(slots, context) if 0 in self.layouts else 0)
@@ -57,14 +59,18 @@ class Budget:
         return self._spare_bytes(context) >= 0
 
     def choose_context(self) -> int:
-        """The longest that fits. If none does, it is the shortest that `demand` would accept."""
+        """The longest context that fits, but no less than `demand.shortest_context`."""
         return max(self.demand.shortest_context, self._longest(self.fits))
 
     def choose_pages(self, context: int) -> int:
-        """All that fit beside the tables and history for `context`, unless the pool is capped."""
+        """The size of the pool: all the pages that fit with this context, up to any cap.
+
+        A cap never makes the pool too small for one sequence of that context.
+        """
         caps = []
         if (tokens := self.demand.max_pool_tokens) is not None:
             caps.append(ceil_div(tokens, BLOCK_TOKENS) * pages_per_token_block(self.groups))
+        # A limit that is only the free memory, or is shared with other programs, is not filled.
         if not self.limit.is_granted:
             caps.append(DEFAULT_POOL_BYTES // self.page_bytes)
         most = self._pages_that_fit(context)
@@ -94,7 +100,7 @@ class Budget:
         )
 
     def require_shortest_context(self, pages: int) -> None:
-        """Unless `pages` hold one sequence of that context, fail with flags that would work."""
+        """Raise if `pages` cannot hold the shortest acceptable context, and suggest flags."""
         context = self.demand.shortest_context
         if pages >= self.pages_for(context):
             return
@@ -118,14 +124,14 @@ class Budget:
         )
 
     def _spare_bytes(self, context: int) -> int:
-        """What is left with the smallest pool for this context. Negative if that does not fit."""
+        """The bytes left with the smallest pool for this context. Negative if it is too big."""
         return self.limit.bytes - sum(self.breakdown(self.pages_for(context), context).values())
 
     def _pages_that_fit(self, context: int) -> int:
         return max(0, self.pages_for(context) + self._spare_bytes(context) // self.page_bytes)
 
     def _longest(self, is_possible: Callable[[int], bool]) -> int:
-        """The longest possible context, or 0. One that has to shrink is cut to whole blocks."""
+        """The longest possible context, or 0. If it is reduced, it is rounded down to a block."""
         longest = self.demand.longest_context
         contexts = range(1, longest + 1)
         context = bisect_left(contexts, True, key=lambda each: not is_possible(each))

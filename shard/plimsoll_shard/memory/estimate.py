@@ -30,7 +30,7 @@ _NCCL_BYTES = GIB // 2
 def estimate_cpu_shards(
     spec: ModelSpec, dtype: str, shard_count: int, demand: Demand, limit: MemoryLimit
 ) -> Budget:
-    """All of them together, without the router."""
+    """Estimate the budget of all CPU shards together, without the router."""
     ranks, runtime = all_ranks(shard_count), _LIBRARY_BYTES + shard_count * _SHARD_BYTES
     terms = {
         "weights": sum(spec.weight_bytes(rank, dtype) for rank in ranks),
@@ -43,7 +43,7 @@ def estimate_cpu_shards(
 def estimate_gpu(
     spec: ModelSpec, dtype: str, shard_count: int, demand: Demand, limit: MemoryLimit
 ) -> Budget:
-    """The fullest one. Rank 0 has the largest pages and the token history."""
+    """Estimate the budget of the fullest GPU. Rank 0 has the largest pages and token history."""
     ranks = all_ranks(shard_count)
     terms = {
         "weights": max(spec.weight_bytes(rank, dtype) for rank in ranks),

@@ -1,4 +1,4 @@
-"""Attributes a device's memory to named terms, by reading it before and after each stage."""
+"""Measures a device's memory before and after each stage, and adds the growth to a named term."""
 
 from collections import Counter
 from collections.abc import Iterator

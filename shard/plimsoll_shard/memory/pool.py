@@ -1,4 +1,4 @@
-"""The pool of pages that every kind of cache draws on. The router says what goes where."""
+"""The memory of the KV cache, and the block tables. The router decides what each page holds."""
 
 from itertools import accumulate
 
@@ -43,7 +43,10 @@ class Pool:
         return np.asarray(self._starts[tables] + slots * self._widths[tables] + indexes, np.int64)
 
     def pad_with_last_pages(self, slot: int) -> None:
-        """For the rows that pad a graph's batch. No plan may then name those pages."""
+        """Point the padding slot's block tables at the last pages of the pool.
+
+        The rows that pad a CUDA graph's batch write there, so the router is not given those pages.
+        """
         for tables in self._tables:
             pages = len(self.pages) - 1 - torch.arange(len(tables), device=tables.device)
             tables[:, slot] = pages[:, None]

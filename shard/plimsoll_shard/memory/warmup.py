@@ -36,7 +36,7 @@ from plimsoll_shard.spec.cache import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
 
-# A host's free memory is checked each time that so much more of the pool has been written to.
+# A host's free memory is checked each time that this many more bytes of the pool are written.
 _CHECKED_BYTES = 32 * MIB
 
 
@@ -83,7 +83,7 @@ class Warmup:
         config: ShardConfig,
         request: pb.WarmupRequest,
     ) -> None:
-        """`meter` has the memory that loading took. `request` has the router's, and its limits."""
+        """`meter` has measured the loading. `request` has the router's memory use and limits."""
         self._runner, self._device, self._memory = runner, device, device.memory
         self._group, self._meter = group, meter
         self._config, self._demand, self._request = config, config.demand, request
@@ -120,15 +120,16 @@ class Warmup:
             smaller = budget.capacity(pages, min(context, budget.longest_context_in(pages)))
             if self._group.rank == 0:
                 log.warning(
-                    f"A pool of {pool_tokens(capacity):,} tokens did not fit with everything in "
-                    f"place. Trying {pool_tokens(smaller):,}."
+                    f"A pool of {pool_tokens(capacity):,} tokens did not fit in warmup's "
+                    f"verification run. Trying {pool_tokens(smaller):,}."
                 )
 
     def _profile(self) -> None:
-        """Add the peak of the costliest steps to the meter as `scratch`, and the `graphs`."""
+        """Do the profile run, and add what it measures to the meter's `scratch` and `graphs`."""
         memory, demand = self._memory, self._demand
         budget = self._budget()
-        # What would fit if steps took no memory. The final context can only be shorter.
+        # This is the context length that would fit if steps took no memory, so it is an upper bound
+        # on the final one.
         context = min(self._group.all_gather_int(budget.choose_context()))
         # Enough for one step's tokens. The dummy block tables wrap around to fill the context.
         step_blocks = ceil_div(demand.step_tokens, BLOCK_TOKENS) + 1
@@ -181,9 +182,9 @@ class Warmup:
         terms["graphs"] = before_capture
 
     def _verify(self, pages: int, context: int, budget: Budget) -> int:
-        """Allocate everything and run the costliest steps. Return how many pages are too many."""
+        """Do the verification run. Return by how many pages the pool must shrink, or 0."""
         progress.set_remaining(self._count_verification_steps())
-        # A failed allocation does not say by how much it missed.
+        # A failed allocation does not say how much memory was missing, so try a sixteenth less.
         guessed_excess = ceil_div(pages, 16)
         try:
             swap = self._allocate(self._swap_pages, self._device.allocate_swap)
@@ -231,7 +232,7 @@ class Warmup:
         return memory
 
     def _require_free(self, size: int) -> None:
-        """A GPU that runs out raises an error. A host kills the process, so look first."""
+        """Check free host memory before using it, since the OOM killer raises no error."""
         if self._memory.is_host and self._memory.available() < size + self._router.request_bytes:
             raise MemoryError("other programs have taken memory since the start")
 
@@ -246,7 +247,7 @@ class Warmup:
             self._runner.graphs.capture(self._graph_sizes, self._device.start_graphs())
 
     def _first_steps(self, pages: int) -> WorstSteps:
-        """The same code paths as `_worst_steps`, in far less time."""
+        """Short, unmeasured steps that take the same code paths as `_worst_steps`."""
         return WorstSteps(self._config, self._request, self._layout.groups, pages=pages, context=2)
 
     def _worst_steps(self, pages: int, context: int) -> WorstSteps:
@@ -276,7 +277,7 @@ class Warmup:
         return 1 + len(self._worst_steps(0, 2))
 
     def _budget(self) -> Budget:
-        """From what has been measured so far."""
+        """The memory budget, from what has been measured so far."""
         limit, router = self._memory.limit, self._router
         terms = {name: self._total_under_limit(size) for name, size in self._meter.terms.items()}
         if not self._memory.is_host:
@@ -287,7 +288,11 @@ class Warmup:
         return Budget(limit, self._demand, terms, layouts, router.router_bytes_per_page)
 
     def _total_under_limit(self, own_bytes: int) -> int:
-        """A GPU's limit covers one rank. A host's covers all ranks on that machine together."""
+        """Sum `own_bytes` over the ranks that share this rank's memory limit.
+
+        A GPU's limit covers one rank. A host's limit covers all ranks on that machine, so on CPUs
+        this is a collective that every rank has to call.
+        """
         if not self._memory.is_host:
             return own_bytes
         sizes = self._group.all_gather_int(own_bytes)

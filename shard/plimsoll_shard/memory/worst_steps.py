@@ -23,7 +23,7 @@ _REPEATED_TOKEN = 1
 
 
 def count_tables(groups: Sequence[pb.CacheGroup]) -> int:
-    """Which is also the number of pages in one block of every group."""
+    """How many block tables a slot has. It is also the pages in one block of every group."""
     return sum(group.pages_per_block for group in groups)
 
 
@@ -47,7 +47,7 @@ def dummy_table_writes(
 
 
 class WorstSteps:
-    """The plans for one size of pool and context. Each is built only when its turn comes."""
+    """The dummy plans for one size of pool and context. Each is built just before it runs."""
 
     def __init__(
         self,
@@ -71,7 +71,11 @@ class WorstSteps:
             self._builders.append(self._most_drafts)
 
     def add_each_size(self, graph_sizes: Sequence[int]) -> None:
-        """A GPU picks kernels by a step's size, and loads each kernel or graph at its first use."""
+        """Add decodes and prefills of each power of two, and a decode for each CUDA graph.
+
+        A GPU picks kernels by a step's size, and each kernel or graph takes memory at its first
+        use.
+        """
         most = self._demand.step_tokens
         prefills = sorted({min(2**power, most) for power in range(most.bit_length() + 1)})
         decodes = sorted({min(size, self._demand.batch_size) for size in [*prefills, *graph_sizes]})
@@ -145,13 +149,13 @@ class WorstSteps:
             self._groups, BLOCK_TOKENS, context, demand.step_tokens, demand.batch_size
         )
         plan.table_writes.extend(plan.table_writes[:4] * (writes - len(plan.table_writes) // 4))
-        # A plan copies each page of swap space at most once, and writes a table for each swap in.
+        # A plan copies each page of swap space at most once, and each swap-in needs a table write.
         copy, swap_ins = pb.PageCopy(device_page=0, host_page=0), min(writes, self._swap_pages // 2)
         plan.swap_out.extend([copy] * (self._swap_pages - swap_ins))
         plan.swap_in.extend([copy] * swap_ins)
 
     def _new_prompts(self, tokens: int) -> list[range]:
-        """As few as have so many tokens between them."""
+        """The spans of the fewest new prompts that have `tokens` tokens in total."""
         context = self._context
         spans = [range(min(context, tokens - first)) for first in range(0, tokens, context)]
         return spans[: self._demand.batch_size]
