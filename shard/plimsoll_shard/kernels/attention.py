@@ -1,4 +1,4 @@
-"""Paged attention, fused with what comes before it: head norms, rotation and the cache write."""
+"""Paged attention, fused with what comes before it: QK norm, RoPE and the KV cache write."""
 
 import math
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.kernels.operation import Kernels, Operation
 from plimsoll_shard.spec.cache import BLOCK_TOKENS
 
-# Scores exist for so many queries and keys at a time, however long the context is.
+# Scores exist for this many queries and keys at a time, however long the context is.
 _QUERY_TILE, _KEY_TILE = 128, 1024
 
 
 @dataclass(frozen=True)
 class Heads:
-    """One layer's attention, on one rank."""
+    """The head counts and settings of one layer's attention, on one rank."""
 
     queries: int
     kv: int
@@ -37,7 +37,7 @@ class HeadNorms(NamedTuple):
 
 
 class PagedAttention(Operation):
-    """Each version has its own order for the keys and values within one head's part of a block."""
+    """Each back end chooses its own layout for one KV head's keys and values within a block."""
 
     name = "attention"
     is_capturable = False

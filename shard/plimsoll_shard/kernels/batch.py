@@ -21,7 +21,7 @@ class PagedCache(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Its tensors are contiguous."""
+    """A step's inputs and attention metadata. Its tensors are contiguous."""
 
     rows: int  # one for each token
     spans: Tensor  # int32 [sequences, 3]: slot, first position, number of rows

@@ -12,7 +12,7 @@ from plimsoll_shard.kernels.operation import Kernels, Operation
 from plimsoll_shard.spec.layers.mlp import Activation
 from plimsoll_shard.weights.matrix import Matrix
 
-# An expert takes its tokens so many at a time, so that the routing has little effect on memory.
+# An expert takes this many tokens at a time, so that the routing has little effect on memory.
 _ROWS = 128
 
 

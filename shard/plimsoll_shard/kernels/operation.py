@@ -1,9 +1,12 @@
 """The one contract that all operations keep, and the choice between their versions.
 
 An operation is built once, from its weights and settings. A call takes plain tensors with a row for
-each token, and writes its result to a tensor that it is given. The rows of a tensor need not be
-adjacent. When a call returns, its work is done or queued on the device's stream: it leaves nothing
-for a later operation to finish.
+each token, and writes its result to a tensor that it is given. A tensor's rows may be strided.
+When a call returns, its work is done or queued on the device's stream: it leaves nothing for a
+later operation to finish.
+
+The docstrings name two dtypes that the back end chooses. The "activation dtype" is that of a
+matmul's input, and the "output dtype" is that of its result.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +25,7 @@ Stage = Callable[[Batch], None]
 
 
 class Operation:
-    """A subclass is a definition in torch, which runs on any device. Tuned versions subclass that.
+    """A subclass is a reference implementation for any device. Tuned kernels subclass it in turn.
 
     What a definition allocates while it runs is bounded: it grows neither with the context nor with
     the values in its input.
@@ -34,11 +37,14 @@ class Operation:
 
 
 class NoKernelError(Exception):
-    """A tuned version raises this as it is built, for settings that it does not implement."""
+    """A tuned kernel's constructor raises this to fall back to the reference implementation."""
 
 
 class Kernels:
-    """Builds the operations of one shard. This class has no tuned ones: `--kernels reference`."""
+    """A kernel back end, which builds a shard's operations.
+
+    This base class has no tuned kernels, and is what `--kernels reference` selects.
+    """
 
     name = "reference"
     # For each definition, the version that replaces it.
@@ -52,7 +58,8 @@ class Kernels:
         self.output_dtype = torch.float32  # of what comes out of one
         self.device = device
         self.max_rows = max_rows  # the most tokens that a step has
-        # About the operations that have been built.
+        # The names of the operations built so far that have no tuned kernel, and whether a CUDA
+        # graph can capture all the operations built so far.
         self.untuned: set[str] = set()
         self.is_capturable = True
 
@@ -71,14 +78,14 @@ class Kernels:
         return operation
 
     def token_buffer(self, width: int, dtype: torch.dtype) -> Tensor:
-        """Zeros, with a row for each token of the largest step. Replayed calls may point to it."""
+        """Allocate a row for each token of the largest step. Replayed calls may point to it."""
         return torch.zeros(self.max_rows, width, dtype=dtype, device=self.device)
 
     def plan_step(self, batch: Batch) -> None:
-        """Before a step's first layer: work out what the kernels of all layers share."""
+        """Prepare what the kernels of all layers share in a step, such as attention's plan."""
 
     def chain(self, stages: Sequence[Stage]) -> Stage:
-        """The stages, one after another."""
+        """Combine the stages into one that runs them in order. A back end may replay it."""
 
         def run(batch: Batch) -> None:
             for stage in stages:

@@ -11,15 +11,18 @@ from plimsoll_shard.kernels.operation import Kernels, Operation
 
 
 class SamplingParameters(NamedTuple):
-    """How one row is sampled. The filters apply in this order: top_k, top_p, min_p, typical_p."""
+    """How one row is sampled. The filters apply in this order: top_k, top_p, min_p, typical_p.
+
+    All fields are floats, because the rows are passed to the kernel as one float32 tensor.
+    """
 
     temperature: float = 0  # greedy
     top_k: float = 0
     top_p: float = 1
     typical_p: float = 1
     min_p: float = 0
-    uniform: float = 0  # picks the token, by cumulative probability in order of id
-    mask: float = -1  # which of the masks bans tokens first, if any
+    uniform: float = 0  # a random number in [0, 1), which picks the token by inverse CDF
+    mask: float = -1  # the row of `masks` that is applied before the filters; -1 is none
 
 
 class Sample(Operation):

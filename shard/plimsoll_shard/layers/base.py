@@ -1,4 +1,4 @@
-"""What a layer is, and what it is built from."""
+"""The base class of layers, and how a layer gets its weights, buffers and kernels."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ class Resources:
         return self._loader.matrix(self._scope, weight, expert)
 
     def fused_matrices(self, *names: str, expert: int = 0) -> list[Matrix]:
-        """Matrices that have the same input, and that one matmul is to take together."""
+        """Load matrices that have the same input, and check that one matmul can fuse them."""
         first, *others = matrices = [self.matrix(name, expert) for name in names]
         if not all(map(first.has_same_groups, others)):
             raise self.error(
@@ -66,7 +66,7 @@ class Resources:
 
 
 class Layer(ABC):
-    """Implements one kind of spec, as in `class Mlp(Layer, spec=specs.Mlp)`."""
+    """Implements one kind of spec, as in `class MlpLayer(Layer, spec=Mlp)`."""
 
     _by_spec: ClassVar[dict[type[LayerSpec], type["Layer"]]] = {}
 
@@ -82,7 +82,7 @@ class Layer(ABC):
 
     @abstractmethod
     def __call__(self, x: Tensor, batch: Batch, cache: PagedCache | None, out: Tensor) -> None:
-        """Write this rank's part of the result to `out`. The decoder sums the ranks' parts.
+        """Write this rank's partial result to `out`. The decoder all-reduces it.
 
         It must make the same calls in every step, since they may be recorded and replayed.
         """

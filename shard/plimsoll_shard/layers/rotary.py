@@ -13,6 +13,8 @@ from plimsoll_shard.spec.rope import Rope
 
 
 class Rotations:
+    """Computes each step's cosines and sines, once for each distinct `Rope` in the model."""
+
     def __init__(self, kernels: Kernels, workspace: Workspace) -> None:
         self._kernels, self._workspace = kernels, workspace
         self._angles: dict[Rope, tuple[RotaryAngles, Rows]] = {}
@@ -41,14 +43,14 @@ def frequencies_of(rope: Rope) -> Tensor:
 
 
 def _llama3(frequencies: Tensor, rope: Rope) -> Tensor:
-    """Waves that turn only a few times in the original context are slowed by the factor."""
+    """Divide the low frequencies by the factor, keep the high ones, and blend those between."""
     turns = rope.original_positions * frequencies / (2 * math.pi)
     unchanged = ((turns - rope.slow_turns) / (rope.fast_turns - rope.slow_turns)).clamp(0, 1)
     return torch.lerp(frequencies / rope.factor, frequencies, unchanged)
 
 
 def _yarn(frequencies: Tensor, rope: Rope) -> Tensor:
-    """As llama3, with a ramp that is straight in a wave's index and not in its turns."""
+    """Like `_llama3`, but the blend is linear in a frequency's index, not in its rotations."""
     waves = len(frequencies)
     low, high = (
         waves * math.log(rope.original_positions / (2 * math.pi * turns), rope.theta)

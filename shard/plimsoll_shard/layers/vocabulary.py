@@ -1,4 +1,4 @@
-"""The embedding and the output layer."""
+"""The embedding and the LM head."""
 
 from dataclasses import replace
 
@@ -39,7 +39,7 @@ class VocabularyLayer:
             out.mul_(self._spec.embedding_scale)
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
-        """Only rank 0, which samples, gets them."""
+        """Compute the logits and gather them into `out` on rank 0, the only rank that samples."""
         rows = hidden.shape[0]
         x = self._head_input[:rows].copy_(hidden) if self._needs_padding else hidden
         if len(self._shares) == 1:

@@ -9,7 +9,7 @@ from plimsoll_shard.spec.workspace import Buffer, Element
 
 
 class Rows:
-    """One buffer. If it has a row for each token, `tensor` is cut to the present step's."""
+    """A preallocated buffer. `whole` is all of it, and `tensor` is the current step's rows."""
 
     def __init__(self, whole: Tensor) -> None:
         self.whole = self.tensor = whole

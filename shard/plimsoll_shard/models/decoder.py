@@ -21,10 +21,10 @@ from plimsoll_shard.weights.loader import Loader
 
 
 class Decoder:
-    """A list of stages over three buffers: the residual stream, a layer's input and its output.
+    """The forward pass, as a list of stages such as a norm, a layer or an all-reduce.
 
-    A layer's output joins the residual stream in the norm that follows it, which reads the stream
-    anyway.
+    The stages work on three buffers: the residual stream, a layer's input and a layer's output. A
+    layer's output is added to the residual stream by the next norm (a fused add and RMS norm).
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""From a folder to this rank's part of its model."""
+"""Loads this rank's slice of the model in a folder."""
 
 import logging
 from importlib import import_module
@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def import_runtime(spec: ModelSpec) -> None:
-    """The code that `load_model` would import, so that it is not measured as weights."""
+    """Import the code that `load_model` needs, so that its memory is not counted as weights."""
     if isinstance(spec, FallbackSpec):
         import_module("plimsoll_shard.models.fallback.model")
         import_module("transformers.modeling_utils")

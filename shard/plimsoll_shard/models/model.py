@@ -15,4 +15,4 @@ class Model(Protocol):
         """The hidden state of each token. It stays valid until the next call."""
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
-        """For at most LOGIT_ROWS of those rows."""
+        """Write the logits of at most LOGIT_ROWS hidden states to `out`."""

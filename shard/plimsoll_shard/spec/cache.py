@@ -24,10 +24,11 @@ _MOST_PAGES_FOR_SMALLEST_GROUP = 16
 
 
 class Cache(NamedTuple):
-    """One layer's, on one rank."""
+    """What one layer caches on one rank."""
 
     kind: "pb.CacheKind.ValueType"
-    # The bytes of each part of one block, such as a head. A part never spans two pages.
+    # The size in bytes of each part of one block. For attention, a part is one KV head's keys and
+    # values. A part never spans two pages.
     parts: tuple[int, ...]
     window: int = 0
 
@@ -39,7 +40,7 @@ def kv_cache(kv_heads: int, head_size: int, item_bytes: int, window: int = 0) ->
 
 
 class Place(NamedTuple):
-    """Of one part, in every block of its group."""
+    """Where one part lies in each block of its cache group."""
 
     page: int  # which of the block's pages, and so which of the group's tables
     offset: int  # in bytes
@@ -52,7 +53,7 @@ class LayerPlaces(NamedTuple):
 
 @dataclass(frozen=True)
 class PageLayout:
-    """One rank's. All ranks have the same `groups`, since one router allocates for them all."""
+    """One rank's page layout. All ranks have the same `groups`, as one router allocates for all."""
 
     page_bytes: int
     groups: tuple[pb.CacheGroup, ...]
@@ -71,14 +72,14 @@ class PageLayout:
 
     @property
     def padding_pages(self) -> int:
-        """For the rows that pad a CUDA graph's batch: one block, which all groups write to."""
+        """The pages that a CUDA graph's padding rows write to: one block, shared by all groups."""
         return max(group.pages_per_block for group in self.groups)
 
 
 def lay_out_pages(caches_by_rank: Sequence[Sequence[Cache]]) -> list[PageLayout]:
     """Each rank's layout, from the caches of its layers."""
     keys = sorted({(cache.kind, cache.window) for cache in caches_by_rank[0]})
-    # Most ranks are alike.
+    # Most ranks have the same caches, so each distinct layout is computed once.
     parts_by_rank = {
         tuple(each): _group_parts(each, keys) for each in set(map(tuple, caches_by_rank))
     }
@@ -126,7 +127,7 @@ def _choose_pages_per_block(groups: list[list[int]]) -> list[int]:
 
 
 def _least_page_bytes(parts: list[int], pages: int) -> int:
-    """The smallest page of which so many hold the parts."""
+    """The smallest page size at which the parts fit in `pages` pages."""
     size = round_up(max(*parts, ceil_div(sum(parts), pages)), PART_ALIGNMENT)
     most = size + max(parts)
     while size < most:
@@ -143,7 +144,7 @@ def _count_pages(parts: list[int], page_bytes: int) -> int:
 
 
 def _fill_pages(parts: list[int], page_bytes: int) -> list[Place]:
-    """The largest go first. A small part among them would leave a gap at the end of each page."""
+    """Place the parts in pages, largest first, so that small ones leave no gap in every page."""
     places, page, offset = {}, 0, 0
     for index in sorted(range(len(parts)), key=parts.__getitem__, reverse=True):
         if offset + parts[index] > page_bytes:

@@ -50,9 +50,9 @@ class DecoderSpec(ModelSpec):
     vocabulary: Vocabulary
     layers: tuple[DecoderLayer, ...]
     final_norm: RmsNorm
-    # The first that the checkpoint uses applies.
+    # The naming schemes that checkpoints use. The first that matches the checkpoint applies.
     tensor_names: tuple[TensorNames, ...] = (TensorNames(),)
-    # Tensors whose names start so are not loaded, such as a vision tower's.
+    # Tensors with these prefixes are not loaded, such as a vision tower's.
     skipped_tensors: tuple[str, ...] = ()
 
     @property

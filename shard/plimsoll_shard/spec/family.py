@@ -1,4 +1,8 @@
-"""What all families have in common: the usual keys of `config.json`, and the decoder's frame."""
+"""The base class of model families: the usual keys of `config.json`, and the shared defaults.
+
+A family is what vLLM calls a model architecture. It has no forward pass: it turns `config.json`
+into layer specs, from which `models/decoder.py` builds the model.
+"""
 
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, TypedDict
@@ -52,7 +56,8 @@ class Family(Schema):
     tensor_names: ClassVar[tuple[TensorNames, ...]] = (TensorNames(),)
     skipped_tensors: ClassVar[tuple[str, ...]] = ()
     overflows_float16: ClassVar[bool] = False
-    # Whether a config with a setting that the family lacks goes to the fallback, or is refused.
+    # If True, a config with a setting that the family does not implement runs on the transformers
+    # fallback. If False, it is refused.
     falls_back: ClassVar[bool] = False
 
     model_type: str
@@ -94,7 +99,7 @@ class Family(Schema):
         return Vocabulary(vocab_size=self.vocab_size, hidden_size=self.hidden_size, is_tied=is_tied)
 
     def rope(self, options: ModelOptions) -> tuple[Rope, int]:
-        """Also return the longest context."""
+        """Return the RoPE settings, and the longest context that they support."""
         key = "rope_scaling" if self.rope_scaling else "rope_parameters"
         section = getattr(self, key)
         if any(isinstance(value, dict) for value in section.values()):
@@ -103,7 +108,8 @@ class Family(Schema):
         config = self.other_keys | {"max_position_embeddings": self.max_position_embeddings}
         config["rope_theta"] = self.rope_theta
         if "rope_theta" not in self.model_fields_set:
-            # Adding rope_scaling to a newer file, as Qwen's instructions say, must keep its base.
+            # A transformers 5 config keeps rope_theta in rope_parameters. It still applies if the
+            # user adds rope_scaling to the file, as Qwen's instructions say to.
             config["rope_theta"] = self.rope_parameters.get("rope_theta", self.rope_theta)
         return read_rope(self.head_size, config, section, options)
 
@@ -129,7 +135,7 @@ class Family(Schema):
 
     @property
     def other_keys(self) -> dict[str, Any]:
-        """Those that the family has no field for."""
+        """The keys of `config.json` that the family has no field for."""
         return self.model_extra or {}
 
     def spec(self, options: ModelOptions, quantized: QuantizedFormat | None) -> DecoderSpec:
@@ -153,7 +159,10 @@ class Family(Schema):
         return spec
 
     def _neutral_values(self, spec: DecoderSpec) -> unsupported.NeutralValues:
-        """Some keys only restate what a family does anyway, as Qwen3-Coder's `use_qk_norm` does."""
+        """For each unsupported key, the values that change nothing and are therefore accepted.
+
+        Some keys only restate what a family does anyway, as Qwen3-Coder's `use_qk_norm` does.
+        """
         has_qk_norms = any(isinstance(x, Attention) and x.qk_norms for x in spec.all_layers())
         return {
             **unsupported.ANY_MODEL,
@@ -163,7 +172,7 @@ class Family(Schema):
             "rotary_dim": (self.head_size,),
             "query_pre_attn_scalar": (self.head_size,),
             "layer_types": ([FULL] * self.num_hidden_layers,),
-            # Despite its name, this has a 1 for each layer that is rotated.
+            # Despite its name, this has a 1 for each layer that uses RoPE.
             "no_rope_layers": ([], [1] * self.num_hidden_layers),
         }
 
@@ -175,7 +184,10 @@ class WithWindows(Family):
     layer_types: list[Any] | None = None
 
     def window(self, index: int, by_default: bool = True) -> int:
-        """This layer's, or 0. `by_default` is whether it has one if there is no `layer_types`."""
+        """The layer's sliding window, or 0 for full attention.
+
+        `by_default` says whether the layer has a window if the config has no `layer_types`.
+        """
         window = self.sliding_window or 0
         if self.layer_types is None:
             return window if by_default else 0

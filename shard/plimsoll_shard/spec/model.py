@@ -28,7 +28,11 @@ class ModelOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(ABC):
-    """The launcher makes one, `plan` sizes it, and each shard builds its part from it."""
+    """A model's description, without torch.
+
+    The launcher creates it, `plimsoll plan` estimates memory from it, and each shard builds its
+    slice of the model from it.
+    """
 
     model_type: str
     vocab_size: int
@@ -36,7 +40,7 @@ class ModelSpec(ABC):
     dtype: str  # the checkpoint's
     options: ModelOptions
     quantized: QuantizedFormat | None = None
-    # Whether its activations pass float16's largest value, 65,504.
+    # Whether its activations exceed float16's largest value, 65,504.
     overflows_float16: bool = False
 
     @abstractmethod
@@ -76,7 +80,7 @@ class ModelSpec(ABC):
         )
 
     def page_layouts(self, shard_count: int, dtype: str) -> list[PageLayout]:
-        """Each rank's."""
+        """Each rank's layout of the KV cache's pages."""
         layers, caches_by_rank = self.all_layers(), []
         for rank in all_ranks(shard_count):
             caches = {layer: layer.cache(rank, DTYPE_BYTES[dtype]) for layer in self._layer_counts}

@@ -11,7 +11,7 @@ class Rank:
     world_size: int = 1
 
     def share(self, count: int) -> range:
-        """This rank's part of so many channels, heads or tokens."""
+        """This rank's slice of `count` channels, heads or vocabulary entries."""
         return share(range(count), self.world_size, self.index)
 
     def share_heads(self, query_heads: int, kv_heads: int) -> tuple[range, range]:
@@ -32,12 +32,12 @@ def all_ranks(world_size: int) -> list[Rank]:
 
 
 def share(items: range, parts: int, index: int) -> range:
-    """One of `parts` consecutive runs. The first ones are longer by one where it is uneven."""
+    """Split `items` into `parts` slices and return one. If uneven, the first are longer by one."""
     size, extra = divmod(len(items), parts)
     start = index * size + min(index, extra)
     return items[start : start + size + (index < extra)]
 
 
 def scaled(items: range, size: int) -> range:
-    """From items, such as heads, to the `size` elements of each."""
+    """Convert a range of items, such as heads, to the range of their `size` elements each."""
     return range(items.start * size, items.stop * size)

@@ -12,14 +12,15 @@ class Rope:
     theta: float
     kind: Literal["default", "linear", "llama3", "yarn"] = "default"
     factor: float = 1
-    # For llama3 and yarn. Waves that turn more than `fast_turns` times in the original context are
-    # left as they are, and those that turn less than `slow_turns` times are slowed by the factor.
+    # For llama3 and yarn. Frequencies that make more than `fast_turns` rotations in the original
+    # context are unchanged, and those that make fewer than `slow_turns` are divided by `factor`.
+    # These are YaRN's beta_fast and beta_slow, and Llama 3's high_freq_factor and low_freq_factor.
     original_positions: int = 0
     slow_turns: float = 0
     fast_turns: float = 0
     # For yarn.
     truncates: bool = True
-    gain: float = 1
+    gain: float = 1  # multiplies cos and sin: YaRN's mscale, or transformers' attention_factor
 
     @property
     def buffer(self) -> Buffer:

@@ -103,7 +103,7 @@ _TYPES = {"default": _Unscaled, "linear": _Linear, "llama3": _Llama3, "yarn": _Y
 def read_rope(
     size: int, config: Mapping[str, Any], section: Mapping[str, Any], options: ModelOptions
 ) -> tuple[Rope, int]:
-    """Also return the longest context.
+    """Return the RoPE settings, and the longest context that they support.
 
     `section` is `rope_scaling` or `rope_parameters`, and `config` is the keys beside it. The
     user's flags replace the model's own scaling.

@@ -10,8 +10,8 @@ from plimsoll_shard.spec.quantization import QuantizedFormat
 class Source(NamedTuple):
     """One place where a checkpoint may hold a matrix."""
 
-    # Without `.weight`. For experts, `{expert}` stands for the index. Without it, the name is that
-    # of one tensor that stacks the matrices of all experts.
+    # The tensor's name, without `.weight`. For experts, `{expert}` stands for the expert's index.
+    # An experts' name that has no `{expert}` is one tensor that stacks the matrices of them all.
     name: str
     # If it is fused with others, as in `qkv_proj`: where it starts, and the rows of the whole.
     first_row: int = 0
@@ -30,13 +30,13 @@ class LinearWeight:
     has_bias: bool = False
     # Embeddings and routers are held as floats, even where the checkpoint has quantized them.
     is_quantizable: bool = True
-    experts: int = 0  # if there is one such matrix for each expert
+    experts: int = 0  # the number of experts, if each has one such matrix
 
     def nbytes(self, item_bytes: int, quantized: QuantizedFormat | None) -> int:
         columns = len(self.columns)
         row_bytes = columns * item_bytes
         if quantized and self.is_quantizable:
-            # With activation order, a slice has a few columns of every group.
+            # With GPTQ's activation order (desc_act), a slice has columns of every group.
             spread = self.inputs if quantized.is_reordered else columns
             groups = ceil_div(spread, quantized.group_size or spread)
             scale_and_zero = 4 + quantized.bits // 4
@@ -46,7 +46,7 @@ class LinearWeight:
 
 @dataclass(frozen=True)
 class VectorWeight:
-    """Every rank holds all of it, in float32."""
+    """A vector, such as a norm's weight. Every rank holds all of it, in float32."""
 
     name: str
     size: int

@@ -1,4 +1,4 @@
-"""How a layer declares the buffers that a step's results go to."""
+"""How a layer declares its workspace: the preallocated buffers for its activations."""
 
 from enum import Enum, auto
 from typing import NamedTuple
@@ -8,7 +8,7 @@ from plimsoll_shard.spec.quantization import QuantizedFormat
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 # Logits are computed for this many rows at a time, however many a step needs.
 LOGIT_ROWS = 64
-# For a step of many tokens, a GPU dequantizes up to so many weights at a time.
+# For a step of many tokens, a GPU dequantizes up to this many weights at a time.
 DEQUANTIZED_ELEMENTS = 2**25
 
 
@@ -31,9 +31,9 @@ class Buffer(NamedTuple):
 
 
 class ElementBytes(NamedTuple):
-    """On one kind of device, for a model in one dtype."""
+    """The bytes in one element of each kind of tensor, for one device and model dtype."""
 
-    weight: int  # and the KV cache
+    weight: int  # also of the KV cache
     activation: int
     output: int
     # The kernels' scratch memory also depends on these two.
@@ -44,7 +44,7 @@ class ElementBytes(NamedTuple):
         return {Element.ACTIVATION: self.activation, Element.OUTPUT: self.output}.get(element, 4)
 
     def permuted_input(self, rows: int, inputs: int) -> int:
-        """A matmul copies its input if the weights' columns have been sorted by their group."""
+        """The bytes of the input's copy that a matmul makes for GPTQ's activation order."""
         is_reordered = self.quantized is not None and self.quantized.is_reordered
         return rows * inputs * self.activation if is_reordered else 0
 

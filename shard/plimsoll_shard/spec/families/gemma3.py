@@ -49,7 +49,7 @@ class Gemma3Text(WithWindows, model_type="gemma3_text"):
     max_position_embeddings: Count = 131_072
     rope_theta: Number = 1e6
     rope_local_base_freq: Number = 10_000
-    # Left over from Gemma 2. transformers does not apply them.
+    # Left over from Gemma 2. transformers ignores them, so they have fields only to be accepted.
     attn_logit_softcapping: Any = None
     hidden_act: Any = None
 
@@ -76,6 +76,7 @@ class Gemma3Text(WithWindows, model_type="gemma3_text"):
         )
 
     def norm(self, name: str, size: int | None = None) -> RmsNorm:
+        """Gemma's RMS norm multiplies by 1 + weight."""
         return replace(super().norm(name, size), offset=1)
 
     def vocabulary(self) -> Vocabulary:
@@ -83,7 +84,10 @@ class Gemma3Text(WithWindows, model_type="gemma3_text"):
         return replace(super().vocabulary(), embedding_scale=scale, logit_softcap=softcap)
 
     def rope(self, options: ModelOptions) -> tuple[Rope, int]:
-        """Of the layers with full attention. `rope_scaling` and the flags scale only those."""
+        """The global (full-attention) layers' RoPE, and the longest context.
+
+        `rope_scaling` and the flags do not apply to the local (sliding-window) layers.
+        """
         section = self._rope_parameters().full_attention | self.rope_scaling
         return self._read_rope(self.rope_theta, section, options)
 
@@ -104,6 +108,8 @@ class Gemma3Text(WithWindows, model_type="gemma3_text"):
 
 
 class _Wrapper(Schema):
+    """The outer config of a multimodal checkpoint."""
+
     text_config: Section = {}
 
 
@@ -119,6 +125,7 @@ class Gemma3(Gemma3Text, model_type="gemma3"):
 
     @classmethod
     def read(cls, values: Mapping[str, Any], file: str = CONFIG_FILE) -> Self:
+        """Read `text_config`, together with the keys of the outer config that apply to it."""
         text = _Wrapper.read(values, file).text_config
         outer = without_nulls(values)
         # transformers takes these from the wrapper, and its wrapper class does not cap the logits.
@@ -126,5 +133,6 @@ class Gemma3(Gemma3Text, model_type="gemma3"):
             key: outer.get(key) for key in ("model_type", "architectures", "tie_word_embeddings")
         }
         own |= {"dtype": outer.get("dtype", outer.get("torch_dtype")), "final_logit_softcapping": 0}
+        # Pass on the outer keys that have no field, so that unsupported ones are still refused.
         unread = {key: value for key, value in outer.items() if key not in cls.model_fields}
         return super().read(unread | text | own, file)

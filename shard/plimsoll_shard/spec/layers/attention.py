@@ -32,7 +32,7 @@ class Attention(LayerSpec):
     qkv_bias: bool = False
     output_bias: bool = False
     name: str = "self_attn"
-    fused_qkv: str | None = None  # the tensor that holds all three, if one does
+    fused_qkv: str | None = None  # the name of the checkpoint's fused QKV tensor, if it has one
 
     @property
     def max_shards(self) -> int:
@@ -84,7 +84,7 @@ class Attention(LayerSpec):
         )
 
     def scratch_bytes(self, rank: Rank, step_tokens: int, sizes: ElementBytes) -> int:
-        """The partial results of a context that is split, and on a GPU the rotated queries."""
+        """The bytes of split-KV attention's partial results, and of a GPU's rotated queries."""
         queries, kv = (len(heads) * self.head_size for heads in self.own_heads(rank))
         if sizes.on_gpu:
             rotated = step_tokens * queries * sizes.activation

@@ -1,4 +1,7 @@
-"""What every layer says about itself. Nothing else keeps a list of layers or of their costs."""
+"""What a layer spec declares: its weights, cache, workspace and costliest input.
+
+The loader, warmup and `plimsoll plan` read these declarations, and keep no list of layers.
+"""
 
 import sys
 from collections.abc import Mapping
@@ -16,13 +19,16 @@ class CostlyInput(Flag):
 
     NONE = 0
     LONG_CONTEXT = auto()
-    # Every token is the same, so a mixture sends them all to the same experts.
+    # Every token is the same, so an MoE layer sends them all to the same experts.
     REPEATED_TOKEN = auto()
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """Tensor names are relative to the decoder layer, so layers that are alike compare equal."""
+    """A layer's description, without torch.
+
+    Tensor names are relative to the decoder layer, so identical layers have equal specs.
+    """
 
     @property
     def max_shards(self) -> int:
@@ -33,7 +39,7 @@ class LayerSpec:
         return CostlyInput.NONE
 
     def weights(self, rank: Rank) -> Mapping[str, Weight]:
-        """By the names under which the layer asks for them."""
+        """This rank's weights, by the names that the layer passes to `Resources`."""
         return {}
 
     def cache(self, rank: Rank, item_bytes: int) -> Cache | None:
@@ -43,9 +49,9 @@ class LayerSpec:
         return ()
 
     def scratch_bytes(self, rank: Rank, step_tokens: int, sizes: ElementBytes) -> int:
-        """What its kernels need only while they run. All layers share the largest."""
+        """The temporary memory of its kernels. All layers share one area, of the largest size."""
         return 0
 
     def for_probe(self) -> "LayerSpec":
-        """A layer that runs the same kernels, with fewer weights if it can do without some."""
+        """The spec for the startup kernel check: the same kernels, perhaps with fewer weights."""
         return self

@@ -13,7 +13,7 @@ class RmsNorm(LayerSpec):
     name: str
     size: int
     epsilon: float
-    # Gemma stores each weight less one.
+    # Added to the weights as they load. It is 1 for Gemma, which multiplies by 1 + weight.
     offset: float = 0
 
     def weights(self, rank: Rank) -> Mapping[str, Weight]:

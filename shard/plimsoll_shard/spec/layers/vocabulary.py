@@ -1,4 +1,4 @@
-"""The embedding and the output layer, split over the ranks by tokens."""
+"""The embedding and the LM head. Both are split over the ranks along the vocabulary."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
