@@ -42,7 +42,10 @@ class MemorySettings(TopicSettings):
         metavar="N,N,...",
     )
     swap_space: Memory = _setting(
-        0, "Host memory for the KV cache of preempted sequences.", metavar="SIZE"
+        0,
+        "Host memory for the KV cache of preempted sequences, such as 4GiB. Without it, they "
+        "recompute whatever has been evicted from the prefix cache.",
+        metavar="SIZE",
     )
     max_total_tokens: ContextLength | None = _setting(
         None,

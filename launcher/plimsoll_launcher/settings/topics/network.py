@@ -18,8 +18,9 @@ _setting = partial(setting, Topic.NETWORK)
 class NetworkSettings(TopicSettings):
     hostname: str | None = _setting(
         None,
-        "The IP address to listen on, or a name of this machine. In the variable, names other than "
-        "localhost are ignored, because shells and containers set it to the machine's name. "
+        "The IP address to listen on, or a name of this machine. A name other than localhost is "
+        "ignored if it comes from the environment, because shells and containers set HOSTNAME to "
+        "the machine's name. "
         "Default: 127.0.0.1, or 0.0.0.0 under Kubernetes.",
         with_model_name=("HOST",),
         metavar="ADDRESS",
@@ -46,7 +47,7 @@ class NetworkSettings(TopicSettings):
     api_key: list[str] = _setting(
         [],
         "Require this bearer token on every route except health, metrics and the API description. "
-        "Repeat the flag for several keys. Keys in the variables are accepted as well. "
+        "Repeat the flag for several keys. Keys in the environment are accepted as well. "
         "An empty key is an error.",
         variables=("API_KEY", "VLLM_API_KEY"),
         metavar="KEY",
