@@ -85,7 +85,7 @@ class PagedAttention(Operation):
         """The rows of `_entries` for [KV head, token]."""
         tables, offsets = cache.places.long().T[:, :, None]
         pages = cache.tables[tables, slots, positions // BLOCK_TOKENS].long()
-        starts = (pages * cache.pool.shape[1] + offsets) // self._dtype.itemsize
+        starts: Tensor = (pages * cache.pool.shape[1] + offsets) // self._dtype.itemsize
         return starts + positions % BLOCK_TOKENS * 2 * self._heads.size
 
     def _attend(self, queries: Tensor, slot: int, start: int, cache: PagedCache) -> Tensor:

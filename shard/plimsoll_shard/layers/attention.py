@@ -22,12 +22,13 @@ class AttentionLayer(Layer, spec=Attention):
         self.qkv_proj = build(Linear, concat_rows(projections))
         self.attention = build(PagedAttention, heads, norms)
         self.o_proj = build(Linear, resources.matrix("o_proj"))
-        self.rotation = spec.rope and resources.rotations.of(spec.rope)
+        self.rotation = resources.rotations.of(spec.rope) if spec.rope else None
         self.qkv, self.attended = resources.buffer("qkv"), resources.buffer("attended")
 
     def __call__(self, x: Tensor, batch: Batch, cache: PagedCache | None, out: Tensor) -> None:
         assert cache is not None
         qkv, attended = self.qkv.tensor, self.attended.tensor
         self.qkv_proj(x, qkv)
-        self.attention(qkv, self.rotation and self.rotation.tensor, batch, cache, attended)
+        rotation = self.rotation.tensor if self.rotation else None
+        self.attention(qkv, rotation, batch, cache, attended)
         self.o_proj(attended, out)

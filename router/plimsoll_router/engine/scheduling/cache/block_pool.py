@@ -83,7 +83,7 @@ class BlockPool:
                 continue
             self.available += len(self._pages[block]) if block in self._pages else 1
             if block not in self._keys:
-                self._free += self._pages.pop(block, None) or [block]
+                self._free += self._pages.pop(block, [block])
                 continue
             self._cached[block] = None
             if not self._is_useful[block]:
@@ -113,4 +113,4 @@ class BlockPool:
 
     def _evict(self, block: int) -> None:
         del self._cached[block], self._by_key[self._keys.pop(block)]
-        self._free += self._pages.pop(block, None) or [block]
+        self._free += self._pages.pop(block, [block])
