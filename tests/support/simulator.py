@@ -303,7 +303,10 @@ class Simulation:
             assert sequence.produced <= sequence.masks_ready, "it samples without a mask"
         for sequence in step.admitted:
             assert sequence.request_id not in self.paused
-            assert sequence.ever_computed, "it was admitted without the pages for a chunk"
+            # With a state, it may wait a step for the snapshot that another sequence is taking.
+            has_chunk = sequence.slot in plan.spans[::3]
+            assert has_chunk or "state" in self.kinds, "it was admitted without pages for a chunk"
+            assert sequence.ever_computed
             self.admitted.add(sequence)
             self.seen["promotions"] += sequence.priority != sequence.request.priority
             if sequence.params.grammar:
@@ -320,7 +323,8 @@ class Simulation:
         """Warmup measures a plan of these sizes."""
         writes, context = len(plan.table_writes) // 4, self.capacity.max_total_tokens
         assert writes <= self.most_table_writes, "a plan has too many table writes"
-        assert len(plan.swap_in) <= writes
+        assert len(plan.swap_out) <= self.capacity.swap_pages
+        assert len(plan.swap_in) <= min(writes, self.capacity.swap_pages)
         history = sum(len(start.token_history) // 4 for start in plan.slot_starts)
         assert history < MAX_HISTORY_TOKENS + context, "a plan has too much token history"
         self.seen["plans_full_of_history"] += history >= MAX_HISTORY_TOKENS

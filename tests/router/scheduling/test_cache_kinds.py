@@ -182,6 +182,30 @@ def test_cached_prefixes_in_blocks_of_many_pages_are_spread_over_several_plans()
     assert MAX_TABLE_WRITES < most <= most_table_writes(groups, 32, 8192, 512, 64)
 
 
+@pytest.mark.parametrize("is_running", [False, True])
+@pytest.mark.parametrize(
+    ("groups", "prefix_tokens", "penalty"),
+    [([full()], 16_384, 0), ([full()], 8300, 0.5), ([full(3), window(1024, 16)], 2048, 0)],
+    ids=["table writes", "token history", "blocks of many pages"],
+)
+def test_short_prompts_with_a_long_cached_prefix_do_not_starve_a_long_prompt(
+    groups, prefix_tokens, penalty, is_running
+):
+    server = Stepper(capacity=pool_of(100_000, 32_768, groups), step_tokens=2048, batch_size=256)
+    prefix, sampling = noise(prefix_tokens, 0), pb.Sampling(presence_penalty=penalty)
+    for _ in range(2):
+        server.add(prompt(20, 1, prefix))
+        server.finish()
+    long = server.add(prompt(10 * 2048, 1, sampling=sampling))
+    server.step(is_running)
+    for _ in range(24):  # it needs 10 steps alone, and 20 with half of each
+        while server.stats.queued < 40:
+            server.add(prompt(20, 1, prefix, sampling=sampling))
+        server.step()
+    assert long.finish is not None
+    assert len(server.finished) > 30, "the short prompts get their share too"
+
+
 @pytest.mark.parametrize("penalty", [0, 0.5])
 def test_token_histories_go_only_with_penalties_and_are_spread_over_several_plans(penalty):
     server, tokens = Stepper(batch_size=64), noise(10_000, 0)

@@ -33,12 +33,19 @@ def prefill_budget(step_tokens: int, decoding: int, prompts: int) -> int:
 class PrefillPlanner:
     def __init__(self, batch: Batch, admission: Admission) -> None:
         self._batch, self._queue, self._admission = batch, batch.queue, admission
+        self._may_pass = True
 
     def plan(self, budget: int) -> None:
         """Add up to `budget` prompt tokens to the step, admitting sequences as they are reached."""
+        others = self._queue.look_ahead(_LOOK_AHEAD)
+        passed = self._let_short_prompts_pass(budget, others) if self._may_pass else 0
+        self._prefill_in_order(budget - passed, others)
+        # A short prompt with a long cached prefix takes few tokens, but many block table writes. A
+        # stream of them could fill every plan, so the step after a full one lets none pass.
+        self._may_pass = not (passed and self._batch.step.is_full())
+
+    def _prefill_in_order(self, budget: int, others: list[Request]) -> None:
         batch, queue = self._batch, self._queue
-        others = queue.look_ahead(_LOOK_AHEAD)
-        budget -= self._let_short_prompts_pass(budget, others)
         for sequence in batch.runnable_prefills():
             if budget and sequence.slot is not None and sequence not in batch.step.pinned:
                 budget -= batch.prefill(sequence, budget)

@@ -232,7 +232,8 @@ class Scheduler:
         # sequence also waits for any drafts in flight. That brings all drafting sequences into the
         # same step, so the weights are read once for all of them.
         if not (sequence.pending or (self.in_flight and self.in_flight[0].drafts)):
-            self.batch.allocate(sequence, 1 + len(draft))
+            has_pages = self.batch.allocate(sequence, 1 + len(draft))
+            assert has_pages, "the draft allowance counts only available pages"
             self.batch.step.decode([sequence])
             self.batch.step.add_draft(draft)
             self.batch.counts.drafted_tokens += len(draft)

@@ -60,6 +60,10 @@ class Step:
             return False
         return not self.has_max_table_writes()
 
+    def is_full(self) -> bool:
+        """Whether the plan has reached either of the limits on its size."""
+        return self._history_tokens >= MAX_HISTORY_TOKENS or self.has_max_table_writes()
+
     def has_max_table_writes(self) -> bool:
         return sum(map(len, self.table_writes.values())) >= 4 * MAX_TABLE_WRITES
 
