@@ -149,10 +149,11 @@ class WorstSteps:
             self._groups, BLOCK_TOKENS, context, demand.step_tokens, demand.batch_size
         )
         plan.table_writes.extend(plan.table_writes[:4] * (writes - len(plan.table_writes) // 4))
-        # A plan copies each page of swap space at most once, and each swap-in needs a table write.
-        copy, swap_ins = pb.PageCopy(device_page=0, host_page=0), min(writes, self._swap_pages // 2)
-        plan.swap_out.extend([copy] * (self._swap_pages - swap_ins))
-        plan.swap_in.extend([copy] * swap_ins)
+        # A plan can copy each page of swap space once in each direction, and each swap-in needs a
+        # table write.
+        copy = pb.PageCopy(device_page=0, host_page=0)
+        plan.swap_out.extend([copy] * self._swap_pages)
+        plan.swap_in.extend([copy] * min(writes, self._swap_pages))
 
     def _new_prompts(self, tokens: int) -> list[range]:
         """The spans of the fewest new prompts that have `tokens` tokens in total."""
