@@ -85,7 +85,7 @@ def test_whole_floats_are_counts_and_0_and_1_are_switches(tiny_model, tmp_path):
 )
 def test_a_window_may_be_turned_off(tiny_model, tmp_path, keys, window):
     shutil.copy(tiny_model / "config.json", tmp_path)
-    edit_json(tmp_path / "config.json", architectures=..., **keys)
+    edit_json(tmp_path / "config.json", architectures=..., max_position_embeddings=8192, **keys)
     assert [layer.window for layer in attention_layers(read_spec(tmp_path))] == [window] * 2
 
 
@@ -124,6 +124,33 @@ def test_gemma_3_27b_from_the_few_keys_that_its_file_has(tmp_path):
         (1024, Rope(128, 1e4), 168**-0.5): 52,
         (0, Rope(128, 1e6, "linear", 8), 168**-0.5): 10,
     }
+
+
+@pytest.mark.parametrize(("factor", "context"), [(None, 131_072), (16, 262_144), (2, 32_768)])
+def test_the_flags_scale_gemma_3_from_the_context_before_its_own_scaling(tmp_path, factor, context):
+    config = {"model_type": "gemma3_text", "rope_scaling": {"factor": 8.0, "rope_type": "linear"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    spec = read_spec(tmp_path, ModelOptions(rope_factor=factor))
+    assert (attention_layers(spec)[5].rope.factor, spec.max_positions) == (factor or 8, context)
+
+
+@pytest.mark.parametrize("key", ["dtype", "torch_dtype"])
+def test_gemma_3_takes_its_dtype_from_the_text_config_if_only_that_has_one(tmp_path, key):
+    config = {"model_type": "gemma3", "text_config": {key: "bfloat16"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert read_spec(tmp_path).dtype == "bfloat16"
+
+
+@pytest.mark.parametrize("model_type", ["mistral", "phi3"])
+@pytest.mark.parametrize(("window", "kept"), [(2047, 2047), (2048, 0), (2**20, 0)])
+def test_a_window_that_covers_the_context_is_full_attention(
+    tiny_model, tmp_path, model_type, window, kept
+):
+    shutil.copy(tiny_model / "config.json", tmp_path)
+    changes = {"model_type": model_type, "architectures": ..., "pad_token_id": 0}
+    edit_json(tmp_path / "config.json", sliding_window=window, **changes)
+    (layout,) = read_spec(tmp_path).page_layouts(1, "float32")
+    assert [group.window for group in layout.groups] == [kept]
 
 
 YARN = {"type": "yarn", "factor": 4, "original_max_position_embeddings": 2048}

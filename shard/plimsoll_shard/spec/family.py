@@ -5,12 +5,13 @@ into layer specs, from which `models/decoder.py` builds the model.
 """
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, TypedDict
 
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.spec import unsupported
 from plimsoll_shard.spec.config_file import UnsupportedError, bad_value
-from plimsoll_shard.spec.decoder import DecoderLayer, DecoderSpec, TensorNames
+from plimsoll_shard.spec.decoder import DecoderLayer, DecoderSpec, Residual, TensorNames
 from plimsoll_shard.spec.layers.attention import Attention
 from plimsoll_shard.spec.layers.mlp import Activation
 from plimsoll_shard.spec.layers.norm import RmsNorm
@@ -140,6 +141,7 @@ class Family(Schema):
 
     def spec(self, options: ModelOptions, quantized: QuantizedFormat | None) -> DecoderSpec:
         rope, max_positions = self.rope(options)
+        layers = [self.layer(index, rope) for index in range(self.num_hidden_layers)]
         spec = DecoderSpec(
             model_type=self.model_type,
             vocab_size=self.vocab_size,
@@ -149,7 +151,9 @@ class Family(Schema):
             quantized=quantized,
             overflows_float16=self.overflows_float16,
             vocabulary=self.vocabulary(),
-            layers=tuple(self.layer(index, rope) for index in range(self.num_hidden_layers)),
+            layers=tuple(
+                tuple(_drop_wide_window(each, max_positions) for each in x) for x in layers
+            ),
             final_norm=self.norm("norm"),
             tensor_names=self.tensor_names,
             skipped_tensors=self.skipped_tensors,
@@ -216,3 +220,11 @@ class WithExperts(Family):
             problem = f"but there are {experts} experts"
             raise StartError(bad_value("num_experts_per_tok", per_token, problem))
         return experts
+
+
+def _drop_wide_window(residual: Residual, max_positions: int) -> Residual:
+    """A window that covers the whole context is full attention, which has the simpler cache."""
+    layer = residual.layer
+    if isinstance(layer, Attention) and layer.window >= max_positions:
+        return residual._replace(layer=replace(layer, window=0))
+    return residual

@@ -97,7 +97,12 @@ class _Yarn(_Unscaled):
         return 1 + growth
 
 
-_TYPES: dict[str, type[_Unscaled]] = {"default": _Unscaled, "linear": _Linear, "llama3": _Llama3, "yarn": _Yarn,}
+_TYPES: dict[str, type[_Unscaled]] = {
+    "default": _Unscaled,
+    "linear": _Linear,
+    "llama3": _Llama3,
+    "yarn": _Yarn,
+}
 
 
 def read_rope(

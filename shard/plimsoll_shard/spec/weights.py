@@ -39,6 +39,7 @@ class LinearWeight:
             # With GPTQ's activation order (desc_act), a slice has columns of every group.
             spread = self.inputs if quantized.is_reordered else columns
             groups = ceil_div(spread, quantized.group_size or spread)
+            # An upper bound for the back ends: a float32 scale, and a byte or two of zero point.
             scale_and_zero = 4 + quantized.bits // 4
             row_bytes = columns * quantized.bits // 8 + groups * scale_and_zero
         return max(1, self.experts) * len(self.rows) * (row_bytes + 4 * self.has_bias)

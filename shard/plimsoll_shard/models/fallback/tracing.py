@@ -62,7 +62,7 @@ def _describe(folder: Path, stored: dict[str, Any], options: ModelOptions) -> Fa
     text = config.get_text_config()
     max_positions = _max_positions(text)
     model = _build(config, is_trusted)
-    layers = tuple(_describe_layer(call, text) for call in _record_calls(model))
+    layers = tuple(_describe_layer(call, text, max_positions) for call in _record_calls(model))
     if not is_trusted:  # otherwise the model's own code is what runs
         _require_stock_model(stored, model, max_positions)
     return FallbackSpec(
@@ -77,7 +77,7 @@ def _describe(folder: Path, stored: dict[str, Any], options: ModelOptions) -> Fa
     )
 
 
-def _describe_layer(call: AttentionCall, config: Any) -> FallbackLayer:
+def _describe_layer(call: AttentionCall, config: Any, max_positions: int) -> FallbackLayer:
     window = _window(call)
     _, query_heads, _, head_size = call.query.shape
     if call.key.shape != call.value.shape or call.key.shape[3] != head_size or head_size % 2:
@@ -90,7 +90,7 @@ def _describe_layer(call: AttentionCall, config: Any) -> FallbackLayer:
         kv_heads=call.key.shape[1],
         head_size=head_size,
         scale=float(call.options.get("scaling") or head_size**-0.5),
-        window=window,
+        window=window if window < max_positions else 0,
         softcap=call.options.get("softcap") or 0,
     )
 

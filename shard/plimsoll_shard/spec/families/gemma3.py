@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from math import ceil
 from typing import Any, Literal, Self
 
 from plimsoll_shard.spec.config_file import CONFIG_FILE, UnsupportedError, bad_value, without_nulls
@@ -89,6 +90,10 @@ class Gemma3Text(WithWindows, model_type="gemma3_text"):
         `rope_scaling` and the flags do not apply to the local (sliding-window) layers.
         """
         section = self._rope_parameters().full_attention | self.rope_scaling
+        if section.get("rope_type", section.get("type")) == "linear":
+            # Its context already includes its own factor, which the flags would replace.
+            own, positions = self._read_rope(self.rope_theta, section, ModelOptions())
+            section = {"original_max_position_embeddings": ceil(positions / own.factor)} | section
         return self._read_rope(self.rope_theta, section, options)
 
     def _local_rope(self) -> Rope:
@@ -132,7 +137,9 @@ class Gemma3(Gemma3Text, model_type="gemma3"):
         own = {
             key: outer.get(key) for key in ("model_type", "architectures", "tie_word_embeddings")
         }
-        own |= {"dtype": outer.get("dtype", outer.get("torch_dtype")), "final_logit_softcapping": 0}
+        own["final_logit_softcapping"] = 0
+        if dtype := outer.get("dtype", outer.get("torch_dtype")):
+            own["dtype"] = dtype
         # Pass on the outer keys that have no field, so that unsupported ones are still refused.
         unread = {key: value for key, value in outer.items() if key not in cls.model_fields}
         return super().read(unread | text | own, file)

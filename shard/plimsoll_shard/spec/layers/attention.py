@@ -95,4 +95,5 @@ class Attention(LayerSpec):
                 sizes.gpu_linear_scratch(step_tokens, queries, self.hidden_size),
             )
         permuted = sizes.permuted_input(step_tokens, max(self.hidden_size, queries))
+        # On a CPU, a MiB of partial softmaxes and 32 bytes of task list for each row.
         return max(MIB + 32 * step_tokens, permuted)
