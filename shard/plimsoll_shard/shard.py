@@ -56,6 +56,7 @@ class Shard:
         meter.move(self._loaded_workspace_bytes(kernels), "weights", "scratch")
         with meter.count("scratch"):
             runner = Runner(model, kernels, device, group, config)
+        device.on_model_loaded(kernels)
         progress.begin(Stage.LOADED)
         threads = f"{config.threads} thread{'s' * (config.threads > 1)}"
         log.info(

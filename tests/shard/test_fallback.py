@@ -2,6 +2,7 @@
 
 import logging
 import os
+import shutil
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
@@ -58,6 +59,14 @@ def test_every_model(saved, name, caplog):
     with caplog.at_level(logging.INFO):
         check_logprobs(*saved(name))
     assert f"{name} is not one of Plimsoll's own families: transformers runs" in caplog.text
+
+
+def test_a_modelopt_export_that_quantizes_nothing(saved, tmp_path):
+    folder, oracle = saved("phi")
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    settings = {"quant_algo": None, "kv_cache_quant_algo": None}
+    edit_json(tmp_path / "config.json", quantization_config=settings)
+    check_logprobs(tmp_path, oracle)
 
 
 def test_the_reference_back_end(saved):

@@ -54,6 +54,7 @@ def test_smollm3_in_bfloat16_errs_no_more_than_in_transformers():
     for name, error in ("Plimsoll", our_error), ("transformers", their_error):
         print(f"{name}: logprob error of {error.mean():.4f} on average, {error.max():.4f} at most")
     assert 0 < our_error.mean() <= their_error.mean()
+    assert our_error.max() <= their_error.max()
 
 
 def test_int8_has_a_perplexity_within_a_hundredth_of_bfloat16(folder):

@@ -60,7 +60,7 @@ def test_one_plan_has_the_most_history_table_writes_and_copies(windowed_model, m
     history = sum(len(start.token_history) for start in plan.slot_starts) // 4
     assert history == MAX_HISTORY_TOKENS + 2048
     assert len(plan.table_writes) // 4 == most_table_writes(capacity.cache_groups, 32, 2048, 48, 48)
-    assert len(plan.swap_out) + len(plan.swap_in) == capacity.swap_pages > 0
+    assert len(plan.swap_out) == len(plan.swap_in) == capacity.swap_pages > 0
 
 
 def test_a_repeated_token_sends_a_whole_step_to_the_same_experts(tmp_path, monkeypatch):
@@ -147,11 +147,13 @@ def test_the_log_names_no_operation_if_all_are_tuned_or_none_is_to_be(tiny_model
     assert "tuned" not in caplog.text
 
 
-def test_the_log_names_an_operation_that_runs_untuned(tiny_model, caplog, monkeypatch):
+def test_an_untuned_operation_is_logged_and_gets_all_threads(tiny_model, caplog, monkeypatch):
     config = shard_config(tiny_model)
     device = open_device(config)
     kernels = type(device.create_kernels())
     tuned = {each: version for each, version in kernels.tuned.items() if each.name != "sampling"}
     monkeypatch.setattr(kernels, "tuned", tuned)
+    assert torch.get_num_threads() == 1
     Shard(config, device)
     assert caplog.messages[-1].endswith("plain torch, which is slower: sampling.")
+    assert torch.get_num_threads() == config.threads == 2

@@ -77,6 +77,10 @@ class CpuDevice:
         torch.set_num_threads(config.threads)
         return Kernels(dtype, self.place, config.demand.step_tokens)
 
+    def on_model_loaded(self, kernels: Kernels) -> None:
+        if kernels.untuned or isinstance(self._config.spec, FallbackSpec):
+            torch.set_num_threads(self._config.threads)
+
     def create_transfer(self) -> Transfer:
         return HostTransfer()
 
@@ -101,8 +105,8 @@ class CpuDevice:
             raise StartError(
                 f"--kernels is {chosen}, but {self.name} runs only {', '.join(supported)}."
             )
-        # torch's own threads would spin on the cores that the kernels need, so they are only for
-        # a model whose matmuls are torch's.
-        torch.set_num_threads(config.threads if isinstance(config.spec, FallbackSpec) else 1)
+        # torch's own threads would spin on the cores that the kernels need, so only a model that
+        # computes in torch gets them.
+        torch.set_num_threads(1)
         _kernels.set_thread_count(config.threads)
         return CpuKernels(dtype, chosen, config.demand.step_tokens)

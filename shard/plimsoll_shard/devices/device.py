@@ -23,6 +23,9 @@ class Device(Protocol):
 
     def create_kernels(self) -> Kernels: ...
 
+    def on_model_loaded(self, kernels: Kernels) -> None:
+        """Adapt to the operations that the model has built."""
+
     def create_transfer(self) -> Transfer: ...
 
     def allocate(self, size: int) -> Tensor:

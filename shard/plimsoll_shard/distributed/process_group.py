@@ -7,6 +7,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+# These are documented, but torch does not mark them as exported.
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
+
 from plimsoll_shard.config import ShardConfig
 
 
@@ -33,15 +36,15 @@ class TorchTransport:
         dist.gather(part, parts or None, dst=0)
 
 
-def _open_store(config: ShardConfig, timeout: timedelta) -> dist.Store:
+def _open_store(config: ShardConfig, timeout: timedelta) -> Store:
     url = urlsplit(config.rendezvous)
     if url.scheme == "file":
-        store = dist.FileStore(config.rendezvous.removeprefix("file://"), config.shard_count)
+        store = FileStore(config.rendezvous.removeprefix("file://"), config.shard_count)
         store.set_timeout(timeout)
         return store
     assert url.hostname is not None
     assert url.port is not None
-    return dist.TCPStore(
+    return TCPStore(
         url.hostname,
         url.port,
         config.shard_count,

@@ -1,5 +1,6 @@
 """The embedding and the LM head."""
 
+import logging
 from dataclasses import replace
 
 import torch
@@ -13,11 +14,18 @@ from plimsoll_shard.spec.partition import Rank, all_ranks
 from plimsoll_shard.spec.weights import LinearWeight
 from plimsoll_shard.weights.loader import Loader
 
+log = logging.getLogger(__name__)
+
 
 class VocabularyLayer:
     def __init__(self, spec: Vocabulary, shared: Shared, group: Group) -> None:
         if spec.is_tied and _has_two_matrices(spec, shared.loader):
             spec = replace(spec, is_tied=False)
+            if group.rank == 0:
+                log.warning(
+                    "config.json ties the LM head to the embedding, but the checkpoint has two "
+                    "different matrices. Both are loaded, which `plimsoll plan` does not count."
+                )
         resources, build = Resources(spec, "", shared), shared.kernels.build
         self._spec, self._group = spec, group
         self._embedding = self._head = build(Embedding, resources.matrix("embedding"))

@@ -59,6 +59,9 @@ class GpuDevice:
         )
         return CudaKernels(dtype, self.place, config.demand.step_tokens, gpu)
 
+    def on_model_loaded(self, kernels: Kernels) -> None:
+        """Untuned operations run on the GPU too, so they need nothing more."""
+
     def create_transfer(self) -> GpuTransfer:
         return GpuTransfer(self._stream)
 

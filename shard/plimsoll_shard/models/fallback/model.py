@@ -3,6 +3,7 @@
 import copy
 import logging
 import threading
+from functools import partial
 from itertools import chain, count
 from pathlib import Path
 from types import EllipsisType
@@ -86,7 +87,7 @@ class _DecoderStub(torch.nn.Module):
 
     def __init__(self, decoder: torch.nn.Module, output_type: type) -> None:
         super().__init__()
-        self._get_attribute = lambda name: getattr(decoder, name)
+        self._get_attribute = partial(getattr, decoder)
         self._output_type = output_type
 
     def __getattr__(self, name: str) -> Any:
@@ -151,9 +152,13 @@ def _load(folder: Path, spec: FallbackSpec, checkpoint: Checkpoint, kernels: Ker
         name: _LazyTensor(checkpoint.get(name, stored.shape, DTYPES))
         for name, stored in checkpoint.tensors.items()
     }
+    config = interface.read_config(folder, is_trusted)
+    # Quantized weights were refused earlier. What is left is a section that quantizes nothing, such
+    # as ModelOpt's, which transformers cannot read.
+    vars(config).pop("quantization_config", None)
     model, report = type(on_meta).from_pretrained(
         None,
-        config=interface.read_config(folder, is_trusted),
+        config=config,
         state_dict=tensors,
         dtype=kernels.dtype,
         attn_implementation=interface.SERVING,
