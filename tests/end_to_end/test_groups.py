@@ -95,7 +95,7 @@ def test_two_nodes_meet_serve_as_one_shard_would_and_drain(tiny_model, tiny_serv
         assert worker.http.post("/generate", json={"inputs": "x"}).status_code == 404
 
         (shard,) = worker.children()
-        check_refuses_strangers(worker.wait_for_log(r"calls on (\S+)")[1])
+        check_refuses_strangers(worker.wait_for_log(r"for the router on (\S+)")[1])
         for child in leader.children() + worker.children():
             assert SECRET not in f"{child.cmdline()} {child.environ()}"
 

@@ -63,7 +63,8 @@ def test_a_containers_first_process_obeys_an_early_sigterm():
 def test_a_process_that_stops_before_the_shards_start_is_named(tiny_model, name, module):
     server = Server(tiny_model, startup_timeout=2, **SMALL)
     wait_until(lambda: server.children(module))[0].suspend()
-    assert f"The {name} process is stuck: silent for 2 s (--startup-timeout)" in server.failure()
+    symptom = "no progress in" if name == "download" else "silent for"
+    assert f"The {name} process is stuck: {symptom} 2 s (--startup-timeout)" in server.failure()
     assert server.survivors() == []
 
 

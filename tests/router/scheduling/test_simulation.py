@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from plimsoll_router.engine.scheduling.cache.attention import AttentionManager
@@ -146,5 +148,11 @@ def test_a_planted_fault_fails_the_check_that_is_meant_for_it(
     monkeypatch, owner, name, fault, check
 ):
     monkeypatch.setattr(owner, name, fault)
-    with pytest.raises(AssertionError, match=check):
-        simulate(range(300))
+    # In some schedules another check sees the fault first.
+    for seed in range(300):
+        try:
+            simulate([seed])
+        except AssertionError as error:
+            if re.search(check, str(error)):
+                return
+    pytest.fail("no schedule fails that check")
