@@ -52,9 +52,12 @@ def test_smollm3_in_bfloat16_errs_no_more_than_in_transformers():
     ours = torch.tensor(sequence.prompt_logprobs.logprobs)
     our_error, their_error = ((each - exact).abs() for each in (ours, theirs))
     for name, error in ("Plimsoll", our_error), ("transformers", their_error):
-        print(f"{name}: logprob error of {error.mean():.4f} on average, {error.max():.4f} at most")
-    assert 0 < our_error.mean() <= their_error.mean()
-    assert our_error.max() <= their_error.max()
+        print(
+            f"{name}: mean {error.mean():.4f}, median {error.median():.4f}, max {error.max():.4f}"
+        )
+    # One token can dominate a mean, so the median is compared too.
+    for statistic in torch.mean, torch.median, torch.max:
+        assert 0 < statistic(our_error) <= statistic(their_error)
 
 
 def test_int8_has_a_perplexity_within_a_hundredth_of_bfloat16(folder):
