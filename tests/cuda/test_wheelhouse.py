@@ -86,7 +86,7 @@ def test_wheels_that_are_too_large_leave_the_old_wheelhouse(checkout):
     write_wheel(checkout, "large", "1", {"data": bytes(55 * 2**20)})
     write_wheel(checkout, "large", "2")
     write_wheel(checkout, "pip", "1")
-    arguments = "--python-version=3.12", "--spec=x86_64"
+    arguments = "--python-version=3.12", "--architecture=x86_64"
     local = {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(checkout)}
     complaint = complaint_of(checkout, "gather_wheels.py", *arguments, **local)
     assert "must stay under 55 MiB. The largest is large-1-" in complaint
