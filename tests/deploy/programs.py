@@ -1,12 +1,11 @@
 """The real programs that `install-programs` fetches."""
 
 import contextlib
-import socket
 import subprocess
 
 import httpx
 
-from tests.support.server import ROOT, wait_until
+from tests.support.server import ROOT, free_port, wait_until
 
 DEPLOY = ROOT / "deploy"
 
@@ -29,11 +28,7 @@ def run(name, *arguments, text=None):
 
 
 def free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
+    return [free_port() for _ in range(count)]
 
 
 @contextlib.contextmanager

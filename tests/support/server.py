@@ -24,6 +24,8 @@ COMMAND = Path(sys.executable).with_name("plimsoll")
 ANY_PORTS = "--port", "0", "--grpc-port", "0"
 # Only there to end a hung test: nothing is expected to come near it.
 PATIENCE = 600
+# Held until this process ends.
+_PORT_CLAIMS = []
 
 
 def wait_until(condition, what="the condition"):
@@ -35,8 +37,19 @@ def wait_until(condition, what="the condition"):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that stays free: the kernel does not hand it out, and no other test process picks it."""
+    lowest_ephemeral = int(Path("/proc/sys/net/ipv4/ip_local_port_range").read_text().split()[0])
+    for port in range(lowest_ephemeral - 1, 1023, -1):
+        claim = socket.socket(socket.AF_UNIX)
+        try:
+            claim.bind(f"\0plimsoll-test-port-{port}")
+            socket.create_server(("", port)).close()
+        except OSError:
+            claim.close()
+        else:
+            _PORT_CLAIMS.append(claim)
+            return port
+    raise AssertionError("no port below the ephemeral range is free")
 
 
 def clean_environment():
