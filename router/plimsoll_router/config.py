@@ -8,6 +8,7 @@ from typing import Any
 from plimsoll_proto.addresses import is_loopback
 from plimsoll_proto.links import ShardLinks
 from plimsoll_proto.logs import LogConfig
+from plimsoll_router.reply_format import ReplyFormat
 
 MAX_STOP_CHARACTERS = 256
 
@@ -111,6 +112,7 @@ class TextConfig:
     tokenizer_file: Path
     chat_templates: dict[str, str] = field(default_factory=dict)
     template_traits: TemplateTraits = field(default_factory=TemplateTraits)
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     # By the name that templates use, such as bos_token.
     special_tokens: dict[str, str] = field(default_factory=dict)
     # Truncation keeps it where a prompt begins with it.

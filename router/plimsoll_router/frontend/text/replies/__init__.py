@@ -1,0 +1,1 @@
+"""An assistant's reply: learning its format from the template, and parsing and writing it."""
