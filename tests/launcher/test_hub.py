@@ -52,11 +52,12 @@ def test_one_copy_of_the_weights_is_downloaded_and_no_code(start_hub, fetch, tmp
     shards = weights_among(path.name for path in folder.iterdir())
     for name in "consolidated.safetensors", "pytorch_model.bin", "modeling.py":
         (folder / name).write_text("another")
+    (folder / "chat_template.json").write_text("{}")
     hub = start_hub(main=folder)
     fetch(allows_pickles=True)
     assert len(shards) > 1
     assert weights_among(hub.downloads) == shards
-    assert "chat_template.jinja" in hub.downloads
+    assert {"chat_template.jinja", "chat_template.json"} <= set(hub.downloads)
     assert "modeling.py" not in hub.downloads
     assert (fetch(trusts=True) / "modeling.py").exists()
 

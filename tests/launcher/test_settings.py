@@ -283,7 +283,7 @@ def test_the_adapters_variables_count_only_beside_model_name():
 
 @pytest.mark.parametrize(
     "name",
-    ["OUTPUT_SPECIAL_TOKENS", "CHAT_TEMPLATE", "LORA_MODULES", "HF_OVERRIDES", "SSL_CA_CERTS"],
+    ["OUTPUT_SPECIAL_TOKENS", "TOKENIZER", "LORA_MODULES", "HF_OVERRIDES", "SSL_CA_CERTS"],
 )
 def test_a_companion_that_cannot_be_honoured_is_refused_by_name(name):
     with pytest.raises(StartError, match=f"^{name} is not supported, so remove it"):

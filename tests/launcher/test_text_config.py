@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from plimsoll_launcher.settings.parsing import read_settings
 from plimsoll_proto.errors import StartError
 from tests.support.checkpoints import VOCAB_SIZE, byte_level_tokenizer, edit_json
 from tests.support.text import resolve, save_text_files
@@ -73,6 +74,58 @@ def test_another_tokenizer_config_brings_its_end_tokens(folder, tmp_path):
 def test_a_template_file_wins_and_may_have_a_bom_and_crlf(folder):
     (folder / "chat_template.jinja").write_bytes(codecs.BOM_UTF8 + b"{{ messages }}\r\n.")
     assert text_config(folder).chat_templates == {"default": "{{ messages }}\n."}
+
+
+def test_the_processors_template_is_used_if_the_tokenizer_has_none(folder):
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "{{ messages }}"}))
+    assert text_config(folder).chat_templates == {"default": TEMPLATE}
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
+    assert text_config(folder).chat_templates == {"default": "{{ messages }}"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        (None, None),
+        ("given.jinja", TEMPLATE.replace("\n", "\r\n")),
+        ("given.json", json.dumps({"chat_template": TEMPLATE})),
+        ("given.json", json.dumps({"chat_template": [{"name": "default", "template": TEMPLATE}]})),
+    ],
+)
+def test_a_given_template_replaces_all_others_and_brings_its_end_of_turn(folder, name, content):
+    other = folder / "tokenizer_config.json"
+    edit_json(other, chat_template=[{"name": "tool_use", "template": "{{ tools }}"}])
+    given = TEMPLATE
+    if name:
+        (folder.parent / name).write_bytes(codecs.BOM_UTF8 + content.encode())
+        given = str(folder.parent / name)
+    flags = {"chat_template": given, "tokenizer_config_path": other}
+    config = text_config(folder, {"eos_token_id": 2}, **flags)
+    assert config.chat_templates == {"default": TEMPLATE}
+    assert config.end_tokens == {2, END_OF_TURN}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("given.jinja", b" ", "given.jinja is empty"),
+        ("given.jinja", b"\xff", "given.jinja cannot be read"),
+        ("given.jinja", b"\n{% if %}", "template does not compile, at line 2"),
+        ("given.json", b"{{ messages }}", "given.json cannot be read"),
+        ("given.json", b"{}", "given.json, which has no default chat_template"),
+    ],
+)
+def test_a_given_template_that_cannot_work_stops_the_start(folder, name, content, cause):
+    (folder / name).write_bytes(content)
+    with pytest.raises(StartError, match=cause):
+        text_config(folder, chat_template=str(folder / name))
+
+
+def test_a_mistyped_path_is_not_taken_for_a_template():
+    with pytest.raises(StartError, match=r"--chat-template is 'chat\.jnija': it must be a file"):
+        read_settings({"chat_template": "chat.jnija"}, {})
+    theirs = {"MODEL_NAME": "model", "CHAT_TEMPLATE": "{{ messages }}" * 999}
+    assert read_settings({}, theirs).settings.chat_template == theirs["CHAT_TEMPLATE"]
 
 
 def test_a_template_whose_tokens_the_embedding_lacks_stops_the_start(folder):

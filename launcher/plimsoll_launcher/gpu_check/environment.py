@@ -15,6 +15,7 @@ _WITHHELD_SETTINGS = (
     "revision",
     "weights_cache_override",
     "tokenizer_config_path",
+    "chat_template",
     "generation_config",
     "hub_token",
     # Each stage chooses these.

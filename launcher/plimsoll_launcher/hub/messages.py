@@ -16,6 +16,8 @@ class FetchConfig:
     needs_weights: bool
     options: ModelOptions
     tokenizer_config: Path | None
+    # A file, or the template itself.
+    chat_template: Path | str | None
     generation_config: str
     private_folder: Path
 
@@ -26,6 +28,7 @@ class FetchConfig:
             needs_weights=settings.weights_cache_override is None,
             options=settings.model_options,
             tokenizer_config=settings.tokenizer_config_path,
+            chat_template=settings.chat_template,
             generation_config=settings.generation_config,
             private_folder=private_folder,
         )

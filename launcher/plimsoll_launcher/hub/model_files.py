@@ -17,6 +17,7 @@ _TEXT_SETTINGS = [
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
 # Read only if the model has no tokenizer.json.

@@ -31,7 +31,9 @@ def resolve_text(folder: Path, config: FetchConfig, vocab_size: int) -> TextConf
     pipeline = tokenizer.pipeline
     generation, names_end_tokens = read_generation_config(folder, config.generation_config)
     other = read_json(config.tokenizer_config) if config.tokenizer_config else {}
-    other_templates = _templates_in(other, config.tokenizer_config)
+    other_templates = _given_templates(config.chat_template) or _templates_in(
+        other, config.tokenizer_config
+    )
     templates = other_templates or _own_templates(folder)
     special_tokens = tokenizer.special_tokens | named_tokens(other)
 
@@ -76,22 +78,43 @@ def resolve_text(folder: Path, config: FetchConfig, vocab_size: int) -> TextConf
     )
 
 
+def _given_templates(given: Path | str | None) -> dict[str, str]:
+    if not isinstance(given, Path):
+        return {"default": given} if given else {}
+    if given.suffix.lower() != ".json":
+        return {"default": _read_template(given)}
+    templates = _templates_in(read_json(given), given)
+    if not any(templates.get(name, "").strip() for name in ("default", "tool_use")):
+        raise StartError(f"--chat-template is {given}, which has no default chat_template.")
+    return templates
+
+
 def _own_templates(folder: Path) -> dict[str, str]:
-    """As in transformers, a template in a file of its own wins over the tokenizer's settings."""
+    """As in transformers' tokenizers, a Jinja file wins over the tokenizer's settings.
+
+    Only its processors read chat_template.json. Where a model has both, that one is for images
+    and may know no tools, so it comes last.
+    """
     files = {file.stem: file for file in folder.glob("additional_chat_templates/*.jinja")}
     default = folder / "chat_template.jinja"
     if os.path.lexists(default):
         files["default"] = default
-    settings = folder / "tokenizer_config.json"
+    settings, processors = folder / "tokenizer_config.json", folder / "chat_template.json"
     templates = _templates_in(read_if_present(settings), settings)
-    for name, file in files.items():
-        try:
-            templates[name] = file.read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise StartError(f"{file} cannot be read: {error}") from None
-        if not templates[name].strip():
-            raise StartError(f"{file} is empty. Download it again, or remove it.")
-    return templates
+    templates |= {name: _read_template(file) for name, file in files.items()}
+    if "default" in templates:
+        return templates
+    return _templates_in(read_if_present(processors), processors) | templates
+
+
+def _read_template(file: Path) -> str:
+    try:
+        template = file.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartError(f"{file} cannot be read: {error}") from None
+    if not template.strip():
+        raise StartError(f"{file} is empty. Replace it, or do without it.")
+    return template
 
 
 def _templates_in(settings: Mapping[str, Any], file: Path | None) -> dict[str, str]:

@@ -1,9 +1,11 @@
 """The types of settings' values, each with the parser for its text."""
 
 import re
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainValidator
 
 from plimsoll_proto.sizes import parse_size
 
@@ -40,11 +42,21 @@ def _batch_sizes(value: str) -> tuple[int, ...]:
     return tuple(sorted(set(map(int, sizes)) - {0}))
 
 
+def _file_or_template(value: str | Path) -> str | Path:
+    if isinstance(value, str) and ("{{" in value or "{%" in value):
+        return value
+    with suppress(OSError):  # as for a name that is too long
+        if Path(value).is_file():
+            return Path(value)
+    raise ValueError("it must be a file, or the text of a Jinja template")
+
+
 Lower = BeforeValidator(_lower)
 Bytes = Annotated[int, BeforeValidator(_size)]
 Memory = Annotated[int, BeforeValidator(_memory)]
 Origins = Annotated[list[str], BeforeValidator(_origins)]
 BatchSizes = Annotated[tuple[int, ...], BeforeValidator(_batch_sizes)]
+FileOrTemplate = Annotated[str | Path, PlainValidator(_file_or_template)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 Positive = Annotated[int, Field(ge=1, lt=2**31)]
 NonNegative = Annotated[int, Field(ge=0, lt=2**31)]

@@ -8,6 +8,7 @@ from pydantic import Field, FilePath
 
 from plimsoll_launcher.settings.fields import Topic, TopicSettings, setting
 from plimsoll_launcher.settings.values import (
+    FileOrTemplate,
     Lower,
     Positive,
 )
@@ -90,6 +91,14 @@ class ModelSettings(TopicSettings):
     )
     tokenizer_config_path: FilePath | None = _setting(
         None, "Take the chat template and special tokens from this tokenizer_config.json."
+    )
+    chat_template: FileOrTemplate | None = _setting(
+        None,
+        "Use this chat template instead of the model's: a Jinja file, a .json file with the key "
+        "chat_template, or the template's text. It overrides that of --tokenizer-config-path.",
+        variables=("PLIMSOLL_CHAT_TEMPLATE",),
+        with_model_name=("CHAT_TEMPLATE",),
+        metavar="FILE",
     )
     generation_config: str = _setting(
         "auto",

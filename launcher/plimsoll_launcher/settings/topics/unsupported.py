@@ -68,9 +68,9 @@ class UnsupportedSettings(TopicSettings):
         "Special tokens in the text of gRPC responses.", has_flag=False
     )
     other_tokenizer: str | None = _refused(
-        "A separate tokenizer or chat template. For a template, use --tokenizer-config-path.",
+        "A separate tokenizer.",
         variables=(),
-        with_model_name=("TOKENIZER", "TOKENIZER_REVISION", "CHAT_TEMPLATE"),
+        with_model_name=("TOKENIZER", "TOKENIZER_REVISION"),
         has_flag=False,
     )
     config_overrides: str | None = _refused(

@@ -98,7 +98,7 @@ class Template:
             self._template = environment.metered(tree)
         except jinja2.TemplateSyntaxError as error:
             raise StartError(
-                f"The model's chat template does not compile, at line {error.lineno}: {error}"
+                f"The chat template does not compile, at line {error.lineno}: {error}"
             ) from None
         self._special_tokens = {name: tag(token) for name, token in special_tokens.items()}
 
