@@ -113,6 +113,8 @@ class TextConfig:
     chat_templates: dict[str, str] = field(default_factory=dict)
     template_traits: TemplateTraits = field(default_factory=TemplateTraits)
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
+    # Why the template's calls could not be learnt, if it renders them.
+    reply_format_problem: str | None = None
     # By the name that templates use, such as bos_token.
     special_tokens: dict[str, str] = field(default_factory=dict)
     # Truncation keeps it where a prompt begins with it.

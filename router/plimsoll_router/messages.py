@@ -24,6 +24,14 @@ class FinishReason(Enum):
     ERROR = auto()
 
 
+# By this name the grammar of a whole reply refers to that of its content.
+ANSWER_GRAMMAR = "answer"
+# The rules of a reply's grammar that match the opening of reasoning, and the rest of it.
+REASONING_OPENED, REASONING_CLOSED = "reasoning_opened", "reasoning_closed"
+# Begins a line of a reply's grammar that replaces the rule above it, if that does not compile.
+FALLBACK_PREFIX = "//or "
+
+
 class Grammar(NamedTuple):
     # A digest of the syntax and the source, so that requests with the same grammar share it.
     key: bytes
@@ -32,6 +40,16 @@ class Grammar(NamedTuple):
     syntax: str
     # UTF-8. A string can take four times as much, and keeps an encoded copy once it is pickled.
     source: bytes
+    # How many of its first bytes are the Lark grammar of a whole reply. `syntax` is of the rest.
+    outer_bytes: int = 0
+
+
+class ReasoningLimit(NamedTuple):
+    # Reasoning that is still open after this many output tokens is made to end with `closing`.
+    position: int
+    closing: tuple[int, ...]
+    # Whether the prompt has opened it.
+    is_open: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +67,7 @@ class SamplingParams:
     has_stop_strings: bool = False
     prompt_logprobs: bool = False
     grammar: Grammar | None = None
+    reasoning_limit: ReasoningLimit | None = None
     # The start of every prefix cache key. Only sequences with the same one share blocks.
     cache_root: bytes = b""
 

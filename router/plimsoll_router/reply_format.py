@@ -45,6 +45,13 @@ class CallFormat:
     # A token with which the model may hand over to the tools, if that is not an end token.
     end_of_turn: str = ""
 
+    @property
+    def summary(self) -> str:
+        """One call with one argument."""
+        tagged = self.arguments
+        arguments = "$arguments" if tagged is None else tagged.string or tagged.value
+        return self.opening + self.call[0].replace("$arguments", arguments) + self.closing
+
 
 # For a model whose template says nothing about calls. The prompt asks it to write this.
 JSON_CALLS = CallFormat(('{"name": "$name", "arguments": $arguments}',))

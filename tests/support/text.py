@@ -1,13 +1,13 @@
 """The router's text handling for a checkpoint folder, resolved as a server's is, without one."""
 
 import json
-from types import SimpleNamespace
 
 from plimsoll_launcher.hub.messages import FetchConfig
 from plimsoll_launcher.hub.text_config import resolve_text
 from plimsoll_launcher.settings import Settings
 from plimsoll_router.frontend.api.body import parse_as
 from plimsoll_router.frontend.api.openai.chat_body import ChatBody
+from plimsoll_router.frontend.requests.chat import with_tools
 from plimsoll_router.frontend.text.chat import ChatTemplate
 from plimsoll_router.frontend.text.prompts import PromptEncoder
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
@@ -38,10 +38,11 @@ class Text:
 
     def chat(self, messages, **fields):
         body = parse_as(ChatBody, {"messages": messages, **fields})
-        return body.chat(body.toolbox(SimpleNamespace(chat=self.template)))
+        return with_tools(body.chat(), body.toolbox())
 
     def render(self, messages, **fields):
         return self.template.render(self.chat(messages, **fields)).text
 
     def ids(self, messages, **fields):
-        return self.prompts.encode(self.chat(messages, **fields), add_special_tokens=False)
+        prompt = self.template.render(self.chat(messages, **fields))
+        return self.prompts.encode(prompt, add_special_tokens=False)

@@ -16,6 +16,7 @@ _WITHHELD_SETTINGS = (
     "weights_cache_override",
     "tokenizer_config_path",
     "chat_template",
+    "reply_format",
     "generation_config",
     "hub_token",
     # Each stage chooses these.

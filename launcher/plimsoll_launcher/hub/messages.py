@@ -18,6 +18,7 @@ class FetchConfig:
     tokenizer_config: Path | None
     # A file, or the template itself.
     chat_template: Path | str | None
+    reply_format: str | None
     generation_config: str
     private_folder: Path
 
@@ -29,6 +30,7 @@ class FetchConfig:
             options=settings.model_options,
             tokenizer_config=settings.tokenizer_config_path,
             chat_template=settings.chat_template,
+            reply_format=settings.reply_format,
             generation_config=settings.generation_config,
             private_folder=private_folder,
         )

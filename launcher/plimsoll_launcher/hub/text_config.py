@@ -18,7 +18,11 @@ from plimsoll_launcher.hub.tokenizer import (
 from plimsoll_proto.errors import StartError
 from plimsoll_router.config import TemplateTraits, TextConfig
 from plimsoll_router.frontend.text.probing import Findings, probe
+from plimsoll_router.frontend.text.replies.learning import Learnt, learn
+from plimsoll_router.frontend.text.replies.override import overridden
+from plimsoll_router.frontend.text.template import Template
 from plimsoll_router.frontend.text.tokenizer import ids_around_text
+from plimsoll_router.reply_format import ReplyFormat
 from plimsoll_shard.spec.config_file import read_json
 
 _TEMPLATES = TypeAdapter(dict[str, str])
@@ -64,12 +68,18 @@ def resolve_text(folder: Path, config: FetchConfig, vocab_size: int) -> TextConf
 
     bos = None if findings.bos_opens_turns else special_tokens.get("bos_token")
 
+    learnt = _learn_reply_format(templates, special_tokens, tokenizer, end_tokens)
+    if config.reply_format is not None:
+        learnt = Learnt(overridden(learnt.format, config.reply_format))
+
     file = config.private_folder / "tokenizer.json"
     file.write_text(pipeline.to_str(), "utf-8")
     return TextConfig(
         tokenizer_file=file,
         chat_templates=templates,
         template_traits=findings.traits,
+        reply_format=learnt.format,
+        reply_format_problem=learnt.problem,
         special_tokens=special_tokens,
         bos_id=None if bos is None else pipeline.token_to_id(bos),
         end_tokens=frozenset(end_tokens),
@@ -145,6 +155,21 @@ def _probe(
         if token.special or id_ in end_tokens or token.content in named
     ]
     return probe(templates, special_tokens, [token.content for token in added.values()], controls)
+
+
+def _learn_reply_format(
+    templates: Mapping[str, str],
+    special_tokens: Mapping[str, str],
+    tokenizer: CheckpointTokenizer,
+    end_tokens: set[int],
+) -> Learnt:
+    source = templates.get("tool_use", templates.get("default"))
+    if source is None:
+        return Learnt(ReplyFormat())
+    pipeline = tokenizer.pipeline
+    added = {token.content for token in pipeline.get_added_tokens_decoder().values()}
+    ends = set(filter(None, map(pipeline.id_to_token, end_tokens)))
+    return learn(Template(source, special_tokens, TemplateTraits()), added, ends, source)
 
 
 def _check_embedding(

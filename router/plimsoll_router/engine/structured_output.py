@@ -196,7 +196,10 @@ class StructuredOutput:
         self._active[sequence] = state
         request.states.add(state)
         on_result = partial(self._on_mask, state)
-        state.matcher = self._client.open(request.handle, grammar.key, sequence.output, on_result)
+        limit = sequence.params.reasoning_limit
+        state.matcher = self._client.open(
+            request.handle, grammar.key, sequence.output, on_result, reasoning_limit=limit
+        )
         self._end_lease(request)
         if state.mask is None:
             self._ask(state)

@@ -9,12 +9,13 @@ from plimsoll_proto.host import trim_heap
 from plimsoll_proto.process_memory import process_memory
 from plimsoll_proto.sizes import format_size
 from plimsoll_router import memory
-from plimsoll_router.config import ModelConfig
+from plimsoll_router.config import ModelConfig, TextConfig
 from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.requests.service import Service
 from plimsoll_router.frontend.requests.validation import Limits, Validator
 from plimsoll_router.frontend.text.chat import ChatTemplate
 from plimsoll_router.frontend.text.prompts import PromptEncoder
+from plimsoll_router.frontend.text.replies.tokens import ReplyTokens
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
 from plimsoll_router.messages import FrontendLoaded
 
@@ -25,6 +26,9 @@ async def load_model(service: Service, config: ModelConfig, is_traced: bool) -> 
     caps = service.config.caps
     tokenizer = await asyncio.to_thread(Tokenizer, config.text.tokenizer_file)
     chat = ChatTemplate(config.text, max_characters=caps.payload_limit)
+    reply_tokens = ReplyTokens(config.text.reply_format, tokenizer, config.text.end_tokens)
+    if config.text.chat_templates:
+        _log_reply_format(config.text)
     trim_heap()  # what reading the tokenizer has freed would be measured as in use
     loaded = FrontendLoaded(
         resident_bytes=process_memory().resident,
@@ -48,12 +52,23 @@ async def load_model(service: Service, config: ModelConfig, is_traced: bool) -> 
         limits=limits,
         tokenizer=tokenizer,
         chat=chat,
+        reply_tokens=reply_tokens,
         prompts=prompts,
         validator=Validator(limits, tokenizer, prompts, has_grammars, config.text.end_tokens),
         has_trusted_callers=service.config.has_trusted_callers,
     )
     _log_capacity(model)
     return model
+
+
+def _log_reply_format(text: TextConfig) -> None:
+    if text.reply_format_problem:
+        log.warning(
+            f"The chat template's tool calls are not understood: {text.reply_format_problem}. "
+            "If the model does not write them as below, set --reply-format."
+        )
+    form = text.reply_format
+    log.info(f"Reply format: reasoning {form.reasoning!r}, tool calls {form.calls.summary!r}")
 
 
 def _log_capacity(model: Model) -> None:

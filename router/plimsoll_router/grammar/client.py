@@ -31,7 +31,7 @@ from plimsoll_router.grammar.messages import (
 from plimsoll_router.grammar.pool import WorkerPool
 from plimsoll_router.grammar.processes import Death, GrammarProcess, UnreadableTokenizerError
 from plimsoll_router.grammar.state import CREDIT_SECONDS, Entry, Matcher, Request, Worker
-from plimsoll_router.messages import Grammar
+from plimsoll_router.messages import Grammar, ReasoningLimit
 
 log = logging.getLogger(__name__)
 
@@ -98,6 +98,7 @@ class GrammarClient:
         *,
         ending: str | None = None,
         is_lease: bool = False,
+        reasoning_limit: ReasoningLimit | None = None,
     ) -> Matcher:
         """`tokens` may grow between a result and the next `ask`.
 
@@ -105,7 +106,8 @@ class GrammarClient:
         A lease loads the grammar for a request that has not started, and queues behind earlier
         requests even if the grammar is loaded already.
         """
-        matcher = Matcher(request, request.entries[key], tokens, on_result, ending, is_lease)
+        entry = request.entries[key]
+        matcher = Matcher(request, entry, tokens, on_result, ending, is_lease, reasoning_limit)
         matcher.entry.matchers[matcher] = None
         request.matchers.add(matcher)
         return matcher
@@ -168,7 +170,8 @@ class GrammarClient:
         if worker is None or entry.first_mask is None:
             return False
         if not matcher.id:
-            if not matcher.tokens and matcher.ending is None:
+            closes_at_once = matcher.reasoning_limit and matcher.reasoning_limit.position == 0
+            if not matcher.tokens and matcher.ending is None and not closes_at_once:
                 matcher.awaits_result = False
                 matcher.on_result(entry.first_mask)
                 return True

@@ -26,6 +26,7 @@ from plimsoll_router.grammar.messages import (
     Results,
     SetLimits,
 )
+from plimsoll_router.grammar.reasoning import ReasoningCloser
 
 # Each message wakes the router, which costs more than a mask, so results are sent in batches.
 _RESULTS_PER_BATCH = 32
@@ -62,6 +63,7 @@ class _Turns:
 @dataclass(slots=True)
 class _Matcher:
     opened: Open
+    closer: ReasoningCloser | None
     # Copied from the grammar when its first job runs.
     state: LLMatcher | None = None
 
@@ -99,7 +101,9 @@ class JobLoop:
     def _accept(self, job: Job) -> None:
         match job:
             case Open():
-                self._matchers[job.matcher_id] = _Matcher(job)
+                self._matchers[job.matcher_id] = _Matcher(
+                    job, job.reasoning_limit and ReasoningCloser(job.reasoning_limit)
+                )
             case Drop():
                 self._matchers.pop(job.id, None)
                 self._grammars.pop(job.id, None)
@@ -137,7 +141,8 @@ class JobLoop:
     def _compile(self, job: Compile) -> _Slices:
         self._measure_at = 0
         before = allocated_bytes()
-        compiled = self._vocabulary.compile(job.syntax, job.source.decode())
+        outer, source = job.source[: job.outer_bytes], job.source[job.outer_bytes :]
+        compiled = self._vocabulary.compile(job.syntax, source.decode(), outer.decode())
         if isinstance(compiled, Failure):
             yield compiled
             return
@@ -153,13 +158,20 @@ class JobLoop:
             return
         grammar_id, ending = matcher.opened.grammar_id, matcher.opened.ending
         state = matcher.state = matcher.state or self._grammars[grammar_id].deep_copy()
+        if matcher.closer:
+            matcher.closer.add(tokens)
+        if ending is None:  # with ignore_eos, an output goes on after an end token
+            tokens = [token for token in tokens if token not in self._vocabulary.end_tokens]
         for _ in consume(state, tokens):
             yield None
             if self._find(matcher_id) is None:
                 return
         if ending is None:
             mask = self._vocabulary.mask(state)
-            yield _MASK_FAILED if isinstance(mask, Failure) else mask
+            if isinstance(mask, Failure):
+                yield _MASK_FAILED
+            else:
+                yield matcher.closer.restrict(state, mask) if matcher.closer else mask
         elif self._vocabulary.is_complete(state, ending):
             yield True
         else:

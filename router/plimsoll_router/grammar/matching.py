@@ -4,6 +4,7 @@ A copy of a matcher shares the original's lexer, which grows as it is used. An e
 is permanent, so after any error the grammar has to be compiled again.
 """
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 
@@ -11,19 +12,23 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from plimsoll_router.grammar.messages import Failure
+from plimsoll_router.messages import ANSWER_GRAMMAR, FALLBACK_PREFIX
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _TOKENS_PER_SLICE = 16
+# Forcing tokenizes the only text that can follow, and may find a special token in it.
+_OPTIONS = '\n%llguidance {"no_forcing": true}'
 _QUOTATION = re.compile(r"\s*\d*\s*\|")
 
 
 class Vocabulary:
     def __init__(self, tokenizer_json: str, size: int, end_tokens: list[int]) -> None:
         self._tokenizer = LLTokenizer(tokenizer_json, size, end_tokens)
+        self.end_tokens = frozenset(end_tokens)
         self._mask_bytes = (size + 7) // 8
 
-    def compile(self, syntax: str, source: str) -> LLMatcher | Failure:
-        """Some faults in a grammar show only in its first mask."""
+    def compile(self, syntax: str, source: str, outer: str = "") -> LLMatcher | Failure:
+        """`outer` is a reply's grammar around it. Some faults show only in the first mask."""
         try:
             if syntax == "regex":
                 # Nobody who writes \d means the digits of all scripts.
@@ -34,9 +39,30 @@ class Vocabulary:
             raise
         except Exception as error:  # the GBNF reader has no error type of its own
             return _failure(str(error))
-        # Forcing tokenizes the only text that can follow, and may find a special token in it.
-        source += '\n%llguidance {"no_forcing": true}'
-        return LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS)
+        matcher = self._matcher(source, outer)
+        if matcher.is_error() and FALLBACK_PREFIX in outer:
+            matcher = self._matcher(source, "\n".join(self._with_fallbacks(outer)))
+        return matcher
+
+    def _matcher(self, source: str, outer: str) -> LLMatcher:
+        grammar = (outer or source) + _OPTIONS
+        if outer and source:
+            inner = {"name": ANSWER_GRAMMAR, "lark_grammar": source}
+            grammar = json.dumps({"grammars": [{"lark_grammar": grammar}, inner]})
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+
+    def _with_fallbacks(self, outer: str) -> list[str]:
+        """A rule that has fallbacks refers to no other, so it can be tried alone."""
+        lines: list[str] = []
+        for line in outer.split("\n"):
+            if not line.startswith(FALLBACK_PREFIX):
+                lines.append(line)
+                continue
+            name = lines[-1].partition(":")[0]
+            alone = f"start: {name}\n{lines[-1]}"
+            if LLMatcher.validate_grammar_with_warnings(alone, self._tokenizer, limits=_LIMITS)[0]:
+                lines[-1] = f"{name}: {line.removeprefix(FALLBACK_PREFIX)}"
+        return lines
 
     def mask(self, matcher: LLMatcher) -> bytes | Failure:
         mask = matcher.compute_bitmask()

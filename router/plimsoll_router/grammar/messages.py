@@ -6,6 +6,8 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from plimsoll_router.messages import ReasoningLimit
+
 # Between the router and the grammar process.
 
 
@@ -58,6 +60,7 @@ class Compile(NamedTuple):
     request_id: int
     syntax: str
     source: bytes
+    outer_bytes: int = 0
 
 
 class Open(NamedTuple):
@@ -66,6 +69,7 @@ class Open(NamedTuple):
     grammar_id: int
     # If set, its result is not a mask, but whether its tokens and this text are a complete match.
     ending: str | None
+    reasoning_limit: ReasoningLimit | None = None
 
 
 class Drop(NamedTuple):

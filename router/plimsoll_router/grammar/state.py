@@ -13,7 +13,7 @@ from itertools import count
 from plimsoll_router import memory
 from plimsoll_router.grammar.messages import Compile, Drop, Open, Result, SetLimits
 from plimsoll_router.grammar.processes import WorkerProcess
-from plimsoll_router.messages import Grammar
+from plimsoll_router.messages import Grammar, ReasoningLimit
 
 # A grammar counts as slow once its masks have exceeded their allowance by this much in total.
 CREDIT_SECONDS = 0.05
@@ -68,9 +68,10 @@ class Matcher:
         on_result: Callable[[Result], None],
         ending: str | None,
         is_lease: bool,
+        reasoning_limit: ReasoningLimit | None = None,
     ) -> None:
         self.request, self.entry, self.tokens, self.on_result = request, entry, tokens, on_result
-        self.ending, self.is_lease = ending, is_lease
+        self.ending, self.is_lease, self.reasoning_limit = ending, is_lease, reasoning_limit
         self.awaits_result = self.is_urgent = False
         # Its id in the worker, or 0, and how many tokens the worker has been sent.
         self.id = self.sent = 0
@@ -134,7 +135,8 @@ class Worker:
     def compile(self, entry: Entry, request: Request) -> None:
         entry.worker, entry.id = self, next(_ids)
         self.entries[entry.id] = entry
-        self.process.send(Compile(entry.id, request.id, entry.grammar.syntax, entry.grammar.source))
+        _, _, syntax, source, outer_bytes = entry.grammar
+        self.process.send(Compile(entry.id, request.id, syntax, source, outer_bytes))
         self.process.pending_results += 1
 
     def open(self, matcher: Matcher) -> None:
@@ -142,7 +144,8 @@ class Worker:
         self.matchers[matcher.id] = matcher
         self.matchers_opened += 1
         matcher.entry.open_count += 1
-        self.process.send(Open(matcher.id, matcher.request.id, matcher.entry.id, matcher.ending))
+        ids = matcher.id, matcher.request.id, matcher.entry.id
+        self.process.send(Open(*ids, matcher.ending, matcher.reasoning_limit))
 
     def advance(self, matcher: Matcher) -> None:
         """Send the matcher's new tokens, and ask for the mask that follows them."""

@@ -100,6 +100,14 @@ class ModelSettings(TopicSettings):
         with_model_name=("CHAT_TEMPLATE",),
         metavar="FILE",
     )
+    reply_format: str | None = _setting(
+        None,
+        "Correct how the model is taken to write reasoning and tool calls, which is learnt from "
+        "its chat template. Give json, hermes, qwen3_xml or openai, or a JSON object or file "
+        "with any of the keys that /info shows under reply_format.",
+        variables=("PLIMSOLL_REPLY_FORMAT",),
+        metavar="FORMAT",
+    )
     generation_config: str = _setting(
         "auto",
         "Where the default sampling parameters come from. auto reads the model's "

@@ -1,6 +1,7 @@
 """The HTTP routes."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import asdict
 from importlib.metadata import version
 from typing import Any
 
@@ -179,6 +180,7 @@ def _info(model: Model) -> dict[str, Any]:
         "num_shard": len(config.shards.addresses),
         "memory": {term.name: term.bytes for term in model.capacity.memory},
         "memory_limit": model.capacity.memory_limit,
+        "reply_format": asdict(config.text.reply_format),
         # TGI's clients expect these, though nothing here depends on them.
         "validation_workers": 2,
         "waiting_served_ratio": 0.3,

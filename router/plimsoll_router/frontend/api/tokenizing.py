@@ -12,6 +12,7 @@ from plimsoll_router.frontend.api.openai import common as openai
 from plimsoll_router.frontend.api.openai.chat_body import ChatBody
 from plimsoll_router.frontend.api.response import JsonResponse
 from plimsoll_router.frontend.api.tgi.generate import DIALECT
+from plimsoll_router.frontend.requests.chat import with_tools
 from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.text.conversation import Chat
 from plimsoll_router.frontend.text.decoder import TextOptions, TextStream
@@ -48,9 +49,9 @@ def _described(text: str, spans: TokenSpans) -> Iterator[dict[str, Any]]:
         yield {"id": token, "text": part, "start": byte, "stop": byte + len(part.encode())}
 
 
-def _read_chat(model: Model, data: dict[str, Any]) -> tuple[Chat, bool]:
+def _read_chat(data: dict[str, Any]) -> tuple[Chat, bool]:
     body = parse_as(ChatBody, data)
-    return body.chat(body.toolbox(model)), body.add_special_tokens
+    return with_tools(body.chat(), body.toolbox()), body.add_special_tokens
 
 
 def _tokenize_inputs(model: Model, data: dict[str, Any]) -> JsonResponse:
@@ -60,14 +61,14 @@ def _tokenize_inputs(model: Model, data: dict[str, Any]) -> JsonResponse:
 
 
 def _tokenize_chat(model: Model, data: dict[str, Any]) -> JsonResponse:
-    text, spans = model.prompts.spans(*_read_chat(model, data))
+    text, spans = model.prompts.spans(*_read_chat(data))
     response = {"tokenize_response": _described(text, spans), "templated_text": LazyText([text])}
     return JsonResponse(response)
 
 
 def _count(model: Model, data: dict[str, Any]) -> JsonResponse:
     if data.get("prompt") is None:
-        _, spans = model.prompts.spans(*_read_chat(model, data))
+        _, spans = model.prompts.spans(*_read_chat(data))
     else:
         body = parse_as(PromptBody, data)
         _, spans = model.prompts.spans(body.prompt, body.add_special_tokens)

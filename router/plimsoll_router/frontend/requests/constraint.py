@@ -21,13 +21,17 @@ class Constraint:
     field: str
     syntax: Literal["lark", "regex", "gbnf"]
     source: str
+    # The Lark grammar of a whole reply, of which `source` is for the content, if there is one.
+    outer: str = ""
+    # Whether any text may follow a complete match.
+    is_open_ended: bool = False
 
     def __post_init__(self) -> None:
-        _check_size(self.field, len(self.source.encode()))
+        check_size(self.field, len(self.source.encode()))
 
 
-def json_rule(field: str, schema: Any, is_lenient: bool = False) -> str:
-    """A schema, as the body of a Lark rule. If lenient, unsupported keywords are ignored."""
+def json_rule(field: str, schema: Any) -> str:
+    """A schema, as the body of a Lark rule."""
     if isinstance(schema, str):
         try:
             schema = parse_json(schema.encode(), "The string")
@@ -35,7 +39,7 @@ def json_rule(field: str, schema: Any, is_lenient: bool = False) -> str:
             raise InvalidRequestError(field, f"must hold a JSON schema. {error}") from None
     if not isinstance(schema, dict):
         raise InvalidRequestError(field, "must be a JSON schema: an object, or one in a string")
-    options = {"x-guidance": _JSON_STYLE | {"lenient": is_lenient}}
+    options = {"x-guidance": _JSON_STYLE}
     return f"%json {orjson.dumps(adjusted(field, schema) | options).decode()}"
 
 
@@ -64,7 +68,7 @@ def from_choices(field: str, choices: Any) -> Constraint:
 
 def from_grammar(field: str, grammar: Any) -> Constraint:
     source = _text(field, grammar).removeprefix("\ufeff")
-    _check_size(field, len(source.encode()))  # first, since each line takes 80 bytes
+    check_size(field, len(source.encode()))  # first, since each line takes 80 bytes
     is_gbnf = any(line.split("::=")[0].strip() == "root" for line in source.splitlines())
     return Constraint(field, "gbnf" if is_gbnf else "lark", source)
 
@@ -97,7 +101,7 @@ def from_typed_value(field: str, given: dict[str, Any]) -> Constraint | None:
     )
 
 
-def _check_size(field: str, size: int) -> None:
+def check_size(field: str, size: int) -> None:
     if size > MAX_CONSTRAINT_BYTES:
         problem = f"must be at most {MAX_CONSTRAINT_BYTES} bytes. Given: {size}"
         raise InvalidRequestError(field, problem)

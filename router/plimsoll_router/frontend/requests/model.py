@@ -8,6 +8,7 @@ from plimsoll_router.config import ModelConfig
 from plimsoll_router.frontend.requests.validation import Limits, Validator
 from plimsoll_router.frontend.text.chat import ChatTemplate
 from plimsoll_router.frontend.text.prompts import PromptEncoder
+from plimsoll_router.frontend.text.replies.tokens import ReplyTokens
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
 
 
@@ -18,6 +19,7 @@ class Model:
     limits: Limits
     tokenizer: Tokenizer
     chat: ChatTemplate
+    reply_tokens: ReplyTokens
     prompts: PromptEncoder
     validator: Validator
     # Whether every caller has a key or is on this machine.

@@ -7,12 +7,37 @@ from typing import NamedTuple
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.frontend.requests.completeness import OutputCutter
 from plimsoll_router.frontend.requests.constraint import Constraint
-from plimsoll_router.frontend.text.conversation import Chat
 from plimsoll_router.frontend.text.decoder import TextOptions
+from plimsoll_router.frontend.text.replies.parser import ReplyOptions
+from plimsoll_router.frontend.text.template import Rendered
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
-from plimsoll_router.messages import Prompt, SamplingParams
+from plimsoll_router.messages import Prompt, ReasoningLimit, SamplingParams
 
-PromptSource = str | list[int] | Chat
+PromptSource = str | list[int] | Rendered
+# An answer that has a grammar gets half of the token limit up to this, and at least a quarter.
+_ANSWER_TOKENS = 1024
+
+
+class ReasoningBudget(NamedTuple):
+    # Between its marks.
+    tokens: int | None
+    # Whether it has to end in time for an answer that would be useless if it were cut off.
+    leaves_room: bool
+    # The tokens around it. The opening is None if it is in the prompt.
+    opening: tuple[int, ...] | None
+    padding: tuple[int, ...]
+    closing: tuple[int, ...]
+
+    def limit(self, max_new_tokens: int) -> ReasoningLimit | None:
+        budgets, before = [] if self.tokens is None else [self.tokens], len(self.opening or ())
+        if self.leaves_room:
+            answer = max(min(max_new_tokens // 2, _ANSWER_TOKENS), max_new_tokens // 4)
+            budgets.append(max(0, max_new_tokens - answer - before - len(self.closing)))
+        if not budgets:
+            return None
+        padding = self.padding if min(budgets) > len(self.padding) else ()
+        position = min(before + min(budgets) - len(padding), max_new_tokens)
+        return ReasoningLimit(position, padding + self.closing, self.opening is None)
 
 
 @dataclass(frozen=True)
@@ -23,6 +48,8 @@ class GenerationRequest:
     choices: int = 1
     priority: int = 0
     add_special_tokens: bool = True
+    # Whether the output starts a message, and so has no leading space.
+    begins_message: bool = False
     truncate: int | None = None
     # Whether truncation keeps the start of a prompt, and not its end.
     keeps_start: bool = False
@@ -49,6 +76,9 @@ class GenerationRequest:
     constraint: Constraint | None = None
     # Whether the response says that a stop came before the constraint was met.
     reports_incomplete: bool = False
+    # For a chat: how its output is parsed.
+    reply: ReplyOptions | None = None
+    reasoning_budget: ReasoningBudget | None = None
 
     stop: Sequence[str] = ()
     # Whether the stop string, or the end token unless it is hidden, stays in the text.
@@ -88,6 +118,7 @@ class AcceptedRequest:
     has_offsets: bool
     # Set if the response has to say whether a stop came before the grammar was complete.
     output_cutter: OutputCutter | None
+    reply: ReplyOptions | None = None
 
     @property
     def prompt_tokens(self) -> int:

@@ -3,6 +3,7 @@
 import sys
 
 from plimsoll_router.frontend.requests.request import AcceptedRequest
+from plimsoll_router.frontend.text.replies.parser import MAX_HELD_CHARACTERS
 from plimsoll_router.memory import SEQUENCE_BYTES
 
 _TOKEN_ID_BYTES = 4
@@ -10,6 +11,8 @@ _TOKEN_ID_BYTES = 4
 _TABLE_BYTES = 1
 # For each sequence: a stop string finder, or a second decoder to count offsets.
 _TEXT_STATE_BYTES = 640
+# For each sequence of a chat: its parser, with the most text that it holds back.
+_PARSER_BYTES = 2048 + 4 * MAX_HELD_CHARACTERS
 _SET_ENTRY_BYTES = 128
 # Each sequence's sampling parameters are copied into a plan, and that into gRPC's buffers.
 _SAMPLING_COPIES, _STARTS_IN_FLIGHT = 4, 512
@@ -23,6 +26,7 @@ def initial_bytes(request: AcceptedRequest) -> int:
     # Finding a stop string and writing the text each hold back some text, and its hidden tokens.
     finders = 2 * (_TEXT_STATE_BYTES + 16 * max(map(len, stops))) if stops else 0
     per_sequence = SEQUENCE_BYTES + finders + request.has_offsets * _TEXT_STATE_BYTES
+    per_sequence += _PARSER_BYTES if request.reply and not request.reply.is_plain else 0
     starts = min(request.sequence_count, _STARTS_IN_FLIGHT)
     return (
         request.prompt_tokens * per_prompt_token
@@ -36,7 +40,8 @@ def initial_bytes(request: AcceptedRequest) -> int:
 def bytes_per_token(request: AcceptedRequest) -> int:
     """For each output token. Both processes keep its id, and the front end its logprobs."""
     logprobs = _logprob_bytes(request) if request.params.sampling.logprobs else 0
-    return _with_slack(2 * _TOKEN_ID_BYTES + logprobs) + _TABLE_BYTES
+    held = request.tokenizer.longest_token if request.reply and request.reply.holds_values else 0
+    return _with_slack(2 * _TOKEN_ID_BYTES + logprobs + held) + _TABLE_BYTES
 
 
 def max_output_bytes(request: AcceptedRequest) -> int:

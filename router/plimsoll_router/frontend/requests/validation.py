@@ -4,7 +4,7 @@ import math
 import secrets
 from array import array
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import blake2b
 
 from plimsoll_proto import shard_pb2 as pb
@@ -17,7 +17,6 @@ from plimsoll_router.frontend.requests.request import (
     GenerationRequest,
     PromptSource,
 )
-from plimsoll_router.frontend.text.conversation import Chat
 from plimsoll_router.frontend.text.decoder import TextOptions
 from plimsoll_router.frontend.text.offsets import prompt_offsets
 from plimsoll_router.frontend.text.prompts import PromptEncoder, context_length_error
@@ -71,6 +70,9 @@ class Validator:
             cache_root=cache_root(request.cache_salt),
         )
         prompts = [self._prompt(source, request, params) for source in request.prompts]
+        if budget := request.reasoning_budget:
+            params = replace(params, reasoning_limit=budget.limit(prompts[0].max_new_tokens))
+            prompts = [prompt._replace(params=params) for prompt in prompts]
         text, cutter = _text_options(request), None
         if request.reports_incomplete and (request.stop or end_tokens - self._closing_tokens):
             cutter = OutputCutter(self._tokenizer, text, self._closing_tokens)
@@ -87,6 +89,7 @@ class Validator:
             characters=sum(len(source) for source in request.prompts if isinstance(source, str)),
             has_offsets=request.has_offsets,
             output_cutter=cutter,
+            reply=request.reply,
         )
 
     def _check_options(self, request: GenerationRequest) -> None:
@@ -140,11 +143,12 @@ class Validator:
             raise InvalidRequestError(constraint.field, problem)
         # A complete match allows nothing but the end token.
         for name in "ignore_eos", "min_new_tokens":
-            if getattr(request, name):
+            if getattr(request, name) and not constraint.is_open_ended:
                 raise InvalidRequestError(name, f"cannot be combined with `{constraint.field}`")
-        source = constraint.source.encode()
-        key = blake2b(f"{constraint.syntax} ".encode() + source, digest_size=_DIGEST_BYTES)
-        return Grammar(key.digest(), constraint.field, constraint.syntax, source)
+        outer, syntax = constraint.outer.encode(), constraint.syntax
+        source = outer + constraint.source.encode()
+        key = blake2b(f"{syntax} {len(outer)} ".encode() + source, digest_size=_DIGEST_BYTES)
+        return Grammar(key.digest(), constraint.field, syntax, source, len(outer))
 
     def _prompt(
         self, source: PromptSource, request: GenerationRequest, params: SamplingParams
@@ -231,9 +235,7 @@ def _sampling(request: GenerationRequest, model_end_tokens: frozenset[int]) -> p
 
 
 def _text_options(request: GenerationRequest) -> TextOptions:
-    begins_message = any(
-        isinstance(source, Chat) and not source.continue_final_message for source in request.prompts
-    )
+    is_constrained = request.constraint is not None and bool(request.constraint.source)
     return TextOptions(
         stop=tuple(request.stop),
         include_stop=request.include_stop,
@@ -241,7 +243,7 @@ def _text_options(request: GenerationRequest) -> TextOptions:
         skip_special_tokens=request.skip_special_tokens,
         shown_tokens=request.shown_tokens,
         # A grammar is matched against the tokens' own bytes, leading space and all.
-        is_continuation=request.constraint is not None or not begins_message,
+        is_continuation=is_constrained or not request.begins_message,
     )
 
 

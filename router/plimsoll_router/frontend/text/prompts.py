@@ -34,7 +34,7 @@ class PromptEncoder:
 
     def encode(
         self,
-        source: str | list[int] | Chat,
+        source: str | list[int] | Rendered,
         add_special_tokens: bool,
         truncate: int | None = None,
         keeps_start: bool = False,
@@ -46,15 +46,14 @@ class PromptEncoder:
             if truncate:
                 ids = [source[index] for index in self.kept(source, truncate, keeps_start)]
         else:
-            prompt = self._template.render(source) if isinstance(source, Chat) else source
-            text = _text_of(prompt)
+            text = _text_of(source)
             if not text:
                 return []
             if truncate:
-                return self._truncated(prompt, add_special_tokens, truncate, keeps_start)
+                return self._truncated(source, add_special_tokens, truncate, keeps_start)
             if self._tokenizer.is_surely_over(text, limit):
                 raise _prompt_too_long(f"more than {limit}", limit)
-            ids = self._encode(prompt, 0, len(text))
+            ids = self._encode(source, 0, len(text))
             if add_special_tokens:
                 ids = self._tokenizer.leading_ids + ids + self._tokenizer.trailing_ids
         if len(ids) > limit:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import tokenizers
 
 from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
+from plimsoll_router.frontend.text.stops import REPLACEMENT
 
 # The tokenizer takes hundreds of bytes for each token, so long text is measured in pieces first.
 _PIECE_CHARACTERS = 4096
@@ -67,7 +68,7 @@ class Tokenizer:
         self.marks = {
             token.content: id_
             for id_, token in added.items()
-            if not token.special and token.content.startswith("<")
+            if not token.special and token.content.startswith("<") and token.content.endswith(">")
         }
         self.special_ids = frozenset(id_ for id_, token in added.items() if token.special)
         steps = _decoder_steps(inner)
@@ -87,6 +88,8 @@ class Tokenizer:
         )
         # By id, the texts of the tokens that are whole characters and not special. Else None.
         self.plain_texts = list(map(self._plain_text, range(inner.get_vocab_size())))
+        # In bytes.
+        self.longest_token = max(len((text or REPLACEMENT).encode()) for text in self.plain_texts)
 
     def encode(self, text: str) -> list[int]:
         """Without `leading_ids` and `trailing_ids`."""

@@ -1,31 +1,33 @@
 """`/v1/chat/completions`."""
 
-import re
+from collections import Counter
 from collections.abc import Generator, Iterator
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
+
+import orjson
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.body import parse_as
 from plimsoll_router.frontend.api.endpoint import Endpoint
-from plimsoll_router.frontend.api.lazy_json import Deferred, LazyText
+from plimsoll_router.frontend.api.lazy_json import Deferred, LazyText, dumps
 from plimsoll_router.frontend.api.openai import common, unsupported
 from plimsoll_router.frontend.api.openai.chat_body import ChatBody
-from plimsoll_router.frontend.api.openai.common import only_constraint
 from plimsoll_router.frontend.api.openai.response import OpenAiResponse, finish_reason
-from plimsoll_router.frontend.api.openai.tool_calls import CallParser, Kind, Part
-from plimsoll_router.frontend.requests import events
+from plimsoll_router.frontend.requests import events, replies
+from plimsoll_router.frontend.requests.chat import chat_request
 from plimsoll_router.frontend.requests.events import Event, EventReader
 from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.requests.outputs import SequenceOutput
-from plimsoll_router.frontend.text.tool_format import CLOSING_TAG, OPENING_TAG
-from plimsoll_router.messages import FinishReason
+from plimsoll_router.frontend.requests.replies import ReplyReader
+from plimsoll_router.frontend.text.replies.parser import Kind, Part
+from plimsoll_router.frontend.text.replies.writing import to_json
 from plimsoll_router.telemetry import record
 
-_REASONING = re.compile("think|reasoning", re.IGNORECASE)
-# For a token that completes no part. It adds nothing, inside a tool call or outside one.
-_NO_PART = Part(Kind.ARGUMENTS, "")
+# Clients read one name or the other.
+_REASONING_FIELDS = ("reasoning", "reasoning_content")
 
 
 class ChatResponse(OpenAiResponse):
@@ -35,146 +37,150 @@ class ChatResponse(OpenAiResponse):
 
     def __init__(self, model: Model, data: dict[str, Any]) -> None:
         unsupported.refuse(data, unsupported.IN_CHAT)
-        if data.get("include_reasoning") is False and _may_reason(model):
-            problem = "cannot be false: reasoning is not told apart from the rest of the content"
-            raise InvalidRequestError("include_reasoning", problem)
         body = parse_as(ChatBody, data)
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequestError("top_logprobs", "needs `logprobs` to be true")
-        toolbox, limit = body.toolbox(model), body.max_completion_tokens
-        self._has_logprobs, self._framing = body.logprobs, toolbox.framing
-        self._must_call = toolbox.is_active and not toolbox.is_optional
-        if body.stop and self._must_call:
-            raise InvalidRequestError(
-                "stop", "could cut a tool call short, so it needs `tool_choice` auto"
-            )
-        self._parsers: dict[int, CallParser] = {}
-        constraint = body.constraint()
-        tags = (OPENING_TAG, CLOSING_TAG) if toolbox.is_active and toolbox.is_tagged else ()
-        tag_ids = map(model.tokenizer.added_token, tags)
-        request = body.to_request(
+        toolbox, limit = body.toolbox(), body.max_completion_tokens
+        options = body.to_request(
             model,
-            prompts=[body.chat(toolbox)],
+            prompts=(),
+            has_grammar=toolbox.is_active,
             add_special_tokens=body.add_special_tokens,
             max_new_tokens=body.max_tokens if limit is None else limit,
             logprobs=pb.LOGPROBS_RAW if body.logprobs else pb.LOGPROBS_NONE,
             top_tokens=body.top_logprobs,
-            constraint=only_constraint(constraint, toolbox.constraint()),
-            reports_incomplete=constraint is not None,  # CallParser checks tool calls
-            shown_tokens=frozenset(token for token in tag_ids if token is not None),
+            constraint=body.constraint(),
         )
+        budget = None if body.thinking_token_budget == -1 else body.thinking_token_budget
+        request = chat_request(model, body.chat(), toolbox, options, budget)
         try:
             super().__init__(model, body, request)
         except InvalidRequestError as error:
             if error.field == "max_new_tokens" and limit is not None:
                 error.field = "max_completion_tokens"
             raise
-        self._has_text_only &= self._framing is None
+        assert request.reply is not None
+        self._is_plain, self._has_logprobs = request.reply.is_plain, body.logprobs
+        self._shows_reasoning = body.include_reasoning
+        # By the choice's index: a stream's readers, and what the others counted.
+        self._readers: dict[int, ReplyReader] = {}
+        self._reasoning_tokens = Counter[int]()
 
-    def whole(self, sequences: list[SequenceOutput]) -> Any:
-        choices = (Deferred(self._whole_choice(sequence)) for sequence in sequences)
-        return self.wrap(choices, sequences) | self.prompt_token_ids(sequences[0])
+    def output_details(self, sequences: list[SequenceOutput]) -> dict[str, Any]:
+        if self.model.config.text.reply_format.reasoning is None:
+            return {}
+        count = sum(self._reasoning_tokens[sequence.index] for sequence in sequences)
+        return {"completion_tokens_details": {"reasoning_tokens": count}}
 
     def prediction(self, sequences: list[SequenceOutput]) -> LazyText:
-        return LazyText(events.output_text(sequences[0]))
+        """Vertex AI has one text for it, in which a call is JSON."""
+
+        def text(part: Part) -> str:
+            if part.kind is Kind.CALL:
+                return f'{{"name": {to_json(part.text)}, "arguments": '
+            return {Kind.REASONING: "", Kind.CALL_END: "}"}.get(part.kind, part.text)
+
+        return LazyText(map(text, replies.parts(sequences[0])))
+
+    # Streamed.
 
     def text_choice(self, index: Any, text: Any) -> dict[str, Any]:
         return _streamed(index, {"content": text}, None, None)
 
+    def text_events(self, reader: EventReader) -> Iterator[bytes]:
+        if self._is_plain:
+            yield from super().text_events(reader)
+            return
+        start, middle, end = self._around_delta
+        before, reply = b"%b%d%b" % (start, reader.sequence.index, middle), self._reply(reader)
+        for parts in reply.read_parts():
+            delta = self._delta(reply, parts)
+            yield before + dumps(delta) + end if delta else b""
+
+    @cached_property
+    def _around_delta(self) -> list[bytes]:
+        blank = orjson.Fragment(b"\1")
+        return self.split_chunk(_streamed(blank, blank, None, None))
+
     def chunks(self, reader: EventReader) -> Iterator[Any]:
-        sequence = reader.sequence
-        for event in reader.read():
-            delta: dict[str, Any] = {"role": "assistant"} if reader.count <= 1 else {}
-            parser = None
-            if self._framing is not None:
-                if sequence.index not in self._parsers:
-                    self._parsers[sequence.index] = CallParser(self._framing)
-                parser = self._parsers[sequence.index]
-                delta |= self._tool_delta(sequence, parser, event)
-            else:
-                delta["content"] = event.text
+        sequence, reply = reader.sequence, self._reply(reader)
+        for event, parts in reply.read():
+            delta = {"content": event.text} if self._is_plain else self._delta(reply, parts)
+            if reader.count <= 1:
+                delta = {"role": "assistant"} | delta
+            self._reasoning_tokens[sequence.index] = reply.reasoning_tokens
             logprobs = {"content": [self._logprob(event)]} if event.score else None
-            reason = self._finish_reason(sequence, event.finish, parser)
+            reason = _finish_reason(reply) if event.finish else None
             choice = _streamed(sequence.index, delta, logprobs, reason)
             choice |= self.token_ids([] if event.token is None else [event.token])
             chunk = self.chunk(choice, reader)
             yield chunk | self.prompt_token_ids(sequence) if reader.count <= 1 else chunk
 
-    def _tool_delta(
-        self, sequence: SequenceOutput, parser: CallParser, event: Event
-    ) -> dict[str, Any]:
+    def _reply(self, reader: EventReader) -> ReplyReader:
+        index = reader.sequence.index
+        if index not in self._readers:
+            self._readers[index] = ReplyReader(reader)
+        return self._readers[index]
+
+    def _delta(self, reply: ReplyReader, parts: list[Part]) -> dict[str, Any]:
         delta: dict[str, Any] = {}
         calls: dict[int, dict[str, Any]] = {}
-        for kind, text in parser.feed(event.text, is_last=event.finish is not None):
-            index = parser.begun - 1
+        index = reply.calls - 1 - any(part.kind is Kind.CALL for part in parts)
+        for kind, text in parts:
             if kind is Kind.CONTENT:
                 delta["content"] = delta.get("content", "") + text
-            elif kind is Kind.NAME:
-                calls[index] = {"index": index, **self._call(sequence, index, text, "")}
+            elif kind is Kind.REASONING and self._shows_reasoning:
+                delta |= dict.fromkeys(_REASONING_FIELDS, delta.get("reasoning", "") + text)
+            elif kind is Kind.CALL:
+                index += 1
+                calls[index] = {"index": index, **_call(reply.call_id, text, "")}
             elif kind is Kind.ARGUMENTS:
                 call = calls.setdefault(index, {"index": index, "function": {"arguments": ""}})
                 call["function"]["arguments"] += text
-        return delta | ({"tool_calls": list(calls.values())} if calls else {})
+        return delta | {"tool_calls": list(calls.values())} if calls else delta
+
+    # Not streamed.
+
+    def whole(self, sequences: list[SequenceOutput]) -> Any:
+        choices = (Deferred(self._whole_choice(sequence)) for sequence in sequences)
+        return self.wrap(choices, sequences) | self.prompt_token_ids(sequences[0])
 
     def _whole_choice(self, sequence: SequenceOutput) -> Generator[None, None, dict[str, Any]]:
-        message = {"role": "assistant", "content": LazyText(events.output_text(sequence))}
-        choice: dict[str, Any] = {"index": sequence.index, "message": message}
-        parser = self._framing and CallParser(self._framing)
-        if parser is not None:
-            has_content = False
-            for kind, _ in self._parts(sequence, parser):
-                has_content |= kind is Kind.CONTENT
+        message: dict[str, Any] = {"role": "assistant"}
+        if self._is_plain:
+            message["content"] = LazyText(events.output_text(sequence))
+            reason = finish_reason(sequence.finish, sequence.is_incomplete)
+        else:
+            reply, kinds = ReplyReader(EventReader(sequence)), set[Kind]()
+            for kind, _ in reply.parts():
+                kinds.add(kind)
                 yield
-            content = (text if kind is Kind.CONTENT else "" for kind, text in self._parts(sequence))
-            choice["message"]["content"] = (
-                LazyText(content)
-                if has_content or not (parser.begun or parser.is_in_call)
-                else None
-            )
-            # A call that the token limit cut off would not parse, so it is left out.
-            if parser.completed:
-                parts = self._parts(sequence)
-                choice["message"]["tool_calls"] = (
-                    Deferred(self._next_call(sequence, index, parts))
-                    for index in range(parser.completed)
-                )
+            self._reasoning_tokens[sequence.index] = reply.reasoning_tokens
+            message |= self._message(sequence, reply, kinds)
+            reason = _finish_reason(reply)
         logprobs = {"content": map(self._logprob, events.output_tokens(sequence))}
-        choice["logprobs"] = logprobs if self._has_logprobs else None
-        choice["finish_reason"] = self._finish_reason(sequence, sequence.finish, parser)
+        choice = {"index": sequence.index, "message": message}
+        choice |= {"logprobs": logprobs if self._has_logprobs else None, "finish_reason": reason}
         return choice | self.token_ids(iter(sequence.output))
 
-    def _finish_reason(
-        self, sequence: SequenceOutput, finish: FinishReason | None, parser: CallParser | None
-    ) -> str | None:
-        if parser is None:
-            return finish_reason(finish, sequence.is_incomplete)
-        is_incomplete = parser.is_in_call or (self._must_call and not parser.completed)
-        reason = finish_reason(finish, is_incomplete)
-        return "tool_calls" if reason == "stop" and parser.completed else reason
-
-    def _parts(self, sequence: SequenceOutput, parser: CallParser | None = None) -> Iterator[Part]:
-        """At least one for each token, so that no search through them holds the event loop."""
-        assert self._framing is not None
-        parser = parser or CallParser(self._framing)
-        for event in EventReader(sequence).read():
-            yield from list(parser.feed(event.text, event.finish is not None)) or [_NO_PART]
-
-    def _next_call(
-        self, sequence: SequenceOutput, index: int, parts: Iterator[Part]
-    ) -> Generator[None, None, dict[str, Any]]:
-        while (name := next(parts)).kind is not Kind.NAME:
-            yield
-        arguments = takewhile(lambda part: part.kind is not Kind.END, parts)
-        return self._call(sequence, index, name.text, LazyText(part.text for part in arguments))
-
-    def _call(
-        self, sequence: SequenceOutput, index: int, name: str, arguments: Any
+    def _message(
+        self, sequence: SequenceOutput, reply: ReplyReader, kinds: set[Kind]
     ) -> dict[str, Any]:
-        return {
-            "id": f"call_{self.id[-16:]}_{sequence.index}_{index}",
-            "type": "function",
-            "function": {"name": name, "arguments": arguments},
-        }
+        def text(wanted: Kind) -> LazyText:
+            parts = replies.parts(sequence) if wanted in kinds else ()
+            return LazyText(part.text if part.kind is wanted else "" for part in parts)
+
+        has_content = Kind.CONTENT in kinds or not reply.has_begun_call
+        message: dict[str, Any] = {"content": text(Kind.CONTENT) if has_content else None}
+        if Kind.REASONING in kinds and self._shows_reasoning:
+            message |= {name: text(Kind.REASONING) for name in _REASONING_FIELDS}
+        # A call that the token limit cut off would not parse, so it is left out.
+        if reply.completed_calls:
+            again = ReplyReader(EventReader(sequence))
+            parts = again.parts()
+            calls = (_next_call(again, parts) for _ in range(reply.completed_calls))
+            message["tool_calls"] = map(Deferred, calls)
+        return message
 
     def _logprob(self, event: Event) -> dict[str, Any]:
         assert event.token is not None
@@ -187,12 +193,24 @@ class ChatResponse(OpenAiResponse):
         return {"token": self.token_name(token), "logprob": logprob, "bytes": list(raw)}
 
 
-def _streamed(index: int, delta: Any, logprobs: Any, finish: str | None) -> dict[str, Any]:
+def _finish_reason(reply: ReplyReader) -> str | None:
+    reason = finish_reason(reply.events.sequence.finish, reply.is_cut_off)
+    return "tool_calls" if reason == "stop" and reply.completed_calls else reason
+
+
+def _next_call(reply: ReplyReader, parts: Iterator[Part]) -> Generator[None, None, dict[str, Any]]:
+    while (name := next(parts)).kind is not Kind.CALL:
+        yield
+    arguments = takewhile(lambda part: part.kind is not Kind.CALL_END, parts)
+    return _call(reply.call_id, name.text, LazyText(part.text for part in arguments))
+
+
+def _call(id_: str, name: str, arguments: Any) -> dict[str, Any]:
+    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def _streamed(index: Any, delta: Any, logprobs: Any, finish: str | None) -> dict[str, Any]:
     return {"index": index, "delta": delta, "logprobs": logprobs, "finish_reason": finish}
-
-
-def _may_reason(model: Model) -> bool:
-    return any(map(_REASONING.search, model.config.text.chat_templates.values()))
 
 
 _FIELD_NAMES = common.FIELD_NAMES | {"prompts": "messages", "top_tokens": "top_logprobs"}

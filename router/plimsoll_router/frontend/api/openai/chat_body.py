@@ -7,8 +7,9 @@ from pydantic import Field, PlainValidator
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.body import Body, Items, parse_as, refuse_unsupported
 from plimsoll_router.frontend.api.openai.common import SamplingBody
-from plimsoll_router.frontend.api.openai.tools import PastCall, PastFunction, Tool, Toolbox
-from plimsoll_router.frontend.requests.model import Model
+from plimsoll_router.frontend.api.openai.tools import PastCall, PastFunction, ToolBody, toolbox_of
+from plimsoll_router.frontend.requests.chat import thinking_variables
+from plimsoll_router.frontend.requests.tools import Toolbox
 from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
 from plimsoll_router.frontend.text.conversation import ROLES, Chat, Message
 
@@ -88,7 +89,7 @@ _ReadMessage = Annotated[Message, PlainValidator(_read_message, json_schema_inpu
 
 
 class _ListsForTemplate(Body):
-    tools: Items[Tool] = []
+    tools: Items[ToolBody] = []
     documents: Items[dict[str, Any] | str] | None = None
 
 
@@ -107,8 +108,10 @@ class ChatBody(SamplingBody):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
+    thinking_token_budget: int = Field(-1, ge=-1, description="-1 is no limit.")
+    include_reasoning: bool = True
     add_special_tokens: bool = False  # the template writes them
-    tools: Items[Tool] = []
+    tools: Items[ToolBody] = []
     tool_choice: str | dict[str, Any] | None = Field(None, examples=["required"])
     tool_prompt: str | None = None
     parallel_tool_calls: bool = True
@@ -118,10 +121,10 @@ class ChatBody(SamplingBody):
     chat_template: str | None = None
     echo: bool = False
 
-    def toolbox(self, model: Model) -> Toolbox:
-        return Toolbox(model, self.tools, self.tool_choice, self.parallel_tool_calls)
+    def toolbox(self) -> Toolbox:
+        return toolbox_of(self.tools, self.tool_choice, self.parallel_tool_calls)
 
-    def chat(self, toolbox: Toolbox) -> Chat:
+    def chat(self) -> Chat:
         refuse_unsupported(self, "functions", "chat_template", "echo")
         if self.function_call not in (None, "auto") and (
             self.tools or self.function_call != "none"
@@ -133,9 +136,10 @@ class ChatBody(SamplingBody):
         if self.tool_prompt and not self.tools:
             raise InvalidRequestError("tool_prompt", "needs `tools`")
         variables = dict(self.chat_template_kwargs)
-        if self.reasoning_effort is not None:  # as in vLLM, which also has it switch thinking
+        if self.reasoning_effort is not None:
+            switch = variables.get("enable_thinking", variables.get("thinking"))
+            variables = thinking_variables(self.reasoning_effort, switch) | variables
             variables["reasoning_effort"] = self.reasoning_effort
-            variables.setdefault("enable_thinking", self.reasoning_effort != "none")
         # Templates take these two from either place, and what is given in both would be lost.
         for name in "tools", "documents":
             if getattr(self, name) and variables.get(name):
@@ -148,7 +152,7 @@ class ChatBody(SamplingBody):
             messages=[
                 message._replace(position=index) for index, message in enumerate(self.messages)
             ],
-            tools=toolbox.for_template or [tool.as_sent for tool in inner.tools] or None,
+            tools=[tool.as_sent for tool in inner.tools] or None,
             tool_prompt=self.tool_prompt,
             documents=self.documents or inner.documents,
             add_generation_prompt=not (

@@ -132,7 +132,7 @@ class SamplingBody(Body):
         return only_constraint(*found)
 
     def to_request(
-        self, model: Model, max_new_tokens: int | None, **specifics: Any
+        self, model: Model, max_new_tokens: int | None, has_grammar: bool = False, **specifics: Any
     ) -> GenerationRequest:
         if self.best_of not in (None, 1, self.n):
             raise errors.InvalidRequestError("best_of", "is supported only where it equals `n`")
@@ -146,7 +146,7 @@ class SamplingBody(Body):
 
         top_k, temperature = setting("top_k"), setting("temperature")
         # A grammar decides where its response ends, so the model's defaults for that are ignored.
-        is_free = specifics.get("constraint") is None
+        is_free = specifics.get("constraint") is None and not has_grammar
         min_tokens = setting("min_tokens") if is_free else self.min_tokens
         limit = defaults.get("max_tokens") if max_new_tokens is None else max_new_tokens
         if limit is not None and "min_tokens" not in self.model_fields_set:

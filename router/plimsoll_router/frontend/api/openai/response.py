@@ -3,13 +3,13 @@
 import secrets
 import time
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
 import orjson
 
-from plimsoll_router.frontend.api.lazy_json import fill_in
+from plimsoll_router.frontend.api.lazy_json import Deferred, fill_in
 from plimsoll_router.frontend.api.openai.common import SamplingBody
 from plimsoll_router.frontend.api.response import GeneratedResponse
 from plimsoll_router.frontend.api.response_writer import as_events
@@ -64,19 +64,26 @@ class OpenAiResponse(GeneratedResponse):
         if reader.count and self._has_text_only:
             # Nearly every token comes this way. Encoding each whole chunk would take the front end
             # a quarter more time, which a slow core does not have beside a GPU.
-            start, middle, after = self._chunk_parts
-            before = b"%b%d%b" % (start, reader.sequence.index, middle)
-            while texts := reader.read_texts():
-                yield fill_in(before, texts, after)
+            yield from self.text_events(reader)
             if reader.sequence.finish is None:
                 return
         yield from super().events(reader)
+
+    def text_events(self, reader: EventReader) -> Iterator[bytes]:
+        """For all unread tokens but the sequence's last."""
+        start, middle, after = self._chunk_parts
+        before = b"%b%d%b" % (start, reader.sequence.index, middle)
+        while texts := reader.read_texts():
+            yield fill_in(before, texts, after)
 
     @cached_property
     def _chunk_parts(self) -> list[bytes]:
         """What comes before the choice's index, after it, and after its text."""
         blank = orjson.Fragment(b"\1")  # JSON has no raw control characters
-        chunk = {**self._envelope, "choices": [self.text_choice(blank, blank)]}
+        return self.split_chunk(self.text_choice(blank, blank))
+
+    def split_chunk(self, choice: dict[str, Any]) -> list[bytes]:
+        chunk = {**self._envelope, "choices": [choice]}
         return b"".join(as_events([chunk])).split(b"\1")
 
     @abstractmethod
@@ -97,13 +104,18 @@ class OpenAiResponse(GeneratedResponse):
         return {"prompt_token_ids": iter(sequence.prompt)} if self._returns_token_ids else {}
 
     def wrap(self, choices: Iterator[Any], sequences: list[SequenceOutput]) -> dict[str, Any]:
-        return {**self._envelope, "choices": choices, "usage": self._total_usage(sequences)}
+        def usage() -> Generator[None, None, Any]:
+            yield
+            return self._total_usage(sequences)
+
+        return {**self._envelope, "choices": choices, "usage": Deferred(usage())}
 
     def chunk(self, choice: dict[str, Any], reader: EventReader) -> dict[str, Any]:
-        chunk = {**self._envelope, "choices": [choice]}
+        chunk: dict[str, Any] = {**self._envelope, "choices": [choice]}
         if self._stream_options.continuous_usage_stats:
             sequence = reader.sequence
             chunk["usage"] = self._usage(len(sequence.prompt), sequence.cached_tokens, reader.count)
+            chunk["usage"] |= self.output_details([sequence])
         return chunk
 
     def last_chunks(self, sequences: list[SequenceOutput]) -> Iterator[Any]:
@@ -114,7 +126,12 @@ class OpenAiResponse(GeneratedResponse):
         # A prompt counts once, however many choices it has.
         cached = sum(first.cached_tokens for first in sequences[:: self.request.params.n])
         generated = sum(len(sequence.output) for sequence in sequences)
-        return self._usage(self.request.prompt_tokens, cached, generated)
+        usage = self._usage(self.request.prompt_tokens, cached, generated)
+        return usage | self.output_details(sequences)
+
+    def output_details(self, sequences: list[SequenceOutput]) -> dict[str, Any]:
+        """For usage, once these sequences' choices have been written."""
+        return {}
 
     def _usage(self, prompt: int, cached: int, generated: int) -> dict[str, Any]:
         usage: dict[str, Any] = {

@@ -1,49 +1,24 @@
-"""Tools: their definitions for the template, and the grammar that holds calls to their schemas.
-
-A call is always written `{"name": ..., "arguments": {...}}`, inside `<tool_call>` tags if the
-model's template uses those. "parameters" is allowed in place of "arguments", for Llama 3.
-"""
+"""Chat's shapes for tools, for the choice among them, and for past calls."""
 
 from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from plimsoll_router.errors import InvalidRequestError
-from plimsoll_router.frontend.api.body import Body
-from plimsoll_router.frontend.api.openai.tool_calls import Framing
-from plimsoll_router.frontend.requests.constraint import Constraint, json_rule, literal
+from plimsoll_router.frontend.api.body import Body, Items, parse_as
 from plimsoll_router.frontend.requests.json_input import parse_json
-from plimsoll_router.frontend.requests.model import Model
-from plimsoll_router.frontend.text.tool_format import CLOSING_TAG, OPENING_TAG, to_json
-
-MAX_TOOLS = 128
+from plimsoll_router.frontend.requests.tools import MAX_TOOL_NAME, TOOL_NAME_PATTERN, Tool, Toolbox
 
 
 class Function(Body):
-    # With the length in it, this pattern would take 12 MiB, since \w covers all of Unicode.
-    name: str = Field(pattern=r"^[\w.:\- ]+$", max_length=128)
+    name: str = Field(pattern=TOOL_NAME_PATTERN, max_length=MAX_TOOL_NAME)
     description: str | None = None
     parameters: dict[str, Any] | None = None
     arguments: dict[str, Any] | None = Field(None, description="TGI's name for `parameters`.")
-
-    @property
-    def schema_of_arguments(self) -> dict[str, Any]:
-        schema = self.parameters or self.arguments or {"properties": {}}
-        if schema.get("type", "object") != "object":
-            problem = "has a function whose parameters are not an object"
-            raise InvalidRequestError("tools", problem, self.name)
-        # A function takes no argument that it does not name, unless its schema says so.
-        names_all = "properties" in schema and not schema.keys() & {
-            "allOf",
-            "anyOf",
-            "oneOf",
-            "$ref",
-        }
-        closed = {"additionalProperties": False} if names_all else {}
-        return {"type": "object", **closed, **schema}
+    strict: bool = False
 
 
-class Tool(Body):
+class ToolBody(Body):
     type: Literal["function"] = "function"
     function: Function
     # Templates print a tool as it was sent, so its keys have to stay in their order.
@@ -94,101 +69,43 @@ class PastCall(Body):
         return fields | {"type": self.type, "function": function}
 
 
-class Toolbox:
-    def __init__(
-        self,
-        model: Model,
-        tools: list[Tool],
-        choice: str | dict[str, Any] | None,
-        is_parallel: bool,
-    ) -> None:
-        self._model = model
-        self._tools = tools
-        self._is_parallel = is_parallel
-        self.is_optional = choice in (None, "auto")
-        self._callable = self._choose(choice)
-
-    @property
-    def is_active(self) -> bool:
-        return bool(self._callable)
-
-    @property
-    def is_tagged(self) -> bool:
-        return self._model.chat.tags_tool_calls
-
-    @property
-    def framing(self) -> Framing | None:
-        if not self.is_active:
-            return None
-        openings = map(_opening, self._callable) if self.is_optional else [""]
-        return Framing(self.is_tagged, tuple(openings))
-
-    @property
-    def for_template(self) -> list[dict[str, Any]] | None:
-        return [tool.as_sent for tool in self._tools] if self.is_active else None
-
-    def constraint(self) -> Constraint | None:
-        if not self.is_active:
-            return None
-        calls = [f"call_{index}" for index in range(len(self._callable))]
-        rules = [*self._outer_rules(), f"call: {' | '.join(calls)}"]
-        # Whitespace may begin content or a call, which a lexer decides only within a terminal.
-        lead = "/\\s*/ " if self.is_optional and not self.is_tagged else ""
-        for call, tool in zip(calls, self._callable, strict=True):
-            name = f"{_opening(tool)}, "
-            # If calling is optional, one unsupported keyword should not fail the whole request.
-            arguments = json_rule("tools", tool.function.schema_of_arguments, self.is_optional)
-            heads = " | ".join(literal(f'{name}"{key}": ') for key in ("arguments", "parameters"))
-            rules.append(f"{call.upper()}: {lead}({heads})")
-            rules.append(f'{call}: {call.upper()} {call}_arguments "}}"')
-            rules.append(f"{call}_arguments: {arguments}")
-        return Constraint("tools", "lark", "\n".join(rules))
-
-    def _outer_rules(self) -> list[str]:
-        """The rules around `call`. `words` is any text that CallParser takes for content."""
-        if not self.is_tagged:
-            if not self.is_optional:
-                return ["start: call"]
-            openings = " | ".join(literal(_opening(tool)) for tool in self._callable)
-            return ["start: words | call", *self._words(f"/\\s*/ ({openings}) ANY")]
-        opening, closing = self._tag(OPENING_TAG), self._tag(CLOSING_TAG)
-        rules = [f'body: "\\n"? call "\\n"? {closing}', f'more: "\\n"? {opening} body']
-        calls = "body more*" if self._is_parallel else "body"
-        if not self.is_optional:
-            return [f"start: {opening} {calls if len(self._callable) > 1 else 'body'}", *rules]
-        # A tag that is plain text must end the content before it, which takes a lazy rule.
-        lead = f"lead[lazy]: ANY {opening}" if opening.startswith('"') else f"lead: words {opening}"
-        words = self._words(f"ANY {literal(OPENING_TAG)} ANY")
-        return [f"start: words | lead {calls}", lead, *words, *rules]
-
-    def _words(self, but: str) -> list[str]:
-        # Tokens such as <think> are not text to llguidance, so they have to be named.
-        marks = self._model.tokenizer.marks
-        ids = ",".join(
-            str(token) for text, token in marks.items() if text not in (OPENING_TAG, CLOSING_TAG)
-        )
-        rule = f"words: TEXT? (<[{ids}]> TEXT?)*" if ids else "words: TEXT?"
-        return [rule, "ANY: /(?s:.*)/", f"TEXT: /(?s:.+)/ & ~({but})"]
-
-    def _tag(self, text: str) -> str:
-        token = self._model.tokenizer.added_token(text)
-        return literal(text) if token is None else f"<[{token}]>"
-
-    def _choose(self, choice: str | dict[str, Any] | None) -> list[Tool]:
-        by_name = {tool.function.name: tool for tool in self._tools}
-        if not len(by_name) == len(self._tools) <= MAX_TOOLS:
-            raise InvalidRequestError("tools", f"takes at most {MAX_TOOLS}, with different names")
-        if choice == "none":
-            return []
-        if self.is_optional or (choice == "required" and self._tools):
-            return self._tools
-        function = choice.get("function") if isinstance(choice, dict) else {"name": choice}
-        name = function.get("name") if isinstance(function, dict) else None
-        if not isinstance(name, str) or name not in by_name:
-            problem = "must be none, auto, required with some `tools`, or name one of them"
-            raise InvalidRequestError("tool_choice", problem)
-        return [by_name[name]]
+class _Named(Body):
+    name: str
 
 
-def _opening(tool: Tool) -> str:
-    return f'{{"name": {to_json(tool.function.name)}'
+class _NamedTool(Body):
+    type: Literal["function"] = "function"
+    function: _Named
+
+
+class _AllowedTools(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[_NamedTool]
+
+
+class _Choice(Body):
+    function: _Named | None = None
+    allowed_tools: _AllowedTools | None = None
+
+
+class _ChoiceBody(Body):
+    tool_choice: _Choice
+
+
+def toolbox_of(
+    bodies: list[ToolBody], choice: str | dict[str, Any] | None, is_parallel: bool
+) -> Toolbox:
+    tools = [Tool(body.as_sent, body.function.strict) for body in bodies]
+    match choice:
+        case None | "auto":
+            return Toolbox(tools, "auto", None, is_parallel)
+        case "none" | "required":
+            return Toolbox(tools, choice, None, is_parallel)
+        case str():  # as in TGI
+            return Toolbox(tools, "required", [choice], is_parallel=False)
+    parsed = parse_as(_ChoiceBody, {"tool_choice": choice}).tool_choice
+    if allowed := parsed.allowed_tools:
+        names = [tool.function.name for tool in allowed.tools]
+        return Toolbox(tools, allowed.mode, names, is_parallel)
+    names = [parsed.function.name] if parsed.function else []
+    return Toolbox(tools, "required", names, is_parallel=False)

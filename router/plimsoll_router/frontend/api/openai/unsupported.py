@@ -39,13 +39,16 @@ _SAMPLING = {
     "return_hidden_states": _Field(),
     "stop_regex": _Field(),
     "structural_tag": _Field(),
-    "thinking_token_budget": _Field(is_in_use=lambda budget: budget != -1),
     "use_beam_search": _Field(),
     "vllm_xargs": _Field(),
     "watermark": _Field(),
     "watermarking": _Field(),
 }
-IN_COMPLETIONS = _SAMPLING | {"prompt_embeds": _Field(), "suffix": _Field()}
+IN_COMPLETIONS = _SAMPLING | {
+    "prompt_embeds": _Field(),
+    "suffix": _Field(),
+    "thinking_token_budget": _Field("Use chat", lambda budget: budget != -1),
+}
 IN_CHAT = _SAMPLING | {
     "audio": _Field(),
     "moderation": _Field(),

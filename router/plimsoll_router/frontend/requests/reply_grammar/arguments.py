@@ -1,0 +1,146 @@
+"""The grammar of a call's arguments, as a JSON object or one by one in tags."""
+
+from functools import partial
+from typing import Any
+
+from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.frontend.requests.constraint import literal
+from plimsoll_router.frontend.requests.reply_grammar.builder import (
+    ANY,
+    Builder,
+    either,
+    optional_space,
+    without,
+)
+from plimsoll_router.frontend.requests.reply_grammar.schemas import Schema, ToolSchema, types_of
+from plimsoll_router.frontend.requests.reply_grammar.strings import allowed_strings, raw_string
+from plimsoll_router.frontend.requests.reply_grammar.values import (
+    ValueGrammar,
+    narrowed,
+    refuse,
+    words_of,
+)
+from plimsoll_router.frontend.text.replies.arguments import ArgumentTypes
+from plimsoll_router.frontend.text.replies.patterns import SLOT_PATTERNS
+from plimsoll_router.frontend.text.replies.syntax import Syntax
+from plimsoll_router.frontend.text.replies.values import ValueTypes
+
+_INTEGER = "-?(0|[1-9][0-9]*)"
+_NUMBERS = {
+    "integer": f"/{_INTEGER}/",
+    "number": rf"/{_INTEGER}(\.[0-9]+)?([eE][-+]?[0-9]{{1,2}})?/",
+}
+_FIRST_CHARACTERS = {"object": '"{"', "array": '"["', "integer": "/[-0-9]/", "number": "/[-0-9]/"}
+
+
+class ArgumentGrammar:
+    def __init__(self, builder: Builder, syntax: Syntax, marks: str) -> None:
+        self._builder, self._tagged, self._marks = builder, syntax.arguments, marks
+        self._values = ValueGrammar(builder, syntax.format.calls, marks)
+
+    def of(self, tool: ToolSchema) -> tuple[str, ArgumentTypes]:
+        """The rule, and what the parser has to know of the schema."""
+        if self._tagged is None:
+            rule, types = self._values.value(tool, tool.root), ArgumentTypes()
+        else:
+            objects = [self._only_enforced(tool, each, "object") for each in self._objects(tool)]
+            separator = self._builder.sequence(self._tagged.separator)
+            write = partial(self._argument, tool)
+            options = [self._values.members(tool, each, separator, write) for each in objects]
+            rule = self._builder.rule(either(options)) if options else None
+            types = _argument_types(tool, objects)
+        self._values.finish()
+        if rule is not None:
+            return rule, types
+        if tool.is_strict:
+            raise InvalidRequestError("tools", "have a schema that no arguments fit")
+        return self.of(ToolSchema({"type": "object"}, False, self._builder.charge))
+
+    @staticmethod
+    def _objects(tool: ToolSchema) -> list[Schema]:
+        return [each for each in tool.alternatives(tool.root) if "object" in types_of(each)]
+
+    @staticmethod
+    def _only_enforced(tool: ToolSchema, alternative: Schema, kind: str) -> Schema:
+        schema, others = narrowed(alternative, kind)
+        if others and tool.is_strict:
+            raise refuse(others[0])
+        if "patternProperties" in others:
+            others.append("additionalProperties")
+        return {key: value for key, value in schema.items() if key not in others}
+
+    def _argument(
+        self, tool: ToolSchema, name: str | None, named: list[str], schema: Any
+    ) -> str | None:
+        builder, tagged = self._builder, self._tagged
+        assert tagged is not None
+        key = f"/{SLOT_PATTERNS['key']}/" if name is None else literal(name)
+        if named:
+            key = f"({key} & ~({either(map(literal, named))} / */))"
+        alternatives, string = tool.alternatives(schema), tagged.string
+        strings = [
+            self._only_enforced(tool, each, "string")
+            for each in alternatives
+            if string and "string" in types_of(each)
+        ]
+        others = [
+            narrowed(each, kind)[0]
+            for each in alternatives
+            for kind in types_of(each)
+            if kind != "string" or not string
+        ]
+        options = []
+        if string and strings:
+            allowed = allowed_strings(builder, strings, tool.is_strict)
+            if tagged.is_ambiguous:
+                allowed, others = _shared_with_strings(allowed, others, tool.is_strict)
+            body = raw_string(builder, string, allowed, self._marks)
+            options.append(f"{builder.sequence(string.opening, key=key)} {body}")
+        if others and (value := self._values.value(tool, {"anyOf": others})):
+            opening = builder.sequence(tagged.opening, key=key)
+            if string and tagged.is_ambiguous:  # cut into terminals as it is before a string
+                padding = builder.terminal(optional_space(string.first_padding))
+                opening = f"{builder.sequence(string.opening, key=key)} {padding}"
+            options.append(f"{opening} {value} {builder.sequence(tagged.closing, key=key)}")
+        return builder.rule(either(options)) if options else None
+
+
+def _shared_with_strings(
+    allowed: str | None, others: list[Schema], is_strict: bool
+) -> tuple[str | None, list[Schema]]:
+    """For an argument that may be a string or not, with the same tags around it either way.
+
+    The lexer cannot follow both readings. So a value of another type either passes as a string, or
+    has first characters that a string may not have. Returns the strings, and the other values.
+    """
+    words, starts, apart = list[str](), list[str](), list[Schema]()
+    for schema in others:
+        kind = types_of(schema)[0]
+        is_loose = len(schema) == 1 or not is_strict
+        if kind in ("boolean", "null"):
+            words += words_of(schema, kind)
+        elif kind in _NUMBERS and is_loose:
+            words.append(_NUMBERS[kind])
+        elif allowed is not None or not is_loose:
+            starts.append(_FIRST_CHARACTERS[kind])
+            apart.append(schema)
+    if allowed is None and not starts:
+        return None, []
+    return either([without(allowed or ANY, starts), *words]), apart
+
+
+def _argument_types(tool: ToolSchema, objects: list[Schema]) -> ArgumentTypes:
+    def types(name: str | None) -> ValueTypes:
+        schemas = [
+            each.get("properties", {}).get(name, each.get("additionalProperties", True))
+            for each in objects
+        ]
+        found = tool.value_types({"anyOf": schemas})
+        return found if found.types or name is None else ArgumentTypes().others
+
+    listed = (name for each in objects for name in [*each.get("properties", ()), *_required(each)])
+    return ArgumentTypes({name: types(name) for name in dict.fromkeys(listed)}, types(None))
+
+
+def _required(schema: Schema) -> list[str]:
+    return [name for name in schema.get("required", ()) if isinstance(name, str)]

@@ -1,0 +1,263 @@
+"""The grammar of a value that fits a schema.
+
+llguidance's own keeps an object's properties in the schema's order. A model that wants another
+order then drops an argument, or bends a value. So objects and arrays are written out here, and
+llguidance gets what is inside them.
+"""
+
+import json
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import orjson
+
+from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.frontend.requests.constraint import literal
+from plimsoll_router.frontend.requests.reply_grammar.builder import Builder, either
+from plimsoll_router.frontend.requests.reply_grammar.members import Member, in_any_order
+from plimsoll_router.frontend.requests.reply_grammar.schemas import (
+    TYPES,
+    Schema,
+    ToolSchema,
+    listed_values,
+    type_of,
+    types_of,
+)
+from plimsoll_router.frontend.requests.reply_grammar.strings import allowed_strings, raw_string
+from plimsoll_router.frontend.text.replies.patterns import split
+from plimsoll_router.frontend.text.replies.syntax import Enclosure
+from plimsoll_router.frontend.text.replies.values import WORDS
+from plimsoll_router.reply_format import CallFormat
+
+_NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+# For each type, the keywords that are enforced here, and what their values have to be.
+_ENFORCED: dict[str, dict[str, Any]] = {
+    "object": {"properties": dict, "required": list, "additionalProperties": dict | bool},
+    "array": {"items": dict | bool, "prefixItems": list, "minItems": int, "maxItems": int},
+    "string": {"minLength": int, "maxLength": int, "pattern": str, "format": str},
+    "number": dict.fromkeys(_NUMBER_KEYWORDS, int | float),
+    "integer": dict.fromkeys(_NUMBER_KEYWORDS, int | float),
+    "boolean": {},
+    "null": {},
+}
+# Only llguidance enforces these.
+_OF_OBJECTS = ("patternProperties", "minProperties", "maxProperties")
+_OF_ONE_TYPE = {key for keys in _ENFORCED.values() for key in keys} | {*_OF_OBJECTS, "uniqueItems"}
+_JSON_STYLE = {
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "whitespace_flexible": False,
+    "json_allow_general_unicode_escapes": True,
+}
+# Only characters outside ASCII may be escaped, or a key could pose as one that the schema names.
+_JSON_KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u(00[89a-f]|0[1-9a-f].|[1-9a-cef]..).)*"/'.replace(
+    ".", "[0-9a-f]"
+)
+_PYTHON_STRING = r"/'([^'\\\x00-\x1f]|\\['\\nrt]|\\x[0-9a-f]{2}|\\u[0-9a-cef][0-9a-f]{3})*'/"
+_BARE_KEY = r"""/[^\x00-\x20<"':,{}\[\]][^\x00-\x1f<:,{}\[\]]{0,63}/"""
+
+
+def narrowed(schema: Schema, kind: str) -> tuple[Schema, list[str]]:
+    """The schema for values of one type, and those of its keywords that are not enforced here."""
+    enforced = _ENFORCED[kind]
+    own = {"object": _OF_OBJECTS, "array": ("uniqueItems",)}.get(kind, ())
+    kept = {k: v for k, v in schema.items() if k in enforced or k in own or k not in _OF_ONE_TYPE}
+    others = [
+        key
+        for key, value in kept.items()
+        if not isinstance(value, enforced.get(key, ()))
+        and not (key in ("const", "enum") and listed_values(schema) is not None)
+        and not (key == "type" and (types_of({key: value}) != list(TYPES) or value == list(TYPES)))
+    ]
+    return (kept if "type" in others else kept | {"type": kind}), others
+
+
+def refuse(keyword: str) -> InvalidRequestError:
+    problem = "have a schema that cannot be enforced in this model's format for calls"
+    return InvalidRequestError("tools", problem, f"because of {keyword!r:.64}")
+
+
+class ValueGrammar:
+    def __init__(self, builder: Builder, form: CallFormat, marks: str) -> None:
+        """`marks` are the added tokens that a string without escapes may have."""
+        self._builder, self._marks = builder, marks
+        self._quote = quote = form.arguments.quote if form.arguments else '"'
+        self._has_python_words = form.arguments is not None
+        self._raw: Enclosure | None = None
+        if quote not in ('"', "'"):
+            self._raw = Enclosure.of(split(f"{quote}$value{quote}", builder.token_ids), "value")
+        self._is_plain_json = quote == '"' and not form.is_indented
+        self._space = builder.terminal(r"/[ \n\t]{1,64}/") + "?" if form.is_indented else ""
+        self._comma = builder.terminal(r"/,[ \n\t]{0,64}/" if form.is_indented else "/, ?/")
+        self._names: dict[tuple[object, bytes], str] = {}
+        self._unwritten: deque[tuple[str, ToolSchema, list[Schema]]] = deque()
+
+    def value(self, tool: ToolSchema, schema: Any) -> str | None:
+        """None if no value fits. `finish` writes the rule, since a schema may refer to itself."""
+        text = orjson.dumps(schema)
+        self._builder.charge(len(text) // 16)
+        key = (tool if b'"$ref"' in text else tool.is_strict), text
+        if key not in self._names:
+            alternatives = [each for each in tool.alternatives(schema) if types_of(each)]
+            if not alternatives:
+                return None
+            self._names[key] = self._builder.new_name()
+            self._unwritten.append((self._names[key], tool, alternatives))
+        return self._names[key]
+
+    def finish(self) -> None:
+        while self._unwritten:
+            name, tool, alternatives = self._unwritten.popleft()
+            options = [option for each in alternatives for option in self._options(tool, each)]
+            self._builder.define(name, either(options))
+
+    def members(
+        self,
+        tool: ToolSchema,
+        schema: Schema,
+        separator: str,
+        write: Callable[[str | None, list[str], Any], str | None],
+    ) -> str:
+        """`write` takes a key, or None and the keys that it is not, and the value's schema."""
+        others = schema.get("additionalProperties", True)
+        required = dict.fromkeys(name for name in schema.get("required", ()) if type(name) is str)
+        named = schema.get("properties", {})
+        unnamed = others if tool.is_strict else others or True
+        named = named | {name: unnamed for name in required if name not in named}
+        members = []
+        for name, value in named.items():
+            if rule := write(name, [], value):
+                members.append(Member(rule, name in required))
+            elif name in required and tool.is_strict:
+                problem = "have a required property that no value fits"
+                raise InvalidRequestError("tools", problem, f"{name!r:.64}")
+        other = write(None, list(named), others)
+        return in_any_order(self._builder, members, other, separator)
+
+    def _options(self, tool: ToolSchema, alternative: Schema) -> Iterator[str]:
+        kinds = types_of(alternative)
+        for kind in kinds:
+            if kind == "integer" and "number" in kinds and listed_values(alternative) is None:
+                continue
+            schema, others = narrowed(alternative, kind)
+            if not tool.is_strict:
+                kept = _OF_OBJECTS if self._raw is None else ()
+                schema = {k: v for k, v in schema.items() if k not in others or k in kept}
+                schema, others = schema | {"type": kind}, [key for key in others if key in kept]
+            if others and self._raw and kind in ("string", "object", "array"):
+                raise refuse(others[0])
+            yield from [self._leaf(tool, schema)] if others else self._of_type(tool, schema, kind)
+
+    def _of_type(self, tool: ToolSchema, schema: Schema, kind: str) -> Iterator[str]:
+        builder, values = self._builder, listed_values(schema)
+        if values is not None:
+            kinds = ("number", "integer") if kind == "number" else (kind,)
+            values = [value for value in values if type_of(value) in kinds]
+        if kind in ("object", "array"):
+            if self._is_plain_json and (values is not None or len(schema) == 1):
+                yield self._leaf(tool, schema)
+            elif values is not None:
+                yield from (self.value(tool, _only(value)) or "" for value in values)
+            else:
+                yield (self._object if kind == "object" else self._array)(tool, schema)
+        elif kind == "string" and self._raw:
+            yield self._raw_string(allowed_strings(builder, [schema], tool.is_strict))
+        else:
+            yield self._leaf(tool, schema)
+            if kind == "string" and self._quote == "'" and len(schema) == 1:
+                yield builder.terminal(_PYTHON_STRING)
+            elif kind == "string" and self._quote == "'":
+                yield from (literal(repr(value)) for value in values or ())
+            elif self._has_python_words:
+                yield from words_of(schema, kind)
+
+    def _raw_string(self, allowed: str | None) -> str:
+        assert self._raw is not None
+        builder = self._builder
+        body = raw_string(builder, self._raw, allowed, self._marks)
+        return f"{builder.sequence(self._raw.opening)} {body}"
+
+    def _object(self, tool: ToolSchema, schema: Schema) -> str:
+        def write(name: str | None, named: list[str], value: Any) -> str | None:
+            rule = self.value(tool, value)
+            return rule and self._builder.rule(f"{self._key(name, named)} {rule}")
+
+        members = self.members(tool, schema, self._comma, write)
+        return self._builder.rule(f'"{{" {self._space} {members} {self._space} "}}"')
+
+    def _key(self, name: str | None, named: list[str]) -> str:
+        builder = self._builder
+        if name is not None:
+            key = either(self._spellings(name))
+        else:
+            key = _BARE_KEY if self._raw else _JSON_KEY
+            key = f"({key} | {_PYTHON_STRING})" if self._quote == "'" else key
+            if named:
+                key = f"({key} & ~{either(each for n in named for each in self._spellings(n))})"
+        if self._raw and name is not None and ":" in name:
+            return f"{self._raw_string(key)} {builder.terminal('/: ?/')}"
+        return f"{builder.terminal(key)} {builder.terminal('/: ?/')}"
+
+    def _spellings(self, name: str) -> Iterator[str]:
+        if self._raw:
+            yield literal(name)
+            return
+        yield from (literal(json.dumps(name, ensure_ascii=each)) for each in (False, True))
+        if self._quote == "'":
+            yield literal(repr(name))
+
+    def _array(self, tool: ToolSchema, schema: Schema) -> str:
+        least, most = max(0, schema.get("minItems", 0)), schema.get("maxItems")
+        leading = [self.value(tool, each) for each in schema.get("prefixItems", ())[:most]]
+        item = None if None in leading else self.value(tool, schema.get("items", True))
+        leading = leading[: [*leading, None].index(None)]
+        if item is None or (most is not None and most <= len(leading)):
+            most = len(leading)
+        if most is not None and least > most:
+            if tool.is_strict:
+                raise InvalidRequestError("tools", "have an array that no value fits")
+            least = most
+        if not leading and most != 0:
+            leading = [item]
+        rest = ""
+        if most is None or most > len(leading):
+            count = f"{max(0, least - len(leading))},{'' if most is None else most - len(leading)}"
+            rest = f"({self._comma} {item}){{{count}}}"
+        for index, rule in reversed(list(enumerate(leading))):
+            rest = self._builder.rule(f"{self._comma * bool(index)} {rule} {rest}")
+            rest += "?" * (index >= least)
+        return self._builder.rule(f'"[" {self._space} {rest} {self._space} "]"')
+
+    def _leaf(self, tool: ToolSchema, schema: Schema) -> str:
+        def rule(schema: Schema) -> str:
+            text = orjson.dumps(schema)
+            if b'"$ref"' in text:
+                text = orjson.dumps(schema | {"$defs": {"root": tool.root}})
+                text = text.replace(b'"$ref":"#', b'"$ref":"#/$defs/root')
+            options = orjson.dumps(_JSON_STYLE | {"lenient": not tool.is_strict})
+            return f'%json {text[:-1].decode()},"x-guidance":{options.decode()}}}'
+
+        weaker = []
+        if not tool.is_strict:
+            weaker = [{k: v for k, v in schema.items() if k != "pattern"}, {"type": schema["type"]}]
+        fallbacks = dict.fromkeys(rule(each) for each in weaker if each != schema)
+        return self._builder.rule(rule(schema), list(fallbacks))
+
+
+def words_of(schema: Schema, kind: str) -> Iterator[str]:
+    """The spellings of its booleans or its null, in JSON and in Python."""
+    values = listed_values(schema)
+    for word, in_json in WORDS.items():
+        value = orjson.loads(in_json)
+        if type_of(value) == kind and (values is None or any(each is value for each in values)):
+            yield literal(word)
+
+
+def _only(value: dict[str, Any] | list[Any]) -> Schema:
+    if isinstance(value, list):
+        items = [{"const": item} for item in value]
+        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
+    properties = {key: {"const": item} for key, item in value.items()}
+    closed = {"required": list(value), "additionalProperties": False}
+    return {"type": "object", "properties": properties, **closed}

@@ -1,0 +1,64 @@
+"""The tokens that a reply format uses, and the added tokens that are left for free text."""
+
+from collections.abc import Collection
+from itertools import groupby
+
+from plimsoll_router.frontend.text.replies.patterns import PieceKind, spelling
+from plimsoll_router.frontend.text.replies.syntax import Syntax
+from plimsoll_router.frontend.text.tokenizer import Tokenizer
+from plimsoll_router.reply_format import ReplyFormat
+
+
+class ReplyTokens:
+    def __init__(
+        self, form: ReplyFormat, tokenizer: Tokenizer, end_tokens: Collection[int]
+    ) -> None:
+        special = {tokenizer.piece(token): token for token in tokenizer.special_ids}
+        # A grammar takes other added tokens for the text that they spell.
+        added = special | tokenizer.marks
+        self.syntax = syntax = Syntax(form, added)
+        in_text, in_calls = syntax.text_tokens, syntax.text_tokens | syntax.call_tokens
+        self.ids = {token: added[token] for token in in_calls}
+
+        def marks_but(used: Collection[str]) -> str:
+            ids = (id_ for token, id_ in tokenizer.marks.items() if token not in used)
+            return _in_lark(sorted(set(ids).difference(end_tokens)))
+
+        self.marks_in_reasoning = marks_but(in_text)
+        self.marks_in_strings = marks_but(syntax.call_tokens)
+        self._marks_beside_calls = marks_but(in_calls)
+        self._hidden = [tuple(sorted(special.keys() & each)) for each in (in_text, in_calls)]
+        self._shown = [frozenset(map(special.__getitem__, each)) for each in self._hidden]
+
+        self.reasoning_opening: tuple[int, ...] = ()
+        self.reasoning_padding: tuple[int, ...] = ()
+        self.reasoning_closing: tuple[int, ...] = ()
+        if (reasoning := syntax.reasoning) and reasoning.end:
+            self.reasoning_opening = tuple(tokenizer.encode(spelling(reasoning.opening)))
+            self.reasoning_padding = _spell(tokenizer, reasoning.last_padding)
+            is_token = reasoning.end.kind is PieceKind.TOKEN
+            end = reasoning.end.text
+            self.reasoning_closing = (added[end],) if is_token else _spell(tokenizer, end)
+
+    def marks_in_content(self, has_tools: bool) -> str:
+        return self._marks_beside_calls if has_tools else self.marks_in_reasoning
+
+    def hidden_marks(self, has_tools: bool) -> tuple[str, ...]:
+        """The format's special tokens. The parser has to see them, and the client must not."""
+        return self._hidden[has_tools]
+
+    def shown(self, has_tools: bool) -> frozenset[int]:
+        return self._shown[has_tools]
+
+
+def _spell(tokenizer: Tokenizer, text: str) -> tuple[int, ...]:
+    """Without the space that some tokenizers put before a text."""
+    tokens = tokenizer.encode(text)
+    has_prefix = len(tokens) > 1 and tokenizer.token_text(tokens[0]) == " " and text[0] != " "
+    return tuple(tokens[has_prefix:])
+
+
+def _in_lark(ids: list[int]) -> str:
+    runs = ([id_ for _, id_ in run] for _, run in groupby(enumerate(ids), lambda p: p[1] - p[0]))
+    ranges = ",".join(f"{run[0]}-{run[-1]}" for run in runs)
+    return f"<[{ranges}]>" if ranges else ""
