@@ -22,16 +22,15 @@ def _vocabulary():
     return Vocabulary(tokenizer.to_str(), 257, [256])
 
 
+def _mask(matcher):
+    mask = _vocabulary().mask(matcher)
+    if isinstance(mask, Failure):
+        raise GrammarError(mask.reason)
+    return mask
+
+
 def acceptor(source):
     """A function that says whether the Lark grammar matches a text."""
-    vocabulary = _vocabulary()
-
-    def compiled():
-        matcher = vocabulary.compile("lark", source)
-        mask = vocabulary.mask(matcher)
-        if isinstance(mask, Failure):
-            raise GrammarError(mask)
-        return matcher
-
-    matcher = compiled()
-    return lambda text: vocabulary.is_complete(matcher.deep_copy(), text)
+    matcher = _vocabulary().compile("lark", source)
+    _mask(matcher)
+    return lambda text: _vocabulary().is_complete(matcher.deep_copy(), text)

@@ -163,7 +163,7 @@ def nested(depth):
         ({"guided_json": nested(100)}, "nested more than 100 levels"),
         ({"guided_json": {"const": "x" * 300_000}}, "at most 262144 bytes"),
         ({"guided_json": {"enum": [2**53 + 1]}}, "beyond 2^53 in `enum`"),
-        ({"guided_json": {"type": "string", "pattern": "(?=a)"}}, "look-around"),
+        ({"guided_json": {"type": "string", "pattern": "(?<=a)b"}}, "look-around"),
         ({"guided_choice": []}, "`guided_choice` must be a list of one or more"),
         ({"guided_regex": "a", "guided_json": SHIP}, "cannot be combined with"),
         ({"guided_regex": "a", "ignore_eos": True}, "`ignore_eos` cannot be combined"),

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from plimsoll_router.errors import InvalidRequestError
-from plimsoll_router.frontend.requests.pattern_syntax import (
-    PatternError,
+from plimsoll_router.frontend.requests.rewriting.budget import RewriteError
+from plimsoll_router.frontend.requests.rewriting.pattern_syntax import (
     for_whole_text,
     parsed,
     written,
@@ -87,8 +87,10 @@ def _regexes(field: str, schema: dict[str, Any]) -> Iterator[str]:
     if "pattern" in schema:
         try:
             yield written(for_whole_text(parsed(schema["pattern"])))
-        except PatternError as error:
-            raise InvalidRequestError(field, f"has a `pattern` that is invalid: {error}") from None
+        except RewriteError as error:
+            raise InvalidRequestError(
+                field, f"has a `pattern` that cannot be used: {error}"
+            ) from None
     if "format" in schema:
         yield FORMATS[schema["format"]]
     for part in schema.get("allOf", ()):

@@ -19,6 +19,8 @@ MAX_CONTAINERS = 32_768
 MAX_SCALARS = 131_072
 # See sandbox.py for what a step is.
 MAX_TEMPLATE_STEPS = 4_000_000
+# Of rewriting schemas. A step takes about a microsecond, or adds a byte to a schema.
+MAX_SCHEMA_STEPS = 1_000_000
 
 
 class Allowance:
@@ -29,6 +31,7 @@ class Allowance:
         self.max_containers = self.containers_left = int(MAX_CONTAINERS * share)
         self.max_scalars = self.scalars_left = int(MAX_SCALARS * share)
         self.max_steps = self.steps_left = int(MAX_TEMPLATE_STEPS * share)
+        self.schema_steps_left = int(MAX_SCHEMA_STEPS * share)
         self.max_prompt_characters = workspace
         # Set by whoever refuses the request for one of these limits.
         self.is_exceeded = False

@@ -3,7 +3,12 @@
 import re
 from typing import NamedTuple
 
-ANY_TEXT = "(?s:.*)"
+from plimsoll_router.frontend.requests.rewriting.budget import RewriteError
+
+ANY_CHARACTER = "(?s:.)"
+LOOKAHEADS = ("(?=", "(?!")
+WORD_BOUNDARIES = (r"\b", r"\B")
+_MAX_LENGTH = 32_768
 _MAX_DEPTH = 50
 _ESCAPE = r"\\[pPxu]\{[^{}]*+\}|\\[pP].|\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\."
 # `[` stands for itself in a class, as in JavaScript, except where only Rust's reading makes sense.
@@ -11,12 +16,12 @@ _INNER_CLASS = r"\[:\^?[a-z]++:\]|(?:&&|--)\[(?:\\.|[^\[\]\\])++\]"
 _TOKEN = re.compile(
     r"(?P<flags>\(\?[a-zA-Z-]++\))"
     r"|(?P<opening>\((?:\?(?:<?[=!]|P?<\w++>|[a-zA-Z-]*+:))?)"
-    r"|(?P<quantifier>(?:[*+?]|\{[0-9]++(?:,[0-9]*+)?\})\??)"
+    r"|(?P<quantifier>(?:[*+?]|\{ *+(?:[0-9]{1,10} *+(?:, *+[0-9]{0,10})?|,[0-9]{1,10}) *+\})\??)"
     rf"|(?P<set>\[\^?+(?:\](?=(?:\\.|[^\[\]\\])*+\]))?(?:{_INNER_CLASS}|\\.|[^\]\\])*+\])"
     rf"|{_ESCAPE}|[^\[\\]",
     re.DOTALL,
 )
-_CLASS_MEMBER = re.compile(rf"{_INNER_CLASS}|{_ESCAPE}|.", re.DOTALL)
+CLASS_MEMBER = re.compile(rf"{_INNER_CLASS}|{_ESCAPE}|.", re.DOTALL)
 _ATOMS = {
     "{": r"\{",
     "}": r"\}",
@@ -27,14 +32,10 @@ _ATOMS = {
     r"\<": "<",
     r"\>": ">",
     r"\0": r"\x00",
-    "[^]": "(?s:.)",
+    "[^]": ANY_CHARACTER,
     "[]": r"[^\s\S]",
 }
 _MEMBERS = {"[": r"\[", r"\b": r"\x08", r"\0": r"\x00", r"\<": "<", r"\>": ">"}
-
-
-class PatternError(ValueError):
-    """Why a pattern cannot be enforced."""
 
 
 class Item(NamedTuple):
@@ -54,23 +55,25 @@ Branches = tuple[Branch, ...]
 
 
 def parsed(pattern: str) -> Branches:
+    if len(pattern) > _MAX_LENGTH:  # each item takes a hundred bytes
+        raise RewriteError(f"it has more than {_MAX_LENGTH} characters")
     outer: list[tuple[str, list[list[Item]]]] = []
     branches: list[list[Item]] = [[]]
     position = 0
     while position < len(pattern):
         token = _TOKEN.match(pattern, position)
         if token is None:
-            raise PatternError("it ends inside a class or an escape")
+            raise RewriteError("it ends inside a class or an escape")
         position, text = token.end(), token[0]
         if token["opening"]:
             if len(outer) == _MAX_DEPTH:
-                raise PatternError(f"its groups are nested more than {_MAX_DEPTH} deep")
+                raise RewriteError(f"its groups are nested more than {_MAX_DEPTH} deep")
             # Nothing is captured, and llguidance gives one name a meaning of its own.
             outer.append(("(?:" if text[-1] in "(>" else text, branches))
             branches = [[]]
         elif text == ")":
             if not outer:
-                raise PatternError("it closes a group that is not open")
+                raise RewriteError("it closes a group that is not open")
             inner = tuple(map(tuple, branches))
             opening, branches = outer.pop()
             branches[-1].append(Item(opening, inner))
@@ -78,18 +81,25 @@ def parsed(pattern: str) -> Branches:
             branches.append([])
         elif token["quantifier"]:
             if not branches[-1] or branches[-1][-1].quantifier:
-                raise PatternError(f"its `{text}` has nothing to repeat")
+                raise RewriteError(f"its `{text}` has nothing to repeat")
             # Laziness does not change whether there is a match.
-            quantifier = text[0] + text[1:].removesuffix("?")
-            branches[-1][-1] = branches[-1][-1]._replace(quantifier=quantifier)
+            quantifier = text[0] + text[1:].removesuffix("?").replace(" ", "")
+            branches[-1][-1] = branches[-1][-1]._replace(quantifier=quantifier.replace("{,", "{0,"))
         elif token["set"] and text not in _ATOMS:
-            members = _CLASS_MEMBER.sub(lambda m: _MEMBERS.get(m[0], m[0]), text[1:-1])
+            members = CLASS_MEMBER.sub(lambda m: _spelled(m[0], _MEMBERS), text[1:-1])
             branches[-1].append(Item(f"[{members}]"))
         else:
-            branches[-1].append(Item(_ATOMS.get(text, text)))
+            branches[-1].append(Item(_spelled(text, _ATOMS)))
     if outer:
-        raise PatternError("it leaves a group open")
+        raise RewriteError("it leaves a group open")
     return tuple(map(tuple, branches))
+
+
+def _spelled(text: str, spellings: dict[str, str]) -> str:
+    """Zod 3 escapes any character but ASCII's letters and digits. Rust allows only punctuation."""
+    if len(text) == 2 and text[0] == "\\" and not text.isascii():
+        return text[1]
+    return spellings.get(text, text)
 
 
 def written(branches: Branches) -> str:
@@ -112,10 +122,10 @@ def _padded(branches: Branches, anchor: str, step: int) -> Branches:
         items = list(branch[::step])
         edge = next((index for index, item in enumerate(items) if not item.is_flags), None)
         if edge is None:
-            items.append(Item(ANY_TEXT))
+            items.append(Item(ANY_CHARACTER, quantifier="*"))
         elif items[edge].text == "(?:" and not items[edge].quantifier:
             items[edge] = Item("(?:", _padded(items[edge].branches, anchor, step))
         elif items[edge] != Item(anchor):
-            items.insert(edge, Item(ANY_TEXT))
+            items.insert(edge, Item(ANY_CHARACTER, quantifier="*"))
         result.append(tuple(items[::step]))
     return tuple(result)
