@@ -95,6 +95,13 @@ class ContentFormat(Enum):
     ONE_PART = auto()  # the same, but it reads only the first
 
 
+class ReasoningPlace(Enum):
+    """Where a chat template wants past reasoning, if not in a field of the message."""
+
+    PART = auto()  # [{"type": "thinking", "thinking": ...}, ...]
+    CONTENT = auto()  # at its start, as the model wrote it
+
+
 @dataclass(frozen=True)
 class TemplateTraits:
     """What probing found out about the chat template."""
@@ -105,6 +112,30 @@ class TemplateTraits:
     assembled_tokens: frozenset[str] = frozenset()
     # By role. A role that is not listed has the user's format.
     content_formats: dict[str, ContentFormat] = field(default_factory=dict)
+    # It puts the system message in the last user message, and nowhere if another message follows.
+    system_goes_last: bool = False
+    # A message's field, or another place. None if reasoning has no place.
+    reasoning_place: str | ReasoningPlace | None = None
+    # It refuses an assistant's message without `reasoning_content`, which may be empty.
+    needs_reasoning: bool = False
+    # It refuses a message that has reasoning, content and calls.
+    refuses_reasoning_with_content: bool = False
+
+    renders_calls: bool = True
+    # It refuses a message's second call, or leaves it out.
+    one_call_per_message: bool = False
+    # It wants arguments as JSON text instead of an object.
+    arguments_are_text: bool = False
+    # Beside calls, it wants null instead of empty content.
+    empty_content_is_null: bool = False
+    # The only length of a call's id that it accepts.
+    id_length: int | None = None
+    # It wants ids like functions.NAME:INDEX.
+    ids_hold_names: bool = False
+    # It refuses a call to a tool that is not in the list.
+    checks_tool_names: bool = False
+    # It shows what `$ref` points to in a tool's parameters.
+    shows_definitions: bool = True
 
 
 @dataclass(frozen=True)

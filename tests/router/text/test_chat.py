@@ -115,19 +115,14 @@ def test_each_role_gets_its_content_in_the_shape_that_is_read(render, turn, expe
             "[user:The function returned:\n1\n\nThe function returned:\n2]",
         ),
         (
-            "{{ tools or '' }}{# <tool_call> #}" + each(),
-            [says("assistant", "Wait", tool_calls=[CALL])],
-            f"[assistant:Wait\n<tool_call>\n{CALL_TEXT}\n</tool_call>]",
-        ),
-        (
             each("{% if 'tool_calls' in m %}" + CALLS + "{% else %}" + TURN + "{% endif %}"),
             [says("assistant", "Wait", tool_calls=[CALL]), says("assistant", "A", tool_calls=[])],
-            "[assistant:Wait](tide{'port': 'Oslo'})[assistant:A]",
+            '[assistant:Wait](tide{"port": "Oslo"})[assistant:A]',
         ),
         (
             each(CALLS),
             [says("assistant", None, function_call=CALL["function"])],
-            "(tide{'port': 'Oslo'})",
+            '(tide{"port": "Oslo"})',
         ),
         (each(), [says("assistant", None, refusal="No")], "[assistant:No]"),
         (each(), [says("assistant", [{"type": "refusal", "refusal": "No"}])], "[assistant:No]"),
@@ -233,7 +228,7 @@ def test_reasoning_effort_reaches_the_template(render):
         (each(roles="user"), [says("user", "U"), says("critic", "C")], {}, "`messages.1.content`"),
         (
             "{{ messages[-1].content }}",
-            [says("user", "U"), says("user", "U")],
+            [says("user", "U"), says("assistant", "A"), says("user", "U")],
             {},
             "`messages.0.content`",
         ),

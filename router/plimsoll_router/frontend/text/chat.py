@@ -1,11 +1,13 @@
 """From a conversation to its prompt. What a client sends reaches the prompt, or is refused."""
 
-import contextlib
 import re
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, fields, is_dataclass, replace
+from typing import Any
 
 from plimsoll_router.config import TextConfig
 from plimsoll_router.errors import ChatTemplateError, InvalidRequestError
-from plimsoll_router.frontend.text import rewriting
+from plimsoll_router.frontend.text import rewriting, tool_schemas
 from plimsoll_router.frontend.text.conversation import (
     ROLES,
     TRACERS_AND_END,
@@ -13,32 +15,46 @@ from plimsoll_router.frontend.text.conversation import (
     Item,
     Kind,
     Tracer,
-    template_variables,
 )
-from plimsoll_router.frontend.text.template import Rendered, RenderError, Template
-from plimsoll_router.frontend.text.tool_format import OPENING_TAG
+from plimsoll_router.frontend.text.past_calls import fit_calls
+from plimsoll_router.frontend.text.template import Marks, Rendered, RenderError, Template
+from plimsoll_router.frontend.text.tool_probing import TOOL, USER
+from plimsoll_router.frontend.text.variables import template_variables
+from plimsoll_router.reply_format import ReplyFormat
 
 # A second system message needs the most: it is merged into the first, then into a user message.
 _MOST_REWRITES = 3
 _SET_BY_THE_REQUEST = ("messages", "add_generation_prompt", "continue_final_message")
 
 
+class _ToolsError(Exception):
+    """The template fails on the tools as they are, or leaves some of them out."""
+
+
+class _LeftOutError(Exception):
+    def __init__(self, chat: Chat, item: Item) -> None:
+        self.field, self.detail = item.kind.value.format(item.number), ""
+        if item.kind in (Kind.CONTENT, Kind.CALLS):
+            message = chat.messages[item.number]
+            self.field = item.kind.value.format(message.position)
+            self.detail = f"the message's role is {message.role!r:.40}"
+
+
 class ChatTemplate:
     def __init__(self, config: TextConfig, max_characters: int) -> None:
         sources, traits = config.chat_templates, config.template_traits
+        written = "\0".join(_texts_in(astuple(config.reply_format)))
+        marks = Marks(token for token in traits.control_tokens if token in written)
+        self._format: ReplyFormat = _with_each_text(config.reply_format, marks.tag)
         templates = {
-            name: Template(source, config.special_tokens, traits)
+            name: Template(source, config.special_tokens, traits, marks)
             for name, source in sources.items()
             if name in ("default", "tool_use")
         }
         self._default = templates.get("default")
         self._for_tools = templates.get("tool_use", self._default)
         self._knows_tools = self._for_tools is not None and "tools" in self._for_tools.variables
-        # Whether tool calls are inside <tool_call> tags, as in the Hermes and Qwen families.
-        self.tags_tool_calls = self._knows_tools and OPENING_TAG in sources.get(
-            "tool_use", sources.get("default", "")
-        )
-        self._formats = traits.content_formats
+        self._traits = traits
         # Some templates turn a role into a token, as in <|user|>. Other roles are refused.
         names = {re.sub(r"[\W_]", "", token).lower() for token in traits.assembled_tokens}
         self._roles = {*names, *ROLES} if "user" in names else None
@@ -51,15 +67,16 @@ class ChatTemplate:
         self._check_roles(chat)
         if "developer" not in self._template_for(chat).strings:
             chat = rewriting.developer_as_system(chat)
-        if chat.tools and (chat.tool_prompt or not self._knows_tools):
-            chat = rewriting.add_tool_text(chat, lists_tools=not self._knows_tools)
+        chat = fit_calls(chat, self._traits)
+        problem = "were refused by the model's chat template"
         try:
-            chat = self._with_nothing_missing(chat)
-            variables = template_variables(chat, self._formats)
-            return self._template_for(chat).render(variables, self._max_characters)
+            return self._render_with_tools(chat)
         except RenderError as error:
-            detail = Tracer.remove_from(str(error))
-        raise ChatTemplateError("messages", "were refused by the model's chat template", detail)
+            field, detail = "messages", Tracer.remove_from(str(error))
+        except _LeftOutError as error:
+            field, detail = error.field, error.detail
+            problem = "would not reach the model, because its chat template leaves it out"
+        raise ChatTemplateError(field, problem, detail)
 
     def _check_roles(self, chat: Chat) -> None:
         for message in chat.messages:
@@ -76,43 +93,111 @@ class ChatTemplate:
             raise ChatTemplateError("messages", "cannot be used: the model has no chat template")
         return template
 
-    def _with_nothing_missing(self, chat: Chat) -> Chat:
-        """Each request is checked, since what a template drops depends on the order of roles."""
-        missing = self._missing(chat)
-        if not missing:
-            return chat
-        with contextlib.suppress(RenderError):
-            return self._rewritten(chat, missing)
-        # The template refuses the moved messages, as when it insists on alternating roles.
-        with contextlib.suppress(RenderError):
-            plain = rewriting.tool_use_as_text(chat, self.tags_tool_calls)
-            return self._rewritten(plain, self._missing(plain))
-        raise _refusal(chat, missing[0])
+    def _render_with_tools(self, chat: Chat) -> Rendered:
+        """The template lists the tools if it can, and otherwise a message does."""
+        if not chat.tools:
+            return self._render_least_rewritten(chat)
+        for tools in self._forms_of(chat.tools):
+            try:
+                with_prompt = rewriting.add_tool_prompt(replace(chat, tools=tools))
+                return self._render_least_rewritten(with_prompt)
+            except _ToolsError:
+                continue
+        return self._render_least_rewritten(rewriting.tools_as_text(chat, self._format.calls))
 
-    def _rewritten(self, chat: Chat, missing: list[Item]) -> Chat:
-        for _ in range(_MOST_REWRITES):
-            rewritten = rewriting.rewrite(chat, set(missing), self.tags_tool_calls)
-            if rewritten == chat:
+    def _forms_of(self, tools: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+        if self._knows_tools:
+            if not self._traits.shows_definitions:
+                tools = tool_schemas.with_definitions_inline(tools)
+            yield tools
+            yield tool_schemas.with_usual_keys(tools)
+
+    def _render_least_rewritten(self, chat: Chat) -> Rendered:
+        """If all fail, the error names what was left out, or is the template's last one."""
+        failure: RenderError | _LeftOutError | None = None
+        tried = None
+        for attempt in rewriting.alternatives(chat, self._format.calls, self._traits):
+            if attempt == tried:
+                continue
+            tried = attempt
+            try:
+                return self._render_with_nothing_missing(attempt)
+            except (RenderError, _LeftOutError) as error:
+                # With its traceback it would keep this attempt's messages alive.
+                error.__traceback__ = error.__context__ = None
+                is_first = failure is None
+                if is_first or isinstance(failure, RenderError):
+                    failure = error
+            if is_first and chat.tools and self._fails_on_tools(chat):
+                raise _ToolsError
+        assert failure is not None
+        try:
+            raise failure
+        finally:
+            del failure  # or the error and this frame would be a cycle
+
+    def _render_with_nothing_missing(self, chat: Chat) -> Rendered:
+        """Each request is checked, since what a template drops depends on the order of roles."""
+        chat = rewriting.unrendered_calls_as_text(chat, self._format.calls, self._traits)
+        missing = self._missing(chat)
+        if any(item.kind is Kind.TOOL for item in missing):
+            raise _ToolsError
+        for _ in range(_MOST_REWRITES if missing else 0):
+            moved = rewriting.move_missing(chat, set(missing), self._format.calls, self._traits)
+            if moved == chat:
                 break
-            chat, missing = rewritten, self._missing(rewritten)
+            try:
+                chat, missing = moved, self._missing(moved)
+            except RenderError:  # as when the template insists on alternating roles
+                break
+            if not missing:
+                break
         if missing:
-            raise _refusal(chat, missing[0])
-        return chat
+            raise _LeftOutError(chat, missing[0])
+        return self._render(chat)
+
+    def _render(self, chat: Chat) -> Rendered:
+        return self._template_for(chat).render(self._variables(chat), self._max_characters)
+
+    def _fails_on_tools(self, chat: Chat) -> bool:
+        def fails(tools: list[dict[str, Any]] | None) -> bool:
+            try:
+                self._render(Chat([USER], variables=chat.variables, tools=tools))
+            except RenderError:
+                return True
+            return False
+
+        # It may refuse the question itself, or the request's variables.
+        others = ([TOOL], None) if self._default else ([TOOL],)
+        return fails(chat.tools) and not all(map(fails, others))
 
     def _missing(self, chat: Chat) -> list[Item]:
-        tracer = Tracer()
-        variables = template_variables(chat, self._formats, tracer)
+        tracer = Tracer(self._traits)
+        variables = self._variables(chat, tracer)
         found = self._template_for(chat).render(
             variables, self._max_characters, tracer.characters, only=TRACERS_AND_END
         )
         return tracer.missing_from(found.text)
 
+    def _variables(self, chat: Chat, tracer: Tracer | None = None) -> dict[str, Any]:
+        return template_variables(chat, self._traits, tracer, self._format.reasoning)
 
-def _refusal(chat: Chat, item: Item) -> ChatTemplateError:
-    field = item.kind.value.format(item.number)
-    problem, detail = "would not reach the model, because its chat template leaves it out", ""
-    if item.kind in (Kind.CONTENT, Kind.CALLS):
-        message = chat.messages[item.number]
-        field = item.kind.value.format(message.position)
-        detail = f"the message's role is {message.role!r:.40}"
-    return ChatTemplateError(field, problem, detail)
+
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, tuple):
+        for each in value:
+            yield from _texts_in(each)
+
+
+def _with_each_text(value: Any, change: Callable[[str], str]) -> Any:
+    """For a reply format, or any part of one."""
+    if isinstance(value, str):
+        return change(value)
+    if isinstance(value, tuple):
+        return tuple(_with_each_text(each, change) for each in value)
+    if is_dataclass(value) and not isinstance(value, type):
+        parts = {each.name: getattr(value, each.name) for each in fields(value)}
+        return replace(value, **{name: _with_each_text(v, change) for name, v in parts.items()})
+    return value

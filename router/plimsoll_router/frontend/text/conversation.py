@@ -1,4 +1,4 @@
-"""A chat request's conversation, and the variables that give it to a template."""
+"""A chat request's conversation, and tracers that show which of its texts reach a prompt."""
 
 import re
 import secrets
@@ -8,7 +8,7 @@ from enum import Enum
 from itertools import compress
 from typing import Any, NamedTuple
 
-from plimsoll_router.config import ContentFormat
+from plimsoll_router.config import TemplateTraits
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.text.template import END_TAG
 
@@ -37,6 +37,11 @@ class Message(NamedTuple):
     @property
     def text(self) -> str:
         return "\n".join(self.parts)
+
+    @property
+    def reasoning(self) -> str:
+        extras = self.extras or {}
+        return str(extras.get("reasoning") or extras.get("reasoning_content") or "")
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,8 @@ class Item(NamedTuple):
 class Tracer:
     """Marks each text of a chat with a number, to see which of them a template leaves out."""
 
-    def __init__(self) -> None:
+    def __init__(self, traits: TemplateTraits) -> None:
+        self._traces_names = not (traits.checks_tool_names or traits.ids_hold_names)
         self._items: list[Item] = []
         self._document_texts = 0
         # An upper bound on what the tracers add to the prompt's length.
@@ -104,13 +110,15 @@ class Tracer:
 
     def tool(self, tool: dict[str, Any], number: int) -> dict[str, Any]:
         item, function = Item(Kind.TOOL, number), dict(tool["function"])
-        for key in "name", "description":
+        for key in ("name", "description") if self._traces_names else ("description",):
             if function.get(key):
                 function[key] = self.trace(function[key], item)
         schema = function.get("parameters") or {}
         if schema.get("properties") and isinstance(schema["properties"], dict):
-            added = {self.trace("p", item): {"type": "string", "description": "p"}}
-            function["parameters"] = schema | {"properties": schema["properties"] | added}
+            # Two plain properties stand for all of them, which are slow to render.
+            plain = {"type": "string", "description": "p"}
+            properties = {"first": plain, self.trace("p", item): plain}
+            function["parameters"] = {"type": "object", "properties": properties, "required": []}
         return tool | {"function": function}
 
     def document(self, document: Any, number: int) -> Any:
@@ -139,44 +147,9 @@ class Tracer:
         return self.trace(self.trace(start[0], item) + text[start.end() :], item)
 
     def _call(self, function: dict[str, Any], item: Item) -> dict[str, Any]:
-        arguments = function["arguments"]
-        return {
-            "name": self.trace(function["name"], item),
-            "arguments": arguments and arguments | {"p": self.trace("p", item)},
-        }
-
-
-def template_variables(
-    chat: Chat, formats: Mapping[str, ContentFormat], tracer: Tracer | None = None
-) -> dict[str, Any]:
-    tools, documents, messages = chat.tools, chat.documents, []
-    if tracer is not None:
-        tools = tools and [tracer.tool(tool, number) for number, tool in enumerate(tools)]
-        documents = documents and [tracer.document(each, n) for n, each in enumerate(documents)]
-    usual = formats.get("user", ContentFormat.STRING)
-    for number, message in enumerate(chat.messages):
-        is_continued = chat.continue_final_message and number == len(chat.messages) - 1
-        if tracer is not None:
-            message = tracer.message(message, number, is_past=not is_continued)
-        if is_continued:
-            *others, last = message.parts or [""]
-            message = message._replace(parts=[*others, f"{last}{END_TAG} "])
-        messages.append(_for_template(message, formats.get(message.role, usual)))
-    return {
-        "tools": tools,
-        **chat.variables,
-        "documents": documents,
-        "messages": messages,
-        "add_generation_prompt": chat.add_generation_prompt,
-    }
-
-
-def _for_template(message: Message, content_format: ContentFormat) -> dict[str, Any]:
-    content: Any = message.text
-    if content_format is not ContentFormat.STRING:
-        parts = message.parts if content_format is ContentFormat.PARTS else ()
-        content = [{"type": "text", "text": part} for part in parts or [content]]
-    fields = {"role": message.role, "content": content, **(message.extras or {})}
-    if message.calls:  # templates ask whether the key is there
-        fields["tool_calls"] = message.calls
-    return fields
+        name, arguments = function["name"], function["arguments"]
+        if arguments or not self._traces_names:
+            arguments = arguments | {"p": self.trace("p", item)}
+        if self._traces_names:
+            name = self.trace(name, item)
+        return {"name": name, "arguments": arguments}

@@ -6,47 +6,27 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from plimsoll_router.config import ContentFormat, TemplateTraits
-from plimsoll_router.errors import RequestError
-from plimsoll_router.frontend.text.conversation import (
-    Chat,
-    Item,
-    Kind,
-    Message,
-    Tracer,
-    template_variables,
+from plimsoll_router.frontend.text.conversation import Chat, Item, Kind, Message, Tracer
+from plimsoll_router.frontend.text.template import Rendered, Template, any_of
+from plimsoll_router.frontend.text.tool_probing import (
+    ASSISTANT,
+    CALLING,
+    REASONING_WORDS,
+    RESULT,
+    TOOL,
+    USER,
+    probe_tool_use,
+    try_rendering,
 )
-from plimsoll_router.frontend.text.template import Rendered, RenderError, Template, any_of
-
-_LONGEST_PROMPT = 10**6
-# These open a part of an assistant's turn, and clients send them back in its content.
-_REASONING = re.compile("think|thought|reason", re.IGNORECASE)
 
 _SYSTEM = Message("system", ["Be brief"])
-_USER = Message("user", ["When is high tide"])
-_ASSISTANT = Message("assistant", ["At noon"])
-_CALL = {
-    "id": "call00001",
-    "type": "function",
-    "function": {"name": "tide", "arguments": {"port": "Oslo"}},
-}
-_CALLING = Message("assistant", [], [_CALL])
-_RESULT = Message("tool", ["Noon"], extras={"tool_call_id": _CALL["id"], "name": "tide"})
-_PORT = {"type": "string", "description": "Where"}
-_TOOL = {
-    "type": "function",
-    "function": {
-        "name": "tide",
-        "description": "High tide",
-        "parameters": {"type": "object", "properties": {"port": _PORT}, "required": ["port"]},
-    },
-}
 # For each role, a conversation in which that role has its usual place.
 _CONVERSATIONS = {
-    "user": [_USER],
-    "system": [_SYSTEM, _USER],
-    "developer": [_SYSTEM._replace(role="developer"), _USER],
-    "assistant": [_USER, _ASSISTANT, _USER],
-    "tool": [_USER, _CALLING, _RESULT],
+    "user": [USER],
+    "system": [_SYSTEM, USER],
+    "developer": [_SYSTEM._replace(role="developer"), USER],
+    "assistant": [USER, ASSISTANT, USER],
+    "tool": [USER, CALLING, RESULT],
 }
 _OTHER_RESULT_ROLES = ("function", "ipython", "observation")
 
@@ -74,21 +54,27 @@ def probe(
         _Prober(
             Template(sources[name], special_tokens, TemplateTraits(candidates)), candidates, tools
         )
-        for name, tools in (("default", None), ("tool_use", [_TOOL]))
+        for name, tools in (("default", None), ("tool_use", [TOOL]))
         if name in sources
     )
     turn_markers = {token for prober in (default, *others) for token in prober.turn_markers()}
     controls = frozenset([*control_tokens, *turn_markers])
     assembled = {token for prober in (default, *others) for token in prober.assembled_tokens()}
-    plain = default.text(Chat(_CONVERSATIONS["assistant"])) or default.text(Chat([_USER]))
-    completed = default.text(Chat([_USER, _ASSISTANT], add_generation_prompt=False))
+    plain = default.text(Chat(_CONVERSATIONS["assistant"])) or default.text(Chat([USER]))
+    completed = default.text(Chat([USER, ASSISTANT], add_generation_prompt=False))
     # Some templates leave the last message open, so the token shows only before another.
     end_of_turn = _token_after_assistant(completed, controls) or _token_after_assistant(
         plain, controls
     )
     bos = special_tokens.get("bos_token")
     return Findings(
-        traits=TemplateTraits(controls, frozenset(assembled & controls), default.formats),
+        traits=replace(
+            (default, *others)[-1].traits,
+            control_tokens=controls,
+            assembled_tokens=frozenset(assembled & controls),
+            content_formats=default.traits.content_formats,
+            system_goes_last=default.puts_system_last(),
+        ),
         usual_tokens=frozenset(_tokens_in(plain, added_tokens)),
         end_of_turn=end_of_turn,
         bos_opens_turns=bos is not None and plain.count(bos) >= len(_CONVERSATIONS["assistant"]),
@@ -102,11 +88,17 @@ class _Prober:
         self._template = template
         self._tools = tools
         self._candidates = candidates
-        self.formats: dict[str, ContentFormat] = {}
+        self.traits = TemplateTraits()
         for role, messages in _CONVERSATIONS.items():
+            if role == "tool":  # a result follows a call, which the template has to accept first
+                self.traits = probe_tool_use(template, self.traits)
             working = (each for each in ContentFormat if self._shows(messages, role, each))
             if content_format := next(working, None):
-                self.formats[role] = content_format
+                self.traits = self._with_format(role, content_format)
+
+    def puts_system_last(self) -> bool:
+        text = self.text(Chat([_SYSTEM, *_CONVERSATIONS["assistant"]]))
+        return text.find(_SYSTEM.text) > text.find(ASSISTANT.text) >= 0
 
     def text(self, chat: Chat) -> str:
         """Empty if the template refuses the conversation."""
@@ -115,25 +107,26 @@ class _Prober:
 
     def turn_markers(self) -> set[str]:
         """The tokens around messages, but not those around an assistant's reasoning and calls."""
-        turns = [_USER, _ASSISTANT, _USER, _ASSISTANT]
-        markers = self._tokens([_SYSTEM, *turns]) | self._tokens(turns) | self._tokens([_USER])
-        if not markers and not self.text(Chat([_USER])):
+        turns = [USER, ASSISTANT, USER, ASSISTANT]
+        markers = self._tokens([_SYSTEM, *turns]) | self._tokens(turns) | self._tokens([USER])
+        if not markers and not self.text(Chat([USER])):
             # It renders none of these, so any token in its source may be a marker.
             markers = _tokens_in("\0".join(self._template.strings), self._candidates)
-        without_result = self._tokens([_USER]) | self._tokens([_USER, _CALLING])
+        without_result = self._tokens([USER]) | self._tokens([USER, CALLING])
         for messages in self._conversations_of_other_roles():
             markers |= self._tokens(messages) - without_result
-        return {token for token in markers if not _REASONING.search(token)}
+        # Some open a part of an assistant's turn, and clients send those back in its content.
+        return {token for token in markers if not REASONING_WORDS.search(token)}
 
     def assembled_tokens(self) -> Iterator[str]:
         """The tokens that are in a prompt without being whole in the template's source."""
-        thinking = _ASSISTANT._replace(extras={"reasoning_content": "Look", "reasoning": "Look"})
+        thinking = ASSISTANT._replace(extras={"reasoning_content": "Look", "reasoning": "Look"})
         chats = [
             *map(Chat, [*_CONVERSATIONS.values(), *self._conversations_of_other_roles()]),
-            Chat([_USER, thinking], add_generation_prompt=False),
-            Chat(_CONVERSATIONS["tool"], tools=[_TOOL]),
-            Chat([_USER], documents=[{"doc_id": "1", "title": "Tides", "text": "Noon"}]),
-            *(Chat([_USER], variables={"enable_thinking": thinks}) for thinks in (True, False)),
+            Chat([USER, thinking], add_generation_prompt=False),
+            Chat(_CONVERSATIONS["tool"], tools=[TOOL]),
+            Chat([USER], documents=[{"doc_id": "1", "title": "Tides", "text": "Noon"}]),
+            *(Chat([USER], variables={"enable_thinking": thinks}) for thinks in (True, False)),
         ]
         for rendered in filter(None, map(self._render, chats)):
             present = any_of(_tokens_in(rendered.text, self._candidates))
@@ -144,8 +137,8 @@ class _Prober:
     def _conversations_of_other_roles(self) -> Iterator[list[Message]]:
         yield _CONVERSATIONS["developer"]
         for role in "tool", *_OTHER_RESULT_ROLES:
-            for asking in _CALLING, _ASSISTANT:
-                yield [_USER, asking, _RESULT._replace(role=role), _ASSISTANT, _USER]
+            for asking in CALLING, ASSISTANT:
+                yield [USER, asking, RESULT._replace(role=role), ASSISTANT, USER]
 
     def _tokens(self, messages: list[Message]) -> set[str]:
         """But not those that the template's opening instructions only mention."""
@@ -159,29 +152,26 @@ class _Prober:
         number = next(i for i, message in enumerate(messages) if message.role == role)
         messages = list(messages)
         messages[number] = messages[number]._replace(parts=["First", "Second"])
-        tracer = Tracer()
-        rendered = self._render(Chat(messages), {role: content_format}, tracer)
+        tracer = Tracer(self.traits)
+        rendered = self._render(Chat(messages), self._with_format(role, content_format), tracer)
         # A template that does not expect parts may print their list as Python would.
         if rendered is None or "'text':" in rendered.text:
             return False
         return Item(Kind.CONTENT, number) not in tracer.missing_from(rendered.text)
 
+    def _with_format(self, role: str, content_format: ContentFormat) -> TemplateTraits:
+        formats = self.traits.content_formats | {role: content_format}
+        return replace(self.traits, content_formats=formats)
+
     def _render(
-        self,
-        chat: Chat,
-        formats: Mapping[str, ContentFormat] | None = None,
-        tracer: Tracer | None = None,
+        self, chat: Chat, traits: TemplateTraits | None = None, tracer: Tracer | None = None
     ) -> Rendered | None:
         chat = replace(chat, tools=chat.tools or self._tools)
-        variables = template_variables(chat, {**self.formats, **(formats or {})}, tracer)
-        try:
-            return self._template.render(variables, _LONGEST_PROMPT)
-        except (RenderError, RequestError):
-            return None
+        return try_rendering(self._template, chat, traits or self.traits, tracer)
 
 
 def _token_after_assistant(text: str, tokens: Collection[str]) -> str | None:
-    after = text.partition(_ASSISTANT.text)[2].lstrip()
+    after = text.partition(ASSISTANT.text)[2].lstrip()
     return max((token for token in tokens if after.startswith(token)), key=len, default=None)
 
 

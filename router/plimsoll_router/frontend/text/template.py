@@ -27,11 +27,14 @@ from plimsoll_router.frontend.text.sandbox import METER, Meter, Sandbox, filtere
 
 # Tags are digits, which come through `tojson`, `trim` and `upper` unchanged.
 _SECRET = str(10**20 + secrets.randbelow(9 * 10**20))
-_BEFORE_TOKEN = f"{_SECRET}0"
-_BEFORE_FIRST_PIECE = f"{_SECRET}1"
+_BEFORE_TOKEN = f"{_SECRET}00"
+_BEFORE_FIRST_PIECE = f"{_SECRET}01"
 # The prompt is cut off where a message has this tag.
-END_TAG = f"{_SECRET}2"
-_TAG = re.compile(f"{_SECRET}[012]")
+END_TAG = f"{_SECRET}02"
+# Each of the others stands before one token of the reply format, where the server writes that into
+# a message. A template may cut the token off, and the tag must not then pass for any other token.
+_BEFORE_MARKS = [f"{_SECRET}{number:02}" for number in range(3, 100)]
+_TAG = re.compile(f"{_SECRET}[0-9]{{2}}")
 # A token's first piece ends its string, or comes before a field of `format` or `%`.
 _PIECE_END = r"(?=[{%]|\Z)"
 
@@ -79,9 +82,26 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
+class Marks:
+    """The control tokens that the server writes into messages, in calls and around reasoning."""
+
+    def __init__(self, tokens: Iterable[str] = ()) -> None:
+        self._tags = dict(zip(sorted(tokens), _BEFORE_MARKS, strict=False))
+        self._any = any_of(self._tags)
+        self.by_tag = {tag: any_of([token]) for token, tag in self._tags.items()}
+
+    def tag(self, pattern: str) -> str:
+        """`pattern` must hold nothing of a client's."""
+        return self._any.sub(lambda token: self._tags[token[0]] + token[0], pattern)
+
+
 class Template:
     def __init__(
-        self, source: str, special_tokens: Mapping[str, str], traits: TemplateTraits
+        self,
+        source: str,
+        special_tokens: Mapping[str, str],
+        traits: TemplateTraits,
+        marks: Marks | None = None,
     ) -> None:
         environment = Sandbox()
         environment.filters["without tags"] = _untagged
@@ -90,10 +110,10 @@ class Template:
             # This folds the constants of the tree that it is given, so it gets its own.
             self.variables = frozenset(find_undeclared_variables(environment.parse(source)))
             self.strings = frozenset(_strings(tree))
+            self.attributes = frozenset(node.attr for node in tree.find_all(nodes.Getattr))
             written = "\0".join([*self.strings, *special_tokens.values()])
-            self._whole = any_of(token for token in traits.control_tokens if token in written)
-            self._assembled = any_of(traits.assembled_tokens)
-            tag = _tagger(self._whole, traits.assembled_tokens, self.strings)
+            whole = any_of(token for token in traits.control_tokens if token in written)
+            tag = _tagger(whole, traits.assembled_tokens, self.strings)
             _tag_source(tree, tag)
             self._template = environment.metered(tree)
         except jinja2.TemplateSyntaxError as error:
@@ -101,6 +121,11 @@ class Template:
                 f"The chat template does not compile, at line {error.lineno}: {error}"
             ) from None
         self._special_tokens = {name: tag(token) for name, token in special_tokens.items()}
+        self._after_tag = {
+            _BEFORE_TOKEN: whole,
+            _BEFORE_FIRST_PIECE: any_of(traits.assembled_tokens),
+            **(marks.by_tag if marks else {}),
+        }
 
     def render(
         self,
@@ -141,7 +166,7 @@ class Template:
 
     def _collect(self, outputs: Iterable[str], only: re.Pattern[str] | None) -> Rendered:
         written, end, keeps_spaces = io.StringIO(), None, True
-        positions, is_whole = array("i"), bytearray()
+        positions, expected = array("i"), list[re.Pattern[str]]()
         for output in outputs:
             if only is not None:
                 output = "".join(only.findall(output))
@@ -153,14 +178,15 @@ class Template:
                 if tag[0] == END_TAG:
                     # A template that trims the space after the tag would trim the message too.
                     end, keeps_spaces = position, output.startswith(" ", tag.end())
-                else:
+                elif tokens := self._after_tag.get(tag[0]):
                     positions.append(position)
-                    is_whole.append(tag[0] == _BEFORE_TOKEN)
+                    expected.append(tokens)
             written.write(_TAG.sub("", output))
         text = written.getvalue()[:end]
         rendered = Rendered(text if keeps_spaces else text.rstrip(), array("i"), array("i"))
-        for position, whole in zip(positions, is_whole, strict=True):
-            if token := (self._whole if whole else self._assembled).match(rendered.text, position):
+        for position, tokens in zip(positions, expected, strict=True):
+            is_free = not rendered.stops or rendered.stops[-1] <= position
+            if is_free and (token := tokens.match(rendered.text, position)):
                 rendered.starts.append(position)
                 rendered.stops.append(token.end())
         return rendered
