@@ -8,7 +8,7 @@ import re
 import pytest
 
 from plimsoll_router.frontend.requests.constraint import from_schema
-from tests.support.grammars import GrammarError, acceptor
+from tests.support.acceptor import GrammarError, acceptor
 
 DECIMAL = r"^(?!^[-+.]*$)[+-]?0*"
 LABEL = "[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"

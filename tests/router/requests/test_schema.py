@@ -20,7 +20,7 @@ from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.requests.constraint import from_schema
 from plimsoll_router.frontend.requests.schema import adjusted
 from plimsoll_router.frontend.text.allowance import Allowance, limited_by
-from tests.support.grammars import GrammarError, acceptor
+from tests.support.acceptor import GrammarError, acceptor
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}
 DRAFT_7 = {"$schema": "http://json-schema.org/draft-07/schema#"}

@@ -8,7 +8,7 @@ import pytest
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.requests.schema import adjusted
 from plimsoll_router.frontend.requests.string_rules import FORMATS, raw_string_rule
-from tests.support.grammars import acceptor
+from tests.support.acceptor import acceptor
 
 TEXTS = ["".join(t) for size in range(4) for t in itertools.product('ab1/\n"٣\\', repeat=size)]
 
