@@ -9,6 +9,7 @@ from plimsoll_router.frontend.requests.chat import reply_rules, reply_start
 from plimsoll_router.frontend.requests.request import GenerationRequest
 from plimsoll_router.frontend.requests.tools import Tool, Toolbox
 from plimsoll_router.frontend.text.conversation import Chat
+from plimsoll_router.frontend.text.probing import probe
 from plimsoll_router.frontend.text.replies.learning import learn
 from plimsoll_router.frontend.text.replies.parser import Kind, ReplyParser, Start
 from plimsoll_router.frontend.text.replies.tokens import ReplyTokens
@@ -18,7 +19,7 @@ from plimsoll_router.grammar.matching import Vocabulary
 from tests.support.checkpoints import END_TOKEN, byte_level_tokenizer
 
 # Added tokens that no format uses, and that text may have.
-_OTHER_TOKENS = ["<b>"]
+_OTHER_TOKENS = ["<em>"]
 _WORDS = [
     *(
         "tide",
@@ -29,7 +30,7 @@ _WORDS = [
         "12",
         "null",
         "True",
-        "<b>",
+        "<em>",
         "</",
         "<",
         ">",
@@ -57,7 +58,8 @@ class Replies:
         self._added = [token.content for token in plain.get_added_tokens_decoder().values()]
         special = {"bos_token": "<s>", "eos_token": "</s>"}
         self._template = Template(source, special, TemplateTraits())
-        self.format, self.problem = learn(self._template, self._added, self._ends, source)
+        traits = probe({"default": source}, special, self._added, self._ends).traits
+        self.format, self.problem = learn(source, special, traits, self._added, self._ends)
         self.tokens = ReplyTokens(self.format, self.tokenizer, self.end_ids)
 
     def rules(self, schemas, start=Start.BEGINNING, constraint=None, is_strict=False, **choice):
@@ -87,14 +89,41 @@ class Replies:
             matcher.consume_token(token)
         return True
 
+    def walk(self, matcher, random, hints=""):
+        """A random text that the grammar allows, or None if it gets too long.
+
+        It often takes the next token of `hints` if it may, to get further than chance would.
+        """
+        matcher, tokens, size = matcher.deep_copy(), [], len(self.tokenizer.plain_texts)
+        hinted, at = self.tokenizer.encode(hints) or [END_TOKEN], 0
+        while len(tokens) < 400:
+            mask = self.vocabulary.mask(matcher)
+            assert isinstance(mask, bytes), (mask, self.tokenizer.decode(tokens))
+            bits = int.from_bytes(mask, "little")
+            ahead = ((at + step) % len(hinted) for step in range(len(hinted)))
+            place = next((each for each in ahead if bits >> hinted[each] & 1), None)
+            if bits >> END_TOKEN & 1 and random.random() < (0.5 if at >= len(hinted) else 0.01):
+                return self.tokenizer.decode(tokens)
+            if place is not None and random.random() < 0.9:
+                token, at = hinted[place], place + 1
+            else:
+                token = random.choice([each for each in range(size) if bits >> each & 1])
+            if token in self.end_ids:
+                return self.tokenizer.decode(tokens)
+            tokens.append(token)
+            matcher.consume_token(token)
+        return None
+
     def written(self, message, schemas):
         """The reply as the template renders it, and where its prompt leaves it. Or None."""
         user = {"role": "user", "content": "Go"}
         variables = {"tools": as_tools(schemas), "enable_thinking": bool(message["reasoning"])}
         prompt = self._render(variables | {"messages": [user], "add_generation_prompt": True})
-        for assistant in _shapes(message):
-            text = self._render(variables | {"messages": [user, assistant]})
-            if text is not None and "'thinking':" not in text and _shows(text, message):
+        marked = message | {"reasoning": message["reasoning"] and "@reasoning"}
+        for assistant, trial in zip(_shapes(message), _shapes(marked), strict=True):
+            text = self._render(variables | {"messages": [user, trial]})
+            if text is not None and "'thinking':" not in text and marked["reasoning"] in text:
+                text = self._render(variables | {"messages": [user, assistant]})
                 break
         else:
             return None
@@ -129,21 +158,18 @@ class Replies:
                 trial = kept(marked, count, parts)
                 reply = self.written(trial, {"unused": {"properties": {}}})
                 expected = [trial["reasoning"], trial["content"], *dict(trial["calls"])]
+                # gpt-oss's template writes content beside calls as reasoning.
+                swapped = trial | {"reasoning": trial["content"], "content": trial["reasoning"]}
+                if trial["content"] and reply == self.written(swapped, {"unused": {}}):
+                    continue
                 if reply and any(expected) and all(each in reply[0] for each in expected):
                     return kept(message, count, parts)
         return None
 
     def check_round_trip(self, random):
         """Returns the message that it tried, or None if the template has no part of it."""
-        schemas = {name: _object_schema(random, 2) for name in random.sample(_NAMES, 3)}
-        names = random.choices(list(schemas), k=random.choice([0, 1, 1, 2, 3]))
-        message = self.rendered_parts(
-            {
-                "reasoning": _prose(random) * random.randrange(2),
-                "content": _prose(random) * (not names or random.randrange(2)),
-                "calls": [(name, _value(random, schemas[name])) for name in names],
-            }
-        )
+        message, schemas = random_message(random)
+        message = self.rendered_parts(message)
         if message is None:
             return None
         text, start = self.written(message, schemas)
@@ -154,6 +180,18 @@ class Replies:
         assert self.accepts(matcher, text), (text, schemas)
         assert self.accepts(matcher, text, random), (text, schemas)
         return message
+
+
+def random_message(random):
+    """And the schemas of the tools."""
+    schemas = {name: _object_schema(random, 2) for name in random.sample(_NAMES, 3)}
+    names = random.choices(list(schemas), k=random.choice([0, 1, 1, 2, 3]))
+    message = {
+        "reasoning": _prose(random) * random.randrange(2),
+        "content": _prose(random) * (not names or random.randrange(2)),
+        "calls": [(name, _value(random, schemas[name])) for name in names],
+    }
+    return message, schemas
 
 
 def as_tools(schemas):
@@ -205,10 +243,6 @@ def _shapes(message):
             yield shared | {"content": parts}
 
 
-def _shows(text, message):
-    return message["reasoning"] in text
-
-
 def _text(random):
     return "".join(random.choices(_WORDS, k=random.randrange(8)))
 
@@ -230,7 +264,7 @@ def _schema(random, depth):
     kinds = ["string", "string", "integer", "number", "boolean", "enum", "short", "optional"]
     match kind := random.choice(kinds + ["object", "array", "map"] * (depth >= 0)):
         case "enum":
-            return {"type": "string", "enum": ["high", "high water", "12", "null"]}
+            return {"type": "string", "enum": ["high", "high water", "12", "true"]}
         case "short":
             return {"type": "string", "maxLength": 40}
         case "optional":
@@ -248,11 +282,11 @@ def _value(random, schema, may_be_null=False):
     if "anyOf" in schema:
         return _value(random, random.choice(schema["anyOf"]), may_be_null=True)
     if "enum" in schema:
-        return random.choice(schema["enum"][: 3 if may_be_null else None])
+        return random.choice(schema["enum"])
     match schema["type"]:
         case "string":
             # A grammar has no added tokens inside JSON, where a model spells them out.
-            text = _text(random).replace("<b>", "")
+            text = _text(random).replace("<em>", "")
             return "none" if may_be_null and text == "null" else text
         case "array":
             return [_value(random, schema["items"]) for _ in range(random.randrange(3))]

@@ -20,7 +20,6 @@ from plimsoll_router.config import TemplateTraits, TextConfig
 from plimsoll_router.frontend.text.probing import Findings, probe
 from plimsoll_router.frontend.text.replies.learning import Learnt, learn
 from plimsoll_router.frontend.text.replies.override import overridden
-from plimsoll_router.frontend.text.template import Template
 from plimsoll_router.frontend.text.tokenizer import ids_around_text
 from plimsoll_router.reply_format import ReplyFormat
 from plimsoll_shard.spec.config_file import read_json
@@ -68,7 +67,7 @@ def resolve_text(folder: Path, config: FetchConfig, vocab_size: int) -> TextConf
 
     bos = None if findings.bos_opens_turns else special_tokens.get("bos_token")
 
-    learnt = _learn_reply_format(templates, special_tokens, tokenizer, end_tokens)
+    learnt = _learn_reply_format(templates, special_tokens, findings.traits, tokenizer, end_tokens)
     if config.reply_format is not None:
         learnt = Learnt(overridden(learnt.format, config.reply_format))
 
@@ -160,6 +159,7 @@ def _probe(
 def _learn_reply_format(
     templates: Mapping[str, str],
     special_tokens: Mapping[str, str],
+    traits: TemplateTraits,
     tokenizer: CheckpointTokenizer,
     end_tokens: set[int],
 ) -> Learnt:
@@ -169,7 +169,7 @@ def _learn_reply_format(
     pipeline = tokenizer.pipeline
     added = {token.content for token in pipeline.get_added_tokens_decoder().values()}
     ends = set(filter(None, map(pipeline.id_to_token, end_tokens)))
-    return learn(Template(source, special_tokens, TemplateTraits()), added, ends, source)
+    return learn(source, special_tokens, traits, added, ends)
 
 
 def _check_embedding(

@@ -1,20 +1,11 @@
 import json
-from itertools import pairwise
-from types import SimpleNamespace
 
 import jsonschema
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from plimsoll_router.frontend.api.openai.tool_calls import CallParser, Framing, Kind
-from plimsoll_router.frontend.api.openai.tools import Tool, Toolbox
-from plimsoll_router.frontend.text.tokenizer import Tokenizer
-from plimsoll_router.grammar.matching import Vocabulary
 from tests.support.checkpoints import (
     CHAT_TEMPLATE,
     END_TOKEN,
-    VOCAB_SIZE,
     byte_level_tokenizer,
     save_tiny_llama,
     save_tokenizer,
@@ -60,8 +51,8 @@ PAST = [
 def tagging_server(tmp_path_factory):
     """The opening tag is one token, as in Qwen's models, and the closing one is plain text."""
     folder, tokenizer = save_tiny_llama(tmp_path_factory.mktemp("tags")), byte_level_tokenizer()
-    tokenizer.add_tokens(["<tool_call>", "<think>"])
-    save_tokenizer(folder, tokenizer, CHAT_TEMPLATE + "{# <tool_call> <think> #}")
+    tokenizer.add_tokens(["<tool_call>", "<em>"])
+    save_tokenizer(folder, tokenizer, CHAT_TEMPLATE + "{# <tool_call> #}")
     with ForkedServer(folder, max_batch_total_tokens=16_384) as server:
         server.opening_tag = tokenizer.token_to_id("<tool_call>")
         yield server
@@ -136,20 +127,6 @@ def test_tools_do_not_make_special_tokens_visible(tagging_server):
     assert (choice["message"]["content"], choice["finish_reason"]) == ("", "stop")
 
 
-def test_reasoning_cannot_be_left_out_where_the_template_has_it(tagging_server):
-    body = {"messages": USER, "include_reasoning": False}
-    error = tagging_server.http.post("/v1/chat/completions", json=body).json()["error"]
-    assert error["param"] == "include_reasoning"
-
-
-def test_a_second_call_is_unfinished_from_its_opening_tag_on():
-    parser = CallParser(Framing(is_tagged=True))
-    list(parser.feed('<tool_call>{"name": "a", "arguments": {}}</tool_call>', is_last=False))
-    assert (parser.completed, parser.is_in_call) == (1, False)
-    list(parser.feed('<tool_call>{"na', is_last=True))
-    assert (parser.completed, parser.is_in_call) == (1, True)
-
-
 def test_auto_lets_the_model_speak_and_none_hides_the_tools(tiny_server):
     for choice in choices(tiny_server, max_tokens=20):
         assert choice["message"]["content"]
@@ -172,9 +149,9 @@ def test_auto_holds_the_calls_that_the_model_begins_to_their_schemas(tagging_ser
 
 
 def test_auto_allows_tokens_that_are_not_text_and_tools_with_odd_keywords(tagging_server):
-    think = tagging_server.opening_tag + 1
-    (choice,) = choices(tagging_server, tools=ODD_TOOLS, logit_bias={think: 100}, max_tokens=2, n=1)
-    assert choice["message"]["content"] == "<think><think>"
+    mark = tagging_server.opening_tag + 1
+    (choice,) = choices(tagging_server, tools=ODD_TOOLS, logit_bias={mark: 100}, max_tokens=2, n=1)
+    assert choice["message"]["content"] == "<em><em>"
 
 
 def test_a_tool_whose_schema_is_made_of_parts(tiny_server):
@@ -191,36 +168,6 @@ def test_a_tool_whose_schema_is_made_of_parts(tiny_server):
             "a": 1,
             "b": 2,
         }
-
-
-@pytest.mark.parametrize(
-    ("tags", "text", "is_allowed"),
-    [
-        (None, 'No. {"name": "load"', True),
-        (None, '{"name": "Ada", "age": 36}', True),
-        (None, ' {"name": "sail", "arguments": {}}', True),
-        (None, ' {"name": "sail", "arguments": {oops}}', False),
-        ("text", 'Aye. <tool_call>\n{"name": "sail", "arguments": {}}\n</tool_call>', True),
-        ("text", 'Aye. <tool_call>{"name": "row", "arguments": {}}', False),
-        ("token", "A <tool_cal", True),
-        ("token", 'A <tool_call>{"name": "row", "arguments": {oops}}', False),
-    ],
-)
-def test_auto_lets_nothing_through_that_would_be_misread_as_a_call(
-    tmp_path, tags, text, is_allowed
-):
-    plain, file = byte_level_tokenizer(), tmp_path / "tokenizer.json"
-    tokens = plain.encode(text, add_special_tokens=False).ids
-    plain.add_tokens(["<tool_call>"] if tags == "token" else [])
-    plain.save(str(file))
-    model = SimpleNamespace(
-        tokenizer=Tokenizer(file), chat=SimpleNamespace(tags_tool_calls=bool(tags))
-    )
-    constraint = Toolbox(model, [Tool.model_validate(t) for t in TOOLS], "auto", True).constraint()
-    vocabulary = Vocabulary(file.read_text(), VOCAB_SIZE, [END_TOKEN])
-    matcher = vocabulary.compile(constraint.syntax, constraint.source)
-    assert isinstance(vocabulary.mask(matcher), bytes)
-    assert matcher.consume_tokens(tokens) == is_allowed
 
 
 def test_a_template_that_knows_tools_renders_them_as_in_transformers(tiny_server, tiny_model):
@@ -252,7 +199,7 @@ def test_a_template_that_does_not_is_given_them_as_text(real_server):
         ),
         ({"tools": ODD_TOOLS, "tool_choice": "required"}, "uniqueItems"),
         ({"tool_choice": "required", "stop": ","}, "`stop` could cut a tool call short"),
-        ({"response_format": {"type": "json_object"}}, "cannot be combined with `tools`"),
+        ({"tools": [{"function": ODD_TOOLS[0]["function"] | {"strict": True}}]}, "uniqueItems"),
     ],
     ids=range(10),
 )
@@ -261,34 +208,3 @@ def test_bad_tools(tiny_server, changes, complaint):
     response = tiny_server.http.post("/v1/chat/completions", json=body)
     assert response.status_code == 400
     assert complaint in response.json()["error"]["message"]
-
-
-def parse(text, cuts, is_tagged):
-    parser, places = (
-        CallParser(Framing(is_tagged, ('{"name": "load"',))),
-        [0, *sorted(cuts), len(text)],
-    )
-    pieces = [text[start:stop] for start, stop in pairwise(places)]
-    parts = [part for piece in pieces for part in parser.feed(piece, is_last=False)]
-    parts += parser.feed("", is_last=True)
-    return {kind: "".join(part.text for part in parts if part.kind is kind) for kind in Kind}
-
-
-CUTS = st.lists(st.integers(0, 150), max_size=30)
-TRICKY = st.text('{}"\\<>/ atool_c', max_size=20)
-
-
-@given(value=TRICKY, words=TRICKY, is_tagged=st.booleans(), cuts=CUTS)
-def test_calls_are_found_wherever_the_tokens_divide_them(value, words, is_tagged, cuts):
-    arguments = json.dumps({"a": {"b": value}, "name": "x"})
-    call = f'{{"name": "load", "parameters": {arguments}}}'
-    text = f"{words}<tool_call>\n{call}\n</tool_call>\n<tool_call>{call}</tool_call>"
-    found, count = parse(text if is_tagged else f"\n{call}", cuts, is_tagged), 1 + is_tagged
-    assert (found[Kind.NAME], found[Kind.ARGUMENTS]) == (count * "load", count * arguments)
-    assert found[Kind.CONTENT] == words * is_tagged
-
-
-@given(text=st.sampled_from(['{"nam', ' {"name": "Ada"}', "a <tool_cal", "  "]), cuts=CUTS)
-def test_what_only_begins_like_a_call_is_words(text, cuts):
-    for is_tagged in False, True:
-        assert parse(text, cuts, is_tagged)[Kind.CONTENT] == text

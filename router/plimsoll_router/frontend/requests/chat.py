@@ -125,7 +125,7 @@ def _arguments(
         raise_if_cancelled()
         # Where calling is optional, one keyword in one tool should not fail every request.
         is_strict = tool.is_strict or toolbox.must_call
-        schema = adjusted("tools", tool.schema)
+        schema = adjusted("tools", tool.schema, is_strict)
         size += len(orjson.dumps(schema))
         check_size("tools", size)
         rules[tool.name], types[tool.name] = grammar.of(

@@ -6,10 +6,12 @@ within a multiple of the body's size.
 
 import codecs
 import re
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
 import orjson
+from pydantic_core import from_json
 
 from plimsoll_router.errors import EncodedBodyError, InvalidRequestError, MalformedBodyError
 from plimsoll_router.frontend.text.allowance import current_allowance
@@ -37,6 +39,30 @@ def parse_json(body: bytes, name: str = "The body") -> dict[str, Any]:
     if containers > MAX_DEPTH and _is_too_deep(data):
         raise InvalidRequestError(None, f"{name} is nested more than {MAX_DEPTH} levels deep")
     return data
+
+
+def parse_arguments(text: str) -> dict[str, Any]:
+    """Of a past call, which a token limit may have cut off in a stream. Raises ValueError."""
+    try:
+        return parse_json(text.strip().encode() or b"{}", "The string")
+    except MalformedBodyError as error:
+        problem = str(error)
+        with suppress(ValueError):
+            data = from_json(text, allow_inf_nan=False, allow_partial="trailing-strings")
+            if isinstance(data, dict) and not _is_too_deep(data) and _is_unfinished(text):
+                return data
+    except InvalidRequestError as error:
+        problem = str(error)
+    raise ValueError(f"must hold a JSON object. {problem}")
+
+
+def _is_unfinished(text: str) -> bool:
+    """Whether its only fault is that it ends too soon."""
+    try:
+        from_json(text)
+    except ValueError as error:
+        return str(error).startswith("EOF")
+    return False
 
 
 def _charge(body: bytes) -> int:

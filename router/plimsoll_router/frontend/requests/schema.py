@@ -39,20 +39,20 @@ _NEUTRAL: dict[str, Any] = {
 _Tags = tuple[str, ...]
 
 
-def adjusted(field: str, schema: Any) -> Any:
-    """All that matches the result matches the schema."""
+def adjusted(field: str, schema: Any, is_strict: bool = True) -> Any:
+    """All that matches the result matches the schema. Unless strict, bad keywords are dropped."""
     if not isinstance(schema, dict):
         return schema
-    return _Adjuster(field, schema).result()
+    return _Adjuster(field, schema, is_strict).result()
 
 
 class _Adjuster:
     """`tags` are the discriminators of the unions around a schema, which it has to require."""
 
-    def __init__(self, field: str, root: dict[str, Any]) -> None:
+    def __init__(self, field: str, root: dict[str, Any], is_strict: bool) -> None:
         self._field = field
         self._root = root
-        self._document = Document(field, root)
+        self._document = Document(field, root, is_strict)
         self._definitions: dict[str, Schema] = {}
         self._pointers: dict[tuple[int, _Tags], str] = {(id(root), ()): "#"}
         # A queue, since a chain of references may be longer than Python's stack.

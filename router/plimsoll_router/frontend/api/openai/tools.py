@@ -4,9 +4,8 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.body import Body, Items, parse_as
-from plimsoll_router.frontend.requests.json_input import parse_json
+from plimsoll_router.frontend.requests.json_input import parse_arguments
 from plimsoll_router.frontend.requests.tools import MAX_TOOL_NAME, TOOL_NAME_PATTERN, Tool, Toolbox
 
 
@@ -51,10 +50,7 @@ class PastFunction(Body):
         """The API has a string where templates expect an object."""
         if isinstance(value, dict):
             return value
-        try:
-            return parse_json(value.encode() or b"{}", "The string")
-        except InvalidRequestError as error:
-            raise ValueError(f"must hold a JSON object. {error}") from None
+        return parse_arguments(value)
 
 
 class PastCall(Body):

@@ -12,7 +12,12 @@ from plimsoll_router.frontend.requests.reply_grammar.builder import (
     optional_space,
     without,
 )
-from plimsoll_router.frontend.requests.reply_grammar.schemas import Schema, ToolSchema, types_of
+from plimsoll_router.frontend.requests.reply_grammar.schemas import (
+    Schema,
+    ToolSchema,
+    listed_values,
+    types_of,
+)
 from plimsoll_router.frontend.requests.reply_grammar.strings import allowed_strings, raw_string
 from plimsoll_router.frontend.requests.reply_grammar.values import (
     ValueGrammar,
@@ -94,7 +99,7 @@ class ArgumentGrammar:
             allowed = allowed_strings(builder, strings, tool.is_strict)
             if tagged.is_ambiguous:
                 allowed, others = _shared_with_strings(allowed, others, tool.is_strict)
-            body = raw_string(builder, string, allowed, self._marks)
+            body = raw_string(builder, string, allowed, self._marks, key=key)
             options.append(f"{builder.sequence(string.opening, key=key)} {body}")
         if others and (value := self._values.value(tool, {"anyOf": others})):
             opening = builder.sequence(tagged.opening, key=key)
@@ -119,6 +124,8 @@ def _shared_with_strings(
         is_loose = len(schema) == 1 or not is_strict
         if kind in ("boolean", "null"):
             words += words_of(schema, kind)
+        elif kind in _NUMBERS and (values := listed_values(schema)) is not None:
+            words += (literal(str(value)) for value in values if type(value) in (int, float))
         elif kind in _NUMBERS and is_loose:
             words.append(_NUMBERS[kind])
         elif allowed is not None or not is_loose:
@@ -138,9 +145,9 @@ def _argument_types(tool: ToolSchema, objects: list[Schema]) -> ArgumentTypes:
         found = tool.value_types({"anyOf": schemas})
         return found if found.types or name is None else ArgumentTypes().others
 
-    listed = (name for each in objects for name in [*each.get("properties", ()), *_required(each)])
+    listed = (
+        name
+        for each in objects
+        for name in [*each.get("properties", ()), *each.get("required", ())]
+    )
     return ArgumentTypes({name: types(name) for name in dict.fromkeys(listed)}, types(None))
-
-
-def _required(schema: Schema) -> list[str]:
-    return [name for name in schema.get("required", ()) if isinstance(name, str)]

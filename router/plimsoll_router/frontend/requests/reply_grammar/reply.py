@@ -18,7 +18,7 @@ from plimsoll_router.frontend.text.replies.patterns import Pattern, Piece, Piece
 from plimsoll_router.frontend.text.replies.syntax import CallSyntax, Enclosure
 from plimsoll_router.messages import ANSWER_GRAMMAR, REASONING_CLOSED, REASONING_OPENED
 
-# Before a mark at the start of a reply that is free to be content.
+# Before the first mark of a reply.
 _LEADING_SPACE = (Piece(PieceKind.SPACE, "\n" * 7),)
 
 
@@ -42,7 +42,8 @@ class ReplyGrammar:
         self._builder, self._options, self._syntax = builder, options, options.syntax
         self._arguments, self._marks, self._is_parallel = arguments, marks, is_parallel
         self._is_free = not (options.must_call or options.is_constrained)
-        self._leading = _LEADING_SPACE if self._is_free else ()
+        # Before a constrained answer, white space would commit the model to something else.
+        self._leading = () if options.is_constrained else _LEADING_SPACE
         self._contents = [] if options.start is Start.IN_CONTENT else self._syntax.contents
 
     def write(self) -> None:

@@ -2,22 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from typing import Any
-from urllib.parse import unquote
 
+from plimsoll_router.frontend.requests.rewriting.keywords import type_of
 from plimsoll_router.frontend.text.replies.values import ValueTypes
 
 Schema = dict[str, Any]
 TYPES = ("string", "number", "integer", "boolean", "null", "object", "array")
-_PYTHON_TYPES = {
-    str: "string",
-    float: "number",
-    int: "integer",
-    bool: "boolean",
-    dict: "object",
-    list: "array",
-}
-# They matter only where a reference points into them.
-_DEFINITIONS = ("$defs", "definitions", "$schema", "$id")
 _MAX_DEPTH = 24
 # What one step of reading counts for, against the limit on a grammar's characters.
 _STEP_CHARACTERS = 8
@@ -25,8 +15,10 @@ _STEP_CHARACTERS = 8
 
 class ToolSchema:
     def __init__(self, root: Schema, is_strict: bool, charge: Callable[[int], None]) -> None:
-        """Unless it `is_strict`, what cannot be enforced is passed over."""
+        """`root` is adjusted. Unless it `is_strict`, what cannot be enforced is passed over."""
         self.root, self.is_strict, self._charge = root, is_strict, charge
+        self._targets = {f"#/$defs/{name}": each for name, each in root.get("$defs", {}).items()}
+        self._targets["#"] = root
 
     def alternatives(self, schema: Any, depth: int = 0) -> list[Schema]:
         """A value fits the schema if it fits one of these.
@@ -36,7 +28,7 @@ class ToolSchema:
         if not isinstance(schema, dict):
             return [] if schema is False else [{}]
         self._charge(_STEP_CHARACTERS * (1 + len(schema)))
-        own = {key: value for key, value in schema.items() if key not in _DEFINITIONS}
+        own = {key: value for key, value in schema.items() if key != "$defs"}
         if depth > _MAX_DEPTH:
             return [own]
         parts = list(self._take_parts(own))
@@ -49,26 +41,13 @@ class ToolSchema:
 
     def _take_parts(self, schema: Schema) -> Iterator[list[Any]]:
         """Each is a list of schemas, of which a value has to fit one."""
-        if (target := self._resolve(schema.get("$ref"))) is not None:
+        if (target := self._targets.get(schema.get("$ref", ""))) is not None:
             del schema["$ref"]
             yield [target]
-        if isinstance(schema.get("allOf"), list):
-            yield from ([part] for part in schema.pop("allOf"))
+        yield from ([part] for part in schema.pop("allOf", ()))
         for keyword in ["anyOf"] if self.is_strict else ["anyOf", "oneOf"]:
-            if isinstance(schema.get(keyword), list):
+            if keyword in schema:
                 yield schema.pop(keyword)
-
-    def _resolve(self, reference: Any) -> Any:
-        if not isinstance(reference, str) or reference.partition("/")[0] != "#":
-            return None
-        target: Any = self.root
-        for step in unquote(reference).split("/")[1:]:
-            key = step.replace("~1", "/").replace("~0", "~")
-            try:
-                target = target[int(key) if isinstance(target, list) else key]
-            except (LookupError, TypeError, ValueError):
-                return None
-        return target
 
     def _merge(self, first: Schema, second: Schema) -> Schema:
         self._charge(_STEP_CHARACTERS * (1 + len(first) + len(second)))
@@ -76,12 +55,11 @@ class ToolSchema:
         if "type" in first and "type" in second:
             merged["type"] = _common_types(types_of(first), types_of(second))
         both = {key for key in first.keys() & second.keys() - {"type"} if first[key] != second[key]}
-        lists = first.get("required"), second.get("required")
-        if all(isinstance(each, list) for each in lists):
+        if "required" in both:
             merged["required"] = [*first["required"], *second["required"]]
             both.discard("required")
         sides = [side.get("properties", {}) for side in (first, second)]
-        if all(isinstance(side, dict) for side in sides) and any(sides):
+        if any(sides):
             self._charge(_STEP_CHARACTERS * sum(map(len, sides)))
             merged["properties"] = {
                 name: _both(_property(first, name), _property(second, name))
@@ -103,24 +81,15 @@ class ToolSchema:
 
 
 def types_of(schema: Schema) -> list[str]:
-    """A name that JSON Schema does not have, such as `int`, allows any type."""
     given = schema.get("type", TYPES)
-    names = given if isinstance(given, list | tuple) else [given]
-    types = list(names) if all(name in TYPES for name in names) else list(TYPES)
+    types = [given] if isinstance(given, str) else list(given)
     if (values := listed_values(schema)) is None:
         return types
     return _common_types(types, list(dict.fromkeys(map(type_of, values))))
 
 
-def type_of(value: Any) -> str:
-    return _PYTHON_TYPES.get(type(value), "null")
-
-
 def listed_values(schema: Schema) -> list[Any] | None:
-    if "const" in schema:
-        return [schema["const"]]
-    values = schema.get("enum")
-    return values if isinstance(values, list) else None
+    return [schema["const"]] if "const" in schema else schema.get("enum")
 
 
 def _common_types(first: list[str], second: list[str]) -> list[str]:

@@ -36,7 +36,9 @@ def allowed_strings(builder: Builder, schemas: Sequence[Schema], is_strict: bool
     return builder.terminal(either(options))
 
 
-def raw_string(builder: Builder, string: Enclosure, allowed: str | None, marks: str) -> str:
+def raw_string(
+    builder: Builder, string: Enclosure, allowed: str | None, marks: str, **slots: str
+) -> str:
     """All that follows the opening. It mirrors how TaggedReader treats the padding."""
     end, first, last = string.end, literal(string.first_padding), literal(string.last_padding)
     assert end is not None
@@ -60,4 +62,4 @@ def raw_string(builder: Builder, string: Enclosure, allowed: str | None, marks: 
             forms.append(f"{start} {marks} {builder.text_through(f'{last} {spelled}', marks)}")
         body = either(forms)
     space = builder.terminal(optional_space(string.next_padding)) if string.next_padding else ""
-    return builder.rule(f"{body} {builder.sequence(string.rest)} {space}")
+    return builder.rule(f"{body} {builder.sequence(string.rest, False, **slots)} {space}")

@@ -17,33 +17,29 @@ from plimsoll_router.frontend.requests.constraint import literal
 from plimsoll_router.frontend.requests.reply_grammar.builder import Builder, either
 from plimsoll_router.frontend.requests.reply_grammar.members import Member, in_any_order
 from plimsoll_router.frontend.requests.reply_grammar.schemas import (
-    TYPES,
     Schema,
     ToolSchema,
     listed_values,
-    type_of,
     types_of,
 )
 from plimsoll_router.frontend.requests.reply_grammar.strings import allowed_strings, raw_string
+from plimsoll_router.frontend.requests.rewriting.keywords import restricts, type_of
 from plimsoll_router.frontend.text.replies.patterns import split
 from plimsoll_router.frontend.text.replies.syntax import Enclosure
 from plimsoll_router.frontend.text.replies.values import WORDS
 from plimsoll_router.reply_format import CallFormat
 
 _NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-# For each type, the keywords that are enforced here, and what their values have to be.
-_ENFORCED: dict[str, dict[str, Any]] = {
-    "object": {"properties": dict, "required": list, "additionalProperties": dict | bool},
-    "array": {"items": dict | bool, "prefixItems": list, "minItems": int, "maxItems": int},
-    "string": {"minLength": int, "maxLength": int, "pattern": str, "format": str},
-    "number": dict.fromkeys(_NUMBER_KEYWORDS, int | float),
-    "integer": dict.fromkeys(_NUMBER_KEYWORDS, int | float),
-    "boolean": {},
-    "null": {},
+# For each type, the keywords that can be enforced in any format.
+_ENFORCED = {
+    "object": ("properties", "required", "additionalProperties"),
+    "array": ("items", "prefixItems", "minItems", "maxItems"),
+    "string": ("minLength", "maxLength", "pattern", "format"),
+    "number": _NUMBER_KEYWORDS,
+    "integer": _NUMBER_KEYWORDS,
 }
-# Only llguidance enforces these.
+# These can be enforced only in JSON.
 _OF_OBJECTS = ("patternProperties", "minProperties", "maxProperties")
-_OF_ONE_TYPE = {key for keys in _ENFORCED.values() for key in keys} | {*_OF_OBJECTS, "uniqueItems"}
 _JSON_STYLE = {
     "item_separator": ", ?",
     "key_separator": ": ?",
@@ -54,23 +50,17 @@ _JSON_STYLE = {
 _JSON_KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u(00[89a-f]|0[1-9a-f].|[1-9a-cef]..).)*"/'.replace(
     ".", "[0-9a-f]"
 )
-_PYTHON_STRING = r"/'([^'\\\x00-\x1f]|\\['\\nrt]|\\x[0-9a-f]{2}|\\u[0-9a-cef][0-9a-f]{3})*'/"
+_PYTHON_CHARACTER = r"([^'\\\x00-\x1f]|\\['\\nrt]|\\x[0-9a-f]{2}|\\u[0-9a-cef][0-9a-f]{3})"
+_OF_LENGTH = {"type", "minLength", "maxLength"}
 _BARE_KEY = r"""/[^\x00-\x20<"':,{}\[\]][^\x00-\x1f<:,{}\[\]]{0,63}/"""
 
 
 def narrowed(schema: Schema, kind: str) -> tuple[Schema, list[str]]:
     """The schema for values of one type, and those of its keywords that are not enforced here."""
-    enforced = _ENFORCED[kind]
-    own = {"object": _OF_OBJECTS, "array": ("uniqueItems",)}.get(kind, ())
-    kept = {k: v for k, v in schema.items() if k in enforced or k in own or k not in _OF_ONE_TYPE}
-    others = [
-        key
-        for key, value in kept.items()
-        if not isinstance(value, enforced.get(key, ()))
-        and not (key in ("const", "enum") and listed_values(schema) is not None)
-        and not (key == "type" and (types_of({key: value}) != list(TYPES) or value == list(TYPES)))
+    kept = {key: value for key, value in schema.items() if restricts(key, kind)} | {"type": kind}
+    return kept, [
+        key for key in kept if key not in ("type", "const", "enum", *_ENFORCED.get(kind, ()))
     ]
-    return (kept if "type" in others else kept | {"type": kind}), others
 
 
 def refuse(keyword: str) -> InvalidRequestError:
@@ -121,7 +111,7 @@ class ValueGrammar:
     ) -> str:
         """`write` takes a key, or None and the keys that it is not, and the value's schema."""
         others = schema.get("additionalProperties", True)
-        required = dict.fromkeys(name for name in schema.get("required", ()) if type(name) is str)
+        required = dict.fromkeys(schema.get("required", ()))
         named = schema.get("properties", {})
         unnamed = others if tool.is_strict else others or True
         named = named | {name: unnamed for name in required if name not in named}
@@ -144,7 +134,7 @@ class ValueGrammar:
             if not tool.is_strict:
                 kept = _OF_OBJECTS if self._raw is None else ()
                 schema = {k: v for k, v in schema.items() if k not in others or k in kept}
-                schema, others = schema | {"type": kind}, [key for key in others if key in kept]
+                others = [key for key in others if key in kept]
             if others and self._raw and kind in ("string", "object", "array"):
                 raise refuse(others[0])
             yield from [self._leaf(tool, schema)] if others else self._of_type(tool, schema, kind)
@@ -165,8 +155,9 @@ class ValueGrammar:
             yield self._raw_string(allowed_strings(builder, [schema], tool.is_strict))
         else:
             yield self._leaf(tool, schema)
-            if kind == "string" and self._quote == "'" and len(schema) == 1:
-                yield builder.terminal(_PYTHON_STRING)
+            if kind == "string" and self._quote == "'" and schema.keys() <= _OF_LENGTH:
+                count = f"{schema.get('minLength', 0)},{schema.get('maxLength', '')}"
+                yield builder.terminal(f"/'{_PYTHON_CHARACTER}{{{count}}}'/")
             elif kind == "string" and self._quote == "'":
                 yield from (literal(repr(value)) for value in values or ())
             elif self._has_python_words:
@@ -192,7 +183,7 @@ class ValueGrammar:
             key = either(self._spellings(name))
         else:
             key = _BARE_KEY if self._raw else _JSON_KEY
-            key = f"({key} | {_PYTHON_STRING})" if self._quote == "'" else key
+            key = f"({key} | /'{_PYTHON_CHARACTER}*'/)" if self._quote == "'" else key
             if named:
                 key = f"({key} & ~{either(each for n in named for each in self._spellings(n))})"
         if self._raw and name is not None and ":" in name:
@@ -208,7 +199,7 @@ class ValueGrammar:
             yield literal(repr(name))
 
     def _array(self, tool: ToolSchema, schema: Schema) -> str:
-        least, most = max(0, schema.get("minItems", 0)), schema.get("maxItems")
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
         leading = [self.value(tool, each) for each in schema.get("prefixItems", ())[:most]]
         item = None if None in leading else self.value(tool, schema.get("items", True))
         leading = leading[: [*leading, None].index(None)]

@@ -12,8 +12,8 @@ MAX_DEPTH = 16
 
 
 class Document:
-    def __init__(self, field: str, root: dict[str, Any]) -> None:
-        self._field = field
+    def __init__(self, field: str, root: dict[str, Any], is_strict: bool = True) -> None:
+        self._field, self._is_strict = field, is_strict
         self.references = References(root)
         # Each schema is kept, so that no other takes its id.
         self._read: dict[int, tuple[Schema, dict[str, Any]]] = {}
@@ -23,7 +23,7 @@ class Document:
         if isinstance(schema, bool):
             return {} if schema else {"enum": []}
         if id(schema) not in self._read:
-            self._read[id(schema)] = schema, keywords_of(self._field, schema)
+            self._read[id(schema)] = schema, keywords_of(self._field, schema, self._is_strict)
         return self._read[id(schema)][1]
 
     def parts(self, schema: Schema, budget: Budget, depth: int = 0) -> list[dict[str, Any]]:

@@ -74,8 +74,8 @@ HOLD_A_LIST = {keyword for keyword, (_, shape) in _KEYWORDS.items() if shape is 
 HOLD_AN_OBJECT = {keyword for keyword, (_, shape) in _KEYWORDS.items() if shape is _SCHEMAS_BY_NAME}
 
 
-def keywords_of(field: str, schema: dict[str, Any]) -> dict[str, Any]:
-    """Those that restrict its types, each with a value of the right shape."""
+def keywords_of(field: str, schema: dict[str, Any], is_strict: bool) -> dict[str, Any]:
+    """Those that restrict its types. One that cannot be used is an error only if `is_strict`."""
     result: dict[str, Any] = {}
     types = types_of(schema) if _is_type(schema.get("type")) else TYPES
     for keyword, value in _in_latest_draft(schema).items():
@@ -88,12 +88,20 @@ def keywords_of(field: str, schema: dict[str, Any]) -> dict[str, Any]:
         if keyword == "format" and not (isinstance(value, str) and value in FORMATS):
             continue
         description, fits = shape
-        if not fits(value):
-            raise InvalidRequestError(field, f"cannot be used: `{keyword}` must be {description}")
+        problem = None if fits(value) else f"cannot be used: `{keyword}` must be {description}"
+        if keyword in _BOUNDS and _holds_inexact(value) and not problem:
+            # Where it is stricter, it is still valid.
+            value = _LARGEST_EXACT * _BOUNDS[keyword] if value * _BOUNDS[keyword] > 0 else value
+        if keyword in ("const", "enum", *_BOUNDS) and _holds_inexact(value) and not problem:
+            problem = f"has a number beyond 2^53 in `{keyword}`, which cannot be matched exactly"
+        if problem and is_strict:
+            raise InvalidRequestError(field, problem)
+        if problem:
+            continue
         if keyword == "type" and isinstance(value, list):
             result[keyword] = list(dict.fromkeys(value))
         elif shape is not _COUNT:
-            result[keyword] = _exact(field, keyword, value)
+            result[keyword] = value
         elif value < _BEYOND_ANY_OUTPUT or keyword.startswith("min"):
             result[keyword] = int(min(value, _BEYOND_ANY_OUTPUT))
     for unevaluated, rest in (
@@ -105,6 +113,11 @@ def keywords_of(field: str, schema: dict[str, Any]) -> dict[str, Any]:
         ):
             result.setdefault(rest, result.pop(unevaluated))
     return result
+
+
+def restricts(keyword: str, kind: str) -> bool:
+    """Whether the keyword says anything about values of that type."""
+    return _KEYWORDS[keyword][0] in (None, "integer" if kind == "number" else kind)
 
 
 def types_of(keywords: dict[str, Any]) -> frozenset[str]:
@@ -138,15 +151,6 @@ def _in_latest_draft(schema: dict[str, Any]) -> dict[str, Any]:
     if "$recursiveRef" in result:
         result["$dynamicRef"] = result["$recursiveRef"]
     return result
-
-
-def _exact(field: str, keyword: str, value: Any) -> Any:
-    if keyword in _BOUNDS and _holds_inexact(value) and value * _BOUNDS[keyword] > 0:
-        return _LARGEST_EXACT * _BOUNDS[keyword]  # stricter, so still valid
-    if keyword in ("const", "enum", *_BOUNDS) and _holds_inexact(value):
-        problem = f"has a number beyond 2^53 in `{keyword}`, which cannot be matched exactly"
-        raise InvalidRequestError(field, problem)
-    return value
 
 
 def _holds_inexact(value: Any) -> bool:

@@ -9,13 +9,13 @@ from typing import Any
 from plimsoll_router.frontend.text.replies.arguments import ArgumentTypes
 from plimsoll_router.frontend.text.replies.checking import check_calls
 from plimsoll_router.frontend.text.replies.parser import Kind, ReplyOptions, ReplyParser
-from plimsoll_router.frontend.text.replies.probes import CONTENT, IDS, KEYS, NAMES, Prober, call
+from plimsoll_router.frontend.text.replies.probes import CONTENT, KEYS, NAMES, Prober, call
 from plimsoll_router.frontend.text.replies.syntax import Enclosure, Syntax
 from plimsoll_router.reply_format import ArgumentFormat, CallFormat, ReplyFormat
 
 _VALUES = ("qzavalue", "qzbvalue")
 _NUMBERS = (4711, 4712)
-_NEEDS_ESCAPES = 'qz"a\\value'
+_LONGEST_CLOSING = 100
 _JSON_ARGUMENTS = re.compile(rf'\{{\s*"{KEYS[0]}"\s*:\s*"{_VALUES[0]}"\s*\}}')
 
 
@@ -27,21 +27,11 @@ def learn_calls(
     prober: Prober, content: str, reasoning: Enclosure | None
 ) -> tuple[CallFormat | None, str | None]:
     """The format. Without one, the reason, unless the template renders no calls at all."""
-    problem = None
-    # A template that expects JSON text prints an object as Python would, or fails on it.
-    for prober.has_text_arguments, prober.has_null_content in (
-        (False, False),
-        (True, False),
-        (False, True),
-        (True, True),
-    ):
-        learner = _Learner(prober, content, reasoning)
-        if learner.renders_calls():
-            try:
-                return learner.learn(), None
-            except _NotUnderstoodError as error:
-                problem = problem or str(error)
-    return None, problem
+    learner = _Learner(prober, content, reasoning)
+    try:
+        return learner.learn() if learner.renders_calls() else None, None
+    except _NotUnderstoodError as error:
+        return None, str(error)
 
 
 class _Learner:
@@ -85,11 +75,9 @@ class _Learner:
         text = prober.reply({"content": content, "tool_calls": calls})
         if text is None:
             return None
-        start = len(prober.common_prefix(text, self._before_content))
-        if self._before_content[start:].strip() and self._content_opening:
-            # The two part ways inside the content's opening.
-            start = min(start, max(0, len(self._before_content) - len(self._content_opening)))
-        text = prober.after_reasoning(text[start:], self._reasoning)
+        start = prober.start_of_difference(text, self._before_content, self._content_opening)
+        head, name, rest = text[start:].partition(NAMES[0])
+        text = prober.after_reasoning(head, self._reasoning) + name + rest
         ended = prober.before_end_token(text)
         if self._after_content and self._after_content in (ended or text):
             return (ended or text).rpartition(self._after_content)[0].strip()
@@ -106,9 +94,8 @@ class _Learner:
             raise _NotUnderstoodError("it fails on some arguments")
         return text
 
-    @staticmethod
-    def _with_slots(text: str) -> str:
-        for name, id_ in zip(NAMES, IDS, strict=True):
+    def _with_slots(self, text: str) -> str:
+        for name, id_ in zip(NAMES, self._prober.ids, strict=True):
             text = text.replace(name, "$name").replace(id_, "$id")
         return text
 
@@ -118,6 +105,8 @@ class _Learner:
         if single.count("$arguments") != 1:
             raise _NotUnderstoodError("it writes the arguments twice, or not in one piece")
         head, tail = single.split("$arguments")
+        if len(tail) > _LONGEST_CLOSING:
+            raise _NotUnderstoodError("it is not clear where the calls end")
         if double.count("$arguments") != 2:
             return CallFormat((single,))
         between = double.split("$arguments")[1]
@@ -148,10 +137,8 @@ class _Learner:
         quote = nested[1] if nested else '"'
         for mark in "\"'":
             if string == value.replace("$value", f"{mark}$value{mark}"):
-                is_escaped = _NEEDS_ESCAPES not in self._require({KEYS[0]: _NEEDS_ESCAPES})
-                # Without escapes no string could hold a quote, and such models do write them.
-                if is_escaped or mark == '"':
-                    string, quote = None, mark
+                # Even if the template writes no escapes, the model has to, to write a quote.
+                string, quote = None, mark
         return ArgumentFormat(value, string, separator, quote)
 
     def _argument(self, values: tuple[Any, Any]) -> tuple[str, str]:

@@ -1,16 +1,19 @@
 """Learns a reply's format by rendering small conversations, and seeing what surrounds each part."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
+from plimsoll_router.config import TemplateTraits
 from plimsoll_router.frontend.text.replies import known, mentions
 from plimsoll_router.frontend.text.replies.call_learning import learn_calls
 from plimsoll_router.frontend.text.replies.probes import CONTENT, NAMES, REASONING, Prober, call
 from plimsoll_router.frontend.text.replies.syntax import Enclosure, Syntax
 from plimsoll_router.frontend.text.template import Template
-from plimsoll_router.reply_format import CallFormat, ReplyFormat
+from plimsoll_router.frontend.text.tool_probing import REASONING_WORDS
+from plimsoll_router.reply_format import ReplyFormat
 
 _HARMONY_MARKS = ("<|channel|>analysis<|message|>", "<|channel|>final<|message|>")
 _LONGEST_MARK = 80
@@ -23,18 +26,23 @@ class Learnt(NamedTuple):
 
 
 def learn(
-    template: Template, added_tokens: Collection[str], end_tokens: Collection[str], source: str
+    source: str,
+    special_tokens: Mapping[str, str],
+    traits: TemplateTraits,
+    added_tokens: Collection[str],
+    end_tokens: Collection[str],
 ) -> Learnt:
-    prober = Prober(template, added_tokens, end_tokens)
+    template = Template(source, special_tokens, TemplateTraits())
+    prober = Prober(template, traits, added_tokens, end_tokens)
     with_reasoning = next(_with_reasoning(prober, CONTENT), "")
     if all(mark in with_reasoning + source for mark in _HARMONY_MARKS):
         return Learnt(_without_end_tokens(known.HARMONY, end_tokens))
     mentioned = mentions.reasoning(source, added_tokens)
-    reasoning = _rendered_reasoning(prober) or mentioned
-    marks = _marks_of(reasoning, added_tokens)
-    content = _content(prober, marks)
-    if reasoning is not None:
-        reasoning = _without_suffix(reasoning, content.partition("$content")[0])
+    # Each of the two is told from the other by what is known of that.
+    content = _content(
+        prober, _marks_of(_rendered_reasoning(prober, "") or mentioned, added_tokens)
+    )
+    reasoning = _rendered_reasoning(prober, content.partition("$content")[0]) or mentioned
     calls, problem = learn_calls(prober, content, _marks_of(reasoning, added_tokens))
     if calls is None:
         calls = mentions.calls(source, added_tokens, knows_tools="tools" in template.variables)
@@ -42,7 +50,7 @@ def learn(
 
 
 def _without_end_tokens(form: ReplyFormat, end_tokens: Collection[str]) -> ReplyFormat:
-    calls: CallFormat = form.calls
+    calls = form.calls
     is_end = calls.end_of_turn in end_tokens
     return replace(form, calls=replace(calls, end_of_turn="")) if is_end else form
 
@@ -56,37 +64,39 @@ def _with_reasoning(prober: Prober, content: str, **fields: Any) -> Iterator[str
         {"content": parts[: 1 + bool(content)]},
     ):
         text = prober.reply(message | fields, thinks=True)
-        if text and REASONING in text and "'thinking':" not in text:
+        # A template that does not expect parts may print their list.
+        if text and REASONING in text and not re.search("thinking['\"]:", text):
             yield text
 
 
-def _rendered_reasoning(prober: Prober) -> str | None:
+def _rendered_reasoning(prober: Prober, content_opening: str) -> str | None:
     for text in _with_reasoning(prober, CONTENT):
         before, _, after = text.partition(REASONING)
         closing, has_content, _ = after.partition(CONTENT)
-        if has_content and closing.strip() and (opening := _reasoning_opening(prober, before)):
+        closing = closing.removesuffix(content_opening)
+        opening = _reasoning_opening(prober, before, content_opening)
+        if has_content and closing.strip() and opening:
             return f"{opening}$reasoning{closing}"
     # Some templates show reasoning only beside calls.
     for text in _with_reasoning(prober, "", tool_calls=[call(0, {})]):
         before, _, after = text.partition(REASONING)
         mark = "".join(prober.atoms(after.lstrip())[:1])
         found = re.match(rf"\s*{re.escape(mark)}\s*", after)
-        opening = _reasoning_opening(prober, before)
+        opening = _reasoning_opening(prober, before, content_opening)
         if opening and found and NAMES[0] in after and prober.is_mark(mark):
             return f"{opening}$reasoning{found[0]}"
     return None
 
 
-def _reasoning_opening(prober: Prober, before: str) -> str | None:
-    plain = prober.reply({"content": CONTENT}, thinks=True) or ""
-    opening = before[len(prober.common_prefix(before, plain)) :]
-    if not any(map(prober.is_mark, prober.atoms(opening))):
-        # The template opens reasoning also where there is none, or not with a tag.
+def _reasoning_opening(prober: Prober, before: str, content_opening: str) -> str | None:
+    plain = (prober.reply({"content": CONTENT}, thinks=True) or "").partition(CONTENT)[0]
+    opening = before[prober.start_of_difference(before, plain, content_opening) :].lstrip()
+    if not opening:
+        # The template opens reasoning also where there is none. Only a mark that says what it is
+        # will do: taking the turn's own opening for it would make every reply reasoning.
         atoms = prober.atoms(before)
-        marks = [index for index, atom in enumerate(atoms) if prober.is_mark(atom)]
-        if not opening.strip() and marks:
-            opening = "".join(atoms[marks[-1] :])
-    opening = opening.lstrip()
+        ends = ("".join(atoms[at:]) for at in range(len(atoms))[::-1] if prober.is_mark(atoms[at]))
+        opening = next(filter(REASONING_WORDS.search, islice(ends, 2)), "")
     return opening if 0 < len(opening) <= _LONGEST_MARK else None
 
 
@@ -106,8 +116,3 @@ def _content(prober: Prober, reasoning: Enclosure | None) -> str:
         return "$content"
     closing = prober.before_end_token(after)
     return f"{opening}$content{(closing or '').rstrip()}"
-
-
-def _without_suffix(reasoning: str, content_opening: str) -> str:
-    shorter = reasoning.removesuffix(content_opening)
-    return shorter if shorter.partition("$reasoning")[2].strip() else reasoning

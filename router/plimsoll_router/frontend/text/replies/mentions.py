@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from plimsoll_router.frontend.text.replies import known
+from plimsoll_router.frontend.text.tool_probing import REASONING_WORDS
 from plimsoll_router.reply_format import JSON_CALLS, CallFormat
 
 _MARK = re.compile(r"<[^<>\s\"'\\{}]{3,40}>|\[/?[A-Z_]{3,40}\]|◁/?\w+▷")
-_REASONING = re.compile("think|thought|reasoning", re.IGNORECASE)
 _CALL = re.compile(r"(tool|function).?call", re.IGNORECASE)
 _OPENING_WORDS = {"begin": "end", "start": "end", "BEGIN": "END", "START": "END"}
 
@@ -18,7 +18,7 @@ def reasoning(source: str, added_tokens: Collection[str]) -> str | None:
     marks = dict.fromkeys([*written, *added_tokens])
     pairs = [
         (opening, closing)
-        for opening in filter(_REASONING.search, marks)
+        for opening in filter(REASONING_WORDS.search, marks)
         for closing in _closings(opening)
         if closing in marks
     ]

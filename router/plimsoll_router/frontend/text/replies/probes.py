@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from itertools import takewhile
 from typing import Any
 
+from plimsoll_router.config import TemplateTraits
 from plimsoll_router.errors import RequestError
 from plimsoll_router.frontend.text.replies.patterns import spelling
 from plimsoll_router.frontend.text.replies.syntax import Enclosure
@@ -14,15 +15,13 @@ from plimsoll_router.frontend.text.template import RenderError, Template
 # Words that no template has. Keys are in alphabetical order, since some templates sort them.
 QUESTION, CONTENT, REASONING = "Qzquestion", "Qzcontent", "Qzreasoning"
 NAMES = ("qz_first", "qz_second")
-IDS = ("qzid0one0", "qzid0two0")  # Mistral's templates insist on nine characters
 KEYS = ("qz_akey", "qz_bkey")
 _LONGEST_PROMPT = 10**6
 _TAG = r"</?[^<>\s]{1,40}>|\[/?[A-Z_]{2,40}\]"
 
 
 def call(number: int, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    function = {"name": NAMES[number], "arguments": arguments}
-    return {"id": IDS[number], "type": "function", "function": function}
+    return {"type": "function", "function": {"name": NAMES[number], "arguments": arguments}}
 
 
 def _tool(name: str) -> dict[str, Any]:
@@ -34,12 +33,15 @@ def _tool(name: str) -> dict[str, Any]:
 
 class Prober:
     def __init__(
-        self, template: Template, added_tokens: Collection[str], end_tokens: Collection[str]
+        self,
+        template: Template,
+        traits: TemplateTraits,
+        added_tokens: Collection[str],
+        end_tokens: Collection[str],
     ) -> None:
-        self._template, self._end_tokens = template, end_tokens
+        self._template, self._traits, self._end_tokens = template, traits, end_tokens
         self.added_tokens = added_tokens
-        # Whether the template wants arguments as JSON text, and content as None beside calls.
-        self.has_text_arguments = self.has_null_content = False
+        self.ids = [f"{letter}zid".ljust(64, "z")[: traits.id_length or 9] for letter in "qx"]
         written = "\0".join(template.strings)
         self._tokens = {
             token
@@ -51,21 +53,25 @@ class Prober:
 
     def reply(self, message: Mapping[str, Any], thinks: bool = False) -> str | None:
         """What follows the user's question, if the template renders this reply to it."""
-        message = {"role": "assistant", **message}
+        reply = {"role": "assistant", **message}
+        if self._traits.needs_reasoning:
+            reply.setdefault("reasoning_content", "")
         if calls := message.get("tool_calls"):
-            message["tool_calls"] = list(map(self._as_wanted, calls))
-            if self.has_null_content and not message["content"]:
-                message["content"] = None
-        return self._render([message], thinks)
+            reply["tool_calls"] = [self._as_wanted(*each) for each in enumerate(calls)]
+            if self._traits.empty_content_is_null and not message["content"]:
+                reply["content"] = None
+        return self._render([reply], thinks)
 
     def generation_prompt(self) -> str:
         return self._render([], thinks=False) or ""
 
-    def _as_wanted(self, call: dict[str, Any]) -> dict[str, Any]:
-        function = call["function"]
-        if self.has_text_arguments:
+    def _as_wanted(self, number: int, call: dict[str, Any]) -> dict[str, Any]:
+        function, id_ = call["function"], self.ids[number]
+        if self._traits.arguments_are_text:
             function = function | {"arguments": to_json(function["arguments"])}
-        return call | {"function": function}
+        if self._traits.ids_hold_names:
+            id_ = f"functions.{function['name']}:{number}"
+        return {"id": id_} | call | {"function": function}
 
     def _render(self, replies: list[dict[str, Any]], thinks: bool) -> str | None:
         variables = {
@@ -107,6 +113,13 @@ class Prober:
 
     def common_suffix(self, first: str, second: str) -> str:
         return "".join(_common(self.atoms(first)[::-1], self.atoms(second)[::-1])[::-1])
+
+    def start_of_difference(self, text: str, before_content: str, content_opening: str) -> int:
+        """Where `text` leaves a reply of plain content, but never inside that content's opening."""
+        start = len(self.common_prefix(text, before_content))
+        if content_opening and before_content[start:].strip():
+            return min(start, max(0, len(before_content) - len(content_opening)))
+        return start
 
     def before_end_token(self, text: str) -> str | None:
         ends = [at for token in self._end_tokens if (at := text.find(token)) >= 0]

@@ -1,0 +1,276 @@
+"""What is learnt from a template, and whether its parser and its grammar agree with it."""
+
+import json
+from dataclasses import asdict
+from functools import cache
+from random import Random
+
+import jsonschema
+import pytest
+
+from plimsoll_proto.errors import StartError
+from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.frontend.requests import constraint
+from plimsoll_router.frontend.text.replies import known
+from plimsoll_router.frontend.text.replies.parser import Kind, ReplyParser
+from plimsoll_router.frontend.text.replies.writing import write_calls
+from plimsoll_router.reply_format import JSON_CALLS, ReplyFormat
+from tests.support.checkpoints import byte_level_tokenizer
+from tests.support.replies import Replies, cut, parse, random_message
+from tests.support.reply_templates import SAMPLES
+from tests.support.text import resolve, save_text_files
+
+PORT = {"properties": {"port": {"type": "string"}}}
+PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant: "
+TAGGED, IN_TAGS, BARE = "function and parameter tags", "JSON in tags", "bare JSON"
+MARKED = "strings between marks, and content last"
+every_format = pytest.mark.parametrize("name", SAMPLES)
+every_tokenizer = pytest.mark.parametrize("marks_are", ["special", "added", "text"])
+
+
+@pytest.fixture(scope="module")
+def replies(tmp_path_factory):
+    @cache
+    def of(name, marks_are="special"):
+        return Replies(tmp_path_factory.mktemp("replies"), *SAMPLES[name], marks_are)
+
+    return of
+
+
+def called(replies, *arguments):
+    calls = [{"id": "a1", "function": {"name": "f", "arguments": each}} for each in arguments]
+    return write_calls(calls, replies.format.calls)
+
+
+@every_format
+@every_tokenizer
+def test_what_the_template_renders_parses_back_and_the_grammar_accepts_it(replies, name, marks_are):
+    learnt = replies(name, marks_are)
+    tried = [learnt.check_round_trip(Random(f"{marks_are}{seed}")) for seed in range(12)]
+    assert learnt.problem is None
+    for part in "content", "calls", *["reasoning"] * ("reasoning" in SAMPLES[name].source):
+        assert any(message and message[part] for message in tried)
+
+
+@every_format
+@every_tokenizer
+def test_whatever_the_grammar_allows_parses_to_what_was_asked_for(replies, name, marks_are):
+    learnt, calls = replies(name, marks_are), 0
+    for seed in range(8):
+        random = Random(f"{marks_are}{seed}")
+        message, schemas = random_message(random)
+        message = learnt.rendered_parts(message)
+        hints, start = learnt.written(message, schemas)
+        answer = constraint.from_schema("answer", {"enum": [{"name": "tide"}, [1], "<"]})
+        choice = random.choice([{}, {"mode": "required"}, {"constraint": answer}])
+        options, matcher = learnt.rules(schemas, start, is_strict=True, **choice)
+        if (text := learnt.walk(matcher, random, hints)) is None:
+            continue
+        parsed = parse(options, [text])
+        assert parse(options, cut(text, random)) == parsed, text
+        for tool, arguments in parsed["calls"]:
+            jsonschema.validate(arguments, schemas[tool] | {"additionalProperties": False})
+        if choice and parsed["calls"]:
+            assert not parsed["content"], text
+        elif choice:
+            assert json.loads(parsed["content"]) in ({"name": "tide"}, [1], "<"), text
+        calls += len(parsed["calls"])
+    assert calls
+
+
+@every_format
+def test_arguments_come_in_any_order_once_each_and_with_the_required(replies, name):
+    learnt, pair = replies(name), {"a": {"type": "integer"}, "b": {"type": "boolean"}}
+    inner = {"type": "object", "properties": pair, "required": ["a"], "additionalProperties": False}
+    schema = {"properties": pair | {"c": {"$ref": "#/$defs/c"}}, "required": ["a"]}
+    _, matcher = learnt.rules({"f": schema | {"$defs": {"c": inner}}}, mode="required")
+    good = called(learnt, {"c": {"b": True, "a": 1}, "b": False, "a": 2})
+    assert learnt.accepts(matcher, good)
+    for bad in {"b": True}, {"a": True}, {"a": 1, "d": 2}, {"a": 1, "c": {"b": True}}:
+        assert not learnt.accepts(matcher, called(learnt, bad))
+    assert not learnt.accepts(matcher, called(learnt, {"a": 1, "Q": 2}).replace("Q", "a"))
+
+
+@pytest.mark.parametrize("name", [IN_TAGS, TAGGED])
+def test_more_arguments_than_a_rule_has_bits(replies, name):
+    learnt, keys = replies(name), [f"k{index}" for index in range(140)]
+    schema = {"properties": {key: {"const": 1} for key in keys}, "required": keys[:66]}
+    _, matcher = learnt.rules({"f": schema}, mode="required")
+    given = [*keys[64:66], keys[139], *keys[63::-1]]
+    assert learnt.accepts(matcher, called(learnt, dict.fromkeys(given, 1)))
+    assert not learnt.accepts(matcher, called(learnt, dict.fromkeys(given[1:], 1)))
+
+
+@every_format
+def test_arguments_stream_before_the_call_ends(replies, name):
+    learnt = replies(name)
+    options, _ = learnt.rules({"f": PORT})
+    text = called(learnt, {"port": "Oslo and Bergen"})
+    parts = ReplyParser(options).feed(text[: text.index("Bergen")])
+    streamed = "".join(part.text for part in parts if part.kind is Kind.ARGUMENTS)
+    assert streamed == ("" if "name last" in name else '{"port": "Oslo and ')
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "value"),
+    [
+        ({"type": "string"}, "12", "12"),
+        ({"type": "string"}, '\n  {"a": 1} \n', '\n  {"a": 1} \n'),
+        ({"type": "string"}, "a</parameter><em>", "a</parameter><em>"),
+        ({"type": "integer"}, "12", 12),
+        ({"type": "boolean"}, "True", True),
+        ({"type": ["string", "null"]}, "None", None),
+        ({"type": ["string", "null"]}, "Nonesuch", "Nonesuch"),
+        ({"type": ["string", "integer"]}, "12", 12),
+        ({"type": ["string", "integer"]}, "1.5", "1.5"),
+        ({"type": ["string", "array"]}, "[TODO] mend", "[TODO] mend"),
+        ({"type": ["string", "array"]}, '["a"]', ["a"]),
+        ({"enum": ["1", 2]}, "1", "1"),
+        ({"enum": ["1", 2]}, "2", 2),
+        ({"type": "string", "format": "date"}, "2026-02-28", "2026-02-28"),
+        ({}, '{"a": [null]}', {"a": [None]}),
+        ({}, "12 knots", "12 knots"),
+    ],
+)
+def test_a_value_in_tags_takes_its_type_from_the_schema(replies, schema, written, value):
+    learnt = replies(TAGGED)
+    options, matcher = learnt.rules({"f": {"properties": {"a": schema}}}, mode="required")
+    text = called(learnt, {"a": written})
+    assert learnt.accepts(matcher, text)
+    assert parse(options, text)["calls"] == [("f", {"a": value})]
+
+
+@pytest.mark.parametrize("name", [IN_TAGS, TAGGED, MARKED])
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"type": "string", "pattern": "(?<!a)b"},
+        {"type": "string", "pattern": "("},
+        {"type": "array", "uniqueItems": True},
+        {"type": "object", "not": {"required": ["z"]}},
+        {"type": "str"},
+        {"const": 2**60},
+        {"$ref": "#/nowhere"},
+        {"type": "integer", "minimum": 2, "maximum": 1},
+    ],
+    ids=str,
+)
+def test_what_cannot_be_enforced_is_skipped_only_where_calling_is_optional(replies, name, odd):
+    learnt = replies(name)
+    schemas = {"f": {"properties": {"a": odd, "n": {"type": "integer"}}, "required": ["a"]}}
+    _, matcher = learnt.rules(schemas)
+    value = {"array": [1], "object": {}, "integer": 1}.get(odd.get("type"), "b")
+    assert learnt.accepts(matcher, called(learnt, {"n": 1, "a": value}))
+    assert not learnt.accepts(matcher, called(learnt, {"n": "one", "a": value}))
+    for strictly in {"is_strict": True}, {"mode": "required"}:
+        try:
+            assert learnt.rules(schemas, **strictly)[1].is_error()
+        except InvalidRequestError as error:
+            assert error.field == "tools"  # noqa: PT017
+
+
+def test_schemas_that_multiply_each_other_are_refused(replies):
+    choices = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]
+    with pytest.raises(InvalidRequestError, match="too complex"):
+        replies(IN_TAGS).rules({"f": {"allOf": choices}})
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "content"),
+    [
+        (BARE, 'No. {"name": "f"', 'No. {"name": "f"'),
+        (BARE, '{"name": "Ada", "age": 36}', '{"name": "Ada", "age": 36}'),
+        (BARE, '{"nam', '{"nam'),
+        (BARE, "  ", "  "),
+        (BARE, ' {"name":"f","arguments":{}}', ""),
+        (BARE, ' {"name": "f", "arguments": {oops}}', None),
+        (IN_TAGS, "A <tool_cal", "A <tool_cal"),
+        (IN_TAGS, 'Aye. <tool_call>{"name": "f", "parameters": {}}</tool_call>\n', "Aye. "),
+        (IN_TAGS, 'Aye. <tool_call>{"name": "row", "arguments": {}}</tool_call>', None),
+        ("channels", "<|channel|>final<|message|>Aye.", "Aye."),
+    ],
+)
+@every_tokenizer
+def test_content_is_never_misread_as_a_call(replies, name, text, content, marks_are):
+    learnt = replies(name, marks_are)
+    options, matcher = learnt.rules({"f": PORT})
+    assert learnt.accepts(matcher, text, Random(0)) == (content is not None)
+    assert content is None or parse(options, text)["content"] == content
+
+
+def test_a_second_call_is_unfinished_from_its_opening_tag_on(replies):
+    learnt = replies(IN_TAGS)
+    parser = ReplyParser(learnt.rules({"f": PORT})[0])
+    parser.feed(called(learnt, {}) + "\n")
+    assert (parser.completed_calls, parser.is_in_call) == (1, False)
+    parser.feed('<tool_call>{"na', is_last=True)
+    assert (parser.completed_calls, parser.is_in_call) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "tokens", "reasoning", "calls"),
+    [
+        ("", [], None, JSON_CALLS.summary),
+        ("", ["<think>", "</think>", "<tool_call>"], known.THINK_TAGS, JSON_CALLS.summary),
+        ("<think>", [], known.THINK_TAGS, JSON_CALLS.summary),
+        (
+            "Use [THOUGHT] and [/THOUGHT]",
+            [],
+            "[THOUGHT]\n$reasoning\n[/THOUGHT]\n\n",
+            JSON_CALLS.summary,
+        ),
+        ("{{ tools }} Use <tool_call> tags", [], None, known.JSON_IN_TAGS.summary),
+        ("{{ tools }} <|tool_call|> and a list", [], None, f"<|tool_call|>[{JSON_CALLS.summary}]"),
+        ("{{ tools }} <function=f><parameter=a>", [], None, known.FUNCTION_TAGS.summary),
+    ],
+    ids=range(7),
+)
+def test_what_is_not_rendered_is_learnt_from_the_prompt_and_the_tokens(
+    tmp_path, prompt, tokens, reasoning, calls
+):
+    form = Replies(tmp_path, prompt + PLAIN, tokens).format
+    assert (form.reasoning, form.calls.summary) == (reasoning, calls)
+
+
+def test_content_parts_that_a_template_prints_are_not_taken_for_reasoning(tmp_path):
+    source = PLAIN.replace("m.content", "m.content if m.content is string else m.content | tojson")
+    assert Replies(tmp_path, source).format == ReplyFormat()
+
+
+def test_calls_that_cannot_be_described_are_reported(tmp_path):
+    values = (
+        "{% for c in m.tool_calls or [] %}{{ c.function.arguments.values() | join }}{% endfor %}"
+    )
+    learnt = Replies(tmp_path, PLAIN.replace("</s>", values + "</s>"))
+    assert (learnt.format.calls, "leaves out" in learnt.problem) == (JSON_CALLS, True)
+
+
+@pytest.fixture
+def given(tmp_path):
+    folder = save_text_files(tmp_path / "model", byte_level_tokenizer(), SAMPLES[TAGGED].source)
+    return lambda flag: resolve(folder, tmp_path / "private", reply_format=flag).reply_format
+
+
+def test_the_flag_overrides_all_of_a_finding_or_a_part(given, tmp_path):
+    learnt = given(None)
+    assert given(" Hermes") == known.BY_NAME["hermes"] != learnt
+    assert given('{"reasoning": null}') == ReplyFormat(None, learnt.content, learnt.calls)
+    for form in known.BY_NAME.values():
+        (file := tmp_path / "format.json").write_text(json.dumps(asdict(form)), "utf-8-sig")
+        assert given(str(file)) == form
+
+
+@pytest.mark.parametrize(
+    ("flag", "complaint"),
+    [
+        ("hermez", "one of json, hermes"),
+        ("{oops", "Invalid JSON"),
+        ('{"reason": null}', "reason: "),
+        ('{"reasoning": "<think>$reasoning"}', "one after it"),
+        ('{"calls": {"call": ["<c>$arguments</c>"]}}', r"needs \$name"),
+        ('{"calls": {"call": ["$name $arguments"], "closing": "$key"}}', r"cannot have \$key"),
+    ],
+)
+def test_a_bad_flag_stops_the_start_and_says_why(given, flag, complaint):
+    with pytest.raises(StartError, match=f"--reply-format cannot be used: .*{complaint}"):
+        given(flag)
