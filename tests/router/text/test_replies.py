@@ -140,6 +140,22 @@ def test_a_value_in_tags_takes_its_type_from_the_schema(replies, schema, written
     assert parse(options, text)["calls"] == [("f", {"a": value})]
 
 
+@pytest.mark.parametrize("name", [TAGGED, MARKED, "key and value tags"])
+@every_tokenizer
+def test_a_string_in_tags_keeps_to_its_length_and_its_pattern(replies, name, marks_are):
+    learnt, string = (
+        replies(name, marks_are),
+        {"minLength": 30, "maxLength": 5000, "pattern": "tide"},
+    )
+    schemas = {"f": {"properties": {"a": {"type": "string", **string}}}}
+    options, matcher = learnt.rules(schemas, mode="required")
+    value = "é < tide </par\n</val <| 船 " * 9
+    assert learnt.accepts(matcher, called(learnt, {"a": value}))
+    assert parse(options, called(learnt, {"a": value}))["calls"] == [("f", {"a": value})]
+    for bad in "tide", value.replace("tide", "ebb"):
+        assert not learnt.accepts(matcher, called(learnt, {"a": bad}, {"a": value}))
+
+
 @pytest.mark.parametrize("name", [IN_TAGS, TAGGED, MARKED])
 @pytest.mark.parametrize(
     "odd",

@@ -44,7 +44,7 @@ def raw_string(
     assert end is not None
     spelled, padded = literal(end.text), [first] * bool(string.first_padding)
     if allowed is not None:
-        text = without(allowed, inside=[spelled])
+        text = f"({allowed} & {_never_containing(end.text)})"
         if end.kind is PieceKind.TOKEN:
             body = f"{builder.terminal(f'{first}? {text} {last}?')} {builder.token(end.text)}"
         else:
@@ -63,3 +63,17 @@ def raw_string(
         body = either(forms)
     space = builder.terminal(optional_space(string.next_padding)) if string.next_padding else ""
     return builder.rule(f"{body} {builder.sequence(string.rest, False, **slots)} {space}")
+
+
+def _never_containing(mark: str) -> str:
+    """With a negation beside a long `maxLength`, llguidance runs out of work in mid-string."""
+    if len(mark) == 1 or mark[0] in mark[1:]:
+        return without(ANY, inside=[literal(mark)])
+    first, *rest = (f"\\x{{{ord(character):x}}}" for character in mark)
+    starts = ["".join(rest[:length]) for length in range(len(rest))]
+    # The mark's first character and part of the others, any number of times, and then a break.
+    begun = f"({first}({'|'.join(starts)}))"
+    broken = "|".join(
+        f"{start}[^{first}{wrong}]" for start, wrong in zip(starts, rest, strict=True)
+    )
+    return f"/([^{first}]|{begun}*{first}({broken}))*{begun}*/"
