@@ -68,7 +68,7 @@ class _Handler:
             status, body = self._endpoint.dialect.describe(error, self._endpoint.field_names)
             error.with_traceback(None)  # it may be in a cycle with the request's memory
         if writer.has_started:
-            return await writer.end_stream([body])
+            return await writer.end_stream(writer.error_events(body))
         return await writer.write_json(status, ERROR_HEADERS.get(status, {}), body)
 
     async def _respond(self, receive: Receive) -> None:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, Protocol
 
 from plimsoll_router.frontend.api.response_writer import ResponseWriter, as_events
@@ -57,6 +58,8 @@ class JsonResponse:
 
 class GeneratedResponse(ABC):
     id: str | None = None
+    # Whether each message of the stream has an `event:` line, which repeats its "type".
+    has_named_events = False
 
     def __init__(self, model: Model, request: GenerationRequest, is_streamed: bool) -> None:
         self.model = model
@@ -69,15 +72,26 @@ class GeneratedResponse(ABC):
     @abstractmethod
     def whole(self, sequences: list[SequenceOutput]) -> Any: ...
 
+    def first_chunks(self) -> Iterator[Any]:
+        """The messages that are sent as soon as the request is queued, before any token."""
+        return iter(())
+
     @abstractmethod
     def chunks(self, reader: EventReader) -> Iterator[Any]:
         """The stream's messages for the events that `reader` has not read yet."""
 
     def events(self, reader: EventReader) -> Iterator[bytes]:
-        return as_events(self.chunks(reader))
+        return self._as_events(self.chunks(reader))
 
     def last_chunks(self, sequences: list[SequenceOutput]) -> Iterator[Any]:
         return iter(())
+
+    def error_chunks(self, body: Any) -> Iterator[Any]:
+        """The messages that end a stream that has failed. `body` is from the API's Dialect."""
+        yield body
+
+    def _as_events(self, chunks: Iterator[Any]) -> Iterator[bytes]:
+        return as_events(chunks, self.has_named_events)
 
     async def send(self, context: RequestContext) -> None:
         context.record.response_id, writer = self.id, context.writer
@@ -91,6 +105,11 @@ class GeneratedResponse(ABC):
 
     async def _stream(self, output: RequestOutput, writer: ResponseWriter) -> None:
         readers: dict[SequenceOutput, EventReader] = {}
+        writer.error_events = lambda body: self._as_events(self.error_chunks(body))
+        first = self._as_events(self.first_chunks())
+        if (piece := next(first, None)) is not None:
+            await writer.add(chain([piece], first))
+            await writer.flush()
         with _KeepAlive(output) as keep_alive:
             async for updated in output.updates():
                 is_last, keep_alive.is_silent = output.is_done, not updated
@@ -102,7 +121,7 @@ class GeneratedResponse(ABC):
                     await writer.add([b":\n\n"])
                 if not is_last:
                     await writer.flush()
-        await writer.end_stream(self.last_chunks(output.sequences))
+        await writer.end_stream(self._as_events(self.last_chunks(output.sequences)))
 
 
 class _KeepAlive:

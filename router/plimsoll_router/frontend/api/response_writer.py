@@ -1,7 +1,7 @@
 """Writes one HTTP response in small pieces, so that no response is ever whole in memory."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -19,6 +19,8 @@ class ResponseWriter:
     def __init__(self, service: Service, request_id: str, send: Send) -> None:
         self.has_started = False
         self.end_of_stream = b""
+        # Takes an error's body, and gives the events that end a stream with it.
+        self.error_events: Callable[[Any], Iterable[bytes]] = lambda body: as_events([body])
         self._service, self._request_id, self._send = service, request_id, send
         self._buffer = bytearray()
         self._is_unary = False
@@ -42,8 +44,8 @@ class ResponseWriter:
         body, self._buffer = self._buffer, bytearray()
         await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
-    async def end_stream(self, last_values: Iterable[Any]) -> None:
-        await self._end(chain(as_events(last_values), [self.end_of_stream]))
+    async def end_stream(self, last_events: Iterable[bytes]) -> None:
+        await self._end(chain(last_events, [self.end_of_stream]))
 
     async def write_json(self, status: int, headers: dict[str, str], value: Any) -> None:
         self._is_unary = True
@@ -62,9 +64,14 @@ class ResponseWriter:
         await self.flush(is_last=True)
 
 
-def as_events(values: Iterable[Any]) -> Iterator[bytes]:
+def as_events(values: Iterable[Any], are_named: bool = False) -> Iterator[bytes]:
+    """A named event has its value's "type" as its name. None is a step that writes nothing."""
     for value in values:
+        if value is None:
+            yield b""
+            continue
+        start = b"event: %b\ndata: " % value["type"].encode() if are_named else b"data: "
         try:
-            yield b"data: %b\n\n" % lazy_json.dumps(value)
+            yield b"%b%b\n\n" % (start, lazy_json.dumps(value))
         except TypeError:  # there is something lazy in it
-            yield from chain([b"data: "], lazy_json.pieces(value), [b"\n\n"])
+            yield from chain([start], lazy_json.pieces(value), [b"\n\n"])
