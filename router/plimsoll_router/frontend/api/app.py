@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -28,6 +29,7 @@ from plimsoll_router.frontend.api.metrics import MetricsPage
 from plimsoll_router.frontend.api.openai import common as openai
 from plimsoll_router.frontend.api.openai.chat import CHAT
 from plimsoll_router.frontend.api.openai.completions import COMPLETIONS
+from plimsoll_router.frontend.api.openai.responses.response import RESPONSES
 from plimsoll_router.frontend.api.openapi import DOCUMENTATION_PAGE, describe_api
 from plimsoll_router.frontend.api.tgi import clouds
 from plimsoll_router.frontend.api.tgi import generate as tgi
@@ -39,6 +41,7 @@ _VERSION = version("plimsoll")
 _ENDPOINTS = {
     "/v1/completions": COMPLETIONS,
     "/v1/chat/completions": CHAT,
+    "/v1/responses": RESPONSES,
     "/generate": tgi.GENERATE,
     "/generate_stream": tgi.GENERATE_STREAM,
     "/": tgi.ROOT,
@@ -58,6 +61,9 @@ def create_app(service: Service) -> ASGIApp:
     }
     routes = [Route(path, _as_handler(page, service)) for path, page in pages.items()]
     routes += [Route(path, post, methods=["POST"]) for path, post in posts.items()]
+    routes.append(Route("/v1/models/{id:path}", partial(_model, service)))
+    for path in "/v1/responses/{id}", "/v1/responses/{id}/{action}":
+        routes.append(Route(path, _stored_response, methods=["GET", "POST", "DELETE"]))
 
     async def on_error(request: Request, error: RequestError | HTTPException) -> Response:
         if isinstance(error, RequestError):
@@ -122,10 +128,32 @@ def _readiness(service: Service) -> Response:
     return _probe(service, service.is_ready)
 
 
-def _models(service: Service) -> Response:
+def _served_model(service: Service) -> dict[str, Any]:
     name = service.ready_model().config.name
-    model = {"id": name, "object": "model", "created": 0, "owned_by": name}
-    return JSONResponse({"object": "list", "data": [model]})
+    return {"id": name, "object": "model", "created": 0, "owned_by": name}
+
+
+def _models(service: Service) -> Response:
+    return JSONResponse({"object": "list", "data": [_served_model(service)]})
+
+
+async def _model(service: Service, request: Request) -> Response:
+    """Only the listed id is found, although a request to generate may name any model."""
+    model, asked = _served_model(service), request.path_params["id"]
+    if not asked:
+        return _models(service)
+    if asked != model["id"]:
+        detail = f"got {asked!r:.200}, and the served model is {model['id']!r}"
+        raise NotFoundError("model", "does not exist", detail)
+    return JSONResponse(model)
+
+
+async def _stored_response(_: Request) -> Response:
+    raise NotFoundError(
+        None,
+        "Not found. This server stores no responses, and has only POST /v1/responses. Keep each "
+        "response's `output`, and send it back in `input`",
+    )
 
 
 def _tokenizer_info(service: Service) -> Response:

@@ -25,6 +25,14 @@ class Deferred:
         self.steps = steps
 
 
+class Encoded:
+    """A value that may be long, encoded off the event loop and written in pieces."""
+
+    def __init__(self, value: Any) -> None:
+        # A copy, since orjson's result can hold spare room that its size does not show.
+        self.data = bytes(memoryview(dumps(value)))
+
+
 def dumps(value: Any) -> bytes:
     return _without_line_breaks(orjson.dumps(value))
 
@@ -62,6 +70,9 @@ def _lazy_pieces(value: Any) -> Iterator[bytes]:
                 for at in range(0, len(part), _PIECE_CHARACTERS):
                     yield dumps(part[at : at + _PIECE_CHARACTERS])[1:-1]
         yield b'"'
+    elif isinstance(value, Encoded):
+        for at in range(0, len(value.data), _PIECE_CHARACTERS):
+            yield value.data[at : at + _PIECE_CHARACTERS]
     elif isinstance(value, Deferred):
         try:
             while True:

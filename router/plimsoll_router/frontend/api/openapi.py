@@ -8,6 +8,8 @@ from pydantic import TypeAdapter
 from plimsoll_router.frontend.api import response_schemas as shapes
 from plimsoll_router.frontend.api.openai.chat_body import ChatBody
 from plimsoll_router.frontend.api.openai.completions import CompletionBody
+from plimsoll_router.frontend.api.openai.responses.body import ResponsesBody
+from plimsoll_router.frontend.api.openai.responses.schemas import ModelResponse, ResponseEvent
 from plimsoll_router.frontend.api.tgi.clouds import VertexBody
 from plimsoll_router.frontend.api.tgi.schema import GenerateBody
 from plimsoll_router.frontend.api.tokenizing import InputsBody, PromptBody, TokensBody
@@ -28,6 +30,7 @@ _ERRORS = {
     424: "Generation failed",
     429: "The server is full. Try again",
 }
+_ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string", "minLength": 1}}
 
 
 class _Operation(NamedTuple):
@@ -48,6 +51,9 @@ _OPERATIONS = {
     "post /v1/chat/completions": _Operation(
         "Continue a conversation", shapes.ChatCompletion, ChatBody, shapes.ChatChunk
     ),
+    "post /v1/responses": _Operation(
+        "OpenAI's Responses API. Nothing is stored", ModelResponse, ResponsesBody, ResponseEvent
+    ),
     "post /invocations": _Operation(
         "Any of /, chat and completions, for SageMaker",
         _GENERATED | shapes.ChatCompletion | shapes.Completion,
@@ -64,6 +70,7 @@ _OPERATIONS = {
     "post /detokenize": _Operation("Decode token ids", shapes.Detokenized, TokensBody),
     "get /tokenizer_info": _Operation("Special tokens and chat template", dict[str, str | None]),
     "get /v1/models": _Operation("The served model", shapes.Models),
+    "get /v1/models/{id}": _Operation("The served model, if this is its id", shapes.ServedModel),
     "get /info": _Operation("Limits and memory", shapes.Info),
     "get /health": _Operation("200 when ready"),
     "get /health/live": _Operation("200 unless a shard is lost or stuck"),
@@ -101,6 +108,8 @@ def describe_api(version: str) -> dict[str, Any]:
     for route, operation in _OPERATIONS.items():
         method, path = route.split()
         errors = (_ERRORS if operation.body else {}) | {503: "The model is not ready"}
+        if "{id}" in path:
+            errors[404] = "Nothing has this id"
         responses = {
             "200": {"description": "Done", "content": content(operation.response, operation.event)},
             "401": {"description": "The server has an API key, and this was not it"},
@@ -113,6 +122,8 @@ def describe_api(version: str) -> dict[str, Any]:
             "summary": operation.summary,
             "responses": responses,
         }
+        if "{id}" in path:
+            described["parameters"] = [_ID]
         if operation.body:
             described["requestBody"] = {"required": True, "content": content(operation.body)}
     return {

@@ -21,6 +21,7 @@ def _detects_repetition(value: Any) -> bool:
 
 
 _USE_RESPONSE_FORMAT = _Field("Use `response_format`")
+_USE_CHAT = _Field("Use /v1/chat/completions")
 _SAMPLING = {
     "adapter_id": _Field(),
     "allowed_token_ids": _Field(),
@@ -55,6 +56,31 @@ IN_CHAT = _SAMPLING | {
     "return_prompt_text": _Field("Use /chat_tokenize"),
     "verbosity": _Field("Ask for it in a message", lambda level: level != "medium"),
     "web_search_options": _Field(is_in_use=_always),  # {} turns the search on
+}
+_SEND_EVERYTHING = _Field("This server stores nothing. Send the whole conversation in `input`")
+IN_RESPONSES = IN_CHAT | {
+    "background": _Field("This server stores nothing. Use `stream` for a long response"),
+    "context_management": _Field("Shorten `input` in the client"),
+    "conversation": _SEND_EVERYTHING,
+    "previous_response_id": _SEND_EVERYTHING,
+    "prompt": _Field("This server stores no prompts. Use `instructions` and `input`"),
+    # Chat's fields.
+    "add_generation_prompt": _USE_CHAT._replace(is_in_use=lambda adds: adds is not True),
+    "add_special_tokens": _USE_CHAT,
+    "chat_template": _Field(),
+    "continue_final_message": _USE_CHAT,
+    "documents": _USE_CHAT,
+    "functions": _Field("Use `tools`"),
+    "include_reasoning": _USE_CHAT._replace(is_in_use=lambda includes: includes is not True),
+    "logprobs": _USE_CHAT,
+    "max_completion_tokens": _Field("Use `max_output_tokens`", _always),
+    "max_tokens": _Field("Use `max_output_tokens`", _always),
+    "messages": _Field("Use `input`"),
+    "n": _USE_CHAT._replace(is_in_use=lambda choices: choices != 1),
+    "reasoning_effort": _Field("Use `reasoning.effort`"),
+    "return_token_ids": _USE_CHAT,
+    "tool_prompt": _USE_CHAT,
+    "top_logprobs": _USE_CHAT,
 }
 
 

@@ -1,0 +1,129 @@
+"""The body of a request for a response, and what it may not ask for."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.frontend.api.body import Body, Items
+from plimsoll_router.frontend.api.openai.common import SamplingBody, only_constraint
+from plimsoll_router.frontend.api.openai.responses.input import ReadItem, to_messages
+from plimsoll_router.frontend.api.openai.responses.tools import ReadChoice, ReadTool
+from plimsoll_router.frontend.requests import constraint
+from plimsoll_router.frontend.requests.chat import thinking_variables
+from plimsoll_router.frontend.requests.constraint import Constraint
+from plimsoll_router.frontend.text.conversation import Chat
+
+# OpenAI's limits.
+_MAX_METADATA, _MAX_METADATA_KEY, _MAX_METADATA_VALUE = 16, 64, 512
+_Summary = Literal["auto", "concise", "detailed", "none"]
+
+
+def _as_items(value: Any) -> Any:
+    return [{"role": "user", "content": value}] if isinstance(value, str) else value
+
+
+class TextFormat(Body):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = "response"
+    description: str | None = None
+    strict: bool | None = None
+
+
+class TextOptions(Body):
+    format: dict[str, Any] = Field(
+        {"type": "text"}, examples=[{"type": "json_schema", "name": "any", "schema": {}}]
+    )
+    verbosity: str = "medium"
+
+    @field_validator("format")
+    @classmethod
+    def _checked(cls, value: dict[str, Any]) -> dict[str, Any]:
+        """Pydantic's models have a `schema` of their own, so TextFormat cannot have that field."""
+        checked = TextFormat.model_validate(value)
+        if checked.type != "json_schema":
+            if value.get("schema") is not None:
+                raise ValueError("needs the type json_schema, since it has a `schema`")
+            return {"type": checked.type}
+        if not isinstance(value.get("schema"), dict):
+            raise ValueError("of type json_schema needs an object as its `schema`")
+        return checked.model_dump(exclude_none=True) | {"schema": value["schema"]}
+
+    @field_validator("verbosity")
+    @classmethod
+    def _only_medium(cls, value: str) -> str:
+        if value != "medium":
+            raise ValueError("is not supported. Ask for it in `instructions`")
+        return value
+
+    def constraint(self) -> Constraint | None:
+        if self.format["type"] == "json_schema":
+            return constraint.from_schema("text.format", self.format["schema"])
+        return constraint.from_typed_value("text.format", self.format)
+
+
+class ReasoningOptions(Body):
+    effort: str | None = None
+    summary: _Summary | None = None
+    generate_summary: _Summary | None = Field(None, description="An older name for `summary`.")
+    mode: Literal["standard"] = "standard"
+
+    @property
+    def wanted_summary(self) -> str | None:
+        summary = self.summary or self.generate_summary
+        return None if summary == "none" else summary
+
+
+class ResponsesBody(SamplingBody):
+    input: Annotated[
+        Items[ReadItem], BeforeValidator(_as_items, json_schema_input_type=str | list[ReadItem])
+    ]
+    instructions: str | None = None
+    max_output_tokens: int | None = None
+    tools: Items[ReadTool] = []
+    tool_choice: ReadChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: ReasoningOptions = ReasoningOptions()
+    thinking_token_budget: int | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    include: Items[str] = []
+    metadata: dict[str, str] = {}
+    store: bool = Field(False, description="Nothing is stored, whatever this says.")
+    truncation: Literal["auto", "disabled"] = "disabled"
+
+    @field_validator("include")
+    @classmethod
+    def _no_logprobs(cls, value: list[str]) -> list[str]:
+        """The other values ask for what is always there, or for parts of built-in tools."""
+        if "message.output_text.logprobs" in value:
+            raise ValueError("cannot ask for logprobs. Use /v1/chat/completions")
+        return value
+
+    @field_validator("metadata", mode="before")
+    @classmethod
+    def _bounded_metadata(cls, value: Any) -> Any:
+        if isinstance(value, dict) and (
+            len(value) > _MAX_METADATA
+            or any(len(key) > _MAX_METADATA_KEY for key in value)
+            or any(len(text) > _MAX_METADATA_VALUE for text in value.values() if type(text) is str)
+        ):
+            raise ValueError(
+                f"takes at most {_MAX_METADATA} entries, with keys of up to {_MAX_METADATA_KEY} "
+                f"characters and values of up to {_MAX_METADATA_VALUE}"
+            )
+        return value
+
+    def constraint(self) -> Constraint | None:
+        return only_constraint(self.text.constraint(), super().constraint())
+
+    def chat(self) -> Chat:
+        messages = list(to_messages(self.instructions, self.input))
+        if not messages:
+            raise InvalidRequestError("input", "must have at least one message")
+        for name in "tools", "documents":
+            if self.chat_template_kwargs.get(name):
+                raise InvalidRequestError("chat_template_kwargs", f"cannot set `{name}`")
+        variables = thinking_variables(self.reasoning.effort) | self.chat_template_kwargs
+        variables.pop("tools", None)
+        return Chat(messages, variables=variables)

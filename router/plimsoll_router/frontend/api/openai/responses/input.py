@@ -1,0 +1,180 @@
+"""The items of a request's `input`, and the chat messages that they make."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
+
+import orjson
+from pydantic import Field, PlainValidator, model_validator
+from pydantic_core import from_json
+
+from plimsoll_router.errors import InvalidRequestError
+from plimsoll_router.frontend.api.body import Body
+from plimsoll_router.frontend.api.openai.responses.tools import qualified_name
+from plimsoll_router.frontend.api.openai.tools import PastCall, PastFunction
+from plimsoll_router.frontend.requests.json_input import parse_json
+from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
+from plimsoll_router.frontend.text.conversation import Message
+
+# Some clients send a reasoning item back only if it has `encrypted_content`, and keep little else
+# of it. Reasoning is no secret here, so that field is this prefix and then the text.
+REASONING_PREFIX = "plimsoll:"
+# The position of the message that `instructions` makes.
+INSTRUCTIONS = -1
+
+
+def _text_parts(*types: str) -> PlainValidator:
+    def read(content: Any) -> tuple[str, ...]:
+        if isinstance(content, str):
+            return (content,)
+        if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+            raise ValueError("must be a string or a list of content parts")
+        return tuple(map(text_of, content))
+
+    def text_of(part: dict[str, Any]) -> str:
+        if part.get("type") not in types:
+            problem = f"has a part that is not supported. Send its text as {types[0]}"
+            raise ValueError(problem, f"got {part.get('type')!r:.40}")
+        text = part.get("refusal" if part["type"] == "refusal" else "text")
+        if not isinstance(text, str):
+            raise ValueError("has a text part with no string as its text")
+        return text
+
+    return PlainValidator(read, json_schema_input_type=str | list[dict[str, Any]])
+
+
+_Texts = Annotated[tuple[str, ...], _text_parts("input_text", "output_text", "refusal", "text")]
+_Thoughts = Annotated[tuple[str, ...], _text_parts("reasoning_text", "summary_text", "text")]
+
+
+class Reasoning(NamedTuple):
+    text: str
+
+
+class Call(NamedTuple):
+    for_template: dict[str, Any]
+
+
+Item = Message | Reasoning | Call
+
+
+class MessageItem(Body):
+    type: Literal["message"] = "message"
+    role: Literal["user", "assistant", "system", "developer"]
+    content: _Texts = Field(examples=[[{"type": "input_text", "text": "Hello"}]])
+
+    def read(self) -> Item:
+        return Message(self.role, self.content)
+
+
+class ReasoningItem(Body):
+    type: Literal["reasoning"]
+    content: _Thoughts = Field(default_factory=tuple)
+    summary: _Thoughts = Field(default_factory=tuple)
+    encrypted_content: str = ""
+
+    def read(self) -> Item:
+        """Another server's `encrypted_content` cannot be read, and is of no use to this model."""
+        text = "\n".join(self.content)
+        if not text and self.encrypted_content.startswith(REASONING_PREFIX):
+            text = self.encrypted_content.removeprefix(REASONING_PREFIX)
+        return Reasoning(text or "\n\n".join(self.summary))
+
+
+class FunctionCallItem(PastFunction):
+    type: Literal["function_call"]
+    call_id: str
+    namespace: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _close_arguments(cls, data: Any) -> Any:
+        """A call that a token limit cut off comes back with only the start of its arguments."""
+        arguments = data.get("arguments")
+        if data.get("status") != "incomplete" or not isinstance(arguments, str) or not arguments:
+            return data
+        try:
+            parse_json(arguments.encode())  # which charges for it, even if it is not whole
+        except InvalidRequestError as error:
+            if error.reason == "malformed_body":
+                start = from_json(arguments, allow_partial="trailing-strings", allow_inf_nan=False)
+                return data | {"arguments": orjson.dumps(start).decode()}
+        return data
+
+    def read(self) -> Item:
+        name = qualified_name(self.namespace, self.name)
+        function = PastFunction(name=name, arguments=self.arguments)
+        return Call(PastCall(id=self.call_id, function=function).for_template())
+
+
+class FunctionOutputItem(Body):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: _Texts
+
+    def read(self) -> Item:
+        return Message("tool", self.output, extras={"tool_call_id": self.call_id})
+
+
+ItemBody = MessageItem | ReasoningItem | FunctionCallItem | FunctionOutputItem
+_ITEMS: Mapping[str, Callable[[Any], ItemBody]] = {
+    "message": MessageItem.model_validate,
+    "reasoning": ReasoningItem.model_validate,
+    "function_call": FunctionCallItem.model_validate,
+    "function_call_output": FunctionOutputItem.model_validate,
+}
+
+
+def _read_item(data: Any) -> Item:
+    raise_if_cancelled()
+    if not isinstance(data, dict):
+        raise ValueError("must be an object")
+    is_reference = "id" in data and data.keys() <= {"id", "type"}
+    kind = data.get("type") or ("item_reference" if is_reference else "message")
+    if kind == "item_reference":
+        raise ValueError(
+            "is an item_reference, but this server stores nothing. Send the item itself. "
+            "SDKs do that if `store` is false"
+        )
+    if not isinstance(kind, str) or kind not in _ITEMS:
+        problem = f"has a type that is not supported. The types are {', '.join(_ITEMS)}"
+        raise ValueError(problem, f"got {kind!r:.40}")
+    return _ITEMS[kind](data).read()
+
+
+# Items are converted one by one: thousands of pydantic objects take too much memory.
+ReadItem = Annotated[Item, PlainValidator(_read_item, json_schema_input_type=ItemBody)]
+
+
+def to_messages(instructions: str | None, items: Sequence[Item]) -> Iterator[Message]:
+    """The items of one response make one assistant message, as the model wrote them."""
+    if instructions:
+        yield Message("system", (instructions,), position=INSTRUCTIONS)
+    turn: list[Item] = []
+    for position, item in enumerate(items):
+        raise_if_cancelled()
+        is_message = isinstance(item, Message)
+        is_assistants = not isinstance(item, Message) or item.role == "assistant"
+        if turn and (not is_assistants or (is_message and isinstance(turn[-1], Message))):
+            yield from _assistant_message(turn, position - len(turn))
+            turn = []
+        if isinstance(item, Message) and not is_assistants:
+            yield item._replace(position=position)
+        else:
+            turn.append(item)
+    yield from _assistant_message(turn, len(items) - len(turn))
+
+
+def _assistant_message(turn: list[Item], position: int) -> Iterator[Message]:
+    messages = [item for item in turn if isinstance(item, Message)]
+    calls = tuple(item.for_template for item in turn if isinstance(item, Call))
+    reasoning = "".join(item.text for item in turn if isinstance(item, Reasoning))
+    if messages or calls or reasoning:
+        # Text on both sides of a call is one text, as it is in chat's `content`.
+        parts = messages[0].parts if len(messages) == 1 else _joined(messages)
+        # Templates each use one of these two names.
+        extras = {"reasoning": reasoning, "reasoning_content": reasoning} if reasoning else None
+        yield Message("assistant", parts, calls, extras, position)
+
+
+def _joined(messages: list[Message]) -> tuple[str, ...]:
+    return ("".join(message.text for message in messages),) if messages else ()
