@@ -85,7 +85,7 @@ class ResponsesBody(SamplingBody):
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    thinking_token_budget: int | None = None
+    thinking_token_budget: int = Field(-1, ge=-1, description="-1 is no limit.")
     chat_template_kwargs: dict[str, Any] = {}
     include: Items[str] = []
     metadata: dict[str, str] = {}
@@ -124,6 +124,9 @@ class ResponsesBody(SamplingBody):
         for name in "tools", "documents":
             if self.chat_template_kwargs.get(name):
                 raise InvalidRequestError("chat_template_kwargs", f"cannot set `{name}`")
-        variables = thinking_variables(self.reasoning.effort) | self.chat_template_kwargs
+        variables = dict(self.chat_template_kwargs)
         variables.pop("tools", None)
+        if (effort := self.reasoning.effort) is not None:
+            switch = variables.get("enable_thinking", variables.get("thinking"))
+            variables = thinking_variables(effort, switch) | variables | {"reasoning_effort": effort}
         return Chat(messages, variables=variables)

@@ -42,6 +42,10 @@ class ItemReader:
 
     def read(self) -> Iterator[Step | None]:
         """None follows each token, so that a long search does not hold the event loop."""
+        for parts in self.reply.read_parts():
+            for part in parts:
+                yield from self._steps(part)
+            yield None
         for event, parts in self.reply.read():
             for part in parts:
                 yield from self._steps(part)
