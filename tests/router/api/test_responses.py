@@ -216,7 +216,10 @@ def test_messages_in_each_form_make_the_prompt_that_chat_makes(server):
         ({"tool_choice": "required"}, ["tide", "wind"]),
         ({"parallel_tool_calls": False}, ["tide"]),
         ({"tool_choice": {"type": "function", "name": "wind"}}, ["wind"]),
-        ({"tool_choice": {"type": "allowed_tools", "mode": "required", "tools": TOOLS[:1]}}, ["tide"] * 2),
+        (
+            {"tool_choice": {"type": "allowed_tools", "mode": "required", "tools": TOOLS[:1]}},
+            ["tide"] * 2,
+        ),
     ],
 )
 def test_the_choice_of_tools(respond, options, names):
@@ -235,7 +238,9 @@ def test_a_function_in_a_namespace(server, respond):
     first = TIDE | {"name": "sea.tide", "description": "Of the sea.\n\nHigh water"}
     past = {"id": call.call_id, "function": {"name": "sea.wind", "arguments": call.arguments}}
     chat = {
-        "tools": [{"type": "function", "function": f} for f in (first, WIND | {"name": "sea.wind"})],
+        "tools": [
+            {"type": "function", "function": f} for f in (first, WIND | {"name": "sea.wind"})
+        ],
         "messages": [
             USER,
             {"role": "assistant", "tool_calls": [past]},
@@ -269,7 +274,9 @@ def test_extensions_work_as_on_chat(respond):
     assert 0 < response.usage.output_tokens_details.reasoning_tokens <= 3
     switched_off = respond("Noon.", extra_body={"chat_template_kwargs": {"enable_thinking": False}})
     lengths = [each.usage.input_tokens for each in (switched_off, response)]
-    assert respond("Noon.", reasoning={"effort": "none"}).usage.input_tokens > lengths[0] > lengths[1]
+    assert (
+        respond("Noon.", reasoning={"effort": "none"}).usage.input_tokens > lengths[0] > lengths[1]
+    )
 
 
 def test_a_response_repeats_its_options_and_says_that_it_is_not_stored(client, respond):
@@ -277,7 +284,11 @@ def test_a_response_repeats_its_options_and_says_that_it_is_not_stored(client, r
         "instructions": "Be brief 🚢. " * 150,
         "metadata": {"trip": "7"},
         "tools": TOOLS,
-        "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "tide"}]},
+        "tool_choice": {
+            "type": "allowed_tools",
+            "mode": "auto",
+            "tools": [{"type": "function", "name": "tide"}],
+        },
         "parallel_tool_calls": False,
         "max_output_tokens": 20,
         "temperature": 0.5,

@@ -13,6 +13,8 @@ _TABLE_BYTES = 1
 _TEXT_STATE_BYTES = 640
 # For each sequence of a chat: its parser, with the most text that it holds back.
 _PARSER_BYTES = 2048 + 4 * MAX_HELD_CHARACTERS
+# A decoder, and the generators that pass its text to a parser.
+_READER_BYTES = 3072
 _SET_ENTRY_BYTES = 128
 # Each sequence's sampling parameters are copied into a plan, and that into gRPC's buffers.
 _SAMPLING_COPIES, _STARTS_IN_FLIGHT = 4, 512
@@ -20,11 +22,11 @@ _SAMPLING_COPIES, _STARTS_IN_FLIGHT = 4, 512
 
 def initial_bytes(request: AcceptedRequest) -> int:
     """The memory that it needs before its first token, apart from the AcceptedRequest itself."""
-    params, stops = request.params, request.text.stop
+    params = request.params
     logprobs = _logprob_bytes(request) if params.prompt_logprobs else 0
     per_prompt_token = _TOKEN_ID_BYTES + params.n * (_TABLE_BYTES + _with_slack(logprobs))
     # Finding a stop string and writing the text each hold back some text, and its hidden tokens.
-    finders = 2 * (_TEXT_STATE_BYTES + 16 * max(map(len, stops))) if stops else 0
+    finders = 2 * _finder_bytes(request)
     per_sequence = SEQUENCE_BYTES + finders + request.has_offsets * _TEXT_STATE_BYTES
     per_sequence += _PARSER_BYTES if request.reply and not request.reply.is_plain else 0
     starts = min(request.sequence_count, _STARTS_IN_FLIGHT)
@@ -47,6 +49,16 @@ def bytes_per_token(request: AcceptedRequest) -> int:
 def max_output_bytes(request: AcceptedRequest) -> int:
     tokens = request.params.n * sum(prompt.max_new_tokens for prompt in request.prompts)
     return tokens * bytes_per_token(request)
+
+
+def rereader_bytes(request: AcceptedRequest) -> int:
+    """For each further reader that a response keeps, to read a chat's output again."""
+    return _READER_BYTES + _PARSER_BYTES + _finder_bytes(request)
+
+
+def _finder_bytes(request: AcceptedRequest) -> int:
+    stops = request.text.stop
+    return _TEXT_STATE_BYTES + 16 * max(map(len, stops)) if stops else 0
 
 
 def _logprob_bytes(request: AcceptedRequest) -> int:

@@ -128,5 +128,7 @@ class ResponsesBody(SamplingBody):
         variables.pop("tools", None)
         if (effort := self.reasoning.effort) is not None:
             switch = variables.get("enable_thinking", variables.get("thinking"))
-            variables = thinking_variables(effort, switch) | variables | {"reasoning_effort": effort}
+            variables = (
+                thinking_variables(effort, switch) | variables | {"reasoning_effort": effort}
+            )
         return Chat(messages, variables=variables)

@@ -17,6 +17,8 @@ from plimsoll_router.frontend.api.openai.responses.items import (
 )
 from plimsoll_router.frontend.text.replies.parser import Kind
 
+# The places that repeat a text. A whole item has three, and a stream's `done` events four more.
+PLACES_IN_ITEM, PLACES_IN_STREAM = 3, 7
 _ID_PREFIXES = {Kind.REASONING: "rs", Kind.CONTENT: "msg", Kind.CALL: "fc"}
 
 
@@ -89,7 +91,7 @@ class ItemWriter:
             yield {"type": f"{kind}.delta", **self._place(item), "delta": text}
             return
         if action is Action.CLOSE:
-            name, arguments = self._name(item)["name"], self._text(item, "text event")
+            name, arguments = self._name(item)["name"], self._text(item, "content event")
             yield {
                 "type": f"{kind}.done",
                 **self._place(item),
@@ -110,7 +112,7 @@ class ItemWriter:
             elif action is Action.OPEN:
                 yield {"type": f"{kind.part_events}.added", **place, "part": kind.part("")}
             else:
-                whole = self._text(item, "text event" if kind is not _SUMMARY else "summary event")
+                whole = self._text(item, f"{kind.field} event")
                 yield {"type": f"{kind.text_events}.done", **of_text, "text": whole}
                 part = kind.part(self._text(item, kind.part_events))
                 yield {"type": f"{kind.part_events}.done", **place, "part": part}

@@ -18,13 +18,19 @@ from plimsoll_router.frontend.api.openai.responses import tools
 from plimsoll_router.frontend.api.openai.responses.body import ResponsesBody
 from plimsoll_router.frontend.api.openai.responses.input import INSTRUCTIONS
 from plimsoll_router.frontend.api.openai.responses.items import ItemReader
-from plimsoll_router.frontend.api.openai.responses.output import ItemFormat, ItemWriter
+from plimsoll_router.frontend.api.openai.responses.output import (
+    PLACES_IN_ITEM,
+    PLACES_IN_STREAM,
+    ItemFormat,
+    ItemWriter,
+)
 from plimsoll_router.frontend.api.response import GeneratedResponse, RequestContext
 from plimsoll_router.frontend.requests.chat import chat_request
 from plimsoll_router.frontend.requests.events import EventReader
 from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.requests.outputs import SequenceOutput
 from plimsoll_router.frontend.requests.request import GenerationRequest
+from plimsoll_router.frontend.requests.request_memory import rereader_bytes
 from plimsoll_router.telemetry import record
 
 _ITEM_OF_CHAT = re.compile(r"(messages|tools)\.(-?\d+)(.*)")
@@ -66,6 +72,8 @@ class ResponsesResponse(GeneratedResponse):
         self._stream_writer: ItemWriter | None = None
 
     async def send(self, context: RequestContext) -> None:
+        places = PLACES_IN_STREAM if self.is_streamed else PLACES_IN_ITEM
+        context.charge.add(places * rereader_bytes(self.request))
         try:
             await super().send(context)
         finally:
