@@ -57,3 +57,13 @@ def test_an_open_server_reports_cached_tokens_only_with_a_salt(open_server, path
     length, (first, *later) = details(cache_salt="mine")
     assert first == {"cached_tokens": 0}
     assert {each["cached_tokens"] for each in later} == {(length - 1) // 32 * 32}
+
+
+def test_an_open_servers_responses_have_no_cached_tokens_without_a_salt(open_server):
+    def count(**options):
+        body = {"input": "3 " * 99, "max_output_tokens": 1} | options
+        usage = open_server.post("/v1/responses", **body)["usage"]
+        return usage["input_tokens_details"]["cached_tokens"]
+
+    assert [count(), count(), count(cache_salt="mine")] == [0, 0, 0]
+    assert count(cache_salt="mine") > 0

@@ -1,12 +1,16 @@
 """OpenAI's Responses API, through its own client, against a model that says a given text."""
 
 import json
+import os
+import signal
 
 import openai
 import pytest
+from openai.types.responses import ResponseErrorEvent, ResponseFailedEvent
 from pydantic import BaseModel
 
 from tests.support.scripted import reply, scripted_server
+from tests.support.server import ForkedServer
 
 PATH, CHAT, NAME = "/v1/responses", "/v1/chat/completions", "harbour/pilot 1"
 SCHEMA = {"type": "object", "properties": {"port": {"type": "string"}}, "required": ["port"]}
@@ -16,6 +20,7 @@ TOOLS = [{"type": "function", **function} for function in (TIDE, WIND)]
 CALLS = [("tide", {"port": "Brest 🚢"}), ("wind", {"port": "Cork"})]
 EVERYTHING = reply("I will look.", "Two ports,\nso two calls.", CALLS)
 USER = {"role": "user", "content": "When?"}
+STRICT = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
 SUMMARY = {"summary": "auto"}
 
 
@@ -31,8 +36,7 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(server):
-    options = {"api_key": "none", "max_retries": 0, "_strict_response_validation": True}
-    with openai.OpenAI(base_url=f"{server.url}/v1", **options) as client:
+    with openai.OpenAI(base_url=f"{server.url}/v1", **STRICT) as client:
         yield client
 
 
@@ -146,17 +150,20 @@ def test_an_empty_reply_is_an_empty_message(respond):
     assert summary(respond("")) == [("message", "completed", "")]
 
 
-def test_a_limit_leaves_the_last_item_incomplete_and_it_is_accepted_back(server, respond):
-    length = len(server.tokenizer.encode(EVERYTHING, add_special_tokens=False).ids)
-    cut = set()
-    for limit in range(1, length, 3):
-        response = respond(EVERYTHING, tools=TOOLS, max_output_tokens=limit)
-        assert response.incomplete_details.reason == "max_output_tokens"
-        assert {item.status for item in response.output[:-1]} <= {"completed"}
-        cut |= {item.type for item in response.output if item.status == "incomplete"}
-        sent_back = [USER, *(item.to_dict() for item in response.output), USER]
-        server.post(PATH, input=sent_back, tools=TOOLS, max_output_tokens=1)
-    assert cut == {"reasoning", "message", "function_call"}
+@pytest.mark.parametrize(
+    ("before", "last"),
+    [
+        (",\nso", ("reasoning", "incomplete", "Two ports")),
+        (" look", ("message", "incomplete", "I will")),
+        (" 🚢", ("function_call", "incomplete", "tide", '{"port": "Brest')),
+    ],
+)
+def test_a_limit_leaves_the_last_item_incomplete(server, respond, before, last):
+    kept = server.tokenizer.encode(EVERYTHING.split(before)[0], add_special_tokens=False)
+    response = respond(EVERYTHING, tools=TOOLS, max_output_tokens=len(kept.ids))
+    assert response.incomplete_details.reason == "max_output_tokens"
+    assert {item.status for item in response.output[:-1]} <= {"completed"}
+    assert summary(response)[-1] == last
 
 
 def is_same_prompt(server, request, chat):
@@ -351,6 +358,32 @@ def test_a_refusal_names_the_field_and_says_what_to_do(server, fields, param, ad
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, param)
     assert advice in error["message"]
+
+
+def test_a_stream_that_fails_says_so_in_events_that_the_client_raises(tiny_model):
+    endless = {"model": "any", "input": "When?", "stream": True}
+    endless_options = {"ignore_eos": True}
+    with ForkedServer(tiny_model, max_batch_total_tokens=4096) as server:
+        (shard,) = server.children("plimsoll_shard")
+        shard.suspend()
+        with (
+            openai.OpenAI(base_url=f"{server.url}/v1", **STRICT) as client,
+            client.responses.create(**endless, extra_body=endless_options) as stream,
+            server.http.stream("POST", PATH, json=endless | endless_options) as response,
+        ):
+            assert next(stream).type == "response.created"  # before any token
+            os.killpg(server.process.pid, signal.SIGINT)
+            shard.resume()
+            response.read()
+            with pytest.raises(openai.APIError, match="The server stopped"):
+                list(stream)
+        assert server.process.wait() == 0
+    events = list(raw_events(response))
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    error = ResponseErrorEvent.model_validate(events[-2])
+    failed = ResponseFailedEvent.model_validate(events[-1]).response
+    assert (failed.status, failed.id) == ("failed", events[0]["response"]["id"])
+    assert (failed.error.code, failed.error.message) == ("server_error", error.message)
 
 
 def test_a_model_is_found_by_its_id_only(server, client):

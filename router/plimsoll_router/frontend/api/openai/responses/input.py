@@ -3,9 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
-import orjson
 from pydantic import Field, PlainValidator, model_validator
-from pydantic_core import from_json
+from pydantic_core import from_json, to_json
 
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.body import Body
@@ -97,7 +96,7 @@ class FunctionCallItem(PastFunction):
         except InvalidRequestError as error:
             if error.reason == "malformed_body":
                 start = from_json(arguments, allow_partial="trailing-strings", allow_inf_nan=False)
-                return data | {"arguments": orjson.dumps(start).decode()}
+                return data | {"arguments": to_json(start).decode()}
         return data
 
     def read(self) -> Item:
