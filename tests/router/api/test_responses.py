@@ -330,6 +330,7 @@ def past_call(**fields):
         ({"tools": [{"type": "function", "name": "a/b"}]}, "tools.0.name", "pattern"),
         ({"tools": TOOLS, "tool_choice": {"type": "file_search"}}, "tool_choice", "built-in"),
         ({"tool_choice": {"type": "function", "name": "tide"}}, "tool_choice", "`tools`"),
+        ({"tools": [{"type": "namespace", "name": "sea", "tools": TOOLS * 65}]}, "tools", "130"),
         ({"input": None}, "input", "required"),
         ({"input": []}, "input", "at least one"),
         ({"input": "tide " * 5000}, "input", "too long"),

@@ -8,7 +8,7 @@ from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.body import Body, Items
 from plimsoll_router.frontend.api.openai.common import SamplingBody, only_constraint
 from plimsoll_router.frontend.api.openai.responses.input import ReadItem, to_messages
-from plimsoll_router.frontend.api.openai.responses.tools import ReadChoice, ReadTool
+from plimsoll_router.frontend.api.openai.responses.tools import ReadChoice, ReadTools
 from plimsoll_router.frontend.requests import constraint
 from plimsoll_router.frontend.requests.chat import thinking_variables
 from plimsoll_router.frontend.requests.constraint import Constraint
@@ -80,7 +80,7 @@ class ResponsesBody(SamplingBody):
     ]
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: Items[ReadTool] = []
+    tools: ReadTools = []
     tool_choice: ReadChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()

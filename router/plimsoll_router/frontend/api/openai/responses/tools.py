@@ -6,7 +6,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, PlainValidator
 
 from plimsoll_router.frontend.api.body import Body, Items
-from plimsoll_router.frontend.requests.tools import MAX_TOOL_NAME, TOOL_NAME_PATTERN, Tool, Toolbox
+from plimsoll_router.frontend.requests.tools import (
+    MAX_TOOL_NAME,
+    MAX_TOOLS,
+    TOOL_NAME_PATTERN,
+    Tool,
+    Toolbox,
+)
 from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
 
 _Name = Annotated[str, Field(pattern=TOOL_NAME_PATTERN, max_length=MAX_TOOL_NAME)]
@@ -29,6 +35,16 @@ def _only_functions(data: Any) -> Any:
     if "function" in data and "name" not in data:
         raise ValueError("has the shape of chat's API. Move what is in `function` up, by `type`")
     return data
+
+
+def _not_too_many(tools: Any) -> Any:
+    """They are counted first, since thousands of pydantic objects take too much memory."""
+    if isinstance(tools, list):
+        inner = (tool.get("tools") if isinstance(tool, dict) else None for tool in tools)
+        count = sum(len(each) if each and isinstance(each, list) else 1 for each in inner)
+        if count > MAX_TOOLS:
+            raise ValueError(f"takes at most {MAX_TOOLS} functions. Given: {count}")
+    return tools
 
 
 class FunctionName(Body):
@@ -59,16 +75,20 @@ def _read_tool(data: Any) -> FunctionTool | Namespace:
     return FunctionTool.model_validate(_only_functions(data))
 
 
-ReadTool = Annotated[
+_ReadTool = Annotated[
     FunctionTool | Namespace,
     PlainValidator(_read_tool, json_schema_input_type=FunctionTool | Namespace),
 ]
+ReadTools = Annotated[Items[_ReadTool], BeforeValidator(_not_too_many)]
 
 
 class AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"] = "auto"
-    tools: Items[Annotated[FunctionName, BeforeValidator(_only_functions)]]
+    tools: Annotated[
+        Items[Annotated[FunctionName, BeforeValidator(_only_functions)]],
+        BeforeValidator(_not_too_many),
+    ]
 
 
 ToolChoice = Literal["none", "auto", "required"] | FunctionName | AllowedTools
