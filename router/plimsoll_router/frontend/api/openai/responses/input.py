@@ -3,14 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field, PlainValidator, model_validator
-from pydantic_core import from_json, to_json
+from pydantic import Field, PlainValidator
 
-from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.body import Body
 from plimsoll_router.frontend.api.openai.responses.tools import qualified_name
 from plimsoll_router.frontend.api.openai.tools import PastCall, PastFunction
-from plimsoll_router.frontend.requests.json_input import parse_json
 from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
 from plimsoll_router.frontend.text.conversation import Message
 
@@ -83,21 +80,6 @@ class FunctionCallItem(PastFunction):
     type: Literal["function_call"]
     call_id: str
     namespace: str | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _close_arguments(cls, data: Any) -> Any:
-        """A call that a token limit cut off comes back with only the start of its arguments."""
-        arguments = data.get("arguments")
-        if data.get("status") != "incomplete" or not isinstance(arguments, str) or not arguments:
-            return data
-        try:
-            parse_json(arguments.encode())  # which charges for it, even if it is not whole
-        except InvalidRequestError as error:
-            if error.reason == "malformed_body":
-                start = from_json(arguments, allow_partial="trailing-strings", allow_inf_nan=False)
-                return data | {"arguments": to_json(start).decode()}
-        return data
 
     def read(self) -> Item:
         name = qualified_name(self.namespace, self.name)
