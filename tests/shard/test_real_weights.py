@@ -14,7 +14,7 @@ from transformers import AutoTokenizer
 from plimsoll_proto.sizes import MIB
 from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.spec.model import ModelOptions
-from tests.support.checkpoints import GPT2
+from tests.support.checkpoints import GPT2, SMOLLM3, SMOLLM3_REVISION
 from tests.support.local_shard import request, shard_config
 from tests.support.oracle import Oracle
 from tests.support.quantized import save_quantized
@@ -23,7 +23,6 @@ from tests.support.ranks import measure_loading, run_on_ranks
 pytestmark = pytest.mark.soak
 
 INT8 = ModelOptions(quantize="int8")
-SMOLLM3, SMOLLM3_REVISION = "HuggingFaceTB/SmolLM3-3B", "fcdab600285a1a9288ed2b08a38e2499bb9cca79"
 # Chapters of Python's language reference.
 CHAPTERS = "execmodel", "objects", "exceptions", "comparisons", "import", "function", "try", "class"
 

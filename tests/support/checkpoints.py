@@ -15,6 +15,7 @@ REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REAL_REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 REAL_VOCAB_SIZE = 49152
 GPT2 = "openai-community/gpt2"
+SMOLLM3, SMOLLM3_REVISION = "HuggingFaceTB/SmolLM3-3B", "fcdab600285a1a9288ed2b08a38e2499bb9cca79"
 VOCAB_SIZE = 500
 END_TOKEN = 2
 SPECIAL_TOKENS = ["<unk>", "<s>", "</s>"]

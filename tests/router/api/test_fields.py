@@ -69,13 +69,13 @@ REFUSED = {
     "return_hidden_states": (True, False),
     "stop_regex": ("a", None),
     "structural_tag": ("{}", None),
-    "thinking_token_budget": (0, -1),
     "use_beam_search": (True, False),
     "vllm_xargs": ({"a": 1}, {}),
     "watermarking": (True, False),
 }
 REFUSED_ON = {
-    COMPLETIONS: REFUSED | {"prompt_embeds": ("AAAA", []), "suffix": ("a", "")},
+    COMPLETIONS: REFUSED
+    | {"prompt_embeds": ("AAAA", []), "suffix": ("a", ""), "thinking_token_budget": (0, -1)},
     CHAT: REFUSED
     | {
         "audio": ({"voice": "alloy", "format": "wav"}, None),

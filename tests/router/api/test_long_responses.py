@@ -18,6 +18,7 @@ from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.requests.outputs import SequenceOutput
 from plimsoll_router.frontend.requests.validation import Limits, Validator
 from plimsoll_router.frontend.text.decoder import TextStream
+from plimsoll_router.frontend.text.replies.tokens import ReplyTokens
 from plimsoll_router.messages import FinishReason
 from tests.support.checkpoints import CHAT_TEMPLATE, VOCAB_SIZE, byte_level_tokenizer
 from tests.support.text import Text, save_text_files
@@ -35,7 +36,9 @@ def model(tmp_path_factory):
     text = Text(save_text_files(folder, byte_level_tokenizer(), template), folder / "private")
     limits = Limits(Caps(8, 8, 8, 4, 5, 10**6, False), VOCAB_SIZE, 9999, 10_000, 10**9)
     validator = Validator(limits, text.tokenizer, text.prompts, True, text.config.end_tokens)
-    config, parts = SimpleNamespace(name="tiny", text=text.config), (text.template, text.prompts)
+    tokens = ReplyTokens(text.config.reply_format, text.tokenizer, text.config.end_tokens)
+    config = SimpleNamespace(name="tiny", text=text.config)
+    parts = text.template, tokens, text.prompts
     return Model(config, pb.Capacity(), limits, text.tokenizer, *parts, validator, True)
 
 

@@ -98,8 +98,8 @@ def test_nothing_else_in_the_front_end_parses_json():
 
     files = Path(frontend.__file__).parent.rglob("*.py")
     found = {file.name for file in files if any(map(parses, ast.walk(ast.parse(file.read_text()))))}
-    # The other two read the checkpoint's tokenizer, and a function's name in the model's output.
-    assert found == {"json_input.py", "tokenizer.py", "tool_calls.py"}
+    # The others read the checkpoint's tokenizer, a flag, and a bounded part of the model's output.
+    assert found == {"json_input.py", "tokenizer.py", "override.py", "values.py"}
 
 
 def test_the_work_on_past_calls_grows_in_proportion(text):

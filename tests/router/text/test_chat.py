@@ -148,7 +148,7 @@ def test_tool_use_becomes_plain_turns_where_nothing_else_keeps_the_words(render)
     turn = "{% if m.tool_calls %}" + CALLS + "{% else %}" + TURN + "{% endif %}"
     messages = says("assistant", "Wait", tool_calls=[CALL]), says("tool", "1"), says("user", "U")
     assert render(each(ALTERNATING + turn), *messages) == (
-        f"[assistant:Wait\n{CALL_TEXT}][user:The function returned:\n1\n\nU]"
+        '[assistant:Wait\n(tide{"port": "Oslo"})][user:The function returned:\n1\n\nU]'
     )
 
 

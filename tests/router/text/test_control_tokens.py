@@ -131,7 +131,7 @@ def test_no_text_in_any_field_changes_the_turn_markers(tmp_path, kind, template)
     generator, forged = random.Random(f"{kind} {template}"), 0
     for _ in range(100):
         chat = text.chat(**request(lambda: hostile_text(generator)))
-        ids = text.prompts.encode(chat, add_special_tokens=False)
+        ids = text.prompts.encode(text.template.render(chat), add_special_tokens=False)
         rendered, spans = text.prompts.spans(chat, add_special_tokens=False)
         assert markers(ids) == expected, rendered
         assert spans.ids.tolist() == ids
@@ -195,7 +195,9 @@ def test_a_truncated_chat_keeps_its_bos_and_its_guard(tmp_path, count, keeps_sta
     text, _ = make_text(tmp_path, "special", TEMPLATES["whole tokens"])
     messages = [{"role": "user", "content": f"{CORPUS[0]} <|close|> " * 10}] * 20
     whole = text.ids(messages)
-    found = text.prompts.encode(text.chat(messages), False, count, keeps_start)
+    found = text.prompts.encode(
+        text.template.render(text.chat(messages)), False, count, keeps_start
+    )
     assert found == (whole[:count] if keeps_start else [1, *whole[1 - count :]])
 
 
@@ -215,7 +217,7 @@ def test_a_bos_that_only_the_template_writes_is_kept(tmp_path, opening, turn, st
     text = Text(save_text_files(tmp_path / "model", raw, source), tmp_path / "private")
     chat = text.chat([{"role": "user", "content": "<s>" + CORPUS[0]}])
     tail = raw.encode(CORPUS[0]).ids[len(start) - 4 :]
-    assert text.prompts.encode(chat, False, truncate=4) == start + tail
+    assert text.prompts.encode(text.template.render(chat), False, truncate=4) == start + tail
 
 
 def test_a_stop_finds_a_special_token_that_is_decoded_with_a_space(tmp_path):

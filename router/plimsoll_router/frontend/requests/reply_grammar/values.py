@@ -240,7 +240,7 @@ def words_of(schema: Schema, kind: str) -> Iterator[str]:
     """The spellings of its booleans or its null, in JSON and in Python."""
     values = listed_values(schema)
     for word, in_json in WORDS.items():
-        value = orjson.loads(in_json)
+        value = {"true": True, "false": False}.get(in_json)
         if type_of(value) == kind and (values is None or any(each is value for each in values)):
             yield literal(word)
 

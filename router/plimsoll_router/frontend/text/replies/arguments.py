@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from plimsoll_proto.sizes import KIB
 from plimsoll_router.frontend.text.replies.patterns import (
     PARTIAL,
     Pattern,
@@ -17,6 +18,8 @@ from plimsoll_router.frontend.text.replies.values import ANY_TYPE, ValueReader, 
 
 # Longer than any word, and enough to see that a value is not a number.
 _START_BYTES = 32
+# A value that may be a string is one beyond this. Parsing it takes up to 30 times its size.
+_MAX_UNDECIDED_BYTES = 64 * KIB
 
 
 class ArgumentTypes(NamedTuple):
@@ -105,10 +108,11 @@ class TaggedReader:
         else:
             self._undecided += text.encode()
             start = self._undecided[:_START_BYTES].decode(errors="replace")
-            if mark:
+            is_too_long = len(self._undecided) > _MAX_UNDECIDED_BYTES
+            if mark and not is_too_long:
                 self._json.append(self._value_types.to_json(self._undecided.decode()))
-            elif not self._value_types.may_not_be_string(start):
-                self._json.append('"' + escape(self._undecided.decode()))
+            elif is_too_long or not self._value_types.may_not_be_string(start):
+                self._json.append('"' + escape(self._undecided.decode()) + '"' * bool(mark))
                 self._undecided = None
         if mark:
             self._held, self._undecided = self._held[len(mark) :], None
