@@ -18,6 +18,7 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 _TOKENS_PER_SLICE = 16
 # Forcing tokenizes the only text that can follow, and may find a special token in it.
 _OPTIONS = '\n%llguidance {"no_forcing": true}'
+_FALLBACK = re.compile(f"\n{re.escape(FALLBACK_PREFIX)}.*")
 _QUOTATION = re.compile(r"\s*\d*\s*\|")
 
 
@@ -39,7 +40,7 @@ class Vocabulary:
             raise
         except Exception as error:  # the GBNF reader has no error type of its own
             return _failure(str(error))
-        matcher = self._matcher(source, outer)
+        matcher = self._matcher(source, _FALLBACK.sub("", outer))
         if matcher.is_error() and FALLBACK_PREFIX in outer:
             matcher = self._matcher(source, "\n".join(self._with_fallbacks(outer)))
         return matcher

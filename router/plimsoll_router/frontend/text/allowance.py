@@ -21,6 +21,8 @@ MAX_SCALARS = 131_072
 MAX_TEMPLATE_STEPS = 4_000_000
 # Of rewriting schemas. A step takes about a microsecond, or adds a byte to a schema.
 MAX_SCHEMA_STEPS = 1_000_000
+# Of the grammar for a request's tools. Only schemas that multiply each other come near it.
+MAX_GRAMMAR_CHARACTERS = 2**21
 
 
 class Allowance:
@@ -33,6 +35,7 @@ class Allowance:
         self.max_steps = self.steps_left = int(MAX_TEMPLATE_STEPS * share)
         self.schema_steps_left = int(MAX_SCHEMA_STEPS * share)
         self.max_prompt_characters = workspace
+        self.grammar_characters_left = min(2 * workspace, MAX_GRAMMAR_CHARACTERS)
         # Set by whoever refuses the request for one of these limits.
         self.is_exceeded = False
 

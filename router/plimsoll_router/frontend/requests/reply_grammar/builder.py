@@ -10,6 +10,7 @@ from itertools import groupby
 
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.requests.constraint import literal
+from plimsoll_router.frontend.text.allowance import current_allowance
 from plimsoll_router.frontend.text.replies.patterns import (
     ARGUMENTS_KEYS,
     SLOT_PATTERNS,
@@ -22,8 +23,6 @@ from plimsoll_router.messages import FALLBACK_PREFIX
 ANY = "/(?s:.*)/"
 SOME = "/(?s:.+)/"
 ANY_SPACE = r"/[ \t\r\n]*/"
-# Tools within their own limit stay far below this, unless their schemas multiply each other.
-_MAX_CHARACTERS = 2**20
 _JSON_PUNCTUATION = re.compile(r'([{}\[\],:"])')
 
 
@@ -52,7 +51,7 @@ class Builder:
         self.token_ids = token_ids
         self._lines: list[str] = []
         self._names: dict[str, str] = {}
-        self._count = self._characters = 0
+        self._count, self._allowance = 0, current_allowance()
 
     def source(self) -> str:
         return "\n".join(self._lines)
@@ -67,8 +66,9 @@ class Builder:
         self.charge(len(body) + sum(map(len, fallbacks)))
 
     def charge(self, characters: int) -> None:
-        self._characters += characters
-        if self._characters > _MAX_CHARACTERS:
+        self._allowance.grammar_characters_left -= characters
+        if self._allowance.grammar_characters_left < 0:
+            self._allowance.is_exceeded = True
             raise InvalidRequestError("tools", "have schemas that are too complex")
 
     def rule(self, body: str, fallbacks: Sequence[str] = (), attributes: str = "") -> str:

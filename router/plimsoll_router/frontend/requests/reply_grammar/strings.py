@@ -1,6 +1,7 @@
 """Strings that a model writes between marks, as they are, with no escapes."""
 
 from collections.abc import Sequence
+from functools import cache
 
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.requests.constraint import literal
@@ -44,7 +45,7 @@ def raw_string(
     assert end is not None
     spelled, padded = literal(end.text), [first] * bool(string.first_padding)
     if allowed is not None:
-        text = f"({allowed} & {_never_containing(end.text)})"
+        text = f"({allowed} & {builder.terminal(_never_containing(end.text))})"
         if end.kind is PieceKind.TOKEN:
             body = f"{builder.terminal(f'{first}? {text} {last}?')} {builder.token(end.text)}"
         else:
@@ -65,6 +66,7 @@ def raw_string(
     return builder.rule(f"{body} {builder.sequence(string.rest, False, **slots)} {space}")
 
 
+@cache
 def _never_containing(mark: str) -> str:
     """With a negation beside a long `maxLength`, llguidance runs out of work in mid-string."""
     if len(mark) == 1 or mark[0] in mark[1:]:

@@ -40,12 +40,11 @@ _ENFORCED = {
 }
 # These can be enforced only in JSON.
 _OF_OBJECTS = ("patternProperties", "minProperties", "maxProperties")
-_JSON_STYLE = {
-    "item_separator": ", ?",
-    "key_separator": ": ?",
-    "whitespace_flexible": False,
-    "json_allow_general_unicode_escapes": True,
-}
+# Each sequence holds a copy of the grammar's source, so a value gets only the options it needs.
+_SCALAR_STYLE: dict[str, Any] = {"whitespace_flexible": False}
+_STRING_STYLE = _SCALAR_STYLE | {"json_allow_general_unicode_escapes": True}
+_CONTAINER_STYLE = _STRING_STYLE | {"item_separator": ", ?", "key_separator": ": ?"}
+_STYLES = {"string": _STRING_STYLE, "object": _CONTAINER_STYLE, "array": _CONTAINER_STYLE}
 # Only characters outside ASCII may be escaped, or a key could pose as one that the schema names.
 _JSON_KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u(00[89a-f]|0[1-9a-f].|[1-9a-cef]..).)*"/'.replace(
     ".", "[0-9a-f]"
@@ -226,11 +225,13 @@ class ValueGrammar:
             if b'"$ref"' in text:
                 text = orjson.dumps(schema | {"$defs": {"root": tool.root}})
                 text = text.replace(b'"$ref":"#', b'"$ref":"#/$defs/root')
-            options = orjson.dumps(_JSON_STYLE | {"lenient": not tool.is_strict})
+            style = _STYLES.get(schema["type"], _SCALAR_STYLE)
+            is_lenient = style is _CONTAINER_STYLE and not tool.is_strict
+            options = orjson.dumps(style | {"lenient": True} if is_lenient else style)
             return f'%json {text[:-1].decode()},"x-guidance":{options.decode()}}}'
 
         weaker = []
-        if not tool.is_strict:
+        if not tool.is_strict and schema.keys() - {"type", "enum", "const"}:
             weaker = [{k: v for k, v in schema.items() if k != "pattern"}, {"type": schema["type"]}]
         fallbacks = dict.fromkeys(rule(each) for each in weaker if each != schema)
         return self._builder.rule(rule(schema), list(fallbacks))
