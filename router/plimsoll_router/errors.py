@@ -43,6 +43,14 @@ class ContextLengthError(InvalidRequestError):
     reason = "context_length_exceeded"
 
 
+class PromptTooLongError(ContextLengthError):
+    """`tokens` is None for a prompt so far over the limit that it was not counted."""
+
+    def __init__(self, problem: str, tokens: int | None, limit: int) -> None:
+        super().__init__("prompts", problem)
+        self.tokens, self.limit = tokens, limit
+
+
 class ChatTemplateError(InvalidRequestError):
     kind, reason = "template_error", "chat_template"
 

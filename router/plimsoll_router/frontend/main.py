@@ -20,6 +20,7 @@ from plimsoll_router.config import FrontendConfig, FrontendStart
 from plimsoll_router.errors import GenerationError
 from plimsoll_router.frontend.api.app import create_app
 from plimsoll_router.frontend.api.fmaas.handlers import create_service
+from plimsoll_router.frontend.api.refusals import error_body
 from plimsoll_router.frontend.requests.retained_size import shared_ids
 from plimsoll_router.frontend.requests.service import Phase, Service
 from plimsoll_router.frontend.startup import load_model
@@ -62,7 +63,7 @@ class _Frontend:
         self._traces = _start_traces(config)
         self._service = service = Service(config, self._traces)
         budget, on_refusal = service.budget, service.tracker.refuse
-        self._http = HttpServer(create_app(service), budget, config, on_refusal)
+        self._http = HttpServer(create_app(service), budget, config, on_refusal, error_body)
         self._grpc = GrpcServer(create_service(service), budget, config, on_refusal)
 
     async def run(self, engine_socket: socket.socket) -> None:

@@ -16,6 +16,7 @@ from plimsoll_launcher.settings.parsing import read_settings
 from plimsoll_proto.listening import listen
 from plimsoll_proto.sizes import MIB
 from plimsoll_router.errors import RequestError
+from plimsoll_router.frontend.api.refusals import error_body
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget
 from plimsoll_router.frontend.transport.event_loop import new_event_loop
 from plimsoll_router.frontend.transport.http_server import HttpServer
@@ -133,7 +134,7 @@ class Served:
         listener = listen("127.0.0.1", 0, "--port")
         self.address = listener.getsockname()
         self.url = f"http://127.0.0.1:{self.address[1]}"
-        self.server = HttpServer(app, self.budget, config, self._on_refusal)
+        self.server = HttpServer(app, self.budget, config, self._on_refusal, error_body)
         thread.run(self.server.start(listener))
 
     def _on_refusal(self, route, error):

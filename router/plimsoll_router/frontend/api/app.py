@@ -24,13 +24,14 @@ from plimsoll_router.errors import (
     UnavailableError,
 )
 from plimsoll_router.frontend.api import tokenizing
+from plimsoll_router.frontend.api.anthropic.messages import COUNT_TOKENS, MESSAGES
 from plimsoll_router.frontend.api.endpoint import ERROR_HEADERS, EndpointApp
 from plimsoll_router.frontend.api.metrics import MetricsPage
-from plimsoll_router.frontend.api.openai import common as openai
 from plimsoll_router.frontend.api.openai.chat import CHAT
 from plimsoll_router.frontend.api.openai.completions import COMPLETIONS
 from plimsoll_router.frontend.api.openai.responses.response import RESPONSES
 from plimsoll_router.frontend.api.openapi import DOCUMENTATION_PAGE, describe_api
+from plimsoll_router.frontend.api.refusals import dialect_at
 from plimsoll_router.frontend.api.tgi import clouds
 from plimsoll_router.frontend.api.tgi import generate as tgi
 from plimsoll_router.frontend.requests.model import Model
@@ -42,6 +43,8 @@ _ENDPOINTS = {
     "/v1/completions": COMPLETIONS,
     "/v1/chat/completions": CHAT,
     "/v1/responses": RESPONSES,
+    "/v1/messages": MESSAGES,
+    "/v1/messages/count_tokens": COUNT_TOKENS,
     "/generate": tgi.GENERATE,
     "/generate_stream": tgi.GENERATE_STREAM,
     "/": tgi.ROOT,
@@ -108,10 +111,10 @@ def _refuse(
     service: Service, scope: Scope, error: RequestError, headers: Mapping[str, str] | None = None
 ) -> Response:
     service.tracker.refuse(scope["path"], error, Headers(scope=scope))
-    is_openai = scope["path"].startswith("/v1/")
-    status, body = (openai if is_openai else tgi).describe_error(error, {})
+    dialect = dialect_at(scope["path"])
+    status, body = dialect.describe(error, {})
     headers = headers or ERROR_HEADERS.get(status)
-    if status == 401 and not is_openai:  # TGI sends no body
+    if status == 401 and dialect is tgi.DIALECT:  # TGI sends no body
         return Response(status_code=status, headers=headers)
     return JSONResponse(body, status, headers)
 

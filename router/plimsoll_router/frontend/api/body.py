@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 from itertools import takewhile
 from operator import getitem
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
@@ -23,16 +23,19 @@ class Body(BaseModel):
     """As in the servers that clients were written for, unknown fields and nulls are ignored."""
 
     model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+    # Its fields' names in JSON.
+    _keys: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
-        _FIELD_NAMES.update(cls.model_fields)
+        cls._keys = tuple(field.alias or name for name, field in cls.model_fields.items())
+        _FIELD_NAMES.update(cls._keys)
 
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
         if isinstance(data, dict):
-            return {name: data[name] for name in cls.model_fields if data.get(name) is not None}
+            return {name: data[name] for name in cls._keys if data.get(name) is not None}
         return data
 
 

@@ -29,6 +29,8 @@ class Dialect:
     # Takes an error and the API's names for fields. Gives a status and a body.
     describe: Callable[[RequestError, Mapping[str, str]], tuple[int, Any]]
     end_of_stream: bytes = b""
+    # The API's own name for x-request-id, under which that is sent as well.
+    request_id_header: str | None = None
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class EndpointApp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record = RequestRecord(scope["path"], self.endpoint.operation, Headers(scope=scope))
         writer = ResponseWriter(self.service, record.request_id, send)
+        if name := self.endpoint.dialect.request_id_header:
+            writer.id_headers += (name,)
         context = RequestContext(self.service, record, scope["state"]["charge"], writer)
         await _Handler(self.endpoint, context).run(receive)
 

@@ -18,6 +18,13 @@ class LazyText:
         self.parts = chain(*parts)
 
 
+class LazyJson:
+    """Pieces of text that make up one JSON value. They are written without being parsed."""
+
+    def __init__(self, parts: Iterable[str]) -> None:
+        self.parts = parts
+
+
 class Deferred:
     """A value that is slow to compute. `steps` yields after each small step, and returns it."""
 
@@ -73,6 +80,10 @@ def _lazy_pieces(value: Any) -> Iterator[bytes]:
     elif isinstance(value, Encoded):
         for at in range(0, len(value.data), _PIECE_CHARACTERS):
             yield value.data[at : at + _PIECE_CHARACTERS]
+    elif isinstance(value, LazyJson):
+        for part in value.parts:
+            for at in range(0, len(part) or 1, _PIECE_CHARACTERS):
+                yield _without_line_breaks(part[at : at + _PIECE_CHARACTERS].encode())
     elif isinstance(value, Deferred):
         try:
             while True:

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter
 
 from plimsoll_router.frontend.api import response_schemas as shapes
+from plimsoll_router.frontend.api.anthropic import response_schemas as anthropic
+from plimsoll_router.frontend.api.anthropic.body import CountBody, MessagesBody
 from plimsoll_router.frontend.api.openai.chat_body import ChatBody
 from plimsoll_router.frontend.api.openai.completions import CompletionBody
 from plimsoll_router.frontend.api.openai.responses.body import ResponsesBody
@@ -23,7 +25,7 @@ DOCUMENTATION_PAGE = f"""<!DOCTYPE html>
 <script>SwaggerUIBundle({{url: "api-doc/openapi.json", dom_id: "#api", deepLinking: true}})</script>
 """
 _ERRORS = {
-    400: "The body is not JSON, or in OpenAI's and vLLM's shapes, is not valid",
+    400: "The body is not JSON, or in OpenAI's, Anthropic's and vLLM's shapes, is not valid",
     413: "The body is over the limit",
     415: "The body is compressed",
     422: "In TGI's shapes, the request is not valid",
@@ -54,6 +56,15 @@ _OPERATIONS = {
     "post /v1/responses": _Operation(
         "OpenAI's Responses API. Nothing is stored", ModelResponse, ResponsesBody, ResponseEvent
     ),
+    "post /v1/messages": _Operation(
+        "Continue a conversation, in Anthropic's shape",
+        anthropic.AnthropicMessage,
+        MessagesBody,
+        anthropic.MessageEvent,
+    ),
+    "post /v1/messages/count_tokens": _Operation(
+        "Count the tokens of that prompt", anthropic.InputTokens, CountBody
+    ),
     "post /invocations": _Operation(
         "Any of /, chat and completions, for SageMaker",
         _GENERATED | shapes.ChatCompletion | shapes.Completion,
@@ -82,7 +93,7 @@ _OPERATIONS = {
 
 @cache
 def describe_api(version: str) -> dict[str, Any]:
-    error: Any = shapes.TgiError | shapes.OpenAiError
+    error: Any = shapes.TgiError | shapes.OpenAiError | anthropic.AnthropicError
     types = dict.fromkeys([error, *(t for o in _OPERATIONS.values() for t in o[1:] if t)])
     schemas, shared = TypeAdapter.json_schemas(
         [(type_, "validation", TypeAdapter(type_)) for type_ in types],
@@ -130,9 +141,12 @@ def describe_api(version: str) -> dict[str, Any]:
         "openapi": "3.1.0",
         "info": {"title": "Plimsoll", "version": version, "license": {"name": "Apache-2.0"}},
         "paths": paths,
-        "security": [{}, {"key": []}],
+        "security": [{}, {"key": []}, {"header": []}],
         "components": {
             "schemas": shared["$defs"],
-            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "securitySchemes": {
+                "key": {"type": "http", "scheme": "bearer"},
+                "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
+            },
         },
     }

@@ -19,6 +19,7 @@ class ResponseWriter:
     def __init__(self, service: Service, request_id: str, send: Send) -> None:
         self.has_started = False
         self.end_of_stream = b""
+        self.id_headers: tuple[str, ...] = ("x-request-id",)
         # Takes an error's body, and gives the events that end a stream with it.
         self.error_events: Callable[[Any], Iterable[bytes]] = lambda body: as_events([body])
         self._service, self._request_id, self._send = service, request_id, send
@@ -28,7 +29,7 @@ class ResponseWriter:
     async def start(self, status: int, headers: dict[str, str]) -> None:
         self.has_started = True
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-        encoded.append((b"x-request-id", self._request_id.encode()))
+        encoded += [(name.encode(), self._request_id.encode()) for name in self.id_headers]
         await self._send({"type": "http.response.start", "status": status, "headers": encoded})
 
     async def add(self, pieces: Iterable[bytes]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import chain
 
 from plimsoll_router.config import TextConfig
-from plimsoll_router.errors import ContextLengthError
+from plimsoll_router.errors import ContextLengthError, PromptTooLongError
 from plimsoll_router.frontend.text.chat import ChatTemplate
 from plimsoll_router.frontend.text.chat_tokenizer import ChatTokenizer
 from plimsoll_router.frontend.text.conversation import Chat
@@ -52,12 +52,12 @@ class PromptEncoder:
             if truncate:
                 return self._truncated(source, add_special_tokens, truncate, keeps_start)
             if self._tokenizer.is_surely_over(text, limit):
-                raise _prompt_too_long(f"more than {limit}", limit)
+                raise _prompt_too_long(None, limit)
             ids = self._encode(source, 0, len(text))
             if add_special_tokens:
                 ids = self._tokenizer.leading_ids + ids + self._tokenizer.trailing_ids
         if len(ids) > limit:
-            raise _prompt_too_long(str(len(ids)), limit)
+            raise _prompt_too_long(len(ids), limit)
         return ids
 
     def spans(self, source: str | Chat, add_special_tokens: bool) -> tuple[str, TokenSpans]:
@@ -116,9 +116,11 @@ def context_length_error(
     )
 
 
-def _prompt_too_long(count: str, max_input_tokens: int) -> ContextLengthError:
-    return ContextLengthError(
-        "prompts",
+def _prompt_too_long(tokens: int | None, max_input_tokens: int) -> PromptTooLongError:
+    count = f"more than {max_input_tokens}" if tokens is None else tokens
+    return PromptTooLongError(
         f"is too long {_CONTEXT_EXCEEDED} {max_input_tokens} tokens for a prompt "
         f"(max_input_tokens), but the prompt has {count} tokens",
+        tokens,
+        max_input_tokens,
     )

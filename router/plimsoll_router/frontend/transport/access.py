@@ -22,19 +22,29 @@ def check_access(config: FrontendConfig, method: str, path: str, headers: Header
         raise ForbiddenOriginError(_FORBIDDEN_ORIGIN)
     if method != "POST" and path in _OPEN_TO_GET:
         return
-    check_key(config, headers.get("authorization", "").encode("latin-1"))
+    authorization, api_key = headers.get("authorization", ""), headers.get("x-api-key", "")
+    check_key(config, authorization.encode("latin-1"), api_key.encode("latin-1"))
     if not relies_on_loopback and is_foreign_form(method, headers, config.allowed_origins):
         raise ForbiddenOriginError(_FORBIDDEN_ORIGIN)
 
 
-def check_key(config: FrontendConfig, authorization: bytes) -> None:
-    """`authorization` is the value of that header, or empty."""
+def check_key(config: FrontendConfig, authorization: bytes, api_key: bytes = b"") -> None:
+    """Takes the values of Authorization and x-api-key, or empty ones. One right key is enough.
+
+    Clients that are given a key of one kind may also send a placeholder of the other.
+    """
     if not config.api_keys:
         return
     scheme, _, token = authorization.partition(b" ")
+    given = [token.strip() if scheme.lower() == b"bearer" else b"", api_key.strip()]
     # Every key is compared, so the time taken does not show which one matched.
-    matches = [hmac.compare_digest(token.strip(), os.fsencode(key)) for key in config.api_keys]
-    if scheme.lower() != b"bearer" or not any(matches):
+    matches = [
+        hmac.compare_digest(each, os.fsencode(key))
+        for each in filter(None, given)
+        for key in config.api_keys
+    ]
+    if not any(matches):
         raise UnauthorizedError(
-            "The API key is missing or wrong. Send it as Authorization: Bearer KEY"
+            "The API key is missing or wrong. Send it as Authorization: Bearer KEY, or over HTTP "
+            "as x-api-key: KEY"
         )

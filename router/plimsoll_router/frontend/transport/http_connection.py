@@ -50,6 +50,7 @@ class ServerState:
     budget: ByteBudget
     config: FrontendConfig
     on_refusal: Callable[[str, RequestError], None]
+    error_body: Callable[[str, RequestError], object]
     pool: ConnectionPool
     keep_alive: bool = True
     # The event loop holds only weak references to tasks.
@@ -278,7 +279,9 @@ class HttpConnection(asyncio.Protocol):
         if first is not None and first.response.is_head_sent:
             self._abort()
         else:
-            self._writer.write(error_response(error, first.head.method if first else "GET"))
+            method, path = (first.head.method, first.head.path) if first else ("GET", "")
+            body = self._server.error_body(path, error)
+            self._writer.write(error_response(error.status, body, method))
             self._stop_parsing()
             self._close()
 

@@ -9,8 +9,6 @@ from http import HTTPStatus
 
 import orjson
 
-from plimsoll_router.errors import RequestError
-
 CONTINUE = b"HTTP/1.1 100 Continue\r\n\r\n"
 
 _PHRASES = {status.value: status.phrase.encode() for status in HTTPStatus}
@@ -94,14 +92,14 @@ class ResponseEncoder:
         return body
 
 
-def error_response(error: RequestError, method: str) -> bytes:
-    """A whole response in TGI's error shape, after which the connection closes."""
+def error_response(status: int, body: object, method: str) -> bytes:
+    """A whole response, after which the connection closes."""
     headers = [(b"content-type", b"application/json")]
-    if error.status == HTTPStatus.TOO_MANY_REQUESTS:
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
         headers.append((b"retry-after", b"1"))
     encoder = ResponseEncoder(method)
-    encoder.start(error.status, headers, keep_alive=False)
-    return encoder.encode(orjson.dumps({"error": str(error), "error_type": error.kind}), True)
+    encoder.start(status, headers, keep_alive=False)
+    return encoder.encode(orjson.dumps(body), True)
 
 
 @lru_cache(maxsize=1)

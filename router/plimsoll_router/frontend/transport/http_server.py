@@ -36,12 +36,14 @@ class HttpServer:
         budget: ByteBudget,
         config: FrontendConfig,
         on_refusal: Callable[[str, RequestError], None],
+        error_body: Callable[[str, RequestError], object],
     ) -> None:
         """`on_refusal` is told of each request that the server refuses without the app. It gets the
-        path as the client wrote it, or "" if the request's head had not arrived.
+        path as the client wrote it, or "" if the request's head had not arrived. `error_body`
+        gets the same, and gives the JSON that the client is sent.
         """
         self._pool = ConnectionPool(budget, descriptor_shares().http)
-        self._state = ServerState(app, budget, config, on_refusal, self._pool)
+        self._state = ServerState(app, budget, config, on_refusal, error_body, self._pool)
         self._listener: socket.socket | None = None
 
     async def start(self, listener: socket.socket) -> None:

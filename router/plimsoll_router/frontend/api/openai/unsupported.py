@@ -82,6 +82,18 @@ IN_RESPONSES = IN_CHAT | {
     "tool_prompt": _USE_CHAT,
     "top_logprobs": _USE_CHAT,
 }
+# Anthropic's route takes the sampling options of chat, but has its own fields for the rest.
+IN_MESSAGES = IN_CHAT | {
+    "add_generation_prompt": _Field("End with an assistant message", lambda adds: not adds),
+    "chat_template": _Field(),
+    "documents": _Field("Use `document` blocks"),
+    "include_reasoning": _Field("Use `thinking.display`", lambda includes: not includes),
+    "logprobs": _Field(),
+    "parallel_tool_calls": _Field("Use `tool_choice`", lambda is_parallel: not is_parallel),
+    "reasoning_effort": _Field("Use `output_config.effort`"),
+    "return_token_ids": _Field(),
+    "thinking_token_budget": _Field("Use `thinking`", lambda budget: budget != -1),
+}
 
 
 def refuse(data: Mapping[str, Any], fields: Mapping[str, _Field]) -> None:
