@@ -109,7 +109,7 @@ def test_a_full_server(server):
     finally:
         shard.resume()
     assert error_of(caught.value.body)[0] == "rate_limit_error"
-    server.wait_until_idle()
+    wait_until(lambda: server.http.post(MESSAGES, json=BODY, headers=KEY).status_code == 200)
 
 
 def test_a_server_that_is_loading():
@@ -156,7 +156,9 @@ def test_a_long_prompt_is_refused_in_the_words_that_clients_search_for(server):
     def numbers(text):
         with pytest.raises(anthropic.BadRequestError) as caught:
             client(server).messages.create(**BODY | said("user", {"type": "text", "text": text}))
-        found = re.match(r"prompt is too long\D*(\d+) tokens > (\d+)", error_of(caught.value.body)[1])
+        found = re.match(
+            r"prompt is too long\D*(\d+) tokens > (\d+)", error_of(caught.value.body)[1]
+        )
         return int(found[1]), int(found[2])
 
     counted = client(server).messages.count_tokens(

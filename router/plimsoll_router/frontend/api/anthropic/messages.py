@@ -141,6 +141,10 @@ def _own_field_names() -> Iterator[None]:
         raise
 
 
-_FIELD_NAMES = common.FIELD_NAMES | {"prompts": "messages", "stop": "stop_sequences", "thinking_token_budget": "thinking.budget_tokens"}
+_FIELD_NAMES = common.FIELD_NAMES | {
+    "prompts": "messages",
+    "stop": "stop_sequences",
+    "thinking_token_budget": "thinking.budget_tokens",
+}
 MESSAGES = Endpoint(DIALECT, _FIELD_NAMES, MessagesResponse, record.CHAT)
 COUNT_TOKENS = Endpoint(DIALECT, _FIELD_NAMES, _count_tokens, operation=None)
