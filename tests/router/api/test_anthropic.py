@@ -458,6 +458,12 @@ def test_each_event_is_named_and_on_one_line(server):
     assert lines[-3] == "event: message_stop"
 
 
+def test_the_model_is_listed(server, client):
+    [listed] = client.models.list()
+    assert (listed.id, listed.max_input_tokens) == (server.info["model_id"], CONTEXT - 1)
+    assert client.models.retrieve(listed.id) == listed
+
+
 def test_sampling_options_give_what_they_give_in_chat(tiny_server):
     def texts(**options):
         body = {"messages": [USER], "max_tokens": 20, "seed": 1, "ignore_eos": True} | options

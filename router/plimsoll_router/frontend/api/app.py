@@ -132,8 +132,20 @@ def _readiness(service: Service) -> Response:
 
 
 def _served_model(service: Service) -> dict[str, Any]:
-    name = service.ready_model().config.name
-    return {"id": name, "object": "model", "created": 0, "owned_by": name}
+    model = service.ready_model()
+    name = model.config.name
+    return {
+        "id": name,
+        "object": "model",
+        "created": 0,
+        "owned_by": name,
+        # Anthropic's fields.
+        "type": "model",
+        "created_at": "1970-01-01T00:00:00Z",
+        "display_name": name,
+        "lifecycle": "active",
+        "max_input_tokens": model.limits.max_input_tokens,
+    }
 
 
 def _models(service: Service) -> Response:

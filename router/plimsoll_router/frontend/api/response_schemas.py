@@ -185,6 +185,11 @@ class ServedModel(BaseModel):
     object: Literal["model"]
     created: int
     owned_by: str
+    type: Literal["model"]
+    created_at: str
+    display_name: str
+    lifecycle: Literal["active"]
+    max_input_tokens: int
 
 
 class Models(BaseModel):

@@ -1,9 +1,9 @@
 """The bodies of the two routes, and the conversation, tools and options that they ask for."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, PlainValidator, field_validator
 
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.anthropic import conversation
@@ -15,6 +15,7 @@ from plimsoll_router.frontend.requests.constraint import from_schema
 from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.requests.request import GenerationRequest
 from plimsoll_router.frontend.requests.tools import MAX_TOOL_NAME, TOOL_NAME_PATTERN, Tool, Toolbox
+from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
 from plimsoll_router.frontend.text.conversation import Chat
 
 
@@ -46,6 +47,18 @@ class CustomTool(Body):
             function["description"] = "\n".join(filter(None, [self.description, *lines]))
         function["parameters"] = self.input_schema
         return Tool({"type": "function", "function": function}, self.strict)
+
+
+def _read_tool(data: Any) -> tuple[Tool, bool]:
+    """Tools are converted one by one: thousands of pydantic objects take too much memory."""
+    raise_if_cancelled()
+    tool = CustomTool.model_validate(data)
+    return tool.to_tool(), tool.defer_loading
+
+
+_ReadTool = Annotated[
+    tuple[Tool, bool], PlainValidator(_read_tool, json_schema_input_type=CustomTool)
+]
 
 
 class ToolChoice(Body):
@@ -86,7 +99,7 @@ class ContextEdit(Body):
 
 
 class ContextManagement(Body):
-    edits: Items[ContextEdit] = []
+    edits: Items[ContextEdit] = Field([], max_length=16)
 
 
 class CountBody(Body):
@@ -94,7 +107,7 @@ class CountBody(Body):
 
     messages: Items[conversation.ReadTurn] = Field(min_length=1)
     system: conversation.SystemContent = ""
-    tools: Items[CustomTool] = []
+    tools: Items[_ReadTool] = []
     tool_choice: ToolChoice = ToolChoice(type="auto")
     thinking: Thinking | None = None
     output_config: OutputConfig = OutputConfig()
@@ -108,7 +121,7 @@ class CountBody(Body):
     def toolbox(self) -> Toolbox:
         choice = self.tool_choice
         loaded = conversation.loaded_tools(self.messages) | {choice.name}
-        tools = [t.to_tool() for t in self.tools if not t.defer_loading or t.name in loaded]
+        tools = [tool for tool, is_deferred in self.tools if not is_deferred or tool.name in loaded]
         if choice.type == "tool":
             if choice.name is None:
                 raise InvalidRequestError("tool_choice.name", "is required")

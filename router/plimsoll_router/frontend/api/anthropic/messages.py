@@ -15,12 +15,13 @@ from plimsoll_router.frontend.api.body import parse_as
 from plimsoll_router.frontend.api.endpoint import Endpoint
 from plimsoll_router.frontend.api.lazy_json import Deferred
 from plimsoll_router.frontend.api.openai import common, unsupported
-from plimsoll_router.frontend.api.response import GeneratedResponse, JsonResponse
+from plimsoll_router.frontend.api.response import GeneratedResponse, JsonResponse, RequestContext
 from plimsoll_router.frontend.requests.chat import chat_request, with_tools
 from plimsoll_router.frontend.requests.events import EventReader
 from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.requests.outputs import SequenceOutput
 from plimsoll_router.frontend.requests.replies import ReplyReader
+from plimsoll_router.frontend.requests.request_memory import rereader_bytes
 from plimsoll_router.messages import FinishReason
 from plimsoll_router.telemetry import record
 
@@ -47,6 +48,11 @@ class MessagesResponse(GeneratedResponse):
         # The count would confirm a guess at a stranger's prompt, unless a salt keeps those apart.
         self._reports_cached_tokens = model.has_trusted_callers or body.cache_salt is not None
         self._blocks: BlockStream | None = None
+
+    async def send(self, context: RequestContext) -> None:
+        if self.is_streamed and self._omits_reasoning:
+            context.charge.add(rereader_bytes(self.request))
+        await super().send(context)
 
     def whole(self, sequences: list[SequenceOutput]) -> Any:
         return Deferred(self._whole(sequences[0]))

@@ -85,14 +85,18 @@ IN_RESPONSES = IN_CHAT | {
 # Anthropic's route takes the sampling options of chat, but has its own fields for the rest.
 IN_MESSAGES = IN_CHAT | {
     "add_generation_prompt": _Field("End with an assistant message", lambda adds: not adds),
+    "add_special_tokens": _USE_CHAT,
     "chat_template": _Field(),
     "documents": _Field("Use `document` blocks"),
+    "functions": _Field("Use `tools`"),
     "include_reasoning": _Field("Use `thinking.display`", lambda includes: not includes),
-    "logprobs": _Field(),
+    "logprobs": _USE_CHAT,
+    "max_completion_tokens": _Field("Use `max_tokens`", _always),
     "parallel_tool_calls": _Field("Use `tool_choice`", lambda is_parallel: not is_parallel),
     "reasoning_effort": _Field("Use `output_config.effort`"),
-    "return_token_ids": _Field(),
+    "return_token_ids": _USE_CHAT,
     "thinking_token_budget": _Field("Use `thinking`", lambda budget: budget != -1),
+    "tool_prompt": _USE_CHAT,
 }
 
 
