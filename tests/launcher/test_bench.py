@@ -403,8 +403,9 @@ def test_a_filler_that_stops_growing_is_not_asked_for_more_than_a_body_holds():
         (token('\ndata: {"error": "only quoted"}'), 200, False),
         (event(error="A shard failed", error_type="generation"), 424, False),
         (event(error={"message": "The grammar failed"}) + b"data: [DONE]\n\n", 424, True),
+        (b"event: error\n" + event(type="error", error={"message": "A grammar"}), 424, True),
     ],
-    ids=["served", "TGI", "OpenAI"],
+    ids=["served", "TGI", "OpenAI", "named events"],
 )
 @pytest.mark.parametrize("tokens", [0, 20_000])
 def test_the_worst_case_sees_an_error_that_ends_a_stream(ending, code, is_grammar_failure, tokens):

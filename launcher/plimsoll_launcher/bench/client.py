@@ -14,9 +14,9 @@ from plimsoll_launcher.bench.routes import Route
 from plimsoll_launcher.bench.target import Target, describe_failure, describe_refusal
 
 _FAILED = 424
-# The start of an error event in TGI's and OpenAI's streams. JSON escapes line breaks, so generated
-# text cannot contain it.
-_ERROR_EVENT = b'\ndata: {"error"'
+# The start of an error event in a stream of unnamed or of named events. JSON escapes line breaks,
+# so generated text cannot contain it.
+_ERROR_EVENTS = b'\ndata: {"error"', b"\nevent: error\n"
 _HTTP_STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
     grpc.StatusCode.INTERNAL: _FAILED,
@@ -83,8 +83,8 @@ async def _read_to_end(content: aiohttp.StreamReader) -> Status:
     """A stream has the status 200 even if its request fails later."""
     recent = b"\n"
     while piece := await content.readany():
-        recent = recent[-len(_ERROR_EVENT) :] + piece
-        if (start := recent.find(_ERROR_EVENT)) >= 0:
+        recent = recent[-max(map(len, _ERROR_EVENTS)) :] + piece
+        if (start := max(map(recent.find, _ERROR_EVENTS))) >= 0:
             return Status(_FAILED, describe_refusal(200, recent[start:] + await content.read()))
     return Status(200)
 
