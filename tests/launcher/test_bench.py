@@ -271,6 +271,7 @@ def test_the_worst_case_reaches_every_route_and_is_survived(tiny_model, tmp_path
     assert statuses["the longest context"] == {"200": 1}
     assert statuses["the widest batch"]["200"] == 8
     assert "200" in statuses["the largest bodies"]
+    assert statuses["agents"].keys() <= {"200", "429"}
     assert 0 < outcome["least_headroom"] < outcome["memory_limit"]
 
     (service,) = generation_pb2.DESCRIPTOR.services_by_name.values()

@@ -3,7 +3,9 @@
 import random
 import string
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
+from urllib.parse import quote
 
 import orjson
 
@@ -14,6 +16,8 @@ from plimsoll_proto.sizes import ceil_div
 # Limits of the API that no setting changes.
 _LISTED_TOKENS = 1024
 _STOP_CHARACTERS = 256
+_TOOLS = 128
+_TOKENS_PER_TOOL = 300
 INVALID = (400, 422)
 
 
@@ -68,6 +72,48 @@ class CostlyRequests:
         yield from 4 * [Request("large schemas", body, refusals=(*INVALID, 413))]
         body = orjson.dumps(small | {"guided_grammar": exploding_grammar()})
         yield Request("a grammar that explodes", body, refusals=(*INVALID, 413))
+
+    def page(self, route: Route) -> Request:
+        path = route.path.replace("{id}", quote(self._info["model_id"], safe=""))
+        return Request(str(route), None, replace(route, path=path))
+
+    def agents(self) -> Iterator[Request]:
+        """On each API: the most tools, a forced call, and reasoning that has to be cut short."""
+        inner = {"type": "object", "properties": {"a": {"type": "string", "maxLength": 9}}}
+        schema = {"type": "object", "properties": {"any": {}, "list": {"items": inner}}}
+        tools = [{"name": f"t{index}", "parameters": schema} for index in range(_TOOLS)]
+        messages = [{"role": "user", "content": "Go"}]
+        output = min(32, self._info["max_total_tokens"] // 2)
+        # Only chat can cut its prompt to fit. The others get as many tools as the context holds.
+        some = tools[: max(1, self._info["max_input_tokens"] // _TOKENS_PER_TOOL)]
+        shared = {"stream": True, "thinking_token_budget": 4}
+        bodies: dict[str, dict[str, Any]] = {
+            "chat/completions": {
+                "messages": messages,
+                "tools": [{"function": tool} for tool in tools],
+                "tool_choice": "required",
+                "max_tokens": output,
+                "truncate_prompt_tokens": 8,
+                "n": self._info["max_best_of"],
+            },
+            "responses": {
+                "input": messages,
+                "tools": [{"type": "function", **tool} for tool in some],
+                "tool_choice": "required",
+                "max_output_tokens": output,
+            },
+            "messages": {
+                "messages": messages,
+                "tools": [{"name": tool["name"], "input_schema": schema} for tool in some],
+                "tool_choice": {"type": "any"},
+                "thinking": {"type": "enabled", "budget_tokens": 4},
+                "max_tokens": output,
+            },
+        }
+        for path, body in bodies.items():
+            # The model may have no chat template.
+            route, refusals = Route("POST", f"/v1/{path}"), (*INVALID, 413)
+            yield Request("agents", orjson.dumps(shared | body), route, refusals)
 
     def largest_bodies(self) -> Iterator[Request]:
         """Each is just within the payload limit, and costly to parse or tokenize in its own way."""

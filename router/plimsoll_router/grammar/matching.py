@@ -15,6 +15,10 @@ from plimsoll_router.grammar.messages import Failure
 from plimsoll_router.messages import ANSWER_GRAMMAR, FALLBACK_PREFIX
 
 _LIMITS = LLParserLimits(verbose_errors=False)
+# A reply's grammar has an alternative for each tool, and for each of an object's properties.
+_REPLY_LIMITS = LLParserLimits(
+    verbose_errors=False, max_items_in_row=30_000, step_max_items=500_000
+)
 _TOKENS_PER_SLICE = 16
 # Forcing tokenizes the only text that can follow, and may find a special token in it.
 _OPTIONS = '\n%llguidance {"no_forcing": true}'
@@ -50,7 +54,9 @@ class Vocabulary:
         if outer and source:
             inner = {"name": ANSWER_GRAMMAR, "lark_grammar": source}
             grammar = json.dumps({"grammars": [{"lark_grammar": grammar}, inner]})
-        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        return LLMatcher(
+            self._tokenizer, grammar, log_level=0, limits=_REPLY_LIMITS if outer else _LIMITS
+        )
 
     def _with_fallbacks(self, outer: str) -> list[str]:
         """A rule that has fallbacks refers to no other, so it can be tried alone."""

@@ -173,6 +173,11 @@ def test_a_stop_before_the_constrained_answer_is_complete_gives_length(server):
         assert chat(server, text, response_format=AS_METRES, stop=stop)["finish_reason"] == reason
 
 
+def test_with_tools_the_reply_cannot_end_inside_its_reasoning(server):
+    got = chat(server, "<think>Noon.</s></think>\n\nAt noon.", tools=TOOLS)
+    assert (got["reasoning"], got["content"]) == ("Noon.", "At noon.")
+
+
 def test_calls_stream_in_the_models_order_and_several_go_to_one_tool(server):
     calls = [("tide", {"days": 2, "port": " Oslo\n"}), ("tide", {"port": "Bergen"})]
     got = chat(server, reply("Checking.", "<tool_call> is next.", calls), tools=TOOLS)

@@ -30,12 +30,14 @@ from plimsoll_router.grammar.client import GrammarClient
 from plimsoll_router.grammar.matching import Vocabulary
 from plimsoll_router.grammar.messages import Failure
 from plimsoll_router.messages import (
+    REASONING_CLOSED,
     AddRequest,
     CheckMatch,
     Grammar,
     GrammarFailed,
     GrammarsCompiled,
     Prompt,
+    ReasoningLimit,
     SamplingParams,
 )
 from tests.support.capacities import pool_of
@@ -92,7 +94,7 @@ class Router:
         self._asked, self._ids = {}, count(0, 1000)
         self._masks, self._has_news = deque(), asyncio.Event()
 
-    def add(self, *sources, length, n=1):
+    def add(self, *sources, length, n=1, reasoning_limit=None):
         """One prompt for each source. None stands for no grammar."""
         request_id, prompts = next(self._ids), []
         for source in sources:
@@ -102,6 +104,7 @@ class Router:
                 sampling=pb.Sampling(is_masked=bool(source)),
                 end_tokens=frozenset([END_TOKEN]),
                 grammar=source and Grammar(key, "field", "lark", source.encode()),
+                reasoning_limit=reasoning_limit,
             )
             prompts.append(Prompt(array("i", [5, 6]), length, params))
         self._asked[request_id] = [(each, length, seed) for each in sources for seed in range(n)]
@@ -575,3 +578,28 @@ def test_missed_deadlines_stops_and_preemptions_change_no_output(run, monkeypatc
         assert router.failures == {}
 
     run(scenario, batch_size=6, blocks=6)
+
+
+def test_reasoning_is_closed_on_time_however_often_its_matcher_is_rebuilt(run, monkeypatch):
+    monkeypatch.setattr(memory, "PREEMPTED_MASK_BYTES", 0)
+    closing = TOKENIZER.encode("</t>", add_special_tokens=False).ids
+    reasoning = f'{REASONING_CLOSED}[capture]: /[a-z]{{9,}}/ "</t>"'
+    source = f"start: {REASONING_CLOSED} /[0-9]{{99}}/\n{reasoning}"
+
+    async def scenario(router):
+        limit = ReasoningLimit(9, tuple(closing), is_open=True)
+        request = router.add(source, length=20, reasoning_limit=limit)
+        while request not in router.finished:
+            length = len(router.outputs[request])
+            router.scheduler.resume(request)
+            router.wake()
+            await router.until(lambda before=length: len(router.outputs[request]) > before)
+            router.scheduler.pause(request)
+            router.wake()
+            await asyncio.sleep(0.01)
+        output = router.outputs[request]
+        assert output[9 : 9 + len(closing)] == closing != expected(source, 20, 0)[9:13]
+        assert router.scheduler.stats().preemptions
+        assert TOKENIZER.decode(output[9 + len(closing) :]).isdigit()
+
+    run(scenario)

@@ -130,6 +130,13 @@ def test_arguments_stream_before_the_call_ends(replies, name):
         ({"type": "string", "format": "date"}, "2026-02-28", "2026-02-28"),
         ({}, '{"a": [null]}', {"a": [None]}),
         ({}, "12 knots", "12 knots"),
+        ({}, r"['\U0000d800']", r"['\U0000d800']"),
+        ({"anyOf": [{"type": "string"}, {"enum": [1, True]}]}, "3", "3"),
+        ({"anyOf": [{"type": "string"}, {"const": True}]}, "false", "false"),
+        ({"anyOf": [{"enum": ["a"]}, {"type": "integer"}]}, "9" * 30, int("9" * 30)),
+        ({"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 2}]}, "1 Quay", "1 Quay"),
+        ({"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 2}]}, "1", "1"),
+        ({"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 2}]}, "2", 2),
     ],
 )
 def test_a_value_in_tags_takes_its_type_from_the_schema(replies, schema, written, value):
@@ -183,6 +190,71 @@ def test_what_cannot_be_enforced_is_skipped_only_where_calling_is_optional(repli
             assert learnt.rules(schemas, **strictly)[1].is_error()
         except InvalidRequestError as error:
             assert error.field == "tools"  # noqa: PT017
+
+
+@pytest.mark.parametrize("name", ["channels", BARE, TAGGED])
+def test_the_most_tools_and_a_long_list_of_constants(replies, name):
+    learnt = replies(name)
+    schemas = {f"tool_{n}": {"properties": {f"p{n}": {"type": "string"}}} for n in range(127)}
+    schemas["f"] = {"properties": {"a": {"anyOf": [{"const": f"v{n}"} for n in range(3000)]}}}
+    _, matcher = learnt.rules(schemas)
+    assert learnt.accepts(matcher, called(learnt, {"a": "v2999"}))
+    assert not learnt.accepts(matcher, called(learnt, {"a": "v3000"}))
+
+
+@pytest.mark.parametrize("name", [BARE, MARKED])
+def test_odd_keys_and_references(replies, name):
+    learnt, keys = replies(name), dict.fromkeys(["a", "x:y", "}", " b", ""], 1)
+    inner = {"properties": dict.fromkeys(keys, True), "additionalProperties": False}
+    named = {"o": inner, "c": {"const": {"$ref": "#"}}, "self": {"$ref": "#"}}
+    options, matcher = learnt.rules({"f": {"properties": named}}, mode="required")
+    arguments = {"self": {"c": {"$ref": "#"}}, "o": keys}
+    text = called(learnt, arguments)
+    if name == MARKED:
+        text = text.replace("a:1,x:y:1,}:1, b:1,:1", "a:1,@x:y@:1,@}@:1,@ b@:1,@@:1")
+    text = text.replace("@", "<|q|>")
+    assert learnt.accepts(matcher, text)
+    assert parse(options, text)["calls"] == [("f", arguments)]
+
+
+def test_a_json_answer_that_looks_like_a_call_has_to_be_one(replies):
+    learnt = replies(BARE)
+    options, matcher = learnt.rules({"f": PORT}, constraint=constraint.any_object("answer"))
+    for rest in '{"other": 1}}', "3}", '{}, "b": 2}':
+        assert not learnt.accepts(matcher, '{"name": "f", "parameters": ' + rest)
+    for answer in '{"name": "f", "age": 3}', '{"name": " f", "parameters": 3}':
+        assert learnt.accepts(matcher, answer)
+        assert parse(options, answer)["content"] == answer
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "answer"),
+    [
+        ("a list after a token, with ids", "[THINK]Hm[/THINK]a[THINK]b", "a[THINK]b"),
+        ("Python calls, and content in tags", "<|say|>a<|said|>b<|said|>", "a<|said|>b"),
+        (IN_TAGS, "<think>\nHm\n</think>\n\n\nab", "\nab"),
+    ],
+)
+def test_a_constrained_answer_comes_whole(replies, name, written, answer):
+    only = constraint.from_choices("answer", [answer])
+    assert parse(replies(name).rules({}, constraint=only)[0], written)["content"] == answer
+    assert replies(name, "text").accepts(
+        replies(name, "text").rules({}, constraint=only)[1], written
+    )
+
+
+def test_a_special_token_that_marks_nothing_is_dropped_unless_it_is_spelled_out(replies):
+    options, _ = replies(IN_TAGS).rules({})
+    assert parse(options, ["a", "</think>", "b"])["content"] == "ab"
+    assert parse(options, ["a</", "think>", "b"])["content"] == "a</think>b"
+
+
+def test_a_model_that_has_to_open_its_own_turn_may_still_speak(tmp_path):
+    learnt = Replies(tmp_path, PLAIN.removesuffix("assistant: "))
+    options, matcher = learnt.rules({"f": PORT})
+    for text, content in ("assistant: hi", "hi"), ("assistant: " + called(learnt, {}), ""):
+        assert learnt.accepts(matcher, text)
+        assert parse(options, text)["content"] == content
 
 
 def test_schemas_that_multiply_each_other_are_refused(replies):

@@ -98,6 +98,7 @@ def reply_rules(
         types,
         toolbox.must_call,
         is_constrained=answer is not None,
+        has_exact_padding=answer is not None and not answer.is_json,
         content_follows_calls=is_free
         and (syntax.format.calls.content_follows or options.min_new_tokens > 0),
         hidden_marks=tokens.hidden_marks(bool(rules)) if options.skip_special_tokens else (),
@@ -125,7 +126,7 @@ def _arguments(
         raise_if_cancelled()
         # Where calling is optional, one keyword in one tool should not fail every request.
         is_strict = tool.is_strict or toolbox.must_call
-        schema = adjusted("tools", tool.schema, is_strict)
+        schema = adjusted("tools", tool.schema, is_strict, is_for_tool=True)
         size += len(orjson.dumps(schema))
         check_size("tools", size)
         rules[tool.name], types[tool.name] = grammar.of(

@@ -25,6 +25,7 @@ class Constraint:
     outer: str = ""
     # Whether any text may follow a complete match.
     is_open_ended: bool = False
+    is_json: bool = False
 
     def __post_init__(self) -> None:
         check_size(self.field, len(self.source.encode()))
@@ -49,7 +50,7 @@ def literal(text: str) -> str:
 
 
 def from_schema(field: str, schema: Any) -> Constraint:
-    return Constraint(field, "lark", f"start: {json_rule(field, schema)}")
+    return Constraint(field, "lark", f"start: {json_rule(field, schema)}", is_json=True)
 
 
 def any_object(field: str) -> Constraint:

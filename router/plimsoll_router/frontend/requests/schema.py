@@ -39,11 +39,14 @@ _NEUTRAL: dict[str, Any] = {
 _Tags = tuple[str, ...]
 
 
-def adjusted(field: str, schema: Any, is_strict: bool = True) -> Any:
-    """All that matches the result matches the schema. Unless strict, bad keywords are dropped."""
+def adjusted(field: str, schema: Any, is_strict: bool = True, is_for_tool: bool = False) -> Any:
+    """All that matches the result matches the schema. Unless strict, bad keywords are dropped.
+
+    A tool's schema is taken apart later, so nothing in it refers to `#`.
+    """
     if not isinstance(schema, dict):
         return schema
-    return _Adjuster(field, schema, is_strict).result()
+    return _Adjuster(field, schema, is_strict).result(is_for_tool)
 
 
 class _Adjuster:
@@ -59,7 +62,9 @@ class _Adjuster:
         self._pending: list[tuple[str, dict[str, Any], _Tags]] = []
         self._patterns: dict[tuple[str, bool], tuple[list[str], bool]] = {}
 
-    def result(self) -> dict[str, Any]:
+    def result(self, defines_root: bool) -> dict[str, Any]:
+        if defines_root:
+            self._pointers.clear()
         root = self._contents(self._root, ())
         for name, schema, tags in self._pending:
             self._definitions[name] = self._contents(schema, tags)

@@ -27,13 +27,14 @@ class Tool:
     @property
     def schema(self) -> dict[str, Any]:
         schema = self.definition["function"].get("parameters") or {"properties": {}}
-        if schema.get("type", "object") != "object":
+        given = schema.get("type") or "object"
+        if "object" not in (given if isinstance(given, list) else [given]):
             problem = "has a function whose parameters are not an object"
             raise InvalidRequestError("tools", problem, self.name)
         # A function takes no argument that it does not name, unless its schema says so.
         names_all = "properties" in schema and schema.keys().isdisjoint(_COMBINING_KEYWORDS)
         closed = {"additionalProperties": False} if names_all else {}
-        return {"type": "object", **closed, **schema}
+        return {**closed, **schema, "type": "object"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Toolbox:
 
     def __post_init__(self) -> None:
         names = {tool.name for tool in self.tools}
-        if not len(names) == len(self.tools) <= MAX_TOOLS:
+        if not len(set(map(str.strip, names))) == len(self.tools) <= MAX_TOOLS:
             raise InvalidRequestError("tools", f"takes at most {MAX_TOOLS}, with different names")
         if not names.issuperset(self.allowed or ()) or (self.must_call and not self.callable):
             problem = "must be none, auto, required with some `tools`, or name some of them"

@@ -28,7 +28,7 @@ from plimsoll_router.frontend.requests.reply_grammar.values import (
 from plimsoll_router.frontend.text.replies.arguments import ArgumentTypes
 from plimsoll_router.frontend.text.replies.patterns import SLOT_PATTERNS
 from plimsoll_router.frontend.text.replies.syntax import Syntax
-from plimsoll_router.frontend.text.replies.values import ValueTypes
+from plimsoll_router.frontend.text.replies.values import ANY_TYPE, ValueTypes
 
 _INTEGER = "-?(0|[1-9][0-9]*)"
 _NUMBERS = {
@@ -53,7 +53,7 @@ class ArgumentGrammar:
             write = partial(self._argument, tool)
             options = [self._values.members(tool, each, separator, write) for each in objects]
             rule = self._builder.rule(either(options)) if options else None
-            types = _argument_types(tool, objects)
+            types = _argument_types(tool, objects, self._tagged.is_ambiguous)
         self._values.finish()
         if rule is not None:
             return rule, types
@@ -68,6 +68,7 @@ class ArgumentGrammar:
     @staticmethod
     def _only_enforced(tool: ToolSchema, alternative: Schema, kind: str) -> Schema:
         schema, others = narrowed(alternative, kind)
+        others += (key for key in ("const", "enum") if key in schema and kind == "object")
         if others and tool.is_strict:
             raise refuse(others[0])
         if "patternProperties" in others:
@@ -126,7 +127,7 @@ def _shared_with_strings(
             words += words_of(schema, kind)
         elif kind in _NUMBERS and (values := listed_values(schema)) is not None:
             words += (literal(str(value)) for value in values if type(value) in (int, float))
-        elif kind in _NUMBERS and is_loose:
+        elif kind in _NUMBERS and (is_loose or allowed is None):  # the parser knows the bounds
             words.append(_NUMBERS[kind])
         elif allowed is not None or not is_loose:
             starts.append(_FIRST_CHARACTERS[kind])
@@ -136,14 +137,19 @@ def _shared_with_strings(
     return either([without(allowed or ANY, starts), *words]), apart
 
 
-def _argument_types(tool: ToolSchema, objects: list[Schema]) -> ArgumentTypes:
+def _argument_types(tool: ToolSchema, objects: list[Schema], is_ambiguous: bool) -> ArgumentTypes:
     def types(name: str | None) -> ValueTypes:
         schemas = [
             each.get("properties", {}).get(name, each.get("additionalProperties", True))
             for each in objects
         ]
-        found = tool.value_types({"anyOf": schemas})
-        return found if found.types or name is None else ArgumentTypes().others
+        found = tool.value_types({"anyOf": [s for s in schemas if s is not True] or [True]})
+        if is_ambiguous and tool.is_strict and len(objects) > 1 and "string" in found.types:
+            # A value is typed as it is written, which may be before its branch is known.
+            own = (tool.value_types(each).types for each in schemas if each is not True)
+            if any(types and types != found.types for types in own):
+                raise refuse("anyOf")
+        return found if found.types or name is None else ANY_TYPE
 
     listed = (
         name

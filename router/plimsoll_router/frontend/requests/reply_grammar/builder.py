@@ -17,6 +17,7 @@ from plimsoll_router.frontend.text.replies.patterns import (
     Pattern,
     Piece,
     PieceKind,
+    strip,
 )
 from plimsoll_router.messages import FALLBACK_PREFIX
 
@@ -108,8 +109,11 @@ class Builder:
 
     def loosely(self, pattern: Pattern, **slots: str) -> str:
         """All the text that the parser takes for this pattern, but for white space before it."""
-        pieces = (piece for piece in pattern if piece.kind is not PieceKind.SPACE)
-        return f" {ANY_SPACE} ".join(_expression(piece, slots) for piece in pieces)
+        terms = []
+        for piece in strip(pattern)[1]:
+            terms.append(ANY_SPACE if piece.kind is PieceKind.SPACE else _expression(piece, slots))
+            terms += [ANY_SPACE] * (piece.kind is PieceKind.TOKEN)
+        return " ".join(terms)
 
     def text_until(self, end: Piece, marks: str, starts: Sequence[str] = ()) -> str:
         """Any text, with any of the tokens `marks` in it, through the first `end`."""
@@ -154,4 +158,7 @@ def _json_lexemes(run: Pattern) -> list[Pattern]:
                 lexemes.append(())
             lexemes[-1] += (piece._replace(text=text),)
             is_in_string ^= text == '"'
-    return lexemes
+    # The last key and its colon are one terminal, which outlasts the answer's. So what the parser
+    # takes for a call can go on only as a call.
+    ends_with_key = len(lexemes) > 1 and lexemes[-1][0].text == ":"
+    return [*lexemes[:-2], lexemes[-2] + lexemes[-1]] if ends_with_key else lexemes

@@ -55,6 +55,8 @@ class ReplyGrammar:
         if not self._is_free:
             padding = reasoning.next_padding
             space = f"{literal(padding)}?" if padding.strip("\n") else r"/\n{0,3}/"
+            if options.has_exact_padding:
+                space = literal(padding * (options.start is not Start.AFTER_REASONING))
             padded = f"{builder.terminal(space)} {answer}"
         if options.start is Start.AFTER_REASONING:
             return builder.define("start", padded)
@@ -62,14 +64,13 @@ class ReplyGrammar:
         assert reasoning.end is not None
         marks = self._marks.in_reasoning
         builder.define(f"{REASONING_CLOSED}[capture]", builder.text_until(reasoning.end, marks))
-        rest = [f"{REASONING_CLOSED} {builder.sequence(reasoning.rest)} {padded}"]
-        if self._is_free:  # as without a grammar, the model may end there
-            rest.append(builder.text(marks, inside=[literal(reasoning.end.text)]))
+        # It cannot end there: a model that forgets to close its reasoning would give no answer.
+        rest = f"{REASONING_CLOSED} {builder.sequence(reasoning.rest)} {padded}"
         if options.start is Start.IN_REASONING:
-            return builder.define("start", either(rest))
+            return builder.define("start", rest)
         opening = builder.sequence(self._leading + reasoning.opening)
         builder.define(f"{REASONING_OPENED}[capture]", opening)
-        return builder.define("start", f"{REASONING_OPENED} {either(rest)} | {answer}")
+        return builder.define("start", f"{REASONING_OPENED} {rest} | {answer}")
 
     def _answers(self) -> Iterator[str]:
         """Calls, or content that has a grammar of its own."""
@@ -90,9 +91,10 @@ class ReplyGrammar:
     def _openings_of_calls(self) -> Iterator[str]:
         """A template may write the same opening before calls as before content."""
         if len(self._contents) == 1 and not self._contents[0].closing:
-            content = self._contents[0]
-            padding = (Piece(PieceKind.SPACE, content.first_padding),) * bool(content.first_padding)
-            yield self._builder.sequence(self._leading + content.opening + padding)
+            builder, content = self._builder, self._contents[0]
+            # Where content is free, a terminal of white space would commit the model to a call.
+            space = optional_space(content.first_padding * self._options.is_constrained)
+            yield f"{builder.sequence(self._leading + content.opening)} {builder.terminal(space)}"
 
     def _free_answers(self) -> Iterator[str]:
         builder, marks = self._builder, self._marks.in_content

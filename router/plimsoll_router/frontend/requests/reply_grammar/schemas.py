@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from plimsoll_router.frontend.requests.rewriting.keywords import type_of
-from plimsoll_router.frontend.text.replies.values import ValueTypes
+from plimsoll_router.frontend.text.replies.values import NUMBER_CHECKS, Scalars, ValueTypes
 
 Schema = dict[str, Any]
 TYPES = ("string", "number", "integer", "boolean", "null", "object", "array")
@@ -18,7 +18,6 @@ class ToolSchema:
         """`root` is adjusted. Unless it `is_strict`, what cannot be enforced is passed over."""
         self.root, self.is_strict, self._charge = root, is_strict, charge
         self._targets = {f"#/$defs/{name}": each for name, each in root.get("$defs", {}).items()}
-        self._targets["#"] = root
 
     def alternatives(self, schema: Any, depth: int = 0) -> list[Schema]:
         """A value fits the schema if it fits one of these.
@@ -37,7 +36,7 @@ class ToolSchema:
             options = [each for option in part for each in self.alternatives(option, depth + 1)]
             pairs = (self._merge(first, second) for first in merged for second in options)
             merged = [each for each in pairs if types_of(each)]
-        return merged
+        return _with_constants_together(merged)
 
     def _take_parts(self, schema: Schema) -> Iterator[list[Any]]:
         """Each is a list of schemas, of which a value has to fit one."""
@@ -74,10 +73,32 @@ class ToolSchema:
     def value_types(self, schema: Any) -> ValueTypes:
         alternatives = self.alternatives(schema)
         listed = (value for each in alternatives for value in listed_values(each) or ())
-        return ValueTypes(
-            frozenset(kind for each in alternatives for kind in types_of(each)),
-            frozenset(value for value in listed if isinstance(value, str)),
-        )
+        types = frozenset(kind for each in alternatives for kind in types_of(each))
+        if "string" not in types or len(types) == 1:
+            return ValueTypes(types)
+        strings = frozenset(value for value in listed if isinstance(value, str))
+        return ValueTypes(types, strings, tuple(map(_scalars, alternatives)))
+
+
+def _scalars(schema: Schema) -> Scalars:
+    values = listed_values(schema)
+    return Scalars(
+        frozenset(types_of(schema)),
+        values and [value for value in values if not isinstance(value, str | list | dict)],
+        {key: schema[key] for key in NUMBER_CHECKS if key in schema},
+    )
+
+
+def _with_constants_together(alternatives: list[Schema]) -> list[Schema]:
+    """An enum whose values have titles comes as an `anyOf`, which may have thousands of them."""
+    values, others = list[Any](), []
+    for each in alternatives:
+        if (listed := listed_values(each)) and each.keys() <= {"const", "enum", "type"}:
+            kinds = {*types_of(each), *["integer"] * ("number" in types_of(each))}
+            values += (value for value in listed if type_of(value) in kinds)
+        else:
+            others.append(each)
+    return [{"enum": values}, *others] if len(alternatives) > len(others) + 1 else alternatives
 
 
 def types_of(schema: Schema) -> list[str]:

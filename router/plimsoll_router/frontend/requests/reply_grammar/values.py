@@ -6,6 +6,7 @@ llguidance gets what is inside them.
 """
 
 import json
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +15,7 @@ import orjson
 
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.requests.constraint import literal
-from plimsoll_router.frontend.requests.reply_grammar.builder import Builder, either
+from plimsoll_router.frontend.requests.reply_grammar.builder import ANY, Builder, either
 from plimsoll_router.frontend.requests.reply_grammar.members import Member, in_any_order
 from plimsoll_router.frontend.requests.reply_grammar.schemas import (
     Schema,
@@ -51,6 +52,7 @@ _JSON_KEY = r'/"([^"\\\x00-\x1f]|\\["\\bfnrt]|\\u(00[89a-f]|0[1-9a-f].|[1-9a-cef
 )
 _PYTHON_CHARACTER = r"([^'\\\x00-\x1f]|\\['\\nrt]|\\x[0-9a-f]{2}|\\u[0-9a-cef][0-9a-f]{3})"
 _OF_LENGTH = {"type", "minLength", "maxLength"}
+_CAN_BE_BARE = re.compile(r"[^\s<:,{}\[\]][^:]*")
 _BARE_KEY = r"""/[^\x00-\x20<"':,{}\[\]][^\x00-\x1f<:,{}\[\]]{0,63}/"""
 
 
@@ -185,9 +187,13 @@ class ValueGrammar:
             key = f"({key} | /'{_PYTHON_CHARACTER}*'/)" if self._quote == "'" else key
             if named:
                 key = f"({key} & ~{either(each for n in named for each in self._spellings(n))})"
-        if self._raw and name is not None and ":" in name:
-            return f"{self._raw_string(key)} {builder.terminal('/: ?/')}"
-        return f"{builder.terminal(key)} {builder.terminal('/: ?/')}"
+        forms = []
+        if name is None or not self._raw or _CAN_BE_BARE.fullmatch(name):
+            forms.append(builder.terminal(key))
+        if self._raw and (name is None or not forms):
+            any_other = f"({ANY} & ~{either(map(literal, named))})" if named else None
+            forms.append(self._raw_string(any_other if name is None else key))
+        return f"{either(forms)} {builder.terminal('/: ?/')}"
 
     def _spellings(self, name: str) -> Iterator[str]:
         if self._raw:
@@ -223,8 +229,7 @@ class ValueGrammar:
         def rule(schema: Schema) -> str:
             text = orjson.dumps(schema)
             if b'"$ref"' in text:
-                text = orjson.dumps(schema | {"$defs": {"root": tool.root}})
-                text = text.replace(b'"$ref":"#', b'"$ref":"#/$defs/root')
+                text = orjson.dumps(schema | {"$defs": tool.root.get("$defs", {})})
             style = _STYLES.get(schema["type"], _SCALAR_STYLE)
             is_lenient = style is _CONTAINER_STYLE and not tool.is_strict
             options = orjson.dumps(style | {"lenient": True} if is_lenient else style)

@@ -1,11 +1,11 @@
 """Turns arguments that are written one by one, in tags, into a JSON object while they arrive."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 from plimsoll_proto.sizes import KIB
 from plimsoll_router.frontend.text.replies.patterns import (
     PARTIAL,
+    Choices,
     Pattern,
     PieceKind,
     longest_match,
@@ -22,9 +22,12 @@ _START_BYTES = 32
 _MAX_UNDECIDED_BYTES = 64 * KIB
 
 
-class ArgumentTypes(NamedTuple):
-    named: Mapping[str, ValueTypes] = {}
-    others: ValueTypes = ANY_TYPE
+class ArgumentTypes:
+    def __init__(
+        self, named: Mapping[str, ValueTypes] | None = None, others: ValueTypes = ANY_TYPE
+    ) -> None:
+        self.named, self.others = named or {}, others
+        self.keys = Choices(self.named)
 
 
 class TaggedReader:
@@ -56,7 +59,7 @@ class TaggedReader:
         patterns = [self._end, separator + syntax.opening]
         if syntax.string and not syntax.is_ambiguous:
             patterns.append(separator + syntax.string.opening)
-        found = longest_match(patterns, self._held, {"key": self._types.named})
+        found = longest_match(patterns, self._held, {"key": self._types.keys})
         if found is PARTIAL:
             return False
         if found is None or found[0] == 0:

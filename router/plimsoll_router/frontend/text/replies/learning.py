@@ -74,7 +74,7 @@ def _rendered_reasoning(prober: Prober, content_opening: str) -> str | None:
         before, _, after = text.partition(REASONING)
         closing, has_content, _ = after.partition(CONTENT)
         closing = closing.removesuffix(content_opening)
-        opening = _reasoning_opening(prober, before, content_opening)
+        opening = _reasoning_opening(prober, before, content_opening, closing)
         if has_content and closing.strip() and opening:
             return f"{opening}$reasoning{closing}"
     # Some templates show reasoning only beside calls.
@@ -82,21 +82,28 @@ def _rendered_reasoning(prober: Prober, content_opening: str) -> str | None:
         before, _, after = text.partition(REASONING)
         mark = "".join(prober.atoms(after.lstrip())[:1])
         found = re.match(rf"\s*{re.escape(mark)}\s*", after)
-        opening = _reasoning_opening(prober, before, content_opening)
+        opening = _reasoning_opening(prober, before, content_opening, mark)
         if opening and found and NAMES[0] in after and prober.is_mark(mark):
             return f"{opening}$reasoning{found[0]}"
     return None
 
 
-def _reasoning_opening(prober: Prober, before: str, content_opening: str) -> str | None:
+def _reasoning_opening(
+    prober: Prober, before: str, content_opening: str, closing: str
+) -> str | None:
     plain = (prober.reply({"content": CONTENT}, thinks=True) or "").partition(CONTENT)[0]
     opening = before[prober.start_of_difference(before, plain, content_opening) :].lstrip()
     if not opening:
-        # The template opens reasoning also where there is none. Only a mark that says what it is
-        # will do: taking the turn's own opening for it would make every reply reasoning.
+        # The template opens reasoning also where there is none. Taking the turn's own opening for
+        # that would make every reply reasoning, so the mark has to be named so, or to be closed.
         atoms = prober.atoms(before)
         ends = ("".join(atoms[at:]) for at in range(len(atoms))[::-1] if prober.is_mark(atoms[at]))
-        opening = next(filter(REASONING_WORDS.search, islice(ends, 2)), "")
+        fitting = (
+            each
+            for each in islice(ends, 2)
+            if REASONING_WORDS.search(each) or closing.strip() in mentions.closings(each.strip())
+        )
+        opening = next(fitting, "")
     return opening if 0 < len(opening) <= _LONGEST_MARK else None
 
 

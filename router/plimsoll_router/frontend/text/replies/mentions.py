@@ -19,7 +19,7 @@ def reasoning(source: str, added_tokens: Collection[str]) -> str | None:
     pairs = [
         (opening, closing)
         for opening in filter(REASONING_WORDS.search, marks)
-        for closing in _closings(opening)
+        for closing in closings(opening)
         if closing in marks
     ]
     if "<think>" in written or "</think>" in written:
@@ -35,7 +35,7 @@ def calls(source: str, added_tokens: Collection[str], knows_tools: bool) -> Call
         return known.FUNCTION_TAGS
     written = dict.fromkeys(filter(_CALL.search, _MARK.findall(source)))
     for opening in written:
-        closing = next((c for c in _closings(opening) if c in written or c in added_tokens), "")
+        closing = next((c for c in closings(opening) if c in written or c in added_tokens), "")
         if opening == "<tool_call>" or (closing and f"{opening}[" not in source):
             call = f"{opening}\n{JSON_CALLS.call[0]}\n{closing or '</tool_call>'}"
             return replace(known.JSON_IN_TAGS, call=(call,))
@@ -44,7 +44,7 @@ def calls(source: str, added_tokens: Collection[str], knows_tools: bool) -> Call
     return JSON_CALLS
 
 
-def _closings(opening: str) -> Iterator[str]:
+def closings(opening: str) -> Iterator[str]:
     """How the closing mark might be spelled."""
     if "/" in opening:
         return

@@ -15,6 +15,8 @@ from plimsoll_router.frontend.text.replies.arguments import ArgumentTypes, Tagge
 from plimsoll_router.frontend.text.replies.patterns import (
     PARTIAL,
     SPACES,
+    Choices,
+    Known,
     Match,
     Pattern,
     longest_match,
@@ -25,6 +27,7 @@ from plimsoll_router.frontend.text.replies.patterns import (
 from plimsoll_router.frontend.text.replies.scanning import padding_start, text_before
 from plimsoll_router.frontend.text.replies.syntax import Enclosure, Syntax
 from plimsoll_router.frontend.text.replies.values import ValueReader
+from plimsoll_router.frontend.text.stops import partial_match_start
 
 # Text that could still become a call is content once there is this much of it.
 MAX_HELD_CHARACTERS = 512
@@ -52,7 +55,7 @@ class Start(Enum):
     IN_CONTENT = auto()
 
 
-@dataclass(frozen=True)
+@dataclass
 class ReplyOptions:
     syntax: Syntax
     start: Start = Start.BEGINNING
@@ -61,11 +64,14 @@ class ReplyOptions:
     must_call: bool = False
     # Whether the content has a grammar of its own, such as a JSON schema.
     is_constrained: bool = False
+    # Whether that grammar may care about white space at the start, as JSON does not.
+    has_exact_padding: bool = False
     content_follows_calls: bool = False
     # Special tokens that the parser has to see, and that are not to be shown.
     hidden_marks: tuple[str, ...] = ()
     # Makes the ids of its calls differ from those of any other request.
     nonce: str = field(default_factory=secrets.token_hex)
+    known: Known = field(init=False)
 
     @property
     def is_plain(self) -> bool:
@@ -75,6 +81,9 @@ class ReplyOptions:
     @property
     def may_open_reasoning(self) -> bool:
         return self.syntax.reasoning is not None and self.start is Start.BEGINNING
+
+    def __post_init__(self) -> None:
+        self.known = {"name": Choices(self.tools)}
 
     @cached_property
     def holds_values(self) -> bool:
@@ -94,7 +103,6 @@ class ReplyParser:
         # The latest call's id, if the model wrote one before its arguments.
         self.written_id: str | None = None
         self._options, self._syntax = options, options.syntax
-        self._known = {"name": options.tools}
         self._held, self._parts, self._is_last = "", list[Part](), False
         # White space to drop from the start of the text that comes next.
         self._padding = ""
@@ -105,6 +113,8 @@ class ReplyParser:
         self._skipped: Pattern = ()
         self._content: Enclosure | None = None
         self._marks: tuple[str, ...] = ()
+        # The special tokens in the held text, which are dropped where they mark nothing.
+        self._strays: tuple[str, ...] = ()
         self._has_answered = False
         self._tail: Pattern = ()
         self._arguments: ValueReader | TaggedReader | None = None
@@ -113,7 +123,7 @@ class ReplyParser:
         if reasoning := self._syntax.reasoning:
             if self.is_reasoning:
                 self._state = ReplyParser._read_reasoning
-            elif options.start is Start.AFTER_REASONING:
+            elif options.start is Start.AFTER_REASONING and not options.has_exact_padding:
                 self._padding = self._padding_after(reasoning)
 
     @property
@@ -122,6 +132,10 @@ class ReplyParser:
         return bool(self._held.strip(SPACES))
 
     def feed(self, text: str, is_last: bool = False) -> list[Part]:
+        if self._options.hidden_marks:
+            # One that is spelled out in ordinary tokens comes in pieces, and is text.
+            arrived = tuple(mark for mark in self._options.hidden_marks if mark in text)
+            self._strays = tuple({*self._strays, *arrived}) if self._held else arrived
         self._held += text
         self._parts, self._is_last = [], is_last
         while (not self._skipped or self._skip()) and self._state(self):
@@ -133,7 +147,7 @@ class ReplyParser:
             self._parts.append(Part(kind, text))
 
     def _skip(self) -> bool:
-        found = match(self._skipped, self._held, 0, self._known)
+        found = match(self._skipped, self._held, 0, self._options.known)
         if found is PARTIAL and len(self._held) <= MAX_HELD_CHARACTERS:
             return False
         self._skipped = ()
@@ -147,7 +161,10 @@ class ReplyParser:
         return True
 
     def _drop_padding(self) -> None:
-        if not self._padding.strip("\n"):  # models vary the number of blank lines
+        # Models vary the number of blank lines.
+        if not self._padding.strip("\n") and (
+            self.is_reasoning or not self._options.has_exact_padding
+        ):
             self._held = self._held.lstrip(self._padding)
         else:
             while self._padding and self._held[:1] == self._padding[0]:
@@ -156,7 +173,8 @@ class ReplyParser:
             self._padding = ""
 
     def _padding_after(self, reasoning: Enclosure) -> str:
-        return reasoning.next_padding or "\n" * self._options.is_constrained
+        is_json = self._options.is_constrained and not self._options.has_exact_padding
+        return reasoning.next_padding or "\n" * is_json
 
     # Reasoning and content.
 
@@ -172,7 +190,7 @@ class ReplyParser:
             # A JSON answer may begin as a call does.
             whole = options.is_constrained
             patterns += [call.first_head if whole else call.trigger for call in syntax.calls]
-        found = longest_match(patterns, self._held, self._known)
+        found = longest_match(patterns, self._held, self._options.known)
         if found is PARTIAL and not self._is_last and len(self._held) <= MAX_HELD_CHARACTERS:
             return False
         if isinstance(found, tuple) and found[0] < len(enclosures):
@@ -196,7 +214,7 @@ class ReplyParser:
         """Some templates open calls as they open content."""
         self._drop_padding()
         heads = [call.first_head for call in self._syntax.calls] if self._options.tools else []
-        found = longest_match(heads, self._held, self._known)
+        found = longest_match(heads, self._held, self._options.known)
         if found is PARTIAL and not self._is_last and len(self._held) <= MAX_HELD_CHARACTERS:
             return False
         if isinstance(found, tuple) or self._options.must_call:
@@ -211,8 +229,7 @@ class ReplyParser:
         assert reasoning.end is not None
         if self._padding:
             self._drop_padding()
-        marks = (reasoning.end.text, *self._options.hidden_marks)
-        mark = self._read_text(Kind.REASONING, marks, reasoning.last_padding)
+        mark = self._read_text(Kind.REASONING, (reasoning.end.text,), reasoning.last_padding)
         if mark == reasoning.end.text:
             self.is_reasoning, self._padding = False, self._padding_after(reasoning)
             self._skipped, self._state = reasoning.rest, ReplyParser._read_start
@@ -220,16 +237,27 @@ class ReplyParser:
 
     def _begin_content(self) -> None:
         options, syntax = self._options, self._syntax
-        marks = [*options.hidden_marks]
+        marks = []
         if self._content and self._content.end:
             marks.append(self._content.end.text)
         if self.calls and syntax.end_of_turn:
             marks.append(spelling(syntax.end_of_turn))
         self._marks, self._state = tuple(marks), ReplyParser._read_content
-        if options.tools and not (options.is_constrained or self.calls):
+        if options.is_constrained:
+            self._state = ReplyParser._read_constrained_content
+        elif options.tools and not (self.calls or syntax.calls[0].is_anchored):
             self._state = ReplyParser._read_content_before_calls
-        if syntax.calls[0].is_anchored:
-            self._state = ReplyParser._read_content
+
+    def _read_constrained_content(self) -> bool:
+        """It may have any text in it, so a mark closes it only at the very end."""
+        self._drop_padding()
+        closing = spelling(self._content.closing) if self._content else ""
+        held, end = self._held, len(self._held)
+        if closing and (held.endswith(closing) or not self._is_last):
+            end = partial_match_start(held, closing + "\0")
+        self._give(Kind.CONTENT, held[:end])
+        self._held = held[end:]
+        return False
 
     def _read_content(self) -> bool:
         content = self._content
@@ -246,7 +274,7 @@ class ReplyParser:
         padding = self._syntax.format.calls.after_content or ""
         at, found = -1, None
         while found is None and (at := held.find(trigger[0].text[0], at + 1)) >= 0:
-            found = match(trigger, held, at, self._known)
+            found = match(trigger, held, at, self._options.known)
             if found is PARTIAL and (self._is_last or len(held) - at > MAX_HELD_CHARACTERS):
                 found = None
         end = len(held) if found is None else at
@@ -262,7 +290,7 @@ class ReplyParser:
 
     def _read_text(self, kind: Kind, marks: tuple[str, ...], padding: str) -> str | None:
         """Gives the text up to the first of the marks, and passes over that mark."""
-        text, mark, self._held = text_before(self._held, marks, padding)
+        text, mark, self._held = text_before(self._held, marks + self._strays, padding)
         if mark is not None:
             self._held = self._held[len(mark) :]
         elif self._is_last:
@@ -277,7 +305,7 @@ class ReplyParser:
 
     def _match_head(self, heads: list[Pattern]) -> bool | None:
         """None if there is not enough text to tell."""
-        found = longest_match(heads, self._held, self._known)
+        found = longest_match(heads, self._held, self._options.known)
         if not isinstance(found, tuple):
             return None if found is PARTIAL else False
         index, (end, slots) = found

@@ -1,7 +1,8 @@
 """Splits a reply format's patterns into pieces, and matches them against text as it arrives."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -17,7 +18,6 @@ SLOT_PATTERNS = {
     "key": r"""[^\x00-\x20<>"':=,(){}\[\]][^\x00-\x1f<>"':=,(){}\[\]]{0,63}""",
 }
 _SLOT_REGEXES = {name: re.compile(pattern) for name, pattern in SLOT_PATTERNS.items()}
-_SPACE = re.compile(f"[{SPACES}]*")
 
 
 class PieceKind(Enum):
@@ -88,26 +88,37 @@ def spelling(pattern: Pattern) -> str:
     return "".join(piece.text for piece in pattern)
 
 
-def match(
-    pattern: Pattern, text: str, at: int = 0, known: Mapping[str, Collection[str]] | None = None
-) -> Outcome:
-    """White space may come before any piece. `known` has what each slot may hold."""
-    for index, (kind, expected) in enumerate(pattern):
-        if kind is PieceKind.SPACE:
-            continue
-        at = _SPACE.match(text, at).end()  # type: ignore[union-attr]
-        if kind is PieceKind.SLOT:
-            return _match_slot(expected, pattern[index + 1 :], text, at, known or {})
-        spellings = ARGUMENTS_KEYS if expected in ARGUMENTS_KEYS else (expected,)
-        found = next((each for each in spellings if text.startswith(each, at)), None)
-        if found is None:
-            return PARTIAL if any(_is_cut_in(each, text, at) for each in spellings) else None
-        at += len(found)
-    return Match(at, {})
+class Choices:
+    """What a slot may hold. A tool can have thousands of keys, so no search goes through all."""
+
+    def __init__(self, values: Iterable[str]) -> None:
+        # White space before a value may be the pattern's.
+        self._values = {value.lstrip(SPACES): value for value in values}
+        self._sorted = sorted(self._values)
+        self._lengths = sorted(set(map(len, self._values)), reverse=True)
+
+    def at_start_of(self, text: str) -> Iterator[str | _Partial]:
+        """Longest first, since one may begin with another."""
+        later = bisect_right(self._sorted, text)
+        if later < len(self._sorted) and self._sorted[later].startswith(text):
+            yield PARTIAL
+        for length in self._lengths:
+            if length <= len(text) and text[:length] in self._values:
+                yield self._values[text[:length]]
+
+
+Known = Mapping[str, Choices]
+
+
+def match(pattern: Pattern, text: str, at: int = 0, known: Known | None = None) -> Outcome:
+    """White space may come first, where the pattern has some, and after a token."""
+    if all(piece.kind is PieceKind.SPACE for piece in pattern):
+        return Match(at, {})
+    return _match(pattern, text, _after_space(text, at), known or {})
 
 
 def longest_match(
-    patterns: Sequence[Pattern], text: str, known: Mapping[str, Collection[str]] | None = None
+    patterns: Sequence[Pattern], text: str, known: Known | None = None
 ) -> tuple[int, Match] | _Partial | None:
     """The index of the pattern that matches most of the text's start, and its match."""
     outcomes = [match(pattern, text, 0, known) for pattern in patterns]
@@ -117,13 +128,30 @@ def longest_match(
     return max(matches, key=lambda each: each[1].end, default=None)
 
 
-def _match_slot(
-    slot: str, rest: Pattern, text: str, at: int, known: Mapping[str, Collection[str]]
-) -> Outcome:
-    for value in _values(slot, text, at, known.get(slot, ())):
+def _match(pattern: Pattern, text: str, at: int, known: Known) -> Outcome:
+    for index, (kind, expected) in enumerate(pattern):
+        if kind is PieceKind.SPACE:
+            continue
+        if index and pattern[index - 1].kind in (PieceKind.SPACE, PieceKind.TOKEN):
+            at = _after_space(text, at)
+        if kind is PieceKind.SLOT:
+            return _match_slot(expected, pattern[index + 1 :], text, at, known)
+        spellings = ARGUMENTS_KEYS if expected in ARGUMENTS_KEYS else (expected,)
+        found = next((each for each in spellings if text.startswith(each, at)), None)
+        if found is None:
+            return PARTIAL if any(_is_cut_in(each, text, at) for each in spellings) else None
+        at += len(found)
+    return Match(at, {})
+
+
+def _match_slot(slot: str, rest: Pattern, text: str, at: int, known: Known) -> Outcome:
+    start = _after_space(text, at)
+    for value in _values(slot, text[start:], known):
         if value is PARTIAL:
             return PARTIAL
-        outcome = match(rest, text, at + len(value.lstrip(SPACES)), known)
+        if start > at and not value.startswith(text[at:start]):
+            continue
+        outcome = _match(rest, text, start + len(value.lstrip(SPACES)), known)
         if isinstance(outcome, Match):
             outcome.slots[slot] = value
         if outcome is not None:
@@ -131,14 +159,19 @@ def _match_slot(
     return None
 
 
-def _values(slot: str, text: str, at: int, known: Collection[str]) -> Iterator[str | _Partial]:
-    """Longest first, since one name may begin with another."""
-    if at == len(text) or any(_is_cut_in(each.lstrip(SPACES), text, at) for each in known):
+def _values(slot: str, text: str, known: Known) -> Iterator[str | _Partial]:
+    if not text:
         yield PARTIAL
-    present = (each for each in known if text.startswith(each.lstrip(SPACES), at))
-    yield from sorted(present, key=len, reverse=True)
-    if (regex := _SLOT_REGEXES.get(slot)) and (found := regex.match(text, at)):
+    if slot in known:
+        yield from known[slot].at_start_of(text)
+    if (regex := _SLOT_REGEXES.get(slot)) and (found := regex.match(text)):
         yield PARTIAL if found.end() == len(text) else found[0]
+
+
+def _after_space(text: str, at: int) -> int:
+    while at < len(text) and text[at] in SPACES:
+        at += 1
+    return at
 
 
 def _is_cut_in(expected: str, text: str, at: int) -> bool:

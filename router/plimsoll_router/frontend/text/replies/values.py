@@ -1,7 +1,9 @@
 """Turns one value, as a model writes it, into JSON while it arrives."""
 
+import operator
 import re
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import orjson
 
@@ -14,6 +16,17 @@ WORDS |= {"True": "true", "False": "false", "None": "null"}
 _NUMBER_CHARACTERS = re.compile(r"[-+.eE0-9]+")
 _STRING_TEXT = {'"': re.compile(r'[^"\\]+'), "'": re.compile(r"[^'\\]+")}
 _ESCAPE_LENGTHS = {"x": 4, "U": 10}
+_PYTHON_ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|U000[1-9a-f][0-9a-f]{4})")
+_INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,999})")
+NUMBER_CHECKS: dict[str, Callable[[float, float], bool]] = {
+    "minimum": operator.ge,
+    "maximum": operator.le,
+    "exclusiveMinimum": operator.gt,
+    "exclusiveMaximum": operator.lt,
+    "multipleOf": lambda value, step: (
+        bool(step) and abs(value) < 1e300 and round(value / step, 9) % 1 == 0
+    ),
+}
 _JSON_TYPES = {dict: "object", list: "array", bool: "boolean", int: "integer", float: "number"}
 
 
@@ -61,7 +74,9 @@ class ValueReader:
         if end > len(text):
             return None
         if text[at + 1] in _ESCAPE_LENGTHS:
-            return escape(text[at:end].encode().decode("unicode_escape", "replace")), end
+            # What is left as it is is not JSON, so a value that may be a string stays one.
+            is_valid = _PYTHON_ESCAPE.fullmatch(text, at, end)
+            return escape(chr(int(text[at + 2 : end], 16))) if is_valid else text[at:end], end
         return "'" if text[at + 1] == "'" else text[at:end], end
 
     def _read_structure(self, text: str, at: int) -> tuple[str, int] | None:
@@ -108,12 +123,32 @@ class ValueReader:
         return None if any(word.startswith(text[at:]) for word in WORDS) else (text[at], at + 1)
 
 
+class Scalars(NamedTuple):
+    """The numbers, booleans and null that one branch of a schema allows."""
+
+    types: frozenset[str]
+    listed: list[Any] | None
+    bounds: Mapping[str, float]
+
+    def allows(self, value: Any, kind: str) -> bool:
+        if kind not in self.types and not (kind == "integer" and "number" in self.types):
+            return False
+        if self.listed is not None:
+            return any(
+                each == value and (each is value or kind != "boolean") for each in self.listed
+            )
+        is_number = kind in ("integer", "number")
+        return not is_number or all(NUMBER_CHECKS[k](value, v) for k, v in self.bounds.items())
+
+
 class ValueTypes(NamedTuple):
     """What a schema allows for one argument. It settles whether `12` is a string or a number."""
 
     types: frozenset[str]
     # The strings that it lists in `enum` and `const`.
     strings: frozenset[str] = frozenset()
+    # None if all values of its types are allowed.
+    branches: tuple[Scalars, ...] | None = None
 
     @property
     def needs_whole_value(self) -> bool:
@@ -141,10 +176,13 @@ class ValueTypes(NamedTuple):
 
     def _allows(self, written: str) -> bool:
         try:
-            kind = _JSON_TYPES.get(type(orjson.loads(written)), "null")
+            value = int(written) if _INTEGER.fullmatch(written) else orjson.loads(written)
         except orjson.JSONDecodeError:
             return False
-        return kind in self.types or (kind == "integer" and "number" in self.types)
+        kind = _JSON_TYPES.get(type(value), "null")
+        if self.branches is None or kind in ("object", "array"):
+            return Scalars(self.types, None, {}).allows(value, kind)
+        return any(branch.allows(value, kind) for branch in self.branches)
 
 
 ANY_TYPE = ValueTypes(frozenset([*_JSON_TYPES.values(), "null", "string"]))
