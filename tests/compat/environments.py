@@ -32,7 +32,8 @@ def run(*command, succeeds=True, cwd=None, env=None):
     return finished
 
 
-def drive(driver, *arguments):
+def drive(driver, *arguments, environment="libraries", env=None):
     """Arguments go to a script in drivers/, and its result comes back, as JSON."""
     script = HERE / "drivers" / f"{driver}.py"
-    return json.loads(run(program("libraries", "python"), script, json.dumps(arguments)).stdout)
+    python = program(environment, "python")
+    return json.loads(run(python, script, json.dumps(arguments), env=env).stdout)
