@@ -38,13 +38,21 @@ def reply(content="", reasoning=None, calls=()):
 class ScriptedServer(ForkedServer):
     def __init__(self, folder, tokenizer, **flags):
         self.tokenizer, self._scripts = tokenizer, folder / "scripts.json"
-        super().__init__(folder, inject="scripted_shard", env={"SCRIPTS": self._scripts}, **flags)
+        self._prompts = folder / "prompts.jsonl"
+        env = {"SCRIPTS": self._scripts, "PROMPTS": self._prompts}
+        super().__init__(folder, inject="scripted_shard", env=env, **flags)
 
     def says(self, *texts):
         """The next sequences each write one of these, in order. Any after that write the last."""
         encode = self.tokenizer.encode
         scripts = [[*encode(text, add_special_tokens=False).ids, END_TOKEN] for text in texts]
         self._scripts.write_text(json.dumps([secrets.token_hex(), scripts]))
+        self._prompts.write_text("")
+
+    def prompts(self):
+        """Those that the model has been given since `says`."""
+        lines = self._prompts.read_text().splitlines()
+        return self.tokenizer.decode_batch([*map(json.loads, lines)], skip_special_tokens=False)
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 The file that SCRIPTS names has a list of scripts, each a list of tokens. A sequence that starts
 takes the first that no other has taken, or else the last again. A script's token that is masked out
 is passed over, until one is allowed. The real sampler picks from logits that favour that token.
+
+The router adds each prompt's tokens to the file that PROMPTS names, as a line of JSON.
 """
 
 import json
@@ -10,6 +12,19 @@ import os
 from pathlib import Path
 
 _FAVOURED = 1000
+
+
+def patch_router():
+    from plimsoll_router.engine.scheduling.scheduler import Scheduler
+
+    add = Scheduler.add
+
+    def record_prompts(scheduler, message):
+        with Path(os.environ["PROMPTS"]).open("a") as file:
+            file.writelines(f"{list(prompt.tokens)}\n" for prompt in message.prompts)
+        add(scheduler, message)
+
+    Scheduler.add = record_prompts
 
 
 def patch_shard():
