@@ -37,6 +37,8 @@ ROUTES = {
 EVERY_ROUTE = [(sdk, route) for sdk, routes in ROUTES.items() for route in routes]
 # ChatOpenAI reads only the fields that OpenAI itself sends.
 DROPS_REASONING = {("langchain", "chat")}
+# The Agents SDK sends `reasoning_content` back only to a model with DeepSeek in its name.
+KEEPS_REASONING_TO_ITSELF = DROPS_REASONING | {("openai_agents", "chat")}
 # For a model that they do not know, these ask for a structured answer as the call of a tool.
 ANSWER_TOOLS = {"pydantic_ai": "final_result", "langchain": "Forecast"}
 
@@ -65,11 +67,10 @@ def run_loop(server, sdk, route, last_reply, **options):
     assert '"name": "get_weather"' in first
     assert "<s>system\nYou are a forecaster." in first
     assert first.endswith("<s>user\nWill it rain in Tromsø or in Lima?</s><s>assistant\n")
+    assert report["reasoning"] == ([] if (sdk, route) in DROPS_REASONING else REASONING)
     sent_back = FIRST_REPLY
-    if (sdk, route) in DROPS_REASONING:
+    if (sdk, route) in KEEPS_REASONING_TO_ITSELF:
         sent_back = sent_back.partition("</think>\n\n")[2]
-    else:
-        assert report["reasoning"] == REASONING
     results = "".join(f"<s>tool\n{result}</s>" for result in RESULTS)
     # So the prefix cache has all of the first turn.
     assert second == f"{first}{sent_back}</s>{results}<s>assistant\n"

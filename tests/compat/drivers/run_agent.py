@@ -4,6 +4,7 @@ Its `loop` returns the answer, the reasoning of each turn, and the pieces of a s
 """
 
 import asyncio
+import contextlib
 import importlib
 import json
 import sys
@@ -31,7 +32,8 @@ def allow_only_loopback(event, arguments):
 sys.addaudithook(allow_only_loopback)
 sdk, options = json.loads(sys.argv[1])
 loop = importlib.import_module(f"agent_loops.with_{sdk}").loop
-answer, reasoning, pieces = asyncio.run(loop(**options))
+with contextlib.redirect_stdout(sys.stderr):  # LiteLLM prints advice
+    answer, reasoning, pieces = asyncio.run(loop(**options))
 report = {"answer": answer, "reasoning": reasoning, "pieces": [piece for piece in pieces if piece]}
 report |= {"calls": weather.calls, "refused_hosts": refused_hosts}
 print(json.dumps(report, default=BaseModel.model_dump))
