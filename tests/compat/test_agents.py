@@ -31,14 +31,14 @@ ROUTES = {
     "anthropic": ["messages", "tool_runner"],
     "openai_agents": ["responses", "chat"],
     "pydantic_ai": ["openai", "openai-chat", "vllm", "anthropic"],
-    "langchain": ["chat", "responses", "messages"],
+    "langchain": ["chat", "responses", "responses_with_summary", "messages"],
     "litellm": ["openai", "openai/responses", "hosted_vllm", "anthropic"],
 }
 EVERY_ROUTE = [(sdk, route) for sdk, routes in ROUTES.items() for route in routes]
-# ChatOpenAI reads only the fields that OpenAI itself sends.
-DROPS_REASONING = {("langchain", "chat")}
+# ChatOpenAI reads only what OpenAI itself sends, which is a summary of the reasoning.
+HIDES_REASONING = {("langchain", "chat"), ("langchain", "responses")}
 # The Agents SDK sends `reasoning_content` back only to a model with DeepSeek in its name.
-KEEPS_REASONING_TO_ITSELF = DROPS_REASONING | {("openai_agents", "chat")}
+DROPS_REASONING = {("langchain", "chat"), ("openai_agents", "chat")}
 # For a model that they do not know, these ask for a structured answer as the call of a tool.
 ANSWER_TOOLS = {"pydantic_ai": "final_result", "langchain": "Forecast"}
 
@@ -67,9 +67,9 @@ def run_loop(server, sdk, route, last_reply, **options):
     assert '"name": "get_weather"' in first
     assert "<s>system\nYou are a forecaster." in first
     assert first.endswith("<s>user\nWill it rain in Tromsø or in Lima?</s><s>assistant\n")
-    assert report["reasoning"] == ([] if (sdk, route) in DROPS_REASONING else REASONING)
+    assert report["reasoning"] == ([] if (sdk, route) in HIDES_REASONING else REASONING)
     sent_back = FIRST_REPLY
-    if (sdk, route) in KEEPS_REASONING_TO_ITSELF:
+    if (sdk, route) in DROPS_REASONING:
         sent_back = sent_back.partition("</think>\n\n")[2]
     results = "".join(f"<s>tool\n{result}</s>" for result in RESULTS)
     # So the prefix cache has all of the first turn.

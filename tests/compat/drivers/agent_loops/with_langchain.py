@@ -9,6 +9,7 @@ from .weather import INSTRUCTIONS, MAX_TURNS, QUESTION, Forecast, get_weather
 ROUTES = {
     "chat": {"model_provider": "openai"},
     "responses": {"model_provider": "openai", "use_responses_api": True},
+    "responses_with_summary": {"model_provider": "openai", "reasoning": {"summary": "auto"}},
     "messages": {"model_provider": "anthropic"},
 }
 
@@ -32,5 +33,5 @@ async def loop(route, model, is_streamed, is_structured):
         state = await agent.ainvoke(state)
     replies = [message for message in state["messages"] if isinstance(message, AIMessage)]
     blocks = [block for reply in replies for block in reply.content_blocks]
-    reasoning = [block.get("reasoning") for block in blocks if block["type"] == "reasoning"]
+    reasoning = [block["reasoning"] for block in blocks if "reasoning" in block]
     return state["structured_response"] if is_structured else replies[-1].text, reasoning, pieces
