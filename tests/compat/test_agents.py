@@ -35,12 +35,18 @@ ROUTES = {
     "litellm": ["openai", "openai/responses", "hosted_vllm", "anthropic"],
 }
 EVERY_ROUTE = [(sdk, route) for sdk, routes in ROUTES.items() for route in routes]
-# ChatOpenAI reads only what OpenAI itself sends, which is a summary of the reasoning.
-HIDES_REASONING = {("langchain", "chat"), ("langchain", "responses")}
+# These read only what OpenAI itself sends: a summary of the reasoning, if they ask for one.
+HIDES_REASONING = {
+    ("langchain", "chat"),
+    ("langchain", "responses"),
+    ("litellm", "openai/responses"),
+}
 # The Agents SDK sends `reasoning_content` back only to a model with DeepSeek in its name.
 DROPS_REASONING = {("langchain", "chat"), ("openai_agents", "chat")}
 # For a model that they do not know, these ask for a structured answer as the call of a tool.
 ANSWER_TOOLS = {"pydantic_ai": "final_result", "langchain": "Forecast"}
+# LiteLLM forces such a call from the first turn on, so no other tool could run.
+STRUCTURED_ROUTES = [route for route in EVERY_ROUTE if route != ("litellm", "anthropic")]
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +95,7 @@ def test_a_tool_loop(server, sdk, route, is_streamed):
 
 
 @streamed_and_not
-@pytest.mark.parametrize(("sdk", "route"), EVERY_ROUTE)
+@pytest.mark.parametrize(("sdk", "route"), STRUCTURED_ROUTES)
 def test_a_tool_loop_with_a_structured_answer(server, sdk, route, is_streamed):
     if sdk in ANSWER_TOOLS:
         last_reply = reply(reasoning=REASONING[1], calls=[(ANSWER_TOOLS[sdk], FORECAST)])

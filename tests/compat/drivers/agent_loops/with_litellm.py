@@ -20,7 +20,8 @@ async def loop(route, model, is_streamed, is_structured):
             pieces += [choice.delta.content for chunk in chunks for choice in chunk.choices]
             response = litellm.stream_chunk_builder(chunks)
         message = response.choices[0].message
-        reasoning.append(getattr(message, "reasoning_content", None))
+        if text := getattr(message, "reasoning_content", None):
+            reasoning.append(text)
         messages.append(message)
         for call in message.tool_calls or []:
             result = get_weather(**json.loads(call.function.arguments))
