@@ -106,7 +106,6 @@ class CostlyRequests:
                 "messages": messages,
                 "tools": [{"name": tool["name"], "input_schema": schema} for tool in some],
                 "tool_choice": {"type": "any"},
-                "thinking": {"type": "enabled", "budget_tokens": 4},
                 "max_tokens": output,
             },
         }

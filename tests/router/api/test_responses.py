@@ -200,6 +200,17 @@ def test_its_own_output_makes_the_prompt_that_chat_makes(server, respond, kept):
     assert is_same_prompt(server, request | {"tools": TOOLS, "reasoning": {"effort": "low"}}, chat)
 
 
+def test_a_reference_to_its_own_reasoning_is_passed_over_and_one_to_text_is_not(server, respond):
+    reasoning, text = respond(reply("At noon.", "Look it up.")).output
+    references = [{"type": "item_reference", "id": item.id} for item in (reasoning, text)]
+    with_reference, without = (
+        server.post(PATH, input=[USER, *items, text.to_dict(), USER])["usage"]["input_tokens"]
+        for items in (references[:1], [])
+    )
+    assert with_reference == without
+    assert server.http.post(PATH, json={"input": [USER, *references, USER]}).status_code == 400
+
+
 def test_messages_in_each_form_make_the_prompt_that_chat_makes(server):
     foreign = {"type": "reasoning", "summary": [], "encrypted_content": "gAAAA"}
     items = [

@@ -117,6 +117,7 @@ class CountBody(Body):
     container: Any = None
     mcp_servers: Any = None
     thread: Any = None
+    thinking_token_budget: int = Field(-1, ge=-1, description="-1 is no limit.")
 
     def toolbox(self) -> Toolbox:
         choice = self.tool_choice
@@ -162,7 +163,9 @@ class MessagesBody(SamplingBody, CountBody):
     @property
     def thinking_budget(self) -> int | None:
         thinking = self.thinking
-        return thinking.budget_tokens if thinking and thinking.type != "disabled" else None
+        if thinking and thinking.type != "disabled" and thinking.budget_tokens is not None:
+            return thinking.budget_tokens
+        return None if self.thinking_token_budget == -1 else self.thinking_token_budget
 
     def options(self, model: Model, toolbox: Toolbox) -> GenerationRequest:
         formats = {"output_config.format": self.output_config.format}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from plimsoll_router.errors import PromptTooLongError, RequestError
+from plimsoll_router.errors import InvalidRequestError, PromptTooLongError, RequestError
 from plimsoll_router.frontend.api.endpoint import Dialect
 
 _ERROR_TYPES = {
@@ -27,7 +27,11 @@ def describe_error(error: RequestError, names: Mapping[str, str]) -> tuple[int, 
         count = f"at least {error.limit + 1}" if error.tokens is None else error.tokens
         message = f"prompt is too long: {count} tokens > {error.limit} maximum (max_input_tokens)"
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
-    return error.status, {"type": "error", "error": {"type": kind, "message": message}}
+    fields: dict[str, Any] = {"type": kind, "message": message}
+    if isinstance(error, InvalidRequestError) and error.field == "thread":
+        # On this code, the SDK's tool runner sends the whole conversation instead.
+        fields["details"] = {"error_code": "thread_unsupported_request"}
+    return error.status, {"type": "error", "error": fields}
 
 
 DIALECT = Dialect(describe_error, request_id_header="request-id")

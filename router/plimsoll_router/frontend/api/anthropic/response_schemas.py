@@ -8,6 +8,7 @@ from pydantic import BaseModel
 class AnthropicErrorFields(BaseModel):
     type: str
     message: str
+    details: dict[str, str] | None = None
 
 
 class AnthropicError(BaseModel):

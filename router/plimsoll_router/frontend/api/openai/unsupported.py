@@ -95,7 +95,6 @@ IN_MESSAGES = IN_CHAT | {
     "parallel_tool_calls": _Field("Use `tool_choice`", lambda is_parallel: not is_parallel),
     "reasoning_effort": _Field("Use `output_config.effort`"),
     "return_token_ids": _USE_CHAT,
-    "thinking_token_budget": _Field("Use `thinking`", lambda budget: budget != -1),
     "tool_prompt": _USE_CHAT,
 }
 

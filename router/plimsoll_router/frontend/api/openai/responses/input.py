@@ -1,5 +1,6 @@
 """The items of a request's `input`, and the chat messages that they make."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -103,6 +104,7 @@ _ITEMS: Mapping[str, Callable[[Any], ItemBody]] = {
     "function_call": FunctionCallItem.model_validate,
     "function_call_output": FunctionOutputItem.model_validate,
 }
+_OWN_REASONING_ID = re.compile(r"rs_[0-9a-f]{32}_[0-9]+")
 
 
 def _read_item(data: Any) -> Item:
@@ -112,6 +114,9 @@ def _read_item(data: Any) -> Item:
     is_reference = "id" in data and data.keys() <= {"id", "type"}
     kind = data.get("type") or ("item_reference" if is_reference else "message")
     if kind == "item_reference":
+        # Vercel's SDK sends these by default, and many templates drop past reasoning anyway.
+        if _OWN_REASONING_ID.fullmatch(str(data.get("id"))):
+            return Reasoning("")
         raise ValueError(
             "is an item_reference, but this server stores nothing. Send the item itself. "
             "SDKs do that if `store` is false"
