@@ -11,7 +11,8 @@ from plimsoll_router.frontend.requests.tools import Tool, Toolbox
 from plimsoll_router.frontend.text.conversation import Chat
 from plimsoll_router.frontend.text.probing import probe
 from plimsoll_router.frontend.text.replies.learning import learn
-from plimsoll_router.frontend.text.replies.parser import Kind, ReplyParser, Start
+from plimsoll_router.frontend.text.replies.options import Start
+from plimsoll_router.frontend.text.replies.parser import Kind, ReplyParser
 from plimsoll_router.frontend.text.replies.tokens import ReplyTokens
 from plimsoll_router.frontend.text.template import RenderError, Template
 from plimsoll_router.frontend.text.tokenizer import Tokenizer

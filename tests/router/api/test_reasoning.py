@@ -75,7 +75,7 @@ def test_reasoning_comes_apart_and_is_counted(server):
 
 def test_also_where_the_prompt_opens_it(opening_server):
     got = chat(opening_server, "1 <b> 2 </thin 3\n</think>\n\nAt noon.")
-    assert (got["reasoning"], got["content"]) == ("1 <b> 2 </thin 3", "At noon.")
+    assert (got["reasoning"], got["content"]) == ("1 <b> 2 </thin 3\n", "At noon.")
     assert got["reasoning_tokens"] == count(opening_server, "1 <b> 2 </thin 3\n")
 
 
@@ -84,8 +84,10 @@ def test_reasoning_that_is_cut_off_is_not_content(server):
     assert (got["content"], got["finish_reason"], got["reasoning_tokens"]) == ("", "length", 8)
 
 
-def test_marks_after_the_start_are_content(server):
-    assert chat(server, "Write <think>so</think>.")["content"] == "Write <think>so</think>."
+@pytest.mark.parametrize("tools", [TOOLS, []])
+def test_marks_after_the_start_are_content(server, tools):
+    text = "Write <think>so</think>."
+    assert chat(server, text, tools=tools)["content"] == text
 
 
 def test_it_can_be_left_out_or_switched_off(server):
@@ -173,9 +175,31 @@ def test_a_stop_before_the_constrained_answer_is_complete_gives_length(server):
         assert chat(server, text, response_format=AS_METRES, stop=stop)["finish_reason"] == reason
 
 
-def test_with_tools_the_reply_cannot_end_inside_its_reasoning(server):
-    got = chat(server, "<think>Noon.</s></think>\n\nAt noon.", tools=TOOLS)
-    assert (got["reasoning"], got["content"]) == ("Noon.", "At noon.")
+def test_with_tools_an_answer_inside_unclosed_reasoning_is_content_too(server):
+    got = chat(server, "<think>At noon.", tools=TOOLS)
+    assert (got["reasoning"], got["content"], got["finish_reason"]) == (*["At noon."] * 2, "stop")
+    assert chat(server, "<think>At noon.", tools=TOOLS, max_tokens=3)["content"] == ""
+    assert chat(server, "<think>At noon.")["content"] == ""
+    for path in "/v1/responses", "/v1/messages":
+        tool = {"name": "tide", "parameters": PORT, "input_schema": PORT}
+        body = {"input": "a", "tools": [tool | {"type": "function"}]}
+        if path == "/v1/messages":
+            body = {"messages": USER, "tools": [tool], "max_tokens": 99}
+        response = server.post(path, **body)
+        last = response["output"][-1]["content"] if "output" in response else response["content"]
+        assert last[-1]["text"] == "At noon."
+
+
+@pytest.mark.parametrize("tools", [TOOLS, []])
+def test_reasoning_that_is_closed_twice(server, tools):
+    got = chat(server, "<think>Hm.</think>\n</think>\nAt noon.", tools=tools)
+    assert (got["reasoning"], got["content"]) == ("Hm.", "At noon.")
+
+
+def test_vertex_gets_the_content_and_a_line_for_each_call(server):
+    server.says(reply("Aye.", "Hm.", [("tide", {"port": "A"})] * 2))
+    (text,) = server.post("/vertex", instances=[{"messages": USER, "tools": TOOLS}])["predictions"]
+    assert text.split("\n") == ["Aye.", *['{"name": "tide", "arguments": {"port": "A"}}'] * 2]
 
 
 def test_calls_stream_in_the_models_order_and_several_go_to_one_tool(server):

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 from functools import cache
 from random import Random
+from urllib.parse import urlsplit
 
 import jsonschema
 import pytest
@@ -257,10 +258,28 @@ def test_a_model_that_has_to_open_its_own_turn_may_still_speak(tmp_path):
         assert parse(options, text)["content"] == content
 
 
-def test_schemas_that_multiply_each_other_are_refused(replies):
-    choices = [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": ["b"]}]} for n in range(40)]},
+        {"required": [f"a{n}" for n in range(9000)], "anyOf": [{"required": ["b"]}] * 900},
+        {"allOf": [{"properties": {"a": {"minimum": n}}} for n in range(150)]},
+        {
+            "properties": {"a": {"anyOf": [{"$ref": "#/$defs/e"}] * 900}},
+            "$defs": {"e": {"enum": ["a" * 99_999]}},
+        },
+    ],
+    ids=range(4),
+)
+def test_schemas_that_multiply_each_other_are_refused(replies, schema):
     with pytest.raises(InvalidRequestError, match="too complex"):
-        replies(IN_TAGS).rules({"f": {"allOf": choices}})
+        replies(IN_TAGS).rules({"f": schema})
+
+
+def test_a_long_id_is_not_kept_by_urllib(replies):
+    urlsplit.cache_clear()
+    replies(IN_TAGS).rules({"f": {"$id": "http://h/" + "a" * 9999}})
+    assert urlsplit.cache_info().currsize == 0
 
 
 @pytest.mark.parametrize(
@@ -271,6 +290,9 @@ def test_schemas_that_multiply_each_other_are_refused(replies):
         (BARE, '{"nam', '{"nam'),
         (BARE, "  ", "  "),
         (BARE, ' {"name":"f","arguments":{}}', ""),
+        (BARE, '{\n  "name": "f",\n  "parameters": {}\n}', ""),
+        (BARE, '{"type": "function", "name": "f", "parameters": {}}', ""),
+        (BARE, '{"type": "function", "name": "f", "parameters": {"oops": 1}}', None),
         (BARE, ' {"name": "f", "arguments": {oops}}', None),
         (IN_TAGS, "A <tool_cal", "A <tool_cal"),
         (IN_TAGS, 'Aye. <tool_call>{"name": "f", "parameters": {}}</tool_call>\n', "Aye. "),
@@ -286,6 +308,16 @@ def test_content_is_never_misread_as_a_call(replies, name, text, content, marks_
     assert content is None or parse(options, text)["content"] == content
 
 
+def test_no_header_of_a_channel_leaks_into_the_content(replies):
+    options, _ = replies("channels").rules({"f": PORT})
+    channels = {"commentary": "Aye. ", "analysis": "Hm.", "final": "Noon."}
+    text = "<|end|><|start|>assistant".join(
+        f"<|channel|>{c}<|message|>{t}" for c, t in channels.items()
+    )
+    assert parse(options, [text]) == {"reasoning": "Hm.", "content": "Aye. Noon.", "calls": []}
+    assert parse(options, ["<|channel|>", "comment"])["content"] == ""
+
+
 def test_a_second_call_is_unfinished_from_its_opening_tag_on(replies):
     learnt = replies(IN_TAGS)
     parser = ReplyParser(learnt.rules({"f": PORT})[0])
@@ -299,12 +331,17 @@ def test_a_second_call_is_unfinished_from_its_opening_tag_on(replies):
     ("prompt", "tokens", "reasoning", "calls"),
     [
         ("", [], None, JSON_CALLS.summary),
-        ("", ["<think>", "</think>", "<tool_call>"], known.THINK_TAGS, JSON_CALLS.summary),
-        ("<think>", [], known.THINK_TAGS, JSON_CALLS.summary),
+        (
+            "",
+            ["<think>", "</think>", "<tool_call>"],
+            "<think>$reasoning</think>\n\n",
+            JSON_CALLS.summary,
+        ),
+        ("<think>", [], "<think>$reasoning</think>\n\n", JSON_CALLS.summary),
         (
             "Use [THOUGHT] and [/THOUGHT]",
             [],
-            "[THOUGHT]\n$reasoning\n[/THOUGHT]\n\n",
+            "[THOUGHT]$reasoning[/THOUGHT]\n\n",
             JSON_CALLS.summary,
         ),
         ("{{ tools }} Use <tool_call> tags", [], None, known.JSON_IN_TAGS.summary),

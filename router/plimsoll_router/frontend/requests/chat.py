@@ -1,5 +1,6 @@
 """From a conversation and its tools to the one request: the prompt, the grammar and the parser."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,15 +11,14 @@ from plimsoll_router.frontend.requests.constraint import Constraint, check_size
 from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.requests.reply_grammar.arguments import ArgumentGrammar
 from plimsoll_router.frontend.requests.reply_grammar.builder import Builder
-from plimsoll_router.frontend.requests.reply_grammar.reply import Marks, ReplyGrammar
+from plimsoll_router.frontend.requests.reply_grammar.reply import AllowedTokens, ReplyGrammar
 from plimsoll_router.frontend.requests.reply_grammar.schemas import ToolSchema
 from plimsoll_router.frontend.requests.request import GenerationRequest, ReasoningBudget
 from plimsoll_router.frontend.requests.schema import adjusted
 from plimsoll_router.frontend.requests.tools import Toolbox
-from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
 from plimsoll_router.frontend.text.conversation import Chat
 from plimsoll_router.frontend.text.replies.arguments import ArgumentTypes
-from plimsoll_router.frontend.text.replies.parser import ReplyOptions, Start
+from plimsoll_router.frontend.text.replies.options import ReplyOptions, Start
 from plimsoll_router.frontend.text.replies.patterns import spelling
 from plimsoll_router.frontend.text.replies.syntax import Syntax
 from plimsoll_router.frontend.text.replies.tokens import ReplyTokens
@@ -27,15 +27,17 @@ from plimsoll_router.frontend.text.replies.tokens import ReplyTokens
 _END_CHARACTERS = 256
 
 
-def thinking_variables(effort: str | None, is_enabled: bool | None = None) -> dict[str, Any]:
-    """For the template. As in vLLM, an effort also switches thinking on, or off if it is none."""
-    variables: dict[str, Any] = {}
-    if effort is not None:
-        variables["reasoning_effort"] = effort
-        is_enabled = effort != "none" if is_enabled is None else is_enabled
-    if is_enabled is not None:  # DeepSeek's and Granite's templates have the second name
-        variables |= {"enable_thinking": is_enabled, "thinking": is_enabled}
-    return variables
+def thinking_switch(is_enabled: bool) -> dict[str, Any]:
+    """The template's variables. DeepSeek's and Granite's templates read the second."""
+    return {"enable_thinking": is_enabled, "thinking": is_enabled}
+
+
+def with_effort(variables: Mapping[str, Any], effort: str | None) -> dict[str, Any]:
+    """A client's own switch for thinking wins over what its effort implies."""
+    if effort is None:
+        return dict(variables)
+    switch = variables.get("enable_thinking", variables.get("thinking", effort != "none"))
+    return {**thinking_switch(switch), **variables, "reasoning_effort": effort}
 
 
 def with_tools(chat: Chat, toolbox: Toolbox) -> Chat:
@@ -107,7 +109,7 @@ def reply_rules(
     has_marks = syntax.contents or (syntax.reasoning and start is not Start.IN_CONTENT)
     if not (rules or (answer and has_marks) or (has_budget and may_reason)):
         return reply, answer
-    marks = Marks(tokens.marks_in_reasoning, tokens.marks_in_content(bool(rules)))
+    marks = AllowedTokens(tokens.marks_in_reasoning, tokens.marks_in_content(reply))
     ReplyGrammar(builder, reply, rules, marks, toolbox.is_parallel).write()
     if answer is not None:
         has_strict_tool = any(tool.is_strict for tool in toolbox.callable)
@@ -123,7 +125,6 @@ def _arguments(
     rules, types, size = {}, {}, 0
     grammar = ArgumentGrammar(builder, tokens.syntax, tokens.marks_in_strings)
     for tool in toolbox.callable:
-        raise_if_cancelled()
         # Where calling is optional, one keyword in one tool should not fail every request.
         is_strict = tool.is_strict or toolbox.must_call
         schema = adjusted("tools", tool.schema, is_strict, is_for_tool=True)

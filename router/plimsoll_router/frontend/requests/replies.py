@@ -20,19 +20,37 @@ class ReplyReader:
         self.events, self._options, self._parser = events, options, ReplyParser(options)
         self.calls = self.completed_calls = 0
         self.call_id = ""  # of the latest call
-        # Those between the marks. The undecided ones may yet turn out to spell the closing mark.
+        # A token of reasoning is undecided while it may be part of the closing mark.
         self.reasoning_tokens = self._undecided_tokens = 0
 
     def read(self) -> Iterator[tuple[Event, list[Part]]]:
-        """A token that begins two calls comes twice, the second time with no id and no text."""
+        """A token with many parts is followed by events that have no token and no text."""
         for event in self.events.read():
             is_dropped = event.token is None or event.finish is FinishReason.END_TOKEN
             parts = self._feed(event.text, event.finish is not None, counts=not is_dropped)
+            if event.finish is FinishReason.END_TOKEN and self._has_answered_in_reasoning():
+                yield event._replace(finish=None), parts
+                yield from self._reasoning_as_content()
+                event, parts = Event(None, "", None, event.finish), []
             later = Event(None, "", None, event.finish)
             for index, group in enumerate(groups := _by_call(parts)):
                 self._count(group)
                 piece = later if index else event
                 yield piece if group is groups[-1] else piece._replace(finish=None), group
+
+    def _has_answered_in_reasoning(self) -> bool:
+        """After a tool's result, some models give the answer there, and end without closing it."""
+        options = self._options
+        return self._parser.is_reasoning and bool(options.tools) and options.is_free
+
+    def _reasoning_as_content(self) -> Iterator[tuple[Event, list[Part]]]:
+        parser, nothing = ReplyParser(self._options), Event(None, "", None, None)
+        for event in EventReader(self.events.sequence).read():
+            parts = parser.feed(event.text, event.finish is not None)
+            yield (
+                nothing,
+                [Part(Kind.CONTENT, text) for kind, text in parts if kind is Kind.REASONING],
+            )
 
     def read_parts(self) -> Iterator[list[Part]]:
         """Quicker than `read`, but with no events, and never for the sequence's last token."""

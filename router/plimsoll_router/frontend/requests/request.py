@@ -8,7 +8,7 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.frontend.requests.completeness import OutputCutter
 from plimsoll_router.frontend.requests.constraint import Constraint
 from plimsoll_router.frontend.text.decoder import TextOptions
-from plimsoll_router.frontend.text.replies.parser import ReplyOptions
+from plimsoll_router.frontend.text.replies.options import ReplyOptions
 from plimsoll_router.frontend.text.template import Rendered
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
 from plimsoll_router.messages import Prompt, ReasoningLimit, SamplingParams

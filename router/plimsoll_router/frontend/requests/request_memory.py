@@ -3,7 +3,7 @@
 import sys
 
 from plimsoll_router.frontend.requests.request import AcceptedRequest
-from plimsoll_router.frontend.text.replies.parser import MAX_HELD_CHARACTERS
+from plimsoll_router.frontend.text.replies.options import MAX_HELD_CHARACTERS
 from plimsoll_router.memory import SEQUENCE_BYTES
 
 _TOKEN_ID_BYTES = 4

@@ -89,7 +89,7 @@ def _regexes(field: str, schema: dict[str, Any]) -> Iterator[str]:
             yield written(for_whole_text(parsed(schema["pattern"])))
         except RewriteError as error:
             raise InvalidRequestError(
-                field, f"has a `pattern` that cannot be used: {error}"
+                field, "has a `pattern` that cannot be used", str(error)
             ) from None
     if "format" in schema:
         yield FORMATS[schema["format"]]

@@ -21,7 +21,7 @@ MAX_SCALARS = 131_072
 MAX_TEMPLATE_STEPS = 4_000_000
 # Of rewriting schemas. A step takes about a microsecond, or adds a byte to a schema.
 MAX_SCHEMA_STEPS = 1_000_000
-# Of the grammar for a request's tools. Only schemas that multiply each other come near it.
+# Of the grammar for a request's tools. Reading and merging their schemas counts against it too.
 MAX_GRAMMAR_CHARACTERS = 2**21
 
 

@@ -63,7 +63,6 @@ class Tokenizer:
         inner.no_padding()
         self._this_thread = threading.local()
         added = inner.get_added_tokens_decoder()
-        self._added_ids = frozenset(added)
         # Added tokens that are not special, and so appear in the output's text, such as <think>.
         self.marks = {
             token.content: id_
@@ -168,10 +167,6 @@ class Tokenizer:
     def piece(self, token: int) -> str:
         """The token's string in the vocabulary."""
         return self.pipeline.id_to_token(token) or ""
-
-    def added_token(self, text: str) -> int | None:
-        token = self.pipeline.token_to_id(text)
-        return token if token in self._added_ids else None
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self.pipeline.decode(ids, skip_special_tokens=False)

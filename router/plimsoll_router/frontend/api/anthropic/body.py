@@ -9,8 +9,8 @@ from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.anthropic import conversation
 from plimsoll_router.frontend.api.body import Body, Items, refuse_unsupported
 from plimsoll_router.frontend.api.lazy_json import dumps
-from plimsoll_router.frontend.api.openai.common import SamplingBody, only_constraint
-from plimsoll_router.frontend.requests.chat import thinking_variables
+from plimsoll_router.frontend.api.openai.common import ChatSamplingBody, only_constraint
+from plimsoll_router.frontend.requests.chat import thinking_switch
 from plimsoll_router.frontend.requests.constraint import from_schema
 from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.requests.request import GenerationRequest
@@ -117,7 +117,6 @@ class CountBody(Body):
     container: Any = None
     mcp_servers: Any = None
     thread: Any = None
-    thinking_token_budget: int = Field(-1, ge=-1, description="-1 is no limit.")
 
     def toolbox(self) -> Toolbox:
         choice = self.tool_choice
@@ -136,8 +135,7 @@ class CountBody(Body):
             raise InvalidRequestError("output_config.task_budget", "is not supported")
         if taken := sorted(self.chat_template_kwargs.keys() & {"tools", "documents"}):
             raise InvalidRequestError("chat_template_kwargs", f"cannot set `{taken[0]}`")
-        is_enabled = None if self.thinking is None else self.thinking.type != "disabled"
-        variables = thinking_variables(None, is_enabled)
+        variables = thinking_switch(self.thinking.type != "disabled") if self.thinking else {}
         # Unlike OpenAI's effort, this one does not switch thinking on.
         efforts = filter(None, (turn.effort for turn in reversed(self.messages)))
         if effort := next(efforts, self.output_config.effort):
@@ -152,7 +150,7 @@ class CountBody(Body):
         )
 
 
-class MessagesBody(SamplingBody, CountBody):
+class MessagesBody(ChatSamplingBody, CountBody):
     """As vLLM's extensions, it takes the sampling options of the chat route."""
 
     max_tokens: int
@@ -165,7 +163,7 @@ class MessagesBody(SamplingBody, CountBody):
         thinking = self.thinking
         if thinking and thinking.type != "disabled" and thinking.budget_tokens is not None:
             return thinking.budget_tokens
-        return None if self.thinking_token_budget == -1 else self.thinking_token_budget
+        return super().thinking_budget
 
     def options(self, model: Model, toolbox: Toolbox) -> GenerationRequest:
         formats = {"output_config.format": self.output_config.format}

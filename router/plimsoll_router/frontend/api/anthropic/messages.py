@@ -45,8 +45,7 @@ class MessagesResponse(GeneratedResponse):
         # The model's default stop strings end a turn as its end token does.
         self._has_own_stops = bool(body.stop)
         self._omits_reasoning = body.thinking is not None and body.thinking.display == "omitted"
-        # The count would confirm a guess at a stranger's prompt, unless a salt keeps those apart.
-        self._reports_cached_tokens = model.has_trusted_callers or body.cache_salt is not None
+        self._reports_cached_tokens = body.may_see_cached_tokens(model)
         self._blocks: BlockStream | None = None
 
     async def send(self, context: RequestContext) -> None:

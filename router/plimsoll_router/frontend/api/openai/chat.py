@@ -51,8 +51,7 @@ class ChatResponse(OpenAiResponse):
             top_tokens=body.top_logprobs,
             constraint=body.constraint(),
         )
-        budget = None if body.thinking_token_budget == -1 else body.thinking_token_budget
-        request = chat_request(model, body.chat(), toolbox, options, budget)
+        request = chat_request(model, body.chat(), toolbox, options, body.thinking_budget)
         try:
             super().__init__(model, body, request)
         except InvalidRequestError as error:
@@ -73,14 +72,18 @@ class ChatResponse(OpenAiResponse):
         return {"completion_tokens_details": {"reasoning_tokens": count}}
 
     def prediction(self, sequences: list[SequenceOutput]) -> LazyText:
-        """Vertex AI has one text for it, in which a call is JSON."""
+        """Vertex AI has one text for it, in which each call is a line of JSON."""
 
-        def text(part: Part) -> str:
-            if part.kind is Kind.CALL:
-                return f'{{"name": {to_json(part.text)}, "arguments": '
-            return {Kind.REASONING: "", Kind.CALL_END: "}"}.get(part.kind, part.text)
+        def texts() -> Iterator[str]:
+            line_break = ""
+            for kind, text in replies.parts(sequences[0]):
+                if kind is Kind.CALL:
+                    yield f'{line_break}{{"name": {to_json(text)}, "arguments": '
+                else:
+                    yield {Kind.REASONING: "", Kind.CALL_END: "}"}.get(kind, text)
+                line_break = "\n" if kind in (Kind.CONTENT, Kind.CALL) else line_break
 
-        return LazyText(map(text, replies.parts(sequences[0])))
+        return LazyText(texts())
 
     # Streamed.
 

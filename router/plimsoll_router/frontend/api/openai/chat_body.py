@@ -6,9 +6,9 @@ from pydantic import Field, PlainValidator
 
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.body import Body, Items, parse_as, refuse_unsupported
-from plimsoll_router.frontend.api.openai.common import SamplingBody
+from plimsoll_router.frontend.api.openai.common import ChatSamplingBody
 from plimsoll_router.frontend.api.openai.tools import PastCall, PastFunction, ToolBody, toolbox_of
-from plimsoll_router.frontend.requests.chat import thinking_variables
+from plimsoll_router.frontend.requests.chat import with_effort
 from plimsoll_router.frontend.requests.tools import Toolbox
 from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
 from plimsoll_router.frontend.text.conversation import ROLES, Chat, Message
@@ -97,7 +97,7 @@ class _TemplateArguments(Body):
     chat_template_kwargs: _ListsForTemplate
 
 
-class ChatBody(SamplingBody):
+class ChatBody(ChatSamplingBody):
     messages: Items[_ReadMessage] = Field(min_length=1)
     documents: Items[dict[str, Any] | str] | None = None
     max_tokens: int | None = None
@@ -108,7 +108,6 @@ class ChatBody(SamplingBody):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     reasoning_effort: str | None = None
-    thinking_token_budget: int = Field(-1, ge=-1, description="-1 is no limit.")
     include_reasoning: bool = True
     add_special_tokens: bool = False  # the template writes them
     tools: Items[ToolBody] = []
@@ -135,11 +134,7 @@ class ChatBody(SamplingBody):
             raise InvalidRequestError("continue_final_message", problem)
         if self.tool_prompt and not self.tools:
             raise InvalidRequestError("tool_prompt", "needs `tools`")
-        variables = dict(self.chat_template_kwargs)
-        if self.reasoning_effort is not None:
-            switch = variables.get("enable_thinking", variables.get("thinking"))
-            variables = thinking_variables(self.reasoning_effort, switch) | variables
-            variables["reasoning_effort"] = self.reasoning_effort
+        variables = with_effort(self.chat_template_kwargs, self.reasoning_effort)
         # Templates take these two from either place, and what is given in both would be lost.
         for name in "tools", "documents":
             if getattr(self, name) and variables.get(name):

@@ -114,6 +114,10 @@ class SamplingBody(Body):
             raise ValueError(f"takes at most {MAX_LISTED_TOKENS} entries. Given: {len(value)}")
         return {} if value == [] else value
 
+    def may_see_cached_tokens(self, model: Model) -> bool:
+        """Without a salt, the count would confirm a guess at a stranger's prompt."""
+        return model.has_trusted_callers or self.cache_salt is not None
+
     def constraint(self) -> Constraint | None:
         """From OpenAI's field, TGI's form of it, or vLLM's newer or older fields."""
         found = []
@@ -183,3 +187,13 @@ class SamplingBody(Body):
             skip_special_tokens=self.skip_special_tokens,
             **specifics,
         )
+
+
+class ChatSamplingBody(SamplingBody):
+    """For the APIs that take a conversation."""
+
+    thinking_token_budget: int = Field(-1, ge=-1, description="-1 is no limit.")
+
+    @property
+    def thinking_budget(self) -> int | None:
+        return None if self.thinking_token_budget == -1 else self.thinking_token_budget

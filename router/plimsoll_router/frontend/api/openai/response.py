@@ -49,8 +49,7 @@ class OpenAiResponse(GeneratedResponse):
         self._names_by_id = body.return_tokens_as_token_ids
         if request.logprobs and not self._names_by_id:
             token_names(model.tokenizer)  # the first call is slow, and this is off the event loop
-        # The count would confirm a guess at a stranger's prompt, unless a salt keeps those apart.
-        self._reports_cached_tokens = model.has_trusted_callers or body.cache_salt is not None
+        self._reports_cached_tokens = body.may_see_cached_tokens(model)
         self.id = f"{self.id_prefix}-{secrets.token_hex(16)}"
         self._envelope = {
             "id": self.id,

@@ -15,8 +15,8 @@ from plimsoll_router.frontend.requests.reply_grammar.builder import (
 from plimsoll_router.frontend.requests.reply_grammar.schemas import (
     Schema,
     ToolSchema,
-    listed_values,
-    types_of,
+    allowed_types,
+    constants_of,
 )
 from plimsoll_router.frontend.requests.reply_grammar.strings import allowed_strings, raw_string
 from plimsoll_router.frontend.requests.reply_grammar.values import (
@@ -63,7 +63,7 @@ class ArgumentGrammar:
 
     @staticmethod
     def _objects(tool: ToolSchema) -> list[Schema]:
-        return [each for each in tool.alternatives(tool.root) if "object" in types_of(each)]
+        return [each for each in tool.alternatives(tool.root) if "object" in allowed_types(each)]
 
     @staticmethod
     def _only_enforced(tool: ToolSchema, alternative: Schema, kind: str) -> Schema:
@@ -87,12 +87,12 @@ class ArgumentGrammar:
         strings = [
             self._only_enforced(tool, each, "string")
             for each in alternatives
-            if string and "string" in types_of(each)
+            if string and "string" in allowed_types(each)
         ]
         others = [
             narrowed(each, kind)[0]
             for each in alternatives
-            for kind in types_of(each)
+            for kind in allowed_types(each)
             if kind != "string" or not string
         ]
         options = []
@@ -121,11 +121,11 @@ def _shared_with_strings(
     """
     words, starts, apart = list[str](), list[str](), list[Schema]()
     for schema in others:
-        kind = types_of(schema)[0]
+        kind = allowed_types(schema)[0]
         is_loose = len(schema) == 1 or not is_strict
         if kind in ("boolean", "null"):
             words += words_of(schema, kind)
-        elif kind in _NUMBERS and (values := listed_values(schema)) is not None:
+        elif kind in _NUMBERS and (values := constants_of(schema)) is not None:
             words += (literal(str(value)) for value in values if type(value) in (int, float))
         elif kind in _NUMBERS and (is_loose or allowed is None):  # the parser knows the bounds
             words.append(_NUMBERS[kind])
@@ -139,6 +139,7 @@ def _shared_with_strings(
 
 def _argument_types(tool: ToolSchema, objects: list[Schema], is_ambiguous: bool) -> ArgumentTypes:
     def types(name: str | None) -> ValueTypes:
+        tool.charge(len(objects))
         schemas = [
             each.get("properties", {}).get(name, each.get("additionalProperties", True))
             for each in objects

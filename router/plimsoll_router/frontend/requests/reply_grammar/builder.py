@@ -11,6 +11,7 @@ from itertools import groupby
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.requests.constraint import literal
 from plimsoll_router.frontend.text.allowance import current_allowance
+from plimsoll_router.frontend.text.cancellation import raise_if_cancelled
 from plimsoll_router.frontend.text.replies.patterns import (
     ARGUMENTS_KEYS,
     SLOT_PATTERNS,
@@ -67,6 +68,7 @@ class Builder:
         self.charge(len(body) + sum(map(len, fallbacks)))
 
     def charge(self, characters: int) -> None:
+        raise_if_cancelled()
         self._allowance.grammar_characters_left -= characters
         if self._allowance.grammar_characters_left < 0:
             self._allowance.is_exceeded = True

@@ -13,7 +13,7 @@ from plimsoll_router.frontend.requests.reply_grammar.builder import (
     either,
     optional_space,
 )
-from plimsoll_router.frontend.text.replies.parser import ReplyOptions, Start
+from plimsoll_router.frontend.text.replies.options import ReplyOptions, Start
 from plimsoll_router.frontend.text.replies.patterns import Pattern, Piece, PieceKind, strip
 from plimsoll_router.frontend.text.replies.syntax import CallSyntax, Enclosure
 from plimsoll_router.messages import ANSWER_GRAMMAR, REASONING_CLOSED, REASONING_OPENED
@@ -22,7 +22,7 @@ from plimsoll_router.messages import ANSWER_GRAMMAR, REASONING_CLOSED, REASONING
 _LEADING_SPACE = (Piece(PieceKind.SPACE, "\n" * 7),)
 
 
-class Marks(NamedTuple):
+class AllowedTokens(NamedTuple):
     """In Lark, the added tokens that free text may have. Empty if there are none."""
 
     in_reasoning: str
@@ -35,24 +35,25 @@ class ReplyGrammar:
         builder: Builder,
         options: ReplyOptions,
         arguments: Mapping[str, str],
-        marks: Marks,
+        marks: AllowedTokens,
         is_parallel: bool,
     ) -> None:
-        """`arguments` has the rule for each tool's."""
+        """`arguments` maps each tool's name to the rule for its arguments."""
         self._builder, self._options, self._syntax = builder, options, options.syntax
         self._arguments, self._marks, self._is_parallel = arguments, marks, is_parallel
-        self._is_free = not (options.must_call or options.is_constrained)
         # Before a constrained answer, white space would commit the model to something else.
         self._leading = () if options.is_constrained else _LEADING_SPACE
         self._contents = [] if options.start is Start.IN_CONTENT else self._syntax.contents
 
     def write(self) -> None:
         builder, options, reasoning = self._builder, self._options, self._syntax.reasoning
-        answer = builder.rule(either(self._free_answers() if self._is_free else self._answers()))
+        answer = builder.rule(
+            either(self._free_answers() if self._options.is_free else self._answers())
+        )
         if reasoning is None or options.start is Start.IN_CONTENT:
             return builder.define("start", answer)
         padded = answer
-        if not self._is_free:
+        if not self._options.is_free:
             padding = reasoning.next_padding
             space = f"{literal(padding)}?" if padding.strip("\n") else r"/\n{0,3}/"
             if options.has_exact_padding:
@@ -64,8 +65,9 @@ class ReplyGrammar:
         assert reasoning.end is not None
         marks = self._marks.in_reasoning
         builder.define(f"{REASONING_CLOSED}[capture]", builder.text_until(reasoning.end, marks))
-        # It cannot end there: a model that forgets to close its reasoning would give no answer.
         rest = f"{REASONING_CLOSED} {builder.sequence(reasoning.rest)} {padded}"
+        if options.is_free:  # a model that wants to end there and may not goes on without end
+            rest = either([rest, builder.text(marks, inside=[literal(reasoning.end.text)])])
         if options.start is Start.IN_REASONING:
             return builder.define("start", rest)
         opening = builder.sequence(self._leading + reasoning.opening)
@@ -104,7 +106,7 @@ class ReplyGrammar:
         starts = [f"{ANY_SPACE} {builder.loosely(each)}" for each in openings]
         anchored = [
             f"{ANY_SPACE} {self._trigger(call)}"
-            for call in self._syntax.calls
+            for call in self._options.calls
             if self._arguments and call.is_anchored
         ]
         endings = list(self._content_and_calls(starts + anchored, None))
@@ -126,12 +128,12 @@ class ReplyGrammar:
 
     def _inside_content(self, content: Enclosure | None) -> list[str]:
         """What would end content."""
-        call = self._syntax.calls[0]
+        call = self._options.calls[0]
         ends = [literal(content.end.text)] if content and content.end else []
         return [*ends, self._trigger(call)] if self._arguments and not call.is_anchored else ends
 
     def _content_and_calls(self, starts: list[str], content: Enclosure | None) -> Iterator[str]:
-        builder, marks, call = self._builder, self._marks.in_content, self._syntax.calls[0]
+        builder, marks, call = self._builder, self._marks.in_content, self._options.calls[0]
         text = builder.text(marks, starts, self._inside_content(content))
         yield text
         if not self._arguments or call.is_anchored:
@@ -155,7 +157,7 @@ class ReplyGrammar:
         return self._after_first(
             [
                 self._call(call, self._leading + call.first_head, name)
-                for call in self._syntax.calls
+                for call in self._options.calls
                 for name in self._arguments
             ]
         )
@@ -172,12 +174,12 @@ class ReplyGrammar:
         symbols = [builder.rule(either(firsts))]
         later = [
             self._call(call, strip(call.later_head)[1] + _trailing_space(call.later_head), name)
-            for call in syntax.calls
+            for call in self._options.calls
             for name in self._arguments
             if self._is_parallel and call.later_head is not None
         ]
         # White space is a terminal of its own, so that it commits the model to nothing.
-        before_next = strip(syntax.calls[0].later_head or ())[0]
+        before_next = strip(self._options.calls[0].later_head or ())[0]
         before_closing, closing, _ = strip(syntax.closing)
         space = builder.terminal(optional_space(max(before_next, before_closing, key=len)))
         if self._options.content_follows_calls and not closing:
@@ -193,7 +195,7 @@ class ReplyGrammar:
 
     def _content_after_calls(self, later: list[str]) -> list[str]:
         """With no closing, only its start tells content from another call."""
-        builder, call = self._builder, self._syntax.calls[0]
+        builder, call = self._builder, self._options.calls[0]
         if call.later_head is None:
             return [builder.text(self._marks.in_content)]
         names = builder.terminal(either(map(literal, self._arguments)))

@@ -3,20 +3,30 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import orjson
+
+from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.requests.rewriting.keywords import type_of
 from plimsoll_router.frontend.text.replies.values import NUMBER_CHECKS, Scalars, ValueTypes
 
 Schema = dict[str, Any]
-TYPES = ("string", "number", "integer", "boolean", "null", "object", "array")
+_ALL_TYPES = ("string", "number", "integer", "boolean", "null", "object", "array")
 _MAX_DEPTH = 24
 # What one step of reading counts for, against the limit on a grammar's characters.
 _STEP_CHARACTERS = 8
 
 
+def to_bytes(schema: Any) -> bytes:
+    try:
+        return orjson.dumps(schema)
+    except orjson.JSONEncodeError:  # merging nests schemas, and orjson stops at 255 levels
+        raise InvalidRequestError("tools", "have schemas that are too complex") from None
+
+
 class ToolSchema:
     def __init__(self, root: Schema, is_strict: bool, charge: Callable[[int], None]) -> None:
         """`root` is adjusted. Unless it `is_strict`, what cannot be enforced is passed over."""
-        self.root, self.is_strict, self._charge = root, is_strict, charge
+        self.root, self.is_strict, self.charge = root, is_strict, charge
         self._targets = {f"#/$defs/{name}": each for name, each in root.get("$defs", {}).items()}
 
     def alternatives(self, schema: Any, depth: int = 0) -> list[Schema]:
@@ -26,7 +36,7 @@ class ToolSchema:
         """
         if not isinstance(schema, dict):
             return [] if schema is False else [{}]
-        self._charge(_STEP_CHARACTERS * (1 + len(schema)))
+        self.charge(_STEP_CHARACTERS * (1 + len(schema)))
         own = {key: value for key, value in schema.items() if key != "$defs"}
         if depth > _MAX_DEPTH:
             return [own]
@@ -35,7 +45,7 @@ class ToolSchema:
         for part in parts:
             options = [each for option in part for each in self.alternatives(option, depth + 1)]
             pairs = (self._merge(first, second) for first in merged for second in options)
-            merged = [each for each in pairs if types_of(each)]
+            merged = [each for each in pairs if allowed_types(each)]
         return _with_constants_together(merged)
 
     def _take_parts(self, schema: Schema) -> Iterator[list[Any]]:
@@ -49,17 +59,20 @@ class ToolSchema:
                 yield schema.pop(keyword)
 
     def _merge(self, first: Schema, second: Schema) -> Schema:
-        self._charge(_STEP_CHARACTERS * (1 + len(first) + len(second)))
+        self.charge(_STEP_CHARACTERS * (1 + len(first) + len(second)))
+        # Both are written out again for each branch that they are merged into.
+        self.charge(len(to_bytes([first, second])) // 4)
+        self.charge(_STEP_CHARACTERS * sum(len(s.get("enum", ())) for s in (first, second)))
         merged = first | second
         if "type" in first and "type" in second:
-            merged["type"] = _common_types(types_of(first), types_of(second))
+            merged["type"] = _common_types(allowed_types(first), allowed_types(second))
         both = {key for key in first.keys() & second.keys() - {"type"} if first[key] != second[key]}
         if "required" in both:
             merged["required"] = [*first["required"], *second["required"]]
             both.discard("required")
         sides = [side.get("properties", {}) for side in (first, second)]
         if any(sides):
-            self._charge(_STEP_CHARACTERS * sum(map(len, sides)))
+            self.charge(_STEP_CHARACTERS * sum(map(len, sides)))
             merged["properties"] = {
                 name: _both(_property(first, name), _property(second, name))
                 for name in sides[0] | sides[1]
@@ -72,8 +85,8 @@ class ToolSchema:
 
     def value_types(self, schema: Any) -> ValueTypes:
         alternatives = self.alternatives(schema)
-        listed = (value for each in alternatives for value in listed_values(each) or ())
-        types = frozenset(kind for each in alternatives for kind in types_of(each))
+        listed = (value for each in alternatives for value in constants_of(each) or ())
+        types = frozenset(kind for each in alternatives for kind in allowed_types(each))
         if "string" not in types or len(types) == 1:
             return ValueTypes(types)
         strings = frozenset(value for value in listed if isinstance(value, str))
@@ -81,9 +94,9 @@ class ToolSchema:
 
 
 def _scalars(schema: Schema) -> Scalars:
-    values = listed_values(schema)
+    values = constants_of(schema)
     return Scalars(
-        frozenset(types_of(schema)),
+        frozenset(allowed_types(schema)),
         values and [value for value in values if not isinstance(value, str | list | dict)],
         {key: schema[key] for key in NUMBER_CHECKS if key in schema},
     )
@@ -93,23 +106,23 @@ def _with_constants_together(alternatives: list[Schema]) -> list[Schema]:
     """An enum whose values have titles comes as an `anyOf`, which may have thousands of them."""
     values, others = list[Any](), []
     for each in alternatives:
-        if (listed := listed_values(each)) and each.keys() <= {"const", "enum", "type"}:
-            kinds = {*types_of(each), *["integer"] * ("number" in types_of(each))}
+        if (listed := constants_of(each)) and each.keys() <= {"const", "enum", "type"}:
+            kinds = {*allowed_types(each), *["integer"] * ("number" in allowed_types(each))}
             values += (value for value in listed if type_of(value) in kinds)
         else:
             others.append(each)
     return [{"enum": values}, *others] if len(alternatives) > len(others) + 1 else alternatives
 
 
-def types_of(schema: Schema) -> list[str]:
-    given = schema.get("type", TYPES)
+def allowed_types(schema: Schema) -> list[str]:
+    given = schema.get("type", _ALL_TYPES)
     types = [given] if isinstance(given, str) else list(given)
-    if (values := listed_values(schema)) is None:
+    if (values := constants_of(schema)) is None:
         return types
     return _common_types(types, list(dict.fromkeys(map(type_of, values))))
 
 
-def listed_values(schema: Schema) -> list[Any] | None:
+def constants_of(schema: Schema) -> list[Any] | None:
     return [schema["const"]] if "const" in schema else schema.get("enum")
 
 

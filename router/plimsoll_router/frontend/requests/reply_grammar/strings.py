@@ -12,7 +12,7 @@ from plimsoll_router.frontend.requests.reply_grammar.builder import (
     optional_space,
     without,
 )
-from plimsoll_router.frontend.requests.reply_grammar.schemas import Schema, listed_values
+from plimsoll_router.frontend.requests.reply_grammar.schemas import Schema, constants_of
 from plimsoll_router.frontend.requests.string_rules import raw_string_rule
 from plimsoll_router.frontend.text.replies.patterns import PieceKind
 from plimsoll_router.frontend.text.replies.syntax import Enclosure
@@ -29,7 +29,7 @@ def allowed_strings(builder: Builder, schemas: Sequence[Schema], is_strict: bool
                 raise
             restriction = None
         terms = [builder.terminal(restriction, () if is_strict else [ANY])] if restriction else []
-        if (values := listed_values(schema)) is not None:
+        if (values := constants_of(schema)) is not None:
             terms.append(either(literal(value) for value in values if isinstance(value, str)))
         if not terms:
             return None

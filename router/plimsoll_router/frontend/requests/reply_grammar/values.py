@@ -20,17 +20,18 @@ from plimsoll_router.frontend.requests.reply_grammar.members import Member, in_a
 from plimsoll_router.frontend.requests.reply_grammar.schemas import (
     Schema,
     ToolSchema,
-    listed_values,
-    types_of,
+    allowed_types,
+    constants_of,
+    to_bytes,
 )
 from plimsoll_router.frontend.requests.reply_grammar.strings import allowed_strings, raw_string
 from plimsoll_router.frontend.requests.rewriting.keywords import restricts, type_of
 from plimsoll_router.frontend.text.replies.patterns import split
 from plimsoll_router.frontend.text.replies.syntax import Enclosure
-from plimsoll_router.frontend.text.replies.values import WORDS
+from plimsoll_router.frontend.text.replies.values import NUMBER_CHECKS, WORDS
 from plimsoll_router.reply_format import CallFormat
 
-_NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_NUMBER_KEYWORDS = tuple(NUMBER_CHECKS)
 # For each type, the keywords that can be enforced in any format.
 _ENFORCED = {
     "object": ("properties", "required", "additionalProperties"),
@@ -86,11 +87,11 @@ class ValueGrammar:
 
     def value(self, tool: ToolSchema, schema: Any) -> str | None:
         """None if no value fits. `finish` writes the rule, since a schema may refer to itself."""
-        text = orjson.dumps(schema)
+        text = to_bytes(schema)
         self._builder.charge(len(text) // 16)
         key = (tool if b'"$ref"' in text else tool.is_strict), text
         if key not in self._names:
-            alternatives = [each for each in tool.alternatives(schema) if types_of(each)]
+            alternatives = [each for each in tool.alternatives(schema) if allowed_types(each)]
             if not alternatives:
                 return None
             self._names[key] = self._builder.new_name()
@@ -127,9 +128,9 @@ class ValueGrammar:
         return in_any_order(self._builder, members, other, separator)
 
     def _options(self, tool: ToolSchema, alternative: Schema) -> Iterator[str]:
-        kinds = types_of(alternative)
+        kinds = allowed_types(alternative)
         for kind in kinds:
-            if kind == "integer" and "number" in kinds and listed_values(alternative) is None:
+            if kind == "integer" and "number" in kinds and constants_of(alternative) is None:
                 continue
             schema, others = narrowed(alternative, kind)
             if not tool.is_strict:
@@ -141,7 +142,7 @@ class ValueGrammar:
             yield from [self._leaf(tool, schema)] if others else self._of_type(tool, schema, kind)
 
     def _of_type(self, tool: ToolSchema, schema: Schema, kind: str) -> Iterator[str]:
-        builder, values = self._builder, listed_values(schema)
+        builder, values = self._builder, constants_of(schema)
         if values is not None:
             kinds = ("number", "integer") if kind == "number" else (kind,)
             values = [value for value in values if type_of(value) in kinds]
@@ -227,9 +228,9 @@ class ValueGrammar:
 
     def _leaf(self, tool: ToolSchema, schema: Schema) -> str:
         def rule(schema: Schema) -> str:
-            text = orjson.dumps(schema)
+            text = to_bytes(schema)
             if b'"$ref"' in text:
-                text = orjson.dumps(schema | {"$defs": tool.root.get("$defs", {})})
+                text = to_bytes(schema | {"$defs": tool.root.get("$defs", {})})
             style = _STYLES.get(schema["type"], _SCALAR_STYLE)
             is_lenient = style is _CONTAINER_STYLE and not tool.is_strict
             options = orjson.dumps(style | {"lenient": True} if is_lenient else style)
@@ -244,7 +245,7 @@ class ValueGrammar:
 
 def words_of(schema: Schema, kind: str) -> Iterator[str]:
     """The spellings of its booleans or its null, in JSON and in Python."""
-    values = listed_values(schema)
+    values = constants_of(schema)
     for word, in_json in WORDS.items():
         value = {"true": True, "false": False}.get(in_json)
         if type_of(value) == kind and (values is None or any(each is value for each in values)):

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote, urljoin
 
-from plimsoll_router.frontend.requests.rewriting.budget import Budget
-
 _ROOT_URI = "file:///schema"
+_LONGEST_URI = 512
 _INDEX = re.compile("[0-9]{1,9}")
 _SCHEMAS_BY_NAME = ("properties", "patternProperties", "dependentSchemas", "$defs", "definitions")
 _VALUES = ("const", "enum", "default", "examples")
@@ -68,8 +67,9 @@ def _split(base: str, uri: str) -> tuple[str, str]:
     document, _, fragment = uri.partition("#")
     if not document:
         return base, fragment
+    if max(len(base), len(document)) > _LONGEST_URI:  # urllib would keep it in a cache
+        return document, fragment
     try:
-        Budget().spend(len(base))
         return urljoin(base, document), fragment
     except ValueError:  # then only the same spelling refers to it
         return document, fragment

@@ -8,7 +8,8 @@ from typing import Any
 
 from plimsoll_router.frontend.text.replies.arguments import ArgumentTypes
 from plimsoll_router.frontend.text.replies.checking import check_calls
-from plimsoll_router.frontend.text.replies.parser import Kind, ReplyOptions, ReplyParser
+from plimsoll_router.frontend.text.replies.options import ReplyOptions
+from plimsoll_router.frontend.text.replies.parser import Kind, ReplyParser
 from plimsoll_router.frontend.text.replies.probes import CONTENT, KEYS, NAMES, Prober, call
 from plimsoll_router.frontend.text.replies.syntax import Enclosure, Syntax
 from plimsoll_router.reply_format import ArgumentFormat, CallFormat, ReplyFormat

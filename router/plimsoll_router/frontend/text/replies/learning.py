@@ -37,7 +37,9 @@ def learn(
     with_reasoning = next(_with_reasoning(prober, CONTENT), "")
     if all(mark in with_reasoning + source for mark in _HARMONY_MARKS):
         return Learnt(_without_end_tokens(known.HARMONY, end_tokens))
-    mentioned = mentions.reasoning(source, added_tokens)
+    mentioned = mentions.reasoning(
+        source, added_tokens, list(map(prober.generation_prompt, [True, False]))
+    )
     # Each of the two is told from the other by what is known of that.
     content = _content(
         prober, _marks_of(_rendered_reasoning(prober, "") or mentioned, added_tokens)

@@ -1,7 +1,7 @@
 """For what a template does not render: the marks that its prompt mentions, or that are tokens."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from plimsoll_router.frontend.text.replies import known
@@ -13,7 +13,12 @@ _CALL = re.compile(r"(tool|function).?call", re.IGNORECASE)
 _OPENING_WORDS = {"begin": "end", "start": "end", "BEGIN": "END", "START": "END"}
 
 
-def reasoning(source: str, added_tokens: Collection[str]) -> str | None:
+def reasoning(source: str, added_tokens: Collection[str], prompts: Sequence[str]) -> str | None:
+    """`prompts` are the template's generation prompts.
+
+    No white space is made up inside the marks. Sent back, the reasoning is then as the model wrote
+    it. With a newline that it did not write, SmolLM3 often fails to close its next reasoning.
+    """
     written = _MARK.findall(source)
     marks = dict.fromkeys([*written, *added_tokens])
     pairs = [
@@ -25,7 +30,16 @@ def reasoning(source: str, added_tokens: Collection[str]) -> str | None:
     if "<think>" in written or "</think>" in written:
         pairs.append(("<think>", "</think>"))
     pairs.sort(key=lambda pair: not any(mark in written for mark in pair))
-    return f"{pairs[0][0]}\n$reasoning\n{pairs[0][1]}\n\n" if pairs else None
+    if not pairs:
+        return None
+    opening, closing = pairs[0]
+
+    def space_after(mark: str) -> str | None:
+        ends = (prompt.rpartition(mark)[2] for prompt in prompts if mark in prompt)
+        return next((end for end in ends if not end.strip()), None)
+
+    after = space_after(closing) or "\n\n"
+    return f"{opening}{space_after(opening) or ''}$reasoning{closing}{after}"
 
 
 def calls(source: str, added_tokens: Collection[str], knows_tools: bool) -> CallFormat:

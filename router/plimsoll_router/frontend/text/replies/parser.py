@@ -4,19 +4,15 @@ The result does not depend on how the text is cut into pieces. Whenever tools ca
 grammar holds the calls to their format, so the parser only has to find its way through them.
 """
 
-import secrets
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from enum import Enum, auto
-from functools import cached_property
 from typing import NamedTuple
 
-from plimsoll_router.frontend.text.replies.arguments import ArgumentTypes, TaggedReader
+from plimsoll_router.frontend.text.replies.arguments import TaggedReader
+from plimsoll_router.frontend.text.replies.options import MAX_HELD_CHARACTERS, ReplyOptions, Start
 from plimsoll_router.frontend.text.replies.patterns import (
     PARTIAL,
     SPACES,
-    Choices,
-    Known,
     Match,
     Pattern,
     longest_match,
@@ -25,12 +21,9 @@ from plimsoll_router.frontend.text.replies.patterns import (
     strip,
 )
 from plimsoll_router.frontend.text.replies.scanning import padding_start, text_before
-from plimsoll_router.frontend.text.replies.syntax import Enclosure, Syntax
+from plimsoll_router.frontend.text.replies.syntax import Enclosure
 from plimsoll_router.frontend.text.replies.values import ValueReader
 from plimsoll_router.frontend.text.stops import partial_match_start
-
-# Text that could still become a call is content once there is this much of it.
-MAX_HELD_CHARACTERS = 512
 
 
 class Kind(Enum):
@@ -44,55 +37,6 @@ class Kind(Enum):
 class Part(NamedTuple):
     kind: Kind
     text: str = ""
-
-
-class Start(Enum):
-    """Where the prompt leaves the reply."""
-
-    BEGINNING = auto()
-    IN_REASONING = auto()
-    AFTER_REASONING = auto()
-    IN_CONTENT = auto()
-
-
-@dataclass
-class ReplyOptions:
-    syntax: Syntax
-    start: Start = Start.BEGINNING
-    # By name, those that may be called.
-    tools: Mapping[str, ArgumentTypes] = field(default_factory=dict)
-    must_call: bool = False
-    # Whether the content has a grammar of its own, such as a JSON schema.
-    is_constrained: bool = False
-    # Whether that grammar may care about white space at the start, as JSON does not.
-    has_exact_padding: bool = False
-    content_follows_calls: bool = False
-    # Special tokens that the parser has to see, and that are not to be shown.
-    hidden_marks: tuple[str, ...] = ()
-    # Makes the ids of its calls differ from those of any other request.
-    nonce: str = field(default_factory=secrets.token_hex)
-    known: Known = field(init=False)
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether all of the output is content."""
-        return not (self.tools or self.syntax.reasoning or self.syntax.contents)
-
-    @property
-    def may_open_reasoning(self) -> bool:
-        return self.syntax.reasoning is not None and self.start is Start.BEGINNING
-
-    def __post_init__(self) -> None:
-        self.known = {"name": Choices(self.tools)}
-
-    @cached_property
-    def holds_values(self) -> bool:
-        """Whether the parser may keep a whole value, of any length, before it gives it out."""
-        tagged, tools = self.syntax.arguments, self.tools.values()
-        if tagged is None or not tagged.is_ambiguous:
-            return bool(tools) and self.syntax.names_come_last
-        values = (each for tool in tools for each in (*tool.named.values(), tool.others))
-        return any(each.needs_whole_value for each in values)
 
 
 class ReplyParser:
@@ -115,7 +59,6 @@ class ReplyParser:
         self._marks: tuple[str, ...] = ()
         # The special tokens in the held text, which are dropped where they mark nothing.
         self._strays: tuple[str, ...] = ()
-        self._has_answered = False
         self._tail: Pattern = ()
         self._arguments: ValueReader | TaggedReader | None = None
         # The arguments of a call whose name comes after them.
@@ -160,6 +103,9 @@ class ReplyParser:
                 self._end_call()
         return True
 
+    def _may_wait(self) -> bool:
+        return not self._is_last and len(self._held) <= MAX_HELD_CHARACTERS
+
     def _drop_padding(self) -> None:
         # Models vary the number of blank lines.
         if not self._padding.strip("\n") and (
@@ -183,16 +129,31 @@ class ReplyParser:
         options, syntax = self._options, self._syntax
         self._drop_padding()
         enclosures = [] if options.start is Start.IN_CONTENT else list(syntax.contents)
-        if syntax.reasoning and options.may_open_reasoning and not self._has_answered:
+        if syntax.reasoning and options.may_open_reasoning:
             enclosures.append(syntax.reasoning)
         patterns = [each.opening for each in enclosures]
+        # Some models close their reasoning twice, or close what the prompt has closed.
+        closing = syntax.reasoning.closing if syntax.reasoning else ()
+        is_tolerated = options.tolerates_reasoning_marks and options.start is not Start.IN_CONTENT
+        if syntax.reasoning and is_tolerated and len(closing) == 1:
+            repeated = match(closing, self._held)
+            if repeated is PARTIAL and self._may_wait():
+                return False
+            if isinstance(repeated, Match):
+                self._held, self._padding = (
+                    self._held[repeated.end :],
+                    syntax.reasoning.next_padding,
+                )
+                return True
         if options.tools:
             # A JSON answer may begin as a call does.
             whole = options.is_constrained
-            patterns += [call.first_head if whole else call.trigger for call in syntax.calls]
+            patterns += [call.first_head if whole else call.trigger for call in self._options.calls]
         found = longest_match(patterns, self._held, self._options.known)
-        if found is PARTIAL and not self._is_last and len(self._held) <= MAX_HELD_CHARACTERS:
+        if found is PARTIAL and self._may_wait():
             return False
+        if found is PARTIAL and self._strays:  # a limit cut off the header of a message
+            self._held = ""
         if isinstance(found, tuple) and found[0] < len(enclosures):
             self._held = self._held[found[1].end :]
             self._open(enclosures[found[0]])
@@ -207,15 +168,14 @@ class ReplyParser:
         if enclosure is self._syntax.reasoning:
             self.is_reasoning, self._state = True, ReplyParser._read_reasoning
         else:
-            self._content, self._has_answered = enclosure, True
-            self._state = ReplyParser._read_opened_content
+            self._content, self._state = enclosure, ReplyParser._read_opened_content
 
     def _read_opened_content(self) -> bool:
         """Some templates open calls as they open content."""
         self._drop_padding()
-        heads = [call.first_head for call in self._syntax.calls] if self._options.tools else []
+        heads = [call.first_head for call in self._options.calls] if self._options.tools else []
         found = longest_match(heads, self._held, self._options.known)
-        if found is PARTIAL and not self._is_last and len(self._held) <= MAX_HELD_CHARACTERS:
+        if found is PARTIAL and self._may_wait():
             return False
         if isinstance(found, tuple) or self._options.must_call:
             self.is_in_call, self._state = True, ReplyParser._read_head
@@ -245,7 +205,7 @@ class ReplyParser:
         self._marks, self._state = tuple(marks), ReplyParser._read_content
         if options.is_constrained:
             self._state = ReplyParser._read_constrained_content
-        elif options.tools and not (self.calls or syntax.calls[0].is_anchored):
+        elif options.tools and not (self.calls or self._options.calls[0].is_anchored):
             self._state = ReplyParser._read_content_before_calls
 
     def _read_constrained_content(self) -> bool:
@@ -270,7 +230,7 @@ class ReplyParser:
         return mark is not None
 
     def _read_content_before_calls(self) -> bool:
-        held, trigger = self._held, self._syntax.calls[0].trigger
+        held, trigger = self._held, self._options.calls[0].trigger
         padding = self._syntax.format.calls.after_content or ""
         at, found = -1, None
         while found is None and (at := held.find(trigger[0].text[0], at + 1)) >= 0:
@@ -301,7 +261,7 @@ class ReplyParser:
     # Calls.
 
     def _read_head(self) -> bool:
-        return self._match_head([call.first_head for call in self._syntax.calls]) is True
+        return self._match_head([call.first_head for call in self._options.calls]) is True
 
     def _match_head(self, heads: list[Pattern]) -> bool | None:
         """None if there is not enough text to tell."""
@@ -309,7 +269,7 @@ class ReplyParser:
         if not isinstance(found, tuple):
             return None if found is PARTIAL else False
         index, (end, slots) = found
-        self._held, self._tail = self._held[end:], self._syntax.calls[index].tail
+        self._held, self._tail = self._held[end:], self._options.calls[index].tail
         self.is_in_call, self.written_id = True, slots.get("id")
         self._arguments, self._state = ValueReader(), ReplyParser._read_arguments
         if "name" not in slots:
@@ -345,7 +305,9 @@ class ReplyParser:
 
     def _read_after_call(self) -> bool:
         syntax = self._syntax
-        found = self._match_head([call.later_head for call in syntax.calls if call.later_head])
+        found = self._match_head(
+            [call.later_head for call in self._options.calls if call.later_head]
+        )
         if found:
             return True
         closing = match(syntax.closing + syntax.end_of_turn, self._held)

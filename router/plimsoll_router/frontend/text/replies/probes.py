@@ -51,7 +51,7 @@ class Prober:
         longest_first = map(re.escape, sorted(self._tokens, key=len, reverse=True))
         self._atom = re.compile("|".join([*longest_first, _TAG, r"\$\w+|</?\w+|\w+|."]), re.DOTALL)
 
-    def reply(self, message: Mapping[str, Any], thinks: bool = False) -> str | None:
+    def reply(self, message: Mapping[str, Any], thinks: bool | None = None) -> str | None:
         """What follows the user's question, if the template renders this reply to it."""
         reply = {"role": "assistant", **message}
         if self._traits.needs_reasoning:
@@ -62,8 +62,8 @@ class Prober:
                 reply["content"] = None
         return self._render([reply], thinks)
 
-    def generation_prompt(self) -> str:
-        return self._render([], thinks=False) or ""
+    def generation_prompt(self, thinks: bool | None = None) -> str:
+        return self._render([], thinks) or ""
 
     def _as_wanted(self, number: int, call: dict[str, Any]) -> dict[str, Any]:
         function, id_ = call["function"], self.ids[number]
@@ -73,12 +73,12 @@ class Prober:
             id_ = f"functions.{function['name']}:{number}"
         return {"id": id_} | call | {"function": function}
 
-    def _render(self, replies: list[dict[str, Any]], thinks: bool) -> str | None:
+    def _render(self, replies: list[dict[str, Any]], thinks: bool | None) -> str | None:
         variables = {
             "messages": [{"role": "user", "content": QUESTION}, *replies],
             "add_generation_prompt": not replies,
             "documents": None,
-            **({"enable_thinking": True, "thinking": True} if thinks else {}),
+            **({} if thinks is None else {"enable_thinking": thinks, "thinking": thinks}),
         }
         for tools in list(map(_tool, NAMES)), None:
             try:

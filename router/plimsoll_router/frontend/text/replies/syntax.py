@@ -120,6 +120,11 @@ class Syntax:
         # Content may always come without any of these.
         self.contents = [each for each in enclosures if each.opening]
         self.calls = [CallSyntax.of(call, calls, tokens) for call in calls.call]
+        # Where content is free, a call in a spelling that is not known would pass for content.
+        self.calls_beside_content = self.calls
+        if len(self.calls) == 1 and self.calls[0].is_anchored and not calls.opening:
+            others = _other_json_spellings(calls.call[0])
+            self.calls_beside_content = [CallSyntax.of(each, calls, tokens) for each in others]
         self.arguments = TaggedArguments.of(calls.arguments, tokens) if calls.arguments else None
         self.closing = split(calls.closing, tokens)
         self.end_of_turn = split(calls.end_of_turn, tokens)
@@ -137,6 +142,14 @@ class Syntax:
     @property
     def names_come_last(self) -> bool:
         return not has_slot(self.calls[0].first_head, "name")
+
+
+def _other_json_spellings(call: str) -> list[str]:
+    """Spread over lines, and with the type that the prompt's list of tools has."""
+    if not (call.startswith('{"name": ') and call.endswith("$arguments}")):
+        return [call]
+    lines = call[1:-1].replace(", ", ",\n    ")
+    return [f"{{\n    {first}{lines}\n}}" for first in ("", '"type": "function",\n    ')]
 
 
 def _first_mark(pattern: Pattern) -> tuple[Piece, Pattern]:

@@ -1,9 +1,10 @@
 """The tokens that a reply format uses, and the added tokens that are left for free text."""
 
 from collections.abc import Collection
-from itertools import groupby
+from itertools import groupby, product
 
-from plimsoll_router.frontend.text.replies.patterns import PieceKind, spelling
+from plimsoll_router.frontend.text.replies.options import ReplyOptions
+from plimsoll_router.frontend.text.replies.patterns import PieceKind, spelling, split
 from plimsoll_router.frontend.text.replies.syntax import Syntax
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
 from plimsoll_router.reply_format import ReplyFormat
@@ -26,7 +27,16 @@ class ReplyTokens:
 
         self.marks_in_reasoning = marks_but(in_text)
         self.marks_in_strings = marks_but(syntax.call_tokens)
-        self._marks_beside_calls = marks_but(in_calls)
+        of_reasoning = {piece.text for piece in split(form.reasoning or "", added)}
+        of_content = {piece.text for each in form.content for piece in split(each, added)}
+        self._marks_in_content = {
+            (has_tools, is_tolerant): marks_but(
+                of_content.union(
+                    syntax.call_tokens if has_tools else (), () if is_tolerant else of_reasoning
+                )
+            )
+            for has_tools, is_tolerant in product([False, True], repeat=2)
+        }
         self._hidden = [tuple(sorted(special.keys() & each)) for each in (in_text, in_calls)]
         self._shown = [frozenset(map(special.__getitem__, each)) for each in self._hidden]
 
@@ -40,8 +50,8 @@ class ReplyTokens:
             end = reasoning.end.text
             self.reasoning_closing = (added[end],) if is_token else _spell(tokenizer, end)
 
-    def marks_in_content(self, has_tools: bool) -> str:
-        return self._marks_beside_calls if has_tools else self.marks_in_reasoning
+    def marks_in_content(self, reply: ReplyOptions) -> str:
+        return self._marks_in_content[bool(reply.tools), reply.tolerates_reasoning_marks]
 
     def hidden_marks(self, has_tools: bool) -> tuple[str, ...]:
         """The format's special tokens. The parser has to see them, and the client must not."""

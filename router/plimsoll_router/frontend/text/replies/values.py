@@ -17,6 +17,8 @@ _NUMBER_CHARACTERS = re.compile(r"[-+.eE0-9]+")
 _STRING_TEXT = {'"': re.compile(r'[^"\\]+'), "'": re.compile(r"[^'\\]+")}
 _ESCAPE_LENGTHS = {"x": 4, "U": 10}
 _PYTHON_ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|U000[1-9a-f][0-9a-f]{4})")
+# Where a value may be a string, Python's spelling is read in one go, which is slow.
+_LONGEST_PYTHON_VALUE = 4096
 _INTEGER = re.compile(r"-?(0|[1-9][0-9]{0,999})")
 NUMBER_CHECKS: dict[str, Callable[[float, float], bool]] = {
     "minimum": operator.ge,
@@ -168,9 +170,12 @@ class ValueTypes(NamedTuple):
 
     def to_json(self, text: str) -> str:
         if text not in self.strings and self.may_not_be_string(text[:8]):
+            if text == text.strip() and self._allows(text):
+                return text
             reader = ValueReader()
-            written, rest = reader.read(text + " ")
-            if reader.is_done and rest == " " and self._allows(written):
+            written, rest = reader.read(text[:_LONGEST_PYTHON_VALUE] + " ")
+            is_whole = reader.is_done and rest == " " and len(text) <= _LONGEST_PYTHON_VALUE
+            if is_whole and self._allows(written):
                 return written
         return f'"{escape(text)}"'
 

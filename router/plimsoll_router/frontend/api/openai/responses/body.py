@@ -6,11 +6,11 @@ from pydantic import BeforeValidator, Field, field_validator
 
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.body import Body, Items
-from plimsoll_router.frontend.api.openai.common import SamplingBody, only_constraint
+from plimsoll_router.frontend.api.openai.common import ChatSamplingBody, only_constraint
 from plimsoll_router.frontend.api.openai.responses.input import ReadItem, to_messages
 from plimsoll_router.frontend.api.openai.responses.tools import ReadChoice, ReadTools
 from plimsoll_router.frontend.requests import constraint
-from plimsoll_router.frontend.requests.chat import thinking_variables
+from plimsoll_router.frontend.requests.chat import with_effort
 from plimsoll_router.frontend.requests.constraint import Constraint
 from plimsoll_router.frontend.text.conversation import Chat
 
@@ -74,7 +74,7 @@ class ReasoningOptions(Body):
         return None if summary == "none" else summary
 
 
-class ResponsesBody(SamplingBody):
+class ResponsesBody(ChatSamplingBody):
     input: Annotated[
         Items[ReadItem], BeforeValidator(_as_items, json_schema_input_type=str | list[ReadItem])
     ]
@@ -85,7 +85,6 @@ class ResponsesBody(SamplingBody):
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
     reasoning: ReasoningOptions = ReasoningOptions()
-    thinking_token_budget: int = Field(-1, ge=-1, description="-1 is no limit.")
     chat_template_kwargs: dict[str, Any] = {}
     include: Items[str] = []
     metadata: dict[str, str] = {}
@@ -124,11 +123,6 @@ class ResponsesBody(SamplingBody):
         for name in "tools", "documents":
             if self.chat_template_kwargs.get(name):
                 raise InvalidRequestError("chat_template_kwargs", f"cannot set `{name}`")
-        variables = dict(self.chat_template_kwargs)
+        variables = with_effort(self.chat_template_kwargs, self.reasoning.effort)
         variables.pop("tools", None)
-        if (effort := self.reasoning.effort) is not None:
-            switch = variables.get("enable_thinking", variables.get("thinking"))
-            variables = (
-                thinking_variables(effort, switch) | variables | {"reasoning_effort": effort}
-            )
         return Chat(messages, variables=variables)

@@ -66,8 +66,7 @@ class ResponsesResponse(GeneratedResponse):
             "model": model.config.name,
             **_options(body, request),
         }
-        # The count would confirm a guess at a stranger's prompt, unless a salt keeps those apart.
-        self._reports_cached_tokens = model.has_trusted_callers or body.cache_salt is not None
+        self._reports_cached_tokens = body.may_see_cached_tokens(model)
         self._numbers = count()
         self._stream_writer: ItemWriter | None = None
 
@@ -154,8 +153,7 @@ def _request(
         has_grammar=toolbox.is_active,
         add_special_tokens=False,
     )
-    budget = None if body.thinking_token_budget == -1 else body.thinking_token_budget
-    return chat_request(model, body.chat(), toolbox, options, budget)
+    return chat_request(model, body.chat(), toolbox, options, body.thinking_budget)
 
 
 def _field_in_body(field: str | None, functions: Sequence[tools.Function]) -> str | None:
