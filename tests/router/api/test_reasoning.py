@@ -217,6 +217,14 @@ def test_calls_stream_in_the_models_order_and_several_go_to_one_tool(server):
     )
 
 
+def test_a_model_with_more_to_say_is_not_made_to_call_again(server):
+    first, second = (reply(calls=[(name, {"port": "A"})]) for name in ("tide", "wind"))
+    got = chat(server, f"{first}\nAnd then:\n{second}\n", tools=TOOLS)
+    assert (got["content"], [name for name, _ in calls_of(got)]) == ("And then:", ["tide", "wind"])
+    got = chat(server, f"{first}\nAnd then:", tools=TOOLS, parallel_tool_calls=False)
+    assert (got["content"], len(calls_of(got))) == (None, 1)
+
+
 def test_tools_with_a_response_format_give_a_call_or_the_answer(server):
     both = {"tools": TOOLS, "response_format": AS_METRES}
     call = [("wind", {"port": "Oslo"})]

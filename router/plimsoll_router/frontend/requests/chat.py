@@ -101,8 +101,7 @@ def reply_rules(
         toolbox.must_call,
         is_constrained=answer is not None,
         has_exact_padding=answer is not None and not answer.is_json,
-        content_follows_calls=is_free
-        and (syntax.format.calls.content_follows or options.min_new_tokens > 0),
+        content_follows_calls=is_free and _content_follows(syntax, toolbox, options),
         hidden_marks=tokens.hidden_marks(bool(rules)) if options.skip_special_tokens else (),
     )
     may_reason = reply.may_open_reasoning or start is Start.IN_REASONING
@@ -117,6 +116,14 @@ def reply_rules(
         return reply, replace(answer, field=field, outer=builder.source())
     field = "tools" if rules else "thinking_token_budget"
     return reply, Constraint(field, "lark", "", builder.source(), is_open_ended=is_free)
+
+
+def _content_follows(syntax: Syntax, toolbox: Toolbox, options: GenerationRequest) -> bool:
+    calls = syntax.format.calls
+    # If only another call may follow, a model that has more to say repeats its call instead.
+    could_repeat = toolbox.is_parallel and calls.separator is not None and not calls.closing
+    is_safer = could_repeat and not syntax.calls[0].is_anchored
+    return calls.content_follows or is_safer or options.min_new_tokens > 0
 
 
 def _arguments(

@@ -4,6 +4,7 @@ They allow what ReplyParser reads, and no content that it would take for somethi
 """
 
 from collections.abc import Iterator, Mapping
+from itertools import dropwhile
 from typing import NamedTuple
 
 from plimsoll_router.frontend.requests.constraint import literal
@@ -40,7 +41,8 @@ class ReplyGrammar:
     ) -> None:
         """`arguments` maps each tool's name to the rule for its arguments."""
         self._builder, self._options, self._syntax = builder, options, options.syntax
-        self._arguments, self._marks, self._is_parallel = arguments, marks, is_parallel
+        self._arguments, self._marks = arguments, marks
+        self._may_repeat = is_parallel and self._syntax.format.calls.separator is not None
         # Before a constrained answer, white space would commit the model to something else.
         self._leading = () if options.is_constrained else _LEADING_SPACE
         self._contents = [] if options.start is Start.IN_CONTENT else self._syntax.contents
@@ -133,21 +135,32 @@ class ReplyGrammar:
         return [*ends, self._trigger(call)] if self._arguments and not call.is_anchored else ends
 
     def _content_and_calls(self, starts: list[str], content: Enclosure | None) -> Iterator[str]:
-        builder, marks, call = self._builder, self._marks.in_content, self._options.calls[0]
-        text = builder.text(marks, starts, self._inside_content(content))
-        yield text
-        if not self._arguments or call.is_anchored:
+        builder, marks = self._builder, self._marks.in_content
+        yield builder.text(marks, starts, self._inside_content(content))
+        if not self._arguments or self._options.calls[0].is_anchored:
             return
+        symbols = [self._calls_after_content(starts, content)]
+        if self._options.content_follows_calls:
+            if self._may_repeat:
+                symbols.append(f"{self._calls_after_content([], None)}*")
+            symbols += builder.text(marks, inside=self._inside_content(None)), self._end_of_turn()
+        yield " ".join(symbols)
+
+    def _calls_after_content(self, starts: list[str], content: Enclosure | None) -> str:
+        builder, marks, call = self._builder, self._marks.in_content, self._options.calls[0]
         firsts = []
         for name in self._arguments:
             if call.trigger[0].kind is PieceKind.TOKEN:
+                text = builder.text(marks, starts, self._inside_content(content))
                 lead = f"{text} {builder.token(call.trigger[0].text)}"
                 head = (Piece(PieceKind.SPACE, " "), *call.after_trigger)
             else:
                 trigger = builder.loosely(call.trigger, name=literal(name))
                 lead, head = builder.text_through(trigger, marks, starts), call.after_trigger
             firsts.append(f"{builder.rule(lead)} {self._call(call, head, name)}")
-        yield self._after_first(firsts)
+        if self._options.content_follows_calls and not self._syntax.closing:
+            return builder.rule(either(firsts))  # the next call comes after content, if empty
+        return self._after_first(firsts)
 
     def _trigger(self, call: CallSyntax) -> str:
         names = self._builder.terminal(either(map(literal, self._arguments)))
@@ -170,44 +183,37 @@ class ReplyGrammar:
         return f"{builder.sequence(head, as_json, name=written)} {self._arguments[name]} {tail}"
 
     def _after_first(self, firsts: list[str]) -> str:
-        builder, syntax = self._builder, self._syntax
-        symbols = [builder.rule(either(firsts))]
-        later = [
-            self._call(call, strip(call.later_head)[1] + _trailing_space(call.later_head), name)
-            for call in self._options.calls
-            for name in self._arguments
-            if self._is_parallel and call.later_head is not None
-        ]
+        builder, options, syntax = self._builder, self._options, self._syntax
         # White space is a terminal of its own, so that it commits the model to nothing.
-        before_next = strip(self._options.calls[0].later_head or ())[0]
+        before_next = strip(options.calls[0].later_head or ())[0]
         before_closing, closing, _ = strip(syntax.closing)
         space = builder.terminal(optional_space(max(before_next, before_closing, key=len)))
-        if self._options.content_follows_calls and not closing:
-            symbols += self._content_after_calls(later)
-        else:
-            symbols += [f"({space} {builder.rule(either(later))})*"] if later else []
-            symbols += space, builder.sequence(closing)
-            if self._options.content_follows_calls:
-                symbols.append(builder.text(self._marks.in_content))
-        if syntax.end_of_turn:
-            symbols.append(f"({builder.sequence(syntax.end_of_turn)})?")
+        symbols = [builder.rule(either(firsts))]
+        if self._may_repeat:
+            later = [
+                self._call(call, _without_leading_space(call.later_head or ()), name)
+                for call in options.calls
+                for name in self._arguments
+            ]
+            symbols.append(f"({space} {builder.rule(either(later))})*")
+        symbols += space, builder.sequence(closing)
+        if not options.content_follows_calls:
+            symbols.append(self._end_of_turn())
+        elif options.calls[0].is_anchored:
+            symbols += self._content_after_anchored_calls(), self._end_of_turn()
         return builder.rule(" ".join(symbols))
 
-    def _content_after_calls(self, later: list[str]) -> list[str]:
-        """With no closing, only its start tells content from another call."""
-        builder, call = self._builder, self._options.calls[0]
-        if call.later_head is None:
-            return [builder.text(self._marks.in_content)]
+    def _content_after_anchored_calls(self) -> str:
+        builder = self._builder
         names = builder.terminal(either(map(literal, self._arguments)))
-        starts = [f"{ANY_SPACE} {builder.loosely(call.later_head, name=names)}"]
-        more = [
-            self._call(call, _LEADING_SPACE + call.later_head, name)
-            for name in self._arguments
-            if later
-        ]
-        text = builder.text(self._marks.in_content, starts)
-        return [f"{builder.rule(either(more))}*", text] if more else [text]
+        heads = [call.later_head for call in self._options.calls if call.later_head]
+        starts = [f"{ANY_SPACE} {builder.loosely(head, name=names)}" for head in heads]
+        return builder.text(self._marks.in_content, starts)
+
+    def _end_of_turn(self) -> str:
+        mark = self._syntax.end_of_turn
+        return f"({self._builder.sequence(mark)})?" if mark else ""
 
 
-def _trailing_space(pattern: Pattern) -> Pattern:
-    return pattern[-1:] if pattern[-1].kind is PieceKind.SPACE else ()
+def _without_leading_space(pattern: Pattern) -> Pattern:
+    return tuple(dropwhile(lambda piece: piece.kind is PieceKind.SPACE, pattern))

@@ -205,7 +205,7 @@ class ReplyParser:
         self._marks, self._state = tuple(marks), ReplyParser._read_content
         if options.is_constrained:
             self._state = ReplyParser._read_constrained_content
-        elif options.tools and not (self.calls or self._options.calls[0].is_anchored):
+        elif options.tools and not options.calls[0].is_anchored:
             self._state = ReplyParser._read_content_before_calls
 
     def _read_constrained_content(self) -> bool:
@@ -315,7 +315,7 @@ class ReplyParser:
             # A call has begun once nothing else can follow.
             is_ending = closing is PARTIAL or not self.holds_mark
             self.is_in_call = not (is_ending or self._options.content_follows_calls)
-            if not self._is_last or not self._options.content_follows_calls:
+            if not (self._is_last and self._options.content_follows_calls):
                 return False
         self.is_in_call, self._content = False, None
         self._skipped = strip(syntax.closing)[1]
@@ -327,5 +327,7 @@ class ReplyParser:
             self._held = ""
         if not self.holds_mark and len(self._held) <= MAX_HELD_CHARACTERS:
             return False
+        self._padding = "\n" * ("\n" in (self._syntax.format.calls.separator or ""))
+        self._drop_padding()
         self._begin_content()
         return True
