@@ -124,6 +124,8 @@ class TemplateTraits:
     renders_calls: bool = True
     # It refuses a message's second call, or leaves it out.
     one_call_per_message: bool = False
+    # It writes the content of a message with calls after their results, and ends the turn there.
+    content_follows_results: bool = False
     # It wants arguments as JSON text instead of an object.
     arguments_are_text: bool = False
     # Beside calls, it wants null instead of empty content.

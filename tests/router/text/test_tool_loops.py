@@ -10,6 +10,7 @@ from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.text.call_ids import new_call_id, written_id
 from plimsoll_router.frontend.text.chat import ChatTemplate
 from plimsoll_router.frontend.text.prompts import PromptEncoder
+from plimsoll_router.frontend.text.tool_schemas import with_definitions_inline
 from plimsoll_router.reply_format import CallFormat, ReplyFormat
 from tests.support.checkpoints import byte_level_tokenizer
 from tests.support.text import Text, save_text_files
@@ -192,6 +193,28 @@ def test_only_a_round_that_the_template_refuses_becomes_text(load):
     )
 
 
+def test_content_stays_before_its_calls_where_the_template_would_put_it_after_the_results(load):
+    template = TOOL_LIST + (
+        "{% for m in messages if m.role != 'tool' %}[{{ m.role }}:{{ m.reasoning_content }}"
+        "{% for c in m.tool_calls or [] %}" + CALL + "{% for r in messages "
+        "if r.tool_call_id == c.id %}{{ r.content }}{% endfor %}{% endfor %}{{ m.content }}]"
+        "{% endfor %}"
+    )
+    messages = calls("Oslo", content="Wait", reasoning="hm"), result("Oslo")
+    expected = f"[assistant:hmWait][assistant:({OSLO})HighOslo]"
+    assert after_question(load(template), *messages) == expected
+
+
+def test_only_a_round_with_content_becomes_text_where_there_is_no_place_for_content(load):
+    text = load(TEMPLATES["has no content beside calls"], calls=LISTED)
+    messages = calls("Oslo"), result("Oslo"), calls("Bergen", content="Wait"), result("Bergen")
+    assert after_question(text, *messages, ANSWER, AGAIN) == (
+        f"[assistant:({OSLO})][tool:HighOslo]"
+        '[assistant:Wait <|calls|>tide={"port": "Bergen"}]'
+        "[user:The function returned:\nHighBergen][assistant:Noon][user:Again]"
+    )
+
+
 def test_ids_get_the_templates_length_and_stay_as_the_conversation_grows(load):
     text, ids = load(NINE), ["1", "abcdefghi", "1", "abcdefghi", new_call_id("x", "modelsown")]
     messages = [each for id_ in ids for each in (calls("Oslo", ids=[id_]), result("Oslo", id_))]
@@ -315,6 +338,11 @@ def taking(port, **definitions):
 def test_a_schema_is_restated_for_a_template_that_fails_on_it(load, given, shown):
     text = load(turns(start=SIGNATURES))
     assert text.render([USER], tools=[given]) == f"tide/{shown}[user:Ask]"
+
+
+def test_definitions_stay_if_a_reference_points_inside_one():
+    given = taking({"$ref": "#/$defs/Place/properties/port"}, Place=PORT)
+    assert with_definitions_inline([given]) == [given]
 
 
 DOUBLING = {

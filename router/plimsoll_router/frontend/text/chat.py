@@ -138,7 +138,7 @@ class ChatTemplate:
 
     def _render_with_nothing_missing(self, chat: Chat) -> Rendered:
         """Each request is checked, since what a template drops depends on the order of roles."""
-        chat = rewriting.unrendered_calls_as_text(chat, self._format.calls, self._traits)
+        chat = rewriting.place_calls(chat, self._format.calls, self._traits)
         missing = self._missing(chat)
         if any(item.kind is Kind.TOOL for item in missing):
             raise _ToolsError

@@ -78,14 +78,18 @@ def move_missing(
     return replace(chat, messages=_joined(placed))
 
 
-def unrendered_calls_as_text(chat: Chat, form: CallFormat, traits: TemplateTraits) -> Chat:
-    """A template that wants null content beside calls has no place for both in one turn."""
-    messages = [
-        _calls_as_text(message, form)
-        if not traits.renders_calls or (traits.empty_content_is_null and any(message.parts))
-        else message
-        for message in chat.messages
-    ]
+def place_calls(chat: Chat, form: CallFormat, traits: TemplateTraits) -> Chat:
+    """Rewrites the messages whose calls the template would not render after their content."""
+    messages: list[Message] = []
+    for message in chat.messages:
+        has_both = bool(message.calls) and any(message.parts)
+        # A template that wants null content beside calls has no place for both in one turn.
+        if not traits.renders_calls or (has_both and traits.empty_content_is_null):
+            messages.append(_calls_as_text(message, form))
+        elif has_both and traits.content_follows_results:
+            messages += message._replace(calls=()), message._replace(parts=(), extras=None)
+        else:
+            messages.append(message)
     return replace(chat, messages=messages)
 
 

@@ -31,8 +31,8 @@ _BEFORE_TOKEN = f"{_SECRET}00"
 _BEFORE_FIRST_PIECE = f"{_SECRET}01"
 # The prompt is cut off where a message has this tag.
 END_TAG = f"{_SECRET}02"
-# Each of the others stands before one token of the reply format, where the server writes that into
-# a message. A template may cut the token off, and the tag must not then pass for any other token.
+# For the control tokens that the server writes into messages. Each token has its own tag: if the
+# template removes the token, the tag that is left cannot authorize a different one from a client.
 _BEFORE_MARKS = [f"{_SECRET}{number:02}" for number in range(3, 100)]
 _TAG = re.compile(f"{_SECRET}[0-9]{{2}}")
 # A token's first piece ends its string, or comes before a field of `format` or `%`.

@@ -95,6 +95,7 @@ class _ToolProber:
     def find_limits_on_calls(self) -> None:
         one = self._round(CALLING).partition(USER.text)[2]
         two = self._round(CALLING._replace(calls=[_CALL, _OTHER_CALL]))
+        with_content = self._round(CALLING._replace(parts=ASSISTANT.parts))
         chat = Chat([USER, CALLING], add_generation_prompt=False, tools=[TOOL])
         plain, traced = (
             try_rendering(self._template, chat, self.traits, tracer)
@@ -105,6 +106,7 @@ class _ToolProber:
         self.traits = replace(
             self.traits,
             one_call_per_message=not (_VALUE in two and _OTHER_VALUE in two),
+            content_follows_results=ASSISTANT.text in with_content.partition(RESULT.text)[2],
             ids_hold_names=shows_only_id or f"functions.{_NAME}:0" in one,
             checks_tool_names=plain is not None and traced is None,
         )

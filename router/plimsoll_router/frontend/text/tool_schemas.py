@@ -14,7 +14,7 @@ _CHARACTERS_PER_VALUE = 32
 _DEEPEST = 32
 
 
-class _TooLargeError(Exception):
+class _CannotInlineError(Exception):
     pass
 
 
@@ -42,7 +42,7 @@ class _Inliner:
             return tool
         try:
             inline = self._inline({k: v for k, v in schema.items() if k not in _DEFINITIONS}, (), 0)
-        except _TooLargeError:
+        except _CannotInlineError:
             return tool
         return tool | {"function": tool["function"] | {"parameters": inline}}
 
@@ -52,12 +52,14 @@ class _Inliner:
         )
         self._values_left -= 1 + sum(map(len, texts)) // _CHARACTERS_PER_VALUE
         if self._values_left < 0 or depth > _DEEPEST:
-            raise _TooLargeError
+            raise _CannotInlineError
         if isinstance(value, list):
             return [self._inline(item, within, depth + 1) for item in value]
         if not isinstance(value, dict):
             return value
-        if isinstance(reference := value.get("$ref"), str) and reference in self._targets:
+        if isinstance(reference := value.get("$ref"), str) and reference != "#":
+            if reference not in self._targets:  # it may need the definitions, so they have to stay
+                raise _CannotInlineError
             beside = {key: item for key, item in value.items() if key != "$ref"}
             if reference in within:
                 return {"type": "object"} | beside
