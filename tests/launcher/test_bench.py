@@ -298,7 +298,8 @@ def test_the_worst_case_reports_errors_an_exceeded_limit_and_endless_refusals(ti
     with fake_server(answer, pages) as (target, _):
         outcome = send_worst_case(target, WorstCaseOptions(time_limit=4))
     assert outcome.least_headroom == -5
-    late = {"large schemas: HTTP 500 out of memory", "GET /lost: HTTP 404 null"}
+    late = {f"{kind}: HTTP 500 out of memory" for kind in ("large schemas", "agents")}
+    late.add("GET /lost: HTTP 404 null")
     assert outcome.failures.keys() - late == {
         "the widest batch: HTTP 500 out of memory",
         "the memory limit was exceeded",

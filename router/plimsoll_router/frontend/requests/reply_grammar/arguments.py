@@ -26,7 +26,7 @@ from plimsoll_router.frontend.requests.reply_grammar.values import (
     words_of,
 )
 from plimsoll_router.frontend.text.replies.arguments import ArgumentTypes
-from plimsoll_router.frontend.text.replies.patterns import SLOT_PATTERNS
+from plimsoll_router.frontend.text.replies.patterns import SLOT_PATTERNS, Pattern, PieceKind
 from plimsoll_router.frontend.text.replies.syntax import Syntax
 from plimsoll_router.frontend.text.replies.values import ANY_TYPE, ValueTypes
 
@@ -101,14 +101,22 @@ class ArgumentGrammar:
             if tagged.is_ambiguous:
                 allowed, others = _shared_with_strings(allowed, others, tool.is_strict)
             body = raw_string(builder, string, allowed, self._marks, key=key)
-            options.append(f"{builder.sequence(string.opening, key=key)} {body}")
+            options.append(self._after_opening(string.opening, key, body))
         if others and (value := self._values.value(tool, {"anyOf": others})):
-            opening = builder.sequence(tagged.opening, key=key)
+            opening, body = tagged.opening, f"{value} {builder.sequence(tagged.closing, key=key)}"
             if string and tagged.is_ambiguous:  # cut into terminals as it is before a string
                 padding = builder.terminal(optional_space(string.first_padding))
-                opening = f"{builder.sequence(string.opening, key=key)} {padding}"
-            options.append(f"{opening} {value} {builder.sequence(tagged.closing, key=key)}")
-        return builder.rule(either(options)) if options else None
+                opening, body = string.opening, f"{padding} {body}"
+            options.append(self._after_opening(opening, key, body))
+        return either(options) if len(options) > 1 else next(iter(options), None)
+
+    def _after_opening(self, opening: Pattern, key: str, body: str) -> str:
+        """All from the first token after the key is one rule, which arguments of a type share."""
+        builder, kinds = self._builder, [piece.kind for piece in opening]
+        after_key = range(kinds.index(PieceKind.SLOT), len(kinds))
+        at = next((at for at in after_key if kinds[at] is PieceKind.TOKEN), len(kinds))
+        rest = builder.rule(f"{builder.sequence(opening[at:], key=key)} {body}")
+        return f"{builder.sequence(opening[:at], key=key)} {rest}"
 
 
 def _shared_with_strings(

@@ -25,11 +25,14 @@ from plimsoll_router.messages import FALLBACK_PREFIX
 ANY = "/(?s:.*)/"
 SOME = "/(?s:.+)/"
 ANY_SPACE = r"/[ \t\r\n]*/"
+_SYMBOL = re.compile(r'[rR]\d+|"(?:[^"\\]|\\.)*"')
 _JSON_PUNCTUATION = re.compile(r'([{}\[\],:"])')
 
 
 def either(options: Iterable[str]) -> str:
-    return f"({' | '.join(dict.fromkeys(options))})"
+    """Each group and each rule takes llguidance 1 to 3 KiB, so a lone symbol is left bare."""
+    joined = " | ".join(dict.fromkeys(options))
+    return joined if _SYMBOL.fullmatch(joined) else f"({joined})"
 
 
 def without(expression: str, starts: Sequence[str] = (), inside: Sequence[str] = ()) -> str:
@@ -82,6 +85,8 @@ class Builder:
         return self._names[key]
 
     def terminal(self, body: str, fallbacks: Sequence[str] = ()) -> str:
+        if not fallbacks and _SYMBOL.fullmatch(body):
+            return body
         if body not in self._names:
             self._names[body] = self.new_name().upper()
             self.define(self._names[body], body, fallbacks)
@@ -92,7 +97,8 @@ class Builder:
         return self.rule(self.terminal(body), attributes="[lazy]")
 
     def token(self, text: str) -> str:
-        return f"<[{self.token_ids[text]}]>"
+        """A rule, since llguidance makes a new terminal each time that a token is written out."""
+        return self.rule(f"<[{self.token_ids[text]}]>")
 
     def sequence(self, pattern: Pattern, as_json: bool = False, **slots: str) -> str:
         """`slots` has terminal expressions. With `as_json`, it is cut into terminals as JSON is."""

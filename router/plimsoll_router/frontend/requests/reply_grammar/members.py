@@ -10,7 +10,7 @@ _BITS = 64
 
 
 class Member(NamedTuple):
-    rule: str
+    rule: str  # a sequence of symbols
     is_required: bool
 
 
@@ -27,7 +27,7 @@ def in_any_order(
     if not counted:
         return f"({other} ({separator} {other})*)?" if other else '""'
     if len(counted) == 1 and not repeated:
-        return counted[0] + "?" * (not required)
+        return counted[0] if required else f"({counted[0]})?"
 
     one, more = builder.new_name(), builder.new_name()
     choices = [

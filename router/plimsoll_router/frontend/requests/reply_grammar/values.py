@@ -174,7 +174,7 @@ class ValueGrammar:
     def _object(self, tool: ToolSchema, schema: Schema) -> str:
         def write(name: str | None, named: list[str], value: Any) -> str | None:
             rule = self.value(tool, value)
-            return rule and self._builder.rule(f"{self._key(name, named)} {rule}")
+            return rule and f"{self._key(name, named)} {rule}"
 
         members = self.members(tool, schema, self._comma, write)
         return self._builder.rule(f'"{{" {self._space} {members} {self._space} "}}"')
