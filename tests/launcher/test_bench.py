@@ -353,7 +353,9 @@ def test_a_chat_is_timed_beside_every_neighbour(tiny_model):
     assert [result.neighbour for result in results] == ["alone", *NEIGHBOURS]
     for result in results:
         assert result.failures == {}
-        assert [cause for cause in result.refused if "HTTP 429" not in cause] == []
+        # That request is past Plimsoll's limit. Its refusal shows only if the chat outlasts it.
+        expected = "too many JSON values" if result.neighbour == "past-calls" else "HTTP 429"
+        assert [cause for cause in result.refused if expected not in cause] == []
         assert (result.sent > 0) == (result.neighbour != "alone")
         assert result.figures.first_token_max_steps >= 1
         assert 1 <= len(result.chats[0].token_seconds) <= CHAT_TOKENS
