@@ -41,6 +41,7 @@ _PLAN_SETTINGS = (
     "num_shard",
     "dtype",
     "quantize",
+    "kv_cache_dtype",
     "rope_scaling",
     "rope_factor",
     "trust_remote_code",

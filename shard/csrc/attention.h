@@ -91,7 +91,7 @@ struct Queries {
 template <class F>
 void write_output(const QueryTile<F>& tile, PartialSoftmax merged) {
   for (int row = 0; row < tile.rows; ++row) {
-    const float scale = 1 / sum_lanes(load(merged[row].exp_sums()));
+    const float scale = tile.value_scale() / F::kOne / sum_lanes(load(merged[row].exp_sums()));
     typename F::Activation* output = tile.output(row);
     for (int i = 0; i < tile.size; i += kLanes) {
       const Floats value = load(merged[row].acc + i) * scale;
@@ -190,7 +190,7 @@ bool attend_split_kv(int count, const TileAt& tile_at, void* scratch) {
 }
 
 template <class F>
-void attention(const AttentionArgs& args) {
+void attend(const AttentionArgs& args) {
   if (args.rows == 0) return;
   auto* chunks = reinterpret_cast<Chunk*>(static_cast<char*>(args.scratch) + kSplitKvBytes);
   int chunk_count = split_spans(args, kBlockTokens, chunks);
@@ -218,6 +218,15 @@ void attention(const AttentionArgs& args) {
     const int next = kv_head * chunk_count + (group.chunks - chunks) + group.count;
     attend_group(args, group, kv_head, tile_at(next % count));
   });
+}
+
+template <class F>
+void attention(const AttentionArgs& args) {
+  using Base = typename F::Unpacked;
+  const CacheFormat format = args.heads.cache_format;
+  if (format == CacheFormat::model) return attend<F>(args);
+  if (format == CacheFormat::float8_e4m3fn) return attend<Float8<Base, E4M3>>(args);
+  attend<Float8<Base, E5M2>>(args);
 }
 
 }  // namespace

@@ -18,6 +18,7 @@ struct ExpertsScratch {
     int widest = 0;
     for (int e = 0; e < experts.count; ++e) {
       widest = max(widest, experts.gate_ups[e].k);
+      if (experts.ups != nullptr) widest = max(widest, experts.ups[e].k);
       if (experts.downs[e].permutation != nullptr) widest = max(widest, experts.downs[e].k);
     }
     input_stride = round_up(widest, kGroupAlignment);
@@ -86,20 +87,24 @@ void fused_experts(const ExpertsArgs& args) {
   const auto outputs = [&](int row) { return at.outputs + row * at.output_stride; };
   sort_by_expert(args, at.sorted_rows, at.first_rows);
 
-  parallel_for_rows(pair_count, [&](int pair) {
-    const Weights& weights = experts.gate_ups[expert_of(args, pair)];
-    const int row = at.sorted_rows[pair];
-    // A matmul with bfloat16 weights reads two inputs at a time, so an odd row must end in a zero.
-    if (weights.k % 2) inputs(row)[weights.k] = 0;
-    if (weights.n % 2) hidden(row)[weights.n] = 0;
-    const auto* input = static_cast<const typename F::Activation*>(args.input);
-    permute_row(weights, input + pair / top_k * args.input_stride, inputs(row));
-  });
-  grouped_matmul<F>(experts.count, at.first_tasks, [&](int e) {
-    const int first = at.first_rows[e], rows = at.first_rows[e + 1] - first;
-    return LinearArgs{experts.gate_ups + e, inputs(first),    at.input_stride,  rows,
-                      hidden(first),        at.hidden_stride, experts.epilogue, nullptr};
-  });
+  const auto project = [&](const Weights* matrices, Epilogue epilogue) {
+    parallel_for_rows(pair_count, [&](int pair) {
+      const Weights& weights = matrices[expert_of(args, pair)];
+      const int row = at.sorted_rows[pair];
+      // bfloat16 weights take two inputs at a time, so an odd row must end in a zero.
+      if (weights.k % 2) inputs(row)[weights.k] = 0;
+      if (weights.n % 2) hidden(row)[weights.n] = 0;
+      const auto* input = static_cast<const typename F::Activation*>(args.input);
+      permute_row(weights, input + pair / top_k * args.input_stride, inputs(row));
+    });
+    grouped_matmul<F>(experts.count, at.first_tasks, [&](int e) {
+      const int first = at.first_rows[e], rows = at.first_rows[e + 1] - first;
+      return LinearArgs{matrices + e,  inputs(first),    at.input_stride, rows,
+                        hidden(first), at.hidden_stride, epilogue,        nullptr};
+    });
+  };
+  project(experts.gate_ups, experts.epilogue);
+  if (experts.ups != nullptr) project(experts.ups, Epilogue::multiply_output);
 
   parallel_for_rows(pair_count, [&](int pair) {
     const Weights& weights = experts.downs[expert_of(args, pair)];

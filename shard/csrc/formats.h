@@ -7,11 +7,39 @@
 namespace plimsoll {
 namespace {
 
+INLINE Floats from_float16(Halves halves) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)halves);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)halves);
+#else
+  const Words bits = widen(halves), magnitude = bits & 0x7fff;
+  const Floats normal = (Floats)((magnitude << 13) + (112 << 23));
+  const Floats tiny = __builtin_convertvector((Ints)magnitude, Floats) * 0x1p-24f;
+  return (Floats)((Words)((Ints)magnitude < 0x400 ? tiny : normal) | (bits & 0x8000) << 16);
+#endif
+}
+
+// The bits, without the sign, of the nearest number in a smaller type of float.
+// It saturates, since one infinity in the cache would turn all that attends to it into NaN.
+template <int Mantissa, int Bias>
+INLINE Words round_magnitude(Floats value, float largest) {
+  constexpr int kDropped = 23 - Mantissa;
+  const Floats magnitude = min((Floats)((Words)value & 0x7fffffff), splat(largest));
+  const Words bits = (Words)magnitude, half = (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
+  const Words normal = (bits - ((127 - Bias) << 23) + half) >> kDropped;
+  // The last place of this float is the type's least subnormal, so the addition does the rounding.
+  const Words rounder = Words{} + ((128 - Bias + kDropped) << 23);
+  const Words tiny = (Words)(magnitude + (Floats)rounder) - rounder;
+  return (Ints)bits < (128 - Bias) << 23 ? tiny : normal;
+}
+
 struct Float32;
 
 struct FloatActivations {
   using Unpacked = Float32;  // what quantized weights are turned into
   using Activation = float;
+  static constexpr float kOne = 1;  // what `columns` gives for a stored 1
   using Operand = Floats;
   static INLINE Operand broadcast(const float* from) { return splat(*from); }
   static INLINE Floats multiply_add(Floats sum, Operand a, Operand b) {
@@ -39,28 +67,11 @@ struct Float16 : FloatActivations {
   using Stored = uint16_t;
   static constexpr int kPack = 1, kParts = 1;
 
-  static INLINE Operand columns(const Stored* from, int) {
-#if defined(__AVX512F__)
-    return _mm512_maskz_cvtph_ps(0xffff, load<__m256i>(from));
-#elif defined(__AVX2__)
-    return _mm256_cvtph_ps(load<__m128i>(from));
-#else
-    const Words bits = __builtin_convertvector(load<Halves>(from), Words);
-    const Words magnitude = bits & 0x7fff;
-    const Floats normal = (Floats)((magnitude << 13) + (112 << 23));
-    const Floats tiny = __builtin_convertvector((Ints)magnitude, Floats) * 0x1p-24f;
-    return (Floats)((Words)((Ints)magnitude < 0x400 ? tiny : normal) | (bits & 0x8000) << 16);
-#endif
-  }
+  static INLINE Operand columns(const Stored* from, int) { return from_float16(load<Halves>(from)); }
 
-  // Saturates, since one infinity in the cache would turn all that attends to it into NaN.
   static INLINE Halves narrow(Floats value) {
-    const Floats magnitude = min((Floats)((Words)value & 0x7fffffff), splat(65504));
-    const Words bits = (Words)magnitude;
-    const Words normal = (bits - (112 << 23) + 0xfff + (bits >> 13 & 1)) >> 13;
-    const Words tiny = (Words)(magnitude + 0.5f) - 0x3f000000;  // the addition does the rounding
     const Words sign = (Words)value >> 16 & 0x8000;
-    return __builtin_convertvector((magnitude < 0x1p-14f ? tiny : normal) | sign, Halves);
+    return __builtin_convertvector(round_magnitude<10, 15>(value, 65504) | sign, Halves);
   }
 
   static INLINE float widen(Stored value) {
@@ -71,6 +82,7 @@ struct Float16 : FloatActivations {
 
 struct BFloat16Storage {
   using Stored = uint16_t;
+  using Pairs = Words;  // a pack in each lane
   static constexpr int kPack = 2;
 
   static INLINE Halves narrow(Floats value) {
@@ -93,6 +105,7 @@ struct BFloat16Storage {
 struct BFloat16 : BFloat16Storage {
   using Unpacked = BFloat16;
   using Activation = uint16_t;
+  static constexpr float kOne = 1;
   using Operand = __m512bh;
   static constexpr int kParts = 1;
   static INLINE Operand columns(const Stored* from, int) { return load<Operand>(from); }

@@ -12,9 +12,13 @@ namespace plimsoll {
 constexpr int kPanel = 64;
 
 // A quantized panel is a series of groups, each padded to a multiple of kGroupAlignment inputs. A
-// group is kPanel float32 scales, kPanel zero points twice as wide as a code, and then 32-bit words
-// [group size / codes in a word][kPanel]. Codes alternate between a word's low and high halves.
+// group is kPanel scales, perhaps kPanel bytes of zero points, and then lines of kPanel units. An
+// FP8 unit is two consecutive codes. Any other is a 32-bit word, in which consecutive codes
+// alternate between the low and the high half.
 constexpr int kGroupAlignment = 8;
+
+enum class Code { none, int4, int8, fp4, fp8 };
+enum class ScaleType { float32, float16, bfloat16, float8_e4m3fn, float8_e8m0fnu };
 
 // One KV head's part of a block holds kBlockTokens tokens, laid out as the right-hand side of each
 // attention matmul: keys [head size / pack][token][pack], then values
@@ -23,13 +27,19 @@ constexpr int kBlockTokens = 32;
 constexpr int kHeadAlignment = 16;
 
 enum class Format { bfloat16, float16, float32 };
+// The KV cache has the format of the weights, or 8-bit floats, which have a `pack` of 2.
+enum class CacheFormat { model, float8_e4m3fn, float8_e5m2 };
 
-// What a matmul does with its sums. For the gated ones, each panel is half gate and half up, and
-// activation(gate) * up is stored as activations.
+// What a matmul does with its sums. All but the first store activations.
 enum class Epilogue {
   store,  // as float32
+  // Each panel is half gate and half up, and the result is activation(gate) * up.
   gated_silu,
   gated_gelu_tanh,
+  // For a gate and an up that differ in format: the gate's matmul, and then the up's.
+  silu,
+  gelu_tanh,
+  multiply_output,
 };
 
 struct Weights {
@@ -37,7 +47,11 @@ struct Weights {
   const float* bias;  // in panel order, or null
   int n;              // outputs
   int k;              // inputs, with the padding of quantized groups
-  int bits;           // of a code, or 0 if the weights are not quantized
+  // The rest is for quantized weights.
+  Code code;
+  ScaleType scale_type;
+  bool has_zero_points;
+  const float* row_scales;  // like the bias
   const int32_t* group_sizes;
   int group_count;
   // The input at each of the K positions, or -1 for padding. Null if the inputs are in order.
@@ -104,6 +118,7 @@ struct RoutingArgs {
 // One layer's experts, which are all of one shape.
 struct Experts {
   const Weights* gate_ups;
+  const Weights* ups;  // null, unless `gate_ups` has only the gates
   const Weights* downs;
   int count;
   int top_k;
@@ -155,6 +170,8 @@ struct Heads {
   const float* query_norm;
   const float* key_norm;
   float epsilon;
+  CacheFormat cache_format;
+  const float* cache_scales;  // [key or value][KV head] for an 8-bit cache, and otherwise null
 };
 
 struct AttentionArgs {

@@ -10,39 +10,65 @@ namespace {
 
 constexpr int kTaskRows = 96;
 
+inline bool is_gated(Epilogue epilogue) {
+  return epilogue == Epilogue::gated_silu || epilogue == Epilogue::gated_gelu_tanh;
+}
+
+template <class F>
+Floats load_activations(const typename F::Activation* from, int count) {
+  Floats values{};
+  for (int i = 0; i < min(count, kLanes); ++i) values[i] = F::Unpacked::widen(from[i]);
+  return values;
+}
+
 template <class F>
 void store_row(const LinearArgs& args, int panel, int64_t row, const float* sums) {
-  const float* bias = args.weights->bias;
+  const float *bias = args.weights->bias, *scales = args.weights->row_scales;
   const int outputs = args.weights->n;
-  const auto biased = [&](int i) INLINE_LAMBDA {
-    return bias ? load(sums + i) + load(bias + panel * kPanel + i) : load(sums + i);
+  const auto result = [&](int i) INLINE_LAMBDA {
+    const Floats sum = scales ? load(sums + i) * load(scales + panel * kPanel + i) : load(sums + i);
+    return bias ? sum + load(bias + panel * kPanel + i) : sum;
   };
-  if (args.epilogue != Epilogue::store) {
-    constexpr int kHalf = kPanel / 2;
-    auto* output = static_cast<typename F::Activation*>(args.output) + row * args.output_stride;
-    for (int i = 0, at = panel * kHalf; i < kHalf; i += kLanes, at += kLanes) {
-      const Floats gate = args.epilogue == Epilogue::gated_silu ? silu(biased(i))
-                                                                : gelu_tanh(biased(i));
-      store_some(output + at, F::to_activations(gate * biased(kHalf + i)), outputs - at);
+  const Epilogue epilogue = args.epilogue;
+  if (epilogue == Epilogue::store) {
+    float* output = static_cast<float*>(args.output) + row * args.output_stride;
+    for (int i = 0, at = panel * kPanel; i < kPanel; i += kLanes, at += kLanes) {
+      store_some(output + at, result(i), outputs - at);
     }
     return;
   }
-  float* output = static_cast<float*>(args.output) + row * args.output_stride;
-  for (int i = 0, at = panel * kPanel; i < kPanel; i += kLanes, at += kLanes) {
-    store_some(output + at, biased(i), outputs - at);
+  auto* output = static_cast<typename F::Activation*>(args.output) + row * args.output_stride;
+  const bool is_silu = epilogue == Epilogue::gated_silu || epilogue == Epilogue::silu;
+  const int width = is_gated(epilogue) ? kPanel / 2 : kPanel;
+  for (int i = 0, at = panel * width; i < width; i += kLanes, at += kLanes) {
+    Floats value = result(i);
+    if (epilogue == Epilogue::multiply_output) {
+      value *= load_activations<F>(output + at, outputs - at);
+    } else {
+      value = is_silu ? silu(value) : gelu_tanh(value);
+      if (is_gated(epilogue)) value *= result(width + i);
+    }
+    store_some(output + at, F::to_activations(value), outputs - at);
   }
 }
 
 // A task is up to kTaskRows rows times one panel. The tasks of a panel follow each other.
 inline int count_tasks(const LinearArgs& args) {
-  const int width = args.epilogue == Epilogue::store ? kPanel : kPanel / 2;
+  const int width = is_gated(args.epilogue) ? kPanel / 2 : kPanel;
   return ceil_div(args.weights->n, width) * ceil_div(args.rows, kTaskRows);
+}
+
+template <class F, class E = typename F::Unpacked>
+auto choose_matmul(Code code) {
+  if (code == Code::int4) return matmul_quantized<E, IntegerCodes<E, 4>>;
+  if (code == Code::int8) return matmul_quantized<E, IntegerCodes<E, 8>>;
+  if (code == Code::fp4) return matmul_quantized<E, Fp4Codes<E>>;
+  return code == Code::fp8 ? matmul_quantized<E, Fp8Codes<E>> : matmul_dense<F>;
 }
 
 // The input has been permuted by now.
 template <class F>
 void run_task(const LinearArgs& args, int task) {
-  using E = typename F::Unpacked;
   const int row_blocks = ceil_div(args.rows, kTaskRows);
   const int panel = task / row_blocks, block = task % row_blocks;
   const int tiles = ceil_div(args.rows, kMaxTileRows);
@@ -50,9 +76,7 @@ void run_task(const LinearArgs& args, int task) {
   const int rows = min(args.rows, tiles * (block + 1) / row_blocks * kMaxTileRows) - first_row;
   const auto* input =
       static_cast<const typename F::Activation*>(args.input) + first_row * args.input_stride;
-  const auto matmul = args.weights->bits == 0   ? matmul_dense<F>
-                        : args.weights->bits == 4 ? matmul_quantized<E, 4>
-                                                  : matmul_quantized<E, 8>;
+  const auto matmul = choose_matmul<F>(args.weights->code);
   alignas(64) float sums[kTaskRows * kPanel];
   matmul(*args.weights, panel, input, args.input_stride, rows, sums);
   for (int row = 0; row < rows; ++row) {

@@ -12,6 +12,7 @@
 
 #include "kernels.h"
 #include "program.h"
+#include "repack.h"
 #include "thread_pool.h"
 
 namespace nb = nanobind;
@@ -63,6 +64,13 @@ struct Rows {
                                 describe(count, width, item_bytes));
   }
 
+  Rows columns(int first, int columns) const {
+    if (first < 0 || first + columns > width) {
+      throw std::invalid_argument("a kernel needs more than " + describe(count, width, item_bytes));
+    }
+    return {address + first * item_bytes, count, columns, stride, item_bytes};
+  }
+
   static std::string describe(int rows, int columns, int bytes) {
     using std::to_string;
     return to_string(rows) + " x " + to_string(columns) + " " + to_string(bytes) + "-byte elements";
@@ -77,18 +85,20 @@ struct Matrix {
 
 // Owns the arrays that an Experts points to.
 struct ExpertMatrices {
-  ExpertMatrices(const std::vector<Matrix>& gate_up, const std::vector<Matrix>& down, int top_k,
-                 Epilogue epilogue)
+  ExpertMatrices(const std::vector<Matrix>& gate_up, const std::vector<Matrix>& up,
+                 const std::vector<Matrix>& down, int top_k, Epilogue epilogue)
       : top_k(top_k), epilogue(epilogue) {
     for (const Matrix& matrix : gate_up) gate_ups.push_back(matrix.weights);
+    for (const Matrix& matrix : up) ups.push_back(matrix.weights);
     for (const Matrix& matrix : down) downs.push_back(matrix.weights);
   }
 
   Experts experts() const {
-    return {gate_ups.data(), downs.data(), static_cast<int>(downs.size()), top_k, epilogue};
+    const Weights* separate = ups.empty() ? nullptr : ups.data();
+    return {gate_ups.data(), separate, downs.data(), static_cast<int>(downs.size()), top_k, epilogue};
   }
 
-  std::vector<Weights> gate_ups, downs;
+  std::vector<Weights> gate_ups, ups, downs;
   int top_k;
   Epilogue epilogue;
 };
@@ -238,23 +248,50 @@ NB_MODULE(_kernels, module) {
   nb::enum_<Epilogue>(module, "Epilogue")
       .value("store", Epilogue::store)
       .value("gated_silu", Epilogue::gated_silu)
-      .value("gated_gelu_tanh", Epilogue::gated_gelu_tanh);
+      .value("gated_gelu_tanh", Epilogue::gated_gelu_tanh)
+      .value("silu", Epilogue::silu)
+      .value("gelu_tanh", Epilogue::gelu_tanh)
+      .value("multiply_output", Epilogue::multiply_output);
+  nb::enum_<Code>(module, "Code")
+      .value("int4", Code::int4)
+      .value("int8", Code::int8)
+      .value("fp4", Code::fp4)
+      .value("fp8", Code::fp8);
+  nb::enum_<ScaleType>(module, "ScaleType")
+      .value("float32", ScaleType::float32)
+      .value("float16", ScaleType::float16)
+      .value("bfloat16", ScaleType::bfloat16)
+      .value("float8_e4m3fn", ScaleType::float8_e4m3fn)
+      .value("float8_e8m0fnu", ScaleType::float8_e8m0fnu);
+  nb::enum_<CacheFormat>(module, "CacheFormat")
+      .value("model", CacheFormat::model)
+      .value("float8_e4m3fn", CacheFormat::float8_e4m3fn)
+      .value("float8_e5m2", CacheFormat::float8_e5m2);
 
-  nb::class_<Rows>(module, "Rows").def(nb::init<Address, int, int, int64_t, int>());
+  nb::class_<Rows>(module, "Rows")
+      .def(nb::init<Address, int, int, int64_t, int>())
+      .def("columns", &Rows::columns);
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", [](Matrix* self, int inputs, Address panels, Address bias, int n, int k,
-                          int bits, Address group_sizes, int group_count, Address permutation) {
-        *self = {{at(panels), at<float>(bias), n, k, bits, at<int32_t>(group_sizes), group_count,
-                  at<int32_t>(permutation)},
-                 inputs};
-      });
+      .def("__init__", [](Matrix* self, int inputs, Address panels, Address bias, int n) {
+        *self = {{at(panels), at<float>(bias), n, inputs, Code::none, {}, {}, {}, {}, {}, {}}, inputs};
+      })
+      .def("set_quantization",
+           [](Matrix& self, int k, Code code, ScaleType scale_type, bool has_zero_points,
+              Address row_scales, Address group_sizes, int group_count, Address permutation) {
+             const Weights& dense = self.weights;
+             self.weights = {dense.panels, dense.bias, dense.n, k, code, scale_type,
+                             has_zero_points, at<float>(row_scales), at<int32_t>(group_sizes),
+                             group_count, at<int32_t>(permutation)};
+           });
   nb::class_<ExpertMatrices>(module, "ExpertMatrices")
-      .def(nb::init<const std::vector<Matrix>&, const std::vector<Matrix>&, int, Epilogue>());
+      .def(nb::init<const std::vector<Matrix>&, const std::vector<Matrix>&,
+                    const std::vector<Matrix>&, int, Epilogue>());
   nb::class_<Heads>(module, "Heads")
       .def("__init__", [](Heads* self, int queries, int kv, int size, float scale, int window,
-                          float softcap, Address query_norm, Address key_norm, float epsilon) {
+                          float softcap, Address query_norm, Address key_norm, float epsilon,
+                          CacheFormat cache_format, Address cache_scales) {
         *self = {queries, kv, size, scale, window, softcap, at<float>(query_norm),
-                 at<float>(key_norm), epsilon};
+                 at<float>(key_norm), epsilon, cache_format, at<float>(cache_scales)};
       });
   nb::class_<PagedCache>(module, "PagedCache")
       .def("__init__", [](PagedCache* self, Address pool, int64_t page_bytes, Address tables,
@@ -264,6 +301,16 @@ NB_MODULE(_kernels, module) {
       });
 
   const nb::call_guard<nb::gil_scoped_release> unlocked;
+  module.def(
+      "repack",
+      [](Address source, Address row_offsets, Address column_offsets, Address target,
+         Address row_targets, Address unit_targets, int rows, int units, int bits, int per_unit) {
+        repack({at<uint8_t>(source), at<int32_t>(row_offsets), at<int32_t>(column_offsets),
+                at<uint8_t>(target), at<int64_t>(row_targets), at<int64_t>(unit_targets), rows,
+                units, bits, per_unit});
+      },
+      unlocked);
+
   nb::class_<Program>(module, "Program")
       .def(nb::init<>())
       .def("__len__", &Program::size)

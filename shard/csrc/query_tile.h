@@ -3,6 +3,7 @@
 // the rotation and the cache write.
 #pragma once
 
+#include "float8.h"
 #include "norm.h"
 #include "tile.h"
 
@@ -46,6 +47,7 @@ struct QueryTile {
   using Stored = typename F::Stored;
   using Activation = typename F::Activation;
   static constexpr int kPack = F::kPack;
+  static constexpr bool kIsScaled = sizeof(Stored) == 1;
 
   QueryTile(const AttentionArgs& args, const Chunk& chunk, int kv_head)
       : args(args),
@@ -62,6 +64,12 @@ struct QueryTile {
     return reinterpret_cast<Stored*>(first_page_ + table_[block] * args.cache.page_bytes);
   }
   Stored* values(int block) const { return keys(block) + kBlockTokens * padded; }
+
+  // What the cache's keys, and its values, were divided by.
+  float key_scale() const { return kIsScaled ? args.heads.cache_scales[kv_head] : 1; }
+  float value_scale() const {
+    return kIsScaled ? args.heads.cache_scales[args.heads.kv + kv_head] : 1;
+  }
 
   // A row is one query head of one token.
   Range visible(int row) const {
@@ -100,8 +108,8 @@ struct QueryTile {
       norm_and_rotate(t, key_head, args.heads.key_norm, rotated);
       const float* new_value = head(t, value_head);
       for (int i = 0; i < padded; i += kLanes) {
-        const auto narrow_key = F::narrow(load(rotated + i));
-        const auto narrow_value = F::narrow(load_some(new_value + i, size - i));
+        const auto narrow_key = F::narrow(load(rotated + i) / key_scale());
+        const auto narrow_value = F::narrow(load_some(new_value + i, size - i) / value_scale());
         Stored lanes[kLanes];
         store(lanes, narrow_key);
         UNROLL for (int j = 0; j < kLanes; j += kPack) {
@@ -111,9 +119,12 @@ struct QueryTile {
           store(value + i, narrow_value);
         } else {
           // The first token of a pair clears the second: zero weight times a stale NaN is NaN.
-          const Words wide = __builtin_convertvector(narrow_value, Words);
+          using Pairs = typename F::Pairs;
+          constexpr int kBits = 8 * sizeof(Stored);
+          const Pairs wide = __builtin_convertvector(narrow_value, Pairs);
           Stored* pairs = value + i * kPack;
-          store(pairs, offset % 2 == 0 ? wide : (load<Words>(pairs) & 0xffff) | wide << 16);
+          const Pairs first = load<Pairs>(pairs) & ((1 << kBits) - 1);
+          store(pairs, offset % 2 == 0 ? wide : first | wide << kBits);
         }
       }
     }

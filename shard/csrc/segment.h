@@ -141,8 +141,9 @@ class Segment {
   float apply_softcap(float* scores, int rows, Range keys) const {
     constexpr float kLog2E = 1.44269504f;
     const Heads& heads = queries_.args.heads;
-    if (heads.softcap == 0) return heads.scale * kLog2E;
-    const float slope = heads.scale / heads.softcap;
+    const float scale = heads.scale * (queries_.key_scale() / F::kOne);
+    if (heads.softcap == 0) return scale * kLog2E;
+    const float slope = scale / heads.softcap;
     for (float* row = scores; row < scores + rows * kSegment; row += kSegment) {
       for (int i = keys.from; i < keys.to; i += kLanes) store(row + i, tanh(load(row + i) * slope));
     }

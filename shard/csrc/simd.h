@@ -28,6 +28,8 @@ typedef float Floats __attribute__((vector_size(kLanes * 4)));
 typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Words __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
+typedef int16_t SignedHalves __attribute__((vector_size(kLanes * 2)));
+typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
 
 constexpr float kInfinity = __builtin_inff();
 
@@ -83,6 +85,27 @@ INLINE Words widen_bytes(const void* from) {
 #else
   const auto* bytes = static_cast<const uint8_t*>(from);
   return Words{bytes[0], bytes[1], bytes[2], bytes[3]};
+#endif
+}
+
+// GCC widens a vector in two halves, unless it is told the instruction.
+INLINE Words widen(Halves halves) {
+#if defined(__AVX512F__)
+  return (Words)_mm512_maskz_cvtepu16_epi32(0xffff, (__m256i)halves);
+#elif defined(__AVX2__)
+  return (Words)_mm256_cvtepu16_epi32((__m128i)halves);
+#else
+  return __builtin_convertvector(halves, Words);
+#endif
+}
+
+INLINE Halves widen_to_high_bytes(const void* from) {
+#if defined(__AVX512F__)
+  return (Halves)_mm256_cvtepu8_epi16(load<__m128i>(from)) << 8;
+#elif defined(__AVX2__)
+  return (Halves)_mm_cvtepu8_epi16(_mm_cvtsi64_si128(load<int64_t>(from))) << 8;
+#else
+  return __builtin_convertvector(load<Bytes>(from), Halves) << 8;
 #endif
 }
 

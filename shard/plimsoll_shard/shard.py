@@ -79,7 +79,7 @@ class Shard:
             activation=kernels.activation_dtype.itemsize,
             output=kernels.output_dtype.itemsize,
             on_gpu=config.gpu is not None,
-            quantized=spec.quantized,
+            quantization=spec.quantization,
         )
         beyond_weights = self._meter.terms["weights"] - spec.weight_bytes(rank, config.dtype)
         # Torch definitions allocate part of what is declared only during a step.

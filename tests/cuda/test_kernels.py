@@ -10,7 +10,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from plimsoll_launcher.gpu_check.kernels import Comparison, Quantized, batch_of, scattered_cache
+from plimsoll_launcher.gpu_check.kernels import Comparison, batch_of, scattered_cache
+from plimsoll_launcher.gpu_check.random_codes import Quantized
 from plimsoll_shard.kernels.attention import Heads, PagedAttention
 from plimsoll_shard.kernels.cuda import attention, attention_plan, experts, matmul, sampling
 from plimsoll_shard.kernels.cuda.kernels import CudaKernels
@@ -19,13 +20,14 @@ from plimsoll_shard.kernels.cuda.tiles import Gpu
 from plimsoll_shard.kernels.experts import Expert, FusedExperts
 from plimsoll_shard.kernels.linear import GatedLinear
 from plimsoll_shard.kernels.routing import SoftmaxTopK
-from plimsoll_shard.weights.matrix import Matrix
+from plimsoll_shard.weights.matrix import FloatMatrix
 
 CPU = torch.device("cpu")
 # With few SMs, so that some steps are split into KV chunks and some are not.
 T4, L4, H100 = Gpu((7, 5), 2, 65_536), Gpu((8, 9), 3, 101_376), Gpu((9, 0), 4, 232_448)
 SETUPS = {"T4 float32": (T4, torch.float32), "L4": (L4, torch.half), "H100": (H100, torch.half)}
-ONES = Matrix(4, 4, lambda start, stop: torch.ones(stop - start, 4))
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+ONES = FloatMatrix(4, 4, lambda start, stop: torch.ones(stop - start, 4))
 
 
 def create_kernels(gpu, dtype=torch.half):
@@ -82,22 +84,30 @@ def test_another_activation_runs_as_its_definition():
 
 
 @pytest.mark.parametrize(
-    ("quantized", "width", "inner"),
+    ("formats", "width", "inner"),
     [
-        (Quantized(4, 128), 128, 256),
-        (Quantized(4, 24, is_reordered=True), 72, 41),
-        (Quantized(8, 10**6), 70, 64),
-        (Quantized(8, 32, is_reordered=True), 64, 32),
+        ([Quantized("gptq", 128)], 128, 256),
+        ([Quantized("gptq", 24, is_reordered=True)], 72, 41),
+        ([Quantized("int8", 10**6)], 70, 64),
+        ([Quantized("gptq 8", 32, is_reordered=True)], 64, 32),
+        ([Quantized("fp8", 128)], 144, 40),
+        ([Quantized("nvfp4", 16)], 128, 48),
+        ([Quantized("mxfp4", 32), None, Quantized("int4", 32)], 64, 96),
     ],
     ids=str,
 )
-def test_quantized_matmuls(compare, quantized, width, inner):
-    compare.mlp([1, 3, 17], width, inner, quantized)
+def test_quantized_matmuls(compare, formats, width, inner):
+    compare.mlp([1, 3, 17], width, inner, formats)
 
 
-def test_for_many_rows_weights_are_dequantized_a_slice_at_a_time(monkeypatch):
+@pytest.mark.parametrize(
+    "quantized", [Quantized("gptq", 24, True), Quantized("nvfp4", 16)], ids=str
+)
+def test_for_many_rows_weights_are_dequantized_a_slice_at_a_time(monkeypatch, quantized):
+    monkeypatch.setattr("plimsoll_shard.weights.matrix.PIECE_CODES", 2000)
+    monkeypatch.setattr("plimsoll_shard.kernels.cuda.packing._UNPACKED_CODES", 700)
     monkeypatch.setattr(matmul, "DEQUANTIZED_ELEMENTS", 32 * 96)
-    Comparison(create_kernels(T4), row_gap=3).mlp([33], 72, 41, Quantized(4, 24, True))
+    Comparison(create_kernels(T4), row_gap=3).mlp([33], 72, 41, [quantized])
 
 
 @pytest.mark.parametrize("normalises", [False, True])
@@ -107,19 +117,22 @@ def test_routing(count, top_k, normalises):
 
 
 @pytest.mark.parametrize(
-    ("count", "top_k", "quantized", "activation"),
+    ("count", "top_k", "formats", "activation"),
     [
-        (4, 2, None, "silu"),
-        (5, 3, None, "gelu_tanh"),
-        (1, 1, None, "silu"),
-        (3, 2, Quantized(4, 16, True), "silu"),
-        (3, 1, Quantized(8, 32), "silu"),
+        (4, 2, [None], "silu"),
+        (5, 3, [None], "gelu_tanh"),
+        (1, 1, [None], "silu"),
+        (3, 2, [Quantized("gptq", 16, True)], "silu"),
+        (3, 1, [Quantized("gptq 8", 32)], "silu"),
+        (2, 1, [Quantized("nvfp4", 16)], "silu"),
+        # One expert in floats, two alike, and one whose gate and up differ.
+        (4, 2, [*[None] * 3, *[Quantized("gptq", 16, True)] * 7, Quantized("fp8", 32)], "silu"),
     ],
     ids=str,
 )
-def test_experts(compare, count, top_k, quantized, activation, monkeypatch):
+def test_experts(compare, count, top_k, formats, activation, monkeypatch):
     monkeypatch.setattr(experts, "_TILE", 64)  # so that the sort takes more than one pass
-    compare.experts([1, 9, 37], 32, 20, count, top_k, quantized, activation)
+    compare.experts([1, 9, 37], 32, 20, count, top_k, formats, activation)
 
 
 def test_a_row_of_nan_is_routed_like_any_other_and_harms_no_neighbour():
@@ -144,6 +157,9 @@ RAGGED_STEPS = [(70, 1, 0), (1, 30, 0), (1, 1, 1), (1, 0, 0), (66, 1, 2), (2, 0,
         (Heads(1, 1, 250, 0.06, window=1), {}),
         (Heads(4, 1, 24, 0.5, window=70, softcap=2), {}),
         (Heads(19, 1, 15, 1 / 4), {"has_norms": True, "is_rotated": False}),
+        # With no rotation, both sides round the same numbers to 8 bits.
+        (Heads(4, 2, 24, 0.2, softcap=2), {"cache_dtype": E4M3, "is_rotated": False}),
+        (Heads(4, 2, 24, 0.2, window=40), {"cache_dtype": E5M2, "is_rotated": False}),
     ],
     ids=str,
 )
@@ -208,8 +224,8 @@ def test_sampling(monkeypatch, vocab_size):
 
 
 def test_the_comparison_notices_a_window_that_is_one_too_long(monkeypatch):
-    def too_long(kernels, heads, norms):
-        return attention.CudaPagedAttention(kernels, replace(heads, window=34), norms)
+    def too_long(kernels, heads, *others):
+        return attention.CudaPagedAttention(kernels, replace(heads, window=34), *others)
 
     monkeypatch.setitem(CudaKernels.tuned, PagedAttention, too_long)
     with pytest.raises(AssertionError, match="are off by"):

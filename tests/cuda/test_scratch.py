@@ -1,5 +1,7 @@
 """The scratch memory that `plimsoll plan` counts for a layer is what its CUDA kernels reserve."""
 
+import re
+
 import pytest
 import torch
 
@@ -15,7 +17,7 @@ from plimsoll_shard.spec.layers.experts import Experts, SoftmaxRouting
 from plimsoll_shard.spec.layers.mlp import Mlp
 from plimsoll_shard.spec.layers.vocabulary import Vocabulary
 from plimsoll_shard.spec.partition import Rank
-from plimsoll_shard.spec.quantization import QuantizedFormat
+from plimsoll_shard.spec.quantization import Code, QuantizationConfig, QuantizedFormat, Rule
 from plimsoll_shard.spec.workspace import ElementBytes
 from tests.cuda.gpus import GPUS
 from tests.cuda.meta_weights import META, matrix, skip_loading
@@ -41,14 +43,19 @@ LAYERS = {
 }
 FORMATS = {
     "floats": None,
-    "int8": QuantizedFormat("int8", 8),
-    "activation order": QuantizedFormat("gptq", 4, 128, is_reordered=True),
+    "int8": QuantizedFormat(Code.INT8),
+    "activation order": QuantizedFormat(Code.INT4, 128, is_reordered=True),
+    "small groups": QuantizedFormat(Code.INT4, 16),
 }
 
 
 class MetaLoader:
     def __init__(self, quantized):
-        self._how = quantized and (quantized.bits, quantized.group_size, quantized.is_reordered)
+        self._how = quantized and (
+            quantized.code.value,
+            quantized.group_size,
+            quantized.is_reordered,
+        )
 
     def matrix(self, scope, weight, expert=0):
         how = self._how if self._how and weight.is_quantizable else ()
@@ -64,7 +71,8 @@ def reserved_and_declared(spec, gpu, dtype, rank, quantized=None):
             VocabularyLayer(spec, shared, Group(META))
         else:
             Layer.build(spec, Resources(spec, "", shared))
-    sizes = ElementBytes(*[dtype.itemsize] * 3, on_gpu=True, quantized=quantized)
+    quantization = QuantizationConfig(rules=(Rule(re.compile(""), quantized),))
+    sizes = ElementBytes(*[dtype.itemsize] * 3, on_gpu=True, quantization=quantization)
     return len(kernels.scratch.bytes), spec.scratch_bytes(rank, STEP_TOKENS, sizes)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from plimsoll_shard.kernels.attention import HeadNorms, Heads, PagedAttention
+from plimsoll_shard.kernels.attention import Fp8Cache, HeadNorms, Heads, PagedAttention
 from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.kernels.cuda.kernels import CudaKernels
 from plimsoll_shard.kernels.embedding import Embedding
@@ -21,7 +21,8 @@ from tests.cuda.meta_weights import META, matrix, skip_loading
 
 STEP_ROWS = 2048
 ROW_COUNTS = 1, 4, 16, 31, 200, STEP_ROWS
-FORMATS = [(0,), (4, 128, True), (4, 32), (8,)]
+EXPERT_FORMATS = [(), ("gptq", 128, True), ("fp8", 128), ("nvfp4", 16), ("mxfp4", 32)]
+FORMATS = [*EXPERT_FORMATS, ("int4", 32), ("int8",)]
 # The heads, whether they have norms, and whether they are rotated.
 ATTENTIONS = [
     (Heads(32, 8, 128, 128**-0.5), False, True),  # Llama 3
@@ -63,7 +64,7 @@ def _launch_mlps(kernels):
         gated = kernels.build(GatedLinear, matrix(inner, width), matrix(inner, width), activation)
         gated(_activations(kernels, 4, width), _activations(kernels, 4, inner))
     matrices = [matrix(4096, 14336, *each) for each in FORMATS]
-    matrices.append(replace(matrix(4096, 14336, 4, 128), bias=torch.ones(4096)))
+    matrices.append(replace(matrix(4096, 14336, "gptq", 128), bias=torch.ones(4096)))
     for linear in (kernels.build(Linear, each) for each in matrices):
         for rows in ROW_COUNTS:
             linear(_activations(kernels, rows, 14336), _activations(kernels, rows, 4096))
@@ -71,7 +72,7 @@ def _launch_mlps(kernels):
 
 def _launch_experts(kernels):
     route = kernels.build(SoftmaxTopK, True)
-    for each in FORMATS[:2] + FORMATS[3:]:
+    for each in EXPERT_FORMATS:
         expert = Expert(*[matrix(4096, 4096, *each)] * 3)
         experts = kernels.build(FusedExperts, [expert] * 8, "silu", 2)
         for rows in ROW_COUNTS:
@@ -81,9 +82,12 @@ def _launch_experts(kernels):
 
 
 def _launch_attention(kernels):
-    for heads, has_norms, is_rotated in ATTENTIONS:
+    usual = [(*each, None) for each in ATTENTIONS]
+    in_8_bits = [(*ATTENTIONS[0], torch.float8_e4m3fn), (*ATTENTIONS[3], torch.float8_e5m2)]
+    for heads, has_norms, is_rotated, cache_dtype in usual + in_8_bits:
+        fp8 = cache_dtype and Fp8Cache(cache_dtype, torch.ones(2, heads.kv))
         norms = HeadNorms(torch.ones(heads.size), torch.ones(heads.size), 1e-6)
-        attend = kernels.build(PagedAttention, heads, norms if has_norms else None)
+        attend = kernels.build(PagedAttention, heads, norms if has_norms else None, fp8)
         cache = PagedCache(
             empty(1000, 2**21, dtype=torch.uint8),
             empty(5, 257, 256, dtype=torch.int32),

@@ -1,6 +1,7 @@
 """The trial of each kernel before any weights are loaded."""
 
 import gc
+import re
 import weakref
 from dataclasses import replace
 
@@ -19,7 +20,16 @@ from plimsoll_shard.kernels.rotary import RotaryAngles
 from plimsoll_shard.kernels.routing import SoftmaxTopK
 from plimsoll_shard.kernels.sampling import Sample
 from plimsoll_shard.models.probe import probe_kernels
-from plimsoll_shard.spec.quantization import QuantizedFormat
+from plimsoll_shard.spec.quantization import (
+    INT8,
+    MXFP4,
+    NVFP4,
+    Code,
+    QuantizationConfig,
+    QuantizedFormat,
+    Rule,
+)
+from plimsoll_shard.weights.matrix import Layout, layout_of
 from tests.support.local_shard import shard_config
 
 # Of 40 layers, one has an MLP and the others have 128 experts.
@@ -104,7 +114,7 @@ def test_attention_is_tried_in_a_prefill_and_a_decode_step(config):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_each_distinct_layer_is_built_once_at_the_ranks_shapes(config, rank):
     built = probe(replace(config, rank=rank, shard_count=2)).arguments
-    ((heads, _),) = built[PagedAttention]
+    ((heads, *_),) = built[PagedAttention]
     assert (heads.queries, heads.kv, heads.size) == (4, 2, 16)
     ((gate, _, _),) = built[GatedLinear]
     assert (gate.rows, gate.columns) == (48, 64)
@@ -113,19 +123,33 @@ def test_each_distinct_layer_is_built_once_at_the_ranks_shapes(config, rank):
     assert {matrix.rows for (matrix,) in built[Embedding]} == {64}
 
 
+def quantized_by(config, *rules):
+    quantization = QuantizationConfig("gptq", tuple(Rule(re.compile(x), y) for x, y in rules))
+    return replace(config, spec=replace(config.spec, quantization=quantization))
+
+
 @pytest.mark.parametrize(
-    ("quantized", "groups"),
+    ("quantized", "scale_dtype", "groups"),
     [
-        (QuantizedFormat("int8", 8), [0] * 64),
-        (QuantizedFormat("awq", 4, 32), [0] * 32 + [1] * 32),
-        (QuantizedFormat("gptq", 4, 32, is_reordered=True), [0, 1] * 32),
+        (INT8, torch.float32, [0] * 64),
+        (MXFP4, torch.float8_e8m0fnu, [0] * 32 + [1] * 32),
+        (QuantizedFormat(Code.INT4, 32, scale_bytes=2, is_reordered=True), torch.half, [0, 1] * 32),
     ],
 )
-def test_its_weights_are_quantized_like_the_models(config, quantized, groups):
-    built = probe(replace(config, spec=replace(config.spec, quantized=quantized))).arguments
+def test_its_weights_are_quantized_like_the_models(config, quantized, scale_dtype, groups):
+    built = probe(quantized_by(config, ("", quantized))).arguments
     ((gate, _, _),) = built[GatedLinear]
-    assert (gate.quantization.bits, gate.quantization.groups.tolist()) == (quantized.bits, groups)
-    assert {matrix.quantization for (matrix,) in built[Embedding]} == {None}
+    assert (gate.layout[:2], gate.groups.tolist()) == ((quantized.code, scale_dtype), groups)
+    assert {layout_of(matrix) for (matrix,) in built[Embedding]} == {None}
+
+
+def test_a_layer_is_tried_once_for_each_of_its_formats(config):
+    built = probe(quantized_by(config, (r"model\.layers\.1\.self_attn\.k_proj", NVFP4))).arguments
+    projections = [list(map(layout_of, each)) for each in built[Linear] if len(each) == 3]
+    assert projections == [
+        [None] * 3,
+        [None, Layout(Code.FP4, torch.float8_e4m3fn, has_row_scales=True), None],
+    ]
 
 
 def test_it_leaves_no_weights_behind(config):

@@ -1,13 +1,16 @@
 """Random weights and activations for testing tuned operations against their definitions."""
 
 import math
+from dataclasses import replace
+from itertools import cycle
 
 import torch
 
+from plimsoll_launcher.gpu_check import random_codes as gpu_check
 from plimsoll_proto.sizes import round_up
 from plimsoll_shard.kernels.experts import Expert
 from plimsoll_shard.kernels.operation import Kernels
-from plimsoll_shard.weights.matrix import Matrix, Quantization
+from plimsoll_shard.weights.matrix import FloatMatrix
 
 CPU = torch.device("cpu")
 MAX_ROWS = 700
@@ -19,18 +22,12 @@ def random_matrix(kernels, rows, columns, has_bias=False):
     """Its values are exact in the kernels' dtype, so that only the arithmetic can differ."""
     weight = (torch.randn(rows, columns) / math.sqrt(columns)).to(kernels.dtype)
     bias = torch.randn(rows) if has_bias else None
-    return Matrix(rows, columns, lambda start, stop: weight[start:stop], bias)
+    return FloatMatrix(rows, columns, lambda start, stop: weight[start:stop], bias)
 
 
-def random_codes(rows, bits, groups, has_bias=False):
-    shape = rows, int(groups.max()) + 1
-    codes = torch.randint(2**bits, (rows, len(groups)), dtype=torch.uint8)
-    scales = torch.randn(shape) / 2**bits / math.sqrt(len(groups))
-    zeros = torch.randint(2**bits + 1, shape).float()
-    zeros[::3, 0], zeros[1::3, 0] = 0, 2**bits
-    how = Quantization(bits, groups, lambda start, stop: (scales[start:stop], zeros[start:stop]))
-    bias = torch.randn(rows) if has_bias else None
-    return Matrix(rows, len(groups), lambda start, stop: codes[start:stop], bias, how)
+def random_codes(rows, layout, groups, has_bias=False):
+    matrix = gpu_check.random_codes(rows, gpu_check.LAYOUTS[layout], groups)
+    return replace(matrix, bias=torch.randn(rows) if has_bias else None)
 
 
 def shuffled(groups):
@@ -39,17 +36,18 @@ def shuffled(groups):
 
 GROUPINGS = {
     "one": lambda inputs: torch.zeros(inputs, dtype=torch.long),
+    "of 16": lambda inputs: torch.arange(inputs) // 16,
     "of 64": lambda inputs: torch.arange(inputs) // 64,
     "cut inside a group": lambda inputs: (torch.arange(inputs) + 123) // 128,
     "activation order": lambda inputs: shuffled(torch.arange(inputs) // 21),
 }
 
 
-def random_weights(kernels, bits, inputs, *outputs):
-    """Matrices that one matmul can take together, in activation order if `bits` is not 0."""
+def random_weights(kernels, layout, inputs, *outputs):
+    """Matrices that one matmul can take together, in activation order if they are quantized."""
     groups = GROUPINGS["activation order"](inputs)
     return [
-        random_codes(rows, bits, groups) if bits else random_matrix(kernels, rows, inputs)
+        random_codes(rows, layout, groups) if layout else random_matrix(kernels, rows, inputs)
         for rows in outputs
     ]
 
@@ -69,11 +67,18 @@ def assert_close(actual, expected, rounding=torch.float32):
     torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance)
 
 
-def random_experts(kernels, bits, width, inner, count):
+def random_experts(kernels, layout, width, inner, count):
+    if layout == "mixed":
+        layouts = cycle(["nvfp4", None, "gptq", "gptq"])
+        shapes = (width, inner), (width, inner), (inner, width)
+        return [
+            Expert(*(random_weights(kernels, next(layouts), *shape)[0] for shape in shapes))
+            for _ in range(count)
+        ]
     return [
         Expert(
-            *random_weights(kernels, bits, width, inner, inner),
-            *random_weights(kernels, bits, inner, width),
+            *random_weights(kernels, layout, width, inner, inner),
+            *random_weights(kernels, layout, inner, width),
         )
         for _ in range(count)
     ]

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from plimsoll_launcher.gpu_check.kernels import Comparison, Quantized
+from plimsoll_launcher.gpu_check.kernels import Comparison
+from plimsoll_launcher.gpu_check.random_codes import Quantized
 from plimsoll_launcher.gpu_check.stage import Setup
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_shard.config import Demand, GpuConfig, ShardConfig
@@ -34,6 +35,9 @@ def check_attention(setup: Setup) -> None:
     compare.attention(heads, steps)
     compare.attention(Heads(7, 1, size, 0.1, window=rows // 3, softcap=5), steps, has_norms=True)
     compare.attention(Heads(4, 2, 2 * size, 0.05, window=rows // 2), steps, is_rotated=False)
+    # With no rotation, both sides round the same numbers to 8 bits.
+    for cache_dtype in torch.float8_e4m3fn, torch.float8_e5m2:
+        compare.attention(heads, steps, is_rotated=False, cache_dtype=cache_dtype)
 
 
 def check_dense(setup: Setup) -> None:
@@ -51,8 +55,12 @@ def check_sampling(setup: Setup) -> None:
 
 def check_quantized(setup: Setup) -> None:
     compare, rows, width = _comparison(setup), setup.scale.step_tokens, setup.scale.hidden_size
-    for quantized in Quantized(4, 128, is_reordered=True), Quantized(8, width):
-        compare.mlp([1, 7, min(rows, 31), rows], width, 3 * width // 2, quantized)
+    for formats in (
+        [Quantized("gptq", 128, is_reordered=True)],
+        [Quantized("nvfp4", 16)],
+        [Quantized("int8", width), Quantized("fp8", 128), Quantized("mxfp4", 32)],
+    ):
+        compare.mlp([1, 7, min(rows, 31), rows], width, 3 * width // 2, formats)
 
 
 def check_experts(setup: Setup) -> None:
@@ -60,8 +68,8 @@ def check_experts(setup: Setup) -> None:
     rows, width, inner = scale.step_tokens, scale.hidden_size, scale.intermediate_size
     compare.routing(rows, 8, 2, normalises=True)
     compare.routing(rows, 128, 8, normalises=False)
-    for quantized in None, Quantized(4, 128):
-        compare.experts([1, min(rows, 24), rows], width, inner // 8, 8, 2, quantized)
+    for quantized in None, Quantized("gptq", 128), Quantized("mxfp4", 32):
+        compare.experts([1, min(rows, 24), rows], width, inner // 8, 8, 2, [quantized])
 
 
 def check_swapping(setup: Setup) -> None:

@@ -2,16 +2,17 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from itertools import cycle
+from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from plimsoll_launcher.gpu_check.random_codes import LAYOUTS, Quantized, random_codes
 from plimsoll_proto.sizes import ceil_div, round_up
-from plimsoll_shard.kernels.attention import HeadNorms, Heads, PagedAttention
+from plimsoll_shard.kernels.attention import Fp8Cache, HeadNorms, Heads, PagedAttention
 from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.kernels.embedding import Embedding
 from plimsoll_shard.kernels.experts import Expert, FusedExperts
@@ -23,21 +24,13 @@ from plimsoll_shard.kernels.routing import SoftmaxTopK
 from plimsoll_shard.kernels.sampling import Sample, SamplingParameters
 from plimsoll_shard.spec.cache import BLOCK_TOKENS, PART_ALIGNMENT, kv_cache
 from plimsoll_shard.spec.layers.mlp import Activation
-from plimsoll_shard.weights.matrix import Matrix, Quantization
+from plimsoll_shard.weights.matrix import FloatMatrix, Matrix
 
 P = ParamSpec("P")
 T = TypeVar("T", bound=Operation)
 
 # A page of these bytes is NaN in every dtype, as an earlier request may have left it.
 _NAN_BYTE = 0xFF
-
-
-class Quantized(NamedTuple):
-    """How a random matrix is quantized."""
-
-    bits: int
-    group_size: int
-    is_reordered: bool = False
 
 
 class Comparison:
@@ -96,10 +89,11 @@ class Comparison:
         row_counts: Sequence[int],
         width: int,
         inner: int,
-        quantized: Quantized | None = None,
+        formats: Sequence[Quantized | None] = (None,),
         activation: Activation = "silu",
     ) -> None:
-        gate, up, down = self._expert(width, inner, quantized, has_bias=True)
+        """The matrices take the formats in turn."""
+        gate, up, down = self._expert(width, inner, cycle(formats), has_bias=True)
         gated, linear = self._build(GatedLinear, gate, up, activation), self._build(Linear, down)
         for rows in row_counts:
             for (ours, reference), inputs, outputs in (gated, width, inner), (linear, inner, width):
@@ -125,10 +119,11 @@ class Comparison:
         inner: int,
         count: int,
         top_k: int,
-        quantized: Quantized | None = None,
+        formats: Sequence[Quantized | None] = (None,),
         activation: Activation = "silu",
     ) -> None:
-        experts = [self._expert(width, inner, quantized) for _ in range(count)]
+        in_turn = cycle(formats)
+        experts = [self._expert(width, inner, in_turn) for _ in range(count)]
         ours, reference = self._build(FusedExperts, experts, activation, top_k)
         for rows in row_counts:
             # Tokens go to experts of their own, and then all to the same ones.
@@ -147,11 +142,14 @@ class Comparison:
         steps: Sequence[Sequence[int]],
         has_norms: bool = False,
         is_rotated: bool = True,
+        cache_dtype: torch.dtype | None = None,
     ) -> None:
         """Each step gives every sequence's count of new tokens."""
         weights = 1 + torch.randn(2, heads.size) / 4
         norms = HeadNorms(weights[0], weights[1], 1e-2) if has_norms else None
-        ours, reference = self._build(PagedAttention, heads, norms)
+        # Small enough that some keys and values are clamped to e4m3's range.
+        fp8 = Fp8Cache(cache_dtype, 0.005 + torch.rand(2, heads.kv) / 50) if cache_dtype else None
+        ours, reference = self._build(PagedAttention, heads, norms, fp8)
         done = [0] * len(steps[0])
         blocks = ceil_div(max(map(sum, zip(*steps, strict=True))), BLOCK_TOKENS)
         cache, reference_cache = (
@@ -243,11 +241,11 @@ class Comparison:
         return self._empty(rows, width, dtype), self._empty(rows, width, dtype or torch.float32)
 
     def _expert(
-        self, width: int, inner: int, quantized: Quantized | None, has_bias: bool = False
+        self, width: int, inner: int, formats: Iterator[Quantized | None], has_bias: bool = False
     ) -> Expert:
         wide, narrow = torch.randperm(width), torch.randperm(inner)
         matrices = [
-            _quantized(rows, order, quantized) if quantized else self._matrix(rows, len(order))
+            self._weights(rows, order, next(formats))
             for rows, order in ((inner, wide), (inner, wide), (width, narrow))
         ]
         if has_bias:
@@ -255,10 +253,16 @@ class Comparison:
             matrices = [replace(m, bias=bias) for m, bias in zip(matrices, biases, strict=True)]
         return Expert(*matrices)
 
-    def _matrix(self, rows: int, columns: int) -> Matrix:
+    def _weights(self, rows: int, order: Tensor, quantized: Quantized | None) -> Matrix:
+        if quantized is None:
+            return self._matrix(rows, len(order))
+        columns = order if quantized.is_reordered else torch.arange(len(order))
+        return random_codes(rows, LAYOUTS[quantized.layout], columns // quantized.group_size)
+
+    def _matrix(self, rows: int, columns: int) -> FloatMatrix:
         """Its values are exact in the kernels' dtype, so that only the arithmetic can differ."""
         weight = (torch.randn(rows, columns) / math.sqrt(columns)).to(self._kernels.dtype)
-        return Matrix(rows, columns, lambda start, stop: weight[start:stop])
+        return FloatMatrix(rows, columns, lambda start, stop: weight[start:stop])
 
 
 def batch_of(spans: Sequence[tuple[int, int, int]], device: torch.device) -> Batch:
@@ -279,15 +283,3 @@ def scattered_cache(kernels: Kernels, heads: Heads, slots: int, blocks: int) -> 
         (1 + torch.randperm(pages)).view(-1, slots, blocks).to(kernels.device, torch.int32),
         torch.tensor(places, dtype=torch.int32, device=kernels.device),
     )
-
-
-def _quantized(rows: int, order: Tensor, quantized: Quantized) -> Matrix:
-    columns, levels = len(order), 2**quantized.bits
-    groups = (order if quantized.is_reordered else torch.arange(columns)) // quantized.group_size
-    shape = rows, int(groups.max()) + 1
-    codes = torch.randint(levels, (rows, columns), dtype=torch.uint8)
-    scales = (1 + torch.rand(shape)) / (levels * math.sqrt(columns))
-    scales = scales.half().float() if quantized.bits == 4 else scales
-    zeros = F.pad(torch.randint(levels, shape).float()[1:], (0, 0, 1, 0), value=levels)
-    how = Quantization(quantized.bits, groups, lambda a, b: (scales[a:b], zeros[a:b]))
-    return Matrix(rows, columns, lambda start, stop: codes[start:stop], None, how)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.spec.files import ADAPTER_FILE, refuse_adapter, refuse_gguf
-from plimsoll_shard.spec.quantization_config import MARKER_FILES, SIDE_FILES
+from plimsoll_shard.spec.quant_methods import QUANTIZATION_FILES
 from plimsoll_shard.spec.readable import require_file
 
-CONFIG_FILES = ["config.json", ADAPTER_FILE, *SIDE_FILES, *MARKER_FILES]
+CONFIG_FILES = ["config.json", ADAPTER_FILE, *QUANTIZATION_FILES]
 _TEXT_SETTINGS = [
     "generation_config.json",
     "tokenizer_config.json",

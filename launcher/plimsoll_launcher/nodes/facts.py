@@ -19,6 +19,7 @@ _SETTINGS = (
     "revision",
     "dtype",
     "quantize",
+    "kv_cache_dtype",
     "rope_scaling",
     "rope_factor",
     "speculate",

@@ -110,8 +110,6 @@ def _counts_as_unset(key: str, value: str, environment: Mapping[str, str]) -> bo
         return value == "0"  # a machine without GPUs still runs one shard
     if key == "HOSTNAME" and "HOST" in _variable_values("hostname", environment):
         return hostname.from_variable(value) is None  # an address in HOST beats the machine's name
-    if key == "KV_CACHE_DTYPE":
-        return value.lower() == "auto"  # in vLLM, this means the model's own dtype
     # HF_HUB_CACHE is the newer name, and huggingface_hub reads it itself.
     return key == "TRANSFORMERS_CACHE" and bool(environment.get("HF_HUB_CACHE"))
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.kernels.operation import Kernels, Operation
 from plimsoll_shard.spec.cache import BLOCK_TOKENS
+from plimsoll_shard.weights.codes import as_integers
 
 # Scores exist for this many queries and keys at a time, however long the context is.
 _QUERY_TILE, _KEY_TILE = 128, 1024
@@ -36,14 +37,28 @@ class HeadNorms(NamedTuple):
     epsilon: float
 
 
+class Fp8Cache(NamedTuple):
+    """An 8-bit cache holds key / scale and value / scale, rounded and clamped to its range."""
+
+    dtype: torch.dtype  # float8_e4m3fn or float8_e5m2
+    scales: Tensor  # float32 [2, KV heads]: of the keys, and of the values
+
+
 class PagedAttention(Operation):
     """Each back end chooses its own layout for one KV head's keys and values within a block."""
 
     name = "attention"
     is_capturable = False
 
-    def __init__(self, kernels: Kernels, heads: Heads, norms: HeadNorms | None = None) -> None:
-        self._heads, self._dtype = heads, kernels.dtype
+    def __init__(
+        self,
+        kernels: Kernels,
+        heads: Heads,
+        norms: HeadNorms | None = None,
+        fp8: Fp8Cache | None = None,
+    ) -> None:
+        self._heads, self._dtype = heads, fp8.dtype if fp8 else kernels.dtype
+        self._scales = None if fp8 is None else fp8.scales.to(kernels.device)
         self._norms = norms and HeadNorms(
             norms.query.to(kernels.device), norms.key.to(kernels.device), norms.epsilon
         )
@@ -65,9 +80,12 @@ class PagedAttention(Operation):
             keys = F.rms_norm(keys, [heads.size], norms.key, norms.epsilon)
         if rotation is not None:
             queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
-        entries = self._entries(cache)
+        if self._scales is not None:
+            largest = torch.finfo(self._dtype).max
+            scaled = torch.stack((keys, values)) / self._scales[:, :, None, None]
+            keys, values = scaled.clamp_(-largest, largest)
         addresses = self._addresses(cache, batch.slots, batch.positions)
-        entries[addresses] = torch.cat((keys, values), dim=2).to(self._dtype)
+        self._entries(cache)[addresses] = as_integers(torch.cat((keys, values), 2).to(self._dtype))
 
         queries, row = queries.unflatten(0, (heads.kv, -1)) * heads.scale, 0
         for slot, start, length in batch.spans.tolist():
@@ -78,8 +96,8 @@ class PagedAttention(Operation):
             row += length
 
     def _entries(self, cache: PagedCache) -> Tensor:
-        """A view whose row i is the key and the value that start at element i of the pool."""
-        return cache.pool.view(self._dtype).view(-1).unfold(0, 2 * self._heads.size, 1)
+        """A view whose row i has the bits of the key and value that start at element i."""
+        return as_integers(cache.pool.view(self._dtype)).view(-1).unfold(0, 2 * self._heads.size, 1)
 
     def _addresses(self, cache: PagedCache, slots: Tensor | int, positions: Tensor) -> Tensor:
         """The rows of `_entries` for [KV head, token]."""
@@ -96,8 +114,10 @@ class PagedAttention(Operation):
         total, attended = torch.zeros_like(highest), torch.zeros_like(queries)
         for first in range(max(0, start + 1 - window), stop, _KEY_TILE):
             seen = torch.arange(first, min(first + _KEY_TILE, stop), device=device)
-            tile = self._entries(cache)[self._addresses(cache, slot, seen)].float()
-            keys, values = tile[:, None].chunk(2, dim=3)
+            tile = self._entries(cache)[self._addresses(cache, slot, seen)]
+            keys, values = tile.view(self._dtype).float()[:, None].chunk(2, dim=3)
+            if self._scales is not None:
+                keys, values = torch.stack((keys, values)) * self._scales[:, :, None, None, None]
             scores, age = queries @ keys.mT, own[:, None] - seen
             if heads.softcap:
                 scores.div_(heads.softcap).tanh_().mul_(heads.softcap)

@@ -5,13 +5,13 @@ from torch import Tensor
 
 from plimsoll_shard.kernels.matmul import DenseMatmul
 from plimsoll_shard.kernels.operation import Kernels, Operation
-from plimsoll_shard.weights.matrix import Matrix
+from plimsoll_shard.weights.matrix import FloatMatrix
 
 
 class Embedding(Operation):
     name = "embedding"
 
-    def __init__(self, kernels: Kernels, matrix: Matrix) -> None:
+    def __init__(self, kernels: Kernels, matrix: FloatMatrix) -> None:
         self._matmul = DenseMatmul(kernels, matrix)
 
     def __call__(self, token_ids: Tensor, out: Tensor) -> None:

@@ -7,7 +7,6 @@ from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.kernels.linear import Linear
 from plimsoll_shard.layers.base import Layer, Resources
 from plimsoll_shard.spec.layers.attention import Attention
-from plimsoll_shard.weights.matrix import concat_rows
 
 
 class AttentionLayer(Layer, spec=Attention):
@@ -18,9 +17,8 @@ class AttentionLayer(Layer, spec=Attention):
         norms = spec.qk_norms and HeadNorms(
             resources.vector("q_norm"), resources.vector("k_norm"), spec.qk_norms[0].epsilon
         )
-        projections = resources.fused_matrices("q_proj", "k_proj", "v_proj")
-        self.qkv_proj = build(Linear, concat_rows(projections))
-        self.attention = build(PagedAttention, heads, norms)
+        self.qkv_proj = build(Linear, *map(resources.matrix, ("q_proj", "k_proj", "v_proj")))
+        self.attention = build(PagedAttention, heads, norms, resources.fp8_cache("kv_scales"))
         self.o_proj = build(Linear, resources.matrix("o_proj"))
         self.rotation = resources.rotations.of(spec.rope) if spec.rope else None
         self.qkv, self.attended = resources.buffer("qkv"), resources.buffer("attended")

@@ -4,16 +4,18 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
-from plimsoll_proto.errors import StartError
+from plimsoll_shard.kernels.attention import Fp8Cache
 from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.layers.rotary import Rotations
 from plimsoll_shard.layers.workspace import Rows, Workspace
+from plimsoll_shard.spec.cache import Fp8Type
 from plimsoll_shard.spec.layers.base import LayerSpec
 from plimsoll_shard.spec.partition import Rank
-from plimsoll_shard.spec.weights import LinearWeight, VectorWeight
+from plimsoll_shard.spec.weights import KvScales, LinearWeight, VectorWeight
 from plimsoll_shard.weights.loader import Loader
 from plimsoll_shard.weights.matrix import Matrix
 
@@ -27,6 +29,8 @@ class Shared:
     loader: Loader
     workspace: Workspace
     rotations: Rotations
+    kv_cache_dtype: Fp8Type | None = None
+    uses_kv_scales: bool = False
 
 
 class Resources:
@@ -34,7 +38,7 @@ class Resources:
 
     def __init__(self, spec: LayerSpec, scope: str, shared: Shared) -> None:
         self.rank, self.kernels, self.rotations = shared.rank, shared.kernels, shared.rotations
-        self._scope, self._loader = scope, shared.loader
+        self._scope, self._shared, self._loader = scope, shared, shared.loader
         self._weights = spec.weights(shared.rank)
         self._buffers = {b.name: shared.workspace.get(b) for b in spec.workspace(shared.rank)}
 
@@ -51,18 +55,16 @@ class Resources:
         assert isinstance(weight, LinearWeight)
         return self._loader.matrix(self._scope, weight, expert)
 
-    def fused_matrices(self, *names: str, expert: int = 0) -> list[Matrix]:
-        """Load matrices that have the same input, and check that one matmul can fuse them."""
-        first, *others = matrices = [self.matrix(name, expert) for name in names]
-        if not all(map(first.has_same_groups, others)):
-            raise self.error(
-                f"{', '.join(names)} share their input, but differ in g_idx or are not all "
-                "quantized. Plimsoll multiplies them as one, so use another checkpoint"
-            )
-        return matrices
-
-    def error(self, problem: str) -> StartError:
-        return StartError(f"In the checkpoint's {self._scope.rstrip('.')}, {problem}.")
+    def fp8_cache(self, name: str) -> Fp8Cache | None:
+        """None if the KV cache has the model's dtype."""
+        weight, shared = self._weights[name], self._shared
+        assert isinstance(weight, KvScales)
+        if shared.kv_cache_dtype is None:
+            return None
+        scales = torch.ones(2, len(weight.own))
+        if shared.uses_kv_scales:
+            scales = self._loader.kv_scales(self._scope, weight)
+        return Fp8Cache(getattr(torch, shared.kv_cache_dtype), scales)
 
 
 class Layer(ABC):

@@ -13,8 +13,6 @@ from plimsoll_shard.spec.layers.experts import Experts
 class ExpertsLayer(Layer, spec=Experts):
     def __init__(self, spec: Experts, resources: Resources) -> None:
         experts = [_load_expert(resources, index) for index in range(spec.experts)]
-        if len({matrix.quantization is None for expert in experts for matrix in expert}) > 1:
-            raise resources.error("only some of the experts are quantized. All or none must be")
         build = resources.kernels.build
         self.router = build(Linear, resources.matrix("router"))
         self.route = build(SoftmaxTopK, spec.routing.normalises)
@@ -29,5 +27,6 @@ class ExpertsLayer(Layer, spec=Experts):
 
 
 def _load_expert(resources: Resources, index: int) -> Expert:
-    gate, up = resources.fused_matrices("gate_proj", "up_proj", expert=index)
-    return Expert(gate, up, resources.matrix("down_proj", index))
+    return Expert(
+        *(resources.matrix(name, index) for name in ("gate_proj", "up_proj", "down_proj"))
+    )

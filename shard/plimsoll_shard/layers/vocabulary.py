@@ -13,6 +13,7 @@ from plimsoll_shard.spec.layers.vocabulary import Vocabulary
 from plimsoll_shard.spec.partition import Rank, all_ranks
 from plimsoll_shard.spec.weights import LinearWeight
 from plimsoll_shard.weights.loader import Loader
+from plimsoll_shard.weights.matrix import as_floats
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +29,9 @@ class VocabularyLayer:
                 )
         resources, build = Resources(spec, "", shared), shared.kernels.build
         self._spec, self._group = spec, group
-        self._embedding = self._head = build(Embedding, resources.matrix("embedding"))
+        self._embedding = self._head = build(Embedding, as_floats(resources.matrix("embedding")))
         if not spec.is_tied:
-            self._head = build(Embedding, resources.matrix("head"))
+            self._head = build(Embedding, as_floats(resources.matrix("head")))
         self._own = shared.rank.share(spec.vocab_size)
         self._shares = [rank.share(spec.vocab_size) for rank in all_ranks(shared.rank.world_size)]
         self._head_input = resources.buffer("head_input").whole
@@ -67,5 +68,5 @@ def _has_two_matrices(spec: Vocabulary, loader: Loader) -> bool:
     weights: list[LinearWeight] = [spec.matrix(Rank(), x) for x in ("embed_tokens", "lm_head")]
     if not all(loader.has("", weight) for weight in weights):
         return False
-    pairs = zip(*(loader.matrix("", weight).pieces() for weight in weights), strict=True)
+    pairs = zip(*(as_floats(loader.matrix("", weight)).pieces() for weight in weights), strict=True)
     return not all(torch.equal(one, other) for (_, one), (_, other) in pairs)

@@ -58,6 +58,6 @@ def estimate_gpu(
 def _scratch_bytes(spec: ModelSpec, dtype: str, rank: Rank, demand: Demand, on_gpu: bool) -> int:
     item = DTYPE_BYTES[dtype]
     activation = item if on_gpu else 4
-    sizes = ElementBytes(item, activation, activation, on_gpu, spec.quantized)
+    sizes = ElementBytes(item, activation, activation, on_gpu, spec.quantization)
     sampler = sampling.workspace_bytes(spec.vocab_size, on_gpu) if rank.index == 0 else 0
     return _STEP_BYTES + spec.workspace_bytes(rank, demand.step_tokens, sizes) + sampler

@@ -13,7 +13,7 @@ from plimsoll_shard.layers.base import Layer, Resources, Shared
 from plimsoll_shard.layers.rotary import Rotations
 from plimsoll_shard.layers.vocabulary import VocabularyLayer
 from plimsoll_shard.layers.workspace import Workspace
-from plimsoll_shard.spec.decoder import DecoderSpec
+from plimsoll_shard.spec.decoder import DecoderSpec, layer_scope
 from plimsoll_shard.spec.layers import norm as specs
 from plimsoll_shard.spec.layers.base import LayerSpec
 from plimsoll_shard.spec.partition import Rank
@@ -32,9 +32,11 @@ class Decoder:
     ) -> None:
         self._kernels, self._group = kernels, group
         self._workspace = workspace = Workspace(kernels)
-        self._shared = shared = Shared(
-            rank, kernels, loader, workspace, Rotations(kernels, workspace)
-        )
+        rotations, fp8_type = Rotations(kernels, workspace), spec.options.kv_cache_dtype
+        # e5m2 has the range of float16, and checkpoints have no scales for it.
+        has_scales = fp8_type == "float8_e4m3fn" and not spec.quantization.has_other_kv_scales
+        shared = Shared(rank, kernels, loader, workspace, rotations, fp8_type, has_scales)
+        self._shared = shared
         stream = Resources(spec.stream, "", shared)
         self._residual = stream.buffer("residual")
         self._input, self._output = stream.buffer("layer_input"), stream.buffer("layer_output")
@@ -43,7 +45,7 @@ class Decoder:
         self._vocabulary = VocabularyLayer(spec.vocabulary, shared, group)
         stages: list[Stage] = []
         for index, decoder_layer in enumerate(spec.layers):
-            scope = f"layers.{index}."
+            scope = layer_scope(index)
             for norm, layer, post_norm in decoder_layer:
                 stages.append((self._add_and_norm if stages else self._first_norm)(norm, scope))
                 stages.append(self._layer(layer, scope))

@@ -32,7 +32,7 @@ def load_model(folder: Path, spec: ModelSpec, kernels: Kernels, group: Group) ->
     checkpoint = Checkpoint(folder, spec.options.allows_pickles, skipped)
     if checkpoint.skipped and group.rank == 0:
         log.info(f"Serving the text model alone: {', '.join(checkpoint.skipped)} is not loaded.")
-    if not spec.quantized or spec.quantized.name == "int8":
+    if not spec.quantization.formats or spec.quantization.is_at_load:
         refuse_quantized_tensors(checkpoint.tensors)
     if isinstance(spec, FallbackSpec):
         # Only here, since transformers takes seconds and much memory to import.
@@ -40,7 +40,7 @@ def load_model(folder: Path, spec: ModelSpec, kernels: Kernels, group: Group) ->
 
         return FallbackModel(folder, spec, checkpoint, kernels)
     assert isinstance(spec, DecoderSpec)
-    reader = MatrixReader(checkpoint, spec.quantized, bool(spec.options.quantize))
+    reader = MatrixReader(checkpoint, spec.quantization, bool(spec.options.quantize))
     loader = CheckpointLoader(checkpoint, reader, _names_in_use(spec, checkpoint))
     model = Decoder(spec, Rank(group.rank, group.size), loader, kernels, group)
     checkpoint.check_all_used()

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from plimsoll_proto.cache_groups import STATE_BLOCKS
 from plimsoll_proto.errors import StartError, describe
-from plimsoll_proto.sizes import ceil_div
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.kernels.batch import Batch, PagedCache
@@ -28,12 +27,10 @@ from plimsoll_shard.models.decoder import Decoder
 from plimsoll_shard.models.fallback.attention import FallbackAttention
 from plimsoll_shard.shortage import shortage_as_memory_error
 from plimsoll_shard.spec.cache import BLOCK_TOKENS, PageLayout
-from plimsoll_shard.spec.decoder import DecoderSpec
+from plimsoll_shard.spec.decoder import DecoderSpec, layer_scope
 from plimsoll_shard.spec.fallback import FallbackSpec
 from plimsoll_shard.spec.partition import Rank
-from plimsoll_shard.spec.quantization import QuantizedFormat
-from plimsoll_shard.spec.weights import LinearWeight, VectorWeight
-from plimsoll_shard.weights.matrix import Matrix, Quantization, as_slice
+from plimsoll_shard.weights.constant import ConstantLoader
 
 _VOCAB_SIZE_PER_RANK = 64
 # A prefill of one block, and a decode step in the next.
@@ -55,15 +52,24 @@ def probe_kernels(kernels: Kernels, config: ShardConfig, device_name: str) -> No
 
 
 def _run_decoder(kernels: Kernels, config: ShardConfig, spec: DecoderSpec) -> None:
-    blocks = dict.fromkeys(block for layer in spec.layers for block in layer)
+    # Each distinct block, with the scope of one layer that has it. Formats are found by that.
+    blocks = {
+        (block, spec.layer_formats(layer_scope(index), block.layer)): layer_scope(index)
+        for index, layer in enumerate(spec.layers)
+        for block in layer
+    }
+    scopes = {layer_scope(index): scope for index, scope in enumerate(blocks.values())}
     vocab_size = min(spec.vocab_size, _VOCAB_SIZE_PER_RANK * config.shard_count)
     spec = replace(
         spec,
         vocab_size=vocab_size,
         vocabulary=replace(spec.vocabulary, vocab_size=vocab_size),
-        layers=tuple((block._replace(layer=block.layer.for_probe()),) for block in blocks),
+        layers=tuple((block._replace(layer=block.layer.for_probe()),) for block, _ in blocks),
     )
-    rank, loader = Rank(config.rank, config.shard_count), _ConstantLoader(kernels, spec.quantized)
+    rank, loader = (
+        Rank(config.rank, config.shard_count),
+        ConstantLoader(spec, kernels.dtype, scopes),
+    )
     # A group that has not joined the other ranks skips the collectives.
     decoder = Decoder(spec, rank, loader, kernels, Group(kernels.device))
     for batch in _batches(kernels, spec.page_layouts(rank.world_size, config.dtype)[rank.index]):
@@ -72,7 +78,7 @@ def _run_decoder(kernels: Kernels, config: ShardConfig, spec: DecoderSpec) -> No
 
 def _run_fallback_attention(kernels: Kernels, config: ShardConfig, spec: FallbackSpec) -> None:
     spec = replace(spec, layers=tuple(dict.fromkeys(spec.layers)))
-    attention = FallbackAttention(spec.layers, kernels)
+    attention = FallbackAttention(spec, kernels)
     for batch in _batches(kernels, spec.page_layouts(1, config.dtype)[0]):
         attention.begin_step(batch)
         for index, layer in enumerate(spec.layers):
@@ -107,45 +113,6 @@ def _batches(kernels: Kernels, layout: PageLayout) -> Iterator[Batch]:
         token_ids = slots = integers([0] * rows)
         positions = integers(range(start, start + rows))
         yield Batch(rows, integers([(0, start, rows)]), token_ids, slots, positions, caches)
-
-
-class _ConstantLoader:
-    """Every matrix averages its inputs, so no value overflows. It is quantized like the model."""
-
-    def __init__(self, kernels: Kernels, quantized: QuantizedFormat | None) -> None:
-        self._dtype, self._quantized = kernels.dtype, quantized
-
-    def has(self, scope: str, weight: LinearWeight) -> bool:
-        return False
-
-    def vector(self, scope: str, weight: VectorWeight) -> Tensor:
-        return torch.ones(weight.size)
-
-    def matrix(self, scope: str, weight: LinearWeight, expert: int = 0) -> Matrix:
-        rows, columns, value = len(weight.rows), len(weight.columns), 1 / weight.inputs
-        bias = torch.zeros(rows) if weight.has_bias else None
-        if not (self._quantized and weight.is_quantizable):
-            return Matrix(rows, columns, _constant_rows(columns, value, self._dtype), bias)
-
-        group_size = self._quantized.group_size or weight.inputs
-        own = torch.arange(weight.inputs)[as_slice(weight.columns)]
-        is_scattered, group_count = (
-            self._quantized.is_reordered,
-            ceil_div(weight.inputs, group_size),
-        )
-        groups = own % group_count if is_scattered else own // group_size
-        own_groups, groups = groups.unique(return_inverse=True)
-
-        def read_groups(start: int, stop: int) -> tuple[Tensor, Tensor]:
-            scales = torch.full((stop - start, len(own_groups)), value)
-            return scales, torch.zeros_like(scales)
-
-        quantization = Quantization(self._quantized.bits, groups, read_groups)
-        return Matrix(rows, columns, _constant_rows(columns, 1, torch.uint8), bias, quantization)
-
-
-def _constant_rows(columns: int, value: float, dtype: torch.dtype) -> Callable[[int, int], Tensor]:
-    return lambda start, stop: torch.full((stop - start, columns), value, dtype=dtype)
 
 
 class _CheckedKernels(Kernels):

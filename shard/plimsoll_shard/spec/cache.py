@@ -7,7 +7,7 @@ pages are of one size, so any page can serve any group, and there is no ratio to
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.cache_groups import STATE_BLOCKS
@@ -17,6 +17,8 @@ BLOCK_TOKENS = 32
 # The CPU kernels read a head in whole vectors.
 HEAD_ALIGNMENT = 16
 PART_ALIGNMENT = 256
+# The types of an 8-bit KV cache, by torch's names for them.
+Fp8Type = Literal["float8_e4m3fn", "float8_e5m2"]
 
 # Smaller pages waste less, but each is one more entry that the router and the tables keep.
 _TOLERATED_WASTE = 0.04

@@ -1,7 +1,9 @@
 """The shape that all families share: an embedding, residual blocks, a norm and an output layer."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from plimsoll_shard.spec.layers.base import LayerSpec
@@ -9,7 +11,9 @@ from plimsoll_shard.spec.layers.norm import RmsNorm
 from plimsoll_shard.spec.layers.vocabulary import Vocabulary
 from plimsoll_shard.spec.model import ModelSpec
 from plimsoll_shard.spec.partition import Rank
-from plimsoll_shard.spec.workspace import Buffer, Element
+from plimsoll_shard.spec.quantization import QuantizedFormat
+from plimsoll_shard.spec.weights import LinearWeight
+from plimsoll_shard.spec.workspace import DTYPE_BYTES, Buffer, Element
 
 
 class Residual(NamedTuple):
@@ -29,6 +33,14 @@ class TensorNames(NamedTuple):
 
     decoder: str = "model"  # holds `embed_tokens`, `layers` and `norm`
     head: str = "lm_head"
+
+    def full_name(self, scope: str, name: str) -> str:
+        """`scope` is a decoder layer's, such as `layers.3.`, or empty."""
+        return self.head if scope + name == "lm_head" else f"{self.decoder}.{scope}{name}"
+
+
+# The formats of one layer's matrices: a weight's name, a format, and how many matrices have it.
+LayerFormats = tuple[tuple[str, QuantizedFormat | None, int], ...]
 
 
 @dataclass(frozen=True)
@@ -60,5 +72,60 @@ class DecoderSpec(ModelSpec):
         return ResidualStream(self.vocabulary.hidden_size)
 
     def all_layers(self) -> Sequence[LayerSpec]:
-        parts = [part for layer in self.layers for block in layer for part in block if part]
-        return [self.vocabulary, self.stream, *parts, self.final_norm]
+        return [layer for _, layer in self._scoped_layers()]
+
+    def weight_bytes(self, rank: Rank, dtype: str) -> int:
+        total = 0
+        for (layer, formats), layer_count in self._quantized_layer_counts.items():
+            weights = layer.weights(rank)
+            for name, quantized, count in formats:
+                weight = weights[name]
+                assert isinstance(weight, LinearWeight)
+                total += layer_count * count * weight.matrix_bytes(DTYPE_BYTES[dtype], quantized)
+            others = (each for each in weights.values() if not isinstance(each, LinearWeight))
+            total += layer_count * sum(each.nbytes for each in others)
+        return total
+
+    def format_of(
+        self, scope: str, weight: LinearWeight, expert: int = 0
+    ) -> QuantizedFormat | None:
+        """What the checkpoint's settings say, whichever of its possible names a layer has."""
+        if not weight.is_quantizable:
+            return None
+        names = [
+            naming.full_name(scope, source.name.format(expert=expert))
+            for naming in self.tensor_names
+            for source in weight.sources
+        ]
+        return self.quantization.format_of(names)
+
+    def layer_formats(self, scope: str, layer: LayerSpec) -> LayerFormats:
+        counts = Counter[tuple[str, QuantizedFormat | None]]()
+        for name, weight in layer.weights(Rank()).items():
+            if not isinstance(weight, LinearWeight):
+                continue
+            if weight.experts and self.quantization.tells_experts_apart:
+                counts.update(
+                    (name, self.format_of(scope, weight, e)) for e in range(weight.experts)
+                )
+            else:
+                counts[name, self.format_of(scope, weight)] = max(1, weight.experts)
+        return tuple((name, quantized, count) for (name, quantized), count in counts.items())
+
+    @cached_property
+    def _quantized_layer_counts(self) -> Counter[tuple[LayerSpec, LayerFormats]]:
+        return Counter((x, self.layer_formats(scope, x)) for scope, x in self._scoped_layers())
+
+    def _scoped_layers(self) -> list[tuple[str, LayerSpec]]:
+        parts = [
+            (layer_scope(index), part)
+            for index, layer in enumerate(self.layers)
+            for block in layer
+            for part in block
+            if part
+        ]
+        return [("", self.vocabulary), ("", self.stream), *parts, ("", self.final_norm)]
+
+
+def layer_scope(index: int) -> str:
+    return f"layers.{index}."

@@ -17,7 +17,7 @@ from plimsoll_shard.spec.layers.mlp import Activation
 from plimsoll_shard.spec.layers.norm import RmsNorm
 from plimsoll_shard.spec.layers.vocabulary import Vocabulary
 from plimsoll_shard.spec.model import ModelOptions
-from plimsoll_shard.spec.quantization import QuantizedFormat
+from plimsoll_shard.spec.quantization import QuantizationConfig
 from plimsoll_shard.spec.rope import Rope
 from plimsoll_shard.spec.rope_config import read_rope
 from plimsoll_shard.spec.schema import Count, Number, Schema, Section, Switch, only
@@ -139,7 +139,7 @@ class Family(Schema):
         """The keys of `config.json` that the family has no field for."""
         return self.model_extra or {}
 
-    def spec(self, options: ModelOptions, quantized: QuantizedFormat | None) -> DecoderSpec:
+    def spec(self, options: ModelOptions, quantization: QuantizationConfig) -> DecoderSpec:
         rope, max_positions = self.rope(options)
         layers = [self.layer(index, rope) for index in range(self.num_hidden_layers)]
         spec = DecoderSpec(
@@ -148,7 +148,7 @@ class Family(Schema):
             max_positions=max_positions,
             dtype=str(self.dtype or self.torch_dtype or "float32"),
             options=options,
-            quantized=quantized,
+            quantization=quantization,
             overflows_float16=self.overflows_float16,
             vocabulary=self.vocabulary(),
             layers=tuple(

@@ -8,10 +8,10 @@ from functools import cached_property, reduce
 from operator import or_
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.spec.cache import PageLayout, lay_out_pages
+from plimsoll_shard.spec.cache import Fp8Type, PageLayout, lay_out_pages
 from plimsoll_shard.spec.layers.base import CostlyInput, LayerSpec
 from plimsoll_shard.spec.partition import Rank, all_ranks
-from plimsoll_shard.spec.quantization import QuantizedFormat
+from plimsoll_shard.spec.quantization import UNQUANTIZED, QuantizationConfig
 from plimsoll_shard.spec.workspace import DTYPE_BYTES, ElementBytes
 
 
@@ -20,6 +20,7 @@ class ModelOptions:
     """What the user said about how to read a model."""
 
     quantize: str | None = None
+    kv_cache_dtype: Fp8Type | None = None  # None is the model's dtype
     rope_scaling: str | None = None
     rope_factor: float | None = None
     allows_pickles: bool = False
@@ -39,13 +40,16 @@ class ModelSpec(ABC):
     max_positions: int
     dtype: str  # the checkpoint's
     options: ModelOptions
-    quantized: QuantizedFormat | None = None
+    quantization: QuantizationConfig = UNQUANTIZED
     # Whether its activations exceed float16's largest value, 65,504.
     overflows_float16: bool = False
 
     @abstractmethod
     def all_layers(self) -> Sequence[LayerSpec]:
         """Everything that has weights, a cache or a workspace, in the order in which it runs."""
+
+    @abstractmethod
+    def weight_bytes(self, rank: Rank, dtype: str) -> int: ...
 
     @property
     def max_shards(self) -> int:
@@ -63,13 +67,6 @@ class ModelSpec(ABC):
                 f"shards: its {type(narrowest).__name__.lower()} cannot be split any further."
             )
 
-    def weight_bytes(self, rank: Rank, dtype: str) -> int:
-        return sum(
-            count * weight.nbytes(DTYPE_BYTES[dtype], self.quantized)
-            for layer, count in self._layer_counts.items()
-            for weight in layer.weights(rank).values()
-        )
-
     def workspace_bytes(self, rank: Rank, step_tokens: int, sizes: ElementBytes) -> int:
         layers = self._layer_counts
         buffers = {buffer for layer in layers for buffer in layer.workspace(rank)}
@@ -82,8 +79,9 @@ class ModelSpec(ABC):
     def page_layouts(self, shard_count: int, dtype: str) -> list[PageLayout]:
         """Each rank's layout of the KV cache's pages."""
         layers, caches_by_rank = self.all_layers(), []
+        item_bytes = 1 if self.options.kv_cache_dtype else DTYPE_BYTES[dtype]
         for rank in all_ranks(shard_count):
-            caches = {layer: layer.cache(rank, DTYPE_BYTES[dtype]) for layer in self._layer_counts}
+            caches = {layer: layer.cache(rank, item_bytes) for layer in self._layer_counts}
             caches_by_rank.append([cache for layer in layers if (cache := caches[layer])])
         return lay_out_pages(caches_by_rank)
 

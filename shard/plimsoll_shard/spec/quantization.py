@@ -1,20 +1,107 @@
-"""A quantized format. `quantization_config.py` finds which one a checkpoint is in."""
+"""Quantized formats, and which layer has which. `quant_methods/` reads them from a checkpoint."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum
+from functools import cached_property
+from typing import NamedTuple
 
 from plimsoll_proto.errors import StartError
+from plimsoll_proto.sizes import ceil_div
+
+# The kernels pad each group of a permuted matrix, by about this many columns.
+_GROUP_PADDING = 4
+_ONE_EXPERT = re.compile(r"experts\\?\.[\d(\[\\]")
+
+
+class Code(Enum):
+    """How one weight is held in memory. Every format is decoded to one of these."""
+
+    INT4 = "int4"
+    INT8 = "int8"
+    FP4 = "fp4"  # e2m1
+    FP8 = "fp8"  # e4m3
+
+    @property
+    def bits(self) -> int:
+        return 4 if self in (Code.INT4, Code.FP4) else 8
+
+    @property
+    def is_integer(self) -> bool:
+        return self in (Code.INT4, Code.INT8)
 
 
 @dataclass(frozen=True)
 class QuantizedFormat:
-    name: str  # gptq, awq, or int8, which is made at load
-    bits: int
-    group_size: int = 0  # 0 is a whole row
+    """The format of one linear layer."""
+
+    code: Code
+    group_size: int = 0  # the columns that share a scale; 0 is a whole row
+    block_rows: int = 1  # the rows that share a scale in the checkpoint
+    scale_bytes: int = 4  # in memory
+    has_zero_points: bool = False
+    # NVFP4's second level: a float32 that multiplies all of a tensor's scales.
+    has_global_scale: bool = False
+    # Whether a group's columns are scattered along the row, as with GPTQ's desc_act.
+    is_reordered: bool = False
     # GPTQ's first layout stores each zero point less one.
     zero_offset: int = 0
-    # Whether a group's columns are scattered along the row.
-    is_reordered: bool = False
+
+    def row_bytes(self, columns: range, inputs: int) -> int:
+        """The memory for `columns` of one row, which has `inputs` in all."""
+        size, width = self.group_size or inputs, len(columns)
+        groups = ceil_div(columns.stop, size) - columns.start // size
+        if self.is_reordered and width < inputs:  # a slice then has columns of every group
+            groups = ceil_div(inputs, size)
+            width += groups * _GROUP_PADDING
+        scales = groups * (self.scale_bytes + self.has_zero_points) + 4 * self.has_global_scale
+        return width * self.code.bits // 8 + scales
+
+
+FP8 = QuantizedFormat(Code.FP8)
+INT8 = QuantizedFormat(Code.INT8)
+MXFP8 = QuantizedFormat(Code.FP8, group_size=32, scale_bytes=1)
+MXFP4 = QuantizedFormat(Code.FP4, group_size=32, scale_bytes=1)
+NVFP4 = QuantizedFormat(Code.FP4, group_size=16, scale_bytes=1, has_global_scale=True)
+
+
+class Rule(NamedTuple):
+    """A layer whose full name starts with a match of `pattern` has this format, or floats."""
+
+    pattern: re.Pattern[str]
+    format: QuantizedFormat | None
+
+
+@dataclass(frozen=True)
+class QuantizationConfig:
+    method: str = ""  # as `quant_method` names it
+    rules: tuple[Rule, ...] = ()  # the first that matches applies, and other layers hold floats
+    # The checkpoint holds floats, which are rounded as they load.
+    is_at_load: bool = False
+    # The checkpoint's KV cache scales are for another type than FP8, and so are of no use.
+    has_other_kv_scales: bool = False
+
+    @cached_property
+    def formats(self) -> list[QuantizedFormat]:
+        return list(dict.fromkeys(rule.format for rule in self.rules if rule.format))
+
+    @property
+    def is_reordered(self) -> bool:
+        return any(each.is_reordered for each in self.formats)
+
+    @cached_property
+    def tells_experts_apart(self) -> bool:
+        """If not, one expert can stand for all. Some models have 70,000 such matrices."""
+        return any(_ONE_EXPERT.search(rule.pattern.pattern) for rule in self.rules)
+
+    def format_of(self, names: Sequence[str]) -> QuantizedFormat | None:
+        """`names` are those that checkpoints may give to one layer."""
+        matching = (rule for rule in self.rules if any(map(rule.pattern.match, names)))
+        return next((rule.format for rule in matching), None)
+
+
+UNQUANTIZED = QuantizationConfig()
 
 
 def refuse_quantized_tensors(names: Iterable[str]) -> None:
@@ -26,11 +113,14 @@ def refuse_quantized_tensors(names: Iterable[str]) -> None:
                 "they are quantized. Name their format with --quantize gptq or --quantize awq."
             )
         if name.endswith((".weight_scale", ".weight_scale_inv", ".weight_packed", ".absmax")):
-            raise unsupported_format(f"The checkpoint holds {name}, so its weights are quantized")
+            raise StartError(
+                f"The checkpoint holds {name}, so its weights are quantized, but neither "
+                "config.json nor hf_quant_config.json says how. Check that they are its own."
+            )
 
 
 def unsupported_format(finding: str) -> StartError:
     return StartError(
-        f"{finding}. Plimsoll does not implement that format: "
-        "use an unquantized, GPTQ or AWQ checkpoint."
+        f"{finding}. Plimsoll does not implement that format. Use a checkpoint that is "
+        "unquantized, or in FP8, compressed-tensors, ModelOpt, MXFP4, GPTQ or AWQ."
     )

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from plimsoll_proto.sizes import ceil_div
 from plimsoll_shard.spec.quantization import QuantizedFormat
 
 
@@ -32,17 +31,12 @@ class LinearWeight:
     is_quantizable: bool = True
     experts: int = 0  # the number of experts, if each has one such matrix
 
-    def nbytes(self, item_bytes: int, quantized: QuantizedFormat | None) -> int:
-        columns = len(self.columns)
-        row_bytes = columns * item_bytes
-        if quantized and self.is_quantizable:
-            # With GPTQ's activation order (desc_act), a slice has columns of every group.
-            spread = self.inputs if quantized.is_reordered else columns
-            groups = ceil_div(spread, quantized.group_size or spread)
-            # An upper bound for the back ends: a float32 scale, and a byte or two of zero point.
-            scale_and_zero = 4 + quantized.bits // 4
-            row_bytes = columns * quantized.bits // 8 + groups * scale_and_zero
-        return max(1, self.experts) * len(self.rows) * (row_bytes + 4 * self.has_bias)
+    def matrix_bytes(self, item_bytes: int, quantized: QuantizedFormat | None) -> int:
+        """Of one expert's matrix, if there are several."""
+        row_bytes = len(self.columns) * item_bytes
+        if quantized:
+            row_bytes = quantized.row_bytes(self.columns, self.inputs)
+        return len(self.rows) * (row_bytes + 4 * self.has_bias)
 
 
 @dataclass(frozen=True)
@@ -53,11 +47,25 @@ class VectorWeight:
     size: int
     offset: float = 0  # added to each element as it is loaded
 
-    def nbytes(self, item_bytes: int, quantized: QuantizedFormat | None) -> int:
+    @property
+    def nbytes(self) -> int:
         return 4 * self.size
 
 
-Weight = LinearWeight | VectorWeight
+@dataclass(frozen=True)
+class KvScales:
+    """The scales of an attention layer's keys and values in an FP8 cache. They are optional."""
+
+    name: str  # of the layer
+    heads: int
+    own: range
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * 4 * len(self.own)
+
+
+Weight = LinearWeight | VectorWeight | KvScales
 
 
 def column_parallel(

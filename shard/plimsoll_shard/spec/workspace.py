@@ -3,7 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
-from plimsoll_shard.spec.quantization import QuantizedFormat
+from plimsoll_shard.spec.quantization import UNQUANTIZED, QuantizationConfig
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 # Logits are computed for this many rows at a time, however many a step needs.
@@ -33,21 +33,22 @@ class Buffer(NamedTuple):
 class ElementBytes(NamedTuple):
     """The bytes in one element of each kind of tensor, for one device and model dtype."""
 
-    weight: int  # also of the KV cache
+    weight: int
     activation: int
     output: int
     # The kernels' scratch memory also depends on these two.
     on_gpu: bool = False
-    quantized: QuantizedFormat | None = None
+    quantization: QuantizationConfig = UNQUANTIZED
 
     def of(self, element: Element) -> int:
         return {Element.ACTIVATION: self.activation, Element.OUTPUT: self.output}.get(element, 4)
 
     def permuted_input(self, rows: int, inputs: int) -> int:
         """The bytes of the input's copy that a matmul makes for GPTQ's activation order."""
-        is_reordered = self.quantized is not None and self.quantized.is_reordered
-        return rows * inputs * self.activation if is_reordered else 0
+        return rows * inputs * self.activation if self.quantization.is_reordered else 0
 
     def gpu_linear_scratch(self, rows: int, inputs: int, outputs: int) -> int:
-        dequantized = min(DEQUANTIZED_ELEMENTS, inputs * outputs) if self.quantized else 0
+        dequantized = (
+            min(DEQUANTIZED_ELEMENTS, inputs * outputs) if self.quantization.formats else 0
+        )
         return self.permuted_input(rows, inputs) + dequantized * self.weight

@@ -1,5 +1,6 @@
 """A checkpoint's tensors. One that is missing, unused or of the wrong shape stops the start."""
 
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import partial
@@ -11,9 +12,9 @@ from plimsoll_proto.control import Stage
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.progress import progress
 from plimsoll_shard.spec.files import weight_files
-from plimsoll_shard.weights.stored import StoredTensor, list_tensors
+from plimsoll_shard.weights.stored import DTYPES, StoredTensor, list_tensors
 
-_FLOAT_DTYPES = ("BF16", "F16", "F32")
+FLOAT_DTYPES = ("BF16", "F16", "F32")
 # Older tools saved these buffers. They follow from config.json, so they are ignored.
 _IGNORED_SUFFIXES = (
     ".inv_freq",
@@ -23,6 +24,12 @@ _IGNORED_SUFFIXES = (
     ".causal_mask",
     "gptq_bits",
     "gptq_groupsize",
+    ".weight_shape",
+)
+# What a quantizer measured of the activations. They stay in floats here, apart from an 8-bit cache.
+_CALIBRATION = re.compile(
+    r"[._](input|output|activation)_(scale|global_scale|zero_point)$"
+    r"|\.([qkv]|kv|prob)_(scale|zero_point)$|_proj\.[kv]_bias$"
 )
 
 
@@ -39,25 +46,35 @@ class Checkpoint:
         }
         self.skipped = [start for start in skipped if any(x.startswith(start) for x in found)]
         self.tensors = {name: each for name, each in found.items() if not name.startswith(skipped)}
-        self._unread = {name: stored.nbytes for name, stored in self.tensors.items()}
+        self._unread = {name: self.tensors[name].nbytes for name in required(self.tensors)}
         progress.begin(Stage.LOAD, sum(self._unread.values()))
 
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
 
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        return self._find(name).shape
+
+    def dtype_of(self, name: str, supported: Collection[str]) -> str:
+        if (dtype := self._find(name).dtype) not in supported:
+            raise StartError(f"{name} is stored as {dtype}. Supported: {', '.join(supported)}.")
+        return dtype
+
     def get(
-        self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = _FLOAT_DTYPES
+        self, name: str, shape: tuple[int, ...], dtypes: Collection[str] = FLOAT_DTYPES
     ) -> StoredTensor:
         """Check a tensor's shape and dtype, and mark it as used. This reads none of it yet."""
-        if name not in self.tensors:
-            raise self.missing_error(name)
-        stored = self.tensors[name]
+        stored = self._find(name)
         if stored.shape != shape:
             raise self.shape_error(name, stored.shape, shape)
-        if stored.dtype not in dtypes:
-            raise StartError(f"{name} is stored as {stored.dtype}. Supported: {', '.join(dtypes)}.")
+        self.dtype_of(name, dtypes)
         self._used.add(name)
         return replace(stored, on_read=partial(self._count_as_loaded, name))
+
+    def _find(self, name: str) -> StoredTensor:
+        if name not in self.tensors:
+            raise self.missing_error(name)
+        return self.tensors[name]
 
     def _count_as_loaded(self, name: str) -> None:
         """Count all of a tensor at its first read, so that every rank reaches the same total."""
@@ -66,8 +83,12 @@ class Checkpoint:
     def read_vector(self, name: str, size: int) -> Tensor:
         return self.get(name, (size,))[...].float()
 
+    def read_any(self, name: str) -> Tensor:
+        """All of a small tensor, whatever its shape and dtype."""
+        return self.get(name, self.shape_of(name), DTYPES)[...]
+
     def check_all_used(self) -> None:
-        if unused := self.tensors.keys() - self._used:
+        if unused := required(self.tensors.keys() - self._used):
             raise self.unexpected_error(unused)
 
     def missing_error(self, name: str) -> StartError:
@@ -89,6 +110,11 @@ class Checkpoint:
             f"The checkpoint holds {', '.join(unused[:3])}{more}, which the model that "
             "config.json describes has no place for. Check that both are of one model."
         )
+
+
+def required(names: Iterable[str]) -> list[str]:
+    """Those of a checkpoint's tensors that the model must have a use for."""
+    return [name for name in names if not _CALIBRATION.search(name)]
 
 
 def _is_ignored(name: str, stored: StoredTensor) -> bool:

@@ -1,4 +1,4 @@
-"""Unpacks GPTQ and AWQ weights. They are stored transposed, with several codes in an int32.
+"""Reads GPTQ and AWQ weights. They are stored transposed, with several codes in an int32.
 
     GPTQ  qweight [inputs / n, outputs]    AWQ  qweight [inputs, outputs / n]
     both  qzeros  [groups, outputs / n]    scales [groups, outputs]
@@ -11,63 +11,64 @@ An int32 word holds n = 32 / bits codes, from its lowest bits up. AWQ packs them
 import torch
 from torch import Tensor
 
-from plimsoll_proto.errors import StartError
 from plimsoll_proto.sizes import ceil_div
 from plimsoll_shard.spec.quantization import QuantizedFormat
 from plimsoll_shard.weights.checkpoint import Checkpoint
-from plimsoll_shard.weights.matrix import Matrix, MatrixSlice, Quantization, as_slice
+from plimsoll_shard.weights.codes import PackedCodes, offsets
+from plimsoll_shard.weights.groups import count_groups, read_groups
+from plimsoll_shard.weights.matrix import (
+    Layout,
+    MatrixSlice,
+    QuantizedMatrix,
+    QuantizedRows,
+    as_slice,
+)
+from plimsoll_shard.weights.stored import DTYPES
 
 _WORD_DTYPES = ("I32",)
-_AWQ_REVERSE_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
+_AWQ_PLACES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7], dtype=torch.int32)
 
 
-def read_packed(
-    checkpoint: Checkpoint, name: str, layout: QuantizedFormat, part: MatrixSlice
-) -> Matrix:
+def read_gptq_or_awq(
+    checkpoint: Checkpoint, name: str, quantized: QuantizedFormat, part: MatrixSlice, is_awq: bool
+) -> QuantizedMatrix:
     (outputs, inputs), rows, columns = part
-    per_word, group_size = 32 // layout.bits, layout.group_size or inputs
-    group_count, output_words = ceil_div(inputs, group_size), ceil_div(outputs, per_word)
-    is_awq = layout.name == "awq"
+    bits, group_count = quantized.code.bits, count_groups(quantized, inputs)
+    per_word = 32 // bits
+    output_words = ceil_div(outputs, per_word)
     shape = (inputs, output_words) if is_awq else (ceil_div(inputs, per_word), outputs)
     codes = checkpoint.get(f"{name}.qweight", shape, _WORD_DTYPES)
     zeros = checkpoint.get(f"{name}.qzeros", (group_count, output_words), _WORD_DTYPES)
     scales = checkpoint.get(f"{name}.scales", (group_count, outputs))
-
-    groups = torch.arange(inputs) // group_size
-    if (layout.is_reordered and group_count > 1) or f"{name}.g_idx" in checkpoint:
-        groups = checkpoint.get(f"{name}.g_idx", (inputs,), ("I32", "I64"))[...].long()
-        if groups.min() < 0 or groups.max() >= group_count:
-            raise StartError(f"{name}.g_idx names a group that {name}.scales does not have.")
-    own_groups, groups = groups[as_slice(columns)].unique(return_inverse=True)
+    own_groups, groups = read_groups(checkpoint, f"{name}.g_idx", quantized, part)
 
     def words_of(items: range) -> slice:
         return slice(items.start // per_word, ceil_div(items.stop, per_word))
 
-    def unpack(words: Tensor, items: range) -> Tensor:
-        """Each row has the words `words_of(items)`. Return the codes of `items` in each row."""
-        fields = words.contiguous().view(torch.uint8)
-        if layout.bits == 4:
-            fields = torch.stack((fields & 15, fields >> 4), dim=2).flatten(1)
+    def offsets_in_words(items: range, word_stride: int) -> Tensor:
+        """In bits from the first of `words_of(items)`, which are `word_stride` words apart."""
+        numbers = offsets(items, 1) - items.start // per_word * per_word
+        places = _AWQ_PLACES[numbers % per_word] if is_awq else numbers % per_word
+        return numbers // per_word * (32 * word_stride) + places * bits
+
+    def packed_by_output(words: Tensor, own: range) -> PackedCodes:
+        lines = offsets(range(len(words)), 32 * words.shape[1])
+        return PackedCodes(words.view(-1).view(torch.uint8), bits, offsets_in_words(own, 1), lines)
+
+    def read_codes(own: range) -> PackedCodes:
         if is_awq:
-            fields = fields.unflatten(1, (-1, per_word))[:, :, _AWQ_REVERSE_ORDER].flatten(1)
-        return fields.narrow(1, items.start % per_word, len(items))
+            return packed_by_output(codes[as_slice(columns), words_of(own)], own)
+        data = codes[words_of(columns), as_slice(own)].view(-1).view(torch.uint8)
+        row_offsets = offsets(range(len(own)), 32)
+        return PackedCodes(data, bits, row_offsets, offsets_in_words(columns, len(own)))
 
-    def read_codes(start: int, stop: int) -> Tensor:
+    def read(start: int, stop: int) -> list[QuantizedRows]:
         own = rows[start:stop]
-        if is_awq:
-            return unpack(codes[as_slice(columns), words_of(own)], own).T.contiguous()
-        words = codes[words_of(columns), as_slice(own)]
-        return unpack(words.T.clone(memory_format=torch.contiguous_format), columns).contiguous()
-
-    def by_row(by_group: Tensor) -> Tensor:
-        return by_group[own_groups].T.contiguous().float()
-
-    def read_groups(start: int, stop: int) -> tuple[Tensor, Tensor]:
-        own = rows[start:stop]
+        stored = packed_by_output(zeros[:, words_of(own)][own_groups], own).unpack()
         # GPTQ's first format stores each zero point minus one, so 0 is stored as all ones.
-        points = (unpack(zeros[:, words_of(own)], own) + layout.zero_offset) & (2**layout.bits - 1)
-        own_scales = scales[:, as_slice(own)]
-        return by_row(own_scales), by_row(points)
+        zero_points = (stored + quantized.zero_offset) & (2**bits - 1)
+        own_scales = scales[:, as_slice(own)][own_groups].T
+        return [QuantizedRows(read_codes(own), own_scales, zero_points)]
 
-    quantization = Quantization(layout.bits, groups, read_groups)
-    return Matrix(len(rows), len(columns), read_codes, quantization=quantization)
+    layout = Layout(quantized.code, DTYPES[scales.dtype], has_zero_points=True)
+    return QuantizedMatrix(len(rows), layout, groups, read)

@@ -2,12 +2,18 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, chain, groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from plimsoll_shard.spec.quantization import Code
+from plimsoll_shard.weights.codes import PackedCodes, as_integers, decode
+
 PIECE_ELEMENTS = 2**20
+# Packed codes are read in larger pieces, since a few rows of GPTQ's touch every page of the tensor.
+PIECE_CODES = 2**25
 
 
 class MatrixSlice(NamedTuple):
@@ -22,17 +28,95 @@ def as_slice(items: range) -> slice:
     return slice(items.start, items.stop)
 
 
-@dataclass(frozen=True)
-class Quantization:
-    """weight[r, c] = (code[r, c] - zeros[r, groups[c]]) * scales[r, groups[c]]"""
+def split_rows(rows: range, columns: int, elements: int, multiple: int = 1) -> Iterator[range]:
+    """Runs of about `elements`. Each but the last has a multiple of `multiple` rows."""
+    height = max(1, elements // (columns * multiple)) * multiple
+    return (rows[start : start + height] for start in range(0, len(rows), height))
 
-    bits: int  # 4 or 8
+
+@dataclass(frozen=True)
+class FloatMatrix:
+    """A linear layer's weight, [outputs, inputs]. It stays in its file until `read` is called."""
+
+    rows: int
+    columns: int
+    read: Callable[[int, int], Tensor]  # gives rows `start` to `stop`
+    bias: Tensor | None = None
+
+    def pieces(self, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
+        """Yield (first row, rows). Each piece but the last has a multiple of `multiple` rows."""
+        for rows in split_rows(range(self.rows), self.columns, PIECE_ELEMENTS, multiple):
+            yield rows.start, self.read(rows.start, rows.stop)
+
+
+class Layout(NamedTuple):
+    """What a quantized matrix holds in memory, on every back end."""
+
+    code: Code
+    scale_dtype: torch.dtype  # float32, float16, bfloat16, float8_e4m3fn or float8_e8m0fnu
+    # Without them, an integer's zero point is the middle of its range.
+    has_zero_points: bool = False
+    has_row_scales: bool = False
+
+
+class QuantizedRows(NamedTuple):
+    """weight[r, c] = decode(codes[r, c], zero_points[r, g]) * scales[r, g] * row_scales[r]
+
+    g is the group of column c.
+    """
+
+    codes: PackedCodes
+    scales: Tensor  # [rows, groups]
+    zero_points: Tensor | None = None  # uint8 [rows, groups]
+    row_scales: Tensor | None = None  # float32 [rows]
+
+    def select(self, rows: slice) -> "QuantizedRows":
+        zero_points, row_scales = (x if x is None else x[rows] for x in self[2:])
+        return QuantizedRows(self.codes.select(rows), self.scales[rows], zero_points, row_scales)
+
+    def to(self, device: torch.device) -> "QuantizedRows":
+        zero_points, row_scales = (x if x is None else x.to(device) for x in self[2:])
+        scales = as_integers(self.scales).to(device).view(self.scales.dtype)
+        return QuantizedRows(self.codes.to(device), scales, zero_points, row_scales)
+
+    def dequantize(self, code: Code, groups: Tensor) -> Tensor:
+        scales = self.scales.float()
+        if self.row_scales is not None:
+            scales = scales * self.row_scales[:, None]
+        zero_points = None if self.zero_points is None else self.zero_points[:, groups]
+        return decode(code, self.codes.unpack(), zero_points) * scales[:, groups]
+
+
+@dataclass(frozen=True)
+class QuantizedMatrix:
+    """A quantized linear layer's weight, of any format."""
+
+    rows: int
+    layout: Layout
     # Each column's group, as GPTQ's g_idx: int64, numbered from 0 with no gaps. Groups may differ
     # in size, and a group's columns need not be adjacent.
     groups: Tensor
-    # Gives the scales and the zero points of rows `start` to `stop`. Both are float32, with a
-    # column for each group. Zero points are whole numbers from 0 to 2 ** bits.
-    read_groups: Callable[[int, int], tuple[Tensor, Tensor]]
+    # Gives rows `start` to `stop`, in as many pieces as they have sources.
+    read: Callable[[int, int], Sequence[QuantizedRows]]
+    bias: Tensor | None = None
+
+    @property
+    def columns(self) -> int:
+        return len(self.groups)
+
+    def pieces(self, elements: int | None = None) -> Iterator[tuple[int, QuantizedRows]]:
+        """Yield (first row, rows)."""
+        for rows in split_rows(range(self.rows), self.columns, elements or PIECE_CODES):
+            pieces = self.read(rows.start, rows.stop)
+            starts = accumulate((len(piece.scales) for piece in pieces), initial=rows.start)
+            yield from zip(starts, pieces, strict=False)
+
+    def dequantize(self) -> FloatMatrix:
+        def read(start: int, stop: int) -> Tensor:
+            code, groups = self.layout.code, self.groups
+            return torch.cat([piece.dequantize(code, groups) for piece in self.read(start, stop)])
+
+        return FloatMatrix(self.rows, self.columns, read, self.bias)
 
     def sort_and_pad_groups(self, length: int) -> tuple[Tensor, Tensor]:
         """Order the columns so that each run of `length` columns is within one group.
@@ -48,66 +132,45 @@ class Quantization:
         return order, torch.arange(len(sizes)).repeat_interleave(runs)
 
 
-@dataclass(frozen=True)
-class Matrix:
-    """A linear layer's weight, [outputs, inputs]. It stays in its file until `read` is called."""
-
-    rows: int
-    columns: int
-    # Gives rows `start` to `stop`: floats, or a uint8 code for each weight if it is quantized.
-    read: Callable[[int, int], Tensor]
-    bias: Tensor | None = None
-    # Matrices that are fused into one matmul, such as gate and up, have the same bits and groups.
-    quantization: Quantization | None = None
-
-    def pieces(self, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
-        """Yield (first row, rows). Each piece but the last has a multiple of `multiple` rows."""
-        height = max(1, PIECE_ELEMENTS // (self.columns * multiple)) * multiple
-        for start in range(0, self.rows, height):
-            yield start, self.read(start, min(start + height, self.rows))
-
-    def dequantize(self) -> "Matrix":
-        if (quantization := self.quantization) is None:
-            return self
-
-        def read(start: int, stop: int) -> Tensor:
-            scales, zeros = quantization.read_groups(start, stop)
-            groups = quantization.groups
-            return (self.read(start, stop) - zeros[:, groups]) * scales[:, groups]
-
-        return replace(self, read=read, quantization=None)
-
-    def has_same_groups(self, other: "Matrix") -> bool:
-        ours, theirs = self.quantization, other.quantization
-        if ours is None or theirs is None:
-            return ours is theirs
-        return ours.bits == theirs.bits and torch.equal(ours.groups, theirs.groups)
+Matrix = FloatMatrix | QuantizedMatrix
 
 
-def concat_rows(parts: Sequence[Matrix]) -> Matrix:
-    """Fuse matrices that have the same inputs. If quantized, they must have the same groups."""
+def as_floats(matrix: Matrix) -> FloatMatrix:
+    return matrix.dequantize() if isinstance(matrix, QuantizedMatrix) else matrix
 
-    def overlaps(start: int, stop: int) -> Iterator[tuple[int, int, int]]:
-        """Each part that has some of these rows: its index, and the start and stop within it."""
-        for index, part in enumerate(parts):
+
+def layout_of(matrix: Matrix) -> Layout | None:
+    return matrix.layout if isinstance(matrix, QuantizedMatrix) else None
+
+
+def can_fuse(*matrices: Matrix) -> bool:
+    """Whether one matmul can multiply them all by the same input."""
+    return len(set(map(_fusion_key, matrices))) == 1
+
+
+def fuse(matrices: Sequence[Matrix]) -> list[Matrix]:
+    """Concatenate the rows of neighbours that can be fused. Usually that leaves one matrix."""
+    return [_concat_rows(list(alike)) for _, alike in groupby(matrices, _fusion_key)]
+
+
+def _fusion_key(matrix: Matrix) -> tuple[Layout, bytes] | None:
+    if isinstance(matrix, FloatMatrix):
+        return None
+    return matrix.layout, matrix.groups.numpy().tobytes()
+
+
+def _concat_rows(parts: Sequence[Matrix]) -> Matrix:
+    if len(parts) == 1:
+        return parts[0]
+
+    def read(start: int, stop: int) -> Tensor | list[QuantizedRows]:
+        pieces = []
+        for part in parts:
             if start < part.rows and stop > 0:
-                yield index, max(start, 0), min(stop, part.rows)
+                pieces.append(part.read(max(start, 0), min(stop, part.rows)))
             start, stop = start - part.rows, stop - part.rows
+        return torch.cat(pieces) if isinstance(parts[0], FloatMatrix) else list(chain(*pieces))
 
-    def read(start: int, stop: int) -> Tensor:
-        return torch.cat([parts[index].read(*rows) for index, *rows in overlaps(start, stop)])
-
-    def read_groups(start: int, stop: int) -> tuple[Tensor, Tensor]:
-        pieces = [quantizations[index].read_groups(*rows) for index, *rows in overlaps(start, stop)]
-        scales, zeros = zip(*pieces, strict=True)
-        return torch.cat(scales), torch.cat(zeros)
-
-    quantizations = [part.quantization for part in parts if part.quantization]
     biases = [part.bias for part in parts if part.bias is not None]
-    return Matrix(
-        sum(part.rows for part in parts),
-        parts[0].columns,
-        read,
-        torch.cat(biases) if biases else None,
-        replace(quantizations[0], read_groups=read_groups) if quantizations else None,
-    )
+    rows, bias = sum(part.rows for part in parts), torch.cat(biases) if biases else None
+    return replace(parts[0], rows=rows, read=read, bias=bias)

@@ -1,93 +1,111 @@
-"""Reads a slice of a weight matrix: floats, GPTQ or AWQ, or floats quantized to int8 at load."""
+"""Reads a slice of a weight matrix, in whichever format the checkpoint has that layer."""
 
 import logging
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.spec.quantization import QuantizedFormat
-from plimsoll_shard.weights.checkpoint import Checkpoint
-from plimsoll_shard.weights.gptq_awq import read_packed
-from plimsoll_shard.weights.matrix import Matrix, MatrixSlice, Quantization, as_slice
-from plimsoll_shard.weights.stored import StoredTensor
+from plimsoll_shard.spec.quantization import QuantizationConfig, QuantizedFormat
+from plimsoll_shard.weights.checkpoint import FLOAT_DTYPES, Checkpoint
+from plimsoll_shard.weights.gptq_awq import read_gptq_or_awq
+from plimsoll_shard.weights.matrix import (
+    FloatMatrix,
+    Matrix,
+    MatrixSlice,
+    QuantizedMatrix,
+    as_slice,
+)
+from plimsoll_shard.weights.rounding import round_rows
+from plimsoll_shard.weights.row_major import CODE_SUFFIXES, RowMajorReader
 
 log = logging.getLogger(__name__)
 
-_INT8_ZERO_POINT = 128
+_QUANTIZED_SUFFIXES = (".qweight", "_scale", "_scale_inv", "_scales")
 
 
 class MatrixReader:
+    """A layer's tensors show whether it is quantized, and the checkpoint's settings say how."""
+
     def __init__(
-        self, checkpoint: Checkpoint, quantized: QuantizedFormat | None, is_from_flag: bool = False
+        self, checkpoint: Checkpoint, quantization: QuantizationConfig, is_from_flag: bool = False
     ) -> None:
-        """`is_from_flag` is whether --quantize named the format, and not the model's files."""
-        self._checkpoint = checkpoint
-        self._quantizes_at_load = quantized is not None and quantized.name == "int8"
-        self._packed_format = None if self._quantizes_at_load else quantized
-        is_packed = any(name.endswith(".qweight") for name in checkpoint.tensors)
-        if self._packed_format and not is_packed:
-            problem = f"The checkpoint holds no {self._packed_format.name} weights"
+        """`is_from_flag` is whether --quantize named the format."""
+        self._checkpoint, self._quantization = checkpoint, quantization
+        self._expects_codes = bool(quantization.formats) and not quantization.is_at_load
+        has_codes = any(name.endswith(_QUANTIZED_SUFFIXES) for name in checkpoint.tensors)
+        if self._expects_codes and not has_codes:
+            problem = f"The checkpoint holds no {quantization.method} weights"
             if is_from_flag:
-                raise StartError(f"{problem}. Only --quantize int8 quantizes at load.")
+                raise StartError(f"{problem}. Only --quantize int8 and fp8 quantize at load.")
             log.warning(f"{problem}, whatever its settings say. Loading it as it is.")
 
-    def __contains__(self, name: str) -> bool:
-        return f"{name}.weight" in self._checkpoint or f"{name}.qweight" in self._checkpoint
+    def has(self, name: str, is_stacked: bool = False) -> bool:
+        tensor = name if is_stacked else f"{name}.weight"
+        names = f"{name}.qweight", *(tensor + suffix for suffix in CODE_SUFFIXES)
+        return any(each in self._checkpoint for each in names)
 
     def linear(self, name: str, part: MatrixSlice, has_bias: bool = False) -> Matrix:
         checkpoint, bias, outputs = self._checkpoint, f"{name}.bias", part.full_shape[0]
-        # A quantized checkpoint may leave any layer unquantized.
-        if self._packed_format and f"{name}.qweight" in checkpoint:
-            matrix = read_packed(checkpoint, name, self._packed_format, part)
-            # AutoGPTQ gave every layer a bias, of zeros where the model has none.
-            if not has_bias and bias in checkpoint and checkpoint.read_vector(bias, outputs).any():
-                raise checkpoint.unexpected_error([bias])
-        else:
-            matrix = self._from_floats(checkpoint.get(f"{name}.weight", part.full_shape), part)
-        if not has_bias:
-            return matrix
-        return replace(matrix, bias=checkpoint.read_vector(bias, outputs)[as_slice(part.rows)])
+        matrix = self._quantized(name, part) or self._from_floats(f"{name}.weight", part)
+        if has_bias:
+            return replace(matrix, bias=checkpoint.read_vector(bias, outputs)[as_slice(part.rows)])
+        # AutoGPTQ gave every layer a bias, of zeros where the model has none.
+        is_padded = bias in checkpoint and f"{name}.qweight" in checkpoint
+        if is_padded and checkpoint.read_vector(bias, outputs).any():
+            raise checkpoint.unexpected_error([bias])
+        return matrix
 
     def stacked_expert(self, name: str, count: int, index: int, part: MatrixSlice) -> Matrix:
-        """One expert's matrix, from a tensor that stacks those of `count` experts."""
-        return self._from_floats(self._checkpoint.get(name, (count, *part.full_shape)), part, index)
+        """One expert's matrix, from tensors that stack those of `count` experts."""
+        if not self._has_codes(name):
+            return self._from_floats(name, part, (count, index))
+        quantized = self._format_of(name)
+        return RowMajorReader(self._checkpoint, name, quantized, part, (count, index)).matrix()
 
-    def dequantized(self, name: str, part: MatrixSlice) -> Matrix:
+    def dequantized(self, name: str, part: MatrixSlice) -> FloatMatrix:
         """Always as floats: for the embedding, the output layer and the experts' router."""
-        if f"{name}.qweight" in self._checkpoint:
-            return self.linear(name, part).dequantize()
-        return _read_floats(self._checkpoint.get(f"{name}.weight", part.full_shape), part)
+        matrix = self._quantized(name, part)
+        return matrix.dequantize() if matrix else self._floats(f"{name}.weight", part)
 
-    def _from_floats(self, stored: StoredTensor, part: MatrixSlice, *index: int) -> Matrix:
-        if not self._quantizes_at_load:
-            return _read_floats(stored, part, *index)
-        # Take the scale from the whole row, so that the codes are the same on any shard count.
-        whole_rows = part._replace(columns=range(part.full_shape[1]))
-        return _quantize_to_int8(_read_floats(stored, whole_rows, *index), part.columns)
+    def _quantized(self, name: str, part: MatrixSlice) -> QuantizedMatrix | None:
+        checkpoint, method = self._checkpoint, self._quantization.method
+        if method in ("gptq", "awq"):
+            if f"{name}.qweight" not in checkpoint:
+                return None
+            return read_gptq_or_awq(checkpoint, name, self._format_of(name), part, method == "awq")
+        if not self._has_codes(f"{name}.weight"):
+            return None
+        return RowMajorReader(checkpoint, f"{name}.weight", self._format_of(name), part).matrix()
 
+    def _has_codes(self, tensor: str) -> bool:
+        found = (self._checkpoint.tensors.get(tensor + suffix) for suffix in CODE_SUFFIXES)
+        stored = next(filter(None, found), None)
+        return self._expects_codes and stored is not None and stored.dtype not in FLOAT_DTYPES
 
-def _read_floats(stored: StoredTensor, part: MatrixSlice, *index: int) -> Matrix:
-    def read(start: int, stop: int) -> Tensor:
-        return stored[*index, as_slice(part.rows[start:stop]), as_slice(part.columns)]
+    def _format_of(self, name: str) -> QuantizedFormat:
+        """Tools match their lists of layers in different ways, and by different names.
 
-    return Matrix(len(part.rows), len(part.columns), read)
+        So a layer that is quantized against the settings gets their most general format. Its
+        tensors' shapes and dtypes are checked against that.
+        """
+        return self._quantization.format_of([name]) or self._quantization.formats[-1]
 
+    def _from_floats(
+        self, tensor: str, part: MatrixSlice, stack: tuple[int, int] | None = None
+    ) -> Matrix:
+        if not self._quantization.is_at_load:
+            return self._floats(tensor, part, stack)
+        whole_rows = self._floats(tensor, part._replace(columns=range(part.full_shape[1])), stack)
+        return round_rows(whole_rows, self._quantization.formats[0].code, part.columns)
 
-def _quantize_to_int8(matrix: Matrix, columns: range) -> Matrix:
-    """Symmetric round-to-nearest, with one scale for each row. Only `columns` are kept."""
-    scales = torch.empty(matrix.rows, 1)
-    for start, piece in matrix.pieces():
-        scales[start : start + len(piece)] = piece.abs().amax(dim=1, keepdim=True)
-    scales = torch.where(scales > 0, scales / 127, 1)
+    def _floats(
+        self, tensor: str, part: MatrixSlice, stack: tuple[int, int] | None = None
+    ) -> FloatMatrix:
+        count, index = ([stack[0]], [stack[1]]) if stack else ([], [])
+        stored = self._checkpoint.get(tensor, (*count, *part.full_shape))
 
-    def read_codes(start: int, stop: int) -> Tensor:
-        levels = matrix.read(start, stop)[:, as_slice(columns)] / scales[start:stop]
-        return levels.round_().add_(_INT8_ZERO_POINT).byte()
+        def read(start: int, stop: int) -> Tensor:
+            return stored[*index, as_slice(part.rows[start:stop]), as_slice(part.columns)]
 
-    def read_groups(start: int, stop: int) -> tuple[Tensor, Tensor]:
-        return scales[start:stop], torch.full_like(scales[start:stop], _INT8_ZERO_POINT)
-
-    quantization = Quantization(8, torch.zeros(len(columns), dtype=torch.int64), read_groups)
-    return Matrix(matrix.rows, len(columns), read_codes, quantization=quantization)
+        return FloatMatrix(len(part.rows), len(part.columns), read)

@@ -26,6 +26,9 @@ DTYPES = {
     "BF16": torch.bfloat16,
     "F16": torch.float16,
     "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I8": torch.int8,
     "I32": torch.int32,
     "I64": torch.int64,
     "U8": torch.uint8,
@@ -44,6 +47,12 @@ class StoredTensor:
     nbytes: int
     strides: tuple[int, ...] | None = None  # in bytes; None is contiguous
     on_read: Callable[[], None] = lambda: None
+
+    @property
+    def is_contiguous(self) -> bool:
+        item = DTYPES[self.dtype].itemsize
+        usual = (item * math.prod(self.shape[at + 1 :]) for at in range(len(self.shape)))
+        return self.strides in (None, tuple(usual))
 
     def __getitem__(self, index: EllipsisType | tuple[int | slice, ...]) -> Tensor:
         dtype = DTYPES[self.dtype]

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from plimsoll_shard.kernels.attention import HeadNorms, Heads, PagedAttention
+from plimsoll_shard.kernels.attention import Fp8Cache, HeadNorms, Heads, PagedAttention
 from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.kernels.cpu import _kernels
 from plimsoll_shard.kernels.cpu.tuned import CpuKernels
@@ -17,9 +17,9 @@ from tests.support.operands import EXACT, empty_activations
 GARBAGE = 2**31 - 1
 
 
-def paged_cache(kernels, heads, slots, blocks):
+def paged_cache(kernels, heads, slots, blocks, fp8=None):
     """Scattered pages of NaN. Each holds two heads of a block, after another layer's part."""
-    part = kv_cache(1, heads.size, kernels.dtype.itemsize).parts[0]
+    part = kv_cache(1, heads.size, (fp8 or kernels).dtype.itemsize).parts[0]
     places = [(head // 2, part * (1 + head % 2)) for head in range(heads.kv)]
     shape = places[-1][0] + 1, slots, blocks
     tables = torch.randperm(math.prod(shape), dtype=torch.int32).view(shape)
@@ -45,14 +45,14 @@ def attend(kernels, attention, heads, spans, qkv, cache, rotates=True):
     return out.float()
 
 
-def attend_in_steps(kernels, heads, sequences, steps, norms=None, rotates=True):
+def attend_in_steps(kernels, heads, sequences, steps, norms=None, rotates=True, fp8=None):
     """Feed each sequence's qkv rows in the lengths that `steps` gives.
 
     Only the table entries that a step needs are valid, and blocks behind the window become NaN.
     """
     blocks = math.ceil(max(map(len, sequences)) / BLOCK_TOKENS) + 1
-    whole = paged_cache(kernels, heads, len(sequences), blocks)
-    attention = kernels.build(PagedAttention, heads, norms)
+    whole = paged_cache(kernels, heads, len(sequences), blocks, fp8)
+    attention = kernels.build(PagedAttention, heads, norms, fp8)
     outputs = [torch.empty(0, heads.queries * heads.size) for _ in sequences]
     for lengths in steps:
         spans = [(slot, len(outputs[slot]), n) for slot, n in enumerate(lengths) if n]
@@ -141,6 +141,29 @@ def test_sequences_that_share_blocks_get_the_bits_that_each_gets_alone(kernels):
     qkvs = [torch.randn(length, 12 * 16) for _, _, length in spans]
     alone = [run([span], qkv) for span, qkv in zip(spans, qkvs, strict=True)]
     assert torch.equal(run(spans, torch.cat(qkvs)), torch.cat(alone))
+
+
+FP8_TYPES = [torch.float8_e4m3fn, torch.float8_e5m2]
+
+
+@pytest.mark.parametrize("dtype", FP8_TYPES, ids=str)
+def test_an_8_bit_cache(kernels, dtype):
+    for shape, options in ((9, 3, 64), {}), ((4, 2, 24), {"softcap": 1.5, "window": 70}):
+        fp8 = Fp8Cache(dtype, 0.005 + torch.rand(2, shape[1]) / 50)
+        # With no rotation, both sides round the same numbers to 8 bits.
+        check_attention(kernels, shape, fp8=fp8, rotates=False, **options)
+
+
+@pytest.mark.parametrize("dtype", FP8_TYPES, ids=str)
+def test_an_8_bit_cache_rounds_as_torch_does_and_saturates(kernels, dtype):
+    exact = torch.arange(256, dtype=torch.uint8).view(dtype).float()
+    exact = exact[exact.isfinite()].sort().values
+    ties, largest = (exact[1:] + exact[:-1]) / 2, torch.finfo(dtype).max
+    values = torch.cat((exact, ties, ties * 1.001, ties * 0.999, exact[[0, -1]] * 9))
+    qkv = torch.cat((torch.zeros(2 * len(values)), values))[None]
+    heads, fp8 = Heads(1, 1, len(values), 1), Fp8Cache(dtype, torch.ones(2, 1))
+    actual = attend_in_steps(kernels, heads, [qkv], [(1,)], rotates=False, fp8=fp8)
+    assert actual[0].equal(values.clamp(-largest, largest).to(dtype).float())
 
 
 def test_a_value_too_large_for_float16_saturates(instruction_set):

@@ -50,15 +50,15 @@ def apply(experts, x, ids, weights):
     return out
 
 
-@pytest.mark.parametrize("bits", [0, 4, 8])
+@pytest.mark.parametrize("layout", [None, "gptq", "fp8", "mixed"])
 @pytest.mark.parametrize(
     ("width", "inner", "count", "top_k", "activation"),
     [(64, 96, 8, 2, "silu"), (33, 7, 19, 5, "gelu_tanh"), (70, 131, 2, 2, "silu")],
 )
 def test_experts_stay_within_their_scratch_memory_for_any_routing(
-    kernels, bits, width, inner, count, top_k, activation
+    kernels, layout, width, inner, count, top_k, activation
 ):
-    settings = random_experts(kernels, bits, width, inner, count), activation, top_k
+    settings = random_experts(kernels, layout, width, inner, count), activation, top_k
     experts, exact = (each.build(FusedExperts, *settings) for each in (kernels, EXACT))
     assert not kernels.untuned
     reserved = len(kernels.scratch)
@@ -72,7 +72,7 @@ def test_experts_stay_within_their_scratch_memory_for_any_routing(
 
 
 def test_a_row_gets_the_same_bits_in_any_batch_even_beside_nan(kernels):
-    experts = kernels.build(FusedExperts, random_experts(kernels, 0, 48, 40, 6), "silu", 3)
+    experts = kernels.build(FusedExperts, random_experts(kernels, None, 48, 40, 6), "silu", 3)
     x, logits = random_activations(kernels, 120, 48), torch.randn(120, 6)
     x[5] = logits[5] = math.nan
     together = apply(experts, x, *route(kernels, logits, 3))

@@ -1,14 +1,18 @@
 """Linear layers and the embedding against their definitions."""
 
 import math
+from itertools import pairwise, product
 
 import pytest
 import torch
 
+from plimsoll_launcher.gpu_check.random_codes import LAYOUTS
 from plimsoll_shard.kernels.cpu.tuned import CpuKernels
 from plimsoll_shard.kernels.embedding import Embedding
 from plimsoll_shard.kernels.linear import GatedLinear, Linear
-from plimsoll_shard.weights.matrix import Matrix
+from plimsoll_shard.spec.quantization import Code
+from plimsoll_shard.weights.codes import PackedCodes
+from plimsoll_shard.weights.matrix import FloatMatrix, Layout, QuantizedMatrix, QuantizedRows
 from tests.support.operands import (
     EXACT,
     GROUPINGS,
@@ -30,14 +34,49 @@ def test_dense_matmuls(kernels, rows, inputs, outputs, has_bias):
     check_matmuls(kernels, rows, matrix, other, "silu" if has_bias else "gelu_tanh")
 
 
-@pytest.mark.parametrize("grouping", GROUPINGS)
-@pytest.mark.parametrize("bits", [4, 8])
-def test_quantized_matmuls(kernels, bits, grouping, monkeypatch):
-    monkeypatch.setattr("plimsoll_shard.weights.matrix.PIECE_ELEMENTS", 2**16)
-    for rows, inputs, outputs in [*SHAPES, (3, 200, 70)]:
-        groups = GROUPINGS[grouping](inputs)
-        matrix, other = (random_codes(outputs, bits, groups, rows % 2) for _ in range(2))
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_quantized_matmuls(kernels, layout, monkeypatch):
+    monkeypatch.setattr("plimsoll_shard.weights.matrix.PIECE_CODES", 50_000)
+    for grouping, (rows, inputs, outputs) in product(GROUPINGS.values(), [*SHAPES, (3, 200, 70)]):
+        groups = grouping(inputs)
+        matrix, other = (random_codes(outputs, layout, groups, rows % 2) for _ in range(2))
         check_matmuls(kernels, rows, matrix, other, "silu")
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_every_float_code_and_scale_has_its_exact_value(kernels, rows):
+    e4m3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn)
+    e4m3 = e4m3.float().nan_to_num(0).to(e4m3.dtype)
+    e2m1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]) * torch.tensor([[1], [-1]])
+    fp4_codes, ones = torch.arange(256, dtype=torch.uint8) % 16, torch.ones(256)
+    exponents = (2.0 ** (torch.arange(256) % 64 - 40)).to(torch.float8_e8m0fnu)
+    for code, codes, scales, expected in [
+        (Code.FP8, e4m3, ones, e4m3.float()),
+        (Code.FP4, fp4_codes, ones, e2m1.flatten().repeat(16)),
+        (Code.FP4, fp4_codes * 0 + 2, e4m3, e4m3.float()),
+        (Code.FP4, fp4_codes * 0 + 2, exponents, exponents.float()),
+    ]:
+        packed = PackedCodes.of_rows(codes[:, None])._replace(bits=code.bits)
+        whole = [QuantizedRows(packed, scales[:, None])]
+        one_group = torch.zeros(1, dtype=torch.long)
+        matrix = QuantizedMatrix(256, Layout(code, scales.dtype), one_group, lambda *_, x=whole: x)
+        x, out = empty_activations(kernels, rows, 1).fill_(1), torch.empty(rows, 256)
+        for each in kernels, EXACT:
+            each.build(Linear, matrix)(x, out)
+            assert out[-1].equal(expected)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh"])
+def test_matrices_of_different_formats_share_an_input(kernels, activation):
+    layouts = "gptq", "gptq", None, "fp8"
+    matrices = [random_weights(kernels, layout, 75, 71)[0] for layout in layouts]
+    for gate, up in pairwise(matrices):
+        check_matmuls(kernels, 8, gate, up, activation)
+    x, (actual, expected) = random_activations(kernels, 3, 75), torch.empty(2, 3, 4 * 71)
+    kernels.build(Linear, *matrices)(x, actual)
+    for matrix, part in zip(matrices, expected.split(71, dim=1), strict=True):
+        EXACT.build(Linear, matrix)(x, part)
+    assert_close(actual, expected)
 
 
 def check_matmuls(kernels, rows, matrix, other, activation):
@@ -60,8 +99,8 @@ def test_activations_over_their_whole_range(instruction_set, activation):
     kernels = CpuKernels(torch.float32, instruction_set, 1)
     extremes = torch.tensor([1e-30, 90, 1e4, 1e15])
     values = torch.cat((torch.linspace(-12, 12, 481), extremes, -extremes))[:, None]
-    gate = Matrix(len(values), 1, lambda start, stop: values[start:stop])
-    up = Matrix(len(values), 1, lambda start, stop: torch.ones(stop - start, 1))
+    gate = FloatMatrix(len(values), 1, lambda start, stop: values[start:stop])
+    up = FloatMatrix(len(values), 1, lambda start, stop: torch.ones(stop - start, 1))
     actual, expected = torch.empty(2, 1, len(values))
     kernels.build(GatedLinear, gate, up, activation)(torch.ones(1, 1), actual)
     EXACT.build(GatedLinear, gate, up, activation)(torch.ones(1, 1), expected)
@@ -69,10 +108,10 @@ def test_activations_over_their_whole_range(instruction_set, activation):
     assert kernels.untuned == ({"gated linear"} if activation in ("gelu", "relu") else set())
 
 
-@pytest.mark.parametrize("bits", [0, 4, 8])
-def test_a_row_gets_the_same_bits_in_any_batch(kernels, bits):
+@pytest.mark.parametrize("layout", [None, *LAYOUTS])
+def test_a_row_gets_the_same_bits_in_any_batch(kernels, layout):
     groups = GROUPINGS["cut inside a group"](301).clamp(max=1)
-    matrix = random_codes(100, bits, groups) if bits else random_matrix(kernels, 100, 301)
+    matrix = random_codes(100, layout, groups) if layout else random_matrix(kernels, 100, 301)
     linear, x = kernels.build(Linear, matrix), random_activations(kernels, 120, 301)
     x[21] = math.nan
     together, alone = torch.empty(2, 120, 100)
@@ -84,7 +123,7 @@ def test_a_row_gets_the_same_bits_in_any_batch(kernels, bits):
 
 def test_embeddings_are_exact_and_are_zeros_for_tokens_of_other_ranks(kernels):
     weight = (torch.randn(130, 35) * torch.logspace(-8, 4, 35)).to(kernels.dtype)
-    matrix = Matrix(130, 35, lambda start, stop: weight[start:stop])
+    matrix = FloatMatrix(130, 35, lambda start, stop: weight[start:stop])
     ids = torch.tensor([0, 63, 64, 129, -1, 130, 5000], dtype=torch.int32)
     actual, expected = torch.full((2, len(ids), 35), math.nan)
     kernels.build(Embedding, matrix)(ids, actual)
@@ -112,7 +151,7 @@ def test_logits(kernels):
 )
 def test_tensors_that_a_kernel_would_overrun_are_refused(x, out, complaint):
     kernels = CpuKernels(torch.float32, "portable", max_rows=4)
-    linear = kernels.build(Linear, *random_weights(kernels, 4, 30, 8))
+    linear = kernels.build(Linear, *random_weights(kernels, "gptq", 30, 8))
     with pytest.raises(ValueError, match=complaint):
         linear(x, out)
 

@@ -111,6 +111,6 @@ def test_the_specs_declare_the_scratch_memory_that_is_reserved(tmp_path, family,
         folder = save_quantized(folder, tmp_path / "b", reorders=True)
     spec, kernels = read_spec(folder), CpuKernels(torch.float32, BEST, 2048)
     load_model(folder, spec, kernels, Group(CPU))
-    sizes = ElementBytes(4, 4, 4, quantized=spec.quantized)
+    sizes = ElementBytes(4, 4, 4, quantization=spec.quantization)
     declared = max(layer.scratch_bytes(Rank(), 2048, sizes) for layer in spec.all_layers())
     assert declared == pytest.approx(len(kernels.scratch), rel=0.01)

@@ -12,10 +12,35 @@ from plimsoll_launcher.settings.values import (
     Lower,
     Positive,
 )
+from plimsoll_shard.spec.cache import Fp8Type
 from plimsoll_shard.spec.model import ModelOptions
 
 _setting = partial(setting, Topic.MODEL)
 Kernels = Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"]
+Quantize = Literal[
+    "int8",
+    "eetq",
+    "fp8",
+    "gptq",
+    "marlin",
+    "gptq_marlin",
+    "awq",
+    "awq_marlin",
+    "compressed-tensors",
+    "modelopt",
+    "modelopt_fp4",
+    "modelopt_mxfp8",
+    "modelopt_mixed",
+    "mxfp4",
+    "fbgemm_fp8",
+]
+KvCacheDtype = Literal["auto", "fp8", "fp8_e4m3", "fp8_e4m3fn", "fp8_e5m2", "bfloat16", "float16"]
+_FP8_TYPES: dict[str, Fp8Type] = {
+    "fp8": "float8_e4m3fn",
+    "fp8_e4m3": "float8_e4m3fn",
+    "fp8_e4m3fn": "float8_e4m3fn",
+    "fp8_e5m2": "float8_e5m2",
+}
 
 
 class ModelSettings(TopicSettings):
@@ -40,12 +65,20 @@ class ModelSettings(TopicSettings):
         "the checkpoint's type, unless the device lacks it or the model would overflow in it.",
         variables=("DTYPE", "DTYPE_STR"),
     )
-    quantize: Annotated[Literal["gptq", "marlin", "awq", "int8", "eetq"], Lower] | None = _setting(
+    quantize: Annotated[Quantize, Lower] | None = _setting(
         None,
-        "int8 (or eetq) quantizes the weights as they load. gptq (or marlin) and awq name the "
-        "format of a quantized checkpoint, which is detected without this flag too.",
+        "int8 (or eetq) and fp8 quantize the weights as they load. A quantized checkpoint needs "
+        "no flag, but it may be named: gptq (or marlin), awq, fp8, compressed-tensors, modelopt "
+        "or mxfp4.",
         variables=("QUANTIZE", "HF_MODEL_QUANTIZE"),
         with_model_name=("QUANTIZATION",),
+        metavar="METHOD",
+    )
+    kv_cache_dtype: Annotated[KvCacheDtype, Lower] = _setting(
+        "auto",
+        "auto keeps the KV cache in the model's data type. fp8 (or fp8_e4m3, fp8_e4m3fn) and "
+        "fp8_e5m2 keep it in 8 bits, so that it holds twice the tokens.",
+        metavar="TYPE",
     )
     rope_scaling: Annotated[Literal["linear", "yarn"], Lower] | None = _setting(
         None, "Extend the context with linear or yarn RoPE scaling. It replaces the model's own."
@@ -134,6 +167,7 @@ class ModelSettings(TopicSettings):
     def model_options(self) -> ModelOptions:
         return ModelOptions(
             quantize=self.quantize,
+            kv_cache_dtype=_FP8_TYPES.get(self.kv_cache_dtype),
             rope_scaling=self.rope_scaling,
             rope_factor=self.rope_factor,
             allows_pickles=self.allow_pickled_weights,

@@ -62,7 +62,6 @@ class UnsupportedSettings(TopicSettings):
         has_flag=False,
     )
 
-    kv_cache_dtype: str | None = _refused("An 8-bit KV cache.")
     lora_adapters: str | None = _refused("LoRA adapters.", with_model_name=("LORA_MODULES",))
     output_special_tokens: bool | None = _refused(
         "Special tokens in the text of gRPC responses.", has_flag=False

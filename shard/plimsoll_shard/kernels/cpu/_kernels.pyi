@@ -14,25 +14,56 @@ class Epilogue(Enum):
     store = 0
     gated_silu = 1
     gated_gelu_tanh = 2
+    silu = 3
+    gelu_tanh = 4
+    multiply_output = 5
+
+class Code(Enum):
+    int4 = 1
+    int8 = 2
+    fp4 = 3
+    fp8 = 4
+
+class ScaleType(Enum):
+    float32 = 0
+    float16 = 1
+    bfloat16 = 2
+    float8_e4m3fn = 3
+    float8_e8m0fnu = 4
+
+class CacheFormat(Enum):
+    model = 0
+    float8_e4m3fn = 1
+    float8_e5m2 = 2
 
 class Rows:
     def __init__(
         self, address: int, count: int, width: int, stride: int, item_bytes: int, /
     ) -> None: ...
+    def columns(self, first: int, count: int, /) -> Rows: ...
 
 # These take the fields of the structures in csrc/kernels.h, with addresses for the pointers.
 class Matrix:
-    def __init__(self, inputs: int, /, *weights: int) -> None: ...
+    def __init__(self, inputs: int, panels: int, bias: int, outputs: int, /) -> None: ...
+    def set_quantization(
+        self, k: int, code: Code, scale_type: ScaleType, /, *fields: int
+    ) -> None: ...
 
 class Heads:
-    def __init__(self, *fields: float) -> None: ...
+    def __init__(self, *fields: float | CacheFormat) -> None: ...
 
 class PagedCache:
     def __init__(self, *fields: int) -> None: ...
 
 class ExpertMatrices:
     def __init__(
-        self, gate_ups: list[Matrix], downs: list[Matrix], top_k: int, epilogue: Epilogue, /
+        self,
+        gate_ups: list[Matrix],
+        ups: list[Matrix],
+        downs: list[Matrix],
+        top_k: int,
+        epilogue: Epilogue,
+        /,
     ) -> None: ...
 
 class Program:
@@ -84,4 +115,5 @@ class Library:
     def sample(self, logits: Rows, parameters: Rows, masks: Rows, tokens: Rows, /) -> None: ...
 
 def instruction_sets() -> list[str]: ...
+def repack(*fields: int) -> None: ...
 def set_thread_count(count: int, /) -> None: ...

@@ -50,5 +50,10 @@ def address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """The C++ enums use torch's names."""
+    return str(dtype).removeprefix("torch.")
+
+
 def as_floats(vector: Tensor) -> Tensor:
     return vector.to(torch.float32).contiguous()

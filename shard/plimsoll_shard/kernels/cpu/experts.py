@@ -6,10 +6,11 @@ from torch import Tensor
 
 from plimsoll_shard.kernels.cpu._kernels import ExpertMatrices
 from plimsoll_shard.kernels.cpu.arguments import rows
-from plimsoll_shard.kernels.cpu.linear import gated_epilogue
+from plimsoll_shard.kernels.cpu.linear import gate_epilogue
 from plimsoll_shard.kernels.cpu.runtime import Runtime
 from plimsoll_shard.kernels.experts import Expert, FusedExperts
 from plimsoll_shard.spec.layers.mlp import Activation
+from plimsoll_shard.weights.matrix import can_fuse
 
 
 class CpuFusedExperts(FusedExperts):
@@ -18,16 +19,16 @@ class CpuFusedExperts(FusedExperts):
     def __init__(
         self, kernels: Runtime, experts: Sequence[Expert], activation: Activation, per_token: int
     ) -> None:
-        epilogue = gated_epilogue(activation)
+        is_fused = all(can_fuse(expert.gate, expert.up) for expert in experts)
+        epilogue, pack = gate_epilogue(activation, is_fused), kernels.packer.pack
         self._library = library = kernels.library
-        self._gate_ups = [kernels.packer.pack(expert.gate, expert.up) for expert in experts]
-        self._downs = [kernels.packer.pack(expert.down) for expert in experts]
-        self._matrices = ExpertMatrices(
-            [packed.matrix for packed in self._gate_ups],
-            [packed.matrix for packed in self._downs],
-            per_token,
-            epilogue,
+        self._packed = (
+            [pack(each.gate, each.up) if is_fused else pack(each.gate) for each in experts],
+            [] if is_fused else [pack(each.up) for each in experts],
+            [pack(each.down) for each in experts],
         )
+        gates, ups, downs = ([each.matrix for each in packed] for packed in self._packed)
+        self._matrices = ExpertMatrices(gates, ups, downs, per_token, epilogue)
         kernels.reserve_scratch(library.experts_scratch_bytes(self._matrices, kernels.max_rows))
 
     def __call__(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, out: Tensor) -> None:

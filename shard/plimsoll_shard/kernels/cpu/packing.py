@@ -3,7 +3,8 @@
 csrc/kernels.h gives the layouts.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -11,16 +12,18 @@ from torch import Tensor
 
 from plimsoll_proto.sizes import MIB, ceil_div, round_up
 from plimsoll_shard.kernels.cpu import _kernels
-from plimsoll_shard.kernels.cpu._kernels import GROUP_ALIGNMENT, PANEL
-from plimsoll_shard.kernels.cpu.arguments import address
+from plimsoll_shard.kernels.cpu._kernels import PANEL
+from plimsoll_shard.kernels.cpu.arguments import address, dtype_name
 from plimsoll_shard.kernels.cpu.huge_pages import map_pages
-from plimsoll_shard.weights.matrix import Matrix, Quantization
+from plimsoll_shard.kernels.cpu.quantized_panel import QuantizedPanel
+from plimsoll_shard.weights.matrix import FloatMatrix, Matrix, QuantizedMatrix
 
 _REGION_BYTES = 256 * MIB
 
 
 class Packed(NamedTuple):
     matrix: _kernels.Matrix
+    outputs: int
     tensors: list[Tensor | None]  # what `matrix` points into
     # The width of the input once it is permuted as the weights are, or 0 if it need not be.
     permuted_width: int = 0
@@ -35,22 +38,15 @@ class Packer:
         self._free = torch.empty(0, dtype=torch.uint8)
 
     def pack(self, *matrices: Matrix) -> Packed:
-        """Matrices of one shape get an equal part of each panel."""
+        """Several must have one shape and format. Each gets an equal part of each panel."""
         first, bias = matrices[0], _pack_bias(matrices)
-        n, inputs = first.rows, first.columns
-        if (how := first.quantization) is None:
-            panels = self._pack_dense(matrices)
-            dense = _kernels.Matrix(inputs, address(panels), address(bias), n, inputs, 0, 0, 0, 0)
-            return Packed(dense, [panels, bias])
-        columns, run_groups = how.sort_and_pad_groups(GROUP_ALIGNMENT)
-        group_sizes, k = (run_groups.bincount() * GROUP_ALIGNMENT).int(), len(columns)
-        order = None if columns.equal(torch.arange(inputs)) else columns.int()
-        panels = self._pack_quantized(matrices, how.bits, group_sizes, order)
-        groups = how.bits, address(group_sizes), len(group_sizes), address(order)
-        quantized = _kernels.Matrix(inputs, address(panels), address(bias), n, k, *groups)
-        return Packed(quantized, [panels, bias, group_sizes, order], 0 if order is None else k)
+        if isinstance(first, QuantizedMatrix):
+            return self._pack_quantized(cast(Sequence[QuantizedMatrix], matrices), bias)
+        panels = self._pack_dense(cast(Sequence[FloatMatrix], matrices))
+        matrix = _kernels.Matrix(first.columns, address(panels), address(bias), first.rows)
+        return Packed(matrix, first.rows, [panels, bias])
 
-    def _pack_dense(self, matrices: tuple[Matrix, ...]) -> Tensor:
+    def _pack_dense(self, matrices: Sequence[FloatMatrix]) -> Tensor:
         width = PANEL // len(matrices)
         count = ceil_div(matrices[0].rows, width)
         k = round_up(matrices[0].columns, self._pack)
@@ -63,25 +59,32 @@ class Packer:
                 panels[start // width : start // width + len(cut), :, index] = cut
         return panels
 
-    def _pack_quantized(
-        self, matrices: tuple[Matrix, ...], bits: int, sizes: Tensor, order: Tensor | None
-    ) -> Tensor:
-        width, groups = PANEL // len(matrices), torch.arange(len(sizes))
-        # In lines of a byte for each column: all scales, all zeros and all codes, sorted by group.
-        counts: list[int | Tensor] = [4, bits // 4, sizes * bits // 8]
-        lines = torch.cat([groups.repeat_interleave(n) for n in counts]).argsort(stable=True)
-        count = ceil_div(matrices[0].rows, width)
-        panels = self._take(count * len(lines) * PANEL).view(count, len(lines), PANEL)
-        for pieces in zip(*(matrix.pieces(width) for matrix in matrices), strict=True):
-            fields = [
-                _fields(matrix.quantization, start, codes, order)
-                for matrix, (start, codes) in zip(matrices, pieces, strict=True)
-                if matrix.quantization is not None
-            ]
-            by_field = [_in_lines(parts, width) for parts in zip(*fields, strict=True)]
-            unsorted, first = torch.cat(by_field, dim=1), pieces[0][0] // width
-            torch.index_select(unsorted, 1, lines, out=panels[first : first + len(unsorted)])
-        return panels
+    def _pack_quantized(self, matrices: Sequence[QuantizedMatrix], bias: Tensor | None) -> Packed:
+        first, width = matrices[0], PANEL // len(matrices)
+        layout, panel, count = first.layout, QuantizedPanel(first), ceil_div(first.rows, width)
+        panels = self._take(count * panel.bytes)
+        row_scales = torch.zeros(count, PANEL) if layout.has_row_scales else None
+        for index, each in enumerate(matrices):
+            for start, piece in each.pieces():
+                rows = torch.arange(start, start + len(piece.scales))
+                numbers, columns = rows // width, index * width + rows % width
+                panel.write(piece, panels, numbers, columns)
+                if row_scales is not None and piece.row_scales is not None:
+                    row_scales[numbers, columns] = piece.row_scales
+        sizes, permutation = panel.group_sizes, panel.permutation
+        matrix = _kernels.Matrix(first.columns, address(panels), address(bias), first.rows)
+        matrix.set_quantization(
+            panel.k,
+            _kernels.Code[layout.code.value],
+            _kernels.ScaleType[dtype_name(layout.scale_dtype)],
+            layout.has_zero_points,
+            address(row_scales),
+            address(sizes),
+            len(sizes),
+            address(permutation),
+        )
+        tensors = [panels, bias, row_scales, sizes, permutation]
+        return Packed(matrix, first.rows, tensors, 0 if permutation is None else panel.k)
 
     def _take(self, size: int) -> Tensor:
         if size > len(self._free):
@@ -91,7 +94,7 @@ class Packer:
         return taken
 
 
-def _pack_bias(matrices: tuple[Matrix, ...]) -> Tensor | None:
+def _pack_bias(matrices: Sequence[Matrix]) -> Tensor | None:
     width = PANEL // len(matrices)
     biases = [
         F.pad(matrix.bias.float(), (0, -matrix.rows % width)).view(-1, width)
@@ -99,24 +102,3 @@ def _pack_bias(matrices: tuple[Matrix, ...]) -> Tensor | None:
         if matrix.bias is not None
     ]
     return torch.cat(biases, dim=1) if biases else None
-
-
-def _fields(
-    how: Quantization, start: int, codes: Tensor, order: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The scales, the zeros and the words of codes of some rows."""
-    scales, zeros = how.read_groups(start, start + len(codes))
-    if order is not None:
-        codes = codes.index_select(1, order.clamp(min=0))  # padding meets inputs of zero
-    halves = codes.unflatten(1, (-1, 16 // how.bits, 2)).mT
-    if how.bits == 4:
-        halves = halves[..., 0::2] | halves[..., 1::2] << 4
-    words = halves.flatten(1).contiguous().view(torch.int32)
-    return scales, zeros.to(torch.uint8 if how.bits == 4 else torch.int16), words
-
-
-def _in_lines(parts: tuple[Tensor, ...], width: int) -> Tensor:
-    """From each matrix's [row][field] to bytes [panel][line][PANEL]."""
-    cut = [F.pad(part, (0, 0, 0, -len(part) % width)).unflatten(0, (-1, width)) for part in parts]
-    by_column = torch.cat(cut, dim=1).mT
-    return by_column.flatten().view(torch.uint8).view(len(by_column), -1, PANEL)

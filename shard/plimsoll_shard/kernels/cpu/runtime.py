@@ -3,6 +3,7 @@
 import torch
 
 from plimsoll_shard.kernels.cpu import _kernels
+from plimsoll_shard.kernels.cpu.arguments import dtype_name
 from plimsoll_shard.kernels.cpu.packing import Packer
 from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.spec.cache import BLOCK_TOKENS, HEAD_ALIGNMENT
@@ -18,7 +19,7 @@ class Runtime(Kernels):
     def __init__(self, dtype: torch.dtype, instruction_set: str, max_rows: int) -> None:
         super().__init__(dtype, torch.device("cpu"), max_rows)
         self.name = f"cpu ({instruction_set})"
-        stored = _kernels.Format[str(dtype).removeprefix("torch.")]
+        stored = _kernels.Format[dtype_name(dtype)]
         self.library = _kernels.Library(instruction_set, stored)
         is_narrow = self.library.bfloat16_activations
         self.activation_dtype = torch.bfloat16 if is_narrow else torch.float32

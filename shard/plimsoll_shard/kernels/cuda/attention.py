@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from plimsoll_shard.kernels.attention import HeadNorms, Heads, PagedAttention
+from plimsoll_shard.kernels.attention import Fp8Cache, HeadNorms, Heads, PagedAttention
 from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.kernels.cuda import attention_kernels
 from plimsoll_shard.kernels.cuda.attention_plan import Tiling, is_decode
@@ -26,9 +26,13 @@ class CudaPagedAttention(PagedAttention):
     is_capturable = True
 
     def __init__(
-        self, kernels: "CudaKernels", heads: Heads, norms: HeadNorms | None = None
+        self,
+        kernels: "CudaKernels",
+        heads: Heads,
+        norms: HeadNorms | None = None,
+        fp8: Fp8Cache | None = None,
     ) -> None:
-        super().__init__(kernels, heads, norms)
+        super().__init__(kernels, heads, norms, fp8)
         self._group = heads.queries // heads.kv
         self._prefill_tile = kernels.gpu.attention_tile(heads, kernels.dtype, is_decode=False)
         self._decode_tile = kernels.gpu.attention_tile(heads, kernels.dtype, is_decode=True)
@@ -36,7 +40,9 @@ class CudaPagedAttention(PagedAttention):
         tiling = Tiling(self._prefill_tile.rows // self._group, heads.window, chunks)
         self._plan = kernels.attention_plan(tiling)
         scratch = Scratch(kernels.scratch)
-        self._queries = scratch.reserve(kernels.max_rows * heads.queries * heads.size, self._dtype)
+        self._queries = scratch.reserve(
+            kernels.max_rows * heads.queries * heads.size, kernels.dtype
+        )
         self._partial_rows = 2 * chunks * tiling.prefill_tokens * heads.queries
         self._partial_out = scratch.reserve(self._partial_rows * heads.size, torch.float32)
         self._partial_lse = scratch.reserve(self._partial_rows, torch.float32)
@@ -50,8 +56,11 @@ class CudaPagedAttention(PagedAttention):
         queries = self._queries.view(batch.rows, heads.queries * heads.size)
         partial_out = self._partial_out.view(self._partial_rows, heads.size)
         partial_lse = self._partial_lse.view(self._partial_rows, 1)
-        pool, tables = cache.pool.view(self._dtype), cache.tables
-        paged = pool, pool.stride(0), tables, tables.stride(0), tables.stride(1), cache.places
+        pool, tables = cache.pool, cache.tables
+        if self._scales is None:
+            pool = pool.view(self._dtype)
+        scales = self._scales, self._dtype == torch.float8_e4m3fn
+        paged = pool, pool.stride(0), tables, *tables.stride()[:2], cache.places, *scales
         query_norm, key_norm, epsilon = self._norms or (None, None, 0)
         attention_kernels.rotate_and_cache[batch.rows, heads.kv](
             qkv,

@@ -2,11 +2,13 @@
 
 One KV head's part of a block holds its keys, [token][channel], and then its values. `pool` has the
 cache's dtype, and `page_stride` is in elements. `group` is the number of query heads of a KV head.
+An 8-bit cache is a pool of uint8, and has `scales`: [key or value][KV head].
 """
 
 import triton
 import triton.language as tl
 
+from plimsoll_shard.kernels.cuda import float8
 from plimsoll_shard.kernels.cuda.attention_plan import MERGE_FIELDS, WORK_FIELDS
 from plimsoll_shard.spec.cache import BLOCK_TOKENS, PART_ALIGNMENT
 
@@ -38,6 +40,28 @@ def _locate_head(
 
 
 @triton.jit
+def _to_cache(values: tl.tensor, scale: tl.tensor | None, is_e4m3: tl.constexpr) -> tl.tensor:
+    """`scale` is the address of the head's scale, if the cache has 8 bits."""
+    if scale is not None:
+        values = float8.encode(values.to(tl.float32) / tl.load(scale), is_e4m3)
+    return values
+
+
+@triton.jit
+def _from_cache(values: tl.tensor, dtype: tl.constexpr, is_e4m3: tl.constexpr) -> tl.tensor:
+    """8-bit values are left unscaled. `_cache_scale` is applied to the sums instead."""
+    if values.dtype == tl.uint8:
+        halves = float8.decode_e4m3(values) if is_e4m3 else float8.decode_e5m2(values)
+        values = halves.to(dtype)
+    return values
+
+
+@triton.jit
+def _cache_scale(scale: tl.tensor, is_e4m3: tl.constexpr) -> tl.tensor:
+    return tl.load(scale) * (float8.E4M3_FACTOR if is_e4m3 else 1)
+
+
+@triton.jit
 def _norm_and_rotate(
     source: tl.tensor,
     target: tl.tensor,
@@ -45,6 +69,8 @@ def _norm_and_rotate(
     rotation: tl.tensor | None,
     norm: tl.tensor | None,
     epsilon: tl.tensor,
+    cache_scale: tl.tensor | None,
+    is_e4m3: tl.constexpr,
     size: tl.constexpr,
     padded_size: tl.constexpr,
 ) -> None:
@@ -63,8 +89,8 @@ def _norm_and_rotate(
         cos = tl.load(rotation + pairs, mask=in_first, other=0)
         sin = tl.load(rotation + half + pairs, mask=in_second, other=0)
         x, y = x * cos - y * sin, y * cos + x * sin
-    tl.store(target + pairs, x, mask=is_head & in_first)
-    tl.store(target + half + pairs, y, mask=is_head & in_second)
+    tl.store(target + pairs, _to_cache(x, cache_scale, is_e4m3), mask=is_head & in_first)
+    tl.store(target + half + pairs, _to_cache(y, cache_scale, is_e4m3), mask=is_head & in_second)
 
 
 @triton.jit(do_not_specialize=["slots", "positions", *_TABLE_ARGUMENTS])
@@ -85,6 +111,8 @@ def rotate_and_cache(
     table_stride: tl.tensor,
     slot_stride: tl.tensor,
     places: tl.tensor,
+    scales: tl.tensor | None,
+    is_e4m3: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     padded_group: tl.constexpr,
@@ -100,7 +128,16 @@ def rotate_and_cache(
     heads = (kv_head * group + members) * size
     target = queries + row * group * kv_heads * size + heads
     _norm_and_rotate(
-        qkv + heads, target, members < group, rotation, query_norm, epsilon, size, padded_size
+        qkv + heads,
+        target,
+        members < group,
+        rotation,
+        query_norm,
+        epsilon,
+        None,
+        is_e4m3,
+        size,
+        padded_size,
     )
 
     slot, position = tl.load(slots + row), tl.load(positions + row)
@@ -109,11 +146,24 @@ def rotate_and_cache(
     key = head + page * page_stride + position % _BLOCK_TOKENS * size
     source = qkv + (group * kv_heads + kv_head) * size
     column = tl.zeros((1, 1), tl.int32)
+    if scales is not None:
+        scales += kv_head
     _norm_and_rotate(
-        source + column, key + column, column == 0, rotation, key_norm, epsilon, size, padded_size
+        source + column,
+        key + column,
+        column == 0,
+        rotation,
+        key_norm,
+        epsilon,
+        scales,
+        is_e4m3,
+        size,
+        padded_size,
     )
     channels = tl.arange(0, padded_size)
     value = tl.load(source + kv_heads * size + channels, mask=channels < size)
+    if scales is not None:
+        value = _to_cache(value, scales + kv_heads, is_e4m3)
     tl.store(key + _BLOCK_TOKENS * size + channels, value, mask=channels < size)
 
 
@@ -127,6 +177,8 @@ def attend(
     table_stride: tl.tensor,
     slot_stride: tl.tensor,
     places: tl.tensor,
+    scales: tl.tensor | None,
+    is_e4m3: tl.constexpr,
     out: tl.tensor,
     out_stride: tl.tensor,
     partial_out: tl.tensor,
@@ -169,8 +221,14 @@ def attend(
         is_written = (seen < stop)[:, None] & (channels < size)
         keys = tl.load(head + offsets, mask=is_written, other=0)
         values = tl.load(head + offsets + _BLOCK_TOKENS * size, mask=is_written, other=0)
+        keys, values = (
+            _from_cache(keys, query.dtype, is_e4m3),
+            _from_cache(values, query.dtype, is_e4m3),
+        )
 
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+        if scales is not None:
+            scores *= _cache_scale(scales + kv_head, is_e4m3)
         if softcap:
             scores = (2 * tl.sigmoid(scores * (2 * scale / softcap)) - 1) * (softcap * _LOG2_E)
         else:
@@ -189,6 +247,8 @@ def attend(
     # A token may see none of this chunk's keys.
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     acc /= row_sum[:, None]
+    if scales is not None:
+        acc *= _cache_scale(scales + kv_heads + kv_head, is_e4m3)
     partial = tl.load(item + 6)
     if partial < 0:
         out_starts = rows * out_stride + query_heads * size

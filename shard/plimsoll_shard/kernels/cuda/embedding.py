@@ -10,7 +10,7 @@ from plimsoll_shard.kernels.cuda.matmul import Matmul
 from plimsoll_shard.kernels.cuda.scratch import Scratch
 from plimsoll_shard.kernels.embedding import Embedding
 from plimsoll_shard.spec.workspace import LOGIT_ROWS
-from plimsoll_shard.weights.matrix import Matrix
+from plimsoll_shard.weights.matrix import FloatMatrix
 
 if TYPE_CHECKING:
     from plimsoll_shard.kernels.cuda.kernels import CudaKernels
@@ -19,7 +19,7 @@ _TILE = 1024
 
 
 class CudaEmbedding(Embedding):
-    def __init__(self, kernels: "CudaKernels", matrix: Matrix) -> None:
+    def __init__(self, kernels: "CudaKernels", matrix: FloatMatrix) -> None:
         scratch = Scratch(kernels.scratch)
         self._head = Matmul(kernels, scratch, [matrix], LOGIT_ROWS)
         self._logits = scratch.reserve(LOGIT_ROWS * matrix.rows, kernels.dtype)

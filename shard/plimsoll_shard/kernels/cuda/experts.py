@@ -13,11 +13,11 @@ import triton.language as tl
 from torch import Tensor
 
 from plimsoll_shard.kernels.cuda.activation import ActivationAndMul
-from plimsoll_shard.kernels.cuda.matmul import ExpertRows, Matmul
+from plimsoll_shard.kernels.cuda.matmul import ExpertRows
+from plimsoll_shard.kernels.cuda.projection import Projection
 from plimsoll_shard.kernels.cuda.scratch import Scratch
 from plimsoll_shard.kernels.experts import Expert, FusedExperts
 from plimsoll_shard.spec.layers.mlp import Activation
-from plimsoll_shard.weights.matrix import concat_rows
 
 if TYPE_CHECKING:
     from plimsoll_shard.kernels.cuda.kernels import CudaKernels
@@ -38,9 +38,11 @@ class CudaFusedExperts(FusedExperts):
         self._activation_and_mul = ActivationAndMul(activation)
         self._count, self._top_k, self._max_tokens = len(experts), per_token, kernels.max_rows
         scratch, assignments = Scratch(kernels.scratch), kernels.max_rows * per_token
-        gate_ups = [concat_rows([expert.gate, expert.up]) for expert in experts]
-        self._gate_up = Matmul(kernels, scratch, gate_ups, assignments)
-        self._down = Matmul(kernels, scratch, [expert.down for expert in experts], assignments)
+        gate_ups = [[expert.gate, expert.up] for expert in experts]
+        self._gate_up = Projection(kernels, scratch, gate_ups, assignments)
+        self._down = Projection(
+            kernels, scratch, [[expert.down] for expert in experts], assignments
+        )
         self._counts = scratch.reserve(len(experts), torch.int32)
         self._sorted_rows = scratch.reserve(len(experts) * kernels.max_rows, torch.int32)
         self._row_experts = scratch.reserve(assignments, torch.int32)
@@ -58,7 +60,7 @@ class CudaFusedExperts(FusedExperts):
             self._row_experts.view(assignments, 1),
         )
         _sort_by_expert[self._count,](
-            expert_ids, expert_ids.stride(0), assignments, *rows, top_k, self._max_tokens, _TILE
+            expert_ids, expert_ids.stride(0), assignments, *rows[:3], top_k, self._max_tokens, _TILE
         )
         gate_up = self._results.view(assignments, self._gate_up.outputs)
         self._gate_up(x, gate_up, rows)

@@ -5,19 +5,19 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from plimsoll_shard.kernels.cuda.activation import ActivationAndMul
-from plimsoll_shard.kernels.cuda.matmul import Matmul
+from plimsoll_shard.kernels.cuda.projection import Projection
 from plimsoll_shard.kernels.cuda.scratch import Scratch
 from plimsoll_shard.kernels.linear import GatedLinear, Linear
 from plimsoll_shard.spec.layers.mlp import Activation
-from plimsoll_shard.weights.matrix import Matrix, concat_rows
+from plimsoll_shard.weights.matrix import Matrix
 
 if TYPE_CHECKING:
     from plimsoll_shard.kernels.cuda.kernels import CudaKernels
 
 
 class CudaLinear(Linear):
-    def __init__(self, kernels: "CudaKernels", matrix: Matrix) -> None:
-        self._linear = Matmul(kernels, Scratch(kernels.scratch), [matrix], kernels.max_rows)
+    def __init__(self, kernels: "CudaKernels", *matrices: Matrix) -> None:
+        self._linear = Projection(kernels, Scratch(kernels.scratch), [matrices], kernels.max_rows)
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         self._linear(x, out)
@@ -29,7 +29,7 @@ class CudaGatedLinear(GatedLinear):
     ) -> None:
         self._activation_and_mul = ActivationAndMul(activation)
         scratch = Scratch(kernels.scratch)
-        self._gate_up = Matmul(kernels, scratch, [concat_rows([gate, up])], kernels.max_rows)
+        self._gate_up = Projection(kernels, scratch, [[gate, up]], kernels.max_rows)
         self._both = scratch.reserve(kernels.max_rows * self._gate_up.outputs, kernels.dtype)
 
     def __call__(self, x: Tensor, out: Tensor) -> None:

@@ -26,6 +26,11 @@ class ExpertRows(NamedTuple):
     counts: Tensor  # for each expert, how many rows it has
     sorted_rows: Tensor  # [experts, most tokens]: each expert's rows, and then unused entries
     row_experts: Tensor  # for each row, its expert
+    first_expert: int = 0  # the one that `counts` and `sorted_rows` start with
+
+    def of(self, experts: range) -> "ExpertRows":
+        own = slice(experts.start, experts.stop)
+        return ExpertRows(self.counts[own], self.sorted_rows[own], self.row_experts, experts.start)
 
 
 class Matmul:
@@ -36,10 +41,9 @@ class Matmul:
         self._gpu, dtype = kernels.gpu, kernels.dtype
         self._packed = packed = pack(matrices, dtype, kernels.device)
         self.outputs = matrices[0].rows
-        self._groups = 0 if packed.scales_and_zeros is None else packed.scales_and_zeros.shape[1]
         if packed.permutations is not None:
             self._permuted = scratch.reserve(max_rows * packed.k, dtype)
-        if packed.bits and len(matrices) == 1:
+        if packed.quantization.code and len(matrices) == 1:
             # Whole tiles keep each slice of the result aligned, which cuBLAS is much quicker for.
             outputs = DEQUANTIZED_ELEMENTS // packed.k // _DEQUANTIZE_TILE * _DEQUANTIZE_TILE
             self._dequantized_outputs = min(self.outputs, outputs)
@@ -54,7 +58,7 @@ class Matmul:
         packed = self._packed
         if packed.permutations is not None:
             x = self._permute(x, len(out), experts)
-        if experts is None and not packed.bits:
+        if experts is None and not packed.quantization.code:
             _cublas(x, self.weight, packed.bias, out)
         elif experts is None and len(out) >= self._gpu.min_rows_to_dequantize(out.dtype):
             self._dequantize_for_cublas(x, out)
@@ -69,6 +73,8 @@ class Matmul:
             x.stride(0),
             packed.permutations,
             experts and experts.row_experts,
+            experts.first_expert if experts else 0,
+            len(packed.weights),
             out,
             packed.k,
             rows // len(x),
@@ -90,15 +96,12 @@ class Matmul:
             experts and experts.counts,
             experts and experts.sorted_rows,
             packed.weights,
-            packed.scales_and_zeros,
-            packed.tile_groups,
+            *packed.quantization,
             packed.bias,
             out,
             out.stride(0),
             self.outputs,
             packed.k,
-            self._groups,
-            packed.bits,
             matrices,
             next_power_of_2(matrices),
             experts.sorted_rows.shape[1] if experts else 0,
@@ -118,15 +121,12 @@ class Matmul:
             grid = packed.k // packed.tile_k, cdiv(stop - first, _DEQUANTIZE_TILE)
             matmul_kernels.dequantize[grid](
                 packed.weights,
-                packed.scales_and_zeros,
-                packed.tile_groups,
+                *packed.quantization,
                 weight,
                 first,
                 stop,
                 self.outputs,
                 packed.k,
-                self._groups,
-                packed.bits,
                 _DEQUANTIZE_TILE,
                 packed.tile_k,
             )

@@ -1,48 +1,91 @@
 """The matmuls that cuBLAS cannot do: with quantized weights, and grouped by expert.
 
 As usual, x is [m, k] and the result [m, n]. Weights are [matrix][n][k], four-bit ones two to a
-byte, the low half first. Each tile of `tile_k` quantized columns lies in one quantization group.
-The scales and zeros are [matrix][group][2][n].
+byte, the low half first. Each `run` of quantized columns lies in one quantization group. Scales and
+zero points are [matrix][group][n], and row scales [matrix][n].
 """
 
 import triton
 import triton.language as tl
 
+from plimsoll_shard.kernels.cuda.float8 import E2M1_FACTOR, E4M3_FACTOR, decode_e2m1, decode_e4m3
+
+
+@triton.jit
+def _decode_scales(bits: tl.tensor, scale_type: tl.constexpr) -> tl.tensor:
+    """They are held as integers, since an older GPU has no bfloat16 and no 8-bit floats."""
+    if scale_type == "float16":
+        scales = bits.to(tl.float16, bitcast=True).to(tl.float32)
+    elif scale_type == "float8_e4m3fn":
+        scales = decode_e4m3(bits).to(tl.float32) * E4M3_FACTOR
+    else:
+        shift: tl.constexpr = (
+            0 if scale_type == "float32" else 16 if scale_type == "bfloat16" else 23
+        )
+        scales = (bits.to(tl.int32) << shift).to(tl.float32, bitcast=True)
+    return scales
+
 
 @triton.jit
 def _load_weights(
     weights: tl.tensor,
-    scales_and_zeros: tl.tensor | None,
-    tile_groups: tl.tensor | None,
+    scales: tl.tensor | None,
+    zero_points: tl.tensor | None,
+    row_scales: tl.tensor | None,
+    run_groups: tl.tensor | None,
+    group_count: tl.tensor,
+    code: tl.constexpr,
+    scale_type: tl.constexpr,
+    run: tl.constexpr,
     matrix: tl.tensor,
     outputs: tl.tensor,
     first_column: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
-    group_count: tl.tensor,
-    bits: tl.constexpr,
+    tile_n: tl.constexpr,
     tile_k: tl.constexpr,
 ) -> tl.tensor:
     """One tile of a matrix, as floats."""
-    is_output = outputs < n
+    is_output = (outputs < n)[:, None]
     rows = (matrix.to(tl.int64) * n + outputs)[:, None]
-    if tile_groups is None or scales_and_zeros is None:
+    if scales is None or run_groups is None:
         columns = first_column + tl.arange(0, tile_k)[None, :]
-        inside = is_output[:, None] & (columns < k)
-        values = tl.load(weights + rows * k + columns, mask=inside, other=0)
+        values = tl.load(weights + rows * k + columns, mask=is_output & (columns < k), other=0)
     else:
         # Counting in whole tiles lets the compiler see that the bytes are aligned.
         tiles, tile = k // tile_k, first_column // tile_k
-        offsets = (rows * tiles + tile) * (tile_k * bits // 8) + tl.arange(0, tile_k * bits // 8)
-        codes = tl.load(weights + offsets, mask=is_output[:, None], other=0)
-        if bits == 4:
+        tile_bytes: tl.constexpr = tile_k // 2 if code == "int4" or code == "fp4" else tile_k
+        offsets = (rows * tiles + tile) * tile_bytes + tl.arange(0, tile_bytes)
+        codes = tl.load(weights + offsets, mask=is_output, other=0)
+        if tile_bytes < tile_k:
             codes = tl.interleave(codes & 15, codes >> 4)
-        group = matrix.to(tl.int64) * group_count + tl.load(tile_groups + matrix * tiles + tile)
-        pair = scales_and_zeros + group * 2 * n + outputs
-        scales = tl.load(pair, mask=is_output, other=0).to(tl.float32)
-        zeros = tl.load(pair + n, mask=is_output, other=0).to(tl.float32)
-        values = (codes.to(tl.float32) - zeros[:, None]) * scales[:, None]
+
+        runs: tl.constexpr = tile_k // run
+        groups = tl.load(run_groups + (matrix * tiles + tile) * runs + tl.arange(0, runs))
+        places = (matrix.to(tl.int64) * group_count + groups[None, :]) * n + outputs[:, None]
+        factors = _decode_scales(tl.load(scales + places, mask=is_output, other=0), scale_type)
+        if row_scales is not None:
+            factors *= tl.load(row_scales + rows, mask=is_output, other=0)
+        if code == "fp8":
+            values, factors = decode_e4m3(codes).to(tl.float32), factors * E4M3_FACTOR
+        elif code == "fp4":
+            values, factors = decode_e2m1(codes).to(tl.float32), factors * E2M1_FACTOR
+        elif zero_points is None:
+            values = codes.to(tl.float32) - (8 if code == "int4" else 128)
+        else:
+            points = tl.load(zero_points + places, mask=is_output, other=0).to(tl.float32)
+            values = codes.to(tl.float32) - _for_each_column(points, tile_n, runs, run)
+        values *= _for_each_column(factors, tile_n, runs, run)
     return values
+
+
+@triton.jit
+def _for_each_column(
+    by_run: tl.tensor, tile_n: tl.constexpr, runs: tl.constexpr, run: tl.constexpr
+) -> tl.tensor:
+    if runs > 1:
+        by_run = by_run[:, :, None].broadcast_to(tile_n, runs, run).reshape(tile_n, runs * run)
+    return by_run
 
 
 @triton.jit(do_not_specialize=["m"])
@@ -53,15 +96,19 @@ def matmul(
     counts: tl.tensor | None,
     sorted_rows: tl.tensor | None,
     weights: tl.tensor,
-    scales_and_zeros: tl.tensor | None,
-    tile_groups: tl.tensor | None,
+    scales: tl.tensor | None,
+    zero_points: tl.tensor | None,
+    row_scales: tl.tensor | None,
+    run_groups: tl.tensor | None,
+    group_count: tl.tensor,
+    code: tl.constexpr,
+    scale_type: tl.constexpr,
+    run: tl.constexpr,
     bias: tl.tensor | None,
     out: tl.tensor,
     out_stride: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
-    group_count: tl.tensor,
-    bits: tl.constexpr,
     matrices: tl.constexpr,
     padded_matrices: tl.constexpr,
     sorted_rows_stride: tl.constexpr,
@@ -101,15 +148,20 @@ def matmul(
         inputs = tl.load(x + rows // top_k * x_stride + columns, mask=inside, other=0)
         values = _load_weights(
             weights,
-            scales_and_zeros,
-            tile_groups,
+            scales,
+            zero_points,
+            row_scales,
+            run_groups,
+            group_count,
+            code,
+            scale_type,
+            run,
             matrix,
             outputs,
             first_column,
             n,
             k,
-            group_count,
-            bits,
+            tile_n,
             tile_k,
         )
         if tile_m == 1:
@@ -126,15 +178,19 @@ def matmul(
 @triton.jit(do_not_specialize=["first", "stop"])
 def dequantize(
     weights: tl.tensor,
-    scales_and_zeros: tl.tensor,
-    tile_groups: tl.tensor,
+    scales: tl.tensor | None,
+    zero_points: tl.tensor | None,
+    row_scales: tl.tensor | None,
+    run_groups: tl.tensor | None,
+    group_count: tl.tensor,
+    code: tl.constexpr,
+    scale_type: tl.constexpr,
+    run: tl.constexpr,
     out: tl.tensor,
     first: tl.tensor,
     stop: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
-    group_count: tl.tensor,
-    bits: tl.constexpr,
     tile_n: tl.constexpr,
     tile_k: tl.constexpr,
 ) -> None:
@@ -143,27 +199,34 @@ def dequantize(
     matrix, outputs = tl.full((), 0, tl.int32), first + rows
     values = _load_weights(
         weights,
-        scales_and_zeros,
-        tile_groups,
+        scales,
+        zero_points,
+        row_scales,
+        run_groups,
+        group_count,
+        code,
+        scale_type,
+        run,
         matrix,
         outputs,
         first_column,
         n,
         k,
-        group_count,
-        bits,
+        tile_n,
         tile_k,
     )
     offsets = rows[:, None] * k + first_column + tl.arange(0, tile_k)[None, :]
     tl.store(out + offsets, values, mask=(outputs < stop)[:, None])
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["first_expert"])
 def permute_columns(
     x: tl.tensor,
     x_stride: tl.tensor,
     permutations: tl.tensor,
     row_experts: tl.tensor | None,
+    first_expert: tl.tensor,
+    matrices: tl.constexpr,
     out: tl.tensor,
     k: tl.tensor,
     top_k: tl.constexpr,
@@ -173,7 +236,10 @@ def permute_columns(
     row = tl.program_id(0).to(tl.int64)
     targets = tl.program_id(1) * tile + tl.arange(0, tile)
     if row_experts is not None:
-        permutations += tl.load(row_experts + row) * k
+        matrix = tl.load(row_experts + row) - first_expert
+        if (matrix < 0) | (matrix >= matrices):
+            return
+        permutations += matrix * k
     sources = tl.load(permutations + targets, mask=targets < k, other=-1)
     values = tl.load(x + row // top_k * x_stride + sources, mask=sources >= 0, other=0)
     tl.store(out + row * k + targets, values, mask=targets < k)

@@ -1,18 +1,35 @@
 """Lays weights out on the GPU as `matmul_kernels` reads them, loading a few rows at a time."""
 
+import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plimsoll_shard.weights.matrix import Matrix, Quantization
+from plimsoll_shard.weights.codes import as_integers
+from plimsoll_shard.weights.matrix import FloatMatrix, Matrix, QuantizedMatrix, split_rows
 
-_DENSE_TILE_K = 64
-# Each quantization group is padded to whole tiles. Larger tiles are quicker, but pad more.
-_QUANTIZED_TILES_K = (128, 64, 32)
+_TILE_K = 64
+# Each quantization group is padded to whole runs of columns. Longer ones are quicker, but pad more.
+_RUNS = (128, 64, 32, 16)
 _TOLERATED_PADDING = 1.07
+# Codes go to the GPU packed, and are unpacked there so many at a time.
+_UNPACKED_CODES = 2**22
+
+
+class Quantization(NamedTuple):
+    """The kernels' arguments for quantized weights, in their order. All are None for floats."""
+
+    scales: Tensor | None = None
+    zero_points: Tensor | None = None
+    row_scales: Tensor | None = None
+    run_groups: Tensor | None = None  # the quantization group of each run of columns
+    group_count: int = 0
+    code: str | None = None
+    scale_type: str | None = None
+    run: int | None = None
 
 
 class PackedWeights(NamedTuple):
@@ -21,56 +38,78 @@ class PackedWeights(NamedTuple):
     weights: Tensor
     bias: Tensor | None
     k: int  # the columns, with their padding
-    tile_k: int = _DENSE_TILE_K
-    # The rest is for quantized weights.
-    bits: int = 0
-    scales_and_zeros: Tensor | None = None
-    tile_groups: Tensor | None = None  # the quantization group of each tile of columns
+    tile_k: int = _TILE_K
+    quantization: Quantization = Quantization()
     # For each matrix and packed column, the input that it takes, or -1. None if all are in order.
     permutations: Tensor | None = None
 
 
 def pack(matrices: Sequence[Matrix], dtype: torch.dtype, device: torch.device) -> PackedWeights:
+    """All must have one shape and layout. Their groups may differ."""
     first = matrices[0]
     bias = None if first.bias is None else first.bias.to(device, dtype)
-    if formats := [matrix.quantization for matrix in matrices if matrix.quantization]:
-        return _pack_quantized(matrices, formats, device)._replace(bias=bias)
+    if isinstance(first, QuantizedMatrix):
+        return _pack_quantized(cast(Sequence[QuantizedMatrix], matrices), bias, device)
     weights = torch.empty(len(matrices), first.rows, first.columns, dtype=dtype, device=device)
-    for target, matrix in zip(weights, matrices, strict=True):
+    for target, matrix in zip(weights, cast(Sequence[FloatMatrix], matrices), strict=True):
         for start, piece in matrix.pieces():
             target[start : start + len(piece)] = piece
     return PackedWeights(weights, bias, first.columns)
 
 
 def _pack_quantized(
-    matrices: Sequence[Matrix], formats: list[Quantization], device: torch.device
+    matrices: Sequence[QuantizedMatrix], bias: Tensor | None, device: torch.device
 ) -> PackedWeights:
-    bits, count, outputs = formats[0].bits, len(matrices), matrices[0].rows
-    columns = matrices[0].columns
-    for tile_k in _QUANTIZED_TILES_K:
-        layouts = [how.sort_and_pad_groups(tile_k) for how in formats]
-        k = max(len(order) for order, _ in layouts)
-        if k <= _TOLERATED_PADDING * columns:
-            break
-    orders = torch.stack([F.pad(order, (0, k - len(order)), value=-1) for order, _ in layouts])
-    tile_groups = torch.stack([F.pad(each, (0, k // tile_k - len(each))) for _, each in layouts])
-    is_in_order = k == columns and bool((orders == torch.arange(k)).all())
-    groups, orders = int(tile_groups.max()) + 1, orders.to(device)
+    layout, count, outputs = matrices[0].layout, len(matrices), matrices[0].rows
+    run, orders, run_groups = _choose_runs(matrices)
+    k, bits, groups = orders.shape[1], layout.code.bits, int(run_groups.max()) + 1
+    is_in_order = k == matrices[0].columns and bool((orders == torch.arange(k)).all())
+    orders = orders.to(device)
 
-    weights = torch.empty(count, outputs, k * bits // 8, dtype=torch.uint8, device=device)
-    scales_and_zeros = torch.zeros(count, groups, 2, outputs, dtype=torch.float16, device=device)
-    for index, (matrix, how) in enumerate(zip(matrices, formats, strict=True)):
-        for start, codes in matrix.pieces():
-            rows = slice(start, start + len(codes))
-            pairs = torch.stack(how.read_groups(rows.start, rows.stop))
-            # GPTQ's and AWQ's scales are float16. Others may need all their bits.
-            if not torch.equal(pairs.half().float(), pairs):
-                scales_and_zeros = scales_and_zeros.float()
-            scales_and_zeros[index, : pairs.shape[2], :, rows] = pairs.permute(2, 0, 1).to(device)
-            codes = codes.to(device)[:, orders[index]]
-            weights[index, rows] = codes[:, ::2] | codes[:, 1::2] << 4 if bits == 4 else codes
-    tile_groups = tile_groups.to(device, torch.int32)
-    permutations = None if is_in_order else orders.int()
-    return PackedWeights(
-        weights, None, k, tile_k, bits, scales_and_zeros, tile_groups, permutations
+    def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
+        return torch.zeros(count, *shape, dtype=dtype, device=device)
+
+    weights = zeros(torch.uint8, outputs, k * bits // 8)
+    scales = zeros(as_integers(torch.empty(1, dtype=layout.scale_dtype)).dtype, groups, outputs)
+    zero_points = zeros(torch.uint8, groups, outputs) if layout.has_zero_points else None
+    row_scales = zeros(torch.float32, outputs) if layout.has_row_scales else None
+    for index, matrix in enumerate(matrices):
+        for start, stored in matrix.pieces():
+            piece = stored.to(device)
+            height, own_groups = piece.scales.shape
+            rows = slice(start, start + height)
+            scales[index, :own_groups, rows] = as_integers(piece.scales).T
+            if zero_points is not None and piece.zero_points is not None:
+                zero_points[index, :own_groups, rows] = piece.zero_points.T
+            if row_scales is not None and piece.row_scales is not None:
+                row_scales[index, rows] = piece.row_scales
+            for part in split_rows(range(height), k, _UNPACKED_CODES):
+                own = slice(part.start, part.stop)
+                codes = piece.codes.select(own, orders[index]).unpack()
+                weights[index, rows][own] = (
+                    codes[:, ::2] | codes[:, 1::2] << 4 if bits == 4 else codes
+                )
+    quantization = Quantization(
+        scales,
+        zero_points,
+        row_scales,
+        run_groups.to(device, torch.int32),
+        groups,
+        layout.code.value,
+        str(layout.scale_dtype).removeprefix("torch."),
+        run,
     )
+    tile_k, permutations = max(run, math.gcd(k, _TILE_K)), None if is_in_order else orders.int()
+    return PackedWeights(weights, bias, k, tile_k, quantization, permutations)
+
+
+def _choose_runs(matrices: Sequence[QuantizedMatrix]) -> tuple[int, Tensor, Tensor]:
+    """The length of a run, and for each matrix the order of its columns and each run's group."""
+    sizes = [matrix.groups.bincount() for matrix in matrices]
+    for run in _RUNS:
+        k = max(int((-(-each // run)).sum()) for each in sizes) * run
+        if k <= _TOLERATED_PADDING * matrices[0].columns:
+            break
+    layouts = [matrix.sort_and_pad_groups(run) for matrix in matrices]
+    orders = torch.stack([F.pad(order, (0, k - len(order)), value=-1) for order, _ in layouts])
+    return run, orders, torch.stack([F.pad(each, (0, k // run - len(each))) for _, each in layouts])

@@ -19,7 +19,7 @@ from plimsoll_shard.models.fallback import interface
 from plimsoll_shard.models.fallback.attention import FallbackAttention
 from plimsoll_shard.models.fallback.interface import AttentionCall
 from plimsoll_shard.spec.fallback import FallbackSpec
-from plimsoll_shard.weights.checkpoint import Checkpoint
+from plimsoll_shard.weights.checkpoint import Checkpoint, required
 from plimsoll_shard.weights.stored import DTYPES, StoredTensor
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class FallbackModel:
         )
         model = _load(folder, spec, checkpoint, kernels)
         self._decoder = interface.find_decoder(model)
-        self._attention = FallbackAttention(spec.layers, kernels)
+        self._attention = FallbackAttention(spec, kernels)
         self._head = _split_off_head(model, spec, kernels.device)
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -170,6 +170,6 @@ def _load(folder: Path, spec: FallbackSpec, checkpoint: Checkpoint, kernels: Ker
         raise checkpoint.shape_error(name, tuple(found), tuple(wanted))
     if report["missing_keys"]:
         raise checkpoint.missing_error(min(report["missing_keys"]))
-    if report["unexpected_keys"]:
-        raise checkpoint.unexpected_error(report["unexpected_keys"])
+    if unexpected := required(report["unexpected_keys"]):
+        raise checkpoint.unexpected_error(unexpected)
     return model.to(kernels.device)

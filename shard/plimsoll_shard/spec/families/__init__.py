@@ -12,7 +12,7 @@ from plimsoll_shard.spec.decoder import DecoderSpec
 from plimsoll_shard.spec.family import FAMILIES
 from plimsoll_shard.spec.files import refuse_adapter
 from plimsoll_shard.spec.model import ModelOptions
-from plimsoll_shard.spec.quantization_config import read_format
+from plimsoll_shard.spec.quant_methods import read_quantization
 
 log = logging.getLogger(__name__)
 
@@ -27,19 +27,21 @@ def read_family(folder: Path, options: ModelOptions) -> DecoderSpec | None:
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise StartError("config.json has no model_type.")
-    quantized = read_format(folder, config, options.quantize)
+    quantization = read_quantization(folder, config, options.quantize)
     unsupported.refuse_unread_keys(config, unsupported.OTHER_FILES)
-    needs_family = quantized or options.rope_scaling or options.rope_factor
+    needs_family = quantization.formats or options.rope_scaling or options.rope_factor
 
     if family := FAMILIES.get(model_type):
         try:
-            return family.read(config).spec(options, quantized)
+            return family.read(config).spec(options, quantization)
         except UnsupportedError as error:
             if needs_family or not family.falls_back:
                 raise
             log.warning(f"{error} Trying to run the model through transformers instead.")
     elif needs_family:
-        what = f"{quantized.name} weights" if quantized else "--rope-scaling and --rope-factor"
+        what = "--rope-scaling and --rope-factor"
+        if quantization.formats:
+            what = f"{quantization.method} weights"
         raise StartError(
             f"{what} are only for Plimsoll's own families ({', '.join(sorted(FAMILIES))}), "
             f"and this is a {model_type} model."

@@ -9,7 +9,7 @@ from plimsoll_shard.spec.layers.base import CostlyInput, LayerSpec
 from plimsoll_shard.spec.layers.norm import RmsNorm
 from plimsoll_shard.spec.partition import Rank, scaled
 from plimsoll_shard.spec.rope import Rope
-from plimsoll_shard.spec.weights import Source, Weight, column_parallel, row_parallel
+from plimsoll_shard.spec.weights import KvScales, Source, Weight, column_parallel, row_parallel
 from plimsoll_shard.spec.workspace import Buffer, Element, ElementBytes
 
 # A GPU keeps six float32 tiles of partial results for each SM, of at most 128 by 128. This is for
@@ -69,6 +69,7 @@ class Attention(LayerSpec):
             own=own_queries,
             has_bias=self.output_bias,
         )
+        weights["kv_scales"] = KvScales(self.name, self.kv_heads, self.own_heads(rank)[1])
         return weights
 
     def cache(self, rank: Rank, item_bytes: int) -> Cache:

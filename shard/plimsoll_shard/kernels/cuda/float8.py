@@ -1,0 +1,43 @@
+"""Conversions of 8-bit and 4-bit floats, in integer arithmetic so that they run on any GPU.
+
+Triton has no e4m3 type before Ada. Decoding goes through float16, which holds every value exactly.
+"""
+
+import triton
+import triton.language as tl
+
+# Decoding leaves out the change of the exponent's bias. These put it back.
+E4M3_FACTOR, E2M1_FACTOR = tl.constexpr(2.0**8), tl.constexpr(2.0**14)
+
+
+@triton.jit
+def decode_e4m3(codes: tl.tensor) -> tl.tensor:
+    bits = codes.to(tl.uint16)
+    return ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def decode_e5m2(codes: tl.tensor) -> tl.tensor:
+    return (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def decode_e2m1(codes: tl.tensor) -> tl.tensor:
+    bits = codes.to(tl.uint16)
+    return ((bits & 8) << 12 | (bits & 7) << 9).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def encode(values: tl.tensor, is_e4m3: tl.constexpr) -> tl.tensor:
+    """From float32 to the nearest e4m3 or e5m2, as uint8. It saturates."""
+    dropped: tl.constexpr = 20 if is_e4m3 else 21
+    bias: tl.constexpr = 7 if is_e4m3 else 15
+    magnitudes = tl.minimum(tl.abs(values), 448.0 if is_e4m3 else 57344.0)
+    bits = magnitudes.to(tl.int32, bitcast=True)
+    half = (1 << (dropped - 1)) - 1 + (bits >> dropped & 1)
+    normal = (bits - ((127 - bias) << 23) + half) >> dropped
+    # The last place of this float is the type's least subnormal, so the addition does the rounding.
+    rounder: tl.constexpr = 2.0 ** (1 - bias + dropped)
+    tiny = (magnitudes + rounder).to(tl.int32, bitcast=True) - ((128 - bias + dropped) << 23)
+    signs = values.to(tl.int32, bitcast=True) >> 24 & 0x80
+    return (tl.where(bits < (128 - bias) << 23, tiny, normal) | signs).to(tl.uint8)

@@ -1,0 +1,147 @@
+"""compressed-tensors, which llm-compressor writes."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, model_validator
+
+from plimsoll_shard.spec.quant_methods.base import (
+    ANY_LAYER,
+    Lower,
+    Method,
+    compile_pattern,
+    rules_for,
+)
+from plimsoll_shard.spec.quantization import (
+    MXFP4,
+    MXFP8,
+    NVFP4,
+    Code,
+    QuantizedFormat,
+    Rule,
+    unsupported_format,
+)
+from plimsoll_shard.spec.schema import Count, Schema, Section, Switch, only
+from plimsoll_shard.spec.workspace import DTYPE_BYTES
+
+_REGEX = "re:"
+_LINEAR = "Linear"  # the class of every layer that can be quantized here
+_CODES = {
+    ("int", 4): Code.INT4,
+    ("int", 8): Code.INT8,
+    ("float", 4): Code.FP4,
+    ("float", 8): Code.FP8,
+}
+_COMPRESSED = (
+    *("int-quantized", "float-quantized", "naive-quantized", "pack-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized"),
+)
+
+
+def _pattern(target: str) -> re.Pattern[str]:
+    if target.startswith(_REGEX):
+        return compile_pattern(target.removeprefix(_REGEX))
+    return ANY_LAYER if target == _LINEAR else re.compile(rf"{re.escape(target)}$")
+
+
+def _checked(targets: list[str]) -> list[str]:
+    for target in targets:
+        _pattern(target)
+    return targets
+
+
+_Targets = Annotated[list[str], AfterValidator(_checked)]
+# Early versions wrote "128x128".
+_Block = BeforeValidator(
+    lambda value: list(map(int, value.split("x"))) if isinstance(value, str) else value
+)
+
+
+class _Weights(Schema):
+    type: Annotated[str, Lower, only("int", "float")] = "int"
+    num_bits: Annotated[Count, only(4, 8)] = 8
+    strategy: Annotated[Any, Lower, only("tensor", "channel", "group", "tensor_group", "block")] = (
+        None
+    )
+    group_size: Count | Literal[-1] = -1
+    block_structure: Annotated[tuple[Count, Count], _Block] = (1, 0)
+    symmetric: Switch = True
+    dynamic: Annotated[Any, only(False)] = False
+    actorder: Annotated[Any, Lower] = None
+    scale_dtype: Any = None
+
+    @model_validator(mode="after")
+    def _floats_have_no_zero_points(self) -> "_Weights":
+        if self.type == "float" and not self.symmetric:
+            raise ValueError("but Plimsoll does not implement floats with zero points")
+        return self
+
+    def quantized(self, is_mx: bool, model_dtype: str) -> QuantizedFormat:
+        code, group_size = _CODES[self.type, self.num_bits], max(self.group_size, 0)
+        if code is Code.FP4:
+            usual = NVFP4 if self.strategy == "tensor_group" else MXFP4
+            return replace(usual, group_size=group_size)
+        if code is Code.FP8 and (is_mx or "uint8" in str(self.scale_dtype)):
+            return replace(MXFP8, group_size=group_size)
+        block_rows, block_columns = self.block_structure
+        return QuantizedFormat(
+            code,
+            group_size or block_columns,
+            block_rows,
+            scale_bytes=DTYPE_BYTES.get(model_dtype, 4) if group_size else 4,
+            has_zero_points=not self.symmetric,
+            is_reordered=group_size > 0 and self.actorder in (True, "group", "dynamic"),
+        )
+
+
+class _Scheme(Schema):
+    targets: _Targets = [_LINEAR]
+    weights: _Weights | None = None
+    format: Annotated[Any, only(*_COMPRESSED, "dense")] = None
+
+
+class _Sparsity(Schema):
+    format: Annotated[Any, only("dense")] = "dense"  # the zeros are stored like other weights
+
+
+class CompressedTensors(Method):
+    names = ("compressed-tensors",)
+
+    format: Annotated[Any, only(*_COMPRESSED, "mixed-precision", "dense")] = None
+    config_groups: dict[str, _Scheme] = {}
+    ignore: _Targets = []
+    kv_cache_scheme: Section = {}
+    sparsity_config: _Sparsity = _Sparsity()
+    # Rotations of the activations, and experts that were replaced by constants.
+    transform_config: Section = {}
+    moe_sparsity_config: Section = {}
+    # From the rest of config.json. The scales of groups are saved in it.
+    model_dtype: str = ""
+
+    def rules(self) -> Iterator[Rule]:
+        for key in "transform_config", "moe_sparsity_config":
+            if any(getattr(self, key).values()):
+                raise unsupported_format(f"config.json has compressed-tensors' {key}")
+        yield from rules_for(map(_pattern, self.ignore), None)
+        schemes = {target: each for each in self.config_groups.values() for target in each.targets}
+        # As in the library: a name wins over a pattern, and a pattern over a class.
+        for target in sorted(schemes, key=lambda x: (x == _LINEAR, x.startswith(_REGEX), x)):
+            yield Rule(_pattern(target), self._quantized(schemes[target]))
+
+    def _quantized(self, scheme: _Scheme) -> QuantizedFormat | None:
+        if scheme.weights is None:
+            return None
+        stored = scheme.format or self.format
+        if stored == "dense":
+            raise unsupported_format(
+                'config.json has the compressed-tensors format "dense", which means that the '
+                "weights were calibrated but saved without save_compressed"
+            )
+        return scheme.weights.quantized(stored == "mxfp8-quantized", self.model_dtype)
+
+    @property
+    def has_other_kv_scales(self) -> bool:
+        scheme = self.kv_cache_scheme
+        return bool(scheme) and (scheme.get("type"), scheme.get("num_bits", 8)) != ("float", 8)
