@@ -1,5 +1,5 @@
 PYTHON ?= python3
-BENCHMARKS ?= router speculation tools scheduler
+BENCHMARKS ?= router speculation tools quantization scheduler
 BIN := .venv/bin
 PROTOS := $(wildcard proto/plimsoll_proto/*.proto)
 KERNELS := CMakeLists.txt $(wildcard shard/csrc/*)
@@ -63,7 +63,7 @@ deploy-check: setup
 	tests/deploy/install-programs
 	$(BIN)/pytest -m deploy tests/deploy
 
-compat: require-runsc setup $(foreach name,quantizers libraries agents benchmarks floors,.compat/$(name)/installed) $(if $(shell command -v grpcurl),,.compat/grpcurl/bin/grpcurl)
+compat: require-runsc setup $(foreach name,quantizers makers libraries agents benchmarks floors,.compat/$(name)/installed) $(if $(shell command -v grpcurl),,.compat/grpcurl/bin/grpcurl)
 	$(BIN)/pytest -m compat -rP --show-capture=stdout tests/compat
 
 require-runsc:
@@ -86,8 +86,8 @@ environment = $(BIN)/python -m venv --clear .compat/$(1) && \
 	$(@D)/bin/pip install --no-deps --requirement tests/compat/adapter.txt
 	touch $@
 
-# The packers of GPTQ's and AWQ's makers, which run on our torch.
-.compat/quantizers/installed: tests/compat/quantizers.txt | .venv/dependencies
+# The tools of the quantized formats' makers, which run on our torch.
+.compat/quantizers/installed .compat/makers/installed: .compat/%/installed: tests/compat/%.txt | .venv/dependencies
 	$(BIN)/pip install --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@
 

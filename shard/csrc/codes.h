@@ -48,7 +48,8 @@ class IntegerCodes {
   IntegerCodes() = default;
 
   INLINE explicit IntegerCodes(const char* zero_points, int column) {
-    const Words points = zero_points ? widen_bytes(zero_points + column) : Words{} + (1 << (Bits - 1));
+    constexpr Words kMiddle = Words{} + (1 << (Bits - 1));
+    const Words points = zero_points ? widen_bytes(zero_points + column) : kMiddle;
     zeros_ = kIsLookedUp || kIsShuffled ? points * 0x01010101 : points | kWhole;
   }
 

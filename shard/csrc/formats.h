@@ -67,7 +67,9 @@ struct Float16 : FloatActivations {
   using Stored = uint16_t;
   static constexpr int kPack = 1, kParts = 1;
 
-  static INLINE Operand columns(const Stored* from, int) { return from_float16(load<Halves>(from)); }
+  static INLINE Operand columns(const Stored* from, int) {
+    return from_float16(load<Halves>(from));
+  }
 
   static INLINE Halves narrow(Floats value) {
     const Words sign = (Words)value >> 16 & 0x8000;

@@ -95,7 +95,8 @@ struct ExpertMatrices {
 
   Experts experts() const {
     const Weights* separate = ups.empty() ? nullptr : ups.data();
-    return {gate_ups.data(), separate, downs.data(), static_cast<int>(downs.size()), top_k, epilogue};
+    const int count = downs.size();
+    return {gate_ups.data(), separate, downs.data(), count, top_k, epilogue};
   }
 
   std::vector<Weights> gate_ups, ups, downs;
@@ -273,7 +274,8 @@ NB_MODULE(_kernels, module) {
       .def("columns", &Rows::columns);
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", [](Matrix* self, int inputs, Address panels, Address bias, int n) {
-        *self = {{at(panels), at<float>(bias), n, inputs, Code::none, {}, {}, {}, {}, {}, {}}, inputs};
+        *self = {{at(panels), at<float>(bias), n, inputs, Code::none, {}, {}, {}, {}, {}, {}},
+                 inputs};
       })
       .def("set_quantization",
            [](Matrix& self, int k, Code code, ScaleType scale_type, bool has_zero_points,

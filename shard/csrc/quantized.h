@@ -112,7 +112,8 @@ INLINE void for_each_k_block(const Weights& weights, int panel, const Body& body
   const char* at = static_cast<const char*>(weights.panels) + panel * panel_bytes;
   for (int group = 0, first = 0; group < weights.group_count; ++group) {
     for (int i = 0; i < header; i += 64) __builtin_prefetch(at + kPrefetchBytes + i);
-    KBlock block{at, weights.scale_type, weights.has_zero_points ? at + scales : nullptr, nullptr, 0};
+    const char* zero_points = weights.has_zero_points ? at + scales : nullptr;
+    KBlock block{at, weights.scale_type, zero_points, nullptr, 0};
     at += header;
     for (const int end = first + weights.group_sizes[group]; first < end; first += block.k) {
       block.lines = at;

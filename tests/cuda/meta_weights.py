@@ -13,9 +13,11 @@ META = torch.device("meta")
 
 @contextmanager
 def skip_loading():
-    with patch.object(FloatMatrix, "pieces", return_value=[]):
-        with patch.object(QuantizedMatrix, "pieces", return_value=[]):
-            yield
+    with (
+        patch.object(FloatMatrix, "pieces", return_value=[]),
+        patch.object(QuantizedMatrix, "pieces", return_value=[]),
+    ):
+        yield
 
 
 def matrix(rows, columns, layout=None, group_size=None, is_reordered=False):

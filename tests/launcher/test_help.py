@@ -72,7 +72,7 @@ def test_a_flag_shows_what_it_takes():
         "--memory-limit SIZE",
         "--step-timeout SECONDS",
         "--tls-cert-path PATH",
-        "--quantize gptq|marlin|awq|int8|eetq",
+        "--device auto|cpu|cuda",
         "--sharded true|false",
         "-p, --port PORT",
         "--json-output",

@@ -82,7 +82,7 @@ GPTQ = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size":
     [
         ("", MIXTRAL_8X7B, 2 * 46_702_792_704),
         ("--quantize eetq", {}, PARAMETERS + VOCABULARY),
-        ("", GPTQ, (PARAMETERS - VOCABULARY) * (0.5 + 5 / 128) + 2 * VOCABULARY),
+        ("", GPTQ, (PARAMETERS - VOCABULARY) * (0.5 + 3 / 128) + 2 * VOCABULARY),
     ],
 )
 def test_experts_and_quantized_weights_are_counted(plan, flags, changes, weights):
@@ -106,9 +106,17 @@ def test_windows_give_a_longer_context_and_the_text_counts_its_sequences(plan):
 def test_a_modelopt_checkpoint_is_not_planned_as_unquantized(plan, tmp_path):
     settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
-    result = plan("--memory-limit 256GiB")
-    assert (result.returncode, result.stdout) == (2, "")
-    assert "hf_quant_config.json says that the weights are quantized by NVIDIA" in result.stderr
+    answer = json.loads(plan("--memory-limit 256GiB --json").stdout)
+    assert answer["memory"]["weights"] == pytest.approx(PARAMETERS + VOCABULARY, rel=1e-3)
+
+
+def test_an_8_bit_cache_holds_nearly_twice_the_tokens(plan):
+    flags = "--device cuda --num-shard 4 --memory-limit 80GiB --json --kv-cache-dtype"
+    plain, halved = (json.loads(plan(f"{flags} {name}").stdout) for name in ("bfloat16", "FP8"))
+    assert 1.99 < halved["max_batch_total_tokens"] / plain["max_batch_total_tokens"] < 2.01
+    assert (
+        "--kv-cache-dtype is float16, but the model runs in bf" in plan(f"{flags} float16").stderr
+    )
 
 
 def test_the_plan_counts_the_type_that_would_be_served(tmp_path, monkeypatch):

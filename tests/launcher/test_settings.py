@@ -72,7 +72,8 @@ def test_a_rust_log_filter(text, level):
         ({"num_nodes": "2", "master_addr": "a"}, {"GROUP_SECRET": "x"}, "need GROUP_SECRET"),
         ({}, {"TLS_KEY_PATH": __file__}, "needs both --tls-cert-path and --tls-key-path"),
         ({"tls_cert_path": "/none"}, {}, "--tls-cert-path is '/none'"),
-        ({}, {"QUANTIZE": "fp8"}, "QUANTIZE is 'fp8': it must be 'gptq', 'marlin'"),
+        ({}, {"QUANTIZE": "exl2"}, "QUANTIZE is 'exl2': it must be 'int8', 'eetq', 'fp8', 'gptq'"),
+        ({"kv_cache_dtype": "nvfp4"}, {}, "--kv-cache-dtype is 'nvfp4': it must be 'auto', 'fp8'"),
         ({"ngrok": True}, {}, "--ngrok is not supported, so remove it"),
         ({"cuda_graphs": "1,-2"}, {}, "--cuda-graphs is '1,-2': it must be batch sizes"),
         (

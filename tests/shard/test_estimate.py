@@ -13,7 +13,9 @@ from plimsoll_shard.layers.workspace import Workspace
 from plimsoll_shard.memory import estimate
 from plimsoll_shard.models.loading import load_model
 from plimsoll_shard.runner import Runner
+from plimsoll_shard.spec.partition import Rank
 from tests.support.checkpoints import save_tiny
+from tests.support.formats import FORMATS, GROUPED, save_format
 from tests.support.local_shard import shard_config
 from tests.support.quantized import save_quantized
 
@@ -51,8 +53,7 @@ def tensor_bytes(root):
     return total
 
 
-def measure_rank(config):
-    """The bytes of its weights, of its workspace, and of its pool with the tables and history."""
+def load_rank(config):
     device, group = open_device(config), Group(torch.device("cpu"))
     group.rank, group.size = config.rank, config.shard_count  # loading needs no collectives
     kernels = device.create_kernels()
@@ -60,6 +61,12 @@ def measure_rank(config):
     del kernels.packer  # it holds address space for more weights, which takes no memory
     workspaces = [each for each in reachable(model) if isinstance(each, Workspace)]
     weights = tensor_bytes(model) - tensor_bytes([kernels, workspaces])
+    return weights, model, kernels, device, group
+
+
+def measure_rank(config):
+    """The bytes of its weights, of its workspace, and of its pool with the tables and history."""
+    weights, model, kernels, device, group = load_rank(config)
     runner = Runner(model, kernels, device, group, config)
     loaded = tensor_bytes(runner)
     runner.use_pool(device.allocate(PAGES * runner.layout.page_bytes), device.allocate(0), CONTEXT)
@@ -79,3 +86,19 @@ def test_the_estimate_is_what_the_shards_hold(tmp_path, monkeypatch, name):
         assert budget.terms["weights"] == pytest.approx(weights, rel=0.02)
         assert budget.terms["scratch"] == pytest.approx(workspace, rel=0.02)
         assert PAGES * budget.page_bytes + budget.context_bytes(CONTEXT) == pool
+
+
+@pytest.fixture(scope="module")
+def mixture(tmp_path_factory):
+    """In bfloat16, with a dense layer and a layer of experts."""
+    experts = {"num_experts": 12, "moe_intermediate_size": 512, "mlp_only_layers": [0]}
+    shape = SHAPE | experts | {"num_key_value_heads": 2, "vocab_size": 128, "dtype": "bfloat16"}
+    return save_tiny(tmp_path_factory.mktemp("mixture"), "qwen3_moe", **shape)
+
+
+@pytest.mark.parametrize("name", [*FORMATS, *GROUPED])
+def test_each_format_is_sized_within_a_hundredth(mixture, tmp_path, name):
+    config = shard_config(save_format(mixture, tmp_path / "packed", name), dtype="bfloat16")
+    for rank in Rank(0, 1), Rank(1, 2):
+        loaded, *_ = load_rank(replace(config, rank=rank.index, shard_count=rank.world_size))
+        assert config.spec.weight_bytes(rank, config.dtype) == pytest.approx(loaded, rel=0.01)

@@ -1,7 +1,6 @@
 """Real models: their error, what quantizing costs them, and the memory that loading takes."""
 
 import gc
-import math
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -9,28 +8,26 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
-from transformers import AutoTokenizer
 
 from plimsoll_proto.sizes import MIB
 from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.spec.model import ModelOptions
+from plimsoll_shard.spec.partition import Rank
 from tests.support.checkpoints import GPT2, SMOLLM3, SMOLLM3_REVISION
+from tests.support.formats import save_format
 from tests.support.local_shard import request, shard_config
 from tests.support.oracle import Oracle
-from tests.support.quantized import save_quantized
 from tests.support.ranks import measure_loading, run_on_ranks
+from tests.support.real_text import download_360m, perplexity, reference_texts
 
 pytestmark = pytest.mark.soak
 
 INT8 = ModelOptions(quantize="int8")
-# Chapters of Python's language reference.
-CHAPTERS = "execmodel", "objects", "exceptions", "comparisons", "import", "function", "try", "class"
 
 
 @pytest.fixture(scope="module")
 def folder():
-    patterns = ["*.json", "*.txt", "*.safetensors"]
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-360M-Instruct", allow_patterns=patterns))
+    return download_360m()
 
 
 def test_smollm3_in_bfloat16_errs_no_more_than_in_transformers():
@@ -59,33 +56,30 @@ def test_smollm3_in_bfloat16_errs_no_more_than_in_transformers():
         assert 0 < statistic(our_error) <= statistic(their_error)
 
 
-def test_int8_has_a_perplexity_within_a_hundredth_of_bfloat16(folder):
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    texts = [tokenizer.encode(topics[name])[:511] for name in CHAPTERS]
+@pytest.mark.parametrize(
+    ("options", "tolerance"),
+    [
+        (INT8, 0.01),
+        (ModelOptions(quantize="fp8"), 0.02),
+        (ModelOptions(kv_cache_dtype="float8_e4m3fn"), 0.02),
+    ],
+    ids=["int8", "fp8", "fp8 cache"],
+)
+def test_8_bits_keep_the_perplexity_of_bfloat16(folder, options, tolerance):
+    texts = reference_texts(folder)
+    exact, rounded = perplexity(folder, texts), perplexity(folder, texts, options)
+    print(f"{sum(map(len, texts))} tokens: bfloat16 {exact:.3f}, 8 bits {rounded:.3f}")
+    assert exact != rounded == pytest.approx(exact, rel=tolerance)
 
-    def perplexity(options):
-        requests = [request(text, 1, prompt_logprobs=True) for text in texts]
-        sequences = run_on_ranks(
-            folder, requests, options=options, dtype="bfloat16", step_tokens=128
-        )
-        logprobs = [each for sequence in sequences for each in sequence.prompt_logprobs.logprobs]
-        return math.exp(-sum(logprobs) / len(logprobs))
 
-    exact, rounded = perplexity(None), perplexity(INT8)
-    print(f"{sum(map(len, texts))} tokens: bfloat16 {exact:.3f}, int8 {rounded:.3f}")
-    assert exact != rounded == pytest.approx(exact, rel=0.01)
-
-
-@pytest.mark.parametrize("form", ["bfloat16", "int8", "gptq", "awq"])
+@pytest.mark.parametrize("form", ["bfloat16", "int8", "gptq", "awq", "fp8 by block", "nvfp4"])
 def test_loading_takes_the_weights_and_at_most_the_largest_tensor_more(folder, tmp_path, form):
-    if form in ("gptq", "awq"):
-        folder = save_quantized(folder, tmp_path / form, form, group_size=64)
+    if form not in ("bfloat16", "int8"):
+        folder = save_format(folder, tmp_path / form, form)
     model = read_spec(folder, INT8 if form == "int8" else None)
-    config = shard_config(folder, dtype="bfloat16", spec=model)
-    kept, peak = measure_loading(config)
+    kept, peak = measure_loading(shard_config(folder, dtype="bfloat16", spec=model))
     embedding = 2 * model.vocab_size * model.vocabulary.hidden_size
-    layers = 361_821_120 - embedding // 2
-    weights = embedding + layers * {"bfloat16": 2, "int8": 1}.get(form, 0.5 + 5 / 64)
+    weights = model.weight_bytes(Rank(), "bfloat16")
     print(
         f"{form}: {weights / MIB:.0f} MiB in theory, {kept / MIB:.0f} kept, {peak / MIB:.0f} peak"
     )

@@ -150,38 +150,19 @@ MLX = {"group_size": 64, "bits": 4}
 @pytest.mark.parametrize(
     ("keys", "complaint"),
     [
-        ({"compression_config": {"quant_method": "compressed-tensors"}}, "compressed-tensors"),
-        ({"compression_config": {"sparsity_config": {"format": "bitmask"}}}, "compressed-tensors"),
+        ({"compression_config": {"quant_method": "quark"}}, '"quark"'),
+        ({"compression_config": {"sparsity_config": {"format": "bitmask"}}}, '"bitmask"'),
         ({"quantization": MLX}, "MLX"),
         ({"quantization": MLX, "quantization_config": MLX}, "MLX"),
-        ({"quantization_config": {"quant_algo": "NVFP4"}}, "ModelOpt"),
+        ({"quantization_config": {"quant_algo": "NVFP4_AWQ"}}, '"NVFP4_AWQ"'),
         ({"quantization_config": {"load_in_8bit": True}}, "bitsandbytes"),
-        ({"text_config": {"quantization_config": {"quant_method": "fp8"}}}, '"fp8"'),
+        ({"text_config": {"quantization_config": {"quant_method": "hqq"}}}, '"hqq"'),
         ({"torch_dtype": "float8_e4m3fn"}, "float8_e4m3fn"),
     ],
 )
 def test_every_mark_of_quantization_is_seen(read, model_type, keys, complaint):
     with pytest.raises(StartError, match=complaint):
         read(model_type, **keys)
-
-
-@pytest.mark.parametrize("cache_format", [None, "FP8"])
-@pytest.mark.parametrize("is_in_config", [False, True])
-def test_a_modelopt_export_is_refused_only_if_it_quantizes(
-    read, tmp_path, is_in_config, cache_format
-):
-    plain = read("llama")
-    settings = {"quant_algo": None, "kv_cache_quant_algo": cache_format}
-    producer = {"producer": {"name": "modelopt", "version": "0.33.0"}}
-    (tmp_path / "hf_quant_config.json").write_text(
-        json.dumps(producer | {"quantization": settings})
-    )
-    in_config = producer | settings | {"quant_method": "modelopt"} if is_in_config else None
-    if cache_format:
-        with pytest.raises(StartError, match=r"(?i)modelopt"):
-            read("llama", quantization_config=in_config)
-    else:
-        assert read("llama", quantization_config=in_config) == plain
 
 
 @pytest.mark.parametrize(

@@ -32,19 +32,20 @@ class Quantized(NamedTuple):
 
 
 def random_codes(rows: int, layout: Layout, groups: Tensor) -> QuantizedMatrix:
-    """Its outputs are about as large as its inputs."""
+    """Its outputs are a little under half as large as its inputs."""
     shape, levels = (rows, int(groups.max()) + 1), 2**layout.code.bits
     codes = torch.randint(levels, (rows, len(groups)), dtype=torch.uint8)
     if layout.code is Code.FP8:
         codes[codes & _FP8_NAN == _FP8_NAN] = 0
-    typical = decode(layout.code, codes, None).square().mean().sqrt().clamp(min=1)
+    zero_points = torch.randint(levels, shape).byte() if layout.has_zero_points else None
+    values = decode(layout.code, codes, None if zero_points is None else zero_points[:, groups])
+    typical = 2.5 * values.square().mean().sqrt().clamp(min=1)
     scales, row_scales = (0.5 + torch.rand(shape)) / (typical * math.sqrt(len(groups))), None
     if layout.has_row_scales:
         # Down to e4m3's subnormal numbers.
         scales, row_scales = 448 * torch.rand(shape) ** 4, scales[:, 0] / 200
     elif layout.code.is_integer:
         scales *= torch.randn(shape).sign()  # AutoRound's can be negative
-    zero_points = torch.randint(levels, shape).byte() if layout.has_zero_points else None
     whole = QuantizedRows(
         PackedCodes.of_rows(codes)._replace(bits=layout.code.bits),
         scales.to(layout.scale_dtype),

@@ -42,6 +42,8 @@ _PROBLEMS = {
     "bool_type": "not true or false",
     "bool_parsing": "not true or false",
     "list_type": "not a list",
+    "tuple_type": "not a list",
+    "missing": "which is too short",
     "dict_type": "not an object",
     "model_type": "not an object",
 }
@@ -88,7 +90,7 @@ class Schema(BaseModel):
 
 
 def _start_error(error: ErrorDetails, values: Mapping[str, Any], file: str) -> StartError:
-    if error["type"] == "missing":
+    if error["type"] == "missing" and isinstance(error["loc"][-1], str):
         return StartError(f"{file} has no {error['loc'][-1]}.")
     # The location may go on past the last key, into a list or a union.
     key, value = "", values

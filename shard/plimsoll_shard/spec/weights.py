@@ -33,10 +33,11 @@ class LinearWeight:
 
     def matrix_bytes(self, item_bytes: int, quantized: QuantizedFormat | None) -> int:
         """Of one expert's matrix, if there are several."""
-        row_bytes = len(self.columns) * item_bytes
+        row_bytes, permutation = len(self.columns) * item_bytes, 0
         if quantized:
             row_bytes = quantized.row_bytes(self.columns, self.inputs)
-        return len(self.rows) * (row_bytes + 4 * self.has_bias)
+            permutation = 4 * len(self.columns) * quantized.is_reordered
+        return len(self.rows) * (row_bytes + 4 * self.has_bias) + permutation
 
 
 @dataclass(frozen=True)

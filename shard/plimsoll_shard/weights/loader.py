@@ -27,7 +27,7 @@ class Loader(Protocol):
     def vector(self, scope: str, weight: VectorWeight) -> Tensor: ...
 
     def kv_scales(self, scope: str, weight: KvScales) -> Tensor:
-        """float32 [2, the rank's KV heads], for keys and values. They are 1 where there are none."""
+        """float32 [2, the rank's KV heads], for keys and values. The default is 1."""
 
 
 class CheckpointLoader:

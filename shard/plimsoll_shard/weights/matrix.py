@@ -1,9 +1,9 @@
 """A weight matrix that is read a few rows at a time, so that loading needs little spare memory."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import accumulate, chain, groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -163,8 +163,8 @@ def _concat_rows(parts: Sequence[Matrix]) -> Matrix:
     if len(parts) == 1:
         return parts[0]
 
-    def read(start: int, stop: int) -> Tensor | list[QuantizedRows]:
-        pieces = []
+    def read(start: int, stop: int) -> Any:
+        pieces: list[Any] = []
         for part in parts:
             if start < part.rows and stop > 0:
                 pieces.append(part.read(max(start, 0), min(stop, part.rows)))
@@ -173,4 +173,6 @@ def _concat_rows(parts: Sequence[Matrix]) -> Matrix:
 
     biases = [part.bias for part in parts if part.bias is not None]
     rows, bias = sum(part.rows for part in parts), torch.cat(biases) if biases else None
-    return replace(parts[0], rows=rows, read=read, bias=bias)
+    if isinstance(first := parts[0], FloatMatrix):
+        return FloatMatrix(rows, first.columns, read, bias)
+    return QuantizedMatrix(rows, first.layout, first.groups, read, bias)

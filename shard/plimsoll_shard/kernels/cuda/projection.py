@@ -1,6 +1,7 @@
 """Matrices that have the same input, as one matmul wherever their formats allow."""
 
 from collections.abc import Sequence
+from copy import copy
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -25,12 +26,14 @@ class Projection:
         """For each expert, the matrices whose outputs follow each other. A dense layer has one."""
         self.outputs = sum(matrix.rows for matrix in experts[0])
         self._parts: list[tuple[range, slice, Matmul]] = []
-        scratches, own = scratch.overlapping(), range(0)
+        # The matmuls run one after another, so their buffers may overlap.
+        before, own = copy(scratch), range(0)
         for _, group in groupby(map(fuse, experts), lambda x: [(m.rows, layout_of(m)) for m in x]):
             alike, first = list(group), 0
             own = range(own.stop, own.stop + len(alike))
             for matrices in zip(*alike, strict=True):
-                matmul = Matmul(kernels, next(scratches), matrices, max_rows)
+                matmul = Matmul(kernels, shared := copy(before), matrices, max_rows)
+                scratch.used = max(scratch.used, shared.used)
                 self._parts.append((own, slice(first, first + matmul.outputs), matmul))
                 first += matmul.outputs
 

@@ -5,8 +5,6 @@ the largest of them needs. It grows only as they are built. A step allocates not
 memory cannot fragment, and the addresses in a CUDA graph stay valid.
 """
 
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -38,21 +36,11 @@ class ScratchBuffer:
 class Scratch:
     """Hands out the buffers of one operation, which do not overlap each other."""
 
-    def __init__(
-        self, memory: ScratchMemory, start: int = 0, whole: "Scratch | None" = None
-    ) -> None:
-        self._memory, self._used, self._whole = memory, start, whole
-
-    def overlapping(self) -> Iterator["Scratch"]:
-        """For the parts of an operation that run one after another, and so can share memory."""
-        start = self._used
-        while True:
-            yield Scratch(self._memory, start, self)
+    def __init__(self, memory: ScratchMemory) -> None:
+        self._memory, self.used = memory, 0
 
     def reserve(self, elements: int, dtype: torch.dtype) -> ScratchBuffer:
-        start = self._used
-        self._used += round_up(elements * dtype.itemsize, _ALIGNMENT)
-        self._memory.grow_to(self._used)
-        if self._whole:
-            self._whole._used = max(self._whole._used, self._used)
-        return ScratchBuffer(self._memory, start, self._used, dtype)
+        start = self.used
+        self.used += round_up(elements * dtype.itemsize, _ALIGNMENT)
+        self._memory.grow_to(self.used)
+        return ScratchBuffer(self._memory, start, self.used, dtype)

@@ -142,8 +142,10 @@ def _find_settings(folder: Path, sections: list[Mapping[str, Any]]) -> tuple[dic
         not settings or _METHODS.get(str(settings.get("quant_method"))) in (Fp8, ModelOpt)
     ):
         own = _ModelOptFile.read(read_json(folder / _MODELOPT_FILE), _MODELOPT_FILE).quantization
-        if own.get("quant_algo") or not settings:
+        if own.get("quant_algo") or settings.get("quant_method") in (None, "modelopt"):
             return without_nulls(own) | modelopt, _MODELOPT_FILE
+    if settings.get("quant_method") == "modelopt":
+        raise StartError(f"config.json has no quant_algo, and there is no {_MODELOPT_FILE}.")
     if settings.keys() & {"config_groups", "sparsity_config"}:
         return {"quant_method": "compressed-tensors"} | settings, CONFIG_FILE
     for name, method in _SIDE_FILES.items():

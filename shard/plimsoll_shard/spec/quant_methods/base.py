@@ -28,7 +28,8 @@ def whole_parts(pattern: str) -> re.Pattern[str]:
 
 def _module_pattern(name: str) -> re.Pattern[str]:
     """transformers reads these as regular expressions, and people also write globs."""
-    return whole_parts(re.sub(r"(?<![.)\]])\*", ".*", name))
+    with_plain_dots = re.sub(r"(?<!\\)\.(?![*+?])", r"\\.", name)
+    return whole_parts(re.sub(r"(?<![.)\]])\*", ".*", with_plain_dots))
 
 
 def _lower(value: object) -> object:

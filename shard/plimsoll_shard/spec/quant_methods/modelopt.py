@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from plimsoll_proto.errors import StartError
 from plimsoll_shard.spec.quant_methods.base import ANY_LAYER, Method, rules_for, whole_parts
 from plimsoll_shard.spec.quantization import FP8, MXFP4, MXFP8, NVFP4, QuantizedFormat, Rule
 from plimsoll_shard.spec.schema import Count, Schema, only
@@ -48,6 +49,8 @@ class ModelOpt(Method):
     def rules(self) -> Iterator[Rule]:
         yield from rules_for(map(_glob, [*self.exclude_modules, *self.ignore]), None)
         if self.quant_algo == _MIXED:
+            if not self.quantized_layers:
+                raise StartError(f"ModelOpt's config says {_MIXED}, but has no quantized_layers.")
             for name, layer in self.quantized_layers.items():
                 yield Rule(_glob(name), _format(layer.quant_algo, layer.group_size))
         elif self.quant_algo:
