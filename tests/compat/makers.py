@@ -78,18 +78,15 @@ def with_llm_compressor(recipe, model, samples, packed):
     from compressed_tensors.compressors.nvfp4 import base as fp4
     from compressed_tensors.quantization import QuantizationConfig
     from compressed_tensors.utils.match import match_targets
-    from datasets import Dataset
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
 
     settings = {"ignore": ROUTERS} | LLM_COMPRESSOR[recipe]
     if weights := settings.pop("weights", None):
         settings["config_groups"] = {"all": {"targets": ["Linear"], "weights": weights}}
-    data = Dataset.from_dict(
-        {"input_ids": samples, "attention_mask": [[1] * len(x) for x in samples]}
-    )
+    data = torch.utils.data.DataLoader([{"input_ids": torch.tensor(x)} for x in samples])
     modifier, tokenizer = QuantizationModifier(**settings), AutoTokenizer.from_pretrained(packed)
-    oneshot(model, recipe=modifier, dataset=data, processor=tokenizer, num_calibration_samples=4)
+    oneshot(model, recipe=modifier, dataset=data, processor=tokenizer)
     yield
     model.save_pretrained(packed, save_compressed=True)
     saved = json.loads((packed / "config.json").read_text())["quantization_config"]

@@ -91,7 +91,7 @@ def test_the_estimate_is_what_the_shards_hold(tmp_path, monkeypatch, name):
 @pytest.fixture(scope="module")
 def mixture(tmp_path_factory):
     """In bfloat16, with a dense layer and a layer of experts."""
-    experts = {"num_experts": 12, "moe_intermediate_size": 512, "mlp_only_layers": [0]}
+    experts = {"num_experts": 32, "moe_intermediate_size": 512, "mlp_only_layers": [0]}
     shape = SHAPE | experts | {"num_key_value_heads": 2, "vocab_size": 128, "dtype": "bfloat16"}
     return save_tiny(tmp_path_factory.mktemp("mixture"), "qwen3_moe", **shape)
 

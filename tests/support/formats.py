@@ -102,7 +102,7 @@ def _modelopt(algorithm, **others):
 
 INT4 = {"num_bits": 4, "strategy": "group", "group_size": 32}
 FP4, FP8 = {"type": "float", "num_bits": 4}, {"type": "float", "num_bits": 8}
-# Each has its settings, and packers by a pattern of the layer's name. The first that matches applies.
+# Each has its settings, and packers by a pattern of the layer's name. The first match applies.
 FORMATS = {
     "fp8 by tensor": ({"quant_method": "fp8"}, {"": partial(fp8, rows=0, columns=0)}),
     "fp8 by channel": (

@@ -33,11 +33,10 @@ class LinearWeight:
 
     def matrix_bytes(self, item_bytes: int, quantized: QuantizedFormat | None) -> int:
         """Of one expert's matrix, if there are several."""
-        row_bytes, permutation = len(self.columns) * item_bytes, 0
+        row_bytes = len(self.columns) * item_bytes
         if quantized:
             row_bytes = quantized.row_bytes(self.columns, self.inputs)
-            permutation = 4 * len(self.columns) * quantized.is_reordered
-        return len(self.rows) * (row_bytes + 4 * self.has_bias) + permutation
+        return len(self.rows) * (row_bytes + 4 * self.has_bias)
 
 
 @dataclass(frozen=True)
