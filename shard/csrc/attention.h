@@ -91,7 +91,7 @@ struct Queries {
 template <class F>
 void write_output(const QueryTile<F>& tile, PartialSoftmax merged) {
   for (int row = 0; row < tile.rows; ++row) {
-    const float scale = tile.value_scale() / F::kOne / sum_lanes(load(merged[row].exp_sums()));
+    const float scale = tile.value_scale() / F::kGain / sum_lanes(load(merged[row].exp_sums()));
     typename F::Activation* output = tile.output(row);
     for (int i = 0; i < tile.size; i += kLanes) {
       const Floats value = load(merged[row].acc + i) * scale;

@@ -2,7 +2,7 @@
 //
 // A line is the codes of kInputs consecutive inputs in each column. A `Codes` reads a vector's
 // worth of columns in one group: `unpack(line, index)` gives the pack of inputs that starts at
-// `index`, times kOne.
+// `index`. They come out kGain times too large where that saves an instruction.
 #pragma once
 
 #include "float8.h"
@@ -43,7 +43,7 @@ class IntegerCodes {
  public:
   using Line = Words;
   static constexpr int kBits = Bits, kInputs = 32 / Bits;
-  static constexpr float kOne = kIsShuffled ? 0x1p24f : 1;
+  static constexpr float kGain = kIsShuffled ? 0x1p24f : 1;
 
   IntegerCodes() = default;
 
@@ -93,7 +93,7 @@ template <class F>
 struct Fp4Codes {
   using Line = Words;
   static constexpr int kBits = 4, kInputs = 8;
-  static constexpr float kOne = kLanes == 8 ? 0x1p25f : 2;
+  static constexpr float kGain = kLanes == 8 ? 0x1p25f : 2;
 
   Fp4Codes() = default;
   INLINE Fp4Codes(const char*, int) {}
@@ -130,7 +130,7 @@ struct Fp8Codes {
   using Decoder = Float8<F, E4M3>;
   using Line = Halves;
   static constexpr int kBits = 8, kInputs = 2;
-  static constexpr float kOne = Decoder::kOne;
+  static constexpr float kGain = Decoder::kGain;
 
   Fp8Codes() = default;
   INLINE Fp8Codes(const char*, int) {}

@@ -9,7 +9,7 @@ namespace {
 // Each type is read by way of float16, whose conversion is quick for subnormal numbers too.
 struct E4M3 {
   static constexpr int kMantissa = 3, kBias = 7;
-  static constexpr float kLargest = 448, kOne = 0x1p-8f;
+  static constexpr float kLargest = 448, kGain = 0x1p-8f;
 
   static INLINE Halves high_byte_to_float16(Halves pairs) {
     return (Halves)((SignedHalves)pairs >> 1) & 0xbf80;
@@ -18,7 +18,7 @@ struct E4M3 {
 
 struct E5M2 {
   static constexpr int kMantissa = 2, kBias = 15;
-  static constexpr float kLargest = 57344, kOne = 1;
+  static constexpr float kLargest = 57344, kGain = 1;
 
   static INLINE Halves high_byte_to_float16(Halves pairs) { return pairs & 0xff00; }
 };
@@ -29,7 +29,7 @@ struct Float8 : Base {
   using Stored = uint8_t;
   using Pairs = Halves;
   static constexpr int kPack = 2, kParts = 2 / Base::kPack;
-  static constexpr float kOne = Base::kPack == 2 ? 1 : Type::kOne;
+  static constexpr float kGain = Base::kPack == 2 ? 1 : Type::kGain;
 
   static INLINE typename Base::Operand columns(const Stored* from, int part) {
     return decode(load<Halves>(from), part);

@@ -39,7 +39,7 @@ struct Float32;
 struct FloatActivations {
   using Unpacked = Float32;  // what quantized weights are turned into
   using Activation = float;
-  static constexpr float kOne = 1;  // what `columns` gives for a stored 1
+  static constexpr float kGain = 1;  // what `columns` gives for a stored 1
   using Operand = Floats;
   static INLINE Operand broadcast(const float* from) { return splat(*from); }
   static INLINE Floats multiply_add(Floats sum, Operand a, Operand b) {
@@ -107,7 +107,7 @@ struct BFloat16Storage {
 struct BFloat16 : BFloat16Storage {
   using Unpacked = BFloat16;
   using Activation = uint16_t;
-  static constexpr float kOne = 1;
+  static constexpr float kGain = 1;
   using Operand = __m512bh;
   static constexpr int kParts = 1;
   static INLINE Operand columns(const Stored* from, int) { return load<Operand>(from); }

@@ -30,7 +30,7 @@ template <class C, class F, int Rows, int Vectors>
 INLINE void add_scaled(const Tile<F, Rows, Vectors>& tile, const KBlock& block, int column,
                        float* sums) {
   UNROLL for (int v = 0; v < Vectors; ++v, column += kLanes) {
-    const Floats scale = load_scales(block.scales, block.scale_type, column) / C::kOne;
+    const Floats scale = load_scales(block.scales, block.scale_type, column) / C::kGain;
     UNROLL for (int r = 0; r < Rows; ++r) {
       float* sum = sums + r * kPanel + column;
       store(sum, Float32::multiply_add(load(sum), tile.sums[r][v], scale));

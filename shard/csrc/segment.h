@@ -141,7 +141,7 @@ class Segment {
   float apply_softcap(float* scores, int rows, Range keys) const {
     constexpr float kLog2E = 1.44269504f;
     const Heads& heads = queries_.args.heads;
-    const float scale = heads.scale * (queries_.key_scale() / F::kOne);
+    const float scale = heads.scale * (queries_.key_scale() / F::kGain);
     if (heads.softcap == 0) return scale * kLog2E;
     const float slope = scale / heads.softcap;
     for (float* row = scores; row < scores + rows * kSegment; row += kSegment) {

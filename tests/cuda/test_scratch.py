@@ -1,12 +1,14 @@
 """The scratch memory that `plimsoll plan` counts for a layer is what its CUDA kernels reserve."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.kernels.cuda.kernels import CudaKernels
+from plimsoll_shard.kernels.cuda.packing import pack
 from plimsoll_shard.layers import attention, experts, mlp  # noqa: F401 (they register themselves)
 from plimsoll_shard.layers.base import Layer, Resources, Shared
 from plimsoll_shard.layers.rotary import Rotations
@@ -17,7 +19,15 @@ from plimsoll_shard.spec.layers.experts import Experts, SoftmaxRouting
 from plimsoll_shard.spec.layers.mlp import Mlp
 from plimsoll_shard.spec.layers.vocabulary import Vocabulary
 from plimsoll_shard.spec.partition import Rank
-from plimsoll_shard.spec.quantization import Code, QuantizationConfig, QuantizedFormat, Rule
+from plimsoll_shard.spec.quantization import (
+    FP8,
+    MXFP4,
+    NVFP4,
+    Code,
+    QuantizationConfig,
+    QuantizedFormat,
+    Rule,
+)
 from plimsoll_shard.spec.workspace import ElementBytes
 from tests.cuda.gpus import GPUS
 from tests.cuda.meta_weights import META, matrix, skip_loading
@@ -91,3 +101,23 @@ def test_the_spec_declares_what_an_h100_reserves(layer, quantized, rank):
 def test_a_smaller_card_reserves_no_more(layer, gpu, dtype):
     reserved, declared = reserved_and_declared(LAYERS[layer], gpu, dtype, Rank(0, 1))
     assert 0 < reserved < 1.01 * declared
+
+
+@pytest.mark.parametrize("columns", [672, 960, 2368, 4096])
+@pytest.mark.parametrize(
+    ("layout", "quantized"),
+    [
+        ("fp8", FP8),
+        ("fp8", replace(FP8, group_size=128)),
+        ("nvfp4", NVFP4),
+        ("mxfp4", MXFP4),
+        ("int4", QuantizedFormat(Code.INT4, 32, scale_bytes=2)),
+        ("gptq", QuantizedFormat(Code.INT4, 128, scale_bytes=2, has_zero_points=True)),
+    ],
+)
+def test_a_gpu_holds_the_bytes_that_the_spec_counts(layout, quantized, columns):
+    with skip_loading():
+        packed = pack([matrix(1024, columns, layout, quantized.group_size)], torch.half, META)
+    tensors = filter(torch.is_tensor, [packed.weights, packed.permutations, *packed.quantization])
+    counted = 1024 * quantized.row_bytes(range(columns), columns)
+    assert counted == pytest.approx(sum(each.nbytes for each in tensors), rel=0.01)

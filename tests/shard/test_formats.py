@@ -13,7 +13,16 @@ from plimsoll_shard.weights.checkpoint import Checkpoint
 from plimsoll_shard.weights.matrix import MatrixSlice
 from plimsoll_shard.weights.matrix_reader import MatrixReader
 from tests.support.checkpoints import edit_tensors, save_tiny
-from tests.support.formats import FORMATS, fp8, mxfp4, save_format, save_packed
+from tests.support.formats import (
+    FORMATS,
+    INT4,
+    compressed,
+    fp8,
+    integers,
+    mxfp4,
+    save_format,
+    save_packed,
+)
 from tests.support.oracle import Oracle
 from tests.support.quantized import save_copy
 from tests.support.ranks import check_logprobs
@@ -94,6 +103,20 @@ def test_the_tensors_decide_where_a_list_of_layers_is_wrong(source, tmp_path):
     settings = settings | {"ignored_layers": [Q_PROJ]}
     packers = {"o_proj": None} | packers
     folder = save_packed(source, tmp_path / "packed", settings, packers, tmp_path / "twin")
+    check_logprobs(folder, Oracle(tmp_path / "twin"))
+
+
+def test_settings_that_name_the_experts_as_transformers_5_does(tmp_path):
+    source = save_tiny(tmp_path / "source", "mixtral", **SHAPE)
+    settings = compressed("mixed-precision", targets={r"re:.*mlp\.experts": INT4}, type="float")
+    packers = {
+        "experts": partial(integers, bits=4, group_size=32),
+        "": partial(fp8, rows=0, columns=0),
+    }
+    folder = save_packed(source, tmp_path / "packed", settings, packers, tmp_path / "twin")
+    assert any(
+        name.endswith("w1.weight_packed") for name in load_file(folder / "model.safetensors")
+    )
     check_logprobs(folder, Oracle(tmp_path / "twin"))
 
 

@@ -85,6 +85,11 @@ def test_a_scale_for_each_layer_under_each_tools_name(tmp_path, pattern):
     check(folder, E4M3, SCALES[..., :1])
 
 
+def test_the_fallback_uses_the_scales_too(tmp_path):
+    folder = with_scales(save_tiny(tmp_path, "gemma", head_dim=8), "attn.{}_scale", SCALES)
+    check(folder, E4M3, SCALES)
+
+
 def test_scales_are_only_for_the_type_that_they_were_made_for(tmp_path):
     folder = with_scales(save_tiny(tmp_path, "llama"), "{}_scale", SCALES)
     check(folder, E5M2, ONES)

@@ -6,6 +6,8 @@ from dataclasses import replace
 import pytest
 
 from plimsoll_proto.errors import StartError
+from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.partition import Rank
 from plimsoll_shard.spec.quant_methods import read_quantization
 from plimsoll_shard.spec.quantization import (
     FP8,
@@ -40,7 +42,13 @@ def read(tmp_path):
     ("settings", "expected"),
     [
         (
-            GPTQ | {"dynamic": {r"+:.*\.1\.": {"bits": 8, "group_size": -1}, "-:.*up_proj": {}}},
+            GPTQ
+            | {
+                "dynamic": {
+                    r"+:.*\.1\.": {"bits": 8, "group_size": -1},
+                    "-:.*up_proj": {"bits": 16},
+                }
+            },
             {
                 "1.mlp.up_proj": None,
                 "1.mlp.down_proj": replace(GPTQ_4, code=Code.INT8, group_size=0),
@@ -48,7 +56,7 @@ def read(tmp_path):
             },
         ),
         (
-            GPTQ | {"modules_in_block_to_quantize": [["self_attn.q_proj"], ["mlp.up_proj"]]},
+            GPTQ | {"modules_in_block_to_quantize": [["self_attn.q_proj"], "mlp.up_proj"]},
             {"0.mlp.up_proj": GPTQ_4, "0.mlp.down_proj": None},
         ),
         (
@@ -106,7 +114,7 @@ def read(tmp_path):
 )
 def test_each_layer_has_the_format_that_its_method_gives_it(read, settings, expected):
     quantization = read(settings)
-    assert {name: quantization.format_of([f"model.layers.{name}"]) for name in expected} == expected
+    assert {name: quantization.format_of(f"model.layers.{name}") for name in expected} == expected
 
 
 @pytest.mark.parametrize("settings", [None, {"quant_method": "modelopt"}, {"quant_method": "fp8"}])
@@ -123,10 +131,10 @@ def test_an_export_that_leaves_the_weights_alone_is_unquantized(read, kv_cache):
 
 def test_cache_scales_for_another_type_are_noticed(read):
     int8_cache = {"quant_method": "compressed-tensors", "kv_cache_scheme": {"type": "int"}}
-    assert read(int8_cache).has_other_kv_scales
-    assert read({"quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"}).has_other_kv_scales
-    assert not read(int8_cache | {"kv_cache_scheme": FLOAT8}).has_other_kv_scales
-    assert not read({"quant_algo": "FP8", "kv_cache_scheme": "FP8"}).has_other_kv_scales
+    assert not read(int8_cache).kv_scales_are_for_fp8
+    assert not read({"quant_algo": "FP8", "kv_cache_quant_algo": "NVFP4"}).kv_scales_are_for_fp8
+    assert read(int8_cache | {"kv_cache_scheme": FLOAT8}).kv_scales_are_for_fp8
+    assert read({"quant_algo": "FP8", "kv_cache_scheme": "FP8"}).kv_scales_are_for_fp8
 
 
 @pytest.mark.parametrize(
@@ -149,8 +157,8 @@ def test_the_flag_may_name_what_the_checkpoint_is(read, settings, flag):
         ({"quant_method": "bitsandbytes"}, None, 'quant_method to "bitsandbytes".*"gptq".*"fp8"'),
         (GPTQ | {"bits": 3}, None, "bits to 3.*Supported: 4, 8"),
         (GPTQ | {"checkpoint_format": "marlin"}, None, 'checkpoint_format to "marlin"'),
-        (GPTQ | {"dynamic": {"+:.*": {"bits": 2}}}, None, "bits to 2"),
-        (GPTQ | {"dynamic": {"-:(": {}}}, None, "dynamic .* not a regular expression"),
+        (GPTQ | {"dynamic": {"+:.*": {"bits": 2}}}, None, r"dynamic rule '\+:\.\*' sets bits to 2"),
+        (GPTQ | {"dynamic": {"-:(": {}}}, None, "not a regular expression"),
         (GPTQ | {"group_size": 0}, None, "group_size to 0"),
         (GPTQ | {"quant_method": "awq", "version": "GEMV"}, None, 'version to "GEMV"'),
         ({"quant_method": "fp8", "fmt": "e5m2"}, None, 'fmt to "e5m2"'),
@@ -184,3 +192,24 @@ def test_the_flag_may_name_what_the_checkpoint_is(read, settings, flag):
 def test_other_formats_are_refused_by_name(read, settings, flag, complaint):
     with pytest.raises(StartError, match=complaint):
         read(settings, flag)
+
+
+@pytest.mark.parametrize(
+    ("family", "ignored", "float_matrices"),
+    [
+        ("mixtral", "re:.*gate", 0),
+        ("mixtral", "model.layers.1.block_sparse_moe.experts.3.w1", 1),
+        ("qwen3_moe", r"re:.*experts.*up_proj", 2 * 8),
+        ("qwen3_moe", "re:.*experts[.]0[.]", 2 * 3),
+    ],
+)
+def test_plan_counts_just_the_experts_that_are_left_out(tmp_path, family, ignored, float_matrices):
+    def weight_bytes(*ignore):
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 64}
+        counts = {"num_hidden_layers": 2, "num_attention_heads": 8, "num_local_experts": 8}
+        config = {"model_type": family, "vocab_size": 9, **sizes, **counts}
+        config["quantization_config"] = compressed("int-quantized", ignore)
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return read_spec(tmp_path).weight_bytes(Rank(), "bfloat16")
+
+    assert weight_bytes(ignored) - weight_bytes() == float_matrices * 64 * (2 * 64 - (64 + 4))

@@ -15,7 +15,7 @@ from plimsoll_shard.weights.matrix import MatrixSlice
 from plimsoll_shard.weights.matrix_reader import MatrixReader
 from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
 from tests.support.oracle import Oracle
-from tests.support.quantized import pack, save_copy, save_quantized
+from tests.support.quantized import pack, round_to_groups, save_copy, save_quantized
 from tests.support.ranks import check_logprobs
 
 # On 2 shards the second rank's heads start at column 192, and its MLP's at 164, inside a word.
@@ -126,6 +126,21 @@ def test_a_checkpoint_as_autogptq_left_it(quantize):
     edit_tensors(folder, {f"{Q_PROJ}.bias": torch.zeros(288).half()})
     (folder / "model.safetensors").rename(folder / "gptq_model-4bit-128g.safetensors")
     check_logprobs(folder, oracle)
+
+
+def test_a_quantized_output_layer_with_autogptqs_bias_of_zeros(quantize, tmp_path):
+    folder, _ = quantize(save_tiny(tmp_path / "source", "llama", vocab_size=504, **SHAPE))
+    weight, groups = (
+        load_file(folder / "model.safetensors")["lm_head.weight"],
+        torch.arange(144) // 128,
+    )
+    codes, scales, zeros = round_to_groups(weight, 4, groups)
+    parts = pack("gptq", 4, 128, codes, scales, zeros, groups) | {"bias": torch.zeros(len(weight))}
+    head = {f"lm_head.{part}": tensor.contiguous() for part, tensor in parts.items()}
+    edit_tensors(folder, head | {"lm_head.weight": None})
+    rounded = (codes - zeros[:, groups]) * scales[:, groups].float()
+    edit_tensors(tmp_path / "twin", {"lm_head.weight": rounded})
+    check_logprobs(folder, Oracle(tmp_path / "twin"))
 
 
 def test_activation_order_needs_no_g_idx_where_a_row_is_one_group(quantize):

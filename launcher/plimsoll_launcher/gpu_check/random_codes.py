@@ -47,7 +47,7 @@ def random_codes(rows: int, layout: Layout, groups: Tensor) -> QuantizedMatrix:
     elif layout.code.is_integer:
         scales *= torch.randn(shape).sign()  # AutoRound's can be negative
     whole = QuantizedRows(
-        PackedCodes.of_rows(codes)._replace(bits=layout.code.bits),
+        PackedCodes.of_bytes(codes, layout.code.bits),
         scales.to(layout.scale_dtype),
         zero_points,
         row_scales,

@@ -30,7 +30,6 @@ class Shared:
     workspace: Workspace
     rotations: Rotations
     kv_cache_dtype: Fp8Type | None = None
-    uses_kv_scales: bool = False
 
 
 class Resources:
@@ -61,9 +60,7 @@ class Resources:
         assert isinstance(weight, KvScales)
         if shared.kv_cache_dtype is None:
             return None
-        scales = torch.ones(2, len(weight.own))
-        if shared.uses_kv_scales:
-            scales = self._loader.kv_scales(self._scope, weight)
+        scales = self._loader.kv_scales(self._scope, weight)
         return Fp8Cache(getattr(torch, shared.kv_cache_dtype), scales)
 
 

@@ -32,11 +32,8 @@ class Decoder:
     ) -> None:
         self._kernels, self._group = kernels, group
         self._workspace = workspace = Workspace(kernels)
-        rotations, fp8_type = Rotations(kernels, workspace), spec.options.kv_cache_dtype
-        # e5m2 has the range of float16, and checkpoints have no scales for it.
-        has_scales = fp8_type == "float8_e4m3fn" and not spec.quantization.has_other_kv_scales
-        shared = Shared(rank, kernels, loader, workspace, rotations, fp8_type, has_scales)
-        self._shared = shared
+        rotations, cache_dtype = Rotations(kernels, workspace), spec.options.kv_cache_dtype
+        self._shared = shared = Shared(rank, kernels, loader, workspace, rotations, cache_dtype)
         stream = Resources(spec.stream, "", shared)
         self._residual = stream.buffer("residual")
         self._input, self._output = stream.buffer("layer_input"), stream.buffer("layer_output")

@@ -14,6 +14,7 @@ from plimsoll_shard.spec.model import ModelSpec
 from plimsoll_shard.spec.partition import Rank
 from plimsoll_shard.spec.quantization import refuse_quantized_tensors
 from plimsoll_shard.weights.checkpoint import Checkpoint
+from plimsoll_shard.weights.kv_scales import KvScaleReader
 from plimsoll_shard.weights.loader import CheckpointLoader
 from plimsoll_shard.weights.matrix_reader import MatrixReader
 
@@ -34,14 +35,17 @@ def load_model(folder: Path, spec: ModelSpec, kernels: Kernels, group: Group) ->
         log.info(f"Serving the text model alone: {', '.join(checkpoint.skipped)} is not loaded.")
     if not spec.quantization.formats or spec.quantization.is_at_load:
         refuse_quantized_tensors(checkpoint.tensors)
+    kv_scales = KvScaleReader(checkpoint, spec)
+    if kv_scales.are_missing and group.rank == 0:
+        log.info("The checkpoint has no scales for an FP8 KV cache, so they are 1.")
     if isinstance(spec, FallbackSpec):
         # Only here, since transformers takes seconds and much memory to import.
         from plimsoll_shard.models.fallback.model import FallbackModel
 
-        return FallbackModel(folder, spec, checkpoint, kernels)
+        return FallbackModel(folder, spec, checkpoint, kernels, kv_scales)
     assert isinstance(spec, DecoderSpec)
     reader = MatrixReader(checkpoint, spec.quantization, bool(spec.options.quantize))
-    loader = CheckpointLoader(checkpoint, reader, _names_in_use(spec, checkpoint))
+    loader = CheckpointLoader(checkpoint, reader, _names_in_use(spec, checkpoint), kv_scales)
     model = Decoder(spec, Rank(group.rank, group.size), loader, kernels, group)
     checkpoint.check_all_used()
     return model

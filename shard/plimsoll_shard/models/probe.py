@@ -78,7 +78,7 @@ def _run_decoder(kernels: Kernels, config: ShardConfig, spec: DecoderSpec) -> No
 
 def _run_fallback_attention(kernels: Kernels, config: ShardConfig, spec: FallbackSpec) -> None:
     spec = replace(spec, layers=tuple(dict.fromkeys(spec.layers)))
-    attention = FallbackAttention(spec, kernels)
+    attention = FallbackAttention(spec, kernels, lambda _, heads: torch.ones(2, heads))
     for batch in _batches(kernels, spec.page_layouts(1, config.dtype)[0]):
         attention.begin_step(batch)
         for index, layer in enumerate(spec.layers):

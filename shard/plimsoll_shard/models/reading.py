@@ -1,9 +1,12 @@
 """From a model's folder to its spec. Importing this does not load torch."""
 
+from dataclasses import replace
 from pathlib import Path
 
+from plimsoll_shard.spec.config_file import CONFIG_FILE, read_json
 from plimsoll_shard.spec.families import read_family
 from plimsoll_shard.spec.model import ModelOptions, ModelSpec
+from plimsoll_shard.spec.quant_methods import read_quantization
 
 
 def read_spec(folder: Path, options: ModelOptions | None = None) -> ModelSpec:
@@ -13,4 +16,6 @@ def read_spec(folder: Path, options: ModelOptions | None = None) -> ModelSpec:
         return spec
     from plimsoll_shard.models.fallback.tracing import trace
 
-    return trace(folder, options)
+    # Its weights are floats, but it may have scales for the KV cache.
+    quantization = read_quantization(folder, read_json(folder / CONFIG_FILE), options.quantize)
+    return replace(trace(folder, options), quantization=quantization)

@@ -76,7 +76,7 @@ class DecoderSpec(ModelSpec):
 
     def weight_bytes(self, rank: Rank, dtype: str) -> int:
         total = 0
-        for (layer, formats), layer_count in self._quantized_layer_counts.items():
+        for (layer, formats), layer_count in self._counts_by_formats.items():
             weights = layer.weights(rank)
             for name, quantized, count in formats:
                 weight = weights[name]
@@ -89,31 +89,22 @@ class DecoderSpec(ModelSpec):
     def format_of(
         self, scope: str, weight: LinearWeight, expert: int = 0
     ) -> QuantizedFormat | None:
-        """What the checkpoint's settings say, whichever of its possible names a layer has."""
-        if not weight.is_quantizable:
+        """What the checkpoint's settings say, of the name that such a matrix usually has."""
+        if not (self.quantization.rules and weight.is_quantizable):
             return None
-        names = [
-            naming.full_name(scope, source.name.format(expert=expert))
-            for naming in self.tensor_names
-            for source in weight.sources
-        ]
-        return self.quantization.format_of(names)
+        name = weight.sources[0].name.format(expert=expert)
+        return self.quantization.format_of(*(x.full_name(scope, name) for x in self.tensor_names))
 
     def layer_formats(self, scope: str, layer: LayerSpec) -> LayerFormats:
         counts = Counter[tuple[str, QuantizedFormat | None]]()
         for name, weight in layer.weights(Rank()).items():
-            if not isinstance(weight, LinearWeight):
-                continue
-            if weight.experts and self.quantization.tells_experts_apart:
-                counts.update(
-                    (name, self.format_of(scope, weight, e)) for e in range(weight.experts)
-                )
-            else:
-                counts[name, self.format_of(scope, weight)] = max(1, weight.experts)
+            if isinstance(weight, LinearWeight):
+                experts = range(max(1, weight.experts))
+                counts.update((name, self.format_of(scope, weight, each)) for each in experts)
         return tuple((name, quantized, count) for (name, quantized), count in counts.items())
 
     @cached_property
-    def _quantized_layer_counts(self) -> Counter[tuple[LayerSpec, LayerFormats]]:
+    def _counts_by_formats(self) -> Counter[tuple[LayerSpec, LayerFormats]]:
         return Counter((x, self.layer_formats(scope, x)) for scope, x in self._scoped_layers())
 
     def _scoped_layers(self) -> list[tuple[str, LayerSpec]]:

@@ -1,10 +1,11 @@
 """Quantized formats, and which layer has which. `quant_methods/` reads them from a checkpoint."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
+from itertools import combinations
 from typing import NamedTuple
 
 from plimsoll_proto.errors import StartError
@@ -12,7 +13,6 @@ from plimsoll_proto.sizes import ceil_div
 
 # The kernels pad each group of a permuted matrix, by about this many columns.
 _GROUP_PADDING = 4
-_ONE_EXPERT = re.compile(r"experts\\?\.[\d(\[\\]")
 
 
 class Code(Enum):
@@ -67,10 +67,19 @@ NVFP4 = QuantizedFormat(Code.FP4, group_size=16, scale_bytes=1, has_global_scale
 
 
 class Rule(NamedTuple):
-    """A layer whose full name starts with a match of `pattern` has this format, or floats."""
+    """Some layers have this format, or else floats."""
 
-    pattern: re.Pattern[str]
+    # A pattern matches the start of a layer's full name. A name in a set matches whole parts of it
+    # anywhere, as `mlp.gate` does `model.layers.0.mlp.gate`. A set may name every expert.
+    layers: re.Pattern[str] | frozenset[str]
     format: QuantizedFormat | None
+
+    def matches(self, name: str) -> bool:
+        if isinstance(self.layers, re.Pattern):
+            return self.layers.match(name) is not None
+        parts = name.split(".")
+        runs = combinations(range(len(parts) + 1), 2)
+        return any(".".join(parts[start:stop]) in self.layers for start, stop in runs)
 
 
 @dataclass(frozen=True)
@@ -79,8 +88,8 @@ class QuantizationConfig:
     rules: tuple[Rule, ...] = ()  # the first that matches applies, and other layers hold floats
     # The checkpoint holds floats, which are rounded as they load.
     is_at_load: bool = False
-    # The checkpoint's KV cache scales are for another type than FP8, and so are of no use.
-    has_other_kv_scales: bool = False
+    # False if the checkpoint was calibrated for another kind of KV cache, such as int8.
+    kv_scales_are_for_fp8: bool = True
 
     @cached_property
     def formats(self) -> list[QuantizedFormat]:
@@ -90,15 +99,9 @@ class QuantizationConfig:
     def is_reordered(self) -> bool:
         return any(each.is_reordered for each in self.formats)
 
-    @cached_property
-    def tells_experts_apart(self) -> bool:
-        """If not, one expert can stand for all. Some models have 70,000 such matrices."""
-        return any(_ONE_EXPERT.search(rule.pattern.pattern) for rule in self.rules)
-
-    def format_of(self, names: Sequence[str]) -> QuantizedFormat | None:
+    def format_of(self, *names: str) -> QuantizedFormat | None:
         """`names` are those that checkpoints may give to one layer."""
-        matching = (rule for rule in self.rules if any(map(rule.pattern.match, names)))
-        return next((rule.format for rule in matching), None)
+        return next((rule.format for rule in self.rules if any(map(rule.matches, names))), None)
 
 
 UNQUANTIZED = QuantizationConfig()

@@ -36,7 +36,9 @@ class LinearWeight:
         row_bytes = len(self.columns) * item_bytes
         if quantized:
             row_bytes = quantized.row_bytes(self.columns, self.inputs)
-        return len(self.rows) * (row_bytes + 4 * self.has_bias)
+        # Each matmul keeps an int32 for each column, and about two matrices share a matmul.
+        order = 2 * len(self.columns) if quantized and quantized.is_reordered else 0
+        return len(self.rows) * (row_bytes + 4 * self.has_bias) + order
 
 
 @dataclass(frozen=True)
@@ -56,7 +58,6 @@ class VectorWeight:
 class KvScales:
     """The scales of an attention layer's keys and values in an FP8 cache. They are optional."""
 
-    name: str  # of the layer
     heads: int
     own: range
 

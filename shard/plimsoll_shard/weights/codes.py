@@ -29,6 +29,11 @@ class PackedCodes(NamedTuple):
         data = rows.contiguous().view(-1).view(torch.uint8)
         return cls(data, bits, offsets(range(len(rows)), row_bits), offsets(columns, bits))
 
+    @classmethod
+    def of_bytes(cls, rows: Tensor, bits: int) -> Self:
+        """Each byte holds one code, in its lowest bits."""
+        return cls.of_rows(rows)._replace(bits=bits)
+
     def to(self, device: torch.device) -> Self:
         data, bits, rows, columns = self
         return type(self)(data.to(device), bits, rows.to(device), columns.to(device))

@@ -30,7 +30,7 @@ _AWQ_PLACES = torch.tensor([0, 4, 1, 5, 2, 6, 3, 7], dtype=torch.int32)
 
 
 def read_gptq_or_awq(
-    checkpoint: Checkpoint, name: str, quantized: QuantizedFormat, part: MatrixSlice, is_awq: bool
+    checkpoint: Checkpoint, name: str, part: MatrixSlice, is_awq: bool, quantized: QuantizedFormat
 ) -> QuantizedMatrix:
     (outputs, inputs), rows, columns = part
     bits, group_count = quantized.code.bits, count_groups(quantized, inputs)

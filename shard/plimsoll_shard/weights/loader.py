@@ -3,18 +3,14 @@
 from dataclasses import replace
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
-from plimsoll_proto.errors import StartError
 from plimsoll_shard.spec.decoder import TensorNames
 from plimsoll_shard.spec.weights import KvScales, LinearWeight, Source, VectorWeight
 from plimsoll_shard.weights.checkpoint import Checkpoint
+from plimsoll_shard.weights.kv_scales import KvScaleReader
 from plimsoll_shard.weights.matrix import Matrix, MatrixSlice, as_slice
 from plimsoll_shard.weights.matrix_reader import MatrixReader
-
-# Within an attention layer, where {} is k or v: compressed-tensors' name, ModelOpt's, and old ones.
-_KV_SCALE_NAMES = ("{}_scale", "{0}_proj.{0}_scale", "{}_proj.output_scale", "kv_scale")
 
 
 class Loader(Protocol):
@@ -31,7 +27,14 @@ class Loader(Protocol):
 
 
 class CheckpointLoader:
-    def __init__(self, checkpoint: Checkpoint, reader: MatrixReader, names: TensorNames) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        reader: MatrixReader,
+        names: TensorNames,
+        kv_scales: KvScaleReader,
+    ) -> None:
+        self._kv_scales = kv_scales
         self._checkpoint, self._reader, self._full_name = checkpoint, reader, names.full_name
 
     def has(self, scope: str, weight: LinearWeight) -> bool:
@@ -58,19 +61,7 @@ class CheckpointLoader:
         return stored + weight.offset
 
     def kv_scales(self, scope: str, weight: KvScales) -> Tensor:
-        layer, scales = self._full_name(scope, weight.name), torch.ones(2, weight.heads)
-        for row, kind in zip(scales, "kv", strict=True):
-            names = (f"{layer}.{each.format(kind)}" for each in _KV_SCALE_NAMES)
-            if name := next((each for each in names if each in self._checkpoint), None):
-                stored = self._checkpoint.read_any(name).float().flatten()
-                is_valid = (stored.isfinite() & (stored > 0)).all()
-                if len(stored) not in (1, weight.heads) or not is_valid:
-                    raise StartError(
-                        f"{name} is neither one positive number nor one for each KV head. "
-                        "Leave out --kv-cache-dtype, or use fp8_e5m2, which needs no scales."
-                    )
-                row.copy_(stored)
-        return scales[:, as_slice(weight.own)].contiguous()
+        return self._kv_scales.read(scope, weight.heads)[:, as_slice(weight.own)].contiguous()
 
     def _is_stored(self, scope: str, weight: LinearWeight, source: Source) -> bool:
         name = self._full_name(scope, source.name.format(expert=0))

@@ -1,7 +1,9 @@
 """Reads a slice of a weight matrix, in whichever format the checkpoint has that layer."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -17,7 +19,7 @@ from plimsoll_shard.weights.matrix import (
     as_slice,
 )
 from plimsoll_shard.weights.rounding import round_rows
-from plimsoll_shard.weights.row_major import CODE_SUFFIXES, RowMajorReader
+from plimsoll_shard.weights.row_major import CODE_SUFFIXES, read_row_major
 
 log = logging.getLogger(__name__)
 
@@ -46,50 +48,59 @@ class MatrixReader:
         return any(each in self._checkpoint for each in names)
 
     def linear(self, name: str, part: MatrixSlice, has_bias: bool = False) -> Matrix:
-        checkpoint, bias, outputs = self._checkpoint, f"{name}.bias", part.full_shape[0]
         matrix = self._quantized(name, part) or self._from_floats(f"{name}.weight", part)
-        if has_bias:
-            return replace(matrix, bias=checkpoint.read_vector(bias, outputs)[as_slice(part.rows)])
-        # AutoGPTQ gave every layer a bias, of zeros where the model has none.
-        is_padded = bias in checkpoint and f"{name}.qweight" in checkpoint
-        if is_padded and checkpoint.read_vector(bias, outputs).any():
-            raise checkpoint.unexpected_error([bias])
-        return matrix
+        return replace(matrix, bias=self._bias(name, part, has_bias))
 
     def stacked_expert(self, name: str, count: int, index: int, part: MatrixSlice) -> Matrix:
         """One expert's matrix, from tensors that stack those of `count` experts."""
-        if not self._has_codes(name):
-            return self._from_floats(name, part, (count, index))
-        quantized = self._format_of(name)
-        return RowMajorReader(self._checkpoint, name, quantized, part, (count, index)).matrix()
+        if self._has_codes(name):
+            read = partial(read_row_major, self._checkpoint, name, part, (count, index))
+            return self._in_its_format(name, read)
+        return self._from_floats(name, part, (count, index))
 
     def dequantized(self, name: str, part: MatrixSlice) -> FloatMatrix:
         """Always as floats: for the embedding, the output layer and the experts' router."""
         matrix = self._quantized(name, part)
-        return matrix.dequantize() if matrix else self._floats(f"{name}.weight", part)
+        floats = matrix.dequantize() if matrix else self._floats(f"{name}.weight", part)
+        return replace(floats, bias=self._bias(name, part, has_bias=False))
+
+    def _bias(self, name: str, part: MatrixSlice, has_bias: bool) -> Tensor | None:
+        checkpoint, bias, outputs = self._checkpoint, f"{name}.bias", part.full_shape[0]
+        if has_bias:
+            return checkpoint.read_vector(bias, outputs)[as_slice(part.rows)]
+        # AutoGPTQ gave every layer a bias, of zeros where the model has none.
+        is_padded = bias in checkpoint and f"{name}.qweight" in checkpoint
+        if is_padded and checkpoint.read_vector(bias, outputs).any():
+            raise checkpoint.unexpected_error([bias])
+        return None
 
     def _quantized(self, name: str, part: MatrixSlice) -> QuantizedMatrix | None:
-        checkpoint, method = self._checkpoint, self._quantization.method
+        checkpoint, method, tensor = self._checkpoint, self._quantization.method, f"{name}.weight"
         if method in ("gptq", "awq"):
-            if f"{name}.qweight" not in checkpoint:
-                return None
-            return read_gptq_or_awq(checkpoint, name, self._format_of(name), part, method == "awq")
-        if not self._has_codes(f"{name}.weight"):
-            return None
-        return RowMajorReader(checkpoint, f"{name}.weight", self._format_of(name), part).matrix()
+            read = partial(read_gptq_or_awq, checkpoint, name, part, method == "awq")
+            return self._in_its_format(name, read) if f"{name}.qweight" in checkpoint else None
+        read = partial(read_row_major, checkpoint, tensor, part, None)
+        return self._in_its_format(name, read) if self._has_codes(tensor) else None
 
     def _has_codes(self, tensor: str) -> bool:
         found = (self._checkpoint.tensors.get(tensor + suffix) for suffix in CODE_SUFFIXES)
         stored = next(filter(None, found), None)
         return self._expects_codes and stored is not None and stored.dtype not in FLOAT_DTYPES
 
-    def _format_of(self, name: str) -> QuantizedFormat:
-        """Tools match their lists of layers in different ways, and by different names.
+    def _in_its_format(
+        self, name: str, read: Callable[[QuantizedFormat], QuantizedMatrix]
+    ) -> QuantizedMatrix:
+        """The settings may know a layer by another name than its tensors have.
 
-        So a layer that is quantized against the settings gets their most general format. Its
-        tensors' shapes and dtypes are checked against that.
+        So if those do not fit the format for this name, the checkpoint's other formats are tried.
         """
-        return self._quantization.format_of([name]) or self._quantization.formats[-1]
+        errors, quantization = [], self._quantization
+        for quantized in filter(None, [quantization.format_of(name), *quantization.formats]):
+            try:
+                return read(quantized)
+            except StartError as error:
+                errors.append(error)
+        raise errors[0]
 
     def _from_floats(
         self, tensor: str, part: MatrixSlice, stack: tuple[int, int] | None = None

@@ -45,16 +45,26 @@ _CODE_DTYPES = {
 _EXPONENT_DTYPES = ("U8", "F8_E8M0")
 
 
-class RowMajorReader:
+def read_row_major(
+    checkpoint: Checkpoint,
+    name: str,
+    part: MatrixSlice,
+    stack: tuple[int, int] | None,
+    quantized: QuantizedFormat,
+) -> QuantizedMatrix:
+    """If the tensors stack the matrices of experts, `stack` is their count and one's index."""
+    return _Reader(checkpoint, name, quantized, part, stack).matrix()
+
+
+class _Reader:
     def __init__(
         self,
         checkpoint: Checkpoint,
         name: str,
         quantized: QuantizedFormat,
         part: MatrixSlice,
-        stack: tuple[int, int] | None = None,
+        stack: tuple[int, int] | None,
     ) -> None:
-        """If the tensors stack the matrices of experts, `stack` is their count and one's index."""
         self._checkpoint, self._name, self._format, self._part = checkpoint, name, quantized, part
         self._stack = stack
         self._own_groups, self._groups = read_groups(checkpoint, f"{name}_g_idx", quantized, part)
@@ -85,9 +95,7 @@ class RowMajorReader:
         def read(rows: range) -> PackedCodes:
             data = stored[as_slice(rows), items]
             if dtype == "I8":  # a signed code in each byte, even if it has 4 bits
-                return PackedCodes.of_rows(data.view(torch.uint8) + 2 ** (bits - 1))._replace(
-                    bits=bits
-                )
+                return PackedCodes.of_bytes(data.view(torch.uint8) + 2 ** (bits - 1), bits)
             return PackedCodes.of_rows(data, bits, range(first, first + len(columns)))
 
         return read

@@ -56,7 +56,7 @@ def test_every_float_code_and_scale_has_its_exact_value(kernels, rows):
         (Code.FP4, fp4_codes * 0 + 2, e4m3, e4m3.float()),
         (Code.FP4, fp4_codes * 0 + 2, exponents, exponents.float()),
     ]:
-        packed = PackedCodes.of_rows(codes[:, None])._replace(bits=code.bits)
+        packed = PackedCodes.of_bytes(codes[:, None], code.bits)
         whole = [QuantizedRows(packed, scales[:, None])]
         one_group = torch.zeros(1, dtype=torch.long)
         matrix = QuantizedMatrix(256, Layout(code, scales.dtype), one_group, lambda *_, x=whole: x)

@@ -106,10 +106,12 @@ def _pack_quantized(
 def _choose_runs(matrices: Sequence[QuantizedMatrix]) -> tuple[int, Tensor, Tensor]:
     """The length of a run, and for each matrix the order of its columns and each run's group."""
     sizes = [matrix.groups.bincount() for matrix in matrices]
-    for run in _RUNS:
-        k = max(int((-(-each // run)).sum()) for each in sizes) * run
-        if k <= _TOLERATED_PADDING * matrices[0].columns:
-            break
+    widths = {run: run * max(int((-(-each // run)).sum()) for each in sizes) for run in _RUNS}
+    columns = matrices[0].columns
+    # Any padding costs a copy of the input, so a shorter run that needs none is better.
+    tolerated = columns if columns in widths.values() else _TOLERATED_PADDING * columns
+    run = next((run for run in _RUNS if widths[run] <= tolerated), _RUNS[-1])
+    k = widths[run]
     layouts = [matrix.sort_and_pad_groups(run) for matrix in matrices]
     orders = torch.stack([F.pad(order, (0, k - len(order)), value=-1) for order, _ in layouts])
     return run, orders, torch.stack([F.pad(each, (0, k // run - len(each))) for _, each in layouts])

@@ -1,5 +1,7 @@
 """Paged attention for tensors in transformers' layout. This does not import transformers."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from plimsoll_shard.kernels.attention import Fp8Cache, Heads, PagedAttention
 from plimsoll_shard.kernels.batch import Batch
 from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.layers.workspace import Workspace
+from plimsoll_shard.spec.decoder import layer_scope
 from plimsoll_shard.spec.fallback import FallbackLayer, FallbackSpec
 from plimsoll_shard.spec.partition import Rank
 
@@ -14,14 +17,23 @@ from plimsoll_shard.spec.partition import Rank
 class FallbackAttention:
     """The attention of all of a model's layers."""
 
-    def __init__(self, spec: FallbackSpec, kernels: Kernels) -> None:
+    def __init__(
+        self, spec: FallbackSpec, kernels: Kernels, read_kv_scales: Callable[[str, int], Tensor]
+    ) -> None:
+        def fp8_cache(index: int, heads: int) -> Fp8Cache | None:
+            if (name := spec.options.kv_cache_dtype) is None:
+                return None
+            return Fp8Cache(getattr(torch, name), read_kv_scales(layer_scope(index), heads))
+
         self._kernels, self._workspace = kernels, Workspace(kernels)
         self._layers = [
             (
-                kernels.build(PagedAttention, _heads(layer), None, _fp8_cache(spec, layer)),
+                kernels.build(
+                    PagedAttention, _heads(layer), None, fp8_cache(index, layer.kv_heads)
+                ),
                 {buffer.name: self._workspace.get(buffer) for buffer in layer.workspace(Rank())},
             )
-            for layer in spec.layers
+            for index, layer in enumerate(spec.layers)
         ]
 
     def begin_step(self, batch: Batch) -> None:
@@ -42,11 +54,6 @@ class FallbackAttention:
         attention(qkv, None, batch, batch.caches[layer], attended)
         # A copy, because the next layer reuses the buffer.
         return attended.to(query.dtype, copy=True).view(1, batch.rows, -1, head_size)
-
-
-def _fp8_cache(spec: FallbackSpec, layer: FallbackLayer) -> Fp8Cache | None:
-    name = spec.options.kv_cache_dtype
-    return Fp8Cache(getattr(torch, name), torch.ones(2, layer.kv_heads)) if name else None
 
 
 def _heads(layer: FallbackLayer) -> Heads:

@@ -20,6 +20,7 @@ from plimsoll_shard.models.fallback.attention import FallbackAttention
 from plimsoll_shard.models.fallback.interface import AttentionCall
 from plimsoll_shard.spec.fallback import FallbackSpec
 from plimsoll_shard.weights.checkpoint import Checkpoint, required
+from plimsoll_shard.weights.kv_scales import KvScaleReader
 from plimsoll_shard.weights.stored import DTYPES, StoredTensor
 
 log = logging.getLogger(__name__)
@@ -31,7 +32,12 @@ class FallbackModel:
     is_capturable = False
 
     def __init__(
-        self, folder: Path, spec: FallbackSpec, checkpoint: Checkpoint, kernels: Kernels
+        self,
+        folder: Path,
+        spec: FallbackSpec,
+        checkpoint: Checkpoint,
+        kernels: Kernels,
+        kv_scales: KvScaleReader,
     ) -> None:
         log.info(
             f"{spec.model_type} is not one of Plimsoll's own families: transformers runs its "
@@ -39,7 +45,7 @@ class FallbackModel:
         )
         model = _load(folder, spec, checkpoint, kernels)
         self._decoder = interface.find_decoder(model)
-        self._attention = FallbackAttention(spec, kernels)
+        self._attention = FallbackAttention(spec, kernels, kv_scales.read)
         self._head = _split_off_head(model, spec, kernels.device)
 
     def __call__(self, batch: Batch) -> Tensor:

@@ -3,7 +3,7 @@
 from plimsoll_shard.spec.decoder import DecoderLayer, Residual
 from plimsoll_shard.spec.family import WithExperts, WithWindows
 from plimsoll_shard.spec.layers.attention import Attention
-from plimsoll_shard.spec.layers.experts import Experts, SoftmaxRouting
+from plimsoll_shard.spec.layers.experts import MIXTRAL_NAME, Experts, SoftmaxRouting
 from plimsoll_shard.spec.rope import Rope
 from plimsoll_shard.spec.schema import Count, Number
 
@@ -24,6 +24,7 @@ class Mixtral(WithWindows, WithExperts, model_type="mixtral"):
             intermediate_size=self.intermediate_size,
             experts=self.experts,
             routing=SoftmaxRouting(self.num_experts_per_tok, normalises=True),
+            names=(MIXTRAL_NAME, "mlp"),
         )
         return (
             Residual(self.norm("input_layernorm"), attention),

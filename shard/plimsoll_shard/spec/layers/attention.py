@@ -69,7 +69,7 @@ class Attention(LayerSpec):
             own=own_queries,
             has_bias=self.output_bias,
         )
-        weights["kv_scales"] = KvScales(self.name, self.kv_heads, self.own_heads(rank)[1])
+        weights["kv_scales"] = KvScales(self.kv_heads, self.own_heads(rank)[1])
         return weights
 
     def cache(self, rank: Rank, item_bytes: int) -> Cache:

@@ -12,6 +12,9 @@ from plimsoll_shard.spec.partition import Rank
 from plimsoll_shard.spec.weights import Source, Weight, column_parallel, row_parallel
 from plimsoll_shard.spec.workspace import Buffer, Element, ElementBytes
 
+# Under this name, the experts' matrices are usually called w1, w2 and w3.
+MIXTRAL_NAME = "block_sparse_moe"
+
 
 @dataclass(frozen=True)
 class SoftmaxRouting:
@@ -28,8 +31,8 @@ class Experts(LayerSpec):
     experts: int
     routing: SoftmaxRouting
     activation: Activation = "silu"
-    # Mixtral's checkpoints have the second name, and transformers 5 can save them with the first.
-    names: tuple[str, ...] = ("mlp", "block_sparse_moe")
+    # The usual one first. transformers 5 can also save a Mixtral with the other models' names.
+    names: tuple[str, ...] = ("mlp", MIXTRAL_NAME)
 
     @property
     def max_shards(self) -> int:
@@ -85,12 +88,9 @@ class Experts(LayerSpec):
         return replace(self, experts=self.routing.per_token)
 
     def _sources(self, usual: str, numbered: str, stacked: Source) -> list[Source]:
-        return [
-            source
-            for name in self.names
-            for source in (
-                Source(f"{name}.experts.{{expert}}.{usual}"),
-                Source(f"{name}.experts.{{expert}}.{numbered}"),
-                stacked._replace(name=f"{name}.experts.{stacked.name}"),
-            )
-        ]
+        sources = []
+        for name in self.names:
+            spellings = (numbered, usual) if name == MIXTRAL_NAME else (usual, numbered)
+            sources += [Source(f"{name}.experts.{{expert}}.{each}") for each in spellings]
+            sources.append(stacked._replace(name=f"{name}.experts.{stacked.name}"))
+        return sources

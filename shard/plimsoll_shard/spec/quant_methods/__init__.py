@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -87,6 +88,8 @@ def read_quantization(
     if settings:
         dtypes = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
         settings["model_dtype"] = str(next(filter(None, dtypes), "float32"))
+        # DeepSeek V4 has it beside `quantization_config`.
+        settings.setdefault("expert_dtype", config.get("expert_dtype"))
         found = _read_method(settings, file, asked)
     else:
         found = UNQUANTIZED
@@ -95,14 +98,13 @@ def read_quantization(
         return found
     refuse_quantized_tensors(indexed_tensors(folder))
     if asked is None:
-        return QuantizationConfig(has_other_kv_scales=found.has_other_kv_scales)
+        return replace(found, method="", rules=())
     if asked not in _AT_LOAD:
         raise StartError(
             f"--quantize is {asked}, but the checkpoint is not quantized. "
             "Only --quantize int8 and --quantize fp8 quantize at load."
         )
-    rules = (Rule(ANY_LAYER, _AT_LOAD[asked]),)
-    return QuantizationConfig(asked, rules, True, found.has_other_kv_scales)
+    return replace(found, method=asked, rules=(Rule(ANY_LAYER, _AT_LOAD[asked]),), is_at_load=True)
 
 
 def _read_method(settings: dict[str, Any], file: str, asked: str | None) -> QuantizationConfig:
@@ -113,7 +115,8 @@ def _read_method(settings: dict[str, Any], file: str, asked: str | None) -> Quan
             "Name it with --quantize gptq or --quantize awq."
         )
     read = method.read(settings, file)
-    return QuantizationConfig(method.names[0], tuple(read.rules()), False, read.has_other_kv_scales)
+    name, rules = method.names[0], tuple(read.rules())
+    return QuantizationConfig(name, rules, kv_scales_are_for_fp8=read.kv_scales_are_for_fp8)
 
 
 def _check_flag(asked: str | None, found: QuantizationConfig, file: str) -> None:
@@ -134,18 +137,9 @@ def _find_settings(folder: Path, sections: list[Mapping[str, Any]]) -> tuple[dic
         for candidate in (section.quantization_config, section.compression_config)
     )
     given = next((each for each in candidates if without_nulls(each)), {})
-    settings, modelopt = without_nulls(given), {"quant_method": "modelopt"}
-    if "quant_algo" in given:
-        return settings | modelopt, CONFIG_FILE
-    # An export may keep the `quantization_config` of the FP8 model that it was made from.
-    if (folder / _MODELOPT_FILE).exists() and (
-        not settings or _METHODS.get(str(settings.get("quant_method"))) in (Fp8, ModelOpt)
-    ):
-        own = _ModelOptFile.read(read_json(folder / _MODELOPT_FILE), _MODELOPT_FILE).quantization
-        if own.get("quant_algo") or settings.get("quant_method") in (None, "modelopt"):
-            return without_nulls(own) | modelopt, _MODELOPT_FILE
-    if settings.get("quant_method") == "modelopt":
-        raise StartError(f"config.json has no quant_algo, and there is no {_MODELOPT_FILE}.")
+    if modelopt := _modelopt_settings(folder, given):
+        return without_nulls(modelopt[0]) | {"quant_method": "modelopt"}, modelopt[1]
+    settings = without_nulls(given)
     if settings.keys() & {"config_groups", "sparsity_config"}:
         return {"quant_method": "compressed-tensors"} | settings, CONFIG_FILE
     for name, method in _SIDE_FILES.items():
@@ -154,6 +148,23 @@ def _find_settings(folder: Path, sections: list[Mapping[str, Any]]) -> tuple[dic
             side = without_nulls({"quant_method": method} | read_json(folder / name))
             return side | settings, CONFIG_FILE if settings else name
     return settings, CONFIG_FILE
+
+
+def _modelopt_settings(folder: Path, given: dict[str, Any]) -> tuple[dict[str, Any], str] | None:
+    """They are in config.json, or else in a file of their own. None if ModelOpt was not used."""
+    method = given.get("quant_method")
+    is_unclaimed = method in (None, *ModelOpt.names)
+    # An export may keep the `quant_method` of the FP8 model that it was made from.
+    if not (is_unclaimed or method == "fp8"):
+        return None
+    if given.get("quant_algo") or (is_unclaimed and "quant_algo" in given):
+        return given, CONFIG_FILE
+    if (path := folder / _MODELOPT_FILE).exists():
+        own = _ModelOptFile.read(read_json(path), path.name).quantization
+        return (own, path.name) if is_unclaimed or own.get("quant_algo") else None
+    if method in ModelOpt.names:
+        raise StartError(f"config.json has no quant_algo, and there is no {_MODELOPT_FILE}.")
+    return None
 
 
 def _refuse_other_formats(folder: Path, sections: list[Mapping[str, Any]]) -> None:

@@ -2,47 +2,19 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, ClassVar
+from collections.abc import Callable, Collection, Iterator
+from typing import ClassVar
 
-from pydantic import AfterValidator, BeforeValidator
+from pydantic import BeforeValidator
 
+from plimsoll_proto.errors import StartError
 from plimsoll_shard.spec.quantization import QuantizedFormat, Rule
 from plimsoll_shard.spec.schema import Schema
 
 ANY_LAYER = re.compile("")
+_PLAIN_NAME = re.compile(r"[\w.]+")
 
-
-def compile_pattern(pattern: str) -> re.Pattern[str]:
-    """For a validator, which reports a ValueError as the key's problem."""
-    try:
-        return re.compile(pattern)
-    except re.error as error:
-        raise ValueError(f"but {pattern!r} is not a regular expression: {error}") from None
-
-
-def whole_parts(pattern: str) -> re.Pattern[str]:
-    """Matches whole parts of a dotted name, so that `gate` does not match `gate_proj`."""
-    return compile_pattern(rf"(?:.*\.)?(?:{pattern})(?:(?<=\.)|\.|$)")
-
-
-def _module_pattern(name: str) -> re.Pattern[str]:
-    """transformers reads these as regular expressions, and people also write globs."""
-    with_plain_dots = re.sub(r"(?<!\\)\.(?![*+?])", r"\\.", name)
-    return whole_parts(re.sub(r"(?<![.)\]])\*", ".*", with_plain_dots))
-
-
-def _lower(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
-
-
-Lower = BeforeValidator(_lower)
-# As in `modules_to_not_convert`. Each is a pattern once it has been read.
-ModuleNames = Annotated[list[str], AfterValidator(lambda names: list(map(_module_pattern, names)))]
-
-
-def rules_for(patterns: Iterable[Any], quantized: QuantizedFormat | None) -> Iterator[Rule]:
-    return (Rule(pattern, quantized) for pattern in patterns)
+Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 
 
 class Method(Schema):
@@ -55,6 +27,37 @@ class Method(Schema):
     def rules(self) -> Iterator[Rule]: ...
 
     @property
-    def has_other_kv_scales(self) -> bool:
-        """Whether the checkpoint's KV cache scales are for another type than FP8."""
-        return False
+    def kv_scales_are_for_fp8(self) -> bool:
+        return True
+
+
+def compile_pattern(pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise StartError(
+            f"The quantization settings name layers by {pattern!r}, which is not a regular "
+            f"expression: {error}."
+        ) from None
+
+
+def _regex_or_glob(name: str) -> str:
+    """transformers reads these as regular expressions, and people also write globs."""
+    with_plain_dots = re.sub(r"(?<!\\)\.(?![*+?])", r"\\.", name)
+    return re.sub(r"(?<![.)\]])\*", ".*", with_plain_dots)
+
+
+def module_rules(
+    names: Collection[str],
+    quantized: QuantizedFormat | None,
+    to_regex: Callable[[str], str] = _regex_or_glob,
+) -> Iterator[Rule]:
+    """As for `modules_to_not_convert`. They match whole parts, so `gate` is not `gate_proj`."""
+    if plain := frozenset(name.strip(".") for name in names if _PLAIN_NAME.fullmatch(name)):
+        yield Rule(plain, quantized)
+    others = [
+        compile_pattern(to_regex(x)).pattern for x in names if x and x.strip(".") not in plain
+    ]
+    if others:
+        either = "|".join(others)
+        yield Rule(compile_pattern(rf"(?:.*\.)?(?:{either})(?:(?<=\.)|\.|$)"), quantized)

@@ -1,19 +1,12 @@
 """compressed-tensors, which llm-compressor writes."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import BeforeValidator, model_validator
 
-from plimsoll_shard.spec.quant_methods.base import (
-    ANY_LAYER,
-    Lower,
-    Method,
-    compile_pattern,
-    rules_for,
-)
+from plimsoll_shard.spec.quant_methods.base import ANY_LAYER, Lower, Method, compile_pattern
 from plimsoll_shard.spec.quantization import (
     MXFP4,
     MXFP8,
@@ -40,19 +33,6 @@ _COMPRESSED = (
 )
 
 
-def _pattern(target: str) -> re.Pattern[str]:
-    if target.startswith(_REGEX):
-        return compile_pattern(target.removeprefix(_REGEX))
-    return ANY_LAYER if target == _LINEAR else re.compile(rf"{re.escape(target)}$")
-
-
-def _checked(targets: list[str]) -> list[str]:
-    for target in targets:
-        _pattern(target)
-    return targets
-
-
-_Targets = Annotated[list[str], AfterValidator(_checked)]
 # Early versions wrote "128x128".
 _Block = BeforeValidator(
     lambda value: list(map(int, value.split("x"))) if isinstance(value, str) else value
@@ -97,7 +77,7 @@ class _Weights(Schema):
 
 
 class _Scheme(Schema):
-    targets: _Targets = [_LINEAR]
+    targets: list[str] = [_LINEAR]
     weights: _Weights | None = None
     format: Annotated[Any, only(*_COMPRESSED, "dense")] = None
 
@@ -111,7 +91,7 @@ class CompressedTensors(Method):
 
     format: Annotated[Any, only(*_COMPRESSED, "mixed-precision", "dense")] = None
     config_groups: dict[str, _Scheme] = {}
-    ignore: _Targets = []
+    ignore: list[str] = []
     kv_cache_scheme: Section = {}
     sparsity_config: _Sparsity = _Sparsity()
     # Rotations of the activations, and experts that were replaced by constants.
@@ -124,11 +104,8 @@ class CompressedTensors(Method):
         for key in "transform_config", "moe_sparsity_config":
             if any(getattr(self, key).values()):
                 raise unsupported_format(f"config.json has compressed-tensors' {key}")
-        yield from rules_for(map(_pattern, self.ignore), None)
-        schemes = {target: each for each in self.config_groups.values() for target in each.targets}
-        # As in the library: a name wins over a pattern, and a pattern over a class.
-        for target in sorted(schemes, key=lambda x: (x == _LINEAR, x.startswith(_REGEX), x)):
-            yield Rule(_pattern(target), self._quantized(schemes[target]))
+        yield from _rules([(self.ignore, None)])
+        yield from _rules([(x.targets, self._quantized(x)) for x in self.config_groups.values()])
 
     def _quantized(self, scheme: _Scheme) -> QuantizedFormat | None:
         if scheme.weights is None:
@@ -142,6 +119,18 @@ class CompressedTensors(Method):
         return scheme.weights.quantized(stored == "mxfp8-quantized", self.model_dtype)
 
     @property
-    def has_other_kv_scales(self) -> bool:
+    def kv_scales_are_for_fp8(self) -> bool:
         scheme = self.kv_cache_scheme
-        return bool(scheme) and (scheme.get("type"), scheme.get("num_bits", 8)) != ("float", 8)
+        return not scheme or (scheme.get("type"), scheme.get("num_bits", 8)) == ("float", 8)
+
+
+def _rules(schemes: list[tuple[list[str], QuantizedFormat | None]]) -> Iterator[Rule]:
+    """As in the library, a name wins over a pattern, and a pattern over a class."""
+    for targets, quantized in schemes:
+        if names := frozenset(x for x in targets if x != _LINEAR and not x.startswith(_REGEX)):
+            yield Rule(names, quantized)
+    by_target = {target: quantized for targets, quantized in schemes for target in targets}
+    for target in sorted(each for each in by_target if each.startswith(_REGEX)):
+        yield Rule(compile_pattern(target.removeprefix(_REGEX)), by_target[target])
+    if _LINEAR in by_target:
+        yield Rule(ANY_LAYER, by_target[_LINEAR])

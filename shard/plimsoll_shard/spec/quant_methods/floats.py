@@ -4,14 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any
 
-from plimsoll_shard.spec.quant_methods.base import (
-    ANY_LAYER,
-    Lower,
-    Method,
-    ModuleNames,
-    rules_for,
-    whole_parts,
-)
+from plimsoll_shard.spec.quant_methods.base import ANY_LAYER, Lower, Method, module_rules
 from plimsoll_shard.spec.quantization import FP8, MXFP4, Rule
 from plimsoll_shard.spec.schema import Count, only
 
@@ -24,11 +17,11 @@ class Fp8(Method):
     store_dtype: Annotated[Any, only("fp8")] = "fp8"
     # Without it, the shape of a layer's scales tells whether there is one for each row, or one.
     weight_block_size: tuple[Count, Count] = (1, 0)
-    ignored_layers: ModuleNames = []
-    modules_to_not_convert: ModuleNames = []
+    ignored_layers: list[str] = []
+    modules_to_not_convert: list[str] = []
 
     def rules(self) -> Iterator[Rule]:
-        yield from rules_for([*self.ignored_layers, *self.modules_to_not_convert], None)
+        yield from module_rules([*self.ignored_layers, *self.modules_to_not_convert], None)
         rows, columns = self.weight_block_size
         yield Rule(ANY_LAYER, replace(FP8, group_size=columns, block_rows=rows))
 
@@ -38,8 +31,8 @@ class Mxfp4(Method):
 
     names = ("mxfp4",)
 
-    modules_to_not_convert: ModuleNames = []
+    modules_to_not_convert: list[str] = []
 
     def rules(self) -> Iterator[Rule]:
-        yield from rules_for(self.modules_to_not_convert, None)
-        yield Rule(whole_parts("experts"), MXFP4)
+        yield from module_rules(self.modules_to_not_convert, None)
+        yield Rule(frozenset(["experts"]), MXFP4)

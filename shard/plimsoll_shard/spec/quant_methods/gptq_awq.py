@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
+from itertools import filterfalse
 from typing import Annotated, Any, Literal
 
 from pydantic import field_validator, model_validator
@@ -10,53 +11,44 @@ from plimsoll_shard.spec.quant_methods.base import (
     ANY_LAYER,
     Lower,
     Method,
-    ModuleNames,
     compile_pattern,
-    rules_for,
-    whole_parts,
+    module_rules,
 )
 from plimsoll_shard.spec.quantization import Code, QuantizedFormat, Rule
 from plimsoll_shard.spec.schema import Count, Switch, only
 
-_SKIP = "-:"
+_EXCLUDE = "-:"
 _AUTOAWQ_NAMES = {"w_bit": "bits", "q_group_size": "group_size"}
 
 
 class _Grouped(Method):
     group_size: Count | Literal[-1]  # -1 is a whole row
-    modules_to_not_convert: ModuleNames = []
-    modules_in_block_to_quantize: list[list[str]] = []
+    modules_to_not_convert: list[str] = []
+    modules_in_block_to_quantize: list[list[str] | str] = []
     # By a pattern: "-:" leaves the layers that match in floats, and "+:" changes their settings.
-    dynamic: dict[str, dict[str, Any] | None] = {}
-
-    @field_validator("dynamic")
-    @classmethod
-    def _check_patterns(cls, overrides: dict[str, Any]) -> dict[str, Any]:
-        for key in overrides:
-            compile_pattern(_pattern_in(key))
-        return overrides
+    dynamic: dict[str, Any] = {}
 
     @abstractmethod
     def quantized(self) -> QuantizedFormat: ...
 
     def rules(self) -> Iterator[Rule]:
-        yield from rules_for(self.modules_to_not_convert, None)
+        yield from module_rules(self.modules_to_not_convert, None)
         # GPTQModel applies the exclusions first, but transformers saves the keys sorted.
-        for key in sorted(self.dynamic, key=lambda key: not key.startswith(_SKIP)):
-            own = self.read(dict(self) | _NO_RULES | (self.dynamic[key] or {}))
-            pattern = compile_pattern(_pattern_in(key))
-            yield Rule(pattern, None if key.startswith(_SKIP) else own.quantized())
-        chosen = [
-            whole_parts(name) for names in self.modules_in_block_to_quantize for name in names
-        ]
-        yield from rules_for(chosen or [ANY_LAYER], self.quantized())
+        for key in filter(_is_exclusion, self.dynamic):
+            yield Rule(compile_pattern(key.removeprefix(_EXCLUDE)), None)
+        for key in filterfalse(_is_exclusion, self.dynamic):
+            overrides = self.dynamic[key] if isinstance(self.dynamic[key], dict) else {}
+            own = self.read(dict(self) | {"dynamic": {}} | overrides, f"The dynamic rule {key!r}")
+            yield Rule(compile_pattern(key.removeprefix("+:")), own.quantized())
+        if listed := self.modules_in_block_to_quantize:
+            names = [name for x in listed for name in ([x] if isinstance(x, str) else x)]
+            yield from module_rules(names, self.quantized())
+        else:
+            yield Rule(ANY_LAYER, self.quantized())
 
 
-_NO_RULES: dict[str, Any] = {"dynamic": {}, "modules_to_not_convert": []}
-
-
-def _pattern_in(key: str) -> str:
-    return key[2:] if key.startswith((_SKIP, "+:")) else key
+def _is_exclusion(key: str) -> bool:
+    return key.startswith(_EXCLUDE)
 
 
 class Gptq(_Grouped):

@@ -1,6 +1,7 @@
 """NVIDIA ModelOpt's exports, from `hf_quant_config.json` or from `config.json`."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.spec.quant_methods.base import ANY_LAYER, Method, rules_for, whole_parts
+from plimsoll_shard.spec.quant_methods.base import ANY_LAYER, Method, module_rules
 from plimsoll_shard.spec.quantization import FP8, MXFP4, MXFP8, NVFP4, QuantizedFormat, Rule
 from plimsoll_shard.spec.schema import Count, Schema, only
 
@@ -47,21 +48,24 @@ class ModelOpt(Method):
     kv_cache_scheme: Any = None
 
     def rules(self) -> Iterator[Rule]:
-        yield from rules_for(map(_glob, [*self.exclude_modules, *self.ignore]), None)
+        yield from module_rules([*self.exclude_modules, *self.ignore], None, _glob_to_regex)
         if self.quant_algo == _MIXED:
             if not self.quantized_layers:
                 raise StartError(f"ModelOpt's config says {_MIXED}, but has no quantized_layers.")
+            by_format = defaultdict[QuantizedFormat, list[str]](list)
             for name, layer in self.quantized_layers.items():
-                yield Rule(_glob(name), _format(layer.quant_algo, layer.group_size))
+                by_format[_format(layer.quant_algo, layer.group_size)].append(name)
+            for quantized, names in by_format.items():
+                yield from module_rules(names, quantized, _glob_to_regex)
         elif self.quant_algo:
             yield Rule(ANY_LAYER, _format(self.quant_algo, self.group_size))
 
     @property
-    def has_other_kv_scales(self) -> bool:
+    def kv_scales_are_for_fp8(self) -> bool:
         scheme = self.kv_cache_quant_algo or self.kv_cache_scheme or "FP8"
         if isinstance(scheme, dict):
-            return (scheme.get("type"), scheme.get("num_bits")) != ("float", 8)
-        return str(scheme).upper() != "FP8"
+            return (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
+        return str(scheme).upper() == "FP8"
 
 
 def _format(algorithm: str, group_size: int | None) -> QuantizedFormat:
@@ -72,5 +76,5 @@ def _format(algorithm: str, group_size: int | None) -> QuantizedFormat:
     return replace(usual, group_size=group_size, block_rows=block_rows)
 
 
-def _glob(name: str) -> re.Pattern[str]:
-    return whole_parts(".*".join(map(re.escape, name.split("*"))))
+def _glob_to_regex(name: str) -> str:
+    return ".*".join(map(re.escape, name.split("*")))
