@@ -51,15 +51,19 @@ def save_first_layers(model, folder, count):
 
 
 @pytest.mark.parametrize(
-    ("layers", "shards"),
+    ("layers", "shards", "flags"),
     # Every layer uses the same workspace, so a few of them reach the same peak in far less time.
-    [(3, 1), *(pytest.param(30, shards, marks=pytest.mark.soak) for shards in (1, 2))],
+    [
+        (3, 1, {}),
+        *(pytest.param(30, shards, {}, marks=pytest.mark.soak) for shards in (1, 2)),
+        pytest.param(3, 1, {"quantize": "fp8", "kv_cache_dtype": "fp8"}, marks=pytest.mark.soak),
+    ],
 )
 def test_the_worst_traffic_comes_close_to_the_limit_and_stays_under_it(
-    real_model, tmp_path, layers, shards
+    real_model, tmp_path, layers, shards, flags
 ):
     model = save_first_layers(real_model, tmp_path, layers)
-    server = Server(model, memory_limit="1.5GiB", num_shard=shards)
+    server = Server(model, memory_limit="1.5GiB", num_shard=shards, **flags)
     watch = MemoryWatch(server.process)
     with server:
         info = server.info
@@ -77,7 +81,8 @@ def test_the_worst_traffic_comes_close_to_the_limit_and_stays_under_it(
         assert server.http.get("/health").status_code == 200
         shared = shared_with_other_programs(server.process)
     peak = watch.stop() + shared
-    planned = planned_tokens(model, "--memory-limit", "1.5GiB", "--num-shard", shards)
+    others = (f"--{name.replace('_', '-')}={value}" for name, value in flags.items())
+    planned = planned_tokens(model, "--memory-limit", "1.5GiB", "--num-shard", shards, *others)
     print(f"{peak / MIB:.0f} MiB, {statuses}, {planned=}, {info['max_batch_total_tokens']=}")
     assert outcome.failures == {}
     assert statuses.keys() - {424} == {200, 400, 422, 429}  # 424 is a grammar that fails midway

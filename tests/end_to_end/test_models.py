@@ -21,6 +21,7 @@ from tests.support.checkpoints import (
     save_sentencepiece,
     save_tiny,
 )
+from tests.support.formats import save_format
 from tests.support.hub import MODEL_ID, commit_of, serve_hub
 from tests.support.memory_watch import MemoryWatch
 from tests.support.oracle import Oracle, random_prompt
@@ -178,6 +179,23 @@ def test_an_old_checkpoint_in_a_read_only_folder(tmp_path):
         assert templated == "<s>user: Hello</s>\nassistant:"
     assert before == {path: path.stat().st_mtime_ns for path in (folder, *folder.iterdir())}
     folder.chmod(0o755)
+
+
+def test_a_modelopt_checkpoint_with_an_8_bit_cache(tmp_path):
+    shape = {"hidden_size": 288, "intermediate_size": 96, "initializer_range": 0.1}
+    source, twin = save_tiny(tmp_path / "source", "llama", **shape), tmp_path / "twin"
+    folder, prompt = save_format(source, tmp_path / "model", "nvfp4", twin), random_prompt(40, 400)
+    flags, pools, errors = {"dtype": "float16", "max_batch_total_tokens": 2048}, [], []
+    for cache in "auto", "fp8_e4m3fn":
+        with ForkedServer(folder, kv_cache_dtype=cache, **flags) as server:
+            pools.append(server.info["memory"]["pool"])
+            reply = server.post("/v1/completions", **scored(prompt, 1))
+            (token,), (logprob,) = tokens_and_logprobs(reply)
+            errors.append(abs(logprob - Oracle(twin).logprobs_of([*prompt, token])[-1]))
+            assert ("no scales for an FP8 KV cache" in server.log) == (cache != "auto")
+    assert errors[0] < min(0.01, errors[1])
+    assert errors[1] < 0.5
+    assert pools[0] / pools[1] >= 1.9
 
 
 @pytest.mark.soak
