@@ -61,8 +61,9 @@ class ModelSettings(TopicSettings):
     )
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Lower] = _setting(
         "auto",
-        "The data type of the weights and, by default, the KV cache: bfloat16, float16, float32 or auto. auto uses "
-        "the checkpoint's type, unless the device lacks it or the model would overflow in it.",
+        "The data type of the weights and, by default, the KV cache: bfloat16, float16, float32 "
+        "or auto. auto uses the checkpoint's type, unless the device lacks it or the model would "
+        "overflow in it.",
         variables=("DTYPE", "DTYPE_STR"),
     )
     quantize: Annotated[Quantize, Lower] | None = _setting(
