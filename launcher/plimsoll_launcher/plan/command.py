@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from plimsoll_launcher.cuda_driver import DriverError, visible_gpus, without_bfloat16
 from plimsoll_launcher.hub.source import Source
 from plimsoll_launcher.plan.estimate import estimate
-from plimsoll_launcher.plan.limits import resolve_dtype
+from plimsoll_launcher.plan.limits import model_dtype, resolve_dtype
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.cache_groups import pool_tokens, sequences_that_fit
 from plimsoll_proto.errors import StartError
@@ -111,7 +111,7 @@ def _plan_dtype(settings: Settings, model: ModelSpec) -> tuple[str, str | None]:
     except DriverError:
         gpus = []
     dtype = resolve_dtype(settings, model, has_bfloat16=not without_bfloat16(gpus))
-    on_old_gpus = resolve_dtype(settings, model, has_bfloat16=False)
+    on_old_gpus = model_dtype(settings, model, has_bfloat16=False)
     if DTYPE_BYTES[on_old_gpus] == DTYPE_BYTES[dtype]:
         return dtype, _GPU_NOTE
     return dtype, (

@@ -10,7 +10,7 @@ _SHORTEST_CONTEXT = 256
 
 
 def resolve_dtype(settings: Settings, model: ModelSpec, has_bfloat16: bool = True) -> str:
-    dtype = _model_dtype(settings, model, has_bfloat16)
+    dtype = model_dtype(settings, model, has_bfloat16)
     if settings.kv_cache_dtype not in ("auto", dtype) and not model.options.kv_cache_dtype:
         raise StartError(
             f"--kv-cache-dtype is {settings.kv_cache_dtype}, but the model runs in {dtype}. The "
@@ -19,7 +19,7 @@ def resolve_dtype(settings: Settings, model: ModelSpec, has_bfloat16: bool = Tru
     return dtype
 
 
-def _model_dtype(settings: Settings, model: ModelSpec, has_bfloat16: bool) -> str:
+def model_dtype(settings: Settings, model: ModelSpec, has_bfloat16: bool) -> str:
     """The checkpoint's own type, unless the device lacks it or the model overflows it."""
     if settings.dtype == "float16" and model.overflows_float16:
         raise StartError(
