@@ -19,11 +19,11 @@ from plimsoll_shard.weights.matrix import (
     as_slice,
 )
 from plimsoll_shard.weights.rounding import round_rows
-from plimsoll_shard.weights.row_major import CODE_SUFFIXES, read_row_major
+from plimsoll_shard.weights.row_major import CODE_SUFFIXES, SCALE_SUFFIXES, read_row_major
 
 log = logging.getLogger(__name__)
 
-_QUANTIZED_SUFFIXES = (".qweight", "_scale", "_scale_inv", "_scales")
+_QUANTIZED_SUFFIXES = (".qweight", *SCALE_SUFFIXES)
 
 
 class MatrixReader:

@@ -35,7 +35,7 @@ from plimsoll_shard.weights.matrix import (
 from plimsoll_shard.weights.stored import DTYPES, StoredTensor
 
 CODE_SUFFIXES = ("_packed", "_blocks", "")
-_SCALE_SUFFIXES = ("_scale", "_scale_inv", "_scales")
+SCALE_SUFFIXES = ("_scale", "_scale_inv", "_scales")
 _CODE_DTYPES = {
     Code.INT4: ("I32", "I8"),
     Code.INT8: ("I32", "I8"),
@@ -101,7 +101,7 @@ class _Reader:
         return read
 
     def _scales(self) -> tuple[Callable[[range], Tensor], torch.dtype]:
-        name, quantized = self._find(_SCALE_SUFFIXES), self._format
+        name, quantized = self._find(SCALE_SUFFIXES), self._format
         if quantized.has_global_scale:
             read, dtype = self._by_group(name, ["F8_E4M3"]), torch.float8_e4m3fn
             return lambda rows: read(rows).view(dtype), dtype

@@ -4,15 +4,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import orjson
-
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.requests.constraint import Constraint, check_size
 from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.requests.reply_grammar.arguments import ArgumentGrammar
 from plimsoll_router.frontend.requests.reply_grammar.builder import Builder
 from plimsoll_router.frontend.requests.reply_grammar.reply import AllowedTokens, ReplyGrammar
-from plimsoll_router.frontend.requests.reply_grammar.schemas import ToolSchema
+from plimsoll_router.frontend.requests.reply_grammar.schemas import ToolSchema, to_bytes
 from plimsoll_router.frontend.requests.request import GenerationRequest, ReasoningBudget
 from plimsoll_router.frontend.requests.schema import adjusted
 from plimsoll_router.frontend.requests.tools import Toolbox
@@ -135,7 +133,7 @@ def _arguments(
         # Where calling is optional, one keyword in one tool should not fail every request.
         is_strict = tool.is_strict or toolbox.must_call
         schema = adjusted("tools", tool.schema, is_strict, is_for_tool=True)
-        size += len(orjson.dumps(schema))
+        size += len(to_bytes(schema))
         check_size("tools", size)
         rules[tool.name], types[tool.name] = grammar.of(
             ToolSchema(schema, is_strict, builder.charge)
