@@ -63,11 +63,14 @@ inline int group_by_prefix(const AttentionArgs& args, const Chunk* chunks, int c
 // Rotated queries, in the thread's scratch memory, and room for partial softmaxes beside them.
 template <class F>
 struct Queries {
-  Queries(int rows, int size) : size(size) {
+  Queries(int rows, const QueryTile<F>& like) : size(like.padded) {
     const int softmax_floats = (kMaxTileRows + rows) * PartialSoftmax::floats(size);
-    const size_t bytes = (softmax_floats + rows * size) * sizeof(float);
-    softmaxes = {static_cast<float*>(thread_scratch(bytes)), size};
+    const int floats = softmax_floats + rows * size;
+    const int latents = like.is_latent() ? kSegment * like.value_padded : 0;
+    const size_t bytes = floats * sizeof(float) + latents * sizeof(typename F::Stored);
+    softmaxes = {static_cast<float*>(thread_scratch(bytes)), like.value_padded};
     rotated = reinterpret_cast<typename F::Activation*>(softmaxes.acc + softmax_floats);
+    values = reinterpret_cast<typename F::Stored*>(softmaxes.acc + floats);
   }
 
   void append(const QueryTile<F>& tile) {
@@ -86,16 +89,22 @@ struct Queries {
   int size, count = 0;
   PartialSoftmax softmaxes;  // kMaxTileRows for one segment, and then one for each row
   typename F::Activation* rotated;
+  typename F::Stored* values;  // one segment's, for a latent cache
 };
 
 template <class F>
 void write_output(const QueryTile<F>& tile, PartialSoftmax merged) {
   for (int row = 0; row < tile.rows; ++row) {
-    const float scale = tile.value_scale() / F::kGain / sum_lanes(load(merged[row].exp_sums()));
+    float total = sum_lanes(load(merged[row].exp_sums()));
+    if (const float* sinks = tile.args.heads.sinks) {
+      const float sink = sinks[tile.query_head(row)];
+      total += __builtin_exp2f(__builtin_fmaf(sink, kLog2E, -merged[row].max_score()));
+    }
+    const float scale = tile.value_scale() / F::kGain / total;
     typename F::Activation* output = tile.output(row);
-    for (int i = 0; i < tile.size; i += kLanes) {
+    for (int i = 0; i < tile.value_size; i += kLanes) {
       const Floats value = load(merged[row].acc + i) * scale;
-      store_some(output + i, F::to_activations(value), tile.size - i);
+      store_some(output + i, F::to_activations(value), tile.value_size - i);
     }
   }
 }
@@ -115,7 +124,7 @@ void attend_group(const AttentionArgs& args, const PrefixGroup& group, int kv_he
   const auto member = [&](int m) { return QueryTile<F>(args, group.chunks[m], kv_head); };
   const QueryTile<F> first = member(0);
   const Chunk& last = group.chunks[group.count - 1];
-  Queries<F> queries((last.row + last.count - first.chunk.row) * first.group, first.padded);
+  Queries<F> queries((last.row + last.count - first.chunk.row) * first.group, first);
   for (int m = 0; m < group.count; ++m) queries.append(member(m));
   const PartialSoftmax partials = queries.softmaxes, merged = partials[kMaxTileRows];
   for (int row = 0; row < queries.count; ++row) merged[row].clear();
@@ -123,7 +132,7 @@ void attend_group(const AttentionArgs& args, const PrefixGroup& group, int kv_he
   const auto attend = [&](const QueryTile<F>& tile, int first_row, int rows, Range segments,
                           const NextBlocks<F>& next_blocks) {
     for (int index = segments.from; index < segments.to; ++index) {
-      const Segment<F> segment(tile, index, next_blocks);
+      const Segment<F> segment(tile, index, next_blocks, queries.values);
       for_each_tile(rows, [&](auto height, int row) {
         segment.template attend<decltype(height)::value>(row, queries[first_row + row], partials);
         merge_rows(tile, index, {row, row + height.value}, partials, merged[first_row]);
@@ -154,7 +163,7 @@ bool attend_split_kv(int count, const TileAt& tile_at, void* scratch) {
     rows = max(rows, tile_at(t).rows);
     max_segments = max(max_segments, segments.to - segments.from);
   }
-  const PartialSoftmax all{static_cast<float*>(scratch), tile_at(0).padded};
+  const PartialSoftmax all{static_cast<float*>(scratch), tile_at(0).value_padded};
   const int room = kSplitKvBytes / sizeof(float) / all.floats(all.size) / (count * rows);
   const int splits = min(max_segments, room - 1);
   if (splits < 2) return false;
@@ -167,10 +176,10 @@ bool attend_split_kv(int count, const TileAt& tile_at, void* scratch) {
       const QueryTile<F> tile = tile_at(t);
       const Range segments = segments_of(tile.visible());
       if (segments.from + done + split >= segments.to) return;
-      Queries<F> queries(tile.rows, tile.padded);
+      Queries<F> queries(tile.rows, tile);
       queries.append(tile);
       const NextBlocks<F> next_blocks(tile_at((t + 1) % count), 0);
-      const Segment<F> segment(tile, segments.from + done + split, next_blocks);
+      const Segment<F> segment(tile, segments.from + done + split, next_blocks, queries.values);
       const PartialSoftmax out = partials(t, split);
       for_each_tile(tile.rows, [&](auto height, int row) {
         segment.template attend<decltype(height)::value>(row, queries[row], out[row]);
@@ -198,7 +207,9 @@ void attend(const AttentionArgs& args) {
     return QueryTile<F>(args, chunks[index % chunk_count], index / chunk_count);
   };
   // All writes come first: a span may read blocks that another span of the same step fills.
-  parallel_for(chunk_count * args.heads.kv, [&](int index) { tile_at(index).write_cache(); });
+  if (args.heads.kv_projections > 0) {
+    parallel_for(chunk_count * args.heads.kv, [&](int index) { tile_at(index).write_cache(); });
+  }
 
   const int tokens = max(1, kQueryRows * args.heads.kv / args.heads.queries);
   chunk_count = split_spans(args, tokens, chunks);

@@ -3,9 +3,12 @@
 #include "kernels.h"
 
 #include "attention.h"
+#include "convolution.h"
+#include "elementwise.h"
 #include "experts.h"
 #include "linear.h"
 #include "norm.h"
+#include "recurrence.h"
 #include "rotary.h"
 #include "routing.h"
 #include "sample.h"
@@ -16,11 +19,16 @@ template <class F>
 static Kernels kernels_for() {
   return {sizeof(typename F::Activation) == 2,
           linear<F>,
+          headwise_linear<F>,
+          gated_multiply,
+          scaled_add,
           embedding<F>,
           rms_norm<F>,
           rotary_angles,
           attention<F>,
-          softmax_top_k,
+          convolution,
+          recurrence,
+          top_k,
           fused_experts<F>,
           sample,
           attention_scratch_bytes,

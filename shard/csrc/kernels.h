@@ -22,9 +22,12 @@ enum class ScaleType { float32, float16, bfloat16, float8_e4m3fn, float8_e8m0fnu
 
 // One KV head's part of a block holds kBlockTokens tokens, laid out as the right-hand side of each
 // attention matmul: keys [head size / pack][token][pack], then values
-// [token / pack][head size][pack]. The head size is padded to a multiple of kHeadAlignment.
+// [token / pack][head size][pack]. The head size is padded to a multiple of kHeadAlignment. A
+// latent cache has only the keys.
 constexpr int kBlockTokens = 32;
 constexpr int kHeadAlignment = 16;
+// Each part of a convolution's state has this many channels, apart from the last.
+constexpr int kConvolutionChannels = 512;
 
 enum class Format { bfloat16, float16, float32 };
 // The KV cache has the format of the weights, or 8-bit floats, which have a `pack` of 2.
@@ -36,9 +39,12 @@ enum class Epilogue {
   // Each panel is half gate and half up, and the result is activation(gate) * up.
   gated_silu,
   gated_gelu_tanh,
-  // For a gate and an up that differ in format: the gate's matmul, and then the up's.
+  gated_clamped_swiglu,
+  // For an MLP that is not gated. Also for a gate and an up that differ in format: the gate's
+  // matmul, and then the up's.
   silu,
   gelu_tanh,
+  relu2,
   multiply_output,
 };
 
@@ -69,6 +75,39 @@ struct LinearArgs {
   void* scratch;  // for the permuted input, if the weights have a permutation
 };
 
+// Each head has a matrix of its own, after `copied` channels that pass through.
+struct HeadwiseArgs {
+  const Weights* weights;
+  int heads;
+  int copied;
+  const void* input;  // activations
+  int64_t input_stride;
+  int rows;
+  float* output;
+  int64_t output_stride;
+};
+
+struct AnyRows {
+  void* data;
+  int64_t stride;
+  bool is_bfloat16;  // otherwise float32
+};
+
+enum class Gate { identity, sigmoid, silu, gelu_tanh };
+
+struct GatedMultiplyArgs {
+  Gate activation;
+  AnyRows gate, input, output;
+  bool has_one_gate;  // for each row
+  int rows, width;
+};
+
+struct ScaledAddArgs {
+  float scale;
+  AnyRows input, addend, output;  // the addend's data may be null
+  int rows, width;
+};
+
 struct EmbeddingArgs {
   const Weights* weights;
   const int32_t* ids;  // an id outside [0, n) gives zeros
@@ -81,6 +120,7 @@ struct EmbeddingArgs {
 struct NormArgs {
   const float* weight;
   int width;
+  int groups;  // equal parts of a row, each with a norm of its own
   float epsilon;
   float* input;
   int64_t input_stride;
@@ -102,13 +142,23 @@ struct RotaryArgs {
   int64_t output_stride;
 };
 
+// As `Routing` in spec/layers/experts.py.
+struct Routing {
+  int top_k;
+  bool normalises;
+  bool is_sigmoid;  // otherwise the scores are a softmax
+  int groups, top_groups;
+  float scale;
+  const float* score_bias;     // or null
+  const float* expert_scales;  // or null
+};
+
 struct RoutingArgs {
+  Routing routing;
   const float* logits;
   int64_t logit_stride;
   int rows;
   int expert_count;
-  int top_k;
-  bool normalises;
   int32_t* expert_ids;
   int64_t id_stride;
   float* expert_weights;
@@ -118,7 +168,7 @@ struct RoutingArgs {
 // One layer's experts, which are all of one shape.
 struct Experts {
   const Weights* gate_ups;
-  const Weights* ups;  // null, unless `gate_ups` has only the gates
+  const Weights* ups;  // null, unless the experts are gated and `gate_ups` has only the gates
   const Weights* downs;
   int count;
   int top_k;
@@ -146,30 +196,41 @@ struct Span {
   int32_t length;
 };
 
-// Where one KV head lies in every block.
+// Where one part, such as a KV head, lies in every block.
 struct Place {
   int32_t table;
   int32_t offset;  // in bytes, within the page that the table names
 };
 
-// One layer's KV cache, as `PagedCache` in kernels/batch.py describes it.
+// One layer's cache, as `PagedCache` in kernels/batch.py describes it.
 struct PagedCache {
   char* pool;
   int64_t page_bytes;
   const int32_t* tables;  // [table][slot][block]
   int64_t table_stride, slot_stride;
-  const Place* places;  // one for each KV head
+  const Place* places;  // one for each part
 };
 
+static inline const int32_t* block_table(const PagedCache& cache, int part, int slot) {
+  return cache.tables + cache.places[part].table * cache.table_stride + slot * cache.slot_stride;
+}
+
+// As `Heads` in kernels/attention.py.
 struct Heads {
   int queries, kv, size;
   float scale;
   int window;     // how many tokens a token sees, itself included; 0 is all
   float softcap;  // 0 is off
+  int kv_projections;
+  int latent_size;
+  float query_beta;  // 0 is off
+  int query_period;
+  const float* sinks;  // or null
   // RMS norms over each head, before the rotation, or null.
   const float* query_norm;
   const float* key_norm;
   float epsilon;
+  bool normalises_values;
   CacheFormat cache_format;
   const float* cache_scales;  // [key or value][KV head] for an 8-bit cache, and otherwise null
 };
@@ -182,11 +243,57 @@ struct AttentionArgs {
   const float* qkv;  // each row: query heads, key heads, value heads
   int64_t qkv_stride;
   int rows;
-  const float* rotation;  // each row: half a head of cosines, then as many sines; or null
+  const float* rotation;  // each row: cosines, then as many sines; or null
   int64_t rotation_stride;
+  int rotary_size;  // the width of those rows
   void* output;  // activations
   int64_t output_stride;
   void* scratch;
+};
+
+struct Convolution {
+  const float* weight;  // [tap][channel]
+  const float* bias;    // or null
+  int taps, channels;
+  bool has_silu;
+};
+
+struct ConvolutionArgs {
+  Convolution convolution;
+  PagedCache cache;
+  const Span* spans;
+  int span_count;
+  const float* input;
+  int64_t input_stride;
+  int rows;
+  float* output;
+  int64_t output_stride;
+  void* scratch;  // an int for each span
+};
+
+// As `StateHeads` in kernels/recurrence.py, with the weights of the recurrence.
+struct StateHeads {
+  int keys, values, key_size, value_size, first_part;
+  const float* decay_rates;
+  const float* step_bias;
+  // The rest is for the selective scan. With a null `skip`, it is the gated delta rule.
+  const float* skip;
+  float least_step, largest_step;
+};
+
+struct RecurrenceArgs {
+  StateHeads heads;
+  PagedCache cache;
+  const Span* spans;
+  int span_count;
+  const float* qkv;
+  int64_t qkv_stride;
+  int rows;
+  const float* gates;
+  int64_t gate_stride;
+  float* output;
+  int64_t output_stride;
+  void* scratch;  // an int for each span
 };
 
 // A temperature of 0 is greedy. The filters are off at top_k 0, top_p 1, typical_p 1 and min_p 0.
@@ -212,11 +319,16 @@ struct SampleArgs {
 struct Kernels {
   bool bfloat16_activations;  // otherwise they are float32
   void (*linear)(const LinearArgs&);
+  void (*headwise_linear)(const HeadwiseArgs&);
+  void (*gated_multiply)(const GatedMultiplyArgs&);
+  void (*scaled_add)(const ScaledAddArgs&);
   void (*embedding)(const EmbeddingArgs&);
   void (*rms_norm)(const NormArgs&);
   void (*rotary_angles)(const RotaryArgs&);
   void (*attention)(const AttentionArgs&);
-  void (*softmax_top_k)(const RoutingArgs&);
+  void (*convolution)(const ConvolutionArgs&);
+  void (*recurrence)(const RecurrenceArgs&);
+  void (*top_k)(const RoutingArgs&);
   void (*fused_experts)(const ExpertsArgs&);
   void (*sample)(const SampleArgs&);
   // The bytes that are enough for any step of up to `rows`.

@@ -11,7 +11,15 @@ namespace {
 constexpr int kTaskRows = 96;
 
 inline bool is_gated(Epilogue epilogue) {
-  return epilogue == Epilogue::gated_silu || epilogue == Epilogue::gated_gelu_tanh;
+  return epilogue == Epilogue::gated_silu || epilogue == Epilogue::gated_gelu_tanh ||
+         epilogue == Epilogue::gated_clamped_swiglu;
+}
+
+// gpt-oss's activation. spec/layers/mlp.py gives the formula.
+INLINE Floats clamped_swiglu(Floats gate, Floats up) {
+  constexpr float kAlpha = 1.702f, kLimit = 7;
+  gate = min(splat(kLimit), gate);
+  return gate * sigmoid(gate * kAlpha) * (max(splat(-kLimit), min(splat(kLimit), up)) + 1.f);
 }
 
 template <class F>
@@ -44,6 +52,10 @@ void store_row(const LinearArgs& args, int panel, int64_t row, const float* sums
     Floats value = result(i);
     if (epilogue == Epilogue::multiply_output) {
       value *= load_activations<F>(output + at, outputs - at);
+    } else if (epilogue == Epilogue::gated_clamped_swiglu) {
+      value = clamped_swiglu(value, result(width + i));
+    } else if (epilogue == Epilogue::relu2) {
+      value *= max(Floats{}, value);
     } else {
       value = is_silu ? silu(value) : gelu_tanh(value);
       if (is_gated(epilogue)) value *= result(width + i);
@@ -109,6 +121,30 @@ void linear(const LinearArgs& given) {
     });
   }
   parallel_for(count_tasks(args), [&](int task) { run_task<F>(args, task); });
+}
+
+template <class F>
+void headwise_linear(const HeadwiseArgs& args) {
+  const auto matmul = [&](int head) {
+    const Weights* weights = args.weights + head;
+    const auto* input = static_cast<const typename F::Activation*>(args.input) +
+                        head * (args.copied + weights->k) + args.copied;
+    float* output = args.output + head * (args.copied + weights->n) + args.copied;
+    return LinearArgs{weights, input,              args.input_stride, args.rows,
+                      output,  args.output_stride, Epilogue::store,   nullptr};
+  };
+  const int tasks = count_tasks(matmul(0));
+  parallel_for(args.heads * tasks, [&](int task) {
+    const LinearArgs head = matmul(task / tasks);
+    run_task<F>(head, task % tasks);
+    for (int row = 0; task % tasks == 0 && row < args.rows; ++row) {
+      const auto* from = static_cast<const typename F::Activation*>(head.input);
+      float* to = static_cast<float*>(head.output) + row * args.output_stride;
+      for (int i = -args.copied; i < 0; ++i) {
+        to[i] = F::Unpacked::widen(from[row * args.input_stride + i]);
+      }
+    }
+  });
 }
 
 // Reading embeddings out of the packed matrix lets a tied output layer share their memory.

@@ -64,6 +64,13 @@ struct Rows {
                                 describe(count, width, item_bytes));
   }
 
+  AnyRows any(int rows, int columns) const {
+    const bool is_bfloat16 = item_bytes == 2;
+    return {expect<char>(rows, columns, is_bfloat16 ? 2 : 4), stride, is_bfloat16};
+  }
+
+  const Span* spans() const { return expect<Span>(count, 3, sizeof(int32_t)); }
+
   Rows columns(int first, int columns) const {
     if (first < 0 || first + columns > width) {
       throw std::invalid_argument("a kernel needs more than " + describe(count, width, item_bytes));
@@ -104,6 +111,16 @@ struct ExpertMatrices {
   Epilogue epilogue;
 };
 
+// Owns the array that a HeadwiseArgs points to.
+struct HeadMatrices {
+  HeadMatrices(const std::vector<Matrix>& matrices, int copied) : copied(copied) {
+    for (const Matrix& matrix : matrices) weights.push_back(matrix.weights);
+  }
+
+  std::vector<Weights> weights;
+  int copied;
+};
+
 // Calls the kernels of one instruction set and format.
 class Library {
  public:
@@ -142,19 +159,43 @@ class Library {
                            out.stride, epilogue, weights.permutation ? scratch(rows) : nullptr});
   }
 
+  void headwise_linear(const HeadMatrices& matrices, const Rows& x, const Rows& out) const {
+    const Weights& first = matrices.weights.at(0);
+    const int rows = x.count, heads = matrices.weights.size(), copied = matrices.copied;
+    call(kernels_.headwise_linear,
+         {&first, heads, copied, activations(x, rows, heads * (copied + first.k)), x.stride, rows,
+          out.expect<float>(rows, heads * (copied + first.n)), out.stride});
+  }
+
+  void gated_multiply(Gate activation, const Rows& gate, const Rows& x, const Rows& out) const {
+    const int rows = x.count, width = x.width;
+    const bool has_one_gate = gate.width == 1;
+    call(kernels_.gated_multiply,
+         {activation, gate.any(rows, has_one_gate ? 1 : width), x.any(rows, width),
+          out.any(rows, width), has_one_gate, rows, width});
+  }
+
+  void scaled_add(float scale, const Rows& x, const std::optional<Rows>& addend,
+                  const Rows& out) const {
+    const int rows = x.count, width = x.width;
+    call(kernels_.scaled_add,
+         {scale, x.any(rows, width), addend ? addend->any(rows, width) : AnyRows{},
+          out.any(rows, width), rows, width});
+  }
+
   void embedding(const Matrix& matrix, const Rows& ids, const Rows& out) const {
     const int rows = ids.count;
     call(kernels_.embedding, {&matrix.weights, ids.expect<int32_t>(rows, 1), ids.stride, rows,
                               out.expect<float>(rows, matrix.inputs), out.stride});
   }
 
-  void rms_norm(Address weight, int width, float epsilon, const Rows& x,
+  void rms_norm(Address weight, int width, int groups, float epsilon, const Rows& x,
                 const std::optional<Rows>& addend, const Rows& out) const {
     const int rows = x.count;
     void* output =
         out.address == x.address ? out.expect<float>(rows, width) : activations(out, rows, width);
     call(kernels_.rms_norm,
-         {at<float>(weight), width, epsilon, x.expect<float>(rows, width), x.stride, rows,
+         {at<float>(weight), width, groups, epsilon, x.expect<float>(rows, width), x.stride, rows,
           addend ? addend->expect<float>(rows, width) : nullptr, addend ? addend->stride : 0,
           output, out.stride});
   }
@@ -169,22 +210,44 @@ class Library {
 
   void attention(const Heads& heads, const PagedCache& cache, const Rows& spans, const Rows& qkv,
                  const std::optional<Rows>& rotation, const Rows& out) const {
-    const int rows = qkv.count, qkv_width = (heads.queries + 2 * heads.kv) * heads.size;
+    const int rows = qkv.count, head_count = heads.queries + heads.kv_projections * heads.kv;
+    const int rotary_size = rotation ? std::min(rotation->width, heads.size) : 0;
+    const int value_size = heads.latent_size ? heads.latent_size : heads.size;
     call(kernels_.attention,
-         {heads, cache, spans.expect<Span>(spans.count, 3, sizeof(int32_t)), spans.count,
-          qkv.expect<float>(rows, qkv_width), qkv.stride, rows,
-          rotation ? rotation->expect<float>(rows, heads.size) : nullptr,
-          rotation ? rotation->stride : 0, activations(out, rows, heads.queries * heads.size),
-          out.stride, scratch(rows)});
+         {heads, cache, spans.spans(), spans.count,
+          qkv.expect<float>(rows, head_count * heads.size), qkv.stride, rows,
+          rotation ? rotation->expect<float>(rows, rotary_size) : nullptr,
+          rotation ? rotation->stride : 0, rotary_size,
+          activations(out, rows, heads.queries * value_size), out.stride, scratch(rows)});
   }
 
-  void softmax_top_k(bool normalises, const Rows& logits, const Rows& ids,
-                     const Rows& weights) const {
-    const int rows = logits.count, top_k = std::min(ids.width, logits.width);
-    call(kernels_.softmax_top_k,
-         {logits.expect<float>(rows, logits.width), logits.stride, rows, logits.width, top_k,
-          normalises, ids.expect<int32_t>(rows, top_k), ids.stride,
-          weights.expect<float>(rows, top_k), weights.stride});
+  void convolution(const Convolution& filter, const PagedCache& cache, const Rows& spans,
+                   const Rows& x, const Rows& out) const {
+    const int rows = x.count;
+    call(kernels_.convolution,
+         {filter, cache, spans.spans(), spans.count, x.expect<float>(rows, filter.channels),
+          x.stride, rows, out.expect<float>(rows, filter.channels), out.stride, scratch(rows)});
+  }
+
+  void recurrence(const StateHeads& heads, const PagedCache& cache, const Rows& spans,
+                  const Rows& qkv, const Rows& gates, const Rows& out) const {
+    const int rows = qkv.count, values = heads.values * heads.value_size;
+    call(kernels_.recurrence,
+         {heads, cache, spans.spans(), spans.count,
+          qkv.expect<float>(rows, 2 * heads.keys * heads.key_size + values), qkv.stride, rows,
+          gates.expect<float>(rows, (heads.skip ? 1 : 2) * heads.values), gates.stride,
+          out.expect<float>(rows, values), out.stride, scratch(rows)});
+  }
+
+  void top_k(const Routing& routing, const Rows& logits, const Rows& ids,
+             const Rows& weights) const {
+    const int rows = logits.count, count = logits.width, top_k = routing.top_k;
+    if (count % routing.groups || top_k > count / routing.groups * routing.top_groups) {
+      throw std::invalid_argument("the routing needs more experts than " + std::to_string(count));
+    }
+    call(kernels_.top_k, {routing, logits.expect<float>(rows, count), logits.stride, rows, count,
+                          ids.expect<int32_t>(rows, top_k), ids.stride,
+                          weights.expect<float>(rows, top_k), weights.stride});
   }
 
   void fused_experts(const ExpertMatrices& matrices, const Rows& x, const Rows& ids,
@@ -235,6 +298,7 @@ NB_MODULE(_kernels, module) {
   module.attr("GROUP_ALIGNMENT") = kGroupAlignment;
   module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.attr("HEAD_ALIGNMENT") = kHeadAlignment;
+  module.attr("CONVOLUTION_CHANNELS") = kConvolutionChannels;
   module.def("set_thread_count", set_thread_count);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -250,9 +314,16 @@ NB_MODULE(_kernels, module) {
       .value("store", Epilogue::store)
       .value("gated_silu", Epilogue::gated_silu)
       .value("gated_gelu_tanh", Epilogue::gated_gelu_tanh)
+      .value("gated_clamped_swiglu", Epilogue::gated_clamped_swiglu)
       .value("silu", Epilogue::silu)
       .value("gelu_tanh", Epilogue::gelu_tanh)
+      .value("relu2", Epilogue::relu2)
       .value("multiply_output", Epilogue::multiply_output);
+  nb::enum_<Gate>(module, "Gate")
+      .value("identity", Gate::identity)
+      .value("sigmoid", Gate::sigmoid)
+      .value("silu", Gate::silu)
+      .value("gelu_tanh", Gate::gelu_tanh);
   nb::enum_<Code>(module, "Code")
       .value("int4", Code::int4)
       .value("int8", Code::int8)
@@ -290,10 +361,32 @@ NB_MODULE(_kernels, module) {
                     const std::vector<Matrix>&, int, Epilogue>());
   nb::class_<Heads>(module, "Heads")
       .def("__init__", [](Heads* self, int queries, int kv, int size, float scale, int window,
-                          float softcap, Address query_norm, Address key_norm, float epsilon,
-                          CacheFormat cache_format, Address cache_scales) {
-        *self = {queries, kv, size, scale, window, softcap, at<float>(query_norm),
-                 at<float>(key_norm), epsilon, cache_format, at<float>(cache_scales)};
+                          float softcap, int kv_projections, int latent_size, float query_beta,
+                          int query_period, Address sinks, Address query_norm, Address key_norm,
+                          float epsilon, bool normalises_values, CacheFormat cache_format,
+                          Address cache_scales) {
+        *self = {queries, kv, size, scale, window, softcap, kv_projections, latent_size, query_beta,
+                 query_period, at<float>(sinks), at<float>(query_norm), at<float>(key_norm),
+                 epsilon, normalises_values, cache_format, at<float>(cache_scales)};
+      });
+  nb::class_<HeadMatrices>(module, "HeadMatrices").def(nb::init<const std::vector<Matrix>&, int>());
+  nb::class_<Routing>(module, "Routing")
+      .def("__init__", [](Routing* self, int top_k, bool normalises, bool is_sigmoid, int groups,
+                          int top_groups, float scale, Address score_bias, Address expert_scales) {
+        *self = {top_k, normalises, is_sigmoid, groups, top_groups, scale, at<float>(score_bias),
+                 at<float>(expert_scales)};
+      });
+  nb::class_<Convolution>(module, "Convolution")
+      .def("__init__", [](Convolution* self, Address weight, Address bias, int taps, int channels,
+                          bool has_silu) {
+        *self = {at<float>(weight), at<float>(bias), taps, channels, has_silu};
+      });
+  nb::class_<StateHeads>(module, "StateHeads")
+      .def("__init__", [](StateHeads* self, int keys, int values, int key_size, int value_size,
+                          int first_part, Address decay_rates, Address step_bias, Address skip,
+                          float least_step, float largest_step) {
+        *self = {keys, values, key_size, value_size, first_part, at<float>(decay_rates),
+                 at<float>(step_bias), at<float>(skip), least_step, largest_step};
       });
   nb::class_<PagedCache>(module, "PagedCache")
       .def("__init__", [](PagedCache* self, Address pool, int64_t page_bytes, Address tables,
@@ -334,11 +427,17 @@ NB_MODULE(_kernels, module) {
       .def("attention_scratch_bytes", &Library::attention_scratch_bytes)
       .def("experts_scratch_bytes", &Library::experts_scratch_bytes)
       .def("linear", &Library::linear, unlocked)
+      .def("headwise_linear", &Library::headwise_linear, unlocked)
+      .def("gated_multiply", &Library::gated_multiply, unlocked)
+      .def("scaled_add", &Library::scaled_add, any, any, nb::arg().none(), any, unlocked)
       .def("embedding", &Library::embedding, unlocked)
-      .def("rms_norm", &Library::rms_norm, any, any, any, any, nb::arg().none(), any, unlocked)
+      .def("rms_norm", &Library::rms_norm, any, any, any, any, any, nb::arg().none(), any,
+           unlocked)
       .def("rotary_angles", &Library::rotary_angles, unlocked)
       .def("attention", &Library::attention, any, any, any, any, nb::arg().none(), any, unlocked)
-      .def("softmax_top_k", &Library::softmax_top_k, unlocked)
+      .def("convolution", &Library::convolution, unlocked)
+      .def("recurrence", &Library::recurrence, unlocked)
+      .def("top_k", &Library::top_k, unlocked)
       .def("fused_experts", &Library::fused_experts, unlocked)
       .def("sample", &Library::sample, unlocked);
 }

@@ -27,11 +27,12 @@ void normalise_row(const NormArgs& args, int64_t row) {
       store_some(input + i, load_some(input + i, left) + load_some(addend + i, left), left);
     }
   }
-  const float scale = inverse_rms(input, args.width, args.epsilon);
-  for (int i = 0; i < args.width; i += kLanes) {
-    const int left = args.width - i;
-    const Floats value = load_some(input + i, left) * scale * load_some(args.weight + i, left);
-    store_some(output + i, F::to_activations(value), left);
+  for (int first = 0, size = args.width / args.groups; first < args.width; first += size) {
+    const float scale = inverse_rms(input + first, size, args.epsilon);
+    for (int i = first, left = size; left > 0; i += kLanes, left -= kLanes) {
+      const Floats value = load_some(input + i, left) * scale * load_some(args.weight + i, left);
+      store_some(output + i, F::to_activations(value), left);
+    }
   }
 }
 

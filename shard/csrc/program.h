@@ -45,7 +45,11 @@ class Program {
     args.positions = step.positions;
     args.position_stride = 1;
   }
-  static void update(AttentionArgs& args, const Step& step) {
+  static void update(AttentionArgs& args, const Step& step) { update_spans(args, step); }
+  static void update(ConvolutionArgs& args, const Step& step) { update_spans(args, step); }
+  static void update(RecurrenceArgs& args, const Step& step) { update_spans(args, step); }
+  template <class Args>
+  static void update_spans(Args& args, const Step& step) {
     args.spans = step.spans;
     args.span_count = step.span_count;
   }

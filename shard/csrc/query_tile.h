@@ -32,10 +32,6 @@ inline int split_spans(const AttentionArgs& args, int size, Chunk* chunks) {
   return count;
 }
 
-inline const int32_t* block_table(const PagedCache& cache, int kv_head, int slot) {
-  return cache.tables + cache.places[kv_head].table * cache.table_stride + slot * cache.slot_stride;
-}
-
 // Positions `from` up to `to`.
 struct Range {
   int from, to;
@@ -55,10 +51,14 @@ struct QueryTile {
         kv_head(kv_head),
         size(args.heads.size),
         padded(round_up(size, kHeadAlignment)),
+        value_size(is_latent() ? args.heads.latent_size : size),
+        value_padded(round_up(value_size, kHeadAlignment)),
         group(args.heads.queries / args.heads.kv),
         rows(chunk.count * group),
         table_(block_table(args.cache, kv_head, chunk.slot)),
         first_page_(args.cache.pool + args.cache.places[kv_head].offset) {}
+
+  bool is_latent() const { return args.heads.latent_size > 0; }
 
   Stored* keys(int block) const {
     return reinterpret_cast<Stored*>(first_page_ + table_[block] * args.cache.page_bytes);
@@ -68,7 +68,7 @@ struct QueryTile {
   // What the cache's keys, and its values, were divided by.
   float key_scale() const { return kIsScaled ? args.heads.cache_scales[kv_head] : 1; }
   float value_scale() const {
-    return kIsScaled ? args.heads.cache_scales[args.heads.kv + kv_head] : 1;
+    return kIsScaled ? args.heads.cache_scales[(is_latent() ? 0 : args.heads.kv) + kv_head] : 1;
   }
 
   // A row is one query head of one token.
@@ -87,18 +87,25 @@ struct QueryTile {
     }
   }
 
+  int query_head(int row) const { return kv_head * group + row % group; }
+
   void rotate_query(int row, float* rotated) const {
-    norm_and_rotate(row / group, kv_head * group + row % group, args.heads.query_norm, rotated);
+    norm_and_rotate(row / group, query_head(row), args.heads.query_norm, rotated);
+    if (args.heads.query_beta == 0) return;
+    const int periods = (chunk.position + row / group) / args.heads.query_period;
+    const float factor = __builtin_fmaf(args.heads.query_beta, __builtin_log1pf(periods), 1);
+    for (int i = 0; i < padded; i += kLanes) store(rotated + i, load(rotated + i) * factor);
   }
 
   Activation* output(int row) const {
     const int64_t start = (chunk.row + row / group) * args.output_stride;
-    return static_cast<Activation*>(args.output) + start + (kv_head * group + row % group) * size;
+    return static_cast<Activation*>(args.output) + start + query_head(row) * value_size;
   }
 
   void write_cache() const {
     auto* rotated = static_cast<float*>(thread_scratch(padded * sizeof(float)));
-    const int key_head = args.heads.queries + kv_head, value_head = key_head + args.heads.kv;
+    const int key_head = args.heads.queries + kv_head;
+    const int value_head = key_head + (args.heads.kv_projections - 1) * args.heads.kv;
     prefetch_heads(key_head, 1);
     prefetch_heads(value_head, 1);
     for (int t = 0; t < chunk.count; ++t) {
@@ -107,14 +114,18 @@ struct QueryTile {
       Stored* value = values(position / kBlockTokens) + offset / kPack * kPack * padded;
       norm_and_rotate(t, key_head, args.heads.key_norm, rotated);
       const float* new_value = head(t, value_head);
+      const float norm =
+          args.heads.normalises_values ? inverse_rms(new_value, size, args.heads.epsilon) : 1;
       for (int i = 0; i < padded; i += kLanes) {
         const auto narrow_key = F::narrow(load(rotated + i) / key_scale());
-        const auto narrow_value = F::narrow(load_some(new_value + i, size - i) / value_scale());
         Stored lanes[kLanes];
         store(lanes, narrow_key);
         UNROLL for (int j = 0; j < kLanes; j += kPack) {
           __builtin_memcpy(key + (i + j) * kBlockTokens, lanes + j, sizeof(Stored) * kPack);
         }
+        if (is_latent()) continue;
+        const Floats normed = load_some(new_value + i, size - i) * norm;
+        const auto narrow_value = F::narrow(normed / value_scale());
         if constexpr (kPack == 1) {
           store(value + i, narrow_value);
         } else {
@@ -130,9 +141,30 @@ struct QueryTile {
     }
   }
 
+  // A latent cache is laid out for the scores. This copies a block's latents out as values.
+  void transpose_latents(int block, Stored* to) const {
+    const int tokens = min(kBlockTokens, visible().to - block * kBlockTokens);
+    const Stored* latents = keys(block) + (size - value_size) * kBlockTokens;
+    for (int t = 0; t < tokens; t += kPack, to += kPack * value_padded) {
+      const Stored* from = latents + t * kPack;
+      for (int i = 0; i < value_size; i += kPack, from += kPack * kBlockTokens) {
+        if constexpr (kPack == 1) {
+          to[i] = *from;
+        } else {
+          // Two channels of two tokens. A token that is not written yet might be NaN.
+          const bool has_second = t + 1 < tokens;
+          const Stored zero = 0, second[] = {has_second ? from[2] : zero, has_second ? from[3] : zero};
+          const Stored square[] = {from[0], second[0], from[1], second[1]};
+          __builtin_memcpy(to + i * kPack, square, sizeof square);
+        }
+      }
+      for (int i = value_size * kPack; i < value_padded * kPack; ++i) to[i] = 0;
+    }
+  }
+
   const AttentionArgs& args;
   const Chunk chunk;
-  const int kv_head, size, padded, group, rows;
+  const int kv_head, size, padded, value_size, value_padded, group, rows;
 
  private:
   const float* head(int token, int index) const {
@@ -148,11 +180,12 @@ struct QueryTile {
       const Floats value = load_some(input + at, count);
       return norm ? value * scale * load_some(norm + at, count) : value;
     };
-    if (args.rotation == nullptr) {
-      for (int i = 0; i < size; i += kLanes) store(out + i, normed(i, size - i));
-    } else {
+    for (int i = args.rotary_size; i < size; i += kLanes) {
+      store_some(out + i, normed(i, size - i), padded - i);
+    }
+    if (args.rotation != nullptr) {
       const float* angles = args.rotation + (chunk.row + token) * args.rotation_stride;
-      for (int i = 0, half = size / 2; i < half; i += kLanes) {
+      for (int i = 0, half = args.rotary_size / 2; i < half; i += kLanes) {
         const int left = half - i;
         const Floats x = normed(i, left), y = normed(half + i, left);
         const Floats cos = load_some(angles + i, left), sin = load_some(angles + half + i, left);

@@ -9,6 +9,7 @@ namespace {
 constexpr int kSegmentBlocks = 8, kSegment = kSegmentBlocks * kBlockTokens;
 // How many blocks ahead of their use keys and values are prefetched.
 constexpr int kBlocksAhead = 2;
+constexpr float kLog2E = 1.44269504f;
 
 inline Range segments_of(Range keys) { return {keys.from / kSegment, ceil_div(keys.to, kSegment)}; }
 
@@ -71,7 +72,8 @@ class Segment {
  public:
   // Blocks that lie wholly before a sliding window may hold anything, and are not read. Scores
   // outside the visible blocks are never used, so any block will do for them.
-  Segment(const QueryTile<F>& queries, int index, const NextBlocks<F>& next)
+  // A latent cache's values are copied to `room`.
+  Segment(const QueryTile<F>& queries, int index, const NextBlocks<F>& next, Stored* room)
       : queries_(queries), start_(index * kSegment) {
     const Range keys = queries.visible();
     const int first = keys.from / kBlockTokens, last = (keys.to - 1) / kBlockTokens;
@@ -79,6 +81,12 @@ class Segment {
       const int block = max(first, index * kSegmentBlocks + i);
       blocks_[i] = block <= last ? queries.keys(block)
                                  : next.blocks[min(block - last, kBlocksAhead) - 1];
+      values_[i] = blocks_[i] + queries.padded * kBlockTokens;
+      if (queries.is_latent() && i < kSegmentBlocks && block <= last) {
+        Stored* values = room + i * kBlockTokens * queries.value_padded;
+        queries.transpose_latents(block, values);
+        values_[i] = values;
+      }
     }
   }
 
@@ -139,7 +147,6 @@ class Segment {
 
   // Returns the factor that then turns a score into a power of 2.
   float apply_softcap(float* scores, int rows, Range keys) const {
-    constexpr float kLog2E = 1.44269504f;
     const Heads& heads = queries_.args.heads;
     const float scale = heads.scale * (queries_.key_scale() / F::kGain);
     if (heads.softcap == 0) return scale * kLog2E;
@@ -191,12 +198,12 @@ class Segment {
   template <int Rows, int Vectors, bool IsCold>
   __attribute__((noinline)) void sum_values(const Activation* probs, Range keys, int column,
                                             PartialSoftmax out) const {
-    const int offset = out.size * kBlockTokens + column * kPack;
+    const int offset = column * kPack;
     Tile<F, Rows, Vectors> tile;
     tile.clear();
     for (int key = keys.from; key < keys.to; key += kBlockTokens) {
-      const Stored* values = blocks_[key / kBlockTokens] + offset;
-      const Stored* ahead = blocks_[key / kBlockTokens + kBlocksAhead] + offset;
+      const Stored* values = values_[key / kBlockTokens] + offset;
+      const Stored* ahead = values_[key / kBlockTokens + kBlocksAhead] + offset;
       const int end = min(keys.to, key + kBlockTokens);
       for (int i = key, at = 0; i < end; i += kPack, at += out.size * kPack) {
         if constexpr (IsCold) {
@@ -214,6 +221,7 @@ class Segment {
   const QueryTile<F>& queries_;
   const int start_;
   const Stored* blocks_[kSegmentBlocks + kBlocksAhead];
+  const Stored* values_[kSegmentBlocks + kBlocksAhead];
 };
 
 }  // namespace

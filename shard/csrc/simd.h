@@ -168,6 +168,8 @@ INLINE Floats exp2(Floats x) {
 
 INLINE Floats tanh(Floats x) { return 1.f - 2.f / (1.f + exp(min(splat(87), x + x))); }
 
+INLINE Floats sigmoid(Floats x) { return 1.f / (1.f + exp(min(splat(87), -x))); }
+
 INLINE Floats silu(Floats x) { return x / (1.f + exp(min(splat(87), -x))); }
 
 // 0.5 x (1 + tanh(z)) is x sigmoid(2 z), where z = sqrt(2 / pi) (x + 0.044715 x^3).

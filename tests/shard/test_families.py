@@ -19,70 +19,17 @@ from plimsoll_shard.spec.layers.vocabulary import Vocabulary
 from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.spec.rope import Rope
 from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
+from tests.support.families import MODELS, save_family
 from tests.support.oracle import Oracle
 from tests.support.quantized import save_copy
 from tests.support.ranks import change_layers, check_logprobs
-
-WINDOW = {"sliding_window": 40}
-SWITCHED = WINDOW | {"use_sliding_window": True, "max_window_layers": 1}
-SCALED = {"factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 500.0}
-LLAMA3 = SCALED | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-YARN = SCALED | {"rope_type": "yarn"}
-TUNED_YARN = YARN | {"beta_fast": 4.0, "mscale": 2.0, "mscale_all_dim": 0.5, "truncate": False}
-LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
-GEMMA3 = WINDOW | {
-    "num_hidden_layers": 3,
-    "sliding_window_pattern": 3,
-    "query_pre_attn_scalar": 9,
-    "rope_parameters": {
-        "full_attention": LINEAR,
-        "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
-    },
-}
-# transformers applies the second to a text model only, and the first to no Gemma 3.
-SOFTCAPS = {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0}
-
-
-def rope(settings):
-    return {"rope_parameters": settings, "head_dim": 32, "max_position_embeddings": 256}
-
-
-# A model's type, and its settings.
-MODELS = {
-    "linear": ("llama", rope(LINEAR)),
-    "llama3": ("llama", rope(LLAMA3)),
-    "yarn": ("llama", rope(YARN)),
-    "tuned yarn": ("llama", rope(TUNED_YARN)),
-    "mistral": ("mistral", WINDOW),
-    "qwen2": ("qwen2", SWITCHED),
-    "qwen2, switched off": ("qwen2", SWITCHED | {"use_sliding_window": False}),
-    "qwen3": ("qwen3", SWITCHED | {"head_dim": 20, "attention_bias": True}),
-    "mixtral": ("mixtral", WINDOW),
-    "mixtral, fused": ("mixtral", {"save_original_format": False}),
-    "qwen3_moe": ("qwen3_moe", SWITCHED | {"num_hidden_layers": 4, "decoder_sparse_step": 2}),
-    "qwen3_moe, fused": (
-        "qwen3_moe",
-        {"save_original_format": False, "mlp_only_layers": [1], "norm_topk_prob": True},
-    ),
-    "gemma3": ("gemma3_text", GEMMA3),
-    "gemma3, capped": ("gemma3_text", GEMMA3 | SOFTCAPS | {"attention_bias": True}),
-    "gemma3, with images": ("gemma3", GEMMA3 | SOFTCAPS),
-    "smollm3": ("smollm3", {"no_rope_layer_interval": 2, "rope_theta": 500.0}),
-    "smollm3, long": (
-        "smollm3",
-        rope(YARN)
-        | WINDOW
-        | {"use_sliding_window": True, "no_rope_layers": [0, 1], "mlp_bias": True},
-    ),
-}
 
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     @cache
     def saved(name):
-        model_type, settings = MODELS[name]
-        folder = save_tiny(tmp_path_factory.mktemp("family"), model_type, **settings)
+        folder = save_family(tmp_path_factory.mktemp("family"), name)
         return folder, Oracle(folder, attn_implementation="eager")  # the one that can cap scores
 
     return saved

@@ -8,7 +8,12 @@ import sentencepiece
 import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedTokenizerFast,
+)
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Tests expect certain answers of it, which a new commit on the Hub could change.
@@ -48,6 +53,31 @@ _TINY_VISION_TOWER = {
     "num_attention_heads": 2,
     "image_size": 16,
     "patch_size": 8,
+}
+_QWEN_TOWER = {"depth": 1, "num_heads": 2, "out_hidden_size": 72, "num_position_embeddings": 4}
+# The mean and deviation of tensors that start as constants, or as values at which mistakes hide.
+_SPREADS = {
+    "A_log": (-2, 1),  # some heads remember for dozens of tokens
+    "sinks": (2, 1),
+    "_proj_bias": (0, 0.5),
+    "e_score_correction_bias": (0, 0.2),
+    "expert_bias": (0, 0.2),
+    "layer_scalar": (0.8, 0.1),
+    "router.scale": (3, 0.5),
+    "per_expert_scale": (1, 0.3),
+    "conv1d.weight": (0, 0.5),
+    "conv.conv.weight": (0, 0.5),
+}
+# The types that wrap a text model, and what else their towers need to be tiny.
+_WRAPPERS = {
+    "gemma3": {},
+    "gemma4": {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+    "mistral3": {"head_dim": 8},
+    "kimi_k25": {"pos_emb_height": 2, "pos_emb_width": 2},
+    "qwen3_5": _QWEN_TOWER,
+    "qwen3_5_moe": _QWEN_TOWER,
+    "qwen3_vl": _QWEN_TOWER | {"deepstack_visual_indexes": [0]},
+    "qwen3_vl_moe": _QWEN_TOWER | {"deepstack_visual_indexes": [0]},
 }
 
 
@@ -135,6 +165,10 @@ def save_with_real_tokenizer(folder, real_model, **changes):
     return folder
 
 
+def auto_class(model_type):
+    return AutoModelForImageTextToText if model_type in _WRAPPERS else AutoModelForCausalLM
+
+
 def save_tiny(folder, model_type, max_shard_size="1GB", save_original_format=True, **changes):
     """The default's heads are those of SmolLM2-135M, and its other sizes divide by nothing."""
     settings = {
@@ -151,15 +185,21 @@ def save_tiny(folder, model_type, max_shard_size="1GB", save_original_format=Tru
         "initializer_range": 0.2,
     }
     settings |= _TINY.get(model_type, {}) | deepcopy(changes)  # transformers edits nested ones
-    if model_type == "gemma3":
-        vision = {"vision_config": dict(_TINY_VISION_TOWER), "mm_tokens_per_image": 4}
+    if model_type in _WRAPPERS:
+        if text_type := settings.pop("text_type", None):
+            settings["model_type"] = text_type
+        vision = {"vision_config": _TINY_VISION_TOWER | _WRAPPERS[model_type]}
         settings = {"text_config": settings, "initializer_range": 0.2, **vision}
+        settings |= {"mm_tokens_per_image": 4} if model_type == "gemma3" else {}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings))
+    model = auto_class(model_type).from_config(AutoConfig.for_model(model_type, **settings))
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             if parameter.dim() == 1:
                 parameter.normal_(1 if "norm" in name else 0, 0.2)
+        for name, tensor in model.state_dict().items():
+            for ending in filter(name.endswith, _SPREADS):
+                tensor.normal_(*_SPREADS[ending])
     model.save_pretrained(
         folder, max_shard_size=max_shard_size, save_original_format=save_original_format
     )

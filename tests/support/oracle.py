@@ -7,7 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
+
+from tests.support.checkpoints import auto_class
 
 TOLERANCE = 1e-3
 
@@ -27,7 +29,9 @@ def spare_rows(folder, vocab_size):
 class Oracle:
     def __init__(self, model, dtype=torch.float32, **options):
         options |= {"dtype": dtype, "experts_implementation": "eager"}  # which takes odd sizes
-        self.model = AutoModelForCausalLM.from_pretrained(model, **options)
+        self.model = auto_class(AutoConfig.from_pretrained(model).model_type).from_pretrained(
+            model, **options
+        )
         self.model.generation_config.eos_token_id = None
         # AutoTokenizer would rebuild it from the name of its class, and not run the file.
         self.tokenizer = PreTrainedTokenizerFast.from_pretrained(model)

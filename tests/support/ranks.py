@@ -16,6 +16,7 @@ from plimsoll_shard.models.loading import import_runtime, load_model
 from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.shard import Shard
 from plimsoll_shard.spec.decoder import Residual
+from plimsoll_shard.spec.layers.base import LayerSpec
 from tests.support.forking import FORKS
 from tests.support.local_shard import request, shard_config
 from tests.support.oracle import TOLERANCE, random_prompt
@@ -103,6 +104,9 @@ def change_layers(spec, kind, change):
     """The `changes` that replace each layer spec or norm of this class with `change(layer)`."""
 
     def visit(part):
+        if isinstance(part, LayerSpec):
+            inner = {key: visit(value) for key, value in vars(part).items()}
+            part = replace(part, **inner)
         return change(part) if isinstance(part, kind) else part
 
     def block(residual):

@@ -1,5 +1,7 @@
 """All settings in one class, and look-ups by a setting's name."""
 
+from dataclasses import replace
+
 from plimsoll_launcher.settings.fields import Declaration
 from plimsoll_launcher.settings.topics.memory import MemorySettings
 from plimsoll_launcher.settings.topics.model import ModelSettings
@@ -9,6 +11,7 @@ from plimsoll_launcher.settings.topics.processes import ProcessSettings
 from plimsoll_launcher.settings.topics.requests import RequestSettings
 from plimsoll_launcher.settings.topics.unsupported import UnsupportedSettings
 from plimsoll_router.config import Caps
+from plimsoll_shard.spec.model import ModelOptions
 
 
 # pydantic lists the fields of the last base first, and `--help` follows that order.
@@ -21,6 +24,11 @@ class Settings(
     NetworkSettings,
     ModelSettings,
 ):
+    @property
+    def model_options(self) -> ModelOptions:
+        context = self.max_total_tokens or (self.longest_input + 1 if self.longest_input else 0)
+        return replace(super().model_options, context=context)
+
     @property
     def caps(self) -> Caps:
         return Caps(**{name: getattr(self, name) for name in Caps.__annotations__})

@@ -13,6 +13,9 @@ class PagedCache(NamedTuple):
 
     Entries of the tables that a step has no need of may name any page, or none. A page may hold any
     bytes, NaN among them, wherever this sequence has not written.
+
+    A state's table has two entries. A span starts from the first block, or from zeros if it starts
+    at position 0, and leaves its last state in the second. Usually they are the same block.
     """
 
     pool: Tensor  # uint8 [pages, page bytes]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from plimsoll_shard.kernels.activation import ACTIVATIONS
+from plimsoll_shard.kernels.activation import activate
 from plimsoll_shard.kernels.matmul import load_matmul
 from plimsoll_shard.kernels.operation import Kernels, Operation
 from plimsoll_shard.spec.layers.mlp import Activation
@@ -17,10 +17,10 @@ _ROWS = 128
 
 
 class Expert(NamedTuple):
-    """down(activation(gate(x)) * up(x)), without biases."""
+    """down(activation(gate(x)) * up(x)), or without `up` down(activation(gate(x)))"""
 
     gate: Matrix
-    up: Matrix
+    up: Matrix | None
     down: Matrix
 
 
@@ -31,8 +31,15 @@ class FusedExperts(Operation):
     def __init__(
         self, kernels: Kernels, experts: Sequence[Expert], activation: Activation, per_token: int
     ) -> None:
-        self._experts = [[load_matmul(kernels, matrix) for matrix in each] for each in experts]
-        self._activation = ACTIVATIONS[activation]
+        self._experts = [
+            (
+                load_matmul(kernels, gate),
+                up and load_matmul(kernels, up),
+                load_matmul(kernels, down),
+            )
+            for gate, up, down in experts
+        ]
+        self._activation = activation
 
     def __call__(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, out: Tensor) -> None:
         """Each row of `out` is the weighted sum over the `per_token` experts that its row names.
@@ -44,6 +51,6 @@ class FusedExperts(Operation):
             gate, up, down = self._experts[index]
             for choices in (expert_ids == index).nonzero().split(_ROWS):
                 rows, turns = choices.T
-                result = down(self._activation(gate(x[rows])) * up(x[rows]))
+                result = down(activate(self._activation, gate(x[rows]), up and up(x[rows])))
                 total[rows] += result * expert_weights[rows, turns, None]
         out.copy_(total)

@@ -1,24 +1,56 @@
 """From a router's logits to each token's experts."""
 
+import math
+
+import torch
 from torch import Tensor
 
 from plimsoll_shard.kernels.operation import Kernels, Operation
+from plimsoll_shard.spec.layers.experts import Routing
+
+# Keeps the weights finite where every chosen score is zero, as a sigmoid's can be.
+TINY_TOTAL = 1e-20
 
 
-class SoftmaxTopK(Operation):
-    name = "softmax routing"
+class TopK(Operation):
+    name = "routing"
 
-    def __init__(self, kernels: Kernels, normalises: bool) -> None:
-        self._normalises = normalises
+    def __init__(
+        self,
+        kernels: Kernels,
+        routing: Routing,
+        score_bias: Tensor | None = None,
+        expert_scales: Tensor | None = None,
+    ) -> None:
+        """The bias is added to the scores for the choice only. The scales multiply the weights."""
+        self._routing = routing
+        self._score_bias, self._expert_scales = (
+            None if each is None else each.to(kernels.device, torch.float32).contiguous()
+            for each in (score_bias, expert_scales)
+        )
 
     def __call__(self, logits: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:
-        """Fill each row of the last two with the likeliest experts, best first.
+        """Fill each row of the last two with the chosen experts, best first.
 
         Ties go to the lower id. A row's ids are distinct and valid even if its logits are NaN.
         """
-        ranked = logits.float().softmax(dim=1).sort(descending=True, stable=True)
-        weights, ids = (part[:, : expert_ids.shape[1]] for part in ranked)
+        routing, logits = self._routing, logits.float()
+        scores = logits.softmax(dim=1) if routing.scoring == "softmax" else logits.sigmoid()
+        keys = scores if self._score_bias is None else scores + self._score_bias
+        if routing.groups > 1:
+            grouped = keys.unflatten(1, (routing.groups, -1))
+            left_out = _ranking(grouped.topk(2).values.sum(2))[:, routing.top_groups :, None]
+            left_out = left_out.expand(-1, -1, grouped.shape[2])
+            keys = grouped.scatter(1, left_out, -math.inf).flatten(1)
+        ids = _ranking(keys)[:, : routing.per_token]
+        weights = scores.gather(1, ids)
+        if routing.normalises:
+            weights /= weights.sum(1, keepdim=True) + TINY_TOTAL
+        if self._expert_scales is not None:
+            weights *= self._expert_scales[ids]
         expert_ids.copy_(ids)
-        expert_weights.copy_(
-            weights / weights.sum(1, keepdim=True) if self._normalises else weights
-        )
+        expert_weights.copy_(weights * routing.scale)
+
+
+def _ranking(keys: Tensor) -> Tensor:
+    return keys.argsort(dim=1, descending=True, stable=True)

@@ -7,12 +7,16 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.kernels.attention import Fp8Cache
 from plimsoll_shard.kernels.batch import Batch, PagedCache
+from plimsoll_shard.kernels.norm import RmsNorm
 from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.layers.rotary import Rotations
 from plimsoll_shard.layers.workspace import Rows, Workspace
 from plimsoll_shard.spec.cache import Fp8Type
+from plimsoll_shard.spec.decoder import layer_scope
+from plimsoll_shard.spec.layers import norm as norm_specs
 from plimsoll_shard.spec.layers.base import LayerSpec
 from plimsoll_shard.spec.partition import Rank
 from plimsoll_shard.spec.weights import KvScales, LinearWeight, VectorWeight
@@ -25,6 +29,7 @@ class Shared:
     """What all layers of one rank's model have in common."""
 
     rank: Rank
+    group: Group
     kernels: Kernels
     loader: Loader
     workspace: Workspace
@@ -37,9 +42,27 @@ class Resources:
 
     def __init__(self, spec: LayerSpec, scope: str, shared: Shared) -> None:
         self.rank, self.kernels, self.rotations = shared.rank, shared.kernels, shared.rotations
+        self.group, self._spec = shared.group, spec
         self._scope, self._shared, self._loader = scope, shared, shared.loader
         self._weights = spec.weights(shared.rank)
         self._buffers = {b.name: shared.workspace.get(b) for b in spec.workspace(shared.rank)}
+
+    def of(self, sublayer: LayerSpec) -> "Resources":
+        assert sublayer in self._spec.with_sublayers()
+        return Resources(sublayer, self._scope, self._shared)
+
+    def norm(self, spec: norm_specs.RmsNorm) -> RmsNorm:
+        """Build a sublayer that is a norm."""
+        return self.kernels.build(RmsNorm, self.of(spec).vector("weight") * spec.gain, spec.epsilon)
+
+    def has(self, name: str) -> bool:
+        return name in self._weights
+
+    def optional_vector(self, name: str) -> Tensor | None:
+        return self.vector(name) if self.has(name) else None
+
+    def optional_matrix(self, name: str, expert: int = 0) -> Matrix | None:
+        return self.matrix(name, expert) if self.has(name) else None
 
     def buffer(self, name: str) -> Rows:
         return self._buffers[name]
@@ -60,7 +83,10 @@ class Resources:
         assert isinstance(weight, KvScales)
         if shared.kv_cache_dtype is None:
             return None
-        scales = self._loader.kv_scales(self._scope, weight)
+        source = self._spec.cache_source
+        scales = self._loader.kv_scales(
+            self._scope if source is None else layer_scope(source), weight
+        )
         return Fp8Cache(getattr(torch, shared.kv_cache_dtype), scales)
 
 
@@ -81,7 +107,7 @@ class Layer(ABC):
 
     @abstractmethod
     def __call__(self, x: Tensor, batch: Batch, cache: PagedCache | None, out: Tensor) -> None:
-        """Write this rank's partial result to `out`. The decoder all-reduces it.
+        """Write this rank's result to `out`. The decoder all-reduces it, if the spec says so.
 
         It must make the same calls in every step, since they may be recorded and replayed.
         """

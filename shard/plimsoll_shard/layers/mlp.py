@@ -1,4 +1,4 @@
-"""The gated MLP."""
+"""The MLP."""
 
 from torch import Tensor
 
@@ -10,7 +10,7 @@ from plimsoll_shard.spec.layers.mlp import Mlp
 
 class MlpLayer(Layer, spec=Mlp):
     def __init__(self, spec: Mlp, resources: Resources) -> None:
-        gate, up = resources.matrix("gate_proj"), resources.matrix("up_proj")
+        gate, up = resources.matrix("gate_proj"), resources.optional_matrix("up_proj")
         self.gate_up_proj = resources.kernels.build(GatedLinear, gate, up, spec.activation)
         self.down_proj = resources.kernels.build(Linear, resources.matrix("down_proj"))
         self.gated = resources.buffer("gated")

@@ -39,6 +39,11 @@ def frequencies_of(rope: Rope) -> Tensor:
         return _llama3(frequencies, rope)
     if rope.kind == "yarn":
         return _yarn(frequencies, rope)
+    if rope.kind == "longrope":
+        return frequencies / torch.tensor(rope.divisors)
+    if rope.kind == "proportional":
+        frequencies[int(rope.proportion * rope.size // 2) :] = 0
+        return frequencies / rope.factor
     return frequencies
 
 

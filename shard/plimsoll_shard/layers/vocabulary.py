@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 
 class VocabularyLayer:
-    def __init__(self, spec: Vocabulary, shared: Shared, group: Group) -> None:
+    def __init__(self, spec: Vocabulary, shared: Shared) -> None:
+        group = shared.group
         if spec.is_tied and _has_two_matrices(spec, shared.loader):
             spec = replace(spec, is_tied=False)
             if group.rank == 0:
@@ -42,8 +43,7 @@ class VocabularyLayer:
             self._gathered = gathered.view(-1, *self._own_logits.shape)
 
     def embed(self, token_ids: Tensor, out: Tensor) -> None:
-        self._embedding(token_ids - self._own.start if self._own.start else token_ids, out)
-        self._group.all_reduce(out)
+        embed(self._embedding, self._own, self._group, token_ids, out)
         if self._spec.embedding_scale != 1:
             out.mul_(self._spec.embedding_scale)
 
@@ -59,13 +59,21 @@ class VocabularyLayer:
             self._group.gather(own, gathered)
             for share, logits in zip(self._shares, gathered, strict=False):
                 out[:, share.start : share.stop] = logits[:, : len(share)]
+        if self._spec.logit_scale != 1:
+            out.mul_(self._spec.logit_scale)
         if softcap := self._spec.logit_softcap:
             out.div_(softcap).tanh_().mul_(softcap)
 
 
+def embed(embedding: Embedding, own: range, group: Group, token_ids: Tensor, out: Tensor) -> None:
+    """Look tokens up in a table of which this rank has the rows `own`."""
+    embedding(token_ids - own.start if own.start else token_ids, out)
+    group.all_reduce(out)
+
+
 def _has_two_matrices(spec: Vocabulary, loader: Loader) -> bool:
     """Like transformers, keep both where they differ, even if the configuration ties them."""
-    weights: list[LinearWeight] = [spec.matrix(Rank(), x) for x in ("embed_tokens", "lm_head")]
+    weights: list[LinearWeight] = [spec.matrix(Rank(), x) for x in (spec.name, "lm_head")]
     if not all(loader.has("", weight) for weight in weights):
         return False
     pairs = zip(*(as_floats(loader.matrix("", weight)).pieces() for weight in weights), strict=True)

@@ -1,5 +1,7 @@
 """The buffers that layers declare. They are allocated as the model loads, and never in a step."""
 
+from itertools import accumulate, pairwise
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,20 @@ class Rows:
 
     def __init__(self, whole: Tensor) -> None:
         self.whole = self.tensor = whole
+        self._views: dict[tuple[int, int], Rows] = {}
+
+    def columns(self, start: int, stop: int) -> "Rows":
+        """A view that follows the step's rows too. Slicing in a step would prevent its replay."""
+        return self._views.setdefault((start, stop), Rows(self.whole[:, start:stop]))
+
+    def split(self, *widths: int) -> list["Rows"]:
+        """Views of the first columns, one after another."""
+        return [self.columns(*pair) for pair in pairwise(accumulate(widths, initial=0))]
+
+    def use(self, rows: int) -> None:
+        self.tensor = self.whole[:rows]
+        for view in self._views.values():
+            view.use(rows)
 
 
 class Workspace:
@@ -31,7 +47,7 @@ class Workspace:
             self._rows = rows
             for buffer, each in self._buffers.items():
                 if buffer.rows is None:
-                    each.tensor = each.whole[:rows]
+                    each.use(rows)
 
     def _allocate(self, buffer: Buffer) -> Tensor:
         kernels = self._kernels

@@ -6,13 +6,21 @@ from torch import Tensor
 
 from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.kernels.batch import Batch
-from plimsoll_shard.kernels.norm import AddRmsNorm, RmsNorm
+from plimsoll_shard.kernels.elementwise import ScaledAdd
+from plimsoll_shard.kernels.norm import AddRmsNorm
 from plimsoll_shard.kernels.operation import Kernels, Stage
-from plimsoll_shard.layers import attention, experts, mlp  # noqa: F401 (they register themselves)
+from plimsoll_shard.layers import (  # noqa: F401 (they register themselves)
+    attention,
+    experts,
+    latent_attention,
+    mlp,
+    per_layer_embedding,
+    recurrent,
+)
 from plimsoll_shard.layers.base import Layer, Resources, Shared
 from plimsoll_shard.layers.rotary import Rotations
 from plimsoll_shard.layers.vocabulary import VocabularyLayer
-from plimsoll_shard.layers.workspace import Workspace
+from plimsoll_shard.layers.workspace import Rows, Workspace
 from plimsoll_shard.spec.decoder import DecoderSpec, layer_scope
 from plimsoll_shard.spec.layers import norm as specs
 from plimsoll_shard.spec.layers.base import LayerSpec
@@ -33,25 +41,32 @@ class Decoder:
         self._kernels, self._group = kernels, group
         self._workspace = workspace = Workspace(kernels)
         rotations, cache_dtype = Rotations(kernels, workspace), spec.options.kv_cache_dtype
-        self._shared = shared = Shared(rank, kernels, loader, workspace, rotations, cache_dtype)
+        self._shared = shared = Shared(
+            rank, group, kernels, loader, workspace, rotations, cache_dtype
+        )
         stream = Resources(spec.stream, "", shared)
         self._residual = stream.buffer("residual")
         self._input, self._output = stream.buffer("layer_input"), stream.buffer("layer_output")
-        self._cache_indexes = count()
+        # Where in a batch's caches each decoder layer's is, by its scope.
+        self._cache_indexes, self._next_cache_index = dict[str, int](), count()
 
-        self._vocabulary = VocabularyLayer(spec.vocabulary, shared, group)
-        stages: list[Stage] = []
-        for index, decoder_layer in enumerate(spec.layers):
-            scope = layer_scope(index)
-            for norm, layer, post_norm in decoder_layer:
-                stages.append((self._add_and_norm if stages else self._first_norm)(norm, scope))
-                stages.append(self._layer(layer, scope))
-                if group.size > 1:
-                    stages.append(lambda batch: group.all_reduce(self._output.tensor))
-                if post_norm:
-                    stages.append(self._post_norm(post_norm, scope))
-        stages.append(self._add_and_norm(spec.final_norm, ""))
-        self._run_stages = kernels.chain([self._embed, shared.rotations.compute, *stages])
+        self._vocabulary = VocabularyLayer(spec.vocabulary, shared)
+        stages: list[Stage] = [self._embed, rotations.compute]
+        if spec.prologue:
+            stages.append(self._layer(spec.prologue, ""))
+        blocks = [(layer_scope(index), x) for index, layer in enumerate(spec.layers) for x in layer]
+        for index, (scope, (norm, layer, post_norm, scalar)) in enumerate(blocks):
+            stages += self._layer_input(norm, scope, is_first=index == 0)
+            stages.append(self._layer(layer, scope))
+            if group.size > 1 and layer.needs_all_reduce:
+                stages.append(lambda batch: group.all_reduce(self._output.tensor))
+            if post_norm:
+                stages.append(self._norm(post_norm, scope, self._output, self._output))
+            factor = float(Resources(scalar, scope, shared).vector("value")) if scalar else 1
+            stages += self._scale(self._residual, factor)
+            stages += self._scale(self._output, factor * spec.residual_multiplier)
+        stages += self._layer_input(spec.final_norm, "")
+        self._run_stages = kernels.chain(stages)
         self.is_capturable = kernels.is_capturable
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -69,22 +84,38 @@ class Decoder:
     def _layer(self, spec: LayerSpec, scope: str) -> Stage:
         layer = Layer.build(spec, Resources(spec, scope, self._shared))
         x, out = self._input, self._output
-        if spec.cache(self._shared.rank, self._kernels.dtype.itemsize) is None:
+        if spec.cache_source is not None:
+            index = self._cache_indexes[layer_scope(spec.cache_source)]
+        elif spec.cache(self._shared.rank, self._kernels.dtype.itemsize):
+            index = self._cache_indexes[scope] = next(self._next_cache_index)
+        else:
             return lambda batch: layer(x.tensor, batch, None, out.tensor)
-        index = next(self._cache_indexes)
         return lambda batch: layer(x.tensor, batch, batch.caches[index], out.tensor)
 
-    def _first_norm(self, spec: specs.RmsNorm, scope: str) -> Stage:
-        norm = self._kernels.build(RmsNorm, self._norm_weight(spec, scope), spec.epsilon)
-        return lambda batch: norm(self._residual.tensor, self._input.tensor)
+    def _layer_input(
+        self, norm: specs.RmsNorm | None, scope: str, is_first: bool = False
+    ) -> list[Stage]:
+        """Add the last layer's output to the residual stream, and normalise that for the next."""
+        build, residual, last, out = self._kernels.build, self._residual, self._output, self._input
+        if norm is None:
+            add = build(ScaledAdd, 1)
+            stages: list[Stage] = [
+                lambda batch: add(last.tensor, residual.tensor, residual.tensor),
+                lambda batch: add(residual.tensor, None, out.tensor),
+            ]
+            return stages[is_first:]
+        if is_first:
+            return [self._norm(norm, scope, residual, out)]
+        weight = Resources(norm, scope, self._shared).vector("weight") * norm.gain
+        add_and_norm = build(AddRmsNorm, weight, norm.epsilon)
+        return [lambda batch: add_and_norm(residual.tensor, last.tensor, out.tensor)]
 
-    def _add_and_norm(self, spec: specs.RmsNorm, scope: str) -> Stage:
-        norm = self._kernels.build(AddRmsNorm, self._norm_weight(spec, scope), spec.epsilon)
-        return lambda batch: norm(self._residual.tensor, self._output.tensor, self._input.tensor)
+    def _norm(self, spec: specs.RmsNorm, scope: str, x: Rows, out: Rows) -> Stage:
+        norm = Resources(spec, scope, self._shared).norm(spec)
+        return lambda batch: norm(x.tensor, out.tensor)
 
-    def _post_norm(self, spec: specs.RmsNorm, scope: str) -> Stage:
-        norm = self._kernels.build(RmsNorm, self._norm_weight(spec, scope), spec.epsilon)
-        return lambda batch: norm(self._output.tensor, self._output.tensor)
-
-    def _norm_weight(self, spec: specs.RmsNorm, scope: str) -> Tensor:
-        return Resources(spec, scope, self._shared).vector("weight")
+    def _scale(self, x: Rows, factor: float) -> list[Stage]:
+        if factor == 1:
+            return []
+        scale = self._kernels.build(ScaledAdd, factor)
+        return [lambda batch: scale(x.tensor, None, x.tensor)]

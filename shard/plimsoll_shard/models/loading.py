@@ -20,6 +20,8 @@ from plimsoll_shard.weights.matrix_reader import MatrixReader
 
 log = logging.getLogger(__name__)
 
+_LOGGED_NAMES = 6
+
 
 def import_runtime(spec: ModelSpec) -> None:
     """Import the code that `load_model` needs, so that its memory is not counted as weights."""
@@ -32,7 +34,9 @@ def load_model(folder: Path, spec: ModelSpec, kernels: Kernels, group: Group) ->
     skipped = spec.skipped_tensors if isinstance(spec, DecoderSpec) else ()
     checkpoint = Checkpoint(folder, spec.options.allows_pickles, skipped)
     if checkpoint.skipped and group.rank == 0:
-        log.info(f"Serving the text model alone: {', '.join(checkpoint.skipped)} is not loaded.")
+        names, more = checkpoint.skipped[:_LOGGED_NAMES], len(checkpoint.skipped) - _LOGGED_NAMES
+        listed = ", ".join(f"{name}*" for name in names) + (f" and {more} more" if more > 0 else "")
+        log.info(f"Serving the text model alone, which does not use these tensors: {listed}.")
     if not spec.quantization.formats or spec.quantization.is_at_load:
         refuse_quantized_tensors(checkpoint.tensors)
     kv_scales = KvScaleReader(checkpoint, spec)

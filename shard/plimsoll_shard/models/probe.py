@@ -54,7 +54,10 @@ def probe_kernels(kernels: Kernels, config: ShardConfig, device_name: str) -> No
 def _run_decoder(kernels: Kernels, config: ShardConfig, spec: DecoderSpec) -> None:
     # Each distinct block, with the scope of one layer that has it. Formats are found by that.
     blocks = {
-        (block, spec.layer_formats(layer_scope(index), block.layer)): layer_scope(index)
+        (
+            block._replace(layer=block.layer.for_probe()),
+            tuple(spec.layer_formats(layer_scope(index), x) for x in block.layer.with_sublayers()),
+        ): layer_scope(index)
         for index, layer in enumerate(spec.layers)
         for block in layer
     }
@@ -64,7 +67,8 @@ def _run_decoder(kernels: Kernels, config: ShardConfig, spec: DecoderSpec) -> No
         spec,
         vocab_size=vocab_size,
         vocabulary=replace(spec.vocabulary, vocab_size=vocab_size),
-        layers=tuple((block._replace(layer=block.layer.for_probe()),) for block, _ in blocks),
+        prologue=spec.prologue and spec.prologue.for_probe(),
+        layers=tuple((block,) for block, _ in blocks),
     )
     rank, loader = (
         Rank(config.rank, config.shard_count),

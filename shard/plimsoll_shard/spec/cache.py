@@ -17,6 +17,8 @@ BLOCK_TOKENS = 32
 # The CPU kernels read a head in whole vectors.
 HEAD_ALIGNMENT = 16
 PART_ALIGNMENT = 256
+# A convolution's state has a part for every so many channels, so that no part needs a large page.
+CONVOLUTION_CHANNELS = 512
 # The types of an 8-bit KV cache, by torch's names for them.
 Fp8Type = Literal["float8_e4m3fn", "float8_e5m2"]
 
@@ -39,6 +41,23 @@ def kv_cache(kv_heads: int, head_size: int, item_bytes: int, window: int = 0) ->
     head_bytes = 2 * BLOCK_TOKENS * round_up(head_size, HEAD_ALIGNMENT) * item_bytes
     kind = pb.CACHE_KIND_WINDOW if window else pb.CACHE_KIND_FULL
     return Cache(kind, (head_bytes,) * kv_heads, window)
+
+
+def latent_cache(size: int, item_bytes: int) -> Cache:
+    """One vector for each token, which is both its key and its value."""
+    return Cache(pb.CACHE_KIND_FULL, (BLOCK_TOKENS * round_up(size, HEAD_ALIGNMENT) * item_bytes,))
+
+
+def convolution_parts(channels: int, taps: int) -> tuple[int, ...]:
+    """A convolution's state: its last `taps - 1` inputs, in float32."""
+    starts = range(0, channels, CONVOLUTION_CHANNELS)
+    widths = (round_up(min(CONVOLUTION_CHANNELS, channels - x), HEAD_ALIGNMENT) for x in starts)
+    return tuple(4 * (taps - 1) * width for width in widths)
+
+
+def recurrent_parts(heads: int, key_size: int, value_size: int) -> tuple[int, ...]:
+    """A recurrent state: a float32 matrix for each head."""
+    return (4 * key_size * round_up(value_size, HEAD_ALIGNMENT),) * heads
 
 
 class Place(NamedTuple):

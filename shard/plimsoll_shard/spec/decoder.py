@@ -1,7 +1,7 @@
 """The shape that all families share: an embedding, residual blocks, a norm and an output layer."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -12,16 +12,27 @@ from plimsoll_shard.spec.layers.vocabulary import Vocabulary
 from plimsoll_shard.spec.model import ModelSpec
 from plimsoll_shard.spec.partition import Rank
 from plimsoll_shard.spec.quantization import QuantizedFormat
-from plimsoll_shard.spec.weights import LinearWeight
-from plimsoll_shard.spec.workspace import DTYPE_BYTES, Buffer, Element
+from plimsoll_shard.spec.weights import LinearWeight, VectorWeight, Weight
+from plimsoll_shard.spec.workspace import DTYPE_BYTES, Buffer, Element, residual_stream
+
+
+@dataclass(frozen=True)
+class Scalar(LayerSpec):
+    """A learned number."""
+
+    name: str
+
+    def weights(self, rank: Rank) -> Mapping[str, Weight]:
+        return {"value": VectorWeight(self.name, 1)}
 
 
 class Residual(NamedTuple):
-    """x += post_norm(layer(norm(x)))"""
+    """x = (x + post_norm(layer(norm(x)))) * scalar"""
 
-    norm: RmsNorm
+    norm: RmsNorm | None
     layer: LayerSpec
     post_norm: RmsNorm | None = None
+    scalar: Scalar | None = None
 
 
 # What checkpoints number as one layer: usually attention, and then an MLP.
@@ -51,7 +62,7 @@ class ResidualStream(LayerSpec):
 
     def workspace(self, rank: Rank) -> tuple[Buffer, ...]:
         return (
-            Buffer("residual", self.hidden_size, Element.FLOAT32),
+            residual_stream(self.hidden_size),
             Buffer("layer_input", self.hidden_size, Element.ACTIVATION),
             Buffer("layer_output", self.hidden_size, Element.OUTPUT),
         )
@@ -62,6 +73,9 @@ class DecoderSpec(ModelSpec):
     vocabulary: Vocabulary
     layers: tuple[DecoderLayer, ...]
     final_norm: RmsNorm
+    residual_multiplier: float = 1  # of each layer's output, before it is added to the stream
+    # Runs on the embeddings, and fills a buffer that the layers read.
+    prologue: LayerSpec | None = None
     # The naming schemes that checkpoints use. The first that matches the checkpoint applies.
     tensor_names: tuple[TensorNames, ...] = (TensorNames(),)
     # Tensors with these prefixes are not loaded, such as a vision tower's.
@@ -108,14 +122,13 @@ class DecoderSpec(ModelSpec):
         return Counter((x, self.layer_formats(scope, x)) for scope, x in self._scoped_layers())
 
     def _scoped_layers(self) -> list[tuple[str, LayerSpec]]:
-        parts = [
-            (layer_scope(index), part)
-            for index, layer in enumerate(self.layers)
-            for block in layer
-            for part in block
-            if part
+        scoped: list[tuple[str, LayerSpec | None]] = [
+            ("", each) for each in (self.vocabulary, self.stream, self.prologue)
         ]
-        return [("", self.vocabulary), ("", self.stream), *parts, ("", self.final_norm)]
+        for index, layer in enumerate(self.layers):
+            scoped += [(layer_scope(index), part) for block in layer for part in block]
+        scoped.append(("", self.final_norm))
+        return [(scope, each) for scope, part in scoped if part for each in part.with_sublayers()]
 
 
 def layer_scope(index: int) -> str:

@@ -5,6 +5,7 @@ into layer specs, from which `models/decoder.py` builds the model.
 """
 
 from abc import abstractmethod
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, TypedDict
 
@@ -13,6 +14,7 @@ from plimsoll_shard.spec import unsupported
 from plimsoll_shard.spec.config_file import UnsupportedError, bad_value
 from plimsoll_shard.spec.decoder import DecoderLayer, DecoderSpec, Residual, TensorNames
 from plimsoll_shard.spec.layers.attention import Attention
+from plimsoll_shard.spec.layers.base import LayerSpec
 from plimsoll_shard.spec.layers.mlp import Activation
 from plimsoll_shard.spec.layers.norm import RmsNorm
 from plimsoll_shard.spec.layers.vocabulary import Vocabulary
@@ -31,6 +33,7 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "relu2": "relu2",
 }
 ActivationName = Annotated[str, only(*ACTIVATIONS)]
 
@@ -55,7 +58,7 @@ class Family(Schema):
     # What `architectures` may name.
     classes: ClassVar[tuple[str, ...]]
     tensor_names: ClassVar[tuple[TensorNames, ...]] = (TensorNames(),)
-    skipped_tensors: ClassVar[tuple[str, ...]] = ()
+    final_norm: ClassVar[str] = "norm"
     overflows_float16: ClassVar[bool] = False
     # If True, a config with a setting that the family does not implement runs on the transformers
     # fallback. If False, it is refused.
@@ -99,20 +102,33 @@ class Family(Schema):
         is_tied = self.tie_word_embeddings
         return Vocabulary(vocab_size=self.vocab_size, hidden_size=self.hidden_size, is_tied=is_tied)
 
-    def rope(self, options: ModelOptions) -> tuple[Rope, int]:
-        """Return the RoPE settings, and the longest context that they support."""
+    def residual_scale(self) -> float:
+        return 1
+
+    def prologue(self) -> LayerSpec | None:
+        return None
+
+    def skipped_tensors(self) -> list[str]:
+        """The prefixes of tensors that a checkpoint may have, and that the decoder does not use."""
+        return []
+
+    def rope_section(self) -> Section:
         key = "rope_scaling" if self.rope_scaling else "rope_parameters"
-        section = getattr(self, key)
+        section: Section = getattr(self, key)
         if any(isinstance(value, dict) for value in section.values()):
             problem = "but all layers must have the same rotary settings"
             raise UnsupportedError(bad_value(key, section, problem))
+        return section
+
+    def rope(self, options: ModelOptions) -> tuple[Rope, int]:
+        """Return the RoPE settings, and the longest context that they support."""
         config = self.other_keys | {"max_position_embeddings": self.max_position_embeddings}
         config["rope_theta"] = self.rope_theta
         if "rope_theta" not in self.model_fields_set:
             # A transformers 5 config keeps rope_theta in rope_parameters. It still applies if the
             # user adds rope_scaling to the file, as Qwen's instructions say to.
             config["rope_theta"] = self.rope_parameters.get("rope_theta", self.rope_theta)
-        return read_rope(self.head_size, config, section, options)
+        return read_rope(self.rotary_size, config, self.rope_section(), options)
 
     @property
     def head_size(self) -> int:
@@ -122,6 +138,17 @@ class Family(Schema):
         if size % 2:
             raise StartError(f"config.json has a head size of {size}; rotary needs an even one.")
         return size
+
+    @property
+    def rotary_size(self) -> int:
+        return self.head_size
+
+    def layer_type(self, key: str, index: int, known: Collection[str]) -> str:
+        """A layer's entry in the list of that name."""
+        types: Sequence[Any] = getattr(self, key)
+        if len(types) != self.num_hidden_layers or types[index] not in tuple(known):
+            raise StartError(bad_value(key, types, f"not {' or '.join(known)} for each layer"))
+        return str(types[index])
 
     @property
     def heads(self) -> Heads:
@@ -154,9 +181,11 @@ class Family(Schema):
             layers=tuple(
                 tuple(_drop_wide_window(each, max_positions) for each in x) for x in layers
             ),
-            final_norm=self.norm("norm"),
+            final_norm=self.norm(self.final_norm),
+            residual_multiplier=self.residual_scale(),
+            prologue=self.prologue(),
             tensor_names=self.tensor_names,
-            skipped_tensors=self.skipped_tensors,
+            skipped_tensors=tuple(self.skipped_tensors()),
         )
         unsupported.refuse_other_classes(dict(self), self.classes)
         unsupported.refuse_unread_keys(self.other_keys, self._neutral_values(spec))
@@ -173,53 +202,12 @@ class Family(Schema):
             **unsupported.FAMILIES_ONLY,
             "qk_norm": (False, has_qk_norms),
             "use_qk_norm": (False, has_qk_norms),
-            "rotary_dim": (self.head_size,),
+            "rotary_dim": (self.rotary_size,),
             "query_pre_attn_scalar": (self.head_size,),
             "layer_types": ([FULL] * self.num_hidden_layers,),
             # Despite its name, this has a 1 for each layer that uses RoPE.
             "no_rope_layers": ([], [1] * self.num_hidden_layers),
         }
-
-
-class WithWindows(Family):
-    """The keys of a family whose layers may have a sliding window."""
-
-    sliding_window: Count | None = None
-    layer_types: list[Any] | None = None
-
-    def window(self, index: int, by_default: bool = True) -> int:
-        """The layer's sliding window, or 0 for full attention.
-
-        `by_default` says whether the layer has a window if the config has no `layer_types`.
-        """
-        window = self.sliding_window or 0
-        if self.layer_types is None:
-            return window if by_default else 0
-        known = [FULL, SLIDING] if window else [FULL]
-        types = self.layer_types
-        if len(types) != self.num_hidden_layers or types[index] not in known:
-            problem = f"not {' or '.join(known)} for each layer"
-            raise StartError(bad_value("layer_types", types, problem))
-        return window if types[index] == SLIDING else 0
-
-
-class WithExperts(Family):
-    """The keys of a mixture of experts."""
-
-    # transformers takes either name.
-    num_experts: Count | None = None
-    num_local_experts: Count | None = None
-    num_experts_per_tok: Count
-
-    @property
-    def experts(self) -> int:
-        experts, per_token = self.num_experts or self.num_local_experts, self.num_experts_per_tok
-        if not experts:
-            raise StartError("config.json has no num_local_experts.")
-        if per_token > experts:
-            problem = f"but there are {experts} experts"
-            raise StartError(bad_value("num_experts_per_tok", per_token, problem))
-        return experts
 
 
 def _drop_wide_window(residual: Residual, max_positions: int) -> Residual:

@@ -23,6 +23,7 @@ class ModelOptions:
     kv_cache_dtype: Fp8Type | None = None  # None is the model's dtype
     rope_scaling: str | None = None
     rope_factor: float | None = None
+    context: int = 0  # the longest that the user's limits ask for, if they do
     allows_pickles: bool = False
     trusts_remote_code: bool = False
 

@@ -38,6 +38,10 @@ def share(items: range, parts: int, index: int) -> range:
     return items[start : start + size + (index < extra)]
 
 
+def shifted(items: range, offset: int) -> range:
+    return range(items.start + offset, items.stop + offset)
+
+
 def scaled(items: range, size: int) -> range:
     """Convert a range of items, such as heads, to the range of their `size` elements each."""
     return range(items.start * size, items.stop * size)

@@ -21,7 +21,6 @@ ANY_MODEL: NeutralValues = {
     # Attention.
     "dual_chunk_attention_config": ({},),
     "sparse_attention_config": ({},),
-    "attention_chunk_size": (0,),
     "attention_multiplier": (),
     "attention_sinks": (False,),
     "attn_logit_softcapping": (0,),
@@ -59,6 +58,7 @@ FAMILIES_ONLY: NeutralValues = {
     "rope_local_base_freq": (),
     "rope_pct": (1,),
     "rotary_pct": (1,),
+    "layer_scale": (False,),
     "parallel_attn": (False,),
     "use_parallel_residual": (False,),
     "scale_attn_by_inverse_layer_idx": (False,),
@@ -69,6 +69,16 @@ FAMILIES_ONLY: NeutralValues = {
     "shared_expert_intermediate_size": (0,),
     "sliding_window": (),
     "interleaved_sliding_window": (),
+}
+
+# What Plimsoll has neither in a family nor in the fallback, by a key that only such models set.
+_MISSING_MECHANISMS = {
+    "compress_ratios": "attention over compressed keys and values",
+    "index_topk": "sparse attention over the tokens that an indexer picks",
+    "hc_mult": "hyper-connections, which keep several residual streams",
+    "linear_attn_config": "Kimi delta attention, whose state decays by channel",
+    "attention_chunk_size": "chunked local attention",
+    "block_configs": "layers whose shapes come from an architecture search",
 }
 
 # The families read these, and not all of transformers' models do.
@@ -92,6 +102,16 @@ def refuse_unread_keys(
         if config.get(key) not in (None, *neutral) and not is_read(key):
             problem = "which changes the output, and which Plimsoll does not implement here"
             raise UnsupportedError(bad_value(key, config[key], problem))
+
+
+def refuse_missing_mechanisms(config: Mapping[str, Any]) -> None:
+    text = config.get("text_config")
+    keys = {**config, **text} if isinstance(text, Mapping) else config
+    if missing := [f"{name} ({key})" for key, name in _MISSING_MECHANISMS.items() if keys.get(key)]:
+        raise UnsupportedError(
+            f"This {config['model_type']} model needs {' and '.join(missing)}, "
+            "which Plimsoll does not implement."
+        )
 
 
 def refuse_other_classes(config: Mapping[str, Any], stock_classes: Collection[str]) -> None:

@@ -1,6 +1,8 @@
 """How a layer declares its weights. The loader reads these, and `plan` counts their bytes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from math import prod
 from typing import NamedTuple
 
 from plimsoll_shard.spec.quantization import QuantizedFormat
@@ -15,6 +17,12 @@ class Source(NamedTuple):
     # If it is fused with others, as in `qkv_proj`: where it starts, and the rows of the whole.
     first_row: int = 0
     fused_rows: int = 0
+    # If its rows are interleaved with another matrix's, or reordered: of every `period` stored rows
+    # from `first_row` on, it takes those at the offsets in `pattern`.
+    pattern: Sequence[int] = ()
+    period: int = 0
+    # Whether a stack of experts is [experts, inputs, outputs]. Packed codes never are.
+    is_transposed: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,15 +51,24 @@ class LinearWeight:
 
 @dataclass(frozen=True)
 class VectorWeight:
-    """A vector, such as a norm's weight. Every rank holds all of it, in float32."""
+    """A small tensor that is held in float32, such as a norm's weight."""
 
     name: str
     size: int
     offset: float = 0  # added to each element as it is loaded
+    # The runs of its items that this rank holds, in this order. By default it holds them all.
+    own: tuple[range, ...] = ()
+    item_shape: tuple[
+        int, ...
+    ] = ()  # if an item is more than a number, as a convolution's taps are
+
+    @property
+    def own_shape(self) -> tuple[int, ...]:
+        return sum(map(len, self.own)) or self.size, *self.item_shape
 
     @property
     def nbytes(self) -> int:
-        return 4 * self.size
+        return 4 * prod(self.own_shape)
 
 
 @dataclass(frozen=True)
@@ -82,6 +99,18 @@ def column_parallel(
     return LinearWeight(
         _sources(sources), outputs, inputs, own, range(inputs), has_bias, is_quantizable, experts
     )
+
+
+def replicated(
+    *sources: str | Source,
+    outputs: int,
+    inputs: int,
+    has_bias: bool = False,
+    is_quantizable: bool = True,
+) -> LinearWeight:
+    """Every rank computes all outputs."""
+    rows, columns = range(outputs), range(inputs)
+    return LinearWeight(_sources(sources), outputs, inputs, rows, columns, has_bias, is_quantizable)
 
 
 def row_parallel(

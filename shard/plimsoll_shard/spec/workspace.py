@@ -30,6 +30,10 @@ class Buffer(NamedTuple):
     rows: int | None = None  # None is a row for each token of the largest step
 
 
+def residual_stream(hidden_size: int) -> Buffer:
+    return Buffer("residual", hidden_size, Element.FLOAT32)
+
+
 class ElementBytes(NamedTuple):
     """The bytes in one element of each kind of tensor, for one device and model dtype."""
 
@@ -46,6 +50,12 @@ class ElementBytes(NamedTuple):
     def permuted_input(self, rows: int, inputs: int) -> int:
         """The bytes of the input's copy that a matmul makes for GPTQ's activation order."""
         return rows * inputs * self.activation if self.quantization.is_reordered else 0
+
+    def linear_scratch(self, rows: int, *shapes: tuple[int, int]) -> int:
+        """The most that any of some linear layers needs. A shape is (inputs, outputs)."""
+        if self.on_gpu:
+            return max(self.gpu_linear_scratch(rows, *shape) for shape in shapes)
+        return self.permuted_input(rows, max(inputs for inputs, _ in shapes))
 
     def gpu_linear_scratch(self, rows: int, inputs: int, outputs: int) -> int:
         dequantized = (

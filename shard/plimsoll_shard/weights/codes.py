@@ -38,7 +38,9 @@ class PackedCodes(NamedTuple):
         data, bits, rows, columns = self
         return type(self)(data.to(device), bits, rows.to(device), columns.to(device))
 
-    def select(self, rows: slice = slice(None), columns: slice | Tensor = slice(None)) -> Self:
+    def select(
+        self, rows: slice | Tensor = slice(None), columns: slice | Tensor = slice(None)
+    ) -> Self:
         data, bits, row_offsets, column_offsets = self
         return type(self)(data, bits, row_offsets[rows], column_offsets[columns])
 

@@ -29,7 +29,7 @@ class ConstantLoader:
         return False
 
     def vector(self, scope: str, weight: VectorWeight) -> Tensor:
-        return torch.ones(weight.size)
+        return torch.ones(weight.own_shape)
 
     def kv_scales(self, scope: str, weight: KvScales) -> Tensor:
         return torch.ones(2, len(weight.own))

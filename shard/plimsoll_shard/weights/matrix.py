@@ -1,7 +1,7 @@
 """A weight matrix that is read a few rows at a time, so that loading needs little spare memory."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, chain, groupby
 from typing import Any, NamedTuple
 
@@ -22,6 +22,14 @@ class MatrixSlice(NamedTuple):
     full_shape: tuple[int, int]
     rows: range
     columns: range
+
+
+class Stack(NamedTuple):
+    """One expert's place in a tensor that stacks the matrices of them all."""
+
+    experts: int
+    expert: int
+    is_transposed: bool = False
 
 
 def as_slice(items: range) -> slice:
@@ -70,9 +78,10 @@ class QuantizedRows(NamedTuple):
     zero_points: Tensor | None = None  # uint8 [rows, groups]
     row_scales: Tensor | None = None  # float32 [rows]
 
-    def select(self, rows: slice) -> "QuantizedRows":
+    def select(self, rows: slice | Tensor) -> "QuantizedRows":
         zero_points, row_scales = (x if x is None else x[rows] for x in self[2:])
-        return QuantizedRows(self.codes.select(rows), self.scales[rows], zero_points, row_scales)
+        scales = as_integers(self.scales)[rows].view(self.scales.dtype)
+        return QuantizedRows(self.codes.select(rows), scales, zero_points, row_scales)
 
     def to(self, device: torch.device) -> "QuantizedRows":
         zero_points, row_scales = (x if x is None else x.to(device) for x in self[2:])
@@ -137,6 +146,28 @@ Matrix = FloatMatrix | QuantizedMatrix
 
 def as_floats(matrix: Matrix) -> FloatMatrix:
     return matrix.dequantize() if isinstance(matrix, QuantizedMatrix) else matrix
+
+
+def select_rows(matrix: Matrix, rows: Tensor) -> Matrix:
+    """The matrix that has these rows of another, in this order."""
+
+    def read(start: int, stop: int) -> Any:
+        wanted = rows[start:stop]
+        first, end = int(wanted.min()), int(wanted.max()) + 1
+        if isinstance(matrix, FloatMatrix):
+            return matrix.read(first, end)[wanted - first]
+        pieces = matrix.read(first, end)
+        starts = torch.tensor([*accumulate((len(x.scales) for x in pieces), initial=first)])
+        # Each run of rows that lie in one piece becomes a piece.
+        owners = torch.searchsorted(starts, wanted, right=True) - 1
+        owners, counts = owners.unique_consecutive(return_counts=True)
+        runs = zip(owners.tolist(), wanted.split(counts.tolist()), strict=True)
+        return [pieces[owner].select(run - starts[owner]) for owner, run in runs]
+
+    bias = None if matrix.bias is None else matrix.bias[rows]
+    if isinstance(matrix, FloatMatrix):
+        return FloatMatrix(len(rows), matrix.columns, read, bias)
+    return replace(matrix, rows=len(rows), read=read, bias=bias)
 
 
 def layout_of(matrix: Matrix) -> Layout | None:

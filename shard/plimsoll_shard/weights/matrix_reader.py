@@ -16,6 +16,7 @@ from plimsoll_shard.weights.matrix import (
     Matrix,
     MatrixSlice,
     QuantizedMatrix,
+    Stack,
     as_slice,
 )
 from plimsoll_shard.weights.rounding import round_rows
@@ -51,18 +52,26 @@ class MatrixReader:
         matrix = self._quantized(name, part) or self._from_floats(f"{name}.weight", part)
         return replace(matrix, bias=self._bias(name, part, has_bias))
 
-    def stacked_expert(self, name: str, count: int, index: int, part: MatrixSlice) -> Matrix:
-        """One expert's matrix, from tensors that stack those of `count` experts."""
+    def stacked_expert(
+        self, name: str, stack: Stack, part: MatrixSlice, has_bias: bool = False
+    ) -> Matrix:
+        matrix: Matrix
         if self._has_codes(name):
-            read = partial(read_row_major, self._checkpoint, name, part, (count, index))
-            return self._in_its_format(name, read)
-        return self._from_floats(name, part, (count, index))
+            stack = stack._replace(is_transposed=stack.is_transposed and name in self._checkpoint)
+            read = partial(read_row_major, self._checkpoint, name, part, stack)
+            matrix = self._in_its_format(name, read)
+        else:
+            matrix = self._from_floats(name, part, stack)
+        if not has_bias:
+            return matrix
+        biases = self._checkpoint.get(f"{name}_bias", (stack.experts, part.full_shape[0]))
+        return replace(matrix, bias=biases[stack.expert, as_slice(part.rows)].float())
 
-    def dequantized(self, name: str, part: MatrixSlice) -> FloatMatrix:
+    def dequantized(self, name: str, part: MatrixSlice, has_bias: bool = False) -> FloatMatrix:
         """Always as floats: for the embedding, the output layer and the experts' router."""
         matrix = self._quantized(name, part)
         floats = matrix.dequantize() if matrix else self._floats(f"{name}.weight", part)
-        return replace(floats, bias=self._bias(name, part, has_bias=False))
+        return replace(floats, bias=self._bias(name, part, has_bias))
 
     def _bias(self, name: str, part: MatrixSlice, has_bias: bool) -> Tensor | None:
         checkpoint, bias, outputs = self._checkpoint, f"{name}.bias", part.full_shape[0]
@@ -102,19 +111,18 @@ class MatrixReader:
                 errors.append(error)
         raise errors[0]
 
-    def _from_floats(
-        self, tensor: str, part: MatrixSlice, stack: tuple[int, int] | None = None
-    ) -> Matrix:
+    def _from_floats(self, tensor: str, part: MatrixSlice, stack: Stack | None = None) -> Matrix:
         if not self._quantization.is_at_load:
             return self._floats(tensor, part, stack)
         whole_rows = self._floats(tensor, part._replace(columns=range(part.full_shape[1])), stack)
         return round_rows(whole_rows, self._quantization.formats[0].code, part.columns)
 
-    def _floats(
-        self, tensor: str, part: MatrixSlice, stack: tuple[int, int] | None = None
-    ) -> FloatMatrix:
-        count, index = ([stack[0]], [stack[1]]) if stack else ([], [])
-        stored = self._checkpoint.get(tensor, (*count, *part.full_shape))
+    def _floats(self, tensor: str, part: MatrixSlice, stack: Stack | None = None) -> FloatMatrix:
+        count, index = ([stack.experts], [stack.expert]) if stack else ([], [])
+        if stack and stack.is_transposed:
+            stored = self._checkpoint.get(tensor, (*count, *part.full_shape[::-1])).transposed()
+        else:
+            stored = self._checkpoint.get(tensor, (*count, *part.full_shape))
 
         def read(start: int, stop: int) -> Tensor:
             return stored[*index, as_slice(part.rows[start:stop]), as_slice(part.columns)]

@@ -30,6 +30,7 @@ from plimsoll_shard.weights.matrix import (
     MatrixSlice,
     QuantizedMatrix,
     QuantizedRows,
+    Stack,
     as_slice,
 )
 from plimsoll_shard.weights.stored import DTYPES, StoredTensor
@@ -49,10 +50,9 @@ def read_row_major(
     checkpoint: Checkpoint,
     name: str,
     part: MatrixSlice,
-    stack: tuple[int, int] | None,
+    stack: Stack | None,
     quantized: QuantizedFormat,
 ) -> QuantizedMatrix:
-    """If the tensors stack the matrices of experts, `stack` is their count and one's index."""
     return _Reader(checkpoint, name, quantized, part, stack).matrix()
 
 
@@ -63,7 +63,7 @@ class _Reader:
         name: str,
         quantized: QuantizedFormat,
         part: MatrixSlice,
-        stack: tuple[int, int] | None,
+        stack: Stack | None,
     ) -> None:
         self._checkpoint, self._name, self._format, self._part = checkpoint, name, quantized, part
         self._stack = stack
@@ -165,7 +165,9 @@ class _Reader:
 
     def _get(self, name: str, shape: tuple[int, ...], dtypes: Collection[str]) -> StoredTensor:
         """This matrix's part of a tensor. Tools differ in how they split and pad its dimensions."""
-        count, index = self._stack or (1, 0)
+        count, index, is_transposed = self._stack or Stack(1, 0)
+        if is_transposed := is_transposed and len(shape) == 2:
+            shape = shape[::-1]
         whole, found = (count, *shape), self._checkpoint.shape_of(name)
         if not _is_same_order(found, whole):
             raise self._checkpoint.shape_error(name, found, whole if self._stack else shape)
@@ -174,7 +176,8 @@ class _Reader:
             raise StartError(f"{name} is not contiguous. Convert the checkpoint to safetensors.")
         size = stored.nbytes // count
         offset = stored.offset + index * size
-        return replace(stored, offset=offset, shape=shape, nbytes=size, strides=None)
+        part = replace(stored, offset=offset, shape=shape, nbytes=size, strides=None)
+        return part.transposed() if is_transposed else part
 
 
 def _is_same_order(found: tuple[int, ...], wanted: tuple[int, ...]) -> bool:

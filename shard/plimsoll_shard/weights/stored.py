@@ -6,7 +6,7 @@ import operator
 import pickle
 import zipfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import EllipsisType
 from typing import Any
@@ -50,9 +50,18 @@ class StoredTensor:
 
     @property
     def is_contiguous(self) -> bool:
+        return self.strides in (None, self._contiguous_strides)
+
+    @property
+    def _contiguous_strides(self) -> tuple[int, ...]:
         item = DTYPES[self.dtype].itemsize
-        usual = (item * math.prod(self.shape[at + 1 :]) for at in range(len(self.shape)))
-        return self.strides in (None, tuple(usual))
+        return tuple(item * math.prod(self.shape[at + 1 :]) for at in range(len(self.shape)))
+
+    def transposed(self) -> "StoredTensor":
+        """A view with the last two dimensions swapped."""
+        strides = self.strides or self._contiguous_strides
+        shape, strides = ((*x[:-2], x[-1], x[-2]) for x in (self.shape, strides))
+        return replace(self, shape=shape, strides=strides)
 
     def __getitem__(self, index: EllipsisType | tuple[int | slice, ...]) -> Tensor:
         dtype = DTYPES[self.dtype]

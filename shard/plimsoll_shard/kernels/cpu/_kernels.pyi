@@ -4,6 +4,7 @@ PANEL: int
 GROUP_ALIGNMENT: int
 BLOCK_TOKENS: int
 HEAD_ALIGNMENT: int
+CONVOLUTION_CHANNELS: int
 
 class Format(Enum):
     bfloat16 = 0
@@ -14,9 +15,17 @@ class Epilogue(Enum):
     store = 0
     gated_silu = 1
     gated_gelu_tanh = 2
-    silu = 3
-    gelu_tanh = 4
-    multiply_output = 5
+    gated_clamped_swiglu = 3
+    silu = 4
+    gelu_tanh = 5
+    relu2 = 6
+    multiply_output = 7
+
+class Gate(Enum):
+    identity = 0
+    sigmoid = 1
+    silu = 2
+    gelu_tanh = 3
 
 class Code(Enum):
     int4 = 1
@@ -51,6 +60,18 @@ class Matrix:
 
 class Heads:
     def __init__(self, *fields: float | CacheFormat) -> None: ...
+
+class Routing:
+    def __init__(self, *fields: float) -> None: ...
+
+class Convolution:
+    def __init__(self, *fields: int) -> None: ...
+
+class StateHeads:
+    def __init__(self, *fields: float) -> None: ...
+
+class HeadMatrices:
+    def __init__(self, matrices: list[Matrix], copied: int, /) -> None: ...
 
 class PagedCache:
     def __init__(self, *fields: int) -> None: ...
@@ -89,9 +110,20 @@ class Library:
     def attention_scratch_bytes(self, rows: int, /) -> int: ...
     def experts_scratch_bytes(self, experts: ExpertMatrices, rows: int, /) -> int: ...
     def linear(self, matrix: Matrix, epilogue: Epilogue, x: Rows, out: Rows, /) -> None: ...
+    def headwise_linear(self, matrices: HeadMatrices, x: Rows, out: Rows, /) -> None: ...
+    def gated_multiply(self, activation: Gate, gate: Rows, x: Rows, out: Rows, /) -> None: ...
+    def scaled_add(self, scale: float, x: Rows, addend: Rows | None, out: Rows, /) -> None: ...
     def embedding(self, matrix: Matrix, ids: Rows, out: Rows, /) -> None: ...
     def rms_norm(
-        self, weight: int, width: int, epsilon: float, x: Rows, addend: Rows | None, out: Rows, /
+        self,
+        weight: int,
+        width: int,
+        groups: int,
+        epsilon: float,
+        x: Rows,
+        addend: Rows | None,
+        out: Rows,
+        /,
     ) -> None: ...
     def rotary_angles(
         self, frequencies: int, count: int, gain: float, positions: Rows, out: Rows, /
@@ -106,9 +138,20 @@ class Library:
         out: Rows,
         /,
     ) -> None: ...
-    def softmax_top_k(
-        self, normalises: bool, logits: Rows, ids: Rows, weights: Rows, /
+    def convolution(
+        self, filter: Convolution, cache: PagedCache, spans: Rows, x: Rows, out: Rows, /
     ) -> None: ...
+    def recurrence(
+        self,
+        heads: StateHeads,
+        cache: PagedCache,
+        spans: Rows,
+        qkv: Rows,
+        gates: Rows,
+        out: Rows,
+        /,
+    ) -> None: ...
+    def top_k(self, routing: Routing, logits: Rows, ids: Rows, weights: Rows, /) -> None: ...
     def fused_experts(
         self, experts: ExpertMatrices, x: Rows, ids: Rows, weights: Rows, out: Rows, /
     ) -> None: ...

@@ -18,17 +18,18 @@ class CpuPagedAttention(PagedAttention):
         heads: Heads,
         norms: HeadNorms | None = None,
         fp8: Fp8Cache | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
         self._library = kernels.library
-        self._norms = norms and HeadNorms(
-            as_floats(norms.query), as_floats(norms.key), norms.epsilon
-        )
-        query_norm, key_norm, epsilon = self._norms or (None, None, 0)
+        query_norm, key_norm, epsilon, normalises_values = norms or (None, None, 0, False)
+        vectors = sinks, query_norm, key_norm, fp8 and fp8.scales
+        self._weights = [None if each is None else as_floats(each) for each in vectors]
+        *weights, scales = map(address, self._weights)
         shape = heads.queries, heads.kv, heads.size, heads.scale, heads.window, heads.softcap
-        self._scales = None if fp8 is None else as_floats(fp8.scales)
+        variant = heads.kv_projections, heads.latent_size, *(heads.query_scaling or (0, 1))
         cache = _kernels.CacheFormat[dtype_name(fp8.dtype) if fp8 else "model"]
         self._settings = _kernels.Heads(
-            *shape, address(query_norm), address(key_norm), epsilon, cache, address(self._scales)
+            *shape, *variant, *weights, epsilon, normalises_values, cache, scales
         )
         kernels.reserve_scratch(self._library.attention_scratch_bytes(kernels.max_rows))
 

@@ -19,12 +19,12 @@ class CpuFusedExperts(FusedExperts):
     def __init__(
         self, kernels: Runtime, experts: Sequence[Expert], activation: Activation, per_token: int
     ) -> None:
-        is_fused = all(can_fuse(expert.gate, expert.up) for expert in experts)
+        is_fused = all(up and can_fuse(gate, up) for gate, up, _ in experts)
         epilogue, pack = gate_epilogue(activation, is_fused), kernels.packer.pack
         self._library = library = kernels.library
         self._packed = (
-            [pack(each.gate, each.up) if is_fused else pack(each.gate) for each in experts],
-            [] if is_fused else [pack(each.up) for each in experts],
+            [pack(gate, up) if up and is_fused else pack(gate) for gate, up, _ in experts],
+            [pack(up) for _, up, _ in experts if up and not is_fused],
             [pack(each.down) for each in experts],
         )
         gates, ups, downs = ([each.matrix for each in packed] for packed in self._packed)

@@ -1,21 +1,17 @@
 """Linear layers on packed weights, dense or quantized."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from plimsoll_shard.kernels.cpu._kernels import Epilogue
+from plimsoll_shard.kernels.cpu._kernels import Epilogue, HeadMatrices
 from plimsoll_shard.kernels.cpu.arguments import rows
 from plimsoll_shard.kernels.cpu.packing import Packed
 from plimsoll_shard.kernels.cpu.runtime import Runtime
-from plimsoll_shard.kernels.linear import GatedLinear, Linear
+from plimsoll_shard.kernels.linear import GatedLinear, HeadwiseLinear, Linear
 from plimsoll_shard.kernels.operation import NoKernelError
 from plimsoll_shard.spec.layers.mlp import Activation
-from plimsoll_shard.weights.matrix import Matrix, can_fuse, fuse
-
-# For a gate that is fused with its up projection, and for one that is not.
-_GATE_EPILOGUES = {
-    "silu": (Epilogue.gated_silu, Epilogue.silu),
-    "gelu_tanh": (Epilogue.gated_gelu_tanh, Epilogue.gelu_tanh),
-}
+from plimsoll_shard.weights.matrix import FloatMatrix, Matrix, can_fuse, fuse
 
 
 class CpuLinear(Linear):
@@ -33,27 +29,40 @@ class CpuLinear(Linear):
 
 
 class CpuGatedLinear(GatedLinear):
-    def __init__(self, kernels: Runtime, gate: Matrix, up: Matrix, activation: Activation) -> None:
-        self._library, is_fused = kernels.library, can_fuse(gate, up)
-        epilogue = gate_epilogue(activation, is_fused)
-        if is_fused:
+    def __init__(
+        self, kernels: Runtime, gate: Matrix, up: Matrix | None, activation: Activation
+    ) -> None:
+        self._library = kernels.library
+        if up and can_fuse(gate, up):
+            epilogue = gate_epilogue(activation, is_fused=True)
             self._steps = [(_pack(kernels, gate, up), epilogue)]
         else:
-            self._steps = [
-                (_pack(kernels, gate), epilogue),
-                (_pack(kernels, up), Epilogue.multiply_output),
-            ]
+            epilogue = gate_epilogue(activation, is_fused=False)
+            self._steps = [(_pack(kernels, gate), epilogue)]
+            self._steps += [(_pack(kernels, up), Epilogue.multiply_output)] if up else []
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         for packed, epilogue in self._steps:
             self._library.linear(packed.matrix, epilogue, rows(x), rows(out))
 
 
+class CpuHeadwiseLinear(HeadwiseLinear):
+    def __init__(self, kernels: Runtime, matrices: Sequence[FloatMatrix], copied: int = 0) -> None:
+        if matrices[0].columns % kernels.row_multiple:  # the next head is where a zero has to be
+            raise NoKernelError
+        self._library, self._packed = kernels.library, list(map(kernels.packer.pack, matrices))
+        self._matrices = HeadMatrices([each.matrix for each in self._packed], copied)
+
+    def __call__(self, x: Tensor, out: Tensor) -> None:
+        self._library.headwise_linear(self._matrices, rows(x), rows(out))
+
+
 def gate_epilogue(activation: Activation, is_fused: bool) -> Epilogue:
-    if activation not in _GATE_EPILOGUES:
+    """`is_fused` is whether the gate and the up projection are one matmul."""
+    name = f"gated_{activation}" if is_fused else activation
+    if name not in Epilogue.__members__:
         raise NoKernelError
-    fused, alone = _GATE_EPILOGUES[activation]
-    return fused if is_fused else alone
+    return Epilogue[name]
 
 
 def _pack(kernels: Runtime, *matrices: Matrix) -> Packed:

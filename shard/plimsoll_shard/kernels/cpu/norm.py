@@ -8,9 +8,9 @@ from plimsoll_shard.kernels.norm import AddRmsNorm, RmsNorm
 
 
 class _NormKernel:
-    def __init__(self, kernels: Runtime, weight: Tensor, epsilon: float) -> None:
+    def __init__(self, kernels: Runtime, weight: Tensor, epsilon: float, groups: int = 1) -> None:
         self._library, self._weight = kernels.library, as_floats(weight)
-        self._settings = address(self._weight), len(weight), epsilon
+        self._settings = address(self._weight), len(weight), groups, epsilon
 
 
 class CpuRmsNorm(_NormKernel, RmsNorm):

@@ -112,7 +112,10 @@ class _StageWatch(TorchFunctionMode):
     def _is_found_again(self, tensor: Tensor, batch_field: BatchField | None) -> bool:
         if batch_field is not None:
             return tensor is getattr(self._batch, batch_field)
-        return tensor.data_ptr() in self._buffers and len(tensor) == self._batch.rows
+        # It may be some of a buffer's columns.
+        is_in_buffer = tensor.untyped_storage().data_ptr() in self._buffers
+        is_from_first_row = tensor.storage_offset() < tensor.stride(0)
+        return is_in_buffer and is_from_first_row and len(tensor) == self._batch.rows
 
     def _is_in_pool(self, cache: PagedCache) -> bool:
         return any(cache is each for each in self._batch.caches)

@@ -6,9 +6,10 @@ from plimsoll_shard.kernels.cpu import _kernels
 from plimsoll_shard.kernels.cpu.arguments import dtype_name
 from plimsoll_shard.kernels.cpu.packing import Packer
 from plimsoll_shard.kernels.operation import Kernels
-from plimsoll_shard.spec.cache import BLOCK_TOKENS, HEAD_ALIGNMENT
+from plimsoll_shard.spec.cache import BLOCK_TOKENS, CONVOLUTION_CHANNELS, HEAD_ALIGNMENT
 
-if (_kernels.BLOCK_TOKENS, _kernels.HEAD_ALIGNMENT) != (BLOCK_TOKENS, HEAD_ALIGNMENT):
+_LAYOUT = _kernels.BLOCK_TOKENS, _kernels.HEAD_ALIGNMENT, _kernels.CONVOLUTION_CHANNELS
+if _LAYOUT != (BLOCK_TOKENS, HEAD_ALIGNMENT, CONVOLUTION_CHANNELS):
     raise ImportError("they were built from other sources")
 
 

@@ -7,23 +7,32 @@ import torch
 from torch import Tensor
 
 from plimsoll_shard.kernels.attention import PagedAttention
+from plimsoll_shard.kernels.convolution import CausalConvolution
 from plimsoll_shard.kernels.cpu.attention import CpuPagedAttention
+from plimsoll_shard.kernels.cpu.elementwise import CpuGatedMultiply, CpuScaledAdd
 from plimsoll_shard.kernels.cpu.embedding import CpuEmbedding
 from plimsoll_shard.kernels.cpu.experts import CpuFusedExperts
-from plimsoll_shard.kernels.cpu.linear import CpuGatedLinear, CpuLinear
+from plimsoll_shard.kernels.cpu.linear import CpuGatedLinear, CpuHeadwiseLinear, CpuLinear
 from plimsoll_shard.kernels.cpu.norm import CpuAddRmsNorm, CpuRmsNorm
+from plimsoll_shard.kernels.cpu.recurrent import (
+    CpuCausalConvolution,
+    CpuGatedDeltaRule,
+    CpuSelectiveScan,
+)
 from plimsoll_shard.kernels.cpu.replay import Replay
 from plimsoll_shard.kernels.cpu.rotary import CpuRotaryAngles
-from plimsoll_shard.kernels.cpu.routing import CpuSoftmaxTopK
+from plimsoll_shard.kernels.cpu.routing import CpuTopK
 from plimsoll_shard.kernels.cpu.runtime import Runtime
 from plimsoll_shard.kernels.cpu.sampling import CpuSample
+from plimsoll_shard.kernels.elementwise import GatedMultiply, ScaledAdd
 from plimsoll_shard.kernels.embedding import Embedding
 from plimsoll_shard.kernels.experts import FusedExperts
-from plimsoll_shard.kernels.linear import GatedLinear, Linear
+from plimsoll_shard.kernels.linear import GatedLinear, HeadwiseLinear, Linear
 from plimsoll_shard.kernels.norm import AddRmsNorm, RmsNorm
 from plimsoll_shard.kernels.operation import Stage
+from plimsoll_shard.kernels.recurrence import GatedDeltaRule, SelectiveScan
 from plimsoll_shard.kernels.rotary import RotaryAngles
-from plimsoll_shard.kernels.routing import SoftmaxTopK
+from plimsoll_shard.kernels.routing import TopK
 from plimsoll_shard.kernels.sampling import Sample
 
 
@@ -31,12 +40,18 @@ class CpuKernels(Runtime):
     tuned: ClassVar[Mapping[Any, Any]] = {
         Linear: CpuLinear,
         GatedLinear: CpuGatedLinear,
+        HeadwiseLinear: CpuHeadwiseLinear,
+        GatedMultiply: CpuGatedMultiply,
+        ScaledAdd: CpuScaledAdd,
         Embedding: CpuEmbedding,
         RmsNorm: CpuRmsNorm,
         AddRmsNorm: CpuAddRmsNorm,
         RotaryAngles: CpuRotaryAngles,
         PagedAttention: CpuPagedAttention,
-        SoftmaxTopK: CpuSoftmaxTopK,
+        CausalConvolution: CpuCausalConvolution,
+        GatedDeltaRule: CpuGatedDeltaRule,
+        SelectiveScan: CpuSelectiveScan,
+        TopK: CpuTopK,
         FusedExperts: CpuFusedExperts,
         Sample: CpuSample,
     }

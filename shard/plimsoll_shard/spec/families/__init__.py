@@ -13,6 +13,7 @@ from plimsoll_shard.spec.family import FAMILIES
 from plimsoll_shard.spec.files import refuse_adapter
 from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.spec.quant_methods import read_quantization
+from plimsoll_shard.spec.wrapper import WRAPPERS
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +28,17 @@ def read_family(folder: Path, options: ModelOptions) -> DecoderSpec | None:
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise StartError("config.json has no model_type.")
+    unsupported.refuse_missing_mechanisms(config)
     quantization = read_quantization(folder, config, options.quantize)
     unsupported.refuse_unread_keys(config, unsupported.OTHER_FILES)
     needs_family = quantization.formats or options.rope_scaling or options.rope_factor
 
-    if family := FAMILIES.get(model_type):
+    if wrapper := WRAPPERS.get(model_type):
+        config = wrapper.text_config(config)
+    if family := FAMILIES.get(config["model_type"]):
         try:
-            return family.read(config).spec(options, quantization)
+            spec = family.read(config).spec(options, quantization)
+            return wrapper.wrap(spec, model_type) if wrapper else spec
         except UnsupportedError as error:
             if needs_family or not family.falls_back:
                 raise

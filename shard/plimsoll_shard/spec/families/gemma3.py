@@ -1,35 +1,40 @@
 """Gemma 3: five sliding-window layers to each full one, and four norms in every layer."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from math import ceil
 from typing import Any, Literal, Self
 
-from plimsoll_shard.spec.config_file import CONFIG_FILE, UnsupportedError, bad_value, without_nulls
-from plimsoll_shard.spec.decoder import DecoderLayer, Residual, TensorNames
-from plimsoll_shard.spec.family import ACTIVATIONS, ActivationName, WithWindows
+from plimsoll_shard.spec.config_file import UnsupportedError, bad_value
+from plimsoll_shard.spec.decoder import DecoderLayer, Residual
+from plimsoll_shard.spec.family import ACTIVATIONS, ActivationName
 from plimsoll_shard.spec.layers.attention import Attention
 from plimsoll_shard.spec.layers.mlp import Mlp
 from plimsoll_shard.spec.layers.norm import RmsNorm
 from plimsoll_shard.spec.layers.vocabulary import Vocabulary
+from plimsoll_shard.spec.mixins import WithWindows
 from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.spec.rope import Rope
 from plimsoll_shard.spec.rope_config import read_rope
 from plimsoll_shard.spec.schema import Count, Number, Schema, Section, Switch
+from plimsoll_shard.spec.wrapper import ANY_TENSOR_NAMES, Wrapper, add_wrapper
 
 
-class _RopeParameters(Schema):
+class RopeByLayerType(Schema):
     full_attention: Section = {}
     sliding_attention: Section = {}
+
+    @classmethod
+    def of(cls, rope_parameters: Section) -> Self:
+        by_type = cls.read(rope_parameters)
+        if by_type.model_extra:
+            problem = "not one object for each layer type"
+            raise UnsupportedError(bad_value("rope_parameters", rope_parameters, problem))
+        return by_type
 
 
 class Gemma3Text(WithWindows, model_type="gemma3_text"):
     classes = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
-    tensor_names = (
-        TensorNames(),
-        TensorNames("language_model.model", "language_model.lm_head"),
-        TensorNames("model.language_model"),
-    )
+    tensor_names = ANY_TENSOR_NAMES
     overflows_float16 = True
     falls_back = True
 
@@ -89,7 +94,7 @@ class Gemma3Text(WithWindows, model_type="gemma3_text"):
 
         `rope_scaling` and the flags do not apply to the local (sliding-window) layers.
         """
-        section = self._rope_parameters().full_attention | self.rope_scaling
+        section = RopeByLayerType.of(self.rope_parameters).full_attention | self.rope_scaling
         if section.get("rope_type", section.get("type")) == "linear":
             # Its context already includes its own factor, which the flags would replace.
             own, positions = self._read_rope(self.rope_theta, section, ModelOptions())
@@ -97,49 +102,21 @@ class Gemma3Text(WithWindows, model_type="gemma3_text"):
         return self._read_rope(self.rope_theta, section, options)
 
     def _local_rope(self) -> Rope:
-        section = self._rope_parameters().sliding_attention
+        section = RopeByLayerType.of(self.rope_parameters).sliding_attention
         return self._read_rope(self.rope_local_base_freq, section, ModelOptions())[0]
 
     def _read_rope(self, theta: float, section: Section, options: ModelOptions) -> tuple[Rope, int]:
         config = {"rope_theta": theta, "max_position_embeddings": self.max_position_embeddings}
         return read_rope(self.head_size, config, section, options)
 
-    def _rope_parameters(self) -> _RopeParameters:
-        by_type = _RopeParameters.read(self.rope_parameters)
-        if by_type.model_extra:
-            problem = "not one object for each layer type"
-            raise UnsupportedError(bad_value("rope_parameters", self.rope_parameters, problem))
-        return by_type
 
-
-class _Wrapper(Schema):
-    """The outer config of a multimodal checkpoint."""
-
-    text_config: Section = {}
-
-
-class Gemma3(Gemma3Text, model_type="gemma3"):
-    """The text model of a checkpoint that also takes images."""
-
-    skipped_tensors = (
-        "vision_tower.",
-        "multi_modal_projector.",
-        "model.vision_tower.",
-        "model.multi_modal_projector.",
-    )
-
-    @classmethod
-    def read(cls, values: Mapping[str, Any], file: str = CONFIG_FILE) -> Self:
-        """Read `text_config`, together with the keys of the outer config that apply to it."""
-        text = _Wrapper.read(values, file).text_config
-        outer = without_nulls(values)
-        # transformers takes these from the wrapper, and its wrapper class does not cap the logits.
-        own = {
-            key: outer.get(key) for key in ("model_type", "architectures", "tie_word_embeddings")
-        }
-        own["final_logit_softcapping"] = 0
-        if dtype := outer.get("dtype", outer.get("torch_dtype")):
-            own["dtype"] = dtype
-        # Pass on the outer keys that have no field, so that unsupported ones are still refused.
-        unread = {key: value for key, value in outer.items() if key not in cls.model_fields}
-        return super().read(unread | text | own, file)
+add_wrapper(
+    "gemma3",
+    Wrapper(
+        "Gemma3ForConditionalGeneration",
+        text_types=("gemma3_text",),
+        towers=("vision_tower", "multi_modal_projector"),
+        is_tied=True,
+        overrides={"final_logit_softcapping": 0},  # transformers' wrapper does not cap the logits
+    ),
+)

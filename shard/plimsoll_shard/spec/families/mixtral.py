@@ -1,11 +1,16 @@
 """Mixtral: Mistral, with a mixture of experts in every layer."""
 
 from plimsoll_shard.spec.decoder import DecoderLayer, Residual
-from plimsoll_shard.spec.family import WithExperts, WithWindows
 from plimsoll_shard.spec.layers.attention import Attention
-from plimsoll_shard.spec.layers.experts import MIXTRAL_NAME, Experts, SoftmaxRouting
+from plimsoll_shard.spec.layers.experts import Experts, Routing, usual_namings
+from plimsoll_shard.spec.layers.mlp import NUMBERED
+from plimsoll_shard.spec.mixins import WithExperts, WithWindows
 from plimsoll_shard.spec.rope import Rope
 from plimsoll_shard.spec.schema import Count, Number
+
+# transformers 5 can also save it with the other models' names.
+ROUTERS = "block_sparse_moe.gate", "mlp.gate"
+NAMINGS = usual_namings("block_sparse_moe", "mlp", first=NUMBERED)
 
 
 class Mixtral(WithWindows, WithExperts, model_type="mixtral"):
@@ -23,8 +28,9 @@ class Mixtral(WithWindows, WithExperts, model_type="mixtral"):
             hidden_size=self.hidden_size,
             intermediate_size=self.intermediate_size,
             experts=self.experts,
-            routing=SoftmaxRouting(self.num_experts_per_tok, normalises=True),
-            names=(MIXTRAL_NAME, "mlp"),
+            routing=Routing(self.num_experts_per_tok, normalises=True),
+            routers=ROUTERS,
+            namings=NAMINGS,
         )
         return (
             Residual(self.norm("input_layernorm"), attention),

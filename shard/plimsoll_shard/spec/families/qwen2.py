@@ -5,9 +5,9 @@ from typing import Any, Literal
 from pydantic import model_validator
 
 from plimsoll_shard.spec.decoder import DecoderLayer, Residual
-from plimsoll_shard.spec.family import WithWindows
 from plimsoll_shard.spec.layers.attention import Attention
 from plimsoll_shard.spec.layers.mlp import Mlp
+from plimsoll_shard.spec.mixins import WithWindows
 from plimsoll_shard.spec.rope import Rope
 from plimsoll_shard.spec.schema import Count, Switch
 
@@ -36,3 +36,12 @@ class Qwen2(WithWindows, model_type="qwen2"):
             Residual(self.norm("input_layernorm"), attention),
             Residual(self.norm("post_attention_layernorm"), mlp),
         )
+
+
+class MiMo(Qwen2, model_type="mimo"):
+    """Xiaomi's MiMo-7B is Qwen2 with a multi-token prediction head."""
+
+    classes = ("MiMoForCausalLM",)
+
+    def skipped_tensors(self) -> list[str]:
+        return ["model.mtp_layers."]

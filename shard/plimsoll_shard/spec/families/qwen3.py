@@ -5,7 +5,8 @@ from plimsoll_shard.spec.families.qwen2 import Qwen2
 from plimsoll_shard.spec.layers.attention import Attention
 from plimsoll_shard.spec.layers.mlp import Mlp
 from plimsoll_shard.spec.rope import Rope
-from plimsoll_shard.spec.schema import Count, Switch
+from plimsoll_shard.spec.schema import Count, Number, Switch
+from plimsoll_shard.spec.wrapper import Wrapper, add_wrapper
 
 
 class Qwen3(Qwen2, model_type="qwen3"):
@@ -28,3 +29,21 @@ class Qwen3(Qwen2, model_type="qwen3"):
             Residual(self.norm("input_layernorm"), attention),
             Residual(self.norm("post_attention_layernorm"), mlp),
         )
+
+
+class Qwen3VlText(Qwen3, model_type="qwen3_vl_text"):
+    """Its multimodal RoPE has three axes, on all of which a text token has the same position."""
+
+    max_position_embeddings: Count = 128_000
+    rope_theta: Number = 500_000
+
+
+add_wrapper(
+    "qwen3_vl",
+    Wrapper(
+        "Qwen3VLForConditionalGeneration",
+        text_types=("qwen3_vl_text",),
+        towers=("visual",),
+        is_tied=False,
+    ),
+)

@@ -5,9 +5,10 @@ from typing import Literal
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.spec.config_file import bad_value
 from plimsoll_shard.spec.decoder import DecoderLayer, Residual
-from plimsoll_shard.spec.family import ACTIVATIONS, ActivationName, WithWindows
+from plimsoll_shard.spec.family import ACTIVATIONS, ActivationName
 from plimsoll_shard.spec.layers.attention import Attention
 from plimsoll_shard.spec.layers.mlp import Mlp
+from plimsoll_shard.spec.mixins import WithWindows
 from plimsoll_shard.spec.rope import Rope
 from plimsoll_shard.spec.schema import Count, Number, Switch
 

@@ -4,7 +4,7 @@ The loader, warmup and `plimsoll plan` read these declarations, and keep no list
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from enum import Flag, auto
 
@@ -37,6 +37,26 @@ class LayerSpec:
     @property
     def costly_input(self) -> CostlyInput:
         return CostlyInput.NONE
+
+    @property
+    def needs_all_reduce(self) -> bool:
+        """Whether each rank's output is a partial sum. Otherwise every rank has the whole."""
+        return True
+
+    @property
+    def sublayers(self) -> tuple["LayerSpec", ...]:
+        """The layers that it runs as parts of itself. They declare their own needs."""
+        return ()
+
+    @property
+    def cache_source(self) -> int | None:
+        """The decoder layer whose cache it reads, if it has none of its own."""
+        return None
+
+    def with_sublayers(self) -> Iterator["LayerSpec"]:
+        yield self
+        for each in self.sublayers:
+            yield from each.with_sublayers()
 
     def weights(self, rank: Rank) -> Mapping[str, Weight]:
         """This rank's weights, by the names that the layer passes to `Resources`."""

@@ -5,23 +5,54 @@ Every rank has a slice of every expert, so no routing can load one rank more tha
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from plimsoll_shard.spec.layers.base import CostlyInput, LayerSpec
-from plimsoll_shard.spec.layers.mlp import Activation
+from plimsoll_shard.spec.layers.mlp import (
+    FUSED,
+    NUMBERED,
+    USUAL,
+    Activation,
+    Mlp,
+    Projections,
+    mlp_weights,
+)
 from plimsoll_shard.spec.partition import Rank
-from plimsoll_shard.spec.weights import Source, Weight, column_parallel, row_parallel
+from plimsoll_shard.spec.weights import VectorWeight, Weight, replicated
 from plimsoll_shard.spec.workspace import Buffer, Element, ElementBytes
 
-# Under this name, the experts' matrices are usually called w1, w2 and w3.
-MIXTRAL_NAME = "block_sparse_moe"
+# The ways in which checkpoints name the experts' matrices: a prefix, and the names under it.
+# Without `{expert}` in the prefix, each name is one tensor that stacks all the experts' matrices.
+Namings = tuple[tuple[str, Projections], ...]
+
+
+def usual_namings(*modules: str, first: Projections = USUAL) -> Namings:
+    spellings = dict.fromkeys((first, USUAL, NUMBERED))
+    return tuple(
+        naming
+        for module in modules
+        for naming in (
+            *((f"{module}.experts.{{expert}}", each) for each in spellings),
+            (f"{module}.experts", FUSED),
+        )
+    )
+
+
+MLP_NAMINGS = usual_namings("mlp")
 
 
 @dataclass(frozen=True)
-class SoftmaxRouting:
-    """A softmax over all experts, of which each token takes the likeliest."""
+class Routing:
+    """Each token takes the experts with the highest scores, which are also their weights."""
 
     per_token: int
     normalises: bool  # whether the chosen weights are scaled to add up to 1
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    # The experts are in equal groups, and a token takes its own from `top_groups` of those. A
+    # group's score is the sum of its two highest.
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1  # multiplies the weights at the end
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +60,23 @@ class Experts(LayerSpec):
     hidden_size: int
     intermediate_size: int  # of each expert
     experts: int
-    routing: SoftmaxRouting
+    routing: Routing
     activation: Activation = "silu"
-    # The usual one first. transformers 5 can also save a Mixtral with the other models' names.
-    names: tuple[str, ...] = ("mlp", MIXTRAL_NAME)
+    has_bias: bool = False  # in the router and in every expert
+    # The usual names go first, since `plan` looks those up in the quantization settings.
+    routers: tuple[str, ...] = ("mlp.gate",)
+    namings: Namings = MLP_NAMINGS
+    # The names of two vectors with a number for each expert. The first is added to the scores for
+    # the choice of experts only. The second multiplies the weights.
+    score_bias: str | None = None
+    expert_scales: str | None = None
+    # An expert that every token takes, and the name of a gate whose sigmoid is its weight.
+    shared: Mlp | None = None
+    shared_gate: str | None = None
+    # If not 0, the routed experts work on vectors of this size. The names are of the projections
+    # to that size and back.
+    latent_size: int = 0
+    latent_names: tuple[str, str] = ("", "")
 
     @property
     def max_shards(self) -> int:
@@ -42,55 +86,67 @@ class Experts(LayerSpec):
     def costly_input(self) -> CostlyInput:
         return CostlyInput.REPEATED_TOKEN
 
+    @property
+    def sublayers(self) -> tuple[LayerSpec, ...]:
+        return (self.shared,) if self.shared else ()
+
     def weights(self, rank: Rank) -> Mapping[str, Weight]:
         hidden, size, experts = self.hidden_size, self.intermediate_size, self.experts
-        own = rank.share(size)
-        router = column_parallel(
-            *(f"{name}.gate" for name in self.names),
+        namings = [projections.sources(prefix, size) for prefix, projections in self.namings]
+        width = self.latent_size or hidden
+        weights = mlp_weights(namings, rank, width, size, self.has_bias, experts)
+        weights["router"] = replicated(
+            *self.routers,
             outputs=experts,
             inputs=hidden,
-            own=range(experts),
+            has_bias=self.has_bias,
             is_quantizable=False,
         )
-        gate, up = (
-            column_parallel(*sources, outputs=size, inputs=hidden, own=own, experts=experts)
-            for sources in (
-                self._sources("gate_proj", "w1", Source("gate_up_proj", 0, 2 * size)),
-                self._sources("up_proj", "w3", Source("gate_up_proj", size, 2 * size)),
+        for key, name in ("score_bias", self.score_bias), ("expert_scales", self.expert_scales):
+            if name:
+                weights[key] = VectorWeight(name, experts)
+        if self.shared_gate:
+            weights["shared_gate"] = replicated(
+                self.shared_gate, outputs=1, inputs=hidden, is_quantizable=False
             )
-        )
-        sources = self._sources("down_proj", "w2", Source("down_proj"))
-        down = row_parallel(*sources, outputs=hidden, inputs=size, own=own, experts=experts)
-        return {"router": router, "gate_proj": gate, "up_proj": up, "down_proj": down}
+        if self.latent_size:
+            weights["to_latent"] = replicated(self.latent_names[0], outputs=width, inputs=hidden)
+            weights["from_latent"] = replicated(self.latent_names[1], outputs=hidden, inputs=width)
+        return weights
 
     def workspace(self, rank: Rank) -> tuple[Buffer, ...]:
-        return (
+        buffers = [
             Buffer("router_logits", self.experts, Element.OUTPUT),
             Buffer("expert_ids", self.routing.per_token, Element.INT32),
             Buffer("expert_weights", self.routing.per_token, Element.FLOAT32),
-        )
+        ]
+        if self.shared:
+            buffers.append(Buffer("shared_output", self.hidden_size, Element.OUTPUT))
+        if self.shared_gate:
+            buffers.append(Buffer("shared_gate", 1, Element.OUTPUT))
+        if self.latent_size:
+            buffers.append(Buffer("latent_input", self.latent_size, Element.ACTIVATION))
+            buffers.append(Buffer("latent_output", self.latent_size, Element.OUTPUT))
+        return tuple(buffers)
 
     def scratch_bytes(self, rank: Rank, step_tokens: int, sizes: ElementBytes) -> int:
         """Each choice of each token has a place of its own, however the tokens are routed."""
-        inner = len(rank.share(self.intermediate_size))
-        choices = step_tokens * self.routing.per_token
-        inputs = self.hidden_size + inner
+        inner, width = len(rank.share(self.intermediate_size)), self.latent_size or self.hidden_size
+        choices, inputs = step_tokens * self.routing.per_token, width + inner
         if sizes.on_gpu:
             # The two GEMMs write to the same buffer, and the second reads another.
-            choice = max(2 * inner, self.hidden_size) * sizes.output + inner * sizes.activation
+            first = 2 * inner if self.namings[0][1].up else inner
+            choice = max(first, width) * sizes.output + inner * sizes.activation
             row_lists = 4 * self.experts * step_tokens
-            return choices * choice + row_lists + sizes.permuted_input(choices, inputs)
-        choice = inputs * sizes.activation + self.hidden_size * sizes.output
-        # The second GEMM's permuted input reuses the memory of the first one's input.
-        return choices * choice + sizes.permuted_input(choices, max(0, inner - self.hidden_size))
+            routed = choices * choice + row_lists + sizes.permuted_input(choices, inputs)
+        else:
+            choice = inputs * sizes.activation + width * sizes.output
+            # The second GEMM's permuted input reuses the memory of the first one's input.
+            routed = choices * choice + sizes.permuted_input(choices, max(0, inner - width))
+        return max(routed, sizes.linear_scratch(step_tokens, (self.hidden_size, self.latent_size)))
 
     def for_probe(self) -> "Experts":
-        return replace(self, experts=self.routing.per_token)
-
-    def _sources(self, usual: str, numbered: str, stacked: Source) -> list[Source]:
-        sources = []
-        for name in self.names:
-            spellings = (numbered, usual) if name == MIXTRAL_NAME else (usual, numbered)
-            sources += [Source(f"{name}.experts.{{expert}}.{each}") for each in spellings]
-            sources.append(stacked._replace(name=f"{name}.experts.{stacked.name}"))
-        return sources
+        """As few experts as the routing can choose from."""
+        routing = self.routing
+        in_group = -(-routing.per_token // routing.top_groups)
+        return replace(self, experts=routing.groups * max(in_group, min(routing.groups, 2)))

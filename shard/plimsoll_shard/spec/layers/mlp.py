@@ -1,42 +1,99 @@
-"""The gated MLP, split over the ranks by its intermediate channels."""
+"""The MLP, split over the ranks by its intermediate channels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from plimsoll_shard.spec.layers.base import LayerSpec
 from plimsoll_shard.spec.partition import Rank
-from plimsoll_shard.spec.weights import Weight, column_parallel, row_parallel
+from plimsoll_shard.spec.weights import Source, Weight, column_parallel, row_parallel
 from plimsoll_shard.spec.workspace import Buffer, Element, ElementBytes
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal[
+    "silu", "gelu", "gelu_tanh", "relu", "relu2", "sigmoid", "identity", "clamped_swiglu"
+]
+# "clamped_swiglu" is gpt-oss's: with g = min(gate, limit) and u = up clamped to ±limit, it is
+# g * sigmoid(alpha * g) * (u + 1).
+SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
+
+
+class Projections(NamedTuple):
+    """The names of an MLP's matrices in a checkpoint."""
+
+    gate: str = "gate_proj"  # the one whose output goes through the activation
+    # None if the MLP is not gated. The gate's name, if one tensor has the gate and then this.
+    up: str | None = "up_proj"
+    down: str = "down_proj"
+    is_interleaved: bool = False  # that one tensor alternates between their rows instead
+    is_transposed: bool = False
+
+    def sources(self, prefix: str, size: int) -> dict[str, Source]:
+        """`size` is the MLP's intermediate size."""
+        gate, down = (
+            Source(f"{prefix}.{name}", is_transposed=self.is_transposed)
+            for name in (self.gate, self.down)
+        )
+        if self.up is None:
+            return {"gate_proj": gate, "down_proj": down}
+        up = gate._replace(name=f"{prefix}.{self.up}")
+        if self.is_interleaved:
+            gate = gate._replace(fused_rows=2 * size, pattern=(0,), period=2)
+            up = gate._replace(first_row=1)
+        elif self.up == self.gate:
+            gate = gate._replace(fused_rows=2 * size)
+            up = gate._replace(first_row=size)
+        return {"gate_proj": gate, "up_proj": up, "down_proj": down}
+
+
+USUAL = Projections()
+FUSED = Projections("gate_up_proj", "gate_up_proj")
+NUMBERED = Projections("w1", "w3", "w2")
+UNGATED = Projections("up_proj", None)
+
+
+def mlp_weights(
+    namings: Sequence[Mapping[str, Source]],
+    rank: Rank,
+    hidden: int,
+    size: int,
+    has_bias: bool,
+    experts: int = 0,
+) -> dict[str, Weight]:
+    """`namings` are the ways in which checkpoints name the matrices."""
+    weights: dict[str, Weight] = {}
+    for key in namings[0]:
+        split, outputs, inputs = (
+            (row_parallel, hidden, size) if key == "down_proj" else (column_parallel, size, hidden)
+        )
+        weights[key] = split(
+            *(naming[key] for naming in namings),
+            outputs=outputs,
+            inputs=inputs,
+            own=rank.share(size),
+            has_bias=has_bias,
+            experts=experts,
+        )
+    return weights
 
 
 @dataclass(frozen=True, kw_only=True)
 class Mlp(LayerSpec):
-    """down(activation(gate(x)) * up(x))"""
+    """down(activation(gate(x)) * up(x)), or down(activation(gate(x))) if it is not gated."""
 
     hidden_size: int
     intermediate_size: int
     activation: Activation = "silu"
     has_bias: bool = False
     name: str = "mlp"
+    projections: Projections = USUAL
 
     @property
     def max_shards(self) -> int:
         return self.intermediate_size
 
     def weights(self, rank: Rank) -> Mapping[str, Weight]:
-        hidden, size, bias = self.hidden_size, self.intermediate_size, self.has_bias
-        own = rank.share(size)
-        gate, up = (
-            column_parallel(f"{self.name}.{x}", outputs=size, inputs=hidden, own=own, has_bias=bias)
-            for x in ("gate_proj", "up_proj")
-        )
-        down = row_parallel(
-            f"{self.name}.down_proj", outputs=hidden, inputs=size, own=own, has_bias=bias
-        )
-        return {"gate_proj": gate, "up_proj": up, "down_proj": down}
+        sources = self.projections.sources(self.name, self.intermediate_size)
+        return mlp_weights([sources], rank, self.hidden_size, self.intermediate_size, self.has_bias)
 
     def workspace(self, rank: Rank) -> tuple[Buffer, ...]:
         return (Buffer("gated", len(rank.share(self.intermediate_size)), Element.ACTIVATION),)
@@ -46,6 +103,6 @@ class Mlp(LayerSpec):
         inner = len(rank.share(self.intermediate_size))
         if not sizes.on_gpu:
             return sizes.permuted_input(step_tokens, max(self.hidden_size, inner))
-        outputs = 2 * inner
+        outputs = 2 * inner if self.projections.up else inner
         gate_and_up = step_tokens * outputs * sizes.output
         return gate_and_up + sizes.gpu_linear_scratch(step_tokens, self.hidden_size, outputs)

@@ -15,7 +15,9 @@ class Vocabulary(LayerSpec):
     hidden_size: int
     is_tied: bool = False
     embedding_scale: float = 1
+    logit_scale: float = 1
     logit_softcap: float = 0  # logits become softcap * tanh(logit / softcap); 0 is off
+    name: str = "embed_tokens"
 
     @property
     def max_shards(self) -> int:
@@ -23,11 +25,8 @@ class Vocabulary(LayerSpec):
 
     def weights(self, rank: Rank) -> Mapping[str, Weight]:
         if self.is_tied:  # the checkpoint may hold either one
-            return {"embedding": self.matrix(rank, "embed_tokens", "lm_head")}
-        return {
-            "embedding": self.matrix(rank, "embed_tokens"),
-            "head": self.matrix(rank, "lm_head"),
-        }
+            return {"embedding": self.matrix(rank, self.name, "lm_head")}
+        return {"embedding": self.matrix(rank, self.name), "head": self.matrix(rank, "lm_head")}
 
     def matrix(self, rank: Rank, *names: str) -> LinearWeight:
         size, own = self.vocab_size, rank.share(self.vocab_size)

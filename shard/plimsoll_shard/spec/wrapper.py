@@ -1,0 +1,72 @@
+"""A multimodal checkpoint, of which the text model is served."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from plimsoll_shard.spec import unsupported
+from plimsoll_shard.spec.config_file import UnsupportedError, bad_value, without_nulls
+from plimsoll_shard.spec.decoder import DecoderSpec, TensorNames
+from plimsoll_shard.spec.family import FAMILIES
+from plimsoll_shard.spec.schema import Schema
+
+# A text model on its own, and inside a wrapper as transformers 4 and 5 save it.
+ANY_TENSOR_NAMES = (
+    TensorNames(),
+    TensorNames("language_model.model", "language_model.lm_head"),
+    TensorNames("model.language_model"),
+)
+
+
+class _OuterConfig(Schema):
+    text_config: dict[str, Any] = {}  # with its nulls, which turn off such defaults as a window
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    architecture: str
+    text_types: tuple[str, ...]  # the families that it may hold, the default first
+    towers: tuple[str, ...]  # the modules beside the text model
+    # Its default for `tie_word_embeddings`. If None, the text model's setting is the default.
+    is_tied: bool | None = None
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+
+    def text_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
+        """`text_config`, together with the keys of the outer config that apply to it."""
+        text, outer = _OuterConfig.read(config).text_config, without_nulls(config)
+        text_type = text.get("model_type") or self.text_types[0]
+        if text_type not in self.text_types:
+            problem = f"but Plimsoll serves {outer['model_type']} only around {self.text_types[0]}"
+            raise UnsupportedError(bad_value("text_config.model_type", text_type, problem))
+        family = FAMILIES[text_type]
+        unsupported.refuse_other_classes(outer, (self.architecture, *family.classes))
+        # transformers takes these from the wrapper.
+        own: dict[str, Any] = {
+            "model_type": text_type,
+            "architectures": [],
+            "tie_word_embeddings": outer.get("tie_word_embeddings", self.is_tied),
+            "dtype": outer.get("dtype", outer.get("torch_dtype")),
+        }
+        # Pass on the outer keys that have no field, so that unsupported ones are still refused.
+        unread = {key: value for key, value in outer.items() if key not in family.model_fields}
+        return unread | text | without_nulls(own) | dict(self.overrides)
+
+    def wrap(self, spec: DecoderSpec, model_type: str) -> DecoderSpec:
+        towers = (f"{prefix}{name}." for prefix in ("", "model.") for name in self.towers)
+        skipped = (*towers, *spec.skipped_tensors)
+        return replace(
+            spec, model_type=model_type, tensor_names=ANY_TENSOR_NAMES, skipped_tensors=skipped
+        )
+
+
+# By `model_type`.
+WRAPPERS: dict[str, Wrapper] = {}
+
+
+def add_wrapper(model_type: str, wrapper: Wrapper) -> None:
+    WRAPPERS[model_type] = wrapper
+
+
+def in_any_layout(*prefixes: str) -> list[str]:
+    """The full names that these parts of the decoder may have, with or without a wrapper."""
+    return [names.full_name("", prefix) for names in ANY_TENSOR_NAMES for prefix in prefixes]
