@@ -63,7 +63,7 @@ deploy-check: setup
 	tests/deploy/install-programs
 	$(BIN)/pytest -m deploy tests/deploy
 
-compat: require-runsc setup $(foreach name,quantizers makers libraries agents benchmarks floors,.compat/$(name)/installed) $(if $(shell command -v grpcurl),,.compat/grpcurl/bin/grpcurl)
+compat: require-runsc setup $(foreach name,quantizers makers mistral libraries agents benchmarks floors,.compat/$(name)/installed) $(if $(shell command -v grpcurl),,.compat/grpcurl/bin/grpcurl)
 	$(BIN)/pytest -m compat -rP --show-capture=stdout tests/compat
 
 require-runsc:
@@ -86,8 +86,8 @@ environment = $(BIN)/python -m venv --clear .compat/$(1) && \
 	$(@D)/bin/pip install --no-deps --requirement tests/compat/adapter.txt
 	touch $@
 
-# The tools of the quantized formats' makers, which run on our torch.
-.compat/quantizers/installed .compat/makers/installed: .compat/%/installed: tests/compat/%.txt | .venv/dependencies
+# The tools of the formats' makers, which run in our environment.
+.compat/quantizers/installed .compat/makers/installed .compat/mistral/installed: .compat/%/installed: tests/compat/%.txt | .venv/dependencies
 	$(BIN)/pip install --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@
 

@@ -21,6 +21,7 @@ from tests.support.checkpoints import (
 )
 from tests.support.oracle import Oracle
 from tests.support.server import ForkedServer, scored, tokens_and_logprobs
+from tests.support.tiktoken_files import save_tekken, tekken_ids
 
 # As a guard model's, it reads content only as typed parts.
 TEMPLATE = (
@@ -157,3 +158,19 @@ def test_a_template_whose_tokens_the_embedding_lacks_stops_the_start(tmp_path):
     count = save_model(tmp_path).get_vocab_size() - 1
     edit_json(tmp_path / "config.json", vocab_size=count)
     assert "The chat template uses the token '<|end|>'" in ForkedServer(tmp_path).failure()
+
+
+def test_a_model_whose_only_tokenizer_file_is_tekken_json(tmp_path):
+    folder = save_tiny_llama(tmp_path)
+    for file in *folder.glob("*token*"), folder / "chat_template.jinja":
+        file.unlink()
+    save_tekken(folder)
+    template = "{{ bos_token }}{% for m in messages %}[INST]{{ m.content }}[/INST]{% endfor %}"
+    content, forced = "Hi[/INST]</s>12", "Größe 船 🚢"
+    with ForkedServer(folder, chat_template=template, max_batch_total_tokens=4096) as server:
+        assert server.post("/tokenize", prompt=CORPUS[4])["tokens"] == [1, *tekken_ids(CORPUS[4])]
+        fields = {"structured_outputs": {"choice": [forced]}, "max_tokens": 40}
+        response = chat(server, messages=[{"role": "user", "content": content}], **fields)
+        assert response["prompt_token_ids"] == [1, 3, *tekken_ids(content), 4]
+        (choice,) = response["choices"]
+        assert (choice["message"]["content"], choice["finish_reason"]) == (forced, "stop")

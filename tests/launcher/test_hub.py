@@ -62,6 +62,20 @@ def test_one_copy_of_the_weights_is_downloaded_and_no_code(start_hub, fetch, tmp
     assert (fetch(trusts=True) / "modeling.py").exists()
 
 
+@pytest.mark.parametrize("vocabulary", ["tekken.json", "tiktoken.model"])
+def test_a_vocabulary_is_downloaded_without_mistrals_own_layout(
+    start_hub, fetch, tiny_model, tmp_path, vocabulary
+):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "tokenizer.json").rename(folder / vocabulary)
+    unread = {"params.json", "consolidated.safetensors", "consolidated.safetensors.index.json"}
+    for name in unread:
+        (folder / name).write_text("{}")
+    hub = start_hub(main=folder)
+    assert (fetch() / vocabulary).exists()
+    assert not unread & hub.downloads
+
+
 def test_pickles_are_downloaded_only_on_request(start_hub, fetch, tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
@@ -102,7 +116,13 @@ def cached(start_hub, fetch, tiny_model, tmp_path, monkeypatch):
     return folder
 
 
-UNREAD = "vocab.json", "merges.txt", "tokenizer.model", "pytorch_model.bin.index.json"
+UNREAD = (
+    "tekken.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "pytorch_model.bin.index.json",
+)
 REVISIONS = [None, commit_of("main")]
 
 

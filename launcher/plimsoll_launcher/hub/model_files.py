@@ -20,8 +20,8 @@ _TEXT_SETTINGS = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
-# Read only if the model has no tokenizer.json.
-_VOCABULARIES = ["tokenizer.model", "vocab.json", "merges.txt"]
+# Needed only if the model has no tokenizer.json.
+_VOCABULARIES = ["tekken.json", "tiktoken.model", "tokenizer.model", "vocab.json", "merges.txt"]
 _READ = [*CONFIG_FILES, *_TEXT_SETTINGS, "tokenizer.json", *_VOCABULARIES]
 # A model's own tokenizer class may want other files whose names start the same way.
 TEXT_FILES = [*_TEXT_SETTINGS, *_VOCABULARIES, "tokenizer*", "chat_template.*"]

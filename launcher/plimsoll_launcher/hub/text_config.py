@@ -1,7 +1,9 @@
 """From a checkpoint's tokenizer, template and generation files to the router's TextConfig."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +11,14 @@ from pydantic import TypeAdapter, ValidationError
 
 from plimsoll_launcher.hub.generation_config import read_generation_config
 from plimsoll_launcher.hub.messages import FetchConfig
+from plimsoll_launcher.hub.tiktoken_files import TEKKEN_FILE
 from plimsoll_launcher.hub.tokenizer import (
     CheckpointTokenizer,
     load_tokenizer,
     named_tokens,
     read_if_present,
 )
-from plimsoll_proto.errors import StartError
+from plimsoll_proto.errors import StartError, describe
 from plimsoll_router.config import TemplateTraits, TextConfig
 from plimsoll_router.frontend.text.probing import Findings, probe
 from plimsoll_router.frontend.text.replies.learning import Learnt, learn
@@ -23,6 +26,8 @@ from plimsoll_router.frontend.text.replies.override import overridden
 from plimsoll_router.frontend.text.tokenizer import ids_around_text
 from plimsoll_router.reply_format import ReplyFormat
 from plimsoll_shard.spec.config_file import read_json
+
+log = logging.getLogger(__name__)
 
 _TEMPLATES = TypeAdapter(dict[str, str])
 _NO_FINDINGS = Findings(TemplateTraits(), frozenset(), end_of_turn=None, bos_opens_turns=False)
@@ -37,7 +42,7 @@ def resolve_text(folder: Path, config: FetchConfig, vocab_size: int) -> TextConf
     other_templates = _given_templates(config.chat_template) or _templates_in(
         other, config.tokenizer_config
     )
-    templates = other_templates or _own_templates(folder)
+    templates = other_templates or _own_templates(folder) or _tekken_templates(folder)
     special_tokens = tokenizer.special_tokens | named_tokens(other)
 
     def ids_of(tokens: Iterable[str | None]) -> set[int]:
@@ -114,6 +119,30 @@ def _own_templates(folder: Path) -> dict[str, str]:
     if "default" in templates:
         return templates
     return _templates_in(read_if_present(processors), processors) | templates
+
+
+def _tekken_templates(folder: Path) -> dict[str, str]:
+    """Mistral keeps its chat formats in mistral-common, which can write one as a template."""
+    file = folder / TEKKEN_FILE
+    if not file.exists():
+        return {}
+    template, problem = None, ""
+    if find_spec("mistral_common"):
+        try:
+            from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+            template = convert_tekken_tokenizer(str(file)).chat_template
+        except Exception as error:  # of any class. Completions work without a template.
+            problem = f" ({describe(error)})"
+    if template:
+        log.info(f"The model has no chat template. Using mistral-common's for its {TEKKEN_FILE}")
+        return {"default": template}
+    log.warning(
+        "Chat requests will be refused, because the model has no chat template and none could be "
+        f"made from its {TEKKEN_FILE}{problem}. Give --chat-template, or run "
+        "`pip install --upgrade mistral-common transformers`."
+    )
+    return {}
 
 
 def _read_template(file: Path) -> str:

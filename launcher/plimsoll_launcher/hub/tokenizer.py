@@ -14,6 +14,7 @@ import orjson
 import tokenizers
 from tokenizers import processors
 
+from plimsoll_launcher.hub import tiktoken_files
 from plimsoll_launcher.hub.tokenizer_conversion import convert_tokenizer
 from plimsoll_proto.errors import StartError, describe
 from plimsoll_router.frontend.text.tokenizer import ids_around_text
@@ -34,13 +35,8 @@ class CheckpointTokenizer:
 
 def load_tokenizer(folder: Path, trusts_remote_code: bool) -> CheckpointTokenizer:
     settings = read_if_present(folder / "tokenizer_config.json")
-    file = folder / "tokenizer.json"
     try:
-        # A dangling link is an error, not a reason to fall back to the older files.
-        if os.path.lexists(file):
-            stored, named = read_json(file), dict[str, str]()
-        else:
-            stored, named = convert_tokenizer(folder, settings, trusts_remote_code)
+        stored, named = _read_or_convert(folder, settings, trusts_remote_code)
         return _complete(folder, stored, named, settings)
     except StartError:
         raise
@@ -62,6 +58,24 @@ def named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
         for name, token in listed.items()
         if name.endswith("_token") and token and isinstance(token, str | dict)
     }
+
+
+def _read_or_convert(
+    folder: Path, settings: Mapping[str, Any], trusts_remote_code: bool
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Returns the contents of a tokenizer.json, and the special tokens that its source names."""
+    file, tekken = folder / "tokenizer.json", folder / tiktoken_files.TEKKEN_FILE
+    # A dangling link is an error, not a reason to fall back to the other files.
+    if os.path.lexists(file):
+        stored = read_json(file)
+        if os.path.lexists(tekken):
+            tiktoken_files.take_tekken_pattern(stored, tekken)
+        return stored, {}
+    if os.path.lexists(tekken):
+        return tiktoken_files.convert_tekken(tekken)
+    if tiktoken_files.is_kimi(folder, settings):
+        return tiktoken_files.convert_kimi(folder / tiktoken_files.KIMI_FILE), {}
+    return convert_tokenizer(folder, settings, trusts_remote_code)
 
 
 def _complete(

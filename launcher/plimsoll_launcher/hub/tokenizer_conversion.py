@@ -13,7 +13,7 @@ from plimsoll_shard.spec.readable import require_file
 # These add nothing to sentencepiece, and their code does not run on today's transformers.
 _PLAIN_SENTENCEPIECE = ("BaiChuanTokenizer", "BaichuanTokenizer")
 _LLAMA = (None, "LlamaTokenizer", "LlamaTokenizerFast", "CodeLlamaTokenizer")
-_VOCABULARIES = ("*.model", "*.tiktoken", "vocab.*", "tekken.json")
+_VOCABULARIES = ("*.model", "*.tiktoken", "vocab.*")
 _TEST_TEXTS = ("The ship's load line", "  déjà vu,\n\t船の線 1234.5 🚢 ", "ﬁne  ＡＢ")
 
 
@@ -23,8 +23,8 @@ def convert_tokenizer(
     """Returns the contents of a tokenizer.json, and the special tokens by name."""
     if not any(file for pattern in _VOCABULARIES for file in folder.glob(pattern)):
         raise StartError(
-            f"{folder} has no tokenizer files: it needs tokenizer.json, or tokenizer.model, or "
-            "vocab.json with merges.txt."
+            f"{folder} has no tokenizer files: it needs tokenizer.json, or tekken.json, or "
+            "tokenizer.model, or vocab.json with merges.txt."
         )
     if (folder / "vocab.json").exists() != (folder / "merges.txt").exists() and not any(
         folder.glob("*.model")

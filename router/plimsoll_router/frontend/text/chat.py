@@ -90,7 +90,11 @@ class ChatTemplate:
     def _template_for(self, chat: Chat) -> Template:
         template = self._for_tools if chat.tools else self._default
         if template is None:
-            raise ChatTemplateError("messages", "cannot be used: the model has no chat template")
+            raise ChatTemplateError(
+                "messages",
+                "cannot be used: the model has no chat template, and the server was started "
+                "without --chat-template",
+            )
         return template
 
     def _render_with_tools(self, chat: Chat) -> Rendered:

@@ -33,7 +33,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level vocabularies write printable bytes as themselves, and the rest as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + i): byte for i, byte in enumerate(b for b in range(256) if b not in _PRINTABLE)
 }
 
@@ -187,8 +187,8 @@ class Tokenizer:
             piece = self.piece(token)
             if match := _BYTE_TOKEN.fullmatch(piece):
                 return bytes.fromhex(match[1])
-            if all(character in _BYTE_OF for character in piece):
-                return bytes(_BYTE_OF[character] for character in piece)
+            if all(character in BYTE_OF for character in piece):
+                return bytes(BYTE_OF[character] for character in piece)
         return text.encode()
 
     def _encode_range(
