@@ -17,7 +17,7 @@ from plimsoll_shard.kernels.linear import GatedLinear, Linear
 from plimsoll_shard.kernels.norm import AddRmsNorm, RmsNorm
 from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.kernels.rotary import RotaryAngles
-from plimsoll_shard.kernels.routing import SoftmaxTopK
+from plimsoll_shard.kernels.routing import TopK
 from plimsoll_shard.kernels.sampling import Sample
 from plimsoll_shard.models.probe import probe_kernels
 from plimsoll_shard.spec.quantization import (
@@ -48,7 +48,7 @@ SETTINGS = {
 }
 OPERATIONS = [
     *(Embedding, RmsNorm, AddRmsNorm, RotaryAngles, Linear, GatedLinear),
-    *(PagedAttention, SoftmaxTopK, FusedExperts, Sample),
+    *(PagedAttention, TopK, FusedExperts, Sample),
 ]
 
 

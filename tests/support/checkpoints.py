@@ -59,7 +59,8 @@ _QWEN_TOWER = {"depth": 1, "num_heads": 2, "out_hidden_size": 72, "num_position_
 _SPREADS = {
     "A_log": (-2, 1),  # some heads remember for dozens of tokens
     "sinks": (2, 1),
-    "_proj_bias": (0, 0.5),
+    "gate_up_proj_bias": (0, 4),  # some reach gpt-oss's clamp
+    "down_proj_bias": (0, 0.5),
     "e_score_correction_bias": (0, 0.2),
     "expert_bias": (0, 0.2),
     "layer_scalar": (0.8, 0.1),

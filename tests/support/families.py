@@ -2,6 +2,9 @@
 
 import math
 
+import torch
+from safetensors.torch import load_file, save_file
+
 from tests.support.checkpoints import VOCAB_SIZE, save_tiny
 
 WINDOW = {"sliding_window": 40}
@@ -163,7 +166,7 @@ MODELS = {
         | {"use_sliding_window": True, "no_rope_layers": [0, 1], "mlp_bias": True},
     ),
     "qwen3_5": ("qwen3_5", DELTA_NET),
-    "qwen3_5_moe": ("qwen3_5_moe", QWEN35_MOE),
+    "qwen3_5_moe": ("qwen3_5_moe", QWEN35_MOE | {"save_original_format": False}),
     "qwen3_next": ("qwen3_next", QWEN35_MOE | {"mlp_only_layers": [1], "attention_bias": True}),
     "qwen3_vl": ("qwen3_vl", QWEN3_VL),
     "qwen3_vl_moe": ("qwen3_vl_moe", QWEN3_VL | EXPERTS),
@@ -209,7 +212,35 @@ MODELS = {
 }
 
 
-def save_family(folder, name):
-    """Save one of MODELS."""
+# Published checkpoints have these too, and transformers does not save them.
+UNUSED_TENSORS = {
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_next"), ("mtp.fc.weight",)),
+    "nemotron3": ["mtp.layers.0.eh_proj.weight"],
+    **dict.fromkeys(("deepseek_v3", "glm4_moe"), ("model.layers.2.eh_proj.weight",)),
+    "gemma4, edge": [
+        f"model.language_model.layers.{layer}.self_attn.{name}.weight"
+        for layer in (3, 4)
+        for name in ("k_proj", "v_proj", "k_norm")
+    ],
+}
+# Each family, and each set of layers that it can have. The other models vary a setting or a name.
+DISTINCT = [
+    *("mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe", "gemma3", "smollm3"),
+    *list(MODELS)[list(MODELS).index("qwen3_5") :],
+]
+HYBRIDS = ["qwen3_5_moe", "granite4", "nemotron3", "lfm2"]
+
+
+def save_family(folder, name, **changes):
+    """Save one of MODELS, with the tensor names and layouts of the published checkpoints."""
     model_type, settings = MODELS[name]
-    return save_tiny(folder, model_type, **settings)
+    save_tiny(folder, model_type, **settings | changes)
+    file = folder / "model.safetensors"
+    tensors = load_file(file)
+    if model_type == "kimi_k25":  # transformers applies a renaming that is meant for the tower
+        tensors = {k.replace("model.blocks.", "model.layers."): v for k, v in tensors.items()}
+    if model_type == "qwen3_vl_moe":
+        tensors |= {k: v.mT.contiguous() for k, v in tensors.items() if ".experts." in k}
+    tensors |= {each: torch.ones(3) for each in UNUSED_TENSORS.get(name, ())}
+    save_file(tensors, file, {"format": "pt"})
+    return folder

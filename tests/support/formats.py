@@ -162,7 +162,7 @@ def save_packed(source, folder, settings, packers, twin=None):
     packed, rounded = read_tensors(source), {}
     for name, weight in list(packed.items()):
         pack = next(packer for pattern, packer in packers.items() if re.search(pattern, name))
-        if not (pack and re.search(r"(_proj|\.w\d)(\.weight)?$", name)):
+        if not (pack and re.search(r"(_proj\w*(?<!_bias)|\.w\d)(\.weight)?$", name)):
             continue
         if getattr(pack, "func", None) is integers:  # compressed-tensors keeps the model's dtype
             pack = partial(pack, dtype=weight.dtype)

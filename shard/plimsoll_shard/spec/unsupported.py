@@ -20,7 +20,6 @@ NeutralValues = Mapping[str, Collection[object]]
 ANY_MODEL: NeutralValues = {
     # Attention.
     "dual_chunk_attention_config": ({},),
-    "sparse_attention_config": ({},),
     "attention_multiplier": (),
     "attention_sinks": (False,),
     "attn_logit_softcapping": (0,),
@@ -75,8 +74,11 @@ FAMILIES_ONLY: NeutralValues = {
 _MISSING_MECHANISMS = {
     "compress_ratios": "attention over compressed keys and values",
     "index_topk": "sparse attention over the tokens that an indexer picks",
-    "hc_mult": "hyper-connections, which keep several residual streams",
-    "linear_attn_config": "Kimi delta attention, whose state decays by channel",
+    "sparse_attention_config": "sparse attention over selected blocks",
+    "swa_v_head_dim": "attention whose keys and values differ in size",
+    "use_head_wise_attn_gate": "attention with a gate for each head",
+    "hc_mult": "several residual streams with hyper-connections",
+    "linear_attn_config": "Kimi delta attention",
     "attention_chunk_size": "chunked local attention",
     "block_configs": "layers whose shapes come from an architecture search",
 }
@@ -109,8 +111,8 @@ def refuse_missing_mechanisms(config: Mapping[str, Any]) -> None:
     keys = {**config, **text} if isinstance(text, Mapping) else config
     if missing := [f"{name} ({key})" for key, name in _MISSING_MECHANISMS.items() if keys.get(key)]:
         raise UnsupportedError(
-            f"This {config['model_type']} model needs {' and '.join(missing)}, "
-            "which Plimsoll does not implement."
+            f"This {config['model_type']} model needs what Plimsoll does not implement: "
+            f"{', '.join(missing)}."
         )
 
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from plimsoll_shard.kernels.attention import Fp8Cache, HeadNorms, Heads, PagedAt
 from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.kernels.cpu import _kernels
 from plimsoll_shard.kernels.cpu.tuned import CpuKernels
-from plimsoll_shard.spec.cache import BLOCK_TOKENS, kv_cache
+from plimsoll_shard.spec.cache import BLOCK_TOKENS, kv_cache, latent_cache
 from tests.support.operands import EXACT, empty_activations
 
 # A page that is far outside the pool, so that reading it would crash.
@@ -19,7 +20,8 @@ GARBAGE = 2**31 - 1
 
 def paged_cache(kernels, heads, slots, blocks, fp8=None):
     """Scattered pages of NaN. Each holds two heads of a block, after another layer's part."""
-    part = kv_cache(1, heads.size, (fp8 or kernels).dtype.itemsize).parts[0]
+    sizes = heads.size, (fp8 or kernels).dtype.itemsize
+    (part,) = (latent_cache(*sizes) if heads.latent_size else kv_cache(1, *sizes)).parts
     places = [(head // 2, part * (1 + head % 2)) for head in range(heads.kv)]
     shape = places[-1][0] + 1, slots, blocks
     tables = torch.randperm(math.prod(shape), dtype=torch.int32).view(shape)
@@ -34,26 +36,30 @@ def random_cache(kernels, heads, slots, blocks):
 
 
 def attend(kernels, attention, heads, spans, qkv, cache, rotates=True):
+    """`rotates` may also be a number of channels."""
     slots = torch.tensor([slot for slot, _, n in spans for _ in range(n)], dtype=torch.int32)
     positions = torch.cat([torch.arange(start, start + n) for _, start, n in spans]).int()
     spans = torch.tensor(spans, dtype=torch.int32)
     batch = Batch(len(qkv), spans, torch.zeros_like(slots), slots, positions, [cache])
-    angles = positions[:, None] * 0.8 ** torch.arange(heads.size // 2, dtype=torch.float64)
+    rotated = heads.size if rotates is True else rotates
+    angles = positions[:, None] * 0.8 ** torch.arange(rotated // 2, dtype=torch.float64)
     rotation = torch.cat((angles.cos(), angles.sin()), dim=1).float() if rotates else None
-    out = empty_activations(kernels, len(qkv), heads.queries * heads.size)
+    out = empty_activations(kernels, len(qkv), heads.queries * heads.value_size)
     attention(qkv, rotation, batch, cache, out)
     return out.float()
 
 
-def attend_in_steps(kernels, heads, sequences, steps, norms=None, rotates=True, fp8=None):
+def attend_in_steps(
+    kernels, heads, sequences, steps, norms=None, rotates=True, fp8=None, sinks=None
+):
     """Feed each sequence's qkv rows in the lengths that `steps` gives.
 
     Only the table entries that a step needs are valid, and blocks behind the window become NaN.
     """
     blocks = math.ceil(max(map(len, sequences)) / BLOCK_TOKENS) + 1
     whole = paged_cache(kernels, heads, len(sequences), blocks, fp8)
-    attention = kernels.build(PagedAttention, heads, norms, fp8)
-    outputs = [torch.empty(0, heads.queries * heads.size) for _ in sequences]
+    attention = kernels.build(PagedAttention, heads, norms, fp8, sinks)
+    outputs = [torch.empty(0, heads.queries * heads.value_size) for _ in sequences]
     for lengths in steps:
         spans = [(slot, len(outputs[slot]), n) for slot, n in enumerate(lengths) if n]
         cache = whole._replace(tables=torch.full_like(whole.tables, GARBAGE))
@@ -75,9 +81,9 @@ SHAPES = [(9, 3, 64), (2, 2, 2), (4, 1, 24), (7, 1, 80), (2, 1, 128), (1, 1, 250
 RAGGED_STEPS = [(255, 1, 0), (1, 30, 0), (1, 1, 2), (290, 1, 1), (1, 1, 64)]
 
 
-def check_attention(kernels, shape, window=0, softcap=0, **options):
-    heads = Heads(*shape, shape[2] ** -0.5, window, softcap)
-    width = (heads.queries + 2 * heads.kv) * heads.size
+def check_attention(kernels, shape, window=0, softcap=0, variant=None, **options):
+    heads = Heads(*shape, shape[2] ** -0.5, window, softcap, **variant or {})
+    width = (heads.queries + heads.kv_projections * heads.kv) * heads.size
     sequences = [torch.randn(sum(lengths), width) for lengths in zip(*RAGGED_STEPS, strict=True)]
     actual = attend_in_steps(kernels, heads, sequences, RAGGED_STEPS, **options)
     expected = attend_in_steps(EXACT, heads, sequences, RAGGED_STEPS, **options)
@@ -111,6 +117,40 @@ def test_attention_with_norms_on_its_heads(kernels, rotates):
 
 def test_attention_without_rotation_takes_heads_of_odd_size(kernels):
     check_attention(kernels, (3, 1, 21), rotates=False)
+
+
+def test_attention_with_sinks_partial_rotation_and_scaled_queries(kernels):
+    sinks = torch.tensor([3, -200, 200, 5.5])
+    variant = {"query_scaling": (0.1, 100)}
+    check_attention(kernels, (4, 2, 40), window=70, variant=variant, rotates=10, sinks=sinks)
+
+
+def test_attention_whose_values_are_its_keys_with_another_norm(kernels):
+    norms = HeadNorms(*torch.rand(2, 40) + 0.3, epsilon=0.5, normalises_values=True)
+    check_attention(kernels, (4, 2, 40), variant={"kv_projections": 1}, norms=norms)
+
+
+@pytest.mark.parametrize(("queries", "rotated", "latent"), [(3, 64, 512), (50, 6, 21)])
+def test_latent_attention(kernels, queries, rotated, latent):
+    shape, variant = (queries, 1, rotated + latent), {"kv_projections": 1, "latent_size": latent}
+    check_attention(kernels, shape, variant=variant, rotates=rotated)
+
+
+def test_latent_attention_with_an_8_bit_cache(kernels):
+    fp8 = Fp8Cache(torch.float8_e4m3fn, torch.tensor([[0.02], [7.0]]))
+    variant = {"kv_projections": 1, "latent_size": 22}
+    check_attention(kernels, (4, 1, 30), variant=variant, rotates=False, fp8=fp8)
+
+
+def test_attention_to_the_cache_that_another_layer_wrote(kernels):
+    writes = Heads(4, 2, 24, 0.2)
+    reads, cache = replace(writes, kv_projections=0), paged_cache(kernels, writes, 1, 2)
+    qkv, spans = torch.randn(50, 8 * 24), [(0, 0, 50)]
+    expected = attend(kernels, kernels.build(PagedAttention, writes), writes, spans, qkv, cache)
+    pool, queries = cache.pool.clone(), qkv[:, : 4 * 24]
+    actual = attend(kernels, kernels.build(PagedAttention, reads), reads, spans, queries, cache)
+    assert torch.equal(actual, expected)
+    assert torch.equal(cache.pool, pool)
 
 
 @pytest.mark.parametrize("window", [0, 1100])

@@ -5,21 +5,23 @@ import math
 import pytest
 import torch
 
-from plimsoll_shard.kernels.experts import FusedExperts
-from plimsoll_shard.kernels.routing import SoftmaxTopK
+from plimsoll_shard.kernels.experts import Expert, FusedExperts
+from plimsoll_shard.kernels.routing import TopK
+from plimsoll_shard.spec.layers.experts import Routing
 from tests.support.operands import (
     EXACT,
     MAX_ROWS,
     assert_close,
     random_activations,
     random_experts,
+    random_matrix,
 )
 
 
-def route(kernels, logits, top_k, normalises=True):
+def route(kernels, logits, top_k, normalises=True, vectors=(), **settings):
     ids = torch.empty(len(logits), top_k + 1, dtype=torch.int32)[:, :top_k]
     weights = torch.empty(len(logits), top_k + 2)[:, :top_k]
-    kernels.build(SoftmaxTopK, normalises)(logits, ids, weights)
+    kernels.build(TopK, Routing(top_k, normalises, **settings), *vectors)(logits, ids, weights)
     return ids, weights
 
 
@@ -36,12 +38,30 @@ def test_routing(kernels, count, top_k, normalises):
     assert_close(weights, expected_weights)
 
 
+@pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
+@pytest.mark.parametrize(
+    ("count", "top_k", "groups", "top_groups"), [(256, 8, 8, 4), (512, 22, 1, 1), (6, 4, 3, 2)]
+)
+def test_routing_by_groups_with_a_bias_and_scales(
+    kernels, scoring, count, top_k, groups, top_groups
+):
+    # The bias takes most scores below zero, where a masked expert must still lose.
+    logits, vectors = torch.randn(50, count), (torch.randn(count) / 4 - 1, torch.rand(count))
+    settings = {"scoring": scoring, "groups": groups, "top_groups": top_groups, "scale": 2.5}
+    ids, weights = route(kernels, logits, top_k, vectors=vectors, **settings)
+    expected_ids, expected_weights = route(EXACT, logits, top_k, vectors=vectors, **settings)
+    assert torch.equal(ids, expected_ids)
+    assert_close(weights, expected_weights)
+
+
+@pytest.mark.parametrize("settings", [{}, {"scoring": "sigmoid", "groups": 6, "top_groups": 2}])
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
-def test_logits_that_are_not_finite_still_name_distinct_experts(kernels, value):
-    logits = torch.randn(4, 11)
+def test_logits_that_are_not_finite_still_name_distinct_experts(kernels, value, settings):
+    logits = torch.randn(4, 12)
     logits[0], logits[1, 0], logits[2, 5], logits[3, 1:] = value, value, value, value
-    for row in route(kernels, logits, 4)[0].tolist():
-        assert len(set(row) & set(range(11))) == 4
+    for each in kernels, EXACT:
+        for row in route(each, logits, 4, **settings)[0].tolist():
+            assert len(set(row) & set(range(12))) == 4
 
 
 def apply(experts, x, ids, weights):
@@ -69,6 +89,21 @@ def test_experts_stay_within_their_scratch_memory_for_any_routing(
         inputs = random_activations(kernels, rows, width), *route(EXACT, logits, top_k)
         assert_close(apply(experts, *inputs), apply(exact, *inputs), kernels.activation_dtype)
         assert kernels.scratch[reserved:].min() == 255
+
+
+@pytest.mark.parametrize("activation", ["relu2", "clamped_swiglu"])
+def test_experts_with_biases_that_are_clamped_or_not_gated(kernels, activation):
+    def expert():
+        gate, up = (random_matrix(kernels, 37, 50, has_bias=True) for _ in range(2))
+        down = random_matrix(kernels, 50, 37, has_bias=True)
+        return Expert(gate, None if activation == "relu2" else up, down)
+
+    settings = [expert() for _ in range(5)], activation, 2
+    x = random_activations(kernels, 40, 50).mul_(4)  # some of it passes the clamp
+    inputs = x, *route(EXACT, torch.randn(40, 5), 2)
+    actual, expected = (apply(e.build(FusedExperts, *settings), *inputs) for e in (kernels, EXACT))
+    assert not kernels.untuned
+    assert_close(actual / 32, expected / 32, kernels.activation_dtype)
 
 
 def test_a_row_gets_the_same_bits_in_any_batch_even_beside_nan(kernels):

@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from plimsoll_proto import shard_pb2 as pb
 from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.inputs import pack_inputs, unpack_inputs
 from plimsoll_shard.kernels.batch import Batch
 from plimsoll_shard.kernels.cpu import _kernels
 from plimsoll_shard.kernels.cpu.tuned import CpuKernels
-from plimsoll_shard.kernels.sampling import Sample
+from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.memory.pool import Pool
 from plimsoll_shard.models.loading import load_model
 from plimsoll_shard.models.reading import read_spec
@@ -19,14 +20,15 @@ from plimsoll_shard.spec.layers.mlp import Mlp
 from plimsoll_shard.spec.partition import Rank
 from plimsoll_shard.spec.workspace import ElementBytes
 from tests.support.checkpoints import VOCAB_SIZE, save_tiny
-from tests.support.operands import CPU, EXACT
+from tests.support.families import DISTINCT
+from tests.support.operands import CPU
 from tests.support.oracle import Oracle, random_prompt
 from tests.support.quantized import save_quantized
 from tests.support.ranks import change_layers, check_logprobs
 from tests.support.replay_layers import ReplayedAttention, TripledMlp
 
 BEST = _kernels.instruction_sets()[0]
-# Between them, they use every operation, and all the torch code around the kernels.
+# Between them, they use the common operations, and all the torch code around the kernels.
 FAMILIES = {
     "gemma3_text": {
         "hidden_size": 63,
@@ -52,8 +54,12 @@ def logits_in_steps(folder, kernels, steps):
     spec = read_spec(folder)
     model = load_model(folder, spec, kernels, Group(CPU))
     (layout,) = spec.page_layouts(1, str(kernels.dtype).removeprefix("torch."))
-    pool = Pool(layout, torch.full([64 * layout.page_bytes], 255, dtype=torch.uint8), 2, 64)
-    pool.entries.copy_(torch.arange(len(pool.entries)))
+    pages = layout.table_bytes(2, 64) // 4
+    pool = Pool(layout, torch.full([pages * layout.page_bytes], 255, dtype=torch.uint8), 2, 64)
+    pool.entries.copy_(torch.arange(pages))
+    for cache, layer in zip(pool.caches, layout.layers, strict=True):
+        if layout.groups[layer.group].kind == pb.CACHE_KIND_STATE:  # updated in place
+            cache.tables[:, :, 1] = cache.tables[:, :, 0]
     logits = [[] for _ in PROMPTS]
     for lengths in steps:
         spans = [(slot, len(logits[slot]), n) for slot, n in enumerate(lengths) if n]
@@ -73,9 +79,18 @@ def test_logits_depend_on_neither_the_batch_nor_the_chunking(folder, kernels):
     assert not kernels.untuned
 
 
+@pytest.mark.parametrize("name", DISTINCT)
+def test_every_family_runs_on_tuned_kernels_alone_and_ignores_the_chunking(family, name):
+    kernels, (folder, _) = CpuKernels(torch.bfloat16, BEST, 64), family(name)
+    whole = logits_in_steps(folder, kernels, WHOLE)
+    assert torch.equal(logits_in_steps(folder, kernels, CHUNKED), whole)
+    assert not kernels.untuned
+
+
 def test_any_tuned_operation_works_next_to_any_definition(folder):
-    expected, table = logits_in_steps(folder, EXACT, WHOLE), CpuKernels.tuned
-    for one in table.keys() - {Sample}:
+    definitions = Kernels(torch.float32, CPU, 64)
+    expected, table = logits_in_steps(folder, definitions, WHOLE), CpuKernels.tuned
+    for one in (each for each in table if each.name in definitions.untuned):
         for chosen in {one}, table.keys() - {one}:
             kernels = CpuKernels(torch.float32, BEST, 64)
             kernels.tuned = {definition: table[definition] for definition in chosen}
