@@ -9,5 +9,7 @@ MAX_TABLE_WRITES = 4096
 # The same for the token histories that a plan carries.
 MAX_HISTORY_TOKENS = 65_536
 
+TABLE_WRITE_BYTES = 16
+
 # In a plan, the token last sampled in the slot. In a result, a row whose logits were not finite.
 NO_TOKEN = -1

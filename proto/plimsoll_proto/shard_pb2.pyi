@@ -283,16 +283,16 @@ class StepPlan(_message.Message):
     DRAFTS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 0, with no gaps."""
+    table_writes: _builtins.bytes
+    """Changes to the block tables, as int32 in fours: table, slot, index in the table, page. One
+    recurrent state can take thousands, and a repeated field would convert them one by one.
+    """
     @_builtins.property
     def swap_out(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageCopy]: ...
     @_builtins.property
     def swap_in(self) -> _containers.RepeatedCompositeFieldContainer[Global___PageCopy]: ...
     @_builtins.property
     def slot_starts(self) -> _containers.RepeatedCompositeFieldContainer[Global___SlotStart]: ...
-    @_builtins.property
-    def table_writes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Changes to the block tables, in fours: table, slot, index in the table, page."""
-
     @_builtins.property
     def spans(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens to compute, as triples: slot, position of the first, how many."""
@@ -321,7 +321,7 @@ class StepPlan(_message.Message):
         swap_out: _abc.Iterable[Global___PageCopy] | None = ...,
         swap_in: _abc.Iterable[Global___PageCopy] | None = ...,
         slot_starts: _abc.Iterable[Global___SlotStart] | None = ...,
-        table_writes: _abc.Iterable[_builtins.int] | None = ...,
+        table_writes: _builtins.bytes = ...,
         spans: _abc.Iterable[_builtins.int] | None = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         prompt_scorings: _abc.Iterable[Global___PromptScoring] | None = ...,

@@ -114,6 +114,8 @@ class TemplateTraits:
     content_formats: dict[str, ContentFormat] = field(default_factory=dict)
     # It puts the system message in the last user message, and nowhere if another message follows.
     system_goes_last: bool = False
+    # The longest text that it writes after the last message, to begin the assistant's turn.
+    after_last_message: str = ""
     # A message's field, or another place. None if reasoning has no place.
     reasoning_place: str | ReasoningPlace | None = None
     # It refuses an assistant's message without `reasoning_content`, which may be empty.

@@ -76,6 +76,9 @@ class Prompt(NamedTuple):
     tokens: array[int]
     max_new_tokens: int
     params: SamplingParams = SamplingParams()
+    # For a chat: roughly after how many tokens its system prompt and its last message end. Later
+    # requests are likely to branch off there.
+    message_ends: tuple[int, ...] = ()
 
 
 class Logprobs:

@@ -17,7 +17,7 @@ from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.devices.device import Device
 from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.graphs import DecodeGraphs
-from plimsoll_shard.inputs import Integers, pack_inputs, unpack_inputs
+from plimsoll_shard.inputs import pack_inputs, unpack_inputs
 from plimsoll_shard.kernels.batch import Batch
 from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.memory.pool import Pool
@@ -120,9 +120,9 @@ class Runner:
                 if params.has_penalty:
                     self._slots_with_penalty.add(start.slot)
                 self._sampler.history.start_slot(start)
-        if plan.table_writes:
+        if changes := plan.table_writes:
             # A slot can change hands within a plan, and a GPU would do both writes at once.
-            tables, slots, indexes, pages = _integers(plan.table_writes).reshape(-1, 4)[::-1].T
+            tables, slots, indexes, pages = np.frombuffer(changes, np.int32).reshape(-1, 4)[::-1].T
             places = self.pool.entry_indexes(tables, slots, indexes)
             places, latest = np.unique(places, return_index=True)
             writes = self._upload(np.stack((places, pages[latest])))
@@ -188,10 +188,6 @@ def _sampled_rows(plan: pb.StepPlan) -> list[tuple[int, int, int]]:
 
 def _slice_rows(tensor: Tensor, part: slice) -> Tensor:
     return tensor if (part.start, part.stop) == (0, tensor.shape[0]) else tensor[part]
-
-
-def _integers(values: Sequence[int]) -> Integers:
-    return np.array(values[:], dtype=np.int32)
 
 
 def _pairs(copies: Iterable[pb.PageCopy]) -> list[tuple[int, int]]:

@@ -76,9 +76,10 @@ def hybrid(tiny_model):
     def start(**limits):
         return LocalShard(tiny_model, spec=replace(spec, layers=layers), batch_size=4, **limits)
 
-    def run_and_check(shard, prompts, count):
+    def run_and_check(shard, prompts, count, **sampling):
         # It is never sampled. But the scheduler admits more sequences if they might end early.
-        sequences = shard.run([request(each, count, stop_at=[VOCAB_SIZE - 1]) for each in prompts])
+        ends = [VOCAB_SIZE - 1]
+        sequences = shard.run([request(each, count, stop_at=ends, **sampling) for each in prompts])
         for prompt, sequence in zip(prompts, sequences, strict=True):
             expected = oracle.logprobs_of([*prompt, *sequence.output])[-count:]
             assert list(sequence.logprobs.logprobs) == pytest.approx(expected, abs=TOLERANCE)
@@ -96,6 +97,23 @@ def test_in_chunks_and_after_a_cached_prefix(hybrid):
     (again,) = run_and_check(shard, [prompt], 5)
     (next_turn,) = run_and_check(shard, [[*prompt, *first.output, 5, 6]], 5)
     assert (again.cached_tokens, next_turn.cached_tokens) == (128, 160)
+
+
+@pytest.mark.parametrize("draft_tokens", [3, 9])
+def test_drafts_change_no_output_and_no_snapshot(hybrid, draft_tokens):
+    start, run_and_check = hybrid
+    plain, drafting = start(), start(draft_tokens=draft_tokens)
+    # A negative penalty keeps an output to its prompt's few tokens, so passages recur.
+    options = {"share_penalty": -60, "frequency_penalty": 0.1}
+    for seed in range(3):
+        prompt = random_prompt(100, 6, seed)
+        (expected,) = plain.run([request(prompt, 70, **options)])
+        (sequence,) = run_and_check(drafting, [prompt], 70, **options)
+        assert sequence.output == expected.output
+        (next_turn,) = run_and_check(drafting, [[*prompt, *sequence.output, 5]], 2)
+        assert next_turn.cached_tokens == 160
+    stats = drafting.scheduler.stats()
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens
 
 
 @pytest.mark.parametrize("swap_bytes", [0, 4 * MIB])

@@ -1,13 +1,14 @@
 """Warmup's dummy batches are legal, and as costly as real traffic can be."""
 
 import weakref
+from array import array
 from collections import defaultdict
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from plimsoll_proto import MAX_HISTORY_TOKENS
+from plimsoll_proto import MAX_HISTORY_TOKENS, TABLE_WRITE_BYTES
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.cache_groups import most_table_writes
 from plimsoll_proto.sizes import MIB
@@ -36,7 +37,9 @@ def test_every_block_that_a_dummy_batch_uses_has_pages(tiny_model, pages, contex
         assert len(plan.token_ids) == sum(plan.spans[2::3]) <= 48
         assert len(plan.spans) <= 3 * 7
         written = set()
-        for table, slot, index, page in zip(*[iter(plan.table_writes)] * 4, strict=True):
+        for table, slot, index, page in zip(
+            *[iter(array("i", plan.table_writes))] * 4, strict=True
+        ):
             written.add((table, slot, index))
             tables_by_page[page].add(table)
         needed = set()
@@ -59,7 +62,8 @@ def test_one_plan_has_the_most_history_table_writes_and_copies(windowed_model, m
     plan = max(plans, key=pb.StepPlan.ByteSize)
     history = sum(len(start.token_history) for start in plan.slot_starts) // 4
     assert history == MAX_HISTORY_TOKENS + 2048
-    assert len(plan.table_writes) // 4 == most_table_writes(capacity.cache_groups, 32, 2048, 48, 48)
+    most = most_table_writes(capacity.cache_groups, 32, 2048, 48, 48)
+    assert len(plan.table_writes) == most * TABLE_WRITE_BYTES
     assert len(plan.swap_out) == len(plan.swap_in) == capacity.swap_pages > 0
 
 

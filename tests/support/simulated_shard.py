@@ -54,7 +54,7 @@ class Truth:
     """What a sequence gives when it has a shard to itself."""
 
     def __init__(self, sequence):
-        prompt, limit, params = sequence.prompt
+        prompt, limit, params, _ = sequence.prompt
         seed = params.seed + sequence.choice
         self.is_masked = params.grammar is not None
         self.has_penalty = bool(
@@ -148,7 +148,7 @@ class FakeShard:
             assert bool(start.token_history) == truth.has_penalty, "a history is sent for penalties"
             self._slots[start.slot] = _Slot(start, truth, len(self.groups_of_tables))
         if plan.table_writes:
-            writes = in_groups_of(4, plan.table_writes)
+            writes = in_groups_of(4, array("i", plan.table_writes))
             assert len({write[:3] for write in writes}) == len(writes), "their order would matter"
             for table, slot, index, page in writes:
                 self._slots[slot].tables[table][index] = page
@@ -234,7 +234,7 @@ class FakeShard:
                     _add_score(result.scores, past, token, slot.top_tokens)
             # After a draft, only the router knows which of the sampled tokens is the last.
             slot.last_token = None if drafted else max(token, 0)
-            assert not (drafted and (slot.truth.is_masked or self._state_tables))
+            assert not (drafted and slot.truth.is_masked)
         result.token_ids.extend(tokens)
         return result
 

@@ -3,6 +3,7 @@
 Every choice is made from one seed.
 """
 
+import operator
 import random
 import sys
 from array import array
@@ -11,11 +12,13 @@ from functools import partial
 from unittest.mock import patch
 from weakref import WeakSet
 
-from plimsoll_proto import cache_groups
+from plimsoll_proto import TABLE_WRITE_BYTES, cache_groups
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.sizes import ceil_div
 from plimsoll_router.engine.scheduling import admission, batch
+from plimsoll_router.engine.scheduling import scheduler as scheduling
 from plimsoll_router.engine.scheduling import step as step_module
+from plimsoll_router.engine.scheduling.drafts import Drafter
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.messages import FinishReason, Grammar, Prompt, SamplingParams
 from tests.support.capacities import full, pool_of, state, window
@@ -48,6 +51,18 @@ def random_groups(pick, context):
     return [group(letter) for letter in pick.choice(MIXES)]
 
 
+class Guesser:
+    """Unlike the n-gram drafter it always has a draft, and many of its tokens are wrong."""
+
+    def __init__(self, simulation):
+        self._truths, self._random = simulation.truths, simulation.random
+
+    def draft(self, sequence, longest):
+        right = self._truths[sequence.id].tokens[sequence.confirmed :][:longest]
+        is_wrong = (self._random.random() < 0.25 for _ in right)
+        return array("i", map(operator.add, right, is_wrong))
+
+
 class Simulation:
     def __init__(self, seed):
         self.random = pick = random.Random(seed)
@@ -62,8 +77,10 @@ class Simulation:
         context = pick.randint(30, 42) if self.favours_drafts else pick.choice(contexts)
         self.step_tokens = pick.randint(1, 200 if self.favours_drafts else 24)
         groups = random_groups(pick, context)
-        if self.favours_drafts and groups[-1].kind == pb.CACHE_KIND_STATE:  # it would draft nothing
-            groups = random_groups(pick, context)
+        if self.favours_drafts and groups[-1].kind == pb.CACHE_KIND_STATE:
+            # With a state, a draft stops at the end of a block.
+            block_tokens = pick.choice([4, 8, 16])
+            pool_tokens = ceil_div(pool_tokens, block_tokens) * block_tokens
         # Where the context is `pool_tokens`, this is the smallest pool that a shard may report.
         pages = cache_groups.pages_for_sequence(groups, block_tokens, pool_tokens, self.step_tokens)
         if groups[0].kind != pb.CACHE_KIND_FULL or groups[-1].kind == pb.CACHE_KIND_STATE:
@@ -94,6 +111,13 @@ class Simulation:
         self.masked = {}  # by id: the scheduler's own sequences that have a grammar
 
     def run(self):
+        is_guessing = self.random.random() < 0.5
+        with patch.object(
+            scheduling, "Drafter", partial(Guesser, self) if is_guessing else Drafter
+        ):
+            return self._run()
+
+    def _run(self):
         pick = self.random
         to_come, burstiness = pick.randint(1, 6 if self.favours_drafts else 13), pick.random()
         for _ in range(MAX_STEPS):
@@ -169,7 +193,9 @@ class Simulation:
                 shared = list(2 * REFRAIN)[: (length := pick.randint(12, 22))]
             tokens = array("i", shared + self._tokens(length - len(shared)))
             limit = pick.choice([total - length, pick.randint(0, total - length)])
-            prompts.append(Prompt(tokens, limit, params if pick.random() < 0.5 else self._params()))
+            ends = tuple(pick.randint(0, length) for _ in range(pick.choice([0, 0, 1, 2])))
+            own_params = params if pick.random() < 0.5 else self._params()
+            prompts.append(Prompt(tokens, limit, own_params, ends))
         self.seen["mixed_params"] += any(each.params != prompts[0].params for each in prompts)
         sequences = self.results.add(prompts, pick.choice(self.priorities))
         self.truths += map(Truth, sequences)
@@ -279,10 +305,16 @@ class Simulation:
                 self.seen["drafts_rejected"] += len(added) <= len(draft)
                 self.seen["drafts_of_the_preempted"] += sequence.slot is None
                 self.seen["drafts_with_windows"] += "window" in self.kinds
-                needed = ceil_div(sequence.computed, self.capacity.block_tokens)
+                if "state" in self.kinds:
+                    outcome = "accepted" if len(added) > len(draft) else "rejected"
+                    self.seen[f"drafts_{outcome}_with_a_state"] += 1
+                    self.seen["drafts_with_window_and_state"] += "window" in self.kinds
+                    self.seen["drafts_of_a_preempted_state"] += sequence.slot is None
+                blocks = ceil_div(sequence.computed, self.capacity.block_tokens)
                 for manager in self.scheduler.cache.managers:
                     if table := manager.tables.get(sequence):
                         end = table.first + len(table.blocks)
+                        needed = 1 if manager.group.kind == pb.CACHE_KIND_STATE else blocks
                         assert end == needed, "a rejected draft keeps its blocks"
             elif added == draft[: len(added)]:
                 self.seen[f"{sequence.finish.name.lower()}_inside_a_draft"] += 1
@@ -297,7 +329,8 @@ class Simulation:
             assert first.drafts.keys().isdisjoint(step.sampled)
             assert step.drafts.keys().isdisjoint(first.sampled)
         self.seen["drafts_side_by_side"] += len(step.drafts) > 1
-        assert 0 < len(plan.token_ids) <= self.step_tokens
+        self._count_lagging(step)
+        assert 0 < len(plan.token_ids) <= self.step_tokens, "a step has too many tokens"
         assert step.masked == [each for each in step.sampled if each.params.grammar]
         for sequence in step.masked:
             assert sequence.produced <= sequence.masks_ready, "it samples without a mask"
@@ -319,9 +352,20 @@ class Simulation:
             self._count_reuse(step)
         self._audit()
 
+    def _count_lagging(self, step):
+        lengths = dict(zip(step.plan.spans[::3], step.plan.spans[2::3], strict=True))
+        for sequence in self.scheduler.running:
+            known = lengths.get(sequence.slot, 0) - len(step.drafts.get(sequence, ()))
+            if known > 1 and not step.is_prefill:
+                self.seen["recomputed_with_a_draft"] += sequence in step.drafts
+                self.seen["recomputed_without_a_draft"] += sequence not in step.drafts
+            is_partial = known and not (sequence.is_prefilling or sequence in step.sampled)
+            self.seen["recomputed_in_parts"] += bool(is_partial)
+
     def _check_size(self, plan):
         """Warmup measures a plan of these sizes."""
-        writes, context = len(plan.table_writes) // 4, self.capacity.max_total_tokens
+        writes = len(plan.table_writes) // TABLE_WRITE_BYTES
+        context = self.capacity.max_total_tokens
         assert writes <= self.most_table_writes, "a plan has too many table writes"
         assert len(plan.swap_out) <= self.capacity.swap_pages
         assert len(plan.swap_in) <= min(writes, self.capacity.swap_pages)

@@ -4,6 +4,7 @@ from array import array
 from itertools import count
 
 from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.cache_groups import pages_for_sequence
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.messages import Prompt, SamplingParams
 from tests.support.capacities import pool_of
@@ -67,3 +68,13 @@ class Stepper:
     def _plan(self):
         while self.scheduler.plan():
             pass
+
+
+def busy_server(groups):
+    """Its pool has room for a few chats, and has no free pages, as after any time in service."""
+    pages = 12 * pages_for_sequence(groups, 32, 2048, 512)
+    server = Stepper(capacity=pool_of(pages, 4096, groups))
+    for _ in range(pages):
+        server.add(prompt(40, 1))
+    server.finish()
+    return server

@@ -46,6 +46,7 @@ async def load_model(service: Service, config: ModelConfig, is_traced: bool) -> 
         max_request_bytes=service.budget.max_request_bytes,
     )
     prompts = PromptEncoder(config.text, tokenizer, chat, limits.max_input_tokens)
+    is_sparse = any(group.kind != pb.CACHE_KIND_FULL for group in capacity.cache_groups)
     model = Model(
         config=config,
         capacity=capacity,
@@ -54,7 +55,9 @@ async def load_model(service: Service, config: ModelConfig, is_traced: bool) -> 
         chat=chat,
         reply_tokens=reply_tokens,
         prompts=prompts,
-        validator=Validator(limits, tokenizer, prompts, has_grammars, config.text.end_tokens),
+        validator=Validator(
+            limits, tokenizer, prompts, has_grammars, config.text.end_tokens, is_sparse
+        ),
         has_trusted_callers=service.config.has_trusted_callers,
     )
     _log_capacity(model)
@@ -91,8 +94,6 @@ def _log_capacity(model: Model) -> None:
             f"{count:,}. Sliding-window layers keep only their window, which "
             "max_batch_total_tokens does not count on."
         )
-    if pb.CACHE_KIND_STATE in kinds and model.config.draft_tokens:
-        log.warning("--speculate has no effect: a recurrent state cannot undo a rejected draft.")
     if capacity.max_total_tokens < model.config.longest_context:
         log.warning(
             f"The context is {capacity.max_total_tokens:,} tokens, not the model's "

@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
-from plimsoll_proto import MAX_HISTORY_TOKENS
+from plimsoll_proto import MAX_HISTORY_TOKENS, TABLE_WRITE_BYTES
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.cache_groups import STATE_BLOCKS, most_table_writes
 from plimsoll_proto.sizes import ceil_div
@@ -29,7 +29,7 @@ def count_tables(groups: Sequence[pb.CacheGroup]) -> int:
 
 def dummy_table_writes(
     groups: Sequence[pb.CacheGroup], slot: int, positions: range, blocks: int
-) -> list[int]:
+) -> bytes:
     """Block tables with which a slot can compute `positions`, given `blocks` blocks of each group.
 
     Any number of blocks will do, since the tables wrap around. No page is in two tables, so no
@@ -43,7 +43,7 @@ def dummy_table_writes(
             for index in range(STATE_BLOCKS) if group.kind == pb.CACHE_KIND_STATE else indexes:
                 writes += table, slot, index, (slot + index) % blocks * tables + table
             table += 1
-    return writes
+    return array("i", writes).tobytes()
 
 
 class WorstSteps:
@@ -148,7 +148,8 @@ class WorstSteps:
         writes = most_table_writes(
             self._groups, BLOCK_TOKENS, context, demand.step_tokens, demand.batch_size
         )
-        plan.table_writes.extend(plan.table_writes[:4] * (writes - len(plan.table_writes) // 4))
+        missing = writes - len(plan.table_writes) // TABLE_WRITE_BYTES
+        plan.table_writes += plan.table_writes[:TABLE_WRITE_BYTES] * missing
         # A plan can copy each page of swap space once in each direction, and each swap-in needs a
         # table write.
         copy = pb.PageCopy(device_page=0, host_page=0)
@@ -168,8 +169,11 @@ class WorstSteps:
         plan = pb.StepPlan(token_ids=token_ids, sampling_spans=range(len(spans)))
         for slot, span in enumerate(spans):
             plan.slot_starts.add(slot=slot, prompt_length=1, seed=slot, sampling=sampling)
-            plan.table_writes.extend(dummy_table_writes(self._groups, slot, span, self._blocks))
             plan.spans.extend((slot, span.start, len(span)))
+        plan.table_writes = b"".join(
+            dummy_table_writes(self._groups, slot, span, self._blocks)
+            for slot, span in enumerate(spans)
+        )
         return plan
 
     def _with_prompt_logprobs(self, plan: pb.StepPlan) -> pb.StepPlan:

@@ -8,7 +8,7 @@ from statistics import mean
 
 import pytest
 
-from plimsoll_proto import MAX_HISTORY_TOKENS, MAX_TABLE_WRITES
+from plimsoll_proto import MAX_HISTORY_TOKENS, MAX_TABLE_WRITES, TABLE_WRITE_BYTES
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.cache_groups import most_table_writes, pages_for_sequence, sequences_that_fit
 from plimsoll_proto.sizes import GIB, MIB
@@ -17,7 +17,7 @@ from plimsoll_shard.spec.cache import kv_cache, lay_out_pages
 from tests.support.capacities import full, pool_of, state, window
 from tests.support.real_caches import REAL_MODELS, caches_by_rank
 from tests.support.simulated_time import noise
-from tests.support.stepper import Stepper, prompt
+from tests.support.stepper import Stepper, busy_server, prompt
 
 MIXES = {
     "window": [window(128)],
@@ -39,16 +39,6 @@ def serve(server, tokens, max_new_tokens=1, **params):
     sequence = server.add(prompt(0, max_new_tokens, prefix=tokens, **params))
     server.steps_until(lambda: sequence.finish and not server.scheduler.in_flight)
     return sequence
-
-
-def busy_server(groups):
-    """Its pool has room for a few chats, and has no free pages, as after any time in service."""
-    pages = 12 * pages_for_sequence(groups, 32, 2048, 512)
-    server = Stepper(capacity=pool_of(pages, 4096, groups))
-    for _ in range(pages):
-        server.add(prompt(40, 1))
-    server.finish()
-    return server
 
 
 def test_windows_let_the_same_pool_run_four_times_as_many_long_sequences():
@@ -82,6 +72,12 @@ def test_the_longest_sequences_finish_in_the_smallest_pool(groups, step_tokens):
     assert server.stats.used_pages == 0
 
 
+def test_a_prompt_starts_as_soon_as_the_one_before_has_freed_its_second_state():
+    server = Stepper(capacity=pool_of(3, 4096, [state()]))
+    _, second = (server.add(prompt(100, 1000)) for _ in range(2))
+    assert server.steps_until(lambda: second.output) == 4
+
+
 def test_a_long_prompt_is_charged_only_for_its_window_and_one_step():
     server = Stepper(capacity=pool_of(5 * 5 + 16 + 8, 20_000, [window(128)]))
     sequences = [server.add(prompt(10_000, 500)) for _ in range(5)]
@@ -109,6 +105,31 @@ def test_a_system_prompt_is_reused_once_two_requests_have_shown_where_it_ends(gr
     server, system = busy_server(groups), noise(1000, 0)
     sequences = [serve(server, system + noise(1500, seed), 40) for seed in range(1, 7)]
     assert [each.cached_tokens for each in sequences[2:]] == 4 * [992]
+
+
+@with_each_mix
+@pytest.mark.parametrize("length", [100, 1000])
+@pytest.mark.parametrize("is_one_request", [False, True])
+def test_prompts_that_arrive_together_compute_their_common_prefix_once(
+    groups, length, is_one_request
+):
+    server, system = busy_server(groups), noise(length, 0)
+    # A shorter common prefix with earlier traffic lets all of them start before any computes it.
+    serve(server, system[:40] + noise(50, 1))
+    prompts = [prompt(50, 3, prefix=system) for _ in range(16)]
+    for each in [prompts] if is_one_request else zip(prompts):
+        server.add(*each)
+    server.finish()
+    cached = sorted(each.cached_tokens for each in server.results.sequences[-16:])
+    assert cached[1:] == 15 * [length // 32 * 32]
+
+
+def test_waiting_prompts_cost_a_prefill_only_a_few_steps():
+    server, tokens = Stepper(capacity=pool_of(4096, 4096, [state()]), batch_size=1), noise(500, 0)
+    first = server.add(prompt(0, 1, prefix=tokens))
+    for blocks in range(1, 9):
+        server.add(prompt(50, 1, prefix=tokens[: 32 * blocks]))
+    assert server.steps_until(lambda: first.finish) == 5
 
 
 @with_each_mix
@@ -177,9 +198,21 @@ def test_cached_prefixes_in_blocks_of_many_pages_are_spread_over_several_plans()
     server = Stepper(capacity=pool_of(50_000, 8192, groups), batch_size=64)
     serve(server, noise(8000, 0))
     server.add(prompt(1, 40, prefix=noise(8000, 0), n=64))
-    most = max(len(plan.table_writes) // 4 for plan in plans_until_idle(server))
+    most = max(len(plan.table_writes) // TABLE_WRITE_BYTES for plan in plans_until_idle(server))
     assert server.stats.cached_tokens >= 63 * 7968
     assert MAX_TABLE_WRITES < most <= most_table_writes(groups, 32, 8192, 512, 64)
+
+
+def test_a_batch_whose_large_states_all_move_at_once_is_within_the_largest_plan():
+    groups = [full(), state(2000)]
+    server = Stepper(capacity=pool_of(40_000, 4096, groups), batch_size=8)
+    for _ in range(8):
+        server.add(prompt(20, 70))
+    plans = [server.scheduler.plan().plan, *plans_until_idle(server)]
+    writes = [len(plan.table_writes) // TABLE_WRITE_BYTES for plan in plans]
+    assert 8 * 2 * 2000 < max(writes) <= most_table_writes(groups, 32, 4096, 512, 8)
+    # The start, and two steps for each of the two snapshots.
+    assert sum(map(bool, writes)) == 5
 
 
 @pytest.mark.parametrize("is_running", [False, True])

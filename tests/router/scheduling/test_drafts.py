@@ -7,8 +7,10 @@ import pytest
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.drafts import Drafter
+from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.engine.scheduling.sequence import Request, Sequence
 from plimsoll_router.messages import AddRequest, Prompt
+from tests.support.capacities import full, pool_of, state
 from tests.support.simulated_time import (
     CPU,
     DEVICES,
@@ -24,6 +26,7 @@ from tests.support.simulator import GRAMMAR
 from tests.support.stepper import Stepper, prompt
 
 on_each_device = pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
+HYBRID = pool_of(8192, 4096, [full(), state(8)])
 
 
 @on_each_device
@@ -48,6 +51,51 @@ def test_a_sequence_with_nothing_to_repeat_keeps_two_steps_in_flight_beside_one_
     times, drafter_times = run.token_times
     assert [b - a for a, b in pairwise(times)] == pytest.approx(199 * [7])
     assert drafter_times[-1] < times[-1]
+
+
+@on_each_device
+@pytest.mark.parametrize(("clients", "least"), [(1, 2), (4, 1.4)])
+def test_drafts_pay_with_a_recurrent_state_too(device, clients, least):
+    requests = editing_requests(2 * clients)
+    plain, drafted = (Run(device, clients, requests, count, HYBRID) for count in (0, 4))
+    stats = drafted.scheduler.stats()
+    print(f"{plain.ms / drafted.ms:.2f} times the speed")
+    assert plain.ms / drafted.ms > least
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens
+    assert stats.recomputed_tokens == 0, "that counts the cost of preemption"
+
+
+@pytest.mark.parametrize("draft_tokens", [4, 32])
+def test_drafts_leave_a_snapshot_at_the_last_block_end_of_an_output(draft_tokens):
+    passage = noise(50, seed=0)
+    for length in range(100, 164):
+        output = edited(4 * passage, every=23)[:length]
+        requests = [(passage, output), ([*passage, *output, 5], [6])]
+        stats = Run(CPU, 1, requests, draft_tokens, HYBRID).scheduler.stats()
+        assert 0 < stats.accepted_tokens < stats.drafted_tokens
+        assert stats.cached_tokens == (50 + length - 1) // 32 * 32
+
+
+@pytest.mark.parametrize(("states", "has_drafts"), [(3, False), (4, True)])
+def test_a_draft_takes_a_second_state_only_if_every_sequence_could(states, has_drafts):
+    pool, requests = pool_of(states, 4096, [state()]), editing_requests(2)
+    scheduler = Scheduler(pool, 512, 2, draft_tokens=4)
+    for id_, (tokens, _) in enumerate(requests):
+        scheduler.add(AddRequest(id_, [Prompt(array("i", [*tokens, *8 * [1]]), 999)]))
+    for _ in range(50):
+        step = scheduler.plan()
+        tokens = [1] * (len(step.sampled) + sum(step.plan.drafts))
+        scheduler.complete(pb.StepResult(number=step.plan.number, token_ids=tokens))
+    stats = scheduler.stats()
+    assert (stats.running, stats.preemptions, stats.drafted_tokens > 0) == (2, 0, has_drafts)
+
+
+def test_a_request_that_arrives_during_a_draft_starts_once_the_second_state_is_free():
+    server = Stepper(capacity=pool_of(3, 4096, [state()]), draft_tokens=4)
+    server.add(prompt(0, 1000, prefix=8 * [1]))
+    server.steps_until(lambda: server.stats.drafted_tokens)
+    late = server.add(prompt(10, 5))
+    assert server.steps_until(lambda: late.output) <= 3
 
 
 def test_a_wide_batch_does_not_draft():

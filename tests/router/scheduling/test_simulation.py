@@ -42,6 +42,12 @@ HARD_CASES = (
     "drafts_side_by_side",
     "drafts_of_the_preempted",
     "end_token_inside_a_draft",
+    "drafts_accepted_with_a_state",
+    "drafts_rejected_with_a_state",
+    "drafts_with_window_and_state",
+    "drafts_of_a_preempted_state",
+    "recomputed_with_a_draft",
+    "recomputed_without_a_draft",
 )
 
 
@@ -100,13 +106,37 @@ def _publish_and_pass_at_once(self, sequence):
 def _snapshot_with_the_surplus_token(self, sequence, release=StateManager.release):
     is_published = any(map(self._pool.is_published, self.tables[sequence].blocks))
     if self._block_tokens > 1 and not is_published:
-        self._publish(sequence, sequence.computed - 1)
+        self._publish(sequence, sequence.computed - 1, self.tables[sequence].blocks[0])
     release(self, sequence)
 
 
 def _write_over_a_snapshot(self, sequence, tokens):
-    if not self._pool.is_published(self.tables[sequence].blocks[-1]):
-        self._publish(sequence, tokens)
+    if not self._pool.is_published(block := self.tables[sequence].blocks[-1]):
+        self._publish(sequence, tokens, block)
+
+
+def _draft_in_place(self, sequence, begin_draft=StateManager.begin_draft):
+    begin_draft(self, sequence)
+    # The shards are not told of the new block.
+    self._entries[sequence] = tuple(self.tables[sequence].blocks)
+
+
+def _keep_a_rejected_draft(self, sequence, end_draft=StateManager.end_draft):
+    if sequence.slot is not None and sequence.computed == self._drafting[sequence]:
+        self.tables[sequence].blocks.reverse()
+    end_draft(self, sequence)
+
+
+def _snapshot_with_a_draft(self, sequence, end_draft=StateManager.end_draft):
+    if sequence.slot is None:  # it has been preempted, or has ended
+        self.tables[sequence].blocks.reverse()
+    end_draft(self, sequence)
+
+
+def _swap_out_a_draft(self, sequence, tokens, held_at=StateManager.held_at):
+    if table := held_at(self, sequence, tokens):
+        table.blocks = self.tables[sequence].blocks[-1:]
+    return table
 
 
 def _rewind_too_little(self, sequence, tokens, rewind=SwapSpace.rewind):
@@ -133,7 +163,7 @@ WRONG_READ = "attends to a wrong context|goes on from a wrong state"
         (BlockPool, "release", _release_all_but_one, "does not match the block tables"),
         (SwapSpace, "swap_out", _swap_out_without_copying, WRONG_READ),
         (SwapSpace, "rewind", _rewind_too_little, f"it never ends|deadlock|{WRONG_READ}"),
-        (AttentionManager, "trim", _do_nothing, "a rejected draft keeps its blocks"),
+        (AttentionManager, "end_draft", _do_nothing, "a rejected draft keeps its blocks"),
         (AttentionManager, "release", _cache_a_token_that_was_not_computed, "block is wrong"),
         (WindowManager, "needed_at", _window_one_token_short, "attends to a wrong context"),
         (WindowManager, "publish", _publish_and_pass_at_once, "the same place|wrong context"),
@@ -141,6 +171,10 @@ WRONG_READ = "attends to a wrong context|goes on from a wrong state"
         (StateManager, "release", _snapshot_with_the_surplus_token, "a snapshot is wrong"),
         (StateManager, "_take_spare_snapshot", _write_over_a_snapshot, "a snapshot is wrong"),
         (StateManager, "chunk_length", _wait_for_no_snapshot, "a state is read too soon"),
+        (StateManager, "begin_draft", _draft_in_place, "goes on from a wrong state"),
+        (StateManager, "end_draft", _keep_a_rejected_draft, "goes on from a wrong state"),
+        (StateManager, "end_draft", _snapshot_with_a_draft, "a snapshot is wrong"),
+        (StateManager, "held_at", _swap_out_a_draft, "goes on from a wrong state"),
         (Step, "has_room_for", lambda *_: True, "a plan has too m"),
     ],
 )

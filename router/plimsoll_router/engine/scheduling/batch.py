@@ -14,6 +14,8 @@ from plimsoll_router.messages import FinishReason
 
 # The oldest waiting sequence is promoted once later, more urgent ones have run for this many steps.
 AGING_STEPS = 512
+# How many running prompts, and how many waiting ones, a chunk is compared with for a branch point.
+_COMPARED_PROMPTS = 8
 
 _TICKET = attrgetter("ticket")
 
@@ -45,7 +47,8 @@ class Batch:
         # swap-outs to it at any time.
         self.step = Step(0)
         self.max_pages = 0  # if all running sequences reached their token limits together
-        self.version = 0  # goes up whenever a sequence starts, prefills or stops running
+        # Goes up whenever a sequence starts, prefills, stops running or frees a step's extra pages.
+        self.version = 0
         self._promoted: Sequence | None = None
         self._ranking: list[tuple[Rank, Sequence]] | None = None
         self._lowest: tuple[float, int] | None = None
@@ -105,8 +108,11 @@ class Batch:
         self.version += 1
         if not (is_new or is_plan_full):
             self.cache.catch_up(sequence, step)
-        start = sequence.computed
-        length = self.cache.chunk_length(sequence, min(sequence.tokens_to_compute, budget))
+        start, length = sequence.computed, min(sequence.tokens_to_compute, budget)
+        if self.cache.branch_points:
+            others = self.prefilling[:_COMPARED_PROMPTS] + self.queue.front(_COMPARED_PROMPTS)
+            self.cache.branch_points.add_for(sequence, length, others)
+        length = self.cache.chunk_length(sequence, length)
         if not (length and self.allocate(sequence, length)):
             return 0
         self.counts.recomputed_tokens += max(0, min(length, sequence.ever_computed - start))
@@ -136,6 +142,17 @@ class Batch:
                 return False
         self.cache.grow(sequence, sequence.computed + tokens, self.step)
         return True
+
+    def end_step(self) -> None:
+        """Free the pages that only the planned step needs. A waiting sequence may then fit."""
+        available = self.cache.pool.available
+        self.cache.end_step(self.step)
+        self.version += self.cache.pool.available > available
+
+    def end_draft(self, sequence: Sequence) -> None:
+        self.cache.end_draft(sequence)
+        self.cache.advance(sequence)
+        self.version += 1
 
     def preempt(self, sequence: Sequence) -> None:
         self.counts.swapped_out_pages += self.cache.swap_out(sequence, self.step)

@@ -38,6 +38,10 @@ class Queue:
         """The sequence that has waited longest, among requests that have nothing running."""
         return self._by_age[0][1] if self._by_age else None
 
+    def front(self, limit: int) -> list[Sequence]:
+        """The first sequence of each of the first `limit` requests."""
+        return [sequence for _, sequence in self._by_rank[:limit]]
+
     def first_of(self, request: Request) -> Sequence | None:
         return request.ready[0] if request in self._ranks else None
 

@@ -7,6 +7,10 @@ Every sequence has a rank: its priority, then how many running sequences of its 
 it, then its ticket (its place in the order of arrival). The queue is served in that order, and the
 batch is preempted in reverse.
 
+A recurrent state is known only at the ends of a step. So if any of a draft is rejected, a sequence
+that has a state goes back to where the step began. It then "lags": its next step computes the
+accepted tokens again, together with the new one and perhaps another draft.
+
 Why it cannot deadlock, and nobody starves:
 
 - Only running sequences hold pages, and the pool is large enough for the longest sequence on its
@@ -60,10 +64,11 @@ class Scheduler:
         self._requests: dict[int, Request] = {}
         self._max_total_tokens = capacity.max_total_tokens
         self._step_tokens = step_tokens
-        self._draft_tokens = draft_tokens if self.cache.can_rewind else 0
+        self._draft_tokens = draft_tokens
+        self._may_lag = draft_tokens > 0 and not self.cache.can_rewind
 
     def add(self, message: AddRequest) -> None:
-        assert all(0 < len(p) <= self._max_total_tokens - new for p, new, _ in message.prompts)
+        assert all(0 < len(p) <= self._max_total_tokens - new for p, new, *_ in message.prompts)
         request = self._requests[message.id] = Request(message, self.batch.step.plan.number)
         self.batch.counts.queued += request.uncreated
         self.queue.add_next(request)
@@ -128,6 +133,8 @@ class Scheduler:
             is_idle = not (decodes or self.in_flight or batch.runnable_prefills())
             self.admission.begin_step(is_idle)
             decoding = len(self.running) - len(batch.prefilling)
+            if self._may_lag:
+                decoding += sum(each.lag for each in decodes)
             prompts = len(batch.prefilling) + counts.queued + counts.preempted
             self.prefills.plan(prefill_budget(self._step_tokens, decoding, prompts))
         if has_preempted := counts.preemptions != preemptions:
@@ -141,6 +148,8 @@ class Scheduler:
             decodes = sorted(decodes, key=siblings.__getitem__)[:room]
         if not has_preempted and (allowance := self._draft_allowance()):
             decodes = [each for each in decodes if not self._speculate(each, allowance)]
+        if self._may_lag:
+            decodes = self._recompute_lagging(decodes)
         step.decode(decodes)
         if not step.token_ids:
             step.pinned.clear()
@@ -149,7 +158,7 @@ class Scheduler:
             assert self.running or self.cache.pool.held == 0, "pages have leaked"
             return None
         batch.age()
-        self.cache.end_step(step)
+        batch.end_step()
         step.seal()
         self.in_flight.append(step)
         batch.step = Step(step.plan.number + 1)
@@ -213,7 +222,8 @@ class Scheduler:
         steps = longest + STEPS_IN_FLIGHT
         cache = self.cache
         blocks = sum(cache.blocks_to_decode(each, steps) for each in self.running)
-        return longest if blocks * cache.pages_per_token_block <= cache.pool.available else 0
+        pages = blocks * cache.pages_per_token_block + len(self.running) * cache.pages_per_draft
+        return longest if pages <= cache.pool.available else 0
 
     def _speculate(self, sequence: Sequence, allowance: int) -> bool:
         """Add the sequence to the step with a draft, or make it skip the step to draft later.
@@ -221,6 +231,9 @@ class Scheduler:
         Return False if it has no draft, and should decode as usual.
         """
         longest = min(allowance, sequence.max_samples - sequence.produced - 1)
+        known = sequence.tokens_to_compute
+        if self._may_lag:
+            longest = min(longest, self._longest_span(sequence, allowance) - known)
         # A grammar's mask is known for one position only.
         if longest < 1 or not sequence.output or sequence.is_masked:
             return False
@@ -232,12 +245,36 @@ class Scheduler:
         # sequence also waits for any drafts in flight. That brings all drafting sequences into the
         # same step, so the weights are read once for all of them.
         if not (sequence.pending or (self.in_flight and self.in_flight[0].drafts)):
-            has_pages = self.batch.allocate(sequence, 1 + len(draft))
+            has_pages = self.batch.allocate(sequence, known + len(draft))
             assert has_pages, "the draft allowance counts only available pages"
-            self.batch.step.decode([sequence])
+            self.cache.begin_draft(sequence)
+            self.batch.step.compute(sequence, known)
             self.batch.step.add_draft(draft)
             self.batch.counts.drafted_tokens += len(draft)
+            if self._may_lag:
+                sequence.computed -= known
         return True
+
+    def _longest_span(self, sequence: Sequence, allowance: int) -> int:
+        """How many tokens a sequence that has a recurrent state may have in a step with a draft."""
+        # The state at the end of each block is needed for a snapshot. Stopping there also means
+        # that a sequence that lags needs no more pages than one that decodes.
+        to_block_end = self.cache.block_tokens - sequence.computed % self.cache.block_tokens
+        # Each rejection in a row adds to the lag, which only a step without a draft is sure to end.
+        return min(to_block_end, 2 * (1 + allowance), self._step_tokens // len(self.running))
+
+    def _recompute_lagging(self, decodes: list[Sequence]) -> list[Sequence]:
+        """Add the sequences that lag to the step, as far as they fit. Return the others."""
+        step, others = self.batch.step, []
+        spare = self._step_tokens - len(step.token_ids) - len(decodes)
+        for sequence in decodes:
+            if lag := sequence.lag:
+                extra = min(lag, spare)
+                spare -= extra
+                step.compute(sequence, 1 + extra)
+            else:
+                others.append(sequence)
+        return others
 
     def _verify(self, step: Step, tokens: Iterator[int], output: StepOutput) -> None:
         """Accept a step's tokens when it has drafts or discarded sequences.
@@ -250,17 +287,16 @@ class Scheduler:
             if sequence in step.discarded:
                 continue
             self._accept([(sequence, first)], output)
-            for guess, token in rest:
+            for count, (guess, token) in enumerate(rest, 1):
                 if sequence.finish is not None or guess != sequence.output[-1]:
                     break
                 self.batch.counts.accepted_tokens += 1
                 # A preempted sequence has given up the KV cache of its drafts.
-                if sequence.slot is not None:
+                if sequence.slot is not None and (count == len(rest) or not self._may_lag):
                     sequence.ever_computed = sequence.computed = sequence.confirmed
                 self._accept([(sequence, token)], output)
             if rest and sequence.slot is not None:
-                self.cache.trim(sequence)
-                self.cache.advance(sequence)
+                self.batch.end_draft(sequence)
 
     def _accept(self, samples: Iterable[tuple[Sequence, int]], output: StepOutput) -> None:
         """Append sampled tokens to their sequences, and release the sequences that finish.

@@ -39,7 +39,8 @@ class Sequence:
     """One prompt and one output. Its progress is the tokens known and the tokens computed.
 
     The known tokens are `confirmed` + `pending`. A token counts as `computed` as soon as the step
-    that computes its KV cache is planned. Drafted tokens count only once they are accepted.
+    that computes its KV cache is planned. Drafted tokens count only once they are accepted. With a
+    recurrent state, no token of a step with a draft counts until the whole draft is accepted.
 
     "Mask" means a grammar's bitmask of allowed tokens, never an attention mask.
     """
@@ -49,9 +50,9 @@ class Sequence:
         "__weakref__", "_masks_ready", "age", "branch_points", "cached_tokens", "compute_limit",
         "computed", "digests", "drafter", "end_tokens", "ever_computed", "finish", "id",
         "is_masked", "is_prefilling", "last_step", "max_computed", "max_new_tokens", "max_samples",
-        "may_end_early", "on_masks_changed", "output", "overtaken_at", "params", "pending",
-        "priority", "prompt", "request", "request_id", "scored", "seed", "slot", "swapped_tokens",
-        "ticket",
+        "may_end_early", "message_ends", "on_masks_changed", "output", "overtaken_at", "params",
+        "pending", "priority", "prompt", "request", "request_id", "scored", "seed", "slot",
+        "swapped_tokens", "ticket",
     )  # fmt: skip
 
     def __init__(
@@ -60,7 +61,7 @@ class Sequence:
         self.request, self.request_id, self.id = request, request.id, id_
         self.ticket = ticket
         self.priority: float = request.priority
-        self.prompt, self.max_new_tokens, self.params = prompt
+        self.prompt, self.max_new_tokens, self.params, self.message_ends = prompt
         # These are copied from `params` because every step reads them, and following another
         # pointer misses the CPU's cache.
         self.end_tokens, self.is_masked = self.params.end_tokens, self.params.grammar is not None
@@ -90,9 +91,8 @@ class Sequence:
         self.age = 0  # steps for which it was the oldest in the queue, and priorities held it back
         self.overtaken_at: int | None = None  # when it was first overtaken as head of the queue
         self.digests = bytearray()  # the prefix cache's block hashes, as far as they are known
-        # The positions at which later requests are likely to continue this sequence: the end of its
-        # prompt, and the end of the prefix that it shares with earlier prompts, each rounded down
-        # to a block. Sliding windows and recurrent states stay in the prefix cache there.
+        # The positions at which later requests are likely to continue this sequence. Sliding
+        # windows and recurrent states stay in the prefix cache there: see cache/branch_points.py.
         self.branch_points: tuple[int, ...] = ()
         self.swapped_tokens = 0  # how many computed tokens its blocks in swap can restore
 
@@ -133,6 +133,11 @@ class Sequence:
         """How many tokens it must compute before it next samples. 0 if it may not sample now."""
         known = len(self.prompt) + len(self.output) + self.pending
         return known - self.computed if known <= self.compute_limit else 0
+
+    @property
+    def lag(self) -> int:
+        """How many tokens before its last a rejected draft has left it to compute again."""
+        return max(0, self.confirmed - 1 - self.computed)
 
     @property
     def reusable_tokens(self) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections import Counter, defaultdict
+from functools import partial
 from typing import Any
 
 from plimsoll_proto import MAX_HISTORY_TOKENS, MAX_TABLE_WRITES, NO_TOKEN
@@ -29,7 +30,7 @@ class Step:
         self.pinned: dict[Sequence, None] = {}
         # Updates to the shards' block tables, as four numbers each: table, slot, index and page.
         # They are kept by slot, so that they can be dropped if its sequence is preempted.
-        self.table_writes: defaultdict[int, list[int]] = defaultdict(list)
+        self.table_writes: defaultdict[int, array[int]] = defaultdict(partial(array, "i"))
         # Gathered in lists, which are much quicker to append to than a message's fields.
         self.token_ids: list[int] = []
         self._history_tokens = 0
@@ -68,12 +69,16 @@ class Step:
         return sum(map(len, self.table_writes.values())) >= 4 * MAX_TABLE_WRITES
 
     def prefill(self, sequence: Sequence, length: int) -> None:
+        """Add a chunk of a prompt, or of what a preempted sequence recomputes."""
+        sequence.last_step = self.plan.number
+        self._score_prompt(sequence, sequence.computed + length)
+        self.is_prefill |= length > 1 or sequence.computed < len(sequence.prompt)
+        self.compute(sequence, length)
+
+    def compute(self, sequence: Sequence, length: int) -> None:
         """Add a sequence's next confirmed tokens to the plan, and count them as computed."""
         start, stop = sequence.computed, sequence.computed + length
-        sequence.last_step = self.plan.number
-        self._score_prompt(sequence, stop)
         self.token_ids += sequence.tokens(start, stop)
-        self.is_prefill |= length > 1 or start < len(sequence.prompt)
         if stop == sequence.confirmed:
             self._sampling_spans.append(len(self._spans) // 3)
             self.sampled.append(sequence)
@@ -109,8 +114,9 @@ class Step:
         self.masked = [sequence for sequence in self.sampled if sequence.is_masked]
         for sequence in self.masked:
             sequence.last_step = self.plan.number
-        for writes in self.table_writes.values():
-            self.plan.table_writes.extend(writes)
+        if self.table_writes:
+            self.plan.table_writes = b"".join(self.table_writes.values())
+            self.table_writes.clear()
         self.plan.spans.extend(self._spans)
         self.plan.token_ids.extend(self.token_ids)
         self.plan.sampling_spans.extend(self._sampling_spans)

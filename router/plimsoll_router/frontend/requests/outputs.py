@@ -46,7 +46,7 @@ class SequenceOutput:
     def __init__(self, request: AcceptedRequest, index: int, id_: int) -> None:
         params = request.params
         self.request, self.index, self.id = request, index, id_
-        self.prompt, self.max_new_tokens, _ = request.prompts[index // params.n]
+        self.prompt, self.max_new_tokens, *_ = request.prompts[index // params.n]
         self.output = array("i")
         self.logprobs = Logprobs() if params.sampling.logprobs else None
         self.prompt_logprobs = Logprobs() if params.prompt_logprobs else None

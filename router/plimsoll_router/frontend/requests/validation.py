@@ -20,6 +20,7 @@ from plimsoll_router.frontend.requests.request import (
 from plimsoll_router.frontend.text.decoder import TextOptions
 from plimsoll_router.frontend.text.offsets import prompt_offsets
 from plimsoll_router.frontend.text.prompts import PromptEncoder, context_length_error
+from plimsoll_router.frontend.text.template import Rendered
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
 from plimsoll_router.memory import MAX_LISTED_TOKENS
 from plimsoll_router.messages import Grammar, Prompt, SamplingParams
@@ -46,7 +47,10 @@ class Validator:
         prompts: PromptEncoder,
         has_grammars: bool,
         end_tokens: frozenset[int],
+        needs_message_ends: bool = False,
     ) -> None:
+        """Only a cache with windows or states `needs_message_ends`."""
+        self._needs_message_ends = needs_message_ends
         self._limits = limits
         self._tokenizer = tokenizer
         self._prompts = prompts
@@ -168,7 +172,10 @@ class Validator:
             raise context_length_error(len(tokens), max_new_tokens, total)
         max_new_tokens = min(max_new_tokens, room)
         _within("min_new_tokens", request.min_new_tokens, 0, max_new_tokens)
-        return Prompt(array("i", tokens), max_new_tokens, params)
+        ends: tuple[int, ...] = ()
+        if self._needs_message_ends and isinstance(source, Rendered):
+            ends = self._prompts.message_ends(source, tokens, len(tokens) != request.truncate)
+        return Prompt(array("i", tokens), max_new_tokens, params, ends)
 
     def _echo(
         self, source: PromptSource, prompt: Prompt, request: GenerationRequest

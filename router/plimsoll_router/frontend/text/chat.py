@@ -70,7 +70,8 @@ class ChatTemplate:
         chat = fit_calls(chat, self._traits)
         problem = "were refused by the model's chat template"
         try:
-            return self._render_with_tools(chat)
+            rendered = self._render_with_tools(chat)
+            return rendered._replace(system_end=_system_end(chat, rendered.text))
         except RenderError as error:
             field, detail = "messages", Tracer.remove_from(str(error))
         except _LeftOutError as error:
@@ -185,6 +186,17 @@ class ChatTemplate:
 
     def _variables(self, chat: Chat, tracer: Tracer | None = None) -> dict[str, Any]:
         return template_variables(chat, self._traits, tracer, self._format.reasoning)
+
+
+def _system_end(chat: Chat, prompt: str) -> int:
+    """It is found by the messages' words. A wrong answer costs only a miss in the prefix cache."""
+    system = ""
+    for message in chat.messages:
+        if message.role not in ("system", "developer"):
+            first = "".join(message.parts[:1]).strip()
+            return max(0, prompt.find(first, max(0, prompt.find(system)) + len(system)))
+        system = "".join(message.parts[-1:]).strip()
+    return 0
 
 
 def _texts_in(value: Any) -> Iterator[str]:

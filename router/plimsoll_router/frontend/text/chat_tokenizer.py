@@ -5,8 +5,9 @@ and get the ids of the checkpoint's tokenizer with no further work.
 """
 
 import secrets
-from collections.abc import Collection
-from itertools import zip_longest
+from bisect import bisect_right
+from collections.abc import Collection, Sequence
+from itertools import compress, count, islice, zip_longest
 
 import tokenizers
 
@@ -64,6 +65,17 @@ class ChatTokenizer:
             return spans
         del spans
         return self._spans_by_aliases(chat)
+
+    def tokens_before(self, chat: Rendered, ids: Sequence[int], offset: int) -> int:
+        """About how many of the chat's `ids` come before a character.
+
+        Only the text from the last control token to that character is tokenized again.
+        """
+        passed, tokens, start = bisect_right(chat.stops, offset), 0, 0
+        if passed:
+            controls = compress(count(1), map(self._control_ids.__contains__, ids))
+            tokens, start = next(islice(controls, passed - 1, None), 0), chat.stops[passed - 1]
+        return tokens + len(self.encode(chat.cut(start, offset)))
 
     def _spans_by_aliases(self, chat: Rendered) -> TokenSpans:
         def real_ids(token: int, start: int, stop: int) -> list[int]:

@@ -74,6 +74,7 @@ def probe(
             assembled_tokens=frozenset(assembled & controls),
             content_formats=default.traits.content_formats,
             system_goes_last=default.puts_system_last(),
+            after_last_message=default.after_last_message(),
         ),
         usual_tokens=frozenset(_tokens_in(plain, added_tokens)),
         end_of_turn=end_of_turn,
@@ -99,6 +100,13 @@ class _Prober:
     def puts_system_last(self) -> bool:
         text = self.text(Chat([_SYSTEM, *_CONVERSATIONS["assistant"]]))
         return text.find(_SYSTEM.text) > text.find(ASSISTANT.text) >= 0
+
+    def after_last_message(self) -> str:
+        switches = [{}, *({"enable_thinking": on, "thinking": on} for on in (True, False))]
+        texts = (self.text(Chat([USER], variables=each)) for each in switches)
+        return max(
+            (t.rpartition(USER.text)[2] for t in texts if USER.text in t), key=len, default=""
+        )
 
     def text(self, chat: Chat) -> str:
         """Empty if the template refuses the conversation."""

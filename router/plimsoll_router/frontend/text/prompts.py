@@ -31,6 +31,7 @@ class PromptEncoder:
         self._template = template
         self._chats = ChatTokenizer(tokenizer, config.template_traits.control_tokens)
         self._bos = tokenizer.leading_ids or ([] if config.bos_id is None else [config.bos_id])
+        self._last_tokens = len(tokenizer.encode(config.template_traits.after_last_message))
 
     def encode(
         self,
@@ -67,6 +68,14 @@ class PromptEncoder:
         chat = self._template.render(source)
         spans = self._chats.spans(chat)
         return chat.text, self._tokenizer.add_special_tokens(spans) if add_special_tokens else spans
+
+    def message_ends(self, chat: Rendered, ids: Sequence[int], is_whole: bool) -> tuple[int, ...]:
+        """The counts of tokens up to the ends of the system prompt and of the last message."""
+        ends = [len(ids) - self._last_tokens]
+        if is_whole:
+            ends.append(self._chats.tokens_before(chat, ids, chat.system_end))
+        # The token at an end may also hold some of the text after it.
+        return tuple(sorted(end - 1 for end in ends if end > 0))
 
     def kept(self, ids: Sequence[int], count: int, keeps_start: bool = False) -> Sequence[int]:
         """The indexes of the tokens that truncation keeps."""

@@ -64,6 +64,8 @@ class Rendered(NamedTuple):
     # Where each control token that the template wrote starts and stops, in order.
     starts: "array[int]"
     stops: "array[int]"
+    # Where the first message after the system prompt and the tools starts. 0 if that is unknown.
+    system_end: int = 0
 
     def cut(self, start: int, stop: int) -> Self:
         if (start, stop) == (0, len(self.text)):

@@ -66,7 +66,7 @@ class AttentionManager(Manager):
     def advance(self, sequence: Sequence) -> None:
         self.publish(sequence)
 
-    def trim(self, sequence: Sequence) -> None:
+    def end_draft(self, sequence: Sequence) -> None:
         self._release_from(self.tables[sequence], ceil_div(sequence.computed, self._block_tokens))
 
     def release(self, sequence: Sequence) -> None:

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.cache_groups import pages_for_sequence, pages_per_token_block
 from plimsoll_router.engine.scheduling.cache.block_pool import BlockPool
+from plimsoll_router.engine.scheduling.cache.branch_points import BranchPoints
 from plimsoll_router.engine.scheduling.cache.full import FullManager
 from plimsoll_router.engine.scheduling.cache.manager import (
     BlockTable,
@@ -21,7 +22,6 @@ from plimsoll_router.engine.scheduling.cache.manager import (
     GroupHit,
     Manager,
 )
-from plimsoll_router.engine.scheduling.cache.prefixes import RecentPrompts
 from plimsoll_router.engine.scheduling.cache.state import StateManager
 from plimsoll_router.engine.scheduling.cache.swap import SwapSpace
 from plimsoll_router.engine.scheduling.cache.window import WindowManager
@@ -62,13 +62,15 @@ class CacheCoordinator:
             self.managers.append(_MANAGERS[group.kind](group, first_table, self.pool, settings))
         self.swap = SwapSpace(capacity.swap_pages, self.pool, self.managers)
         self.can_rewind = all(each.can_rewind for each in self.managers)
+        # What a sequence with a draft takes, apart from the blocks for its tokens.
+        self.pages_per_draft = sum(e.pages_per_block for e in self.managers if not e.can_rewind)
         # "Dense" groups (full attention) can resume from the prefix cache after any block. "Sparse"
         # groups (sliding windows and recurrent states) can do so only at some positions.
         self._dense = [each for each in self.managers if each.caches_every_position]
         self._sparse = [each for each in self.managers if not each.caches_every_position]
-        self._recent: RecentPrompts | None = None
+        self.branch_points: BranchPoints | None = None
         if caches_prefixes and self._sparse:
-            self._recent = RecentPrompts(capacity.pages, self.block_tokens)
+            self.branch_points = BranchPoints(capacity.pages, self.block_tokens)
 
     # Counting pages.
 
@@ -147,11 +149,8 @@ class CacheCoordinator:
     # Allocating and freeing blocks.
 
     def start(self, sequence: Sequence, hit: CacheHit, step: Step) -> None:
-        if self._recent and not sequence.ever_computed:
-            # Its last token is always computed, for the logits.
-            blocks = (len(sequence.prompt) - 1) // self.block_tokens
-            branch = self._recent.add(sequence, blocks)
-            sequence.branch_points = tuple(sorted({branch, blocks * self.block_tokens} - {0}))
+        if self.branch_points and not sequence.ever_computed:
+            self.branch_points.choose(sequence)
         for manager, group in zip(self.managers, hit.groups, strict=True):
             manager.tables[sequence] = BlockTable()
             # Reference every group's hits first, or one group's allocations could evict another's.
@@ -189,10 +188,15 @@ class CacheCoordinator:
         for manager in self.managers:
             manager.advance(sequence)
 
-    def trim(self, sequence: Sequence) -> None:
-        """Release the blocks past its computed tokens, which were for rejected drafts."""
+    def begin_draft(self, sequence: Sequence) -> None:
+        """Take `pages_per_draft` pages, for the state that a step with a draft writes."""
         for manager in self.managers:
-            manager.trim(sequence)
+            manager.begin_draft(sequence)
+
+    def end_draft(self, sequence: Sequence) -> None:
+        """After that step, keep only the blocks that are for its computed tokens."""
+        for manager in self.managers:
+            manager.end_draft(sequence)
 
     def swap_out(self, sequence: Sequence, step: Step) -> int:
         """Swap out the sequence's blocks, or a prefix if not all fit. Return the pages copied."""

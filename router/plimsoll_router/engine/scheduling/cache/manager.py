@@ -1,6 +1,7 @@
 """The interface between the coordinator and the manager of one cache group."""
 
 from abc import ABC, abstractmethod
+from array import array
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -45,7 +46,7 @@ class GroupHit(NamedTuple):
 class Manager(ABC):
     # Whether every prefix of a cached prefix is cached too.
     caches_every_position = False
-    # Whether a sequence can go back a few tokens, as it must after a rejected draft.
+    # Whether a sequence can go back a few tokens. If not, a draft takes a block of its own.
     can_rewind = True
 
     def __init__(
@@ -55,6 +56,7 @@ class Manager(ABC):
         self.tables: dict[Sequence, BlockTable] = {}
         self._first_table, self._pool, self._settings = first_table, pool, settings
         self._block_tokens = settings.block_tokens
+        self._table_numbers = array("i", range(first_table, first_table + group.pages_per_block))
         self._key_prefix = first_table.to_bytes(2)
 
     # Finding blocks.
@@ -134,8 +136,12 @@ class Manager(ABC):
     def advance(self, sequence: Sequence) -> None:  # noqa: B027
         """Between a sequence's steps, cache its full blocks and free those behind its window."""
 
-    def trim(self, sequence: Sequence) -> None:  # noqa: B027
-        """Release the blocks past its computed tokens, which were for rejected drafts."""
+    def begin_draft(self, sequence: Sequence) -> None:  # noqa: B027
+        """Before a step with a draft, take what lets the sequence go back to where it is."""
+
+    @abstractmethod
+    def end_draft(self, sequence: Sequence) -> None:
+        """After that step, keep only the blocks that are for its computed tokens."""
 
     def finish_plan(self, step: Step) -> None:  # noqa: B027
         """Make optional allocations, now that every sequence in the step has its pages."""
@@ -156,7 +162,9 @@ class Manager(ABC):
         """Put a block in the shards' block tables. A group has a table for each page of a block."""
         slot = sequence.slot
         assert slot is not None
-        writes = step.table_writes[slot]
-        pages = self._pool.pages(block) if self.pages_per_block > 1 else [block]
-        for table, page in enumerate(pages, self._first_table):
-            writes += table, slot, index, page
+        if self.pages_per_block == 1:
+            step.table_writes[slot].fromlist([self._first_table, slot, index, block])
+            return
+        writes = array("i", (0, slot, index, 0)) * self.pages_per_block
+        writes[0::4], writes[3::4] = self._table_numbers, array("i", self._pool.pages(block))
+        step.table_writes[slot] += writes

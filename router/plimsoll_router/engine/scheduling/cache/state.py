@@ -8,8 +8,9 @@ block and writes a new one, and the old block stays in the prefix cache. That ha
 - At the end of any other block of tokens, if there are pages to spare, since the output may end
   before the next. Each of these snapshots replaces the one before.
 
-A state cannot go back. So nothing is drafted, and a sequence that has to sample a token again
-restarts from its last snapshot.
+A state cannot go back. So a step with a draft also writes a new block, and the sequence holds both
+until the result is in. It keeps the new one only if the whole draft was accepted. A sequence that
+has to sample a token again for any other reason restarts from its last snapshot.
 """
 
 from collections import defaultdict
@@ -42,7 +43,7 @@ class StateManager(Manager):
         self._prefill_blocks = STATE_BLOCKS if settings.caches_prefixes else 1
         # The block table entries (read, write) that the shards have for each sequence, and the
         # sequences whose entries may be out of date.
-        self._entries: dict[Sequence, tuple[int, int]] = {}
+        self._entries: dict[Sequence, tuple[int, int | None]] = {}
         self._changed: dict[Sequence, None] = {}
         # For the step being planned: the sequences that start it at a block boundary, and the
         # published snapshots that it has yet to write.
@@ -50,6 +51,8 @@ class StateManager(Manager):
         self._unwritten: set[int] = set()
         # The positions of each sequence's latest snapshots, apart from its branch points.
         self._latest: defaultdict[Sequence, list[int]] = defaultdict(list)
+        # The sequences that have a draft in flight, and the position of the state before it.
+        self._drafting: dict[Sequence, int] = {}
 
     def needed_at(self, tokens: int) -> range:
         return range(tokens, tokens + 1) if tokens else range(0)
@@ -69,7 +72,7 @@ class StateManager(Manager):
 
     def held_at(self, sequence: Sequence, tokens: int) -> BlockTable | None:
         is_current = tokens == sequence.computed
-        return BlockTable(self.tables[sequence].blocks[:], tokens) if is_current else None
+        return BlockTable(self.tables[sequence].blocks[:1], tokens) if is_current else None
 
     def pages_to_add(self, sequence: Sequence, tokens: int) -> int:
         blocks = self.tables[sequence].blocks
@@ -102,19 +105,36 @@ class StateManager(Manager):
 
     def grow(self, sequence: Sequence, tokens: int, step: Step) -> None:
         if self.pages_to_add(sequence, tokens):
-            self.tables[sequence].blocks.append(self._pool.take(self.pages_per_block))
-            self._changed[sequence] = None
+            self._add_block(sequence)
         elif self._settings.caches_prefixes and not sequence.computed % self._block_tokens:
             self._at_block_end[sequence] = sequence.computed
 
     def publish(self, sequence: Sequence) -> None:
-        block, tokens = self.tables[sequence].blocks[-1:], sequence.computed
-        if tokens in sequence.branch_points and self._publish(sequence, tokens):
-            self._unwritten.update(block)
+        block, tokens = self.tables[sequence].blocks[-1], sequence.computed
+        if tokens in sequence.branch_points and self._publish(sequence, tokens, block):
+            self._unwritten.add(block)
+
+    def begin_draft(self, sequence: Sequence) -> None:
+        self._drafting[sequence] = sequence.computed
+        self._add_block(sequence)
+
+    def end_draft(self, sequence: Sequence) -> None:
+        start, table = self._drafting.pop(sequence), self.tables[sequence]
+        before, after = table.blocks
+        if sequence.computed > start:
+            self._publish_as_latest(sequence, start, before)
+            kept, dropped = after, before
+        else:
+            kept, dropped = before, after
+            # The next draft may get a block with the same name, and other pages.
+            self._entries[sequence] = before, None
+        table.blocks = [kept]
+        self._pool.release([dropped])
+        self._changed[sequence] = None
 
     def finish_plan(self, step: Step) -> None:
         for sequence, tokens in self._at_block_end.items():
-            if sequence.computed > tokens:  # otherwise it sits out this step after all
+            if sequence.computed > tokens:  # otherwise it has a draft, or sits out this step
                 self._take_spare_snapshot(sequence, tokens)
         for sequence in self._changed:
             blocks = self.tables[sequence].blocks
@@ -126,21 +146,32 @@ class StateManager(Manager):
 
     def end_step(self, step: Step) -> None:
         # These go back to updating one block in place, which changes an entry in the next step.
-        self._changed = {each: None for each in self._changed if len(self.tables[each].blocks) > 1}
+        self._changed = {
+            each: None
+            for each in self._changed
+            if len(self.tables[each].blocks) > 1 and each not in self._drafting
+        }
         for sequence in self._changed:
             self._pool.release([self.tables[sequence].blocks.pop(0)])
         self._at_block_end.clear()
         self._unwritten.clear()
 
     def release(self, sequence: Sequence) -> None:
+        if sequence in self._drafting:
+            self.end_draft(sequence)
         # The snapshots may have been taken long ago. The next turn of a chat needs them only now,
         # so mark them as just used.
         for tokens in *sequence.branch_points, *self._latest.pop(sequence, ()):
             self._pool.evict_last(self._snapshot(sequence, tokens))
-        self._publish(sequence, sequence.computed)
+        for block in self.tables[sequence].blocks:
+            self._publish(sequence, sequence.computed, block)
         for each in self._entries, self._changed, self._at_block_end:
             each.pop(sequence, None)
         super().release(sequence)
+
+    def _add_block(self, sequence: Sequence) -> None:
+        self.tables[sequence].blocks.append(self._pool.take(self.pages_per_block))
+        self._changed[sequence] = None
 
     def _key(self, sequence: Sequence, tokens: int) -> bytes | None:
         """None where no snapshot can be kept: inside a block, or past the confirmed tokens."""
@@ -153,23 +184,28 @@ class StateManager(Manager):
         key = self._key(sequence, tokens)
         return self._pool.find([key]) if key else []
 
-    def _publish(self, sequence: Sequence, tokens: int) -> bool:
-        """Make its block the snapshot after so many tokens, unless there is one."""
+    def _publish(self, sequence: Sequence, tokens: int, block: int) -> bool:
+        """Make the block the snapshot after so many tokens, unless there is one."""
         key = self._key(sequence, tokens)
         if key is None or self._pool.find([key]):
             return False
-        return self._pool.publish(self.tables[sequence].blocks[-1], key)
+        return self._pool.publish(block, key)
+
+    def _publish_as_latest(self, sequence: Sequence, tokens: int, block: int) -> bool:
+        """The same, for a snapshot that replaces an earlier one."""
+        if not self._publish(sequence, tokens, block):
+            return False
+        latest = self._latest[sequence]
+        latest.append(tokens)
+        # The front end finds a stop string some tokens late, maybe after the end of a block.
+        if len(latest) > 1 + sequence.params.has_stop_strings:
+            self._pool.evict_first(self._snapshot(sequence, latest.pop(0)))
+        return True
 
     def _take_spare_snapshot(self, sequence: Sequence, tokens: int) -> None:
-        pool, blocks = self._pool, self.tables[sequence].blocks
+        pool, block = self._pool, self.tables[sequence].blocks[-1]
         # A chunk that ends at a branch point has published the block that it writes.
-        if pool.available < self.pages_per_block or pool.is_published(blocks[-1]):
+        if pool.available < self.pages_per_block or pool.is_published(block):
             return
-        if self._publish(sequence, tokens):
-            latest = self._latest[sequence]
-            latest.append(tokens)
-            # The front end finds a stop string some tokens late, maybe after the end of a block.
-            if len(latest) > 1 + sequence.params.has_stop_strings:
-                pool.evict_first(self._snapshot(sequence, latest.pop(0)))
-            blocks.append(pool.take(self.pages_per_block))
-            self._changed[sequence] = None
+        if self._publish_as_latest(sequence, tokens, block):
+            self._add_block(sequence)
