@@ -359,8 +359,6 @@ class Simulation:
             if known > 1 and not step.is_prefill:
                 self.seen["recomputed_with_a_draft"] += sequence in step.drafts
                 self.seen["recomputed_without_a_draft"] += sequence not in step.drafts
-            is_partial = known and not (sequence.is_prefilling or sequence in step.sampled)
-            self.seen["recomputed_in_parts"] += bool(is_partial)
 
     def _check_size(self, plan):
         """Warmup measures a plan of these sizes."""

@@ -98,6 +98,22 @@ def test_a_request_that_arrives_during_a_draft_starts_once_the_second_state_is_f
     assert server.steps_until(lambda: late.output) <= 3
 
 
+def test_what_a_rejected_draft_leaves_to_recompute_shares_its_steps_with_a_prompt():
+    server = Stepper(capacity=HYBRID, step_tokens=8, batch_size=2, draft_tokens=7)
+    scheduler, first = server.scheduler, server.add(prompt(0, 100, prefix=12 * [1]))
+    server.steps_until(lambda: server.stats.drafted_tokens)
+    (step,) = scheduler.in_flight
+    slot, start, length = step.plan.spans
+    assert length == 8
+    server.add(prompt(100, 1))
+    server.results.complete(pb.StepResult(number=step.plan.number, token_ids=[*6 * [1], 2, 1]))
+    steps = [scheduler.plan(), scheduler.plan()]
+    assert [each.plan.spans[-3:] for each in steps] == [[slot, start, 6], [slot, start + 6, 2]]
+    assert [len(each.token_ids) for each in steps] == [8, 8]
+    assert [[each.id for each in step.sampled] for step in steps] == [[], [first.id]]
+    assert steps[1].token_ids[-2:] == [1, 2]
+
+
 def test_a_wide_batch_does_not_draft():
     requests = [(noise(20, seed), 3 * noise(20, seed)) for seed in range(17)]
     totals = [
