@@ -22,6 +22,7 @@ from tests.support.checkpoints import (
     save_tiny_llama,
     save_with_real_tokenizer,
 )
+from tests.support.families import save_family
 from tests.support.memory_watch import MemoryWatch, shared_with_other_programs
 from tests.support.oracle import random_prompt
 from tests.support.server import COMMAND, ForkedServer, Server, clean_environment, greedy
@@ -50,6 +51,24 @@ def save_first_layers(model, folder, count):
     return folder
 
 
+# Heads of real sizes, so that a state is a megabyte for each layer.
+WIDE = {
+    "qwen3_next": {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
+    | {"linear_num_key_heads": 8, "linear_num_value_heads": 16},
+    "nemotron3": {"mamba_num_heads": 32, "mamba_head_dim": 64, "ssm_state_size": 128}
+    | {"head_dim": 128},
+    "deepseek_v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "rope_parameters": None},
+}
+
+
+def save_wide_family(model, folder, name):
+    sizes = {"vocab_size": REAL_VOCAB_SIZE, "max_position_embeddings": 8192, "hidden_size": 256}
+    save_family(folder, name, **sizes, **WIDE[name])
+    for file in "tokenizer.json", "tokenizer_config.json":
+        shutil.copy(model / file, folder)
+    return folder
+
+
 @pytest.mark.parametrize(
     ("layers", "shards", "flags"),
     # Every layer uses the same workspace, so a few of them reach the same peak in far less time.
@@ -57,12 +76,16 @@ def save_first_layers(model, folder, count):
         (3, 1, {}),
         *(pytest.param(30, shards, {}, marks=pytest.mark.soak) for shards in (1, 2)),
         pytest.param(3, 1, {"quantize": "fp8", "kv_cache_dtype": "fp8"}, marks=pytest.mark.soak),
+        *(pytest.param(name, 1, {"speculate": 4}, marks=pytest.mark.soak) for name in WIDE),
     ],
 )
 def test_the_worst_traffic_comes_close_to_the_limit_and_stays_under_it(
     real_model, tmp_path, layers, shards, flags
 ):
-    model = save_first_layers(real_model, tmp_path, layers)
+    if isinstance(layers, str):
+        model = save_wide_family(real_model, tmp_path, layers)
+    else:
+        model = save_first_layers(real_model, tmp_path, layers)
     server = Server(model, memory_limit="1.5GiB", num_shard=shards, **flags)
     watch = MemoryWatch(server.process)
     with server:

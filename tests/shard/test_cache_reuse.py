@@ -1,4 +1,4 @@
-"""Models with full and sliding-window layers, on cached, recomputed and swapped KV blocks."""
+"""Models with more than one kind of cache, on cached, recomputed and swapped blocks."""
 
 from dataclasses import replace
 from functools import cache, partial
@@ -11,7 +11,8 @@ from plimsoll_proto.sizes import MIB
 from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.spec.layers.attention import Attention
 from tests.support.checkpoints import VOCAB_SIZE, save_tiny
-from tests.support.local_shard import request
+from tests.support.families import HYBRIDS
+from tests.support.local_shard import LocalShard, request
 from tests.support.oracle import Oracle, random_prompt
 from tests.support.ranks import change_layers, check_sequence, run_on_ranks, start_ranks
 
@@ -146,3 +147,18 @@ def test_windows_let_the_same_pool_run_four_times_as_many_long_sequences(tmp_pat
     print(f"{windowed} sequences with windows, {full} without")
     assert full == 2
     assert windowed >= 4 * full
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_accepted_and_rejected_drafts_change_no_bit_of_a_hybrids_output(family, name):
+    """With two tokens to choose from, the output repeats itself often and not always."""
+    folder = save_family(family, name)
+    bias = {"biased_tokens": [5, 6], "biases": [100, 100], "temperature": 4}
+    results = []
+    for draft_tokens in 0, 4:
+        shard = LocalShard(folder, draft_tokens=draft_tokens)
+        (sequence,) = shard.run([request(random_prompt(40, VOCAB_SIZE), 200, **bias)])
+        results.append((sequence.output, sequence.logprobs.logprobs))
+    stats = shard.scheduler.stats()
+    assert 0 < stats.accepted_tokens < stats.drafted_tokens
+    assert results[0] == results[1]

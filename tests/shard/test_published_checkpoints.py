@@ -16,10 +16,9 @@ from plimsoll_shard.spec.partition import Rank
 from tests.support.checkpoints import edit_json, edit_tensors
 from tests.support.families import DISTINCT, UNUSED_TENSORS, save_family
 from tests.support.formats import FORMATS, fp8, mxfp4, save_packed
-from tests.support.local_shard import request
-from tests.support.oracle import Oracle, random_prompt
+from tests.support.oracle import Oracle
 from tests.support.quantized import read_tensors, save_copy
-from tests.support.ranks import check_logprobs, run_on_ranks
+from tests.support.ranks import check_logprobs
 
 WRAPPED = "model.language_model.layers.N."
 # The names that set each family apart, as its makers' index files and vLLM's loaders have them. The
@@ -148,6 +147,16 @@ def test_fused_and_interleaved_matrices_can_be_quantized(family, tmp_path, name,
     check_logprobs(folder, Oracle(tmp_path / "twin"), shards=2)
 
 
+@pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v3"])
+def test_reordered_rows_can_be_quantized_at_load(family, tmp_path, name, monkeypatch):
+    monkeypatch.setattr("plimsoll_shard.weights.rounding.PIECE_ELEMENTS", 500)  # several pieces
+    source, tensors = family(name)[0], read_tensors(family(name)[0])
+    is_kept = re.compile(r"visual|eh_proj|kv_b_proj|in_proj_[ab]\.").search
+    rounded = {k: fp8(v, 1, 0)[1] for k, v in tensors.items() if "_proj" in k and not is_kept(k)}
+    oracle = Oracle(save_copy(source, tmp_path / "twin", tensors | rounded))
+    check_logprobs(source, oracle, options=ModelOptions(quantize="fp8"))
+
+
 def pack_transposed_experts(source, tmp_path, settings, packer, transposes_codes):
     """The float experts are [experts, inputs, outputs], and packers take the other order."""
     is_stack = re.compile(r"experts\.\w+_proj(_scale_inv)?$").search
@@ -242,20 +251,3 @@ def test_a_bad_setting_is_named(family, tmp_path, name, changes, complaint):
     edit_json(tmp_path / "config.json", **changes)
     with pytest.raises(StartError, match=complaint):
         read_spec(tmp_path)
-
-
-@pytest.mark.parametrize("name", ["qwen3_5", "deepseek_v3", "gpt_oss"])
-def test_reordered_rows_can_be_quantized_at_load(family, name, monkeypatch):
-    """A row's rounding does not depend on its neighbours, so neither does it on the shards."""
-    monkeypatch.setattr("plimsoll_shard.weights.rounding.PIECE_ELEMENTS", 500)  # several pieces
-    folder, oracle = family(name)
-    requests = [request(random_prompt(40, oracle.vocab_size), 1, prompt_logprobs=True)]
-    one, two = (
-        run_on_ranks(folder, requests, shards, ModelOptions(quantize="int8"))[0]
-        for shards in (1, 2)
-    )
-    exact = torch.tensor(oracle.logprobs_of(list(one.prompt.tokens)))
-    assert list(one.prompt_logprobs.logprobs) == pytest.approx(
-        two.prompt_logprobs.logprobs, abs=1e-3
-    )
-    assert 1e-3 < (torch.tensor(one.prompt_logprobs.logprobs) - exact).abs().median() < 0.1

@@ -139,7 +139,7 @@ class Library:
         /,
     ) -> None: ...
     def convolution(
-        self, filter: Convolution, cache: PagedCache, spans: Rows, x: Rows, out: Rows, /
+        self, convolution: Convolution, cache: PagedCache, spans: Rows, x: Rows, out: Rows, /
     ) -> None: ...
     def recurrence(
         self,

@@ -6,7 +6,7 @@ A state is float32, as the models' makers keep it, whatever the model's dtype an
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from plimsoll_proto import shard_pb2 as pb
@@ -15,6 +15,7 @@ from plimsoll_shard.spec.layers.base import LayerSpec
 from plimsoll_shard.spec.layers.norm import mean_squares
 from plimsoll_shard.spec.partition import Rank, scaled, shifted
 from plimsoll_shard.spec.weights import (
+    LinearWeight,
     Source,
     VectorWeight,
     Weight,
@@ -150,7 +151,13 @@ class DeltaNet(LinearAttention):
 
     def weights(self, rank: Rank) -> Mapping[str, Weight]:
         norm = VectorWeight(f"{self.name}.norm.weight", self.value_size)
-        return {**super().weights(rank), "norm": norm}
+        weights = {**super().weights(rank), "norm": norm}
+        # These are tiny and their errors add up in the state, so the model's makers keep them too.
+        for key in "step", "beta":
+            weight = weights[key]
+            assert isinstance(weight, LinearWeight)
+            weights[key] = replace(weight, is_quantizable=False)
+        return weights
 
 
 @dataclass(frozen=True, kw_only=True)
