@@ -152,7 +152,7 @@ def test_windows_let_the_same_pool_run_four_times_as_many_long_sequences(tmp_pat
 @pytest.mark.parametrize("name", HYBRIDS)
 def test_accepted_and_rejected_drafts_change_no_bit_of_a_hybrids_output(family, name):
     """With two tokens to choose from, the output repeats itself often and not always."""
-    folder = save_family(family, name)
+    folder, _ = family(name)
     bias = {"biased_tokens": [5, 6], "biases": [100, 100], "temperature": 4}
     results = []
     for draft_tokens in 0, 4:
