@@ -45,6 +45,13 @@ def pool_tokens(capacity: pb.Capacity) -> int:
     return max(blocks * capacity.block_tokens, capacity.max_total_tokens)
 
 
+def state_tokens(capacity: pb.Capacity) -> int:
+    """How many of `pool_tokens` one sequence's recurrent state takes the place of."""
+    groups = capacity.cache_groups
+    pages = max(1, pages_per_token_block(groups))
+    return ceil_div(_state_pages(groups) * capacity.block_tokens, pages)
+
+
 def sequences_that_fit(capacity: pb.Capacity, tokens: int, step_tokens: int) -> int:
     """How many sequences of this length the pool holds: one in its prefill, the rest decoding."""
     groups, size = capacity.cache_groups, capacity.block_tokens

@@ -138,3 +138,12 @@ def test_a_gpu_needs_its_memory_given(plan):
     result = plan("--device cuda")
     assert (result.returncode, result.stdout) == (2, "")
     assert "--memory-limit 24GiB" in result.stderr
+
+
+def test_it_says_how_much_room_a_recurrent_state_takes(plan):
+    """Qwen3.5's defaults: 60 layers keep 2.1 MiB each, and 20 keep 8 KiB for each token."""
+    flags, hybrid = "--device cuda --memory-limit 400GiB", {"model_type": "qwen3_5_text"}
+    found = re.search(r"state takes the room of ([\d,]+) tokens", plan(flags, **hybrid).stdout)
+    state = 4 * (32 * 128 * 128 + 3 * 8192)
+    assert int(found[1].replace(",", "")) == pytest.approx(60 * state / (20 * 8192), rel=0.05)
+    assert "recurrent state" not in plan(flags).stdout

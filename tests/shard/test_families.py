@@ -258,6 +258,14 @@ def test_a_longer_context_turns_on_longrope_for_all_positions(tmp_path):
     check_logprobs(folder, Oracle(folder), lengths=(70, 150), options=options)
 
 
+def test_phi_3_as_it_was_first_published(family, tmp_path):
+    shutil.copy(family("phi3")[0] / "config.json", tmp_path)
+    scaling = {"type": "su", "short_factor": [1] * 4, "long_factor": [9] * 4}
+    old = {"rope_parameters": ..., "original_max_position_embeddings": ..., "rope_scaling": scaling}
+    edit_json(tmp_path / "config.json", max_position_embeddings=131_072, **old)
+    assert read_spec(tmp_path).max_positions == 4096
+
+
 def test_mimo_is_qwen2_with_a_prediction_head(family, tmp_path):
     source, oracle = family("qwen2")
     folder = shutil.copytree(source, tmp_path / "model")

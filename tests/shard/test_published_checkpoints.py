@@ -223,7 +223,7 @@ def test_a_wrapper_keeps_the_null_that_turns_off_a_window(tmp_path):
 )
 def test_a_missing_mechanism_is_named(tmp_path, model_type, mechanism):
     AutoConfig.for_model(model_type).save_pretrained(tmp_path)
-    with pytest.raises(StartError, match=f"needs what Plimsoll does not implement: .*{mechanism}"):
+    with pytest.raises(StartError, match=f"needs .*{mechanism}.* does not implement"):
         read_spec(tmp_path)
 
 
@@ -239,7 +239,7 @@ def test_a_missing_mechanism_is_named(tmp_path, model_type, mechanism):
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
         ("gpt_oss", {"swiglu_limit": 5}, "swiglu_limit to 5"),
         ("nemotron3", {"layers_block_type": ["mamba", "rwkv"]}, "for each layer"),
-        ("nemotron3", {"layers_block_type": ...}, "has no layers_block_type"),
+        ("nemotron3", {"layers_block_type": "ME"}, "not a list"),
         ("granite4", {"mamba_n_heads": 7}, "144 channels"),
         ("gemma4_unified", {"num_kv_shared_layers": 1}, "no layer like itself"),
         ("qwen3_5", {"architectures": ["Qwen3_5ForSequenceClassification"]}, "something else"),

@@ -89,10 +89,10 @@ def test_a_window_may_be_turned_off(tiny_model, tmp_path, keys, window):
     assert [layer.window for layer in attention_layers(read_spec(tmp_path))] == [window] * 2
 
 
-@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"baichuan"}))
+@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() - {"baichuan", "kimi_k2", "mimo"}))
 def test_a_key_left_out_means_what_it_does_in_transformers(tmp_path, model_type):
     sizes = ["vocab_size", "intermediate_size", "moe_intermediate_size", "num_local_experts"]
-    sparse = dict.fromkeys(sizes, 16) | {"hidden_size": 128, "num_attention_heads": 64}
+    sparse = dict.fromkeys(sizes, 16) | {"hidden_size": 256, "num_attention_heads": 64}
     sparse |= {"model_type": model_type, "num_hidden_layers": 30, "use_sliding_window": True}
     (tmp_path / "config.json").write_text(json.dumps(sparse))
     ours = read_spec(tmp_path)

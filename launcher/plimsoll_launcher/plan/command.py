@@ -10,7 +10,7 @@ from plimsoll_launcher.hub.source import Source
 from plimsoll_launcher.plan.estimate import estimate
 from plimsoll_launcher.plan.limits import model_dtype, resolve_dtype
 from plimsoll_launcher.settings import Settings
-from plimsoll_proto.cache_groups import pool_tokens, sequences_that_fit
+from plimsoll_proto.cache_groups import pool_tokens, sequences_that_fit, state_tokens
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit
 from plimsoll_shard.memory.budget import Budget
@@ -42,10 +42,12 @@ class Plan:
     note: str | None
     # For a model with sliding windows: how many sequences of max_total_tokens the pool holds.
     longest_sequences: int | None
+    # For a model with recurrent layers: what a sequence's state takes of max_batch_total_tokens.
+    state_tokens: int
 
     def to_json(self) -> str:
         fields = asdict(self)
-        del fields["longest_sequences"]
+        del fields["longest_sequences"], fields["state_tokens"]
         return json.dumps(fields, indent=2)
 
 
@@ -86,6 +88,7 @@ def make_plan(settings: Settings) -> Plan:
         fewest_shards=_fewest_shards(budget_on, model.max_shards),
         note=note,
         longest_sequences=longest_sequences,
+        state_tokens=state_tokens(capacity),
     )
 
 

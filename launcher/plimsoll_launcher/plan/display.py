@@ -44,6 +44,10 @@ def show_plan(plan: Plan, console: Console) -> None:
                 f"Sequences of that length that fit at once: {plan.longest_sequences:,}, "
                 "since sliding windows free their old blocks."
             )
+        if plan.state_tokens:
+            console.print(
+                f"Each sequence's recurrent state takes the room of {plan.state_tokens:,} tokens."
+            )
     else:
         console.print(f"\n[bold red]It does not fit.[/] It needs {format_size(needed)}.")
     console.print(f"Fewest shards that fit: {plan.fewest_shards or 'none'}.")

@@ -4,7 +4,7 @@ import asyncio
 import logging
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_proto.cache_groups import sequences_that_fit
+from plimsoll_proto.cache_groups import sequences_that_fit, state_tokens
 from plimsoll_proto.host import trim_heap
 from plimsoll_proto.process_memory import process_memory
 from plimsoll_proto.sizes import format_size
@@ -94,6 +94,8 @@ def _log_capacity(model: Model) -> None:
             f"{count:,}. Sliding-window layers keep only their window, which "
             "max_batch_total_tokens does not count on."
         )
+    if tokens := state_tokens(capacity):
+        log.info(f"Each sequence's recurrent state takes {tokens:,} of max_batch_total_tokens.")
     if capacity.max_total_tokens < model.config.longest_context:
         log.warning(
             f"The context is {capacity.max_total_tokens:,} tokens, not the model's "

@@ -6,7 +6,9 @@ add no tensor whose presence would stop the loader. A family that has a field fo
 and is not checked for it.
 """
 
+import json
 import re
+import textwrap
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
@@ -72,12 +74,12 @@ FAMILIES_ONLY: NeutralValues = {
 
 # What Plimsoll has neither in a family nor in the fallback, by a key that only such models set.
 _MISSING_MECHANISMS = {
-    "compress_ratios": "attention over compressed keys and values",
     "index_topk": "sparse attention over the tokens that an indexer picks",
+    "compress_ratios": "compressed attention",
     "sparse_attention_config": "sparse attention over selected blocks",
     "swa_v_head_dim": "attention whose keys and values differ in size",
     "use_head_wise_attn_gate": "attention with a gate for each head",
-    "hc_mult": "several residual streams with hyper-connections",
+    "hc_mult": "hyper-connections",
     "linear_attn_config": "Kimi delta attention",
     "attention_chunk_size": "chunked local attention",
     "block_configs": "layers whose shapes come from an architecture search",
@@ -109,10 +111,12 @@ def refuse_unread_keys(
 def refuse_missing_mechanisms(config: Mapping[str, Any]) -> None:
     text = config.get("text_config")
     keys = {**config, **text} if isinstance(text, Mapping) else config
-    if missing := [f"{name} ({key})" for key, name in _MISSING_MECHANISMS.items() if keys.get(key)]:
+    if found := [key for key in _MISSING_MECHANISMS if keys.get(key)]:
+        value = textwrap.shorten(json.dumps(keys[found[0]]), 40)
         raise UnsupportedError(
-            f"This {config['model_type']} model needs what Plimsoll does not implement: "
-            f"{', '.join(missing)}."
+            f"config.json sets {found[0]} to {value}. This {config['model_type']} model needs "
+            f"{' and '.join(map(_MISSING_MECHANISMS.__getitem__, found))}, "
+            "which Plimsoll does not implement."
         )
 
 

@@ -38,8 +38,7 @@ class Wrapper:
         if text_type not in self.text_types:
             problem = f"but Plimsoll serves {outer['model_type']} only around {self.text_types[0]}"
             raise UnsupportedError(bad_value("text_config.model_type", text_type, problem))
-        family = FAMILIES[text_type]
-        unsupported.refuse_other_classes(outer, (self.architecture, *family.classes))
+        fields = FAMILIES[text_type].model_fields
         # transformers takes these from the wrapper.
         own: dict[str, Any] = {
             "model_type": text_type,
@@ -48,14 +47,20 @@ class Wrapper:
             "dtype": outer.get("dtype", outer.get("torch_dtype")),
         }
         # Pass on the outer keys that have no field, so that unsupported ones are still refused.
-        unread = {key: value for key, value in outer.items() if key not in family.model_fields}
+        unread = {key: value for key, value in outer.items() if key not in fields}
         return unread | text | without_nulls(own) | dict(self.overrides)
 
-    def wrap(self, spec: DecoderSpec, model_type: str) -> DecoderSpec:
+    def wrap(self, spec: DecoderSpec, config: Mapping[str, Any]) -> DecoderSpec:
+        """From the text model's spec to that of the checkpoint, whose outer config this is."""
+        classes = self.architecture, *FAMILIES[spec.model_type].classes
+        unsupported.refuse_other_classes(config, classes)
         towers = (f"{prefix}{name}." for prefix in ("", "model.") for name in self.towers)
         skipped = (*towers, *spec.skipped_tensors)
         return replace(
-            spec, model_type=model_type, tensor_names=ANY_TENSOR_NAMES, skipped_tensors=skipped
+            spec,
+            model_type=config["model_type"],
+            tensor_names=ANY_TENSOR_NAMES,
+            skipped_tensors=skipped,
         )
 
 

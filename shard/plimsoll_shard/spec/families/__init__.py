@@ -33,12 +33,12 @@ def read_family(folder: Path, options: ModelOptions) -> DecoderSpec | None:
     unsupported.refuse_unread_keys(config, unsupported.OTHER_FILES)
     needs_family = quantization.formats or options.rope_scaling or options.rope_factor
 
-    if wrapper := WRAPPERS.get(model_type):
-        config = wrapper.text_config(config)
-    if family := FAMILIES.get(config["model_type"]):
+    wrapper = WRAPPERS.get(model_type)
+    text_config = wrapper.text_config(config) if wrapper else config
+    if family := FAMILIES.get(text_config["model_type"]):
         try:
-            spec = family.read(config).spec(options, quantization)
-            return wrapper.wrap(spec, model_type) if wrapper else spec
+            spec = family.read(text_config).spec(options, quantization)
+            return wrapper.wrap(spec, config) if wrapper else spec
         except UnsupportedError as error:
             if needs_family or not family.falls_back:
                 raise

@@ -77,6 +77,7 @@ class Lfm2Moe(Lfm2, WithSigmoidRouting, model_type="lfm2_moe"):
     block_auto_adjust_ff_dim: Annotated[Switch, only(False)] = False
     num_dense_layers: Count | Literal[0] = 2
     moe_intermediate_size: Count = 1792
+    num_experts: Count | None = 32
     num_experts_per_tok: Count = 4
     use_expert_bias: Switch = True
 

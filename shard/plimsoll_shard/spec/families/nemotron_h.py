@@ -56,6 +56,7 @@ class NemotronH(WithMamba, WithSigmoidRouting, model_type="nemotron_h"):
     use_bias: Switch = False
     mamba_hidden_act: Annotated[str, only("silu", "swish")] = "silu"
 
+    n_routed_experts: Count | None = 8
     num_experts_per_tok: Count = 2
     moe_intermediate_size: Count = 7688
     moe_shared_expert_intermediate_size: Count = 7688
@@ -66,8 +67,9 @@ class NemotronH(WithMamba, WithSigmoidRouting, model_type="nemotron_h"):
     def _list_the_layers(cls, values: dict[str, Any]) -> dict[str, Any]:
         """The list of layers, or the older string with a letter for each, gives their number."""
         types = values.get("layers_block_type") or values.get("layer_types")
-        if not types and isinstance(pattern := values.get("hybrid_override_pattern"), str):
-            types = [_PATTERN.get(letter, letter) for letter in pattern]
+        if not types:
+            pattern = values.get("hybrid_override_pattern") or "ME*-"
+            types = [_PATTERN.get(letter, letter) for letter in str(pattern)]
         count = len(types) if isinstance(types, list) else 1
         return values | {"layers_block_type": types, "num_hidden_layers": count}
 

@@ -33,7 +33,8 @@ class Phi3(WithWindows, WithPartialRope, model_type="phi3"):
         )
 
     def rope_section(self) -> Section:
-        """The first checkpoints had two other names for LongRoPE."""
         section = super().rope_section()
-        is_renamed = section.get("rope_type", section.get("type")) in ("su", "yarn")
-        return section | {"rope_type": "longrope"} if is_renamed else section
+        # The first checkpoints had two other names for it.
+        if section.get("rope_type", section.get("type")) not in ("longrope", "su", "yarn"):
+            return section
+        return {"original_max_position_embeddings": 4096} | section | {"rope_type": "longrope"}

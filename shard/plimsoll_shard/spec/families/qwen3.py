@@ -37,6 +37,9 @@ class Qwen3VlText(Qwen3, model_type="qwen3_vl_text"):
     max_position_embeddings: Count = 128_000
     rope_theta: Number = 500_000
 
+    def window(self, index: int, by_default: bool = True) -> int:
+        return 0  # as in transformers, whatever the file says
+
 
 add_wrapper(
     "qwen3_vl",

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import PlainValidator
 
 from plimsoll_shard.spec.decoder import DecoderLayer, Residual
-from plimsoll_shard.spec.families.qwen3 import Qwen3
+from plimsoll_shard.spec.families.qwen3 import Qwen3, Qwen3VlText
 from plimsoll_shard.spec.layers.experts import MLP_NAMINGS, Experts, Namings, Routing
 from plimsoll_shard.spec.layers.mlp import FUSED
 from plimsoll_shard.spec.mixins import WithExperts
@@ -41,13 +41,14 @@ class Qwen3Moe(Qwen3, WithExperts, model_type="qwen3_moe"):
         return attention, mlp if is_dense else Residual(mlp.norm, experts)
 
 
-class Qwen3VlMoeText(Qwen3Moe, model_type="qwen3_vl_moe_text"):
+class Qwen3VlMoeText(Qwen3Moe, Qwen3VlText, model_type="qwen3_vl_moe_text"):
     # Its published checkpoints stack the experts as [experts, inputs, outputs].
     namings = (*Qwen3Moe.namings, ("mlp.experts", FUSED._replace(is_transposed=True)))
 
     num_key_value_heads: Count | None = 16
     num_experts_per_tok: Count = 4
     norm_topk_prob: Annotated[Switch, only(True)] = True
+    tie_word_embeddings: Switch = True
     max_position_embeddings: Count = 128_000
     rope_theta: Number = 500_000
 

@@ -96,6 +96,7 @@ class Qwen35MoeText(Qwen35Text, WithExperts, model_type="qwen3_5_moe_text"):
     num_key_value_heads: Count | None = 2
     moe_intermediate_size: Count = 512
     shared_expert_intermediate_size: Count = 512
+    num_experts: Count | None = 256
     num_experts_per_tok: Count = 8
     norm_topk_prob: Switch = True
     decoder_sparse_step: Count = 1
@@ -120,6 +121,7 @@ class Qwen3Next(Qwen35MoeText, model_type="qwen3_next"):
     tensor_names = (TensorNames(),)
     is_grouped_by_key_head = True
 
+    num_experts: Count | None = 512
     num_experts_per_tok: Count = 10
 
 
