@@ -28,6 +28,7 @@ constexpr int kBlockTokens = 32;
 constexpr int kHeadAlignment = 16;
 // Each part of a convolution's state has this many channels, apart from the last.
 constexpr int kConvolutionChannels = 512;
+constexpr int kMaxTaps = 4;
 
 enum class Format { bfloat16, float16, float32 };
 // The KV cache has the format of the weights, or 8-bit floats, which have a `pack` of 2.

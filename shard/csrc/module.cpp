@@ -299,6 +299,7 @@ NB_MODULE(_kernels, module) {
   module.attr("BLOCK_TOKENS") = kBlockTokens;
   module.attr("HEAD_ALIGNMENT") = kHeadAlignment;
   module.attr("CONVOLUTION_CHANNELS") = kConvolutionChannels;
+  module.attr("MAX_TAPS") = kMaxTaps;
   module.def("set_thread_count", set_thread_count);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;

@@ -152,9 +152,8 @@ struct QueryTile {
           to[i] = *from;
         } else {
           // Two channels of two tokens. A token that is not written yet might be NaN.
-          const bool has_second = t + 1 < tokens;
-          const Stored zero = 0, second[] = {has_second ? from[2] : zero, has_second ? from[3] : zero};
-          const Stored square[] = {from[0], second[0], from[1], second[1]};
+          Stored square[] = {from[0], from[2], from[1], from[3]};
+          if (t + 1 == tokens) square[1] = square[3] = 0;
           __builtin_memcpy(to + i * kPack, square, sizeof square);
         }
       }

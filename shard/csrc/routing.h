@@ -70,8 +70,9 @@ inline void route_row(const RoutingArgs& args, int row) {
 
   score_experts(routing, args.logits + row * args.logit_stride, count, scores);
   for (int e = 0; e < count; e += kLanes) {
-    const Floats bias = routing.score_bias ? load_some(routing.score_bias + e, count - e) : Floats{};
-    store(keys + e, max(load(scores + e) + bias, splat(kLowestKey)));  // NaN becomes the lowest
+    Floats key = load(scores + e);
+    if (routing.score_bias) key += load_some(routing.score_bias + e, count - e);
+    store(keys + e, max(key, splat(kLowestKey)));  // NaN becomes the lowest
   }
   if (routing.groups > 1) keep_top_groups(routing, count, keys, keys + padded);
   float total = 0;

@@ -5,6 +5,7 @@ GROUP_ALIGNMENT: int
 BLOCK_TOKENS: int
 HEAD_ALIGNMENT: int
 CONVOLUTION_CHANNELS: int
+MAX_TAPS: int
 
 class Format(Enum):
     bfloat16 = 0

@@ -10,6 +10,7 @@ from plimsoll_shard.kernels.convolution import CausalConvolution
 from plimsoll_shard.kernels.cpu import _kernels
 from plimsoll_shard.kernels.cpu.arguments import address, as_floats, paged_cache, rows
 from plimsoll_shard.kernels.cpu.runtime import Runtime
+from plimsoll_shard.kernels.operation import NoKernelError
 from plimsoll_shard.kernels.recurrence import GatedDeltaRule, SelectiveScan, StateHeads
 
 # The kernels list each span's first row.
@@ -22,6 +23,8 @@ class CpuCausalConvolution(CausalConvolution):
     def __init__(
         self, kernels: Runtime, weight: Tensor, bias: Tensor | None, has_silu: bool
     ) -> None:
+        if len(weight) > _kernels.MAX_TAPS:
+            raise NoKernelError
         super().__init__(kernels, weight, bias, has_silu)
         self._library, addresses = kernels.library, map(address, (self._weight, self._bias))
         self._settings = _kernels.Convolution(*addresses, *weight.shape, has_silu)
