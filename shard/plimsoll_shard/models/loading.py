@@ -46,7 +46,9 @@ def load_model(folder: Path, spec: ModelSpec, kernels: Kernels, group: Group) ->
         # Only here, since transformers takes seconds and much memory to import.
         from plimsoll_shard.models.fallback.model import FallbackModel
 
-        return FallbackModel(folder, spec, checkpoint, kernels, kv_scales)
+        fallback = FallbackModel(folder, spec, checkpoint, kernels, kv_scales, group)
+        checkpoint.check_all_used()
+        return fallback
     assert isinstance(spec, DecoderSpec)
     reader = MatrixReader(checkpoint, spec.quantization, bool(spec.options.quantize))
     loader = CheckpointLoader(checkpoint, reader, _names_in_use(spec, checkpoint), kv_scales)

@@ -24,6 +24,7 @@ from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.kernels.sampling import Sample, SamplingParameters
 from plimsoll_shard.models.decoder import Decoder
+from plimsoll_shard.models.fallback import modules
 from plimsoll_shard.models.fallback.attention import FallbackAttention
 from plimsoll_shard.shortage import shortage_as_memory_error
 from plimsoll_shard.spec.cache import BLOCK_TOKENS, PageLayout
@@ -42,7 +43,7 @@ def probe_kernels(kernels: Kernels, config: ShardConfig, device_name: str) -> No
     checked = _CheckedKernels(kernels, f"{device_name} in {config.dtype}")
     with checked.check("The forward pass"):
         if isinstance(config.spec, FallbackSpec):
-            _run_fallback_attention(checked, config, config.spec)
+            _run_fallback(checked, config, config.spec)
         else:
             assert isinstance(config.spec, DecoderSpec)
             _run_decoder(checked, config, config.spec)
@@ -80,10 +81,24 @@ def _run_decoder(kernels: Kernels, config: ShardConfig, spec: DecoderSpec) -> No
         decoder.logits(decoder(batch), torch.empty(batch.rows, vocab_size, device=kernels.device))
 
 
-def _run_fallback_attention(kernels: Kernels, config: ShardConfig, spec: FallbackSpec) -> None:
+def _run_fallback(kernels: Kernels, config: ShardConfig, spec: FallbackSpec) -> None:
     spec = replace(spec, layers=tuple(dict.fromkeys(spec.layers)))
-    attention = FallbackAttention(spec, kernels, lambda _, heads: torch.ones(2, heads))
-    for batch in _batches(kernels, spec.page_layouts(1, config.dtype)[0]):
+    rank, group = Rank(config.rank, config.shard_count), Group(kernels.device)
+    shared = modules.share(spec, rank, kernels, ConstantLoader(spec, kernels.dtype, {}))
+    # Each distinct module, with the name of one that is like it. Formats are found by that.
+    distinct = {
+        (module, *(spec.format_of(name, each) for each in module.weights(rank).values())): name
+        for name, module in spec.modules.items()
+    }
+    for name in distinct.values():
+        modules.run_once(spec.modules[name], name, shared, group)
+    if spec.vocabulary:
+        vocab_size = min(spec.vocab_size, _VOCAB_SIZE_PER_RANK * rank.world_size)
+        small = replace(spec.vocabulary.spec, vocab_size=vocab_size)
+        vocabulary = modules.VocabularyModules(small, shared, group, None)
+        vocabulary.logits(vocabulary.embed(torch.zeros(1, 1, device=kernels.device).long()))
+    attention = FallbackAttention(spec, shared, group)
+    for batch in _batches(kernels, spec.page_layouts(rank.world_size, config.dtype)[rank.index]):
         attention.begin_step(batch)
         for index, layer in enumerate(spec.layers):
             query, key = (

@@ -1,6 +1,5 @@
 """From a model's folder to its spec. Importing this does not load torch."""
 
-from dataclasses import replace
 from pathlib import Path
 
 from plimsoll_shard.spec.config_file import CONFIG_FILE, read_json
@@ -16,6 +15,5 @@ def read_spec(folder: Path, options: ModelOptions | None = None) -> ModelSpec:
         return spec
     from plimsoll_shard.models.fallback.tracing import trace
 
-    # Its weights are floats, but it may have scales for the KV cache.
     quantization = read_quantization(folder, read_json(folder / CONFIG_FILE), options.quantize)
-    return replace(trace(folder, options), quantization=quantization)
+    return trace(folder, options, quantization)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from plimsoll_shard.spec.decoder import DecoderSpec
+from plimsoll_shard.spec.fallback import FallbackSpec
 from plimsoll_shard.spec.quantization import QuantizedFormat
 from plimsoll_shard.spec.weights import KvScales, LinearWeight, VectorWeight
 from plimsoll_shard.weights.codes import PackedCodes
@@ -21,7 +22,9 @@ from plimsoll_shard.weights.matrix import (
 
 
 class ConstantLoader:
-    def __init__(self, spec: DecoderSpec, dtype: torch.dtype, scopes: Mapping[str, str]) -> None:
+    def __init__(
+        self, spec: DecoderSpec | FallbackSpec, dtype: torch.dtype, scopes: Mapping[str, str]
+    ) -> None:
         """`scopes` maps each layer that is loaded to the layer whose formats it takes."""
         self._spec, self._dtype, self._scopes = spec, dtype, scopes
 

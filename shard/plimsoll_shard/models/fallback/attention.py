@@ -1,38 +1,23 @@
 """Paged attention for tensors in transformers' layout. This does not import transformers."""
 
-from collections.abc import Callable
-
-import torch
 from torch import Tensor
 
-from plimsoll_shard.kernels.attention import Fp8Cache, Heads, PagedAttention
-from plimsoll_shard.kernels.batch import Batch
-from plimsoll_shard.kernels.operation import Kernels
-from plimsoll_shard.layers.workspace import Workspace
+from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.kernels.attention import Heads, PagedAttention
+from plimsoll_shard.kernels.batch import Batch, PagedCache
+from plimsoll_shard.layers.base import Resources, Shared
 from plimsoll_shard.spec.decoder import layer_scope
 from plimsoll_shard.spec.fallback import FallbackLayer, FallbackSpec
-from plimsoll_shard.spec.partition import Rank
+from plimsoll_shard.weights.matrix import as_slice
 
 
 class FallbackAttention:
     """The attention of all of a model's layers."""
 
-    def __init__(
-        self, spec: FallbackSpec, kernels: Kernels, read_kv_scales: Callable[[str, int], Tensor]
-    ) -> None:
-        def fp8_cache(index: int, heads: int) -> Fp8Cache | None:
-            if (name := spec.options.kv_cache_dtype) is None:
-                return None
-            return Fp8Cache(getattr(torch, name), read_kv_scales(layer_scope(index), heads))
-
-        self._kernels, self._workspace = kernels, Workspace(kernels)
+    def __init__(self, spec: FallbackSpec, shared: Shared, group: Group) -> None:
+        self._kernels, self._workspace = shared.kernels, shared.workspace
         self._layers = [
-            (
-                kernels.build(
-                    PagedAttention, _heads(layer), None, fp8_cache(index, layer.kv_heads)
-                ),
-                {buffer.name: self._workspace.get(buffer) for buffer in layer.workspace(Rank())},
-            )
+            _Layer(layer, Resources(layer, layer_scope(index), shared), group)
             for index, layer in enumerate(spec.layers)
         ]
 
@@ -44,19 +29,30 @@ class FallbackAttention:
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, batch: Batch
     ) -> Tensor:
         """From three tensors of [1, heads, rows, head size] to [1, rows, heads, head size]."""
-        attention, buffers = self._layers[layer]
-        qkv, attended = buffers["qkv"].tensor, buffers["attended"].tensor
-        parts, head_size = (query, key, value), query.shape[3]
-        targets = qkv.unflatten(1, (-1, head_size)).split([part.shape[1] for part in parts], dim=1)
-        for target, part in zip(targets, parts, strict=True):
-            target.copy_(part[0].transpose(0, 1))
+        return self._layers[layer]((query, key, value), batch, batch.caches[layer])
+
+
+class _Layer:
+    def __init__(self, spec: FallbackLayer, resources: Resources, group: Group) -> None:
+        queries, kv = spec.own_heads(resources.rank)
+        heads = Heads(len(queries), len(kv), spec.head_size, spec.scale, spec.window, spec.softcap)
+        fp8 = resources.fp8_cache("kv_scales")
+        self._attention = resources.kernels.build(PagedAttention, heads, None, fp8)
+        self._qkv, self._attended = resources.buffer("qkv"), resources.buffer("attended")
+        self._spec, self._group, self._own = spec, group, (queries, kv, kv)
+
+    def __call__(self, parts: tuple[Tensor, ...], batch: Batch, cache: PagedCache) -> Tensor:
+        spec, qkv, dtype = self._spec, self._qkv.tensor, parts[0].dtype
+        targets = qkv.unflatten(1, (-1, spec.head_size)).split(list(map(len, self._own)), dim=1)
+        for target, part, own in zip(targets, parts, self._own, strict=True):
+            target.copy_(part[0, as_slice(own)].transpose(0, 1))
         # No rotation: the model has applied its own position embedding.
-        attention(qkv, None, batch, batch.caches[layer], attended)
-        # A copy, because the next layer reuses the buffer.
-        return attended.to(query.dtype, copy=True).view(1, batch.rows, -1, head_size)
-
-
-def _heads(layer: FallbackLayer) -> Heads:
-    return Heads(
-        layer.query_heads, layer.kv_heads, layer.head_size, layer.scale, layer.window, layer.softcap
-    )
+        self._attention(qkv, None, batch, cache, self._attended.tensor)
+        attended = self._attended.tensor.unflatten(1, (-1, spec.head_size))
+        if len(self._own[0]) == spec.query_heads:
+            return attended.to(dtype, copy=True)[None]  # the next layer reuses the buffer
+        whole = attended.new_zeros(batch.rows, spec.query_heads, spec.head_size, dtype=dtype)
+        whole[:, as_slice(self._own[0])] = attended
+        if spec.gathers_heads:
+            self._group.all_reduce(whole)
+        return whole[None]

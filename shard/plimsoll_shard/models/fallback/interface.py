@@ -82,6 +82,15 @@ def find_decoder(model: Any) -> Any:
     return decoder
 
 
+def step_inputs(token_ids: Tensor, positions: Tensor) -> dict[str, Any]:
+    """The arguments that run a step's tokens as one sequence."""
+    return {
+        "input_ids": token_ids[None].long(),
+        "position_ids": positions[None].long(),
+        "use_cache": False,
+    }
+
+
 def _attend(
     module: object,
     query: Tensor,

@@ -2,26 +2,32 @@
 
 import copy
 import logging
-import threading
+from dataclasses import replace
 from functools import partial
 from itertools import chain, count
 from pathlib import Path
-from types import EllipsisType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from plimsoll_proto.errors import StartError
+from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.kernels.batch import Batch
 from plimsoll_shard.kernels.operation import Kernels
-from plimsoll_shard.models.fallback import interface
+from plimsoll_shard.models.fallback import interface, modules
 from plimsoll_shard.models.fallback.attention import FallbackAttention
-from plimsoll_shard.models.fallback.interface import AttentionCall
+from plimsoll_shard.models.fallback.interface import AttentionCall, step_inputs
+from plimsoll_shard.models.fallback.replacement import (
+    Replacement,
+    attend_to_own_row,
+    replace_modules,
+)
+from plimsoll_shard.models.fallback.weights import FallbackLoader
 from plimsoll_shard.spec.fallback import FallbackSpec
-from plimsoll_shard.weights.checkpoint import Checkpoint, required
+from plimsoll_shard.spec.partition import Rank
+from plimsoll_shard.weights.checkpoint import Checkpoint
 from plimsoll_shard.weights.kv_scales import KvScaleReader
-from plimsoll_shard.weights.stored import DTYPES, StoredTensor
 
 log = logging.getLogger(__name__)
 
@@ -38,15 +44,30 @@ class FallbackModel:
         checkpoint: Checkpoint,
         kernels: Kernels,
         kv_scales: KvScaleReader,
+        group: Group,
     ) -> None:
-        log.info(
-            f"{spec.model_type} is not one of Plimsoll's own families: transformers runs its "
-            "layers, with Plimsoll's paged attention and batching, on one shard."
-        )
-        model = _load(folder, spec, checkpoint, kernels)
-        self._decoder = interface.find_decoder(model)
-        self._attention = FallbackAttention(spec, kernels, kv_scales.read)
+        if group.rank == 0:
+            log.info(
+                f"{spec.model_type} is not one of Plimsoll's own families: transformers runs its "
+                "layers, with Plimsoll's paged attention, matmuls and batching."
+            )
+        loader = FallbackLoader(spec, checkpoint, kv_scales)
+        model = loader.load_rest(folder, kernels.dtype)
+        scale = _embedding_scale(model) if spec.vocabulary else 1
+        replacements = replace_modules(model, spec, kernels.dtype)
+        self._decoder = interface.find_decoder(model.to(kernels.device))
+        # This runs on the stand-ins, so no rank waits in a collective while another still loads.
         self._head = _split_off_head(model, spec, kernels.device)
+
+        shared = modules.share(spec, Rank(group.rank, group.size), kernels, loader)
+        for name, module in spec.modules.items():
+            replacements[name].run = modules.build(module, name, shared, group)
+        if spec.vocabulary:
+            embedding, head = (replacements[name] for name in spec.vocabulary[:2])
+            scaled = replace(spec.vocabulary.spec, embedding_scale=scale)
+            vocabulary = modules.VocabularyModules(scaled, shared, group, loader.head_bias())
+            embedding.run, head.run = vocabulary.embed, vocabulary.logits
+        self._attention = FallbackAttention(spec, shared, group)
 
     def __call__(self, batch: Batch) -> Tensor:
         self._attention.begin_step(batch)
@@ -56,12 +77,21 @@ class FallbackModel:
             return self._attention(next(layers), call.query, call.key, call.value, batch)
 
         with interface.use_attention(attend):
-            output = self._decoder(**_inputs(batch.token_ids, batch.positions))
+            output = self._decoder(**step_inputs(batch.token_ids, batch.positions))
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
-        out.copy_(self._head(hidden))
+        logits = self._head(hidden)
+        if out.numel():  # only rank 0 samples
+            out.copy_(logits)
+
+
+def _embedding_scale(model: Any) -> float:
+    """What the embedding multiplies its rows by."""
+    embedding = model.get_input_embeddings()
+    ones = {"weight": embedding.weight.new_ones(()).expand_as(embedding.weight)}
+    return float(torch.func.functional_call(embedding, ones, torch.tensor([0]))[0, 0])
 
 
 class _Head:
@@ -75,13 +105,14 @@ class _Head:
         decoder = interface.find_decoder(model)
         self._stub = _DecoderStub(decoder, output_type)
         # deepcopy takes what its memo has under an object's id to be the copy of that object.
-        memo = {id(each): each for each in chain(model.parameters(), model.buffers())}
+        replacements = (each for each in model.modules() if isinstance(each, Replacement))
+        memo = {id(each): each for each in chain(model.parameters(), model.buffers(), replacements)}
         self._model = copy.deepcopy(model, memo | {id(decoder): self._stub})
 
     def __call__(self, hidden: Tensor) -> Tensor:
         unused = torch.zeros(len(hidden), dtype=torch.long, device=hidden.device)
         self._stub.hidden = hidden
-        logits: Tensor = self._model(**_inputs(unused, unused)).logits[0]
+        logits: Tensor = self._model(**step_inputs(unused, unused)).logits[0]
         del self._stub.hidden  # it is a view that would keep the whole step's hidden states alive
         return logits
 
@@ -108,9 +139,11 @@ def _split_off_head(model: Any, spec: FallbackSpec, device: torch.device) -> _He
     """Check that decoder and head give the whole model's logits, in any order of the rows."""
     positions = torch.arange(_TRIAL_ROWS, device=device) % spec.max_positions
     token_ids = positions * (spec.vocab_size // _TRIAL_ROWS)
-    with interface.use_attention(_attend_to_own_row):
-        expected = model(**_inputs(token_ids, positions)).logits[0].float()
-        backwards = interface.find_decoder(model)(**_inputs(token_ids.flip(0), positions.flip(0)))
+    with interface.use_attention(attend_to_own_row):
+        expected = model(**step_inputs(token_ids, positions)).logits[0].float()
+        backwards = interface.find_decoder(model)(
+            **step_inputs(token_ids.flip(0), positions.flip(0))
+        )
     head = _Head(model, type(backwards))
     found = head(backwards.last_hidden_state[0].flip(0))
     if (found - expected).norm() > 0.02 * (expected - expected.mean(dim=0)).norm():
@@ -119,63 +152,3 @@ def _split_off_head(model: Any, spec: FallbackSpec, device: torch.device) -> _He
             "tokens or counts their positions itself, so requests could not share a step."
         )
     return head
-
-
-def _inputs(token_ids: Tensor, positions: Tensor) -> dict[str, Any]:
-    return {
-        "input_ids": token_ids[None].long(),
-        "position_ids": positions[None].long(),
-        "use_cache": False,
-    }
-
-
-def _attend_to_own_row(call: AttentionCall) -> Tensor:
-    """Each row's result depends on its own query, key and value, and on no other row's."""
-    group = call.query.shape[1] // call.key.shape[1]
-    key, value = (part.repeat_interleave(group, dim=1) for part in (call.key, call.value))
-    return (value * (call.query + key).sigmoid()).transpose(1, 2).contiguous()
-
-
-class _LazyTensor:
-    """transformers reads each tensor with [...], as it does a slice of a safetensors file."""
-
-    # It reads on several threads, and a read briefly takes twice the tensor's size.
-    _one_at_a_time = threading.Lock()
-
-    def __init__(self, stored: StoredTensor) -> None:
-        self._stored = stored
-
-    def __getitem__(self, index: EllipsisType) -> Tensor:
-        with self._one_at_a_time:
-            return self._stored[index]
-
-
-def _load(folder: Path, spec: FallbackSpec, checkpoint: Checkpoint, kernels: Kernels) -> Any:
-    is_trusted = spec.options.trusts_remote_code
-    on_meta = interface.build_on_meta(interface.read_config(folder, is_trusted), is_trusted)
-    # Given the files, transformers would keep them mapped beside the weights.
-    tensors = {
-        name: _LazyTensor(checkpoint.get(name, stored.shape, DTYPES))
-        for name, stored in checkpoint.tensors.items()
-    }
-    config = interface.read_config(folder, is_trusted)
-    # Quantized weights were refused earlier. What is left is a section that quantizes nothing, such
-    # as ModelOpt's, which transformers cannot read.
-    vars(config).pop("quantization_config", None)
-    model, report = type(on_meta).from_pretrained(
-        None,
-        config=config,
-        state_dict=tensors,
-        dtype=kernels.dtype,
-        attn_implementation=interface.SERVING,
-        experts_implementation="eager",  # whose memory is greatest when one expert gets all rows
-        ignore_mismatched_sizes=True,
-        output_loading_info=True,
-    )
-    for name, found, wanted in sorted(report["mismatched_keys"]):
-        raise checkpoint.shape_error(name, tuple(found), tuple(wanted))
-    if report["missing_keys"]:
-        raise checkpoint.missing_error(min(report["missing_keys"]))
-    if unexpected := required(report["unexpected_keys"]):
-        raise checkpoint.unexpected_error(unexpected)
-    return model.to(kernels.device)

@@ -1,9 +1,12 @@
-"""Finds what a model asks of attention by running it on shapes alone, before any weights exist."""
+"""Describes a model by running it on shapes alone, before any weights exist."""
 
 import copy
 import inspect
 import re
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +15,14 @@ import transformers
 from torch import Tensor
 
 from plimsoll_proto.errors import StartError, describe
-from plimsoll_shard.models.fallback import interface
+from plimsoll_shard.models.fallback import interface, splitting, survey
 from plimsoll_shard.models.fallback.interface import AttentionCall, Mask
+from plimsoll_shard.models.fallback.survey import ModuleCall
 from plimsoll_shard.spec import unsupported
 from plimsoll_shard.spec.config_file import read_json
 from plimsoll_shard.spec.fallback import FallbackLayer, FallbackSpec
 from plimsoll_shard.spec.model import ModelOptions
+from plimsoll_shard.spec.quantization import UNQUANTIZED, QuantizationConfig
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
 # What a layer may pass to attention: honoured, or without effect on the result.
@@ -27,15 +32,19 @@ _OWN_ATTENTION = "it does not use transformers' attention interface"
 # Their activations pass float16's largest value, 65,504. vLLM bars the same model types.
 _OVERFLOW_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4"}
 
+_Call = AttentionCall | ModuleCall
+
 
 class _UnservableError(Exception):
     """Its message ends the sentence "... cannot be served:"."""
 
 
-def trace(folder: Path, options: ModelOptions) -> FallbackSpec:
+def trace(
+    folder: Path, options: ModelOptions, quantization: QuantizationConfig = UNQUANTIZED
+) -> FallbackSpec:
     stored = read_json(folder / "config.json")
     try:
-        return _describe(folder, stored, options)
+        return _describe(folder, stored, options, quantization)
     except StartError:
         raise
     except _UnservableError as error:
@@ -45,7 +54,9 @@ def trace(folder: Path, options: ModelOptions) -> FallbackSpec:
     raise StartError(f"This {stored['model_type']} model cannot be served: {reason}.")
 
 
-def _describe(folder: Path, stored: dict[str, Any], options: ModelOptions) -> FallbackSpec:
+def _describe(
+    folder: Path, stored: dict[str, Any], options: ModelOptions, quantization: QuantizationConfig
+) -> FallbackSpec:
     if stored["model_type"] in transformers.CONFIG_MAPPING:
         # Phi-3 and others still ship their first code, which bypasses the attention interface.
         options = replace(options, trusts_remote_code=False)
@@ -62,19 +73,62 @@ def _describe(folder: Path, stored: dict[str, Any], options: ModelOptions) -> Fa
     text = config.get_text_config()
     max_positions = _max_positions(text)
     model = _build(config, is_trusted)
-    layers = tuple(_describe_layer(call, text, max_positions) for call in _record_calls(model))
+    calls = _record_calls(model)
+    layers = tuple(
+        _describe_layer(call, text, max_positions)
+        for call in calls
+        if isinstance(call, AttentionCall)
+    )
     if not is_trusted:  # otherwise the model's own code is what runs
         _require_stock_model(stored, model, max_positions)
-    return FallbackSpec(
+    spec = FallbackSpec(
         model_type=stored["model_type"],
         vocab_size=model.get_output_embeddings().weight.shape[0],
         max_positions=max_positions,
         dtype=str(config.dtype or "float32").removeprefix("torch."),
         options=options,
+        quantization=quantization,
         overflows_float16=stored["model_type"] in _OVERFLOW_FLOAT16,
         layers=layers,
-        parameters=sum(weight.numel() for weight in model.parameters()),
+        modules={},
+        vocabulary=None,
+        replicated_parameters=sum(weight.numel() for weight in model.parameters()),
     )
+    spec = _with_replacements(model, spec, calls)
+    _require_quantizable(model, spec)
+    return spec
+
+
+def _with_replacements(model: Any, spec: FallbackSpec, calls: list[_Call]) -> FallbackSpec:
+    """Some models reach into a module for its weights. Then transformers keeps more, or all."""
+    module_calls, layers = [call for call in calls if isinstance(call, ModuleCall)], count()
+    order = [call.name if isinstance(call, ModuleCall) else next(layers) for call in calls]
+    modules = survey.find_modules(model, module_calls)
+    for vocabulary in dict.fromkeys([survey.find_vocabulary(model, module_calls), None]):
+        replaced = {each for name in modules for each in model.get_submodule(name).parameters()}
+        if vocabulary:
+            replaced |= {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+        kept = spec.replicated_parameters - sum(each.numel() for each in replaced)
+        tried = replace(spec, modules=modules, vocabulary=vocabulary, replicated_parameters=kept)
+        with suppress(Exception):
+            return splitting.split(model, tried, order)
+    return spec
+
+
+def _require_quantizable(model: Any, spec: FallbackSpec) -> None:
+    quantization = spec.quantization
+    if quantization.formats and not spec.modules:
+        raise _UnservableError(
+            f"{quantization.method} weights need Plimsoll's linear layers, "
+            "and it does not run with those in place of its own"
+        )
+    for name, module in model.named_modules():
+        is_kept = survey.holds_experts(module) and name not in spec.modules
+        if is_kept and not quantization.is_at_load and quantization.format_of(f"{name}.0.up_proj"):
+            raise _UnservableError(
+                f"its experts ({name}) are not plain gated ones, so transformers runs them, "
+                f"and cannot do so with {quantization.method} weights"
+            )
 
 
 def _describe_layer(call: AttentionCall, config: Any, max_positions: int) -> FallbackLayer:
@@ -167,23 +221,34 @@ def _default_rotary_like(module: Any) -> Any:
         return type(module)(config)
 
 
-def _record_calls(model: Any) -> list[AttentionCall]:
-    calls = []
+def _record_calls(model: Any) -> list[_Call]:
+    """In order, the calls of attention and of the modules that have weights."""
+    calls: list[_Call] = []
 
     def record(call: AttentionCall) -> Tensor:
         calls.append(call)
         _, heads, rows, _ = call.query.shape
         return call.query.new_empty(1, rows, heads, call.value.shape[3])
 
-    ones = torch.ones(1, 5, dtype=torch.long, device="meta")
+    def record_module(name: str, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        calls.append(ModuleCall(name, args, kwargs))
+
+    def has_attended() -> bool:
+        return any(isinstance(call, AttentionCall) for call in calls)
+
+    ones = torch.ones(1, survey.TRACED_ROWS, dtype=torch.long, device="meta")
     try:
-        with interface.use_attention(record), torch.no_grad():
+        with interface.use_attention(record), torch.no_grad(), ExitStack() as hooks:
+            for name, module in model.named_modules():
+                if list(module.parameters(recurse=False)):
+                    hook = partial(record_module, name)
+                    hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
             model.eval()(input_ids=ones, position_ids=ones, attention_mask=ones, use_cache=False)
     except Exception as error:
-        if calls:
+        if has_attended():
             raise
         raise _UnservableError(f"{_OWN_ATTENTION} ({_one_line(error)})") from None
-    if not calls:
+    if not has_attended():
         raise _UnservableError(_OWN_ATTENTION)
     return calls
 

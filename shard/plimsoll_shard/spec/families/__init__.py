@@ -31,7 +31,7 @@ def read_family(folder: Path, options: ModelOptions) -> DecoderSpec | None:
     unsupported.refuse_missing_mechanisms(config)
     quantization = read_quantization(folder, config, options.quantize)
     unsupported.refuse_unread_keys(config, unsupported.OTHER_FILES)
-    needs_family = quantization.formats or options.rope_scaling or options.rope_factor
+    needs_family = options.rope_scaling or options.rope_factor
 
     wrapper = WRAPPERS.get(model_type)
     text_config = wrapper.text_config(config) if wrapper else config
@@ -44,11 +44,8 @@ def read_family(folder: Path, options: ModelOptions) -> DecoderSpec | None:
                 raise
             log.warning(f"{error} Trying to run the model through transformers instead.")
     elif needs_family:
-        what = "--rope-scaling and --rope-factor"
-        if quantization.formats:
-            what = f"{quantization.method} weights"
         raise StartError(
-            f"{what} are only for Plimsoll's own families ({', '.join(sorted(FAMILIES))}), "
-            f"and this is a {model_type} model."
+            "--rope-scaling and --rope-factor are only for Plimsoll's own families "
+            f"({', '.join(sorted(FAMILIES))}), and this is a {model_type} model."
         )
     return None
