@@ -25,7 +25,7 @@ PARAMETERS = 70_553_706_496
 JSON_KEYS = {
     *("model_id", "device", "dtype", "num_shard", "memory_limit", "memory_limit_source", "fits"),
     *("memory", "max_batch_total_tokens", "max_total_tokens", "model_max_tokens"),
-    *("fewest_shards", "note"),
+    *("fewest_shards", "note", "fallback"),
 }
 
 
@@ -50,6 +50,14 @@ def test_a_model_that_fits_on_gpus_with_a_shorter_context(plan):
     assert tokens == answer["max_total_tokens"] < 131072
     assert sum(answer["memory"].values()) == pytest.approx(80 * GIB, rel=1e-3)
     assert "estimate" in answer["note"]
+
+
+def test_a_model_of_no_family_is_said_to_take_the_fallback(plan):
+    flags = "--device cuda --num-shard 4 --memory-limit 24GiB --quantize int8"
+    said = " ".join(plan(flags, model_type="olmo2", num_hidden_layers=8).stdout.split())
+    assert "It fits" in said
+    assert "This model takes the fallback" in said
+    assert "fallback" not in plan(flags).stdout
 
 
 def test_a_model_that_does_not_fit_is_drawn_with_the_shards_it_needs(plan):

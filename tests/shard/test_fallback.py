@@ -16,6 +16,7 @@ from transformers.models.olmoe.modeling_olmoe import OlmoeExperts
 from transformers.models.phi import modeling_phi
 
 from plimsoll_proto.errors import StartError
+from plimsoll_shard.models.fallback.tracing import trace
 from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.spec.workspace import LOGIT_ROWS
@@ -31,16 +32,17 @@ MODELS = {
     "gemma": {"head_dim": 16},
     "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
     # Its two kinds of layer differ in the number and the size of their heads.
-    "gemma4_text": GEMMA
-    | {"global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
-    | {"vocab_size_per_layer_input": VOCAB_SIZE, "hidden_size_per_layer_input": 8},
+    "gemma4_unified_text": GEMMA
+    | {"global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
     # It scales its logits, and its full layers have no position embedding.
     "cohere2": WINDOW_THEN_FULL | {"logit_scale": 0.5},
     # Its `get_decoder()` gives its output layer.
     "modernbert-decoder": {"pad_token_id": 0, "local_attention": 80},
     "phi": {},
-    "phi3": {"pad_token_id": 0, "sliding_window": 40},
+    "starcoder2": {"sliding_window": 40},
     "olmoe": {"num_experts": 5, "num_experts_per_tok": 2},
+    # Its linear layers are a subclass of torch's.
+    "falcon": {},
 }
 
 
@@ -82,7 +84,7 @@ def test_gemma_2_fails_without_what_it_asks_of_attention(saved, change):
 
 
 def test_each_layer_has_its_own_heads(saved):
-    layers = read_spec(saved("gemma4_text")[0]).layers
+    layers = read_spec(saved("gemma4_unified_text")[0]).layers
     assert [(each.kv_heads, each.head_size, each.window) for each in layers] == [
         (3, 16, 40),
         (1, 32, 0),
@@ -90,7 +92,7 @@ def test_each_layer_has_its_own_heads(saved):
 
 
 def test_a_sequence_gives_back_the_blocks_that_its_window_has_passed(saved):
-    folder, oracle = saved("phi3")
+    folder, oracle = saved("starcoder2")
     with start_ranks(folder, max_pages=6) as ranks:
         (group,) = ranks.capacity.cache_groups
         assert (group.window, group.pages_per_block) == (40, 1)
@@ -133,7 +135,9 @@ def test_which_models_overflow_float16(tmp_path, model_type, overflows):
     assert read_spec(tmp_path).overflows_float16 == overflows
 
 
-def test_warmup_sends_every_row_to_the_same_experts(saved, monkeypatch):
+def test_warmup_sends_every_row_to_the_same_experts(tmp_path, monkeypatch):
+    # With this activation transformers runs the experts.
+    folder = save_tiny(tmp_path, "olmoe", hidden_act="mish", **MODELS["olmoe"])
     routings, forward = [], OlmoeExperts.forward
 
     def record(self, rows, chosen, weights):
@@ -142,7 +146,7 @@ def test_warmup_sends_every_row_to_the_same_experts(saved, monkeypatch):
         return forward(self, rows, chosen, weights)
 
     monkeypatch.setattr(OlmoeExperts, "forward", record)
-    check_logprobs(*saved("olmoe"), lengths=())
+    check_logprobs(folder, Oracle(folder), lengths=())
     # Its two layers, one after the other, each with a full step for just two experts.
     assert ((48, 2), (48, 2)) in pairwise(routings)
 
@@ -194,23 +198,26 @@ FEW = {"num_hidden_layers": 2}
 def test_what_cannot_be_served_is_named_from_its_config(tmp_path, model_type, settings, complaint):
     AutoConfig.for_model(model_type, **settings).save_pretrained(tmp_path)
     with pytest.raises(StartError, match=f"^This {model_type} model cannot be served.*{complaint}"):
-        read_spec(tmp_path)
+        trace(tmp_path, ModelOptions())
 
 
 def test_longrope_is_served_up_to_where_it_would_switch(tmp_path):
     factors = {"rope_type": "longrope", "short_factor": [1.0] * 48, "long_factor": [4.0] * 48}
     settings = {"rope_parameters": factors, "max_position_embeddings": 131072}
     AutoConfig.for_model("phi3", **FEW, **settings).save_pretrained(tmp_path)
-    assert read_spec(tmp_path).max_positions == 4096
+    assert trace(tmp_path, ModelOptions()).max_positions == 4096
 
 
-def test_what_only_the_families_can_do_is_refused(saved):
-    folder, _ = saved("phi")
-    with pytest.raises(StartError, match="Use --num-shard 1"):
-        read_spec(folder).require_shard_count(2)
-    for options in ModelOptions(quantize="int8"), ModelOptions(rope_factor=2):
-        with pytest.raises(StartError, match="only for Plimsoll's own families"):
-            read_spec(folder, options)
+def test_only_the_families_take_rope_scaling(saved):
+    with pytest.raises(StartError, match="only for Plimsoll's own families"):
+        read_spec(saved("phi")[0], ModelOptions(rope_factor=2))
+
+
+def test_each_shard_needs_a_head(saved):
+    spec = read_spec(saved("phi")[0])
+    spec.require_shard_count(9)
+    with pytest.raises(StartError, match="at most 9 shards"):
+        spec.require_shard_count(10)
 
 
 OWN_CODE = """

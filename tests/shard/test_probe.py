@@ -160,10 +160,10 @@ def test_it_leaves_no_weights_behind(config):
         gc.enable()
 
 
-def test_for_the_fallback_it_tries_attention_and_sampling(tmp_path):
+def test_for_the_fallback_it_tries_attention_matmuls_and_sampling(tmp_path):
     AutoConfig.for_model("gemma2", num_hidden_layers=4).save_pretrained(tmp_path)
     config = shard_config(tmp_path)
     assert [heads.window for heads, *_ in probe(config).arguments[PagedAttention]] == [4096, 0]
-    for definition in PagedAttention, Sample:
+    for definition in PagedAttention, Linear, Embedding, Sample:
         with pytest.raises(StartError, match=f"^The {definition.name} kernel"):
             probe(config, failing(definition))

@@ -100,7 +100,8 @@ class PeakTensorBytes(TorchDispatchMode):
 
 def test_the_peak_of_a_mixture_in_the_fallback_covers_real_traffic(tmp_path, monkeypatch):
     shape = {"num_experts": 8, "num_experts_per_tok": 2, "intermediate_size": 4096}
-    folder = save_tiny(tmp_path, "olmoe", hidden_size=36, **shape)
+    # With this activation transformers runs the experts, and their memory depends on the routing.
+    folder = save_tiny(tmp_path, "olmoe", hidden_size=36, hidden_act="mish", **shape)
     shard = LocalShard(folder, context=64, step_tokens=64, batch_size=4)
 
     def peak_of_warmup():

@@ -15,6 +15,7 @@ from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit
 from plimsoll_shard.memory.budget import Budget
 from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.fallback import FallbackSpec
 from plimsoll_shard.spec.model import ModelSpec
 from plimsoll_shard.spec.workspace import DTYPE_BYTES
 
@@ -40,14 +41,17 @@ class Plan:
     model_max_tokens: int
     fewest_shards: int | None
     note: str | None
+    fallback: bool  # whether the model is of no family, so that transformers runs its layers
     # For a model with sliding windows: how many sequences of max_total_tokens the pool holds.
     longest_sequences: int | None
     # For a model with recurrent layers: what a sequence's state takes of max_batch_total_tokens.
     state_tokens: int
+    # For the fallback: the weights that are neither split over the shards nor quantized.
+    replicated_bytes: int
 
     def to_json(self) -> str:
         fields = asdict(self)
-        del fields["longest_sequences"], fields["state_tokens"]
+        del fields["longest_sequences"], fields["state_tokens"], fields["replicated_bytes"]
         return json.dumps(fields, indent=2)
 
 
@@ -87,8 +91,10 @@ def make_plan(settings: Settings) -> Plan:
         model_max_tokens=model.max_positions,
         fewest_shards=_fewest_shards(budget_on, model.max_shards),
         note=note,
+        fallback=isinstance(model, FallbackSpec),
         longest_sequences=longest_sequences,
         state_tokens=state_tokens(capacity),
+        replicated_bytes=model.replicated_bytes(dtype) if isinstance(model, FallbackSpec) else 0,
     )
 
 

@@ -51,5 +51,11 @@ def show_plan(plan: Plan, console: Console) -> None:
     else:
         console.print(f"\n[bold red]It does not fit.[/] It needs {format_size(needed)}.")
     console.print(f"Fewest shards that fit: {plan.fewest_shards or 'none'}.")
+    if plan.fallback:
+        console.print(
+            "This model takes the fallback: transformers runs its layers, which is slower than "
+            f"a family. Every shard holds {format_size(plan.replicated_bytes)} of its weights "
+            "whole and unquantized."
+        )
     if plan.note:
         console.print(plan.note)

@@ -65,14 +65,15 @@ def _guess_layouts(
 ) -> tuple[dict[str, FallbackLinear], dict[str, list[Runs]]]:
     """The linear layers with how their inputs divide, and how the outputs of some may."""
     linears = {key: each for key, each in spec.modules.items() if isinstance(each, FallbackLinear)}
-    siblings = defaultdict(list)
+    siblings: dict[str, dict[str, int]] = defaultdict(dict)
     for place, name in enumerate(order):
         if isinstance(name, str) and name in linears:
-            siblings[name.rpartition(".")[0]].append((place, name))
+            siblings[name.rpartition(".")[0]].setdefault(name, place)
     layouts = {}
-    for *earlier, (end, last) in siblings.values():
+    for places in siblings.values():
+        *earlier, (last, end) = places.items()
         inputs = linears[last].inputs
-        for start, name in earlier:
+        for name, start in earlier:
             outputs = linears[name].outputs
             guesses: list[Runs] = [(inputs,), (inputs, inputs), (inputs._replace(size=2),)]
             for layer in (spec.layers[x] for x in order[start:end] if isinstance(x, int)):

@@ -3,11 +3,12 @@
 import copy
 import inspect
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.nn import Module
 from transformers.pytorch_utils import Conv1D
@@ -39,16 +40,17 @@ class ModuleCall(NamedTuple):
 
 def find_modules(model: Any, calls: Sequence[ModuleCall]) -> dict[str, FallbackModule]:
     """The linear layers, all row-parallel, and the experts. `calls` are of a traced step."""
-    uses, found = _count_uses(model), {}
-    head, call_counts = model.get_output_embeddings(), Counter(call.name for call in calls)
+    uses, head = _count_uses(model), model.get_output_embeddings()
+    specs: dict[str, set[FallbackModule | None]] = defaultdict(set)
     for name, args, kwargs in calls:
         module = model.get_submodule(name)
-        if kwargs or module is head or call_counts[name] > 1:
-            continue
-        spec = _as_linear(name, module, args) or _as_experts(module, args)
-        if spec and all(uses[id(each)] == 1 for each in module.parameters()):
-            found[name] = spec
-    return found
+        is_alone = all(uses[id(each)] == 1 for each in module.parameters())
+        fits = is_alone and not kwargs and module is not head
+        specs[name].add(
+            _as_linear(name, module, args) or _as_experts(module, args) if fits else None
+        )
+    # A module that is called several times must be called alike.
+    return {name: spec for name, each in specs.items() if len(each) == 1 and (spec := each.pop())}
 
 
 def find_vocabulary(model: Any, calls: Sequence[ModuleCall]) -> FallbackVocabulary | None:
@@ -83,9 +85,9 @@ def _count_uses(model: Module) -> Counter[int]:
 
 
 def _as_linear(name: str, module: Any, args: tuple[Any, ...]) -> FallbackLinear | None:
-    if type(module) not in (torch.nn.Linear, Conv1D) or _ROUTER.search(name):
-        return None
     is_transposed = type(module) is Conv1D
+    if _ROUTER.search(name) or len(args) != 1 or not (is_transposed or _is_linear(module)):
+        return None
     outputs, inputs = module.weight.shape[:: -1 if is_transposed else 1]
     # The kernels take a row for each token, and no more.
     if inputs < _FEWEST_INPUTS or args[0].numel() != TRACED_ROWS * inputs:
@@ -96,6 +98,22 @@ def _as_linear(name: str, module: Any, args: tuple[Any, ...]) -> FallbackLinear 
         has_bias=module.bias is not None,
         is_transposed=is_transposed,
     )
+
+
+@torch.no_grad()
+def _is_linear(module: Any) -> bool:
+    """A subclass, such as Falcon's, must give what torch's own does, on small weights."""
+    if type(module) is torch.nn.Linear:
+        return True
+    if not isinstance(module, torch.nn.Linear) or module.state_dict().keys() - {"weight", "bias"}:
+        return False
+    random = _random_numbers()
+    weights = {"weight": random(6, 8)} | ({} if module.bias is None else {"bias": random(6)})
+    x = _small_to_huge(random(32, 8))
+    try:
+        return _agree(torch.func.functional_call(module, weights, x), F.linear(x, **weights))
+    except Exception:  # it relies on its real sizes, or returns more than a tensor
+        return False
 
 
 def _as_experts(module: Any, args: tuple[Any, ...]) -> FallbackExperts | None:
@@ -122,15 +140,10 @@ def _as_experts(module: Any, args: tuple[Any, ...]) -> FallbackExperts | None:
 @torch.no_grad()
 def _find_activation(module: Any, experts: int) -> Activation | None:
     """The one with which `FusedExperts` gives what the module's code does, on small weights."""
-    generator = torch.Generator().manual_seed(0)
-
-    def random(*shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, dtype=torch.float64)
-
+    random = _random_numbers()
     small, gate_up, down = copy.deepcopy(module), random(experts, 6, 8), random(experts, 8, 3)
     small.gate_up_proj, small.down_proj = torch.nn.Parameter(gate_up), torch.nn.Parameter(down)
-    # From small values to huge ones, which show a clamp.
-    x = random(32, 8) * torch.logspace(-2, 5, 32)[:, None]
+    x = _small_to_huge(random(32, 8))
     weights, ids = random(32, experts).topk(min(2, experts))
     try:
         found = inspect.unwrap(type(module).forward)(small, x, ids, weights)
@@ -139,6 +152,20 @@ def _find_activation(module: Any, experts: int) -> Activation | None:
     gate, up = torch.einsum("tkoi,ti->tko", gate_up[ids], x).chunk(2, dim=2)
     for name, activation in ACTIVATIONS.items():
         expected = torch.einsum("tkoi,tki,tk->to", down[ids], activation(gate) * up, weights)
-        if torch.allclose(found.double(), expected, rtol=1e-6, atol=1e-9):
+        if _agree(found, expected):
             return name
     return None
+
+
+def _random_numbers() -> Callable[..., Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator, dtype=torch.float64)
+
+
+def _small_to_huge(rows: Tensor) -> Tensor:
+    """Small values tell activations apart, and huge ones show a clamp."""
+    return rows * torch.logspace(-2, 5, len(rows))[:, None]
+
+
+def _agree(found: Tensor, expected: Tensor) -> bool:
+    return torch.allclose(found.double(), expected, rtol=1e-6, atol=1e-9)
