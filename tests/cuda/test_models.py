@@ -34,6 +34,7 @@ def check(folder, oracle, tolerance=TOLERANCE, lengths=(1, 29), **options):
         ("smollm3", {"no_rope_layer_interval": 2}),
         ("gemma3_text", {"sliding_window": 5, "layer_types": BOTH_KINDS}),
         ("gemma2", {"sliding_window": 9}),  # through the fallback
+        ("olmoe", {"num_experts": 3, "num_experts_per_tok": 2}),  # the same, with experts
     ],
 )
 def test_a_model_matches_transformers(torch_cuda, tmp_path, family, changes):

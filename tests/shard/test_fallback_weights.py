@@ -18,7 +18,7 @@ from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.spec.partition import all_ranks
 from tests.support.checkpoints import VOCAB_SIZE, edit_json, edit_tensors, save_tiny
 from tests.support.formats import FORMATS, GROUPED, save_format
-from tests.support.local_shard import logprob_error, shard_config
+from tests.support.local_shard import LocalShard, logprob_error, shard_config
 from tests.support.oracle import Oracle, random_prompt
 from tests.support.quantized import pack, round_to_groups, save_copy
 from tests.support.ranks import check_logprobs, measure_loading
@@ -130,6 +130,12 @@ def test_experts_are_fused_if_their_activation_is_one_of_ours(tmp_path, name, ou
     modules = read_config(tmp_path, "olmoe", hidden_act=name).modules.values()
     found = {each.activation for each in modules if isinstance(each, FallbackExperts)}
     assert found == ({ours} if ours else set())
+
+
+@pytest.mark.parametrize(("activation", "threads"), [("silu", 1), ("mish", 2)])
+def test_torch_gets_threads_only_if_it_runs_large_matmuls(tmp_path, activation, threads):
+    LocalShard(save_tiny(tmp_path, "olmoe", hidden_act=activation, **MIXTURE))
+    assert torch.get_num_threads() == threads
 
 
 def test_experts_that_clamp_are_not_fused(tmp_path, monkeypatch):

@@ -78,7 +78,8 @@ class CpuDevice:
         return Kernels(dtype, self.place, config.demand.step_tokens)
 
     def on_model_loaded(self, kernels: Kernels) -> None:
-        if kernels.untuned or isinstance(self._config.spec, FallbackSpec):
+        spec = self._config.spec
+        if kernels.untuned or (isinstance(spec, FallbackSpec) and spec.computes_in_torch):
             torch.set_num_threads(self._config.threads)
 
     def create_transfer(self) -> Transfer:

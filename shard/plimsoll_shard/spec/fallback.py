@@ -190,6 +190,8 @@ class FallbackSpec(ModelSpec):
     vocabulary: FallbackVocabulary | None
     # Those that transformers keeps, such as the norms'. Every rank holds them all, unquantized.
     replicated_parameters: int
+    # Whether large matmuls are among what transformers keeps.
+    computes_in_torch: bool = True
 
     def all_layers(self) -> Sequence[LayerSpec]:
         vocabulary = [self.vocabulary.spec] if self.vocabulary else []

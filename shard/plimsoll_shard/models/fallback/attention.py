@@ -48,7 +48,7 @@ class _Layer:
             target.copy_(part[0, as_slice(own)].transpose(0, 1))
         # No rotation: the model has applied its own position embedding.
         self._attention(qkv, None, batch, cache, self._attended.tensor)
-        attended = self._attended.tensor.unflatten(1, (-1, spec.head_size))
+        attended: Tensor = self._attended.tensor.unflatten(1, (-1, spec.head_size))
         if len(self._own[0]) == spec.query_heads:
             return attended.to(dtype, copy=True)[None]  # the next layer reuses the buffer
         whole = attended.new_zeros(batch.rows, spec.query_heads, spec.head_size, dtype=dtype)

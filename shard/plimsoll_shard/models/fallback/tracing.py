@@ -3,6 +3,7 @@
 import copy
 import inspect
 import re
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -31,6 +32,8 @@ _IGNORED_OPTIONS = {"position_ids", "cache_position", "return_dict"}
 _OWN_ATTENTION = "it does not use transformers' attention interface"
 # Their activations pass float16's largest value, 65,504. vLLM bars the same model types.
 _OVERFLOW_FLOAT16 = {"gemma2", "gemma3", "gemma3_text", "glm4"}
+# Routers have less than this share of a model's matrices, and one thread is enough for them.
+_SMALL_SHARE = 0.02
 
 _Call = AttentionCall | ModuleCall
 
@@ -92,7 +95,7 @@ def _describe(
         layers=layers,
         modules={},
         vocabulary=None,
-        replicated_parameters=sum(weight.numel() for weight in model.parameters()),
+        replicated_parameters=_count(model.parameters()),
     )
     spec = _with_replacements(model, spec, calls)
     _require_quantizable(model, spec)
@@ -104,15 +107,30 @@ def _with_replacements(model: Any, spec: FallbackSpec, calls: list[_Call]) -> Fa
     module_calls, layers = [call for call in calls if isinstance(call, ModuleCall)], count()
     order = [call.name if isinstance(call, ModuleCall) else next(layers) for call in calls]
     modules = survey.find_modules(model, module_calls)
+    matrices = {
+        each
+        for module in (model.get_submodule(call.name) for call in module_calls)
+        for each in module.parameters(recurse=False)
+        if each.dim() > 1 and not isinstance(module, torch.nn.Embedding)
+    }
     for vocabulary in dict.fromkeys([survey.find_vocabulary(model, module_calls), None]):
         replaced = {each for name in modules for each in model.get_submodule(name).parameters()}
         if vocabulary:
             replaced |= {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
-        kept = spec.replicated_parameters - sum(each.numel() for each in replaced)
-        tried = replace(spec, modules=modules, vocabulary=vocabulary, replicated_parameters=kept)
+        tried = replace(
+            spec,
+            modules=modules,
+            vocabulary=vocabulary,
+            replicated_parameters=spec.replicated_parameters - _count(replaced),
+            computes_in_torch=_count(matrices - replaced) > _SMALL_SHARE * _count(matrices),
+        )
         with suppress(Exception):
             return splitting.split(model, tried, order)
     return spec
+
+
+def _count(weights: Iterable[Tensor]) -> int:
+    return sum(each.numel() for each in weights)
 
 
 def _require_quantizable(model: Any, spec: FallbackSpec) -> None:

@@ -143,7 +143,7 @@ class FallbackLoader:
     def _state_dict(self, on_meta: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
         """Given the files instead, transformers would keep them mapped beside the weights."""
         state: dict[str, Any] = {}
-        own, taken, passed_on = set(self._own_parameters()), set(), set()
+        own, taken, passed_on = set(self._own_parameters()), set[str](), set[str]()
         for name, sources in self._sources.items():
             if not sources:
                 continue
