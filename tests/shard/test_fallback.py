@@ -18,6 +18,7 @@ from transformers.models.phi import modeling_phi
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.models.fallback.tracing import trace
 from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.family import FAMILIES
 from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.spec.workspace import LOGIT_ROWS
 from tests.support.checkpoints import VOCAB_SIZE, edit_json, edit_tensors, save_tiny
@@ -32,8 +33,9 @@ MODELS = {
     "gemma": {"head_dim": 16},
     "gemma2": GEMMA | {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 9},
     # Its two kinds of layer differ in the number and the size of their heads.
-    "gemma4_unified_text": GEMMA
-    | {"global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
+    "gemma4_text": GEMMA
+    | {"global_head_dim": 32, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+    | {"vocab_size_per_layer_input": VOCAB_SIZE, "hidden_size_per_layer_input": 8},
     # It scales its logits, and its full layers have no position embedding.
     "cohere2": WINDOW_THEN_FULL | {"logit_scale": 0.5},
     # Its `get_decoder()` gives its output layer.
@@ -44,6 +46,12 @@ MODELS = {
     # Its linear layers are a subclass of torch's.
     "falcon": {},
 }
+
+
+@pytest.fixture(autouse=True)
+def without_the_gemma_4_family(monkeypatch):
+    """It is the fallback's test of layers whose heads differ."""
+    monkeypatch.delitem(FAMILIES, "gemma4_text")
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +92,7 @@ def test_gemma_2_fails_without_what_it_asks_of_attention(saved, change):
 
 
 def test_each_layer_has_its_own_heads(saved):
-    layers = read_spec(saved("gemma4_unified_text")[0]).layers
+    layers = read_spec(saved("gemma4_text")[0]).layers
     assert [(each.kv_heads, each.head_size, each.window) for each in layers] == [
         (3, 16, 40),
         (1, 32, 0),

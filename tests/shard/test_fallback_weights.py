@@ -216,10 +216,13 @@ def test_int8_at_load(tmp_path, model_type, settings, suffixes, dim, shards):
 
 def test_weights_that_transformers_has_to_convert(tmp_path):
     """Its checkpoint fuses matrices that its modules hold apart."""
-    folder = save_tiny(tmp_path, "hrm_text", head_dim=8, H_cycles=1, L_cycles=1)
+    folder = save_tiny(tmp_path / "source", "hrm_text", head_dim=8, H_cycles=1, L_cycles=1)
     assert any("gqkv_proj" in name for name in load_file(folder / "model.safetensors"))
     assert read_spec(folder).modules
     check_logprobs(folder, Oracle(folder))
+    packed = save_format(folder, tmp_path / "packed", "fp8 by tensor")
+    with pytest.raises(StartError, match="is quantized, but transformers has to load it"):
+        LocalShard(packed)
 
 
 @pytest.mark.parametrize(

@@ -84,20 +84,20 @@ def _run_decoder(kernels: Kernels, config: ShardConfig, spec: DecoderSpec) -> No
 def _run_fallback(kernels: Kernels, config: ShardConfig, spec: FallbackSpec) -> None:
     spec = replace(spec, layers=tuple(dict.fromkeys(spec.layers)))
     rank, group = Rank(config.rank, config.shard_count), Group(kernels.device)
-    shared = modules.share(spec, rank, kernels, ConstantLoader(spec, kernels.dtype, {}))
+    shared = modules.share(spec, rank, group, kernels, ConstantLoader(spec, kernels.dtype, {}))
     # Each distinct module, with the name of one that is like it. Formats are found by that.
     distinct = {
         (module, *(spec.format_of(name, each) for each in module.weights(rank).values())): name
         for name, module in spec.modules.items()
     }
     for name in distinct.values():
-        modules.run_once(spec.modules[name], name, shared, group)
+        modules.run_once(spec.modules[name], name, shared)
     if spec.vocabulary:
         vocab_size = min(spec.vocab_size, _VOCAB_SIZE_PER_RANK * rank.world_size)
         small = replace(spec.vocabulary.spec, vocab_size=vocab_size)
-        vocabulary = modules.VocabularyModules(small, shared, group, None)
+        vocabulary = modules.VocabularyModules(small, shared, None)
         vocabulary.logits(vocabulary.embed(torch.zeros(1, 1, device=kernels.device).long()))
-    attention = FallbackAttention(spec, shared, group)
+    attention = FallbackAttention(spec, shared)
     for batch in _batches(kernels, spec.page_layouts(rank.world_size, config.dtype)[rank.index]):
         attention.begin_step(batch)
         for index, layer in enumerate(spec.layers):

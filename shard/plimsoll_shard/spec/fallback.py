@@ -17,7 +17,7 @@ from plimsoll_shard.spec.layers.base import CostlyInput, LayerSpec
 from plimsoll_shard.spec.layers.mlp import Activation
 from plimsoll_shard.spec.layers.vocabulary import Vocabulary
 from plimsoll_shard.spec.model import ModelSpec
-from plimsoll_shard.spec.partition import Rank, scaled
+from plimsoll_shard.spec.partition import Rank, scaled, shifted
 from plimsoll_shard.spec.quantization import QuantizedFormat
 from plimsoll_shard.spec.weights import (
     KvScales,
@@ -130,8 +130,8 @@ class FallbackLinear(LayerSpec):
         if not self.output_runs or rank.world_size == 1:
             return [range(self.outputs)]
         starts = accumulate((each.width for each in self.output_runs), initial=0)
-        owns = (each.own(rank) for each in self.output_runs)
-        return [range(at + own.start, at + own.stop) for at, own in zip(starts, owns, strict=False)]
+        runs = zip(self.output_runs, starts, strict=False)
+        return [shifted(each.own(rank), start) for each, start in runs]
 
     def weights(self, rank: Rank) -> Mapping[str, LinearWeight]:
         whole = (Source("weight"),), self.outputs, self.inputs.width

@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.kernels.attention import Heads, PagedAttention
 from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.layers.base import Resources, Shared
@@ -14,10 +13,10 @@ from plimsoll_shard.weights.matrix import as_slice
 class FallbackAttention:
     """The attention of all of a model's layers."""
 
-    def __init__(self, spec: FallbackSpec, shared: Shared, group: Group) -> None:
+    def __init__(self, spec: FallbackSpec, shared: Shared) -> None:
         self._kernels, self._workspace = shared.kernels, shared.workspace
         self._layers = [
-            _Layer(layer, Resources(layer, layer_scope(index), shared), group)
+            _Layer(layer, Resources(layer, layer_scope(index), shared))
             for index, layer in enumerate(spec.layers)
         ]
 
@@ -33,13 +32,13 @@ class FallbackAttention:
 
 
 class _Layer:
-    def __init__(self, spec: FallbackLayer, resources: Resources, group: Group) -> None:
+    def __init__(self, spec: FallbackLayer, resources: Resources) -> None:
         queries, kv = spec.own_heads(resources.rank)
         heads = Heads(len(queries), len(kv), spec.head_size, spec.scale, spec.window, spec.softcap)
         fp8 = resources.fp8_cache("kv_scales")
         self._attention = resources.kernels.build(PagedAttention, heads, None, fp8)
         self._qkv, self._attended = resources.buffer("qkv"), resources.buffer("attended")
-        self._spec, self._group, self._own = spec, group, (queries, kv, kv)
+        self._spec, self._group, self._own = spec, resources.group, (queries, kv, kv)
 
     def __call__(self, parts: tuple[Tensor, ...], batch: Batch, cache: PagedCache) -> Tensor:
         spec, qkv, dtype = self._spec, self._qkv.tensor, parts[0].dtype

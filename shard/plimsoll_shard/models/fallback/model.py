@@ -59,15 +59,15 @@ class FallbackModel:
         # This runs on the stand-ins, so no rank waits in a collective while another still loads.
         self._head = _split_off_head(model, spec, kernels.device)
 
-        shared = modules.share(spec, Rank(group.rank, group.size), kernels, loader)
+        shared = modules.share(spec, Rank(group.rank, group.size), group, kernels, loader)
         for name, module in spec.modules.items():
-            replacements[name].run = modules.build(module, name, shared, group)
+            replacements[name].run = modules.build(module, name, shared)
         if spec.vocabulary:
             embedding, head = (replacements[name] for name in spec.vocabulary[:2])
             scaled = replace(spec.vocabulary.spec, embedding_scale=scale)
-            vocabulary = modules.VocabularyModules(scaled, shared, group, loader.head_bias())
+            vocabulary = modules.VocabularyModules(scaled, shared, loader.head_bias())
             embedding.run, head.run = vocabulary.embed, vocabulary.logits
-        self._attention = FallbackAttention(spec, shared, group)
+        self._attention = FallbackAttention(spec, shared)
 
     def __call__(self, batch: Batch) -> Tensor:
         self._attention.begin_step(batch)

@@ -27,36 +27,36 @@ from plimsoll_shard.weights.loader import Loader
 from plimsoll_shard.weights.matrix import as_slice
 
 
-def share(spec: FallbackSpec, rank: Rank, kernels: Kernels, loader: Loader) -> Shared:
+def share(spec: FallbackSpec, rank: Rank, group: Group, kernels: Kernels, loader: Loader) -> Shared:
     workspace = Workspace(kernels)
     rotations = Rotations(kernels, workspace)
-    return Shared(rank, kernels, loader, workspace, rotations, spec.options.kv_cache_dtype)
+    return Shared(rank, group, kernels, loader, workspace, rotations, spec.options.kv_cache_dtype)
 
 
-def build(spec: FallbackModule, name: str, shared: Shared, group: Group) -> Callable[..., Tensor]:
+def build(spec: FallbackModule, name: str, shared: Shared) -> Callable[..., Tensor]:
     resources = Resources(spec, name, shared)
     if isinstance(spec, FallbackLinear):
-        return _LinearModule(spec, resources, group)
-    return _ExpertsModule(spec, resources, group)
+        return _LinearModule(spec, resources)
+    return _ExpertsModule(spec, resources)
 
 
-def run_once(spec: FallbackModule, name: str, shared: Shared, group: Group) -> None:
+def run_once(spec: FallbackModule, name: str, shared: Shared) -> None:
     """On one token, and with no more experts than it takes."""
     kernels = shared.kernels
     one = torch.ones((), dtype=kernels.dtype, device=kernels.device)
     if isinstance(spec, FallbackLinear):
-        build(spec, name, shared, group)(one.expand(1, spec.inputs.width))
+        build(spec, name, shared)(one.expand(1, spec.inputs.width))
     else:
         expert_ids = torch.arange(spec.per_token, device=kernels.device)[None]
-        experts = build(replace(spec, experts=spec.per_token), name, shared, group)
+        experts = build(replace(spec, experts=spec.per_token), name, shared)
         experts(one.expand(1, spec.hidden_size), expert_ids, one.expand_as(expert_ids))
 
 
 class _LinearModule:
-    def __init__(self, spec: FallbackLinear, resources: Resources, group: Group) -> None:
+    def __init__(self, spec: FallbackLinear, resources: Resources) -> None:
         rank, self._kernels = resources.rank, resources.kernels
         self._linear = self._kernels.build(Linear, *map(resources.matrix, spec.weights(rank)))
-        self._spec, self._group = spec, group
+        self._spec, self._group = spec, resources.group
         self._inputs, self._outputs = spec.own_inputs(rank), spec.own_outputs(rank)
         self._widths = list(map(len, self._outputs))
 
@@ -76,12 +76,12 @@ class _LinearModule:
 
 
 class _ExpertsModule:
-    def __init__(self, spec: FallbackExperts, resources: Resources, group: Group) -> None:
+    def __init__(self, spec: FallbackExperts, resources: Resources) -> None:
         experts = [
             Expert(*(resources.matrix(name, index) for name in spec.weights(resources.rank)))
             for index in range(spec.experts)
         ]
-        self._kernels, self._group = resources.kernels, group
+        self._kernels, self._group = resources.kernels, resources.group
         self._experts = self._kernels.build(FusedExperts, experts, spec.activation, spec.per_token)
 
     def __call__(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
@@ -93,9 +93,9 @@ class _ExpertsModule:
 
 
 class VocabularyModules:
-    def __init__(self, spec: Vocabulary, shared: Shared, group: Group, bias: Tensor | None) -> None:
+    def __init__(self, spec: Vocabulary, shared: Shared, bias: Tensor | None) -> None:
         self._spec, self._kernels = spec, shared.kernels
-        self._layer = VocabularyLayer(spec, shared, group)
+        self._layer = VocabularyLayer(spec, shared)
         self._bias = None if bias is None else bias.to(shared.kernels.device)
 
     def embed(self, token_ids: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -25,8 +25,13 @@ def float_name(tensor: str) -> str:
     return re.sub(r"_(packed|blocks)$", "", re.sub(r"\.qweight$", ".weight", tensor))
 
 
-def find_sources(model: Any, tensors: Iterable[str]) -> dict[str, Sources | None]:
-    """For each parameter that the checkpoint has. None if only transformers can convert it."""
+class Found(NamedTuple):
+    # For each parameter that the checkpoint has. None if only transformers can convert it.
+    sources: dict[str, Sources | None]
+    tensors: set[str]  # all that are part of some parameter, by their names as floats
+
+
+def find_sources(model: Any, tensors: Iterable[str]) -> Found:
     mapping, state = get_model_conversion_mapping(model), model.state_dict()
     renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
     converters = [each for each in mapping if isinstance(each, WeightConverter)]
@@ -48,7 +53,10 @@ def find_sources(model: Any, tensors: Iterable[str]) -> dict[str, Sources | None
                 return [by_pattern[pattern] for pattern in converter.source_patterns]
         return None
 
-    return {target: sources(target, by_pattern) for target, by_pattern in found.items()}
+    return Found(
+        {target: sources(target, by_pattern) for target, by_pattern in found.items()},
+        {name for by_pattern in found.values() for names in by_pattern.values() for name in names},
+    )
 
 
 def _stacks_experts(converter: Any) -> bool:

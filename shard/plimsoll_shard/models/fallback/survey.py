@@ -5,7 +5,7 @@ import inspect
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast, get_args
 
 import torch
 import torch.nn.functional as F
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import Module
 from transformers.pytorch_utils import Conv1D
 
-from plimsoll_shard.kernels.activation import ACTIVATIONS
+from plimsoll_shard.kernels.activation import activate
 from plimsoll_shard.spec.fallback import (
     FallbackExperts,
     FallbackLinear,
@@ -150,10 +150,10 @@ def _find_activation(module: Any, experts: int) -> Activation | None:
     except Exception:  # it relies on its real sizes, so it cannot be checked
         return None
     gate, up = torch.einsum("tkoi,ti->tko", gate_up[ids], x).chunk(2, dim=2)
-    for name, activation in ACTIVATIONS.items():
-        expected = torch.einsum("tkoi,tki,tk->to", down[ids], activation(gate) * up, weights)
+    for name in get_args(Activation):
+        expected = torch.einsum("tkoi,tki,tk->to", down[ids], activate(name, gate, up), weights)
         if _agree(found, expected):
-            return name
+            return cast(Activation, name)
     return None
 
 

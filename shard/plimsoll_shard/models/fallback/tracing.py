@@ -154,8 +154,6 @@ def _describe_layer(call: AttentionCall, config: Any, max_positions: int) -> Fal
     _, query_heads, _, head_size = call.query.shape
     if call.key.shape != call.value.shape or call.key.shape[3] != head_size or head_size % 2:
         raise _UnservableError("its queries, keys and values are not of one even size")
-    if call.key.shape[2] != call.query.shape[2]:
-        raise _UnservableError("its attention does not have one key for each token")
     mlp_size = getattr(config, "intermediate_size", None)
     return FallbackLayer(
         hidden_size=config.hidden_size,

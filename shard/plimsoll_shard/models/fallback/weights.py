@@ -15,11 +15,17 @@ from plimsoll_proto.errors import StartError
 from plimsoll_shard.models.fallback import interface
 from plimsoll_shard.models.fallback.names import Sources, find_sources, float_name
 from plimsoll_shard.spec.fallback import FallbackLinear, FallbackSpec
-from plimsoll_shard.spec.partition import Rank
+from plimsoll_shard.spec.partition import Rank, shifted
 from plimsoll_shard.spec.weights import KvScales, LinearWeight, VectorWeight
 from plimsoll_shard.weights.checkpoint import FLOAT_DTYPES, Checkpoint, required
 from plimsoll_shard.weights.kv_scales import KvScaleReader
-from plimsoll_shard.weights.matrix import FloatMatrix, Matrix, MatrixSlice, as_floats, as_slice
+from plimsoll_shard.weights.matrix import (
+    FloatMatrix,
+    Matrix,
+    MatrixSlice,
+    Stack,
+    as_slice,
+)
 from plimsoll_shard.weights.matrix_reader import MatrixReader
 from plimsoll_shard.weights.rounding import round_rows
 from plimsoll_shard.weights.stored import DTYPES
@@ -37,14 +43,15 @@ class FallbackLoader:
         self._quantized = {
             float_name(name)
             for name, stored in checkpoint.tensors.items()
-            if spec.quantization.formats and stored.dtype not in FLOAT_DTYPES
+            if spec.quantization.formats and stored.dtype not in (*FLOAT_DTYPES, "I64", "BOOL")
         }
 
     def load_rest(self, folder: Path, dtype: torch.dtype) -> Any:
         """transformers' model. The matrices that this reads by itself take no memory in it."""
         is_trusted, checkpoint = self._spec.options.trusts_remote_code, self._checkpoint
         on_meta = interface.build_on_meta(interface.read_config(folder, is_trusted), is_trusted)
-        self._sources = find_sources(on_meta, checkpoint.tensors)
+        self._sources, needed = find_sources(on_meta, checkpoint.tensors)
+        self._quantized &= needed
         config = interface.read_config(folder, is_trusted)
         vars(config).pop("quantization_config", None)  # it is given only floats
         model, report = type(on_meta).from_pretrained(
@@ -70,10 +77,12 @@ class FallbackLoader:
         return any(name in self._sources for name in self._names(scope, weight))
 
     def matrix(self, scope: str, weight: LinearWeight, expert: int = 0) -> Matrix:
-        names, (_, first, fused_rows) = self._names(scope, weight), weight.sources[0][:3]
+        names, source = self._names(scope, weight), weight.sources[0]
         name = next((each for each in names if each in self._sources), names[0])
-        rows = range(first + weight.rows.start, first + weight.rows.stop)
-        part = MatrixSlice((fused_rows or weight.outputs, weight.inputs), rows, weight.columns)
+        rows = shifted(weight.rows, source.first_row)
+        part = MatrixSlice(
+            (source.fused_rows or weight.outputs, weight.inputs), rows, weight.columns
+        )
         if weight.experts:
             return self._expert(name, weight, expert, part)
         matrix, bias = self._linear(scope, name, weight, part), None
@@ -104,24 +113,23 @@ class FallbackLoader:
         module, sources = self._spec.modules.get(scope), self._sources.get(name)
         is_transposed = isinstance(module, FallbackLinear) and module.is_transposed
         if not sources:
-            loaded = self._parameters[name].T if is_transposed else self._parameters[name]
+            loaded = self._parameters[name]
+            loaded = loaded.T.contiguous() if is_transposed else loaded
             return self._from_floats(loaded.__getitem__, weight, part)
         tensor = sources[0][0]
         layer = tensor.removesuffix(".weight")
         if is_transposed and f"{layer}.qweight" not in self._checkpoint:
-            stored = self._checkpoint.get(tensor, part.full_shape[::-1])
-            return self._from_floats(lambda index: stored[index[::-1]].T.contiguous(), weight, part)
-        if weight.is_quantizable or tensor in self._quantized:
-            matrix = self._reader.linear(layer, part, _bias_of(name) in self._sources)
-            return matrix if weight.is_quantizable else as_floats(matrix)
-        return self._reader.dequantized(layer, part)
+            stored = self._checkpoint.get(tensor, part.full_shape[::-1]).transposed()
+            return self._from_floats(stored.__getitem__, weight, part)
+        read = self._reader.linear if weight.is_quantizable else self._reader.dequantized
+        return read(layer, part, _bias_of(name) in self._sources)
 
     def _expert(self, name: str, weight: LinearWeight, expert: int, part: MatrixSlice) -> Matrix:
         sources = self._sources.get(name)
         if not sources:
             return self._from_floats(self._parameters[name][expert].__getitem__, weight, part)
         if len(sources[0]) < weight.experts or not sources[0][0].endswith(".weight"):
-            return self._reader.stacked_expert(sources[0][0], weight.experts, expert, part)
+            return self._reader.stacked_expert(sources[0][0], Stack(weight.experts, expert), part)
         if len(sources) > 1:  # the gate and the up are apart
             sources = sources[weight.sources[0].first_row // weight.outputs :]
             part = MatrixSlice((weight.outputs, weight.inputs), weight.rows, weight.columns)
@@ -174,11 +182,11 @@ class FallbackLoader:
 
     def _dequantize(self, tensor: str, shape: torch.Size, has_bias: bool) -> Tensor:
         part = MatrixSlice((shape[0], shape[1]), range(shape[0]), range(shape[1]))
-        matrix = as_floats(self._reader.linear(tensor.removesuffix(".weight"), part, has_bias))
+        matrix = self._reader.dequantized(tensor.removesuffix(".weight"), part, has_bias)
         return torch.cat([rows for _, rows in matrix.pieces()])
 
     def _refuse_codes(self, name: str) -> None:
-        if float_name(name) in self._quantized and float_name(name).endswith((".weight", "_proj")):
+        if float_name(name) in self._quantized:
             raise StartError(
                 f"{name} is quantized, but transformers has to load it, which needs floats. "
                 "Check that the checkpoint is of this model, or use an unquantized one."
