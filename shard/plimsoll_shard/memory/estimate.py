@@ -15,10 +15,11 @@ from plimsoll_shard.spec.partition import Rank, all_ranks
 from plimsoll_shard.spec.workspace import DTYPE_BYTES, ElementBytes
 
 # Measured with the CPU build of torch: each shard's own memory, the libraries that they share, and
-# the code of transformers.
+# the same two for transformers.
 _SHARD_BYTES = 160 * MIB
 _LIBRARY_BYTES = 85 * MIB
-_TRANSFORMERS_BYTES = 200 * MIB
+_TRANSFORMERS_SHARD_BYTES = 80 * MIB
+_TRANSFORMERS_LIBRARY_BYTES = 120 * MIB
 # A step's messages and small temporary tensors.
 _STEP_BYTES = 12 * MIB
 # Typical figures for a GPU, not measured ones.
@@ -32,10 +33,12 @@ def estimate_cpu_shards(
 ) -> Budget:
     """Estimate the budget of all CPU shards together, without the router."""
     ranks, runtime = all_ranks(shard_count), _LIBRARY_BYTES + shard_count * _SHARD_BYTES
+    if isinstance(spec, FallbackSpec):
+        runtime += _TRANSFORMERS_LIBRARY_BYTES + shard_count * _TRANSFORMERS_SHARD_BYTES
     terms = {
         "weights": sum(spec.weight_bytes(rank, dtype) for rank in ranks),
         "scratch": sum(_scratch_bytes(spec, dtype, rank, demand, on_gpu=False) for rank in ranks),
-        "runtime": runtime + (_TRANSFORMERS_BYTES if isinstance(spec, FallbackSpec) else 0),
+        "runtime": runtime,
     }
     return Budget(limit, demand, terms, dict(enumerate(spec.page_layouts(shard_count, dtype))))
 
