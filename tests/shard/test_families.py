@@ -324,8 +324,9 @@ def test_an_activation_that_the_family_lacks_runs_through_transformers(tmp_path,
     save_tiny(tmp_path, "smollm3", hidden_act="mish")
     check_logprobs(tmp_path, Oracle(tmp_path))
     assert 'hidden_act to "mish"' in caplog.text
+    assert read_spec(tmp_path, ModelOptions(quantize="int8")).quantization.is_at_load
     with pytest.raises(StartError, match='hidden_act to "mish"'):
-        read_spec(tmp_path, ModelOptions(quantize="int8"))
+        read_spec(tmp_path, ModelOptions(rope_factor=2))
 
 
 def test_both_layouts_of_experts_are_among_those_tested(family):
