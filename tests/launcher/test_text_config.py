@@ -44,6 +44,13 @@ def test_a_turn_ends_an_output_unless_generation_config_names_the_end_tokens(
     assert text_config(folder, generation).end_tokens == end_tokens
 
 
+def test_a_multimodal_checkpoint_may_name_its_end_token_in_text_config(folder):
+    (folder / "config.json").write_text(
+        '{"eos_token_id": null, "text_config": {"eos_token_id": 7}}'
+    )
+    assert text_config(folder).end_tokens == {2, 7, END_OF_TURN}
+
+
 def test_the_end_of_turn_of_a_template_that_leaves_the_last_message_open(folder):
     template = TEMPLATE.replace("<|end|>", "{% if not loop.last %}<|end|>{% endif %}")
     edit_json(folder / "tokenizer_config.json", chat_template=template)

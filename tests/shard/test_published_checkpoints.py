@@ -11,6 +11,7 @@ from transformers import AutoConfig
 
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.fallback import FallbackSpec
 from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.spec.partition import Rank
 from tests.support.checkpoints import edit_json, edit_tensors
@@ -204,6 +205,21 @@ def test_qwen3_vl_as_transformers_saves_it_is_not_transposed(family, tmp_path):
     source, oracle = family("qwen3_vl_moe")
     tensors = {k: v.mT if ".experts." in k else v for k, v in read_tensors(source).items()}
     check_logprobs(save_copy(source, tmp_path / "model", tensors), oracle)
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "minimax_m2", "qwen3_5_moe"])
+def test_families_that_are_published_without_a_dtype_run_in_bfloat16(tmp_path, model_type):
+    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    assert "dtype" not in (tmp_path / "config.json").read_text()
+    assert read_spec(tmp_path).dtype == "bfloat16"
+
+
+def test_a_llama_4_without_chunked_layers_takes_the_fallback(tmp_path):
+    layers = {"num_hidden_layers": 2, "moe_layers": [], "layer_types": 2 * ["full_attention"]}
+    AutoConfig.for_model("llama4_text", attn_temperature_tuning=False, **layers).save_pretrained(
+        tmp_path
+    )
+    assert isinstance(read_spec(tmp_path), FallbackSpec)
 
 
 def test_a_wrapper_keeps_the_null_that_turns_off_a_window(tmp_path):

@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from plimsoll_proto.errors import StartError
 from plimsoll_router.config import MAX_STOP_CHARACTERS
-from plimsoll_shard.spec.config_file import CONFIG_FILE, read_json, without_nulls
+from plimsoll_shard.spec.config_file import CONFIG_FILE, read_json, with_text_keys, without_nulls
 
 FILE_NAME = "generation_config.json"
 _REMEDY = "Pass --generation-config a copy without that key, or `none` to ignore the defaults."
@@ -94,7 +94,9 @@ def read_generation_config(folder: Path, choice: str) -> tuple[GenerationConfig,
     else:
         # Older checkpoints keep these in config.json, where do_sample is only a saved default.
         own = _File(CONFIG_FILE, without_nulls(model.values | {"do_sample": None}))
-    end_tokens = own.values.get("eos_token_id", model.values.get("eos_token_id", []))
+    end_tokens = own.values.get(
+        "eos_token_id", with_text_keys(model.values).get("eos_token_id", [])
+    )
     if choice.lower() == "auto":
         chosen = own
     elif choice.lower() in ("none", "vllm"):

@@ -20,7 +20,7 @@ _TEXT_SETTINGS = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
-# Needed only if the model has no tokenizer.json.
+# Required only if the model has no tokenizer.json.
 _VOCABULARIES = ["tekken.json", "tiktoken.model", "tokenizer.model", "vocab.json", "merges.txt"]
 _READ = [*CONFIG_FILES, *_TEXT_SETTINGS, "tokenizer.json", *_VOCABULARIES]
 # A model's own tokenizer class may want other files whose names start the same way.

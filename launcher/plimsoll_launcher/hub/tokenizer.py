@@ -18,7 +18,7 @@ from plimsoll_launcher.hub import tiktoken_files
 from plimsoll_launcher.hub.tokenizer_conversion import convert_tokenizer
 from plimsoll_proto.errors import StartError, describe
 from plimsoll_router.frontend.text.tokenizer import ids_around_text
-from plimsoll_shard.spec.config_file import read_json
+from plimsoll_shard.spec.config_file import read_json, with_text_keys
 
 _TOKEN_NAMES = [f"{name}_token" for name in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -97,7 +97,7 @@ def _complete(
     pipeline = tokenizers.Tokenizer.from_buffer(orjson.dumps(stored))
 
     # Some checkpoints leave these names to the defaults of a tokenizer class.
-    model = read_if_present(folder / "config.json")
+    model = with_text_keys(read_if_present(folder / "config.json"))
     for name in "bos_token", "eos_token":
         ids = model.get(f"{name}_id")
         first = ids[0] if ids and isinstance(ids, list) else ids

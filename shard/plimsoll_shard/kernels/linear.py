@@ -26,6 +26,19 @@ class Linear(Operation):
             part.copy_(matmul(x))
 
 
+class Float32Linear(Operation):
+    """Its weights, input and output are float32, whatever the model's dtype. It has no bias."""
+
+    name = "float32 linear"
+
+    def __init__(self, kernels: Kernels, matrix: FloatMatrix) -> None:
+        assert matrix.bias is None
+        self._weight = matrix.read(0, matrix.rows).to(kernels.device, torch.float32)
+
+    def __call__(self, x: Tensor, out: Tensor) -> None:
+        torch.mm(x, self._weight.T, out=out)
+
+
 class GatedLinear(Operation):
     """activation(gate(x)) * up(x), or without `up` activation(gate(x))"""
 

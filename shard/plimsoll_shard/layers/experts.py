@@ -1,16 +1,19 @@
 """Mixtures of experts."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.kernels.elementwise import GatedMultiply, ScaledAdd
 from plimsoll_shard.kernels.experts import Expert, FusedExperts
-from plimsoll_shard.kernels.linear import Linear
+from plimsoll_shard.kernels.linear import Float32Linear, Linear
 from plimsoll_shard.kernels.routing import TopK
 from plimsoll_shard.layers.base import Layer, Resources
 from plimsoll_shard.spec.layers.experts import Experts
 from plimsoll_shard.spec.layers.mlp import Mlp
 from plimsoll_shard.spec.layers.parallel_experts import ParallelExperts
+from plimsoll_shard.weights.matrix import as_floats
 
 
 class ExpertsLayer(Layer, spec=Experts):
@@ -18,7 +21,11 @@ class ExpertsLayer(Layer, spec=Experts):
         experts = [_load_expert(resources, index) for index in range(spec.experts)]
         build = resources.kernels.build
         vectors = map(resources.optional_vector, ("score_bias", "expert_scales"))
-        self.router = build(Linear, resources.matrix("router"))
+        self.router: Callable[[Tensor, Tensor], None]
+        if spec.has_float32_router:
+            self.router = _Float32Router(resources)
+        else:
+            self.router = build(Linear, resources.matrix("router"))
         self.top_k = build(TopK, spec.routing, *vectors)
         self.experts = build(FusedExperts, experts, spec.activation, spec.routing.per_token)
         self.logits = resources.buffer("router_logits")
@@ -43,6 +50,17 @@ class ExpertsLayer(Layer, spec=Experts):
             self.experts(x, *routing, out)
         if self.shared:
             self.shared.add_to(x, batch, out)
+
+
+class _Float32Router:
+    def __init__(self, resources: Resources) -> None:
+        build, self._input = resources.kernels.build, resources.buffer("router_input")
+        self._convert = build(ScaledAdd, 1)
+        self._linear = build(Float32Linear, as_floats(resources.matrix("router")))
+
+    def __call__(self, x: Tensor, out: Tensor) -> None:
+        self._convert(x, None, self._input.tensor)
+        self._linear(self._input.tensor, out)
 
 
 class _Latent:

@@ -31,6 +31,12 @@ def without_nulls(values: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
+def with_text_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config, and under it the keys of its `text_config`, if it is a multimodal model's."""
+    text = config.get("text_config")
+    return without_nulls(text if isinstance(text, Mapping) else {}) | without_nulls(config)
+
+
 def bad_value(key: str, value: object, problem: str, file: str = CONFIG_FILE) -> str:
     """The message for any value that is refused."""
     return f"{file} sets {key} to {json.dumps(value)}, {problem}."

@@ -59,6 +59,7 @@ class Family(Schema):
     classes: ClassVar[tuple[str, ...]]
     tensor_names: ClassVar[tuple[TensorNames, ...]] = (TensorNames(),)
     final_norm: ClassVar[str] = "norm"
+    usual_dtype: ClassVar[str] = "float32"  # of a checkpoint that does not state its own
     overflows_float16: ClassVar[bool] = False
     # If True, a config with a setting that the family does not implement runs on the transformers
     # fallback. If False, it is refused.
@@ -173,7 +174,7 @@ class Family(Schema):
             model_type=self.model_type,
             vocab_size=self.vocab_size,
             max_positions=max_positions,
-            dtype=str(self.dtype or self.torch_dtype or "float32"),
+            dtype=str(self.dtype or self.torch_dtype or self.usual_dtype),
             options=options,
             quantization=quantization,
             overflows_float16=self.overflows_float16,

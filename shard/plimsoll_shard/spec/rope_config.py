@@ -143,6 +143,8 @@ class _LongRope(_Unscaled):
                 f"Serving the model's original context of {original:,} tokens. A larger "
                 f"--max-total-tokens, up to {longest:,}, turns on LongRoPE for all requests."
             )
+        elif self._is_long:
+            log.info(f"The context is past {original:,} tokens, so all requests use LongRoPE.")
         factor = max(self.factor or longest / original, 1)
         gain = self.attention_factor or math.sqrt(1 + math.log(factor, max(original, 2)))
         return Rope(size, self.rope_theta, "longrope", gain=gain, divisors=tuple(divisors))

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from plimsoll_proto.errors import StartError
-from plimsoll_shard.spec.config_file import UnsupportedError, bad_value
+from plimsoll_shard.spec.config_file import UnsupportedError, bad_value, with_text_keys
 from plimsoll_shard.spec.schema import Schema
 
 # Each key, with the values at which it changes nothing.
@@ -22,6 +22,7 @@ NeutralValues = Mapping[str, Collection[object]]
 ANY_MODEL: NeutralValues = {
     # Attention.
     "dual_chunk_attention_config": ({},),
+    "attention_chunk_size": (0,),
     "attention_multiplier": (),
     "attention_sinks": (False,),
     "attn_logit_softcapping": (0,),
@@ -78,7 +79,6 @@ _MISSING_MECHANISMS = {
     "compress_ratios": "compressed attention",
     "sparse_attention_config": "sparse attention over selected blocks",
     "swa_v_head_dim": "attention whose keys and values differ in size",
-    "use_head_wise_attn_gate": "attention with a gate for each head",
     "hc_mult": "hyper-connections",
     "linear_attn_config": "Kimi delta attention",
     "attention_chunk_size": "chunked local attention",
@@ -109,8 +109,10 @@ def refuse_unread_keys(
 
 
 def refuse_missing_mechanisms(config: Mapping[str, Any]) -> None:
-    text = config.get("text_config")
-    keys = {**config, **text} if isinstance(text, Mapping) else config
+    keys = with_text_keys(config)
+    # A small Llama 4 has the key, and no layer that uses it.
+    if "chunked_attention" not in str(keys.get("layer_types", "chunked_attention")):
+        keys.pop("attention_chunk_size", None)
     if found := [key for key in _MISSING_MECHANISMS if keys.get(key)]:
         value = textwrap.shorten(json.dumps(keys[found[0]]), 40)
         raise UnsupportedError(

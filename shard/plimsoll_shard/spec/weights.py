@@ -38,10 +38,11 @@ class LinearWeight:
     # Embeddings and routers are held as floats, even where the checkpoint has quantized them.
     is_quantizable: bool = True
     experts: int = 0  # the number of experts, if each has one such matrix
+    is_float32: bool = False  # whatever the model's dtype
 
     def matrix_bytes(self, item_bytes: int, quantized: QuantizedFormat | None) -> int:
         """Of one expert's matrix, if there are several."""
-        row_bytes = len(self.columns) * item_bytes
+        row_bytes = len(self.columns) * (4 if self.is_float32 else item_bytes)
         if quantized:
             row_bytes = quantized.row_bytes(self.columns, self.inputs)
         # Each matmul keeps an int32 for each column, and about two matrices share a matmul.

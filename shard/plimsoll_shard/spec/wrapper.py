@@ -36,7 +36,7 @@ class Wrapper:
         text, outer = _OuterConfig.read(config).text_config, without_nulls(config)
         text_type = text.get("model_type") or self.text_types[0]
         if text_type not in self.text_types:
-            problem = f"but Plimsoll serves {outer['model_type']} only around {self.text_types[0]}"
+            problem = f"but in a {outer['model_type']} it must be {' or '.join(self.text_types)}"
             raise UnsupportedError(bad_value("text_config.model_type", text_type, problem))
         fields = FAMILIES[text_type].model_fields
         # transformers takes these from the wrapper.

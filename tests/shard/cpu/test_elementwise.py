@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from plimsoll_shard.kernels.elementwise import GatedMultiply, ScaledAdd
-from plimsoll_shard.kernels.linear import HeadwiseLinear
+from plimsoll_shard.kernels.linear import Float32Linear, HeadwiseLinear
 from plimsoll_shard.kernels.norm import RmsNorm
 from tests.support.operands import (
     EXACT,
@@ -50,6 +50,16 @@ def test_rms_norm_by_groups(kernels, groups):
     x, settings = columns(), (torch.rand(WIDTH), 0.1, groups)
     check(kernels, RmsNorm, settings, [x], empty_activations(kernels, ROWS, WIDTH))
     check(kernels, RmsNorm, settings, [x], x)
+
+
+def test_a_float32_linear_rounds_neither_its_weights_nor_its_input(kernels):
+    check(
+        kernels,
+        Float32Linear,
+        [random_matrix(EXACT, 70, WIDTH)],
+        [columns()],
+        torch.empty(ROWS, 70),
+    )
 
 
 @pytest.mark.parametrize("copied", [0, 6])

@@ -8,7 +8,7 @@ from plimsoll_shard.kernels.cpu._kernels import Epilogue, HeadMatrices
 from plimsoll_shard.kernels.cpu.arguments import rows
 from plimsoll_shard.kernels.cpu.packing import Packed
 from plimsoll_shard.kernels.cpu.runtime import Runtime
-from plimsoll_shard.kernels.linear import GatedLinear, HeadwiseLinear, Linear
+from plimsoll_shard.kernels.linear import Float32Linear, GatedLinear, HeadwiseLinear, Linear
 from plimsoll_shard.kernels.operation import NoKernelError
 from plimsoll_shard.spec.layers.mlp import Activation
 from plimsoll_shard.weights.matrix import FloatMatrix, Matrix, can_fuse, fuse
@@ -26,6 +26,14 @@ class CpuLinear(Linear):
                 part.matrix, Epilogue.store, inputs, outputs.columns(first, part.outputs)
             )
             first += part.outputs
+
+
+class CpuFloat32Linear(Float32Linear):
+    def __init__(self, kernels: Runtime, matrix: FloatMatrix) -> None:
+        self._library, self._packed = kernels.float32_library, kernels.float32_packer.pack(matrix)
+
+    def __call__(self, x: Tensor, out: Tensor) -> None:
+        self._library.linear(self._packed.matrix, Epilogue.store, rows(x), rows(out))
 
 
 class CpuGatedLinear(GatedLinear):

@@ -56,7 +56,7 @@ class Replay:
         """Run the step in Python, and note what each stage does."""
         program, segments = Program(), list[range | Stage]()
         batch = _WatchedBatch(*batch)
-        self._runtime.library.record_into(program)
+        self._runtime.record_into(program)
         try:
             for stage in self._stages:
                 first, watch = len(program), _StageWatch(batch, self._buffers)
@@ -69,7 +69,7 @@ class Replay:
                 else:
                     segments.append(range(first, len(program)))
         finally:
-            self._runtime.library.record_into(None)
+            self._runtime.record_into(None)
         self._program, self._segments = program, segments
         self._recorded_for = list(map(weakref.ref, self._memory(batch)))
         self._caches_id = id(batch.caches)

@@ -25,8 +25,15 @@ class Runtime(Kernels):
         is_narrow = self.library.bfloat16_activations
         self.activation_dtype = torch.bfloat16 if is_narrow else torch.float32
         self.packer = Packer(dtype)
+        # For the few matmuls that are float32 in any model.
+        self.float32_library = _kernels.Library(instruction_set, _kernels.Format.float32)
+        self.float32_packer = Packer(torch.float32)
         # What a kernel needs only while it runs.
         self.scratch = torch.empty(0, dtype=torch.uint8)
+
+    def record_into(self, program: _kernels.Program | None) -> None:
+        self.library.record_into(program)
+        self.float32_library.record_into(program)
 
     def reserve_scratch(self, size: int) -> None:
         """Operations call this as they are built, with the most that any step can need."""

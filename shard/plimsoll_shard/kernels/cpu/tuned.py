@@ -12,7 +12,12 @@ from plimsoll_shard.kernels.cpu.attention import CpuPagedAttention
 from plimsoll_shard.kernels.cpu.elementwise import CpuGatedMultiply, CpuScaledAdd
 from plimsoll_shard.kernels.cpu.embedding import CpuEmbedding
 from plimsoll_shard.kernels.cpu.experts import CpuFusedExperts
-from plimsoll_shard.kernels.cpu.linear import CpuGatedLinear, CpuHeadwiseLinear, CpuLinear
+from plimsoll_shard.kernels.cpu.linear import (
+    CpuFloat32Linear,
+    CpuGatedLinear,
+    CpuHeadwiseLinear,
+    CpuLinear,
+)
 from plimsoll_shard.kernels.cpu.norm import CpuAddRmsNorm, CpuRmsNorm
 from plimsoll_shard.kernels.cpu.recurrent import (
     CpuCausalConvolution,
@@ -27,7 +32,7 @@ from plimsoll_shard.kernels.cpu.sampling import CpuSample
 from plimsoll_shard.kernels.elementwise import GatedMultiply, ScaledAdd
 from plimsoll_shard.kernels.embedding import Embedding
 from plimsoll_shard.kernels.experts import FusedExperts
-from plimsoll_shard.kernels.linear import GatedLinear, HeadwiseLinear, Linear
+from plimsoll_shard.kernels.linear import Float32Linear, GatedLinear, HeadwiseLinear, Linear
 from plimsoll_shard.kernels.norm import AddRmsNorm, RmsNorm
 from plimsoll_shard.kernels.operation import Stage
 from plimsoll_shard.kernels.recurrence import GatedDeltaRule, SelectiveScan
@@ -39,6 +44,7 @@ from plimsoll_shard.kernels.sampling import Sample
 class CpuKernels(Runtime):
     tuned: ClassVar[Mapping[Any, Any]] = {
         Linear: CpuLinear,
+        Float32Linear: CpuFloat32Linear,
         GatedLinear: CpuGatedLinear,
         HeadwiseLinear: CpuHeadwiseLinear,
         GatedMultiply: CpuGatedMultiply,

@@ -185,7 +185,11 @@ class Gemma4Text(Family, model_type="gemma4_text"):
             routing=Routing(per_token, normalises=True),
             activation=mlp.activation,
             routers=("router.proj",),
-            namings=(("experts.{expert}", Projections()), ("experts", FUSED)),
+            namings=(
+                ("experts.{expert}", Projections()),
+                ("experts", FUSED),
+                ("moe.experts.{expert}", Projections()),
+            ),
             expert_scales="router.per_expert_scale",
         )
         return ParallelExperts(

@@ -13,6 +13,7 @@ from plimsoll_shard.spec.schema import Count, Number, Section, Switch, only
 
 class GptOss(WithWindows, WithExperts, model_type="gpt_oss"):
     classes = ("GptOssForCausalLM",)
+    usual_dtype = "bfloat16"
 
     num_key_value_heads: Count | None = 8
     head_dim: Count | None = 64

@@ -19,6 +19,7 @@ from plimsoll_shard.spec.schema import Count, Number, Switch, only
 
 class MiniMaxM2(WithSigmoidRouting, WithPartialRope, model_type="minimax_m2"):
     classes = ("MiniMaxM2ForCausalLM",)
+    usual_dtype = "bfloat16"
     falls_back = True
 
     num_key_value_heads: Count | None = 8

@@ -90,18 +90,24 @@ class Experts(LayerSpec):
     def sublayers(self) -> tuple[LayerSpec, ...]:
         return (self.shared,) if self.shared else ()
 
+    @property
+    def has_float32_router(self) -> bool:
+        """As these models' makers run it. In 16 bits, a few tokens in 100 take other experts."""
+        return self.routing.scoring == "sigmoid"
+
     def weights(self, rank: Rank) -> Mapping[str, Weight]:
         hidden, size, experts = self.hidden_size, self.intermediate_size, self.experts
         namings = [projections.sources(prefix, size) for prefix, projections in self.namings]
         width = self.latent_size or hidden
         weights = mlp_weights(namings, rank, width, size, self.has_bias, experts)
-        weights["router"] = replicated(
+        router = replicated(
             *self.routers,
             outputs=experts,
             inputs=hidden,
             has_bias=self.has_bias,
             is_quantizable=False,
         )
+        weights["router"] = replace(router, is_float32=self.has_float32_router)
         for key, name in ("score_bias", self.score_bias), ("expert_scales", self.expert_scales):
             if name:
                 weights[key] = VectorWeight(name, experts)
@@ -115,11 +121,14 @@ class Experts(LayerSpec):
         return weights
 
     def workspace(self, rank: Rank) -> tuple[Buffer, ...]:
+        logits = Element.FLOAT32 if self.has_float32_router else Element.OUTPUT
         buffers = [
-            Buffer("router_logits", self.experts, Element.OUTPUT),
+            Buffer("router_logits", self.experts, logits),
             Buffer("expert_ids", self.routing.per_token, Element.INT32),
             Buffer("expert_weights", self.routing.per_token, Element.FLOAT32),
         ]
+        if self.has_float32_router:
+            buffers.append(Buffer("router_input", self.hidden_size, Element.FLOAT32))
         if self.shared:
             buffers.append(Buffer("shared_output", self.hidden_size, Element.OUTPUT))
         if self.shared_gate:
