@@ -104,7 +104,7 @@ def test_the_worst_traffic_comes_close_to_the_limit_and_stays_under_it(
         assert server.http.get("/health").status_code == 200
         shared = shared_with_other_programs(server.process)
     peak = watch.stop() + shared
-    others = (f"--{name.replace('_', '-')}={value}" for name, value in flags.items())
+    others = (f"--{k.replace('_', '-')}={v}" for k, v in flags.items() if k != "speculate")
     planned = planned_tokens(model, "--memory-limit", "1.5GiB", "--num-shard", shards, *others)
     print(f"{peak / MIB:.0f} MiB, {statuses}, {planned=}, {info['max_batch_total_tokens']=}")
     assert outcome.failures == {}
