@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.report import Figure, report
-from plimsoll_launcher.gpu_check.kernels import batch_of
+from plimsoll_launcher.gpu_check.batches import batch_of
 from plimsoll_shard.devices.device import open_device
 from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.memory.pool import Pool

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from plimsoll_shard.kernels.cuda.scratch import ScratchBuffer
 from tests.support.injected import fake_cuda
 from tests.support.interpreter import interpret_kernels
 
@@ -18,3 +19,16 @@ def one_thread(monkeypatch):
 def torch_cuda(monkeypatch):
     """Gives this process a GPU."""
     return lambda **card: fake_cuda.install(fake_cuda.Card(**card), monkeypatch.setattr)
+
+
+@pytest.fixture
+def scratch_of_nan(monkeypatch):
+    """Another operation may have left anything in scratch memory."""
+    view = ScratchBuffer.view
+
+    def spoiled(*arguments):
+        tensor = view(*arguments)
+        tensor.view(torch.uint8).fill_(0xFF)
+        return tensor
+
+    monkeypatch.setattr(ScratchBuffer, "view", spoiled)

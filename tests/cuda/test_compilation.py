@@ -3,19 +3,17 @@
 import json
 import multiprocessing
 import os
-import re
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 
-from plimsoll_shard.kernels import cuda
 from tests.cuda.gpus import GPUS, TARGETS
-from tests.cuda.variants import compile_target
+from tests.cuda.variants import compile_target, launched_kernels
 from tests.support.checkpoints import save_tiny
+from tests.support.families import save_family
 from tests.support.quantized import save_quantized
 from tests.support.server import ROOT
 
@@ -29,13 +27,6 @@ def compiler():
         yield pool
 
 
-def launched_kernels():
-    """By name: whatever is defined with triton.jit, and given a grid somewhere."""
-    source = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
-    defined = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
-    return {name for name in defined if re.search(rf"\b{name}\[", source)}
-
-
 @pytest.mark.parametrize(("gpu", "dtype"), TARGETS)
 @pytest.mark.parametrize(
     "is_exhaustive",
@@ -43,14 +34,17 @@ def launched_kernels():
 )
 def test_every_kernel_compiles_and_fits(compiler, gpu, dtype, is_exhaustive):
     kernels = compiler.submit(compile_target, gpu, dtype, is_exhaustive).result()
-    assert {kernel["name"] for kernel in kernels} == launched_kernels()
+    has_tensor_cores = gpu != "T4" and dtype != "float32"
+    unused = set() if has_tensor_cores else {"ut_transform"}
+    assert {kernel["name"] for kernel in kernels} == launched_kernels() - unused
     for kernel in kernels:
         assert kernel["machine_code"] > 0
         assert kernel["shared_memory"] <= GPUS[gpu].shared_memory, kernel
         assert not kernel["has_approximate_cosine"], kernel
         if kernel["name"] == "attend":
             assert not kernel["has_scalar_16_bit_loads"], kernel
-            assert kernel["has_tensor_cores"] == (gpu != "T4" and dtype != "float32")
+        if kernel["name"] in ("attend", "ut_transform"):
+            assert kernel["has_tensor_cores"] == has_tensor_cores
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral", "gemma3_text"])
@@ -59,6 +53,15 @@ def test_a_step_reads_nothing_from_the_device_and_compiles_nothing_new(tmp_path,
     changes = windows if family == "gemma3_text" else {}
     source = save_tiny(tmp_path / "source", family, intermediate_size=96, **changes)
     folder = save_quantized(source, tmp_path / "gptq", reorders=True, group_size=24)
+    check_launches(folder)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v3"])
+def test_nor_does_a_step_with_a_state_or_a_latent_cache(tmp_path, name):
+    check_launches(save_family(tmp_path, name))
+
+
+def check_launches(folder):
     command = [sys.executable, "-m", "tests.cuda.launches", folder]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

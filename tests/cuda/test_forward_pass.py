@@ -1,20 +1,29 @@
 """One forward pass on the CUDA kernels: what it launches, and that definitions can stand in."""
 
+from collections import defaultdict
+
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 from triton.runtime.interpreter import GridExecutor
 
-from plimsoll_launcher.gpu_check.kernels import batch_of
+from plimsoll_launcher.gpu_check.batches import batch_of
 from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.kernels.convolution import CausalConvolution
 from plimsoll_shard.kernels.cuda.kernels import CudaKernels
 from plimsoll_shard.kernels.cuda.tiles import Gpu
+from plimsoll_shard.kernels.elementwise import GatedMultiply, ScaledAdd
+from plimsoll_shard.kernels.linear import Float32Linear, HeadwiseLinear
+from plimsoll_shard.kernels.norm import SplitRmsNorm
 from plimsoll_shard.kernels.operation import Kernels
+from plimsoll_shard.kernels.recurrence import GatedDeltaRule, SelectiveScan
 from plimsoll_shard.kernels.sampling import Sample
 from plimsoll_shard.memory.pool import Pool
 from plimsoll_shard.models.loading import load_model
 from plimsoll_shard.models.reading import read_spec
+from tests.cuda.variants import launched_kernels
 from tests.support.checkpoints import VOCAB_SIZE, save_tiny
+from tests.support.families import DISTINCT, save_family
 
 CPU = torch.device("cpu")
 L4 = Gpu((8, 9), 1, 101_376)  # one SM makes for few programs to interpret
@@ -26,14 +35,14 @@ SMALL = {
     "head_dim": 16,
 }
 # torch's operations that launch nothing.
-VIEWS = {"slice", "view", "select", "numpy_T", "alias"}
+VIEWS = {"slice", "view", "select", "numpy_T", "alias", "unflatten", "transpose", "mT"}
 
 
 def load(folder, kernels, spans):
-    """A model, and a step in which each slot has one block."""
+    """A model, and a step in which each slot has one block of tokens."""
     spec, dtype = read_spec(folder), str(kernels.dtype).removeprefix("torch.")
     (layout,) = spec.page_layouts(1, dtype)
-    pages = len(spans) * sum(group.pages_per_block for group in layout.groups)
+    pages = layout.table_bytes(len(spans), 1) // 4
     pool = Pool(layout, torch.zeros(pages * layout.page_bytes, dtype=torch.uint8), len(spans), 1)
     pool.entries.copy_(torch.arange(pages))
     batch = batch_of(spans, CPU)
@@ -58,11 +67,11 @@ def decode_launches(folder, monkeypatch):
     return [name for name in names if name not in VIEWS]
 
 
-PLAN = ["tile_queries", "split_kv"]
+PLAN = ["tile_spans", "split_kv"]
 ATTENTION = ["mm", "rotate_and_cache", "attend", "merge_chunks", "mm"]
 MLP = ["mm", "activation_and_mul", "mm"]
 EXPERTS = [
-    *("mm", "softmax_top_k", "sort_by_expert"),
+    *("mm", "top_k", "sort_by_expert"),
     *("matmul", "activation_and_mul", "matmul", "weighted_sum"),
 ]
 NORM = ["rms_norm"]
@@ -86,12 +95,33 @@ def test_a_decode_step_launches_only_these(tmp_path, monkeypatch, family, change
     assert decode_launches(folder, monkeypatch) == once + NORM + 4 * per_layer
 
 
+@pytest.mark.parametrize("name", DISTINCT)
+def test_every_family_is_tuned_and_leaves_little_to_torch(tmp_path, monkeypatch, name):
+    """None of these allocates memory or reads from the device."""
+    launches = decode_launches(save_family(tmp_path, name), monkeypatch)
+    triton_kernels = {each.lstrip("_") for each in launched_kernels()}
+    assert set(launches) - triton_kernels <= {"mm", "addmm", "bmm", "copy_", "mul_"}
+
+
 @pytest.fixture(scope="module")
-def every_layer(tmp_path_factory):
-    """Its first layer has an MLP and its second experts. Each token takes all three of those."""
-    folder = tmp_path_factory.mktemp("every-layer")
+def models(tmp_path_factory):
+    """For each definition, a model that has it."""
+
+    def save(name, **changes):
+        return save_family(tmp_path_factory.mktemp(name), name, **changes)
+
+    # Its first layer has an MLP and its second experts. Each token takes all three of those.
     experts = {"num_experts": 3, "num_experts_per_tok": 3, "mlp_only_layers": [0]}
-    return save_tiny(folder, "qwen3_moe", **SMALL | experts)
+    usual = save_tiny(tmp_path_factory.mktemp("usual"), "qwen3_moe", **SMALL | experts)
+    two_layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    delta_net = save("qwen3_5", **SMALL | two_layers)
+    latent = save("deepseek_v3", first_k_dense_replace=2)
+    return defaultdict(
+        lambda: usual,
+        dict.fromkeys([CausalConvolution, GatedDeltaRule, GatedMultiply], delta_net)
+        | dict.fromkeys([HeadwiseLinear, ScaledAdd], latent)
+        | {SelectiveScan: save("nemotron_h")},
+    )
 
 
 def logits_of(folder, kernels):
@@ -101,11 +131,17 @@ def logits_of(folder, kernels):
     return logits
 
 
-@pytest.mark.parametrize("definition", [each for each in CudaKernels.tuned if each is not Sample])
-def test_any_definition_works_among_tuned_operations(every_layer, monkeypatch, definition):
+# A forward pass on one shard has neither of the first two, and the last is its own definition.
+@pytest.mark.parametrize(
+    "definition",
+    [each for each in CudaKernels.tuned if each not in (Sample, SplitRmsNorm, Float32Linear)],
+)
+def test_any_definition_works_among_tuned_operations(models, monkeypatch, definition):
     monkeypatch.delitem(CudaKernels.tuned, definition)
     kernels = CudaKernels(torch.half, CPU, 8, L4)
-    actual = logits_of(every_layer, kernels)
+    actual = logits_of(models[definition], kernels)
     assert kernels.untuned == {definition.name}
-    expected = logits_of(every_layer, Kernels(torch.float32, CPU, 8))
-    torch.testing.assert_close(actual, expected, atol=0.02, rtol=0)
+    expected = logits_of(models[definition], Kernels(torch.float32, CPU, 8))
+    # The other models are wider, and float16 rounds them by more.
+    tolerance = 0.02 if models[definition] == models.default_factory() else 0.04
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=0)

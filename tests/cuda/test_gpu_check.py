@@ -65,6 +65,8 @@ def test_the_rehearsal_reaches_every_stage_and_says_that_no_gpu_was_checked(tmp_
     assert run.verdicts == {stage: "rehearsed" for part in PARTS.values() for stage in part}
     assert run.verdicts.keys() >= {
         "attention kernels",
+        "wide and latent attention kernels",
+        "recurrent kernels",
         "embedding and MLP kernels",
         "sampling kernels",
         "quantized kernels",

@@ -6,45 +6,29 @@ The interpreter's bfloat16 matmuls are wrong, so the 16-bit cases are in float16
 import math
 import random
 from dataclasses import replace
+from typing import get_args
 
 import pytest
 import torch
 
-from plimsoll_launcher.gpu_check.kernels import Comparison, batch_of, scattered_cache
+from plimsoll_launcher.gpu_check.batches import batch_of, scattered_cache
+from plimsoll_launcher.gpu_check.kernels import Comparison
 from plimsoll_launcher.gpu_check.random_codes import Quantized
 from plimsoll_shard.kernels.attention import Heads, PagedAttention
 from plimsoll_shard.kernels.cuda import attention, attention_plan, experts, matmul, sampling
 from plimsoll_shard.kernels.cuda.kernels import CudaKernels
-from plimsoll_shard.kernels.cuda.scratch import ScratchBuffer
-from plimsoll_shard.kernels.cuda.tiles import Gpu
 from plimsoll_shard.kernels.experts import Expert, FusedExperts
 from plimsoll_shard.kernels.linear import GatedLinear
-from plimsoll_shard.kernels.routing import SoftmaxTopK
+from plimsoll_shard.kernels.routing import TopK
+from plimsoll_shard.spec.cache import kv_cache
+from plimsoll_shard.spec.layers.experts import Routing
+from plimsoll_shard.spec.layers.mlp import Activation
 from plimsoll_shard.weights.matrix import FloatMatrix
+from tests.cuda.small_gpus import CPU, H100, L4, SETUPS, T4, create_kernels
 
-CPU = torch.device("cpu")
-# With few SMs, so that some steps are split into KV chunks and some are not.
-T4, L4, H100 = Gpu((7, 5), 2, 65_536), Gpu((8, 9), 3, 101_376), Gpu((9, 0), 4, 232_448)
-SETUPS = {"T4 float32": (T4, torch.float32), "L4": (L4, torch.half), "H100": (H100, torch.half)}
+pytestmark = pytest.mark.usefixtures("scratch_of_nan")
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 ONES = FloatMatrix(4, 4, lambda start, stop: torch.ones(stop - start, 4))
-
-
-def create_kernels(gpu, dtype=torch.half):
-    return CudaKernels(dtype, CPU, 600, gpu)
-
-
-@pytest.fixture(autouse=True)
-def scratch_of_nan(monkeypatch):
-    """Another operation may have left anything in scratch memory."""
-    view = ScratchBuffer.view
-
-    def spoiled(*arguments):
-        tensor = view(*arguments)
-        tensor.view(torch.uint8).fill_(0xFF)
-        return tensor
-
-    monkeypatch.setattr(ScratchBuffer, "view", spoiled)
 
 
 @pytest.fixture(params=SETUPS)
@@ -60,6 +44,12 @@ def test_embedding(compare, vocab_size, width):
 @pytest.mark.parametrize("width", [1, 64, 577])
 def test_norms(compare, width):
     compare.norms(5, width)
+    compare.split_norm(5, 2 * width)
+
+
+@pytest.mark.parametrize(("groups", "size"), [(3, 20), (11, 128), (2, 1100)])
+def test_grouped_norm(compare, groups, size):
+    compare.grouped_norm(3, groups, size)
 
 
 @pytest.mark.parametrize("size", [2, 80, 256])
@@ -73,14 +63,24 @@ def test_mlp(compare, width, inner, activation):
     compare.mlp([1, 5], width, inner, activation=activation)
 
 
-def test_another_activation_runs_as_its_definition():
-    kernels, out = create_kernels(L4), torch.empty(2, 4).half()
-    kernels.build(GatedLinear, ONES, ONES, "relu")(torch.tensor([[1] * 4, [-1] * 4]).half(), out)
-    assert out.tolist() == [[16] * 4, [0] * 4]
-    assert (kernels.untuned, kernels.is_capturable) == ({"gated linear"}, True)
-    kernels.build(FusedExperts, [Expert(ONES, ONES, ONES)], "relu", 1)
-    assert (kernels.untuned, kernels.is_capturable) == ({"gated linear", "experts"}, False)
-    assert len(kernels.scratch.bytes) == 0
+def test_an_mlp_without_a_gate(compare):
+    compare.mlp([1, 5], 64, 41, [None, Quantized("nvfp4", 16)], "relu2", is_gated=False)
+
+
+@pytest.mark.parametrize("activation", get_args(Activation))
+def test_gated_multiply(activation):
+    for setup in SETUPS["T4 float32"], SETUPS["L4"]:
+        Comparison(create_kernels(*setup), row_gap=3).gated_multiply(3, 1030, activation)
+
+
+def test_scaled_add(compare):
+    compare.scaled_add(3, 1030)
+
+
+@pytest.mark.parametrize("copied", [0, 6])
+def test_headwise_linear(compare, copied):
+    for rows in 1, 7:
+        compare.headwise_linear(rows, 5, 14, 22, copied)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +113,23 @@ def test_for_many_rows_weights_are_dequantized_a_slice_at_a_time(monkeypatch, qu
 @pytest.mark.parametrize("normalises", [False, True])
 @pytest.mark.parametrize(("count", "top_k"), [(1, 1), (5, 3), (128, 8)])
 def test_routing(count, top_k, normalises):
-    Comparison(create_kernels(L4), row_gap=3).routing(9, count, top_k, normalises)
+    Comparison(create_kernels(L4), row_gap=3).routing(9, count, Routing(top_k, normalises))
+
+
+@pytest.mark.parametrize("has_vectors", [False, True])
+@pytest.mark.parametrize(
+    ("count", "routing"),
+    [
+        (7, Routing(3, True, scale=1.5)),
+        (15, Routing(4, False, "sigmoid", groups=5, top_groups=2)),
+        (6, Routing(4, True, groups=3, top_groups=1)),  # more than its best group has
+        (256, Routing(8, True, "sigmoid", groups=8, top_groups=4, scale=2.5)),
+        (512, Routing(22, True, "sigmoid", scale=5)),
+    ],
+    ids=str,
+)
+def test_routing_by_sigmoid_bias_and_groups(count, routing, has_vectors):
+    Comparison(create_kernels(L4), row_gap=3).routing(9, count, routing, has_vectors)
 
 
 @pytest.mark.parametrize(
@@ -135,10 +151,25 @@ def test_experts(compare, count, top_k, formats, activation, monkeypatch):
     compare.experts([1, 9, 37], 32, 20, count, top_k, formats, activation)
 
 
-def test_a_row_of_nan_is_routed_like_any_other_and_harms_no_neighbour():
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"activation": "relu2", "is_gated": False},
+        {"activation": "clamped_swiglu", "has_bias": True},
+        {"activation": "clamped_swiglu", "has_bias": True, "formats": [Quantized("mxfp4", 32)]},
+        {"has_bias": True, "formats": [*[None] * 3, *[Quantized("mxfp4", 32)] * 6]},
+    ],
+    ids=str,
+)
+def test_experts_without_a_gate_or_with_biases(options):
+    Comparison(create_kernels(L4), row_gap=3).experts([1, 9], 32, 20, 3, 2, **options)
+
+
+@pytest.mark.parametrize("routing", [Routing(2, True), Routing(2, True, "sigmoid", 2, 1)], ids=str)
+def test_a_row_of_nan_is_routed_like_any_other_and_harms_no_neighbour(routing):
     kernels, x = create_kernels(L4), torch.tensor([[math.nan] * 4, [1] * 4]).half()
     ids, weights, out = torch.full((2, 2), -1).int(), torch.empty(2, 2), torch.empty_like(x)
-    kernels.build(SoftmaxTopK, True)(x, ids, weights)
+    kernels.build(TopK, routing)(x, ids, weights)
     assert ids.tolist() == [[0, 1], [0, 1]]
     kernels.build(FusedExperts, [Expert(ONES, ONES, ONES)] * 4, "silu", 2)(x, ids, weights, out)
     assert out[0].isnan().all()
@@ -156,10 +187,10 @@ RAGGED_STEPS = [(70, 1, 0), (1, 30, 0), (1, 1, 1), (1, 0, 0), (66, 1, 2), (2, 0,
         (Heads(7, 1, 80, 0.1, window=33), {"has_norms": True}),
         (Heads(1, 1, 250, 0.06, window=1), {}),
         (Heads(4, 1, 24, 0.5, window=70, softcap=2), {}),
-        (Heads(19, 1, 15, 1 / 4), {"has_norms": True, "is_rotated": False}),
+        (Heads(19, 1, 15, 1 / 4), {"has_norms": True, "rotated": 0}),
         # With no rotation, both sides round the same numbers to 8 bits.
-        (Heads(4, 2, 24, 0.2, softcap=2), {"cache_dtype": E4M3, "is_rotated": False}),
-        (Heads(4, 2, 24, 0.2, window=40), {"cache_dtype": E5M2, "is_rotated": False}),
+        (Heads(4, 2, 24, 0.2, softcap=2), {"cache_dtype": E4M3, "rotated": 0}),
+        (Heads(4, 2, 24, 0.2, window=40), {"cache_dtype": E5M2, "rotated": 0}),
     ],
     ids=str,
 )
@@ -170,6 +201,50 @@ def test_attention(compare, heads, options, monkeypatch):
     compare.attention(heads, RAGGED_STEPS, **options)
 
 
+LATENT = {"kv_projections": 1, "latent_size": 22}
+
+
+@pytest.mark.parametrize(
+    ("setup", "heads", "options"),
+    [
+        ("T4 float32", Heads(4, 2, 20, 0.2), {"rotated": 6, "has_norms": True}),
+        ("T4 float32", Heads(3, 1, 12, 0.3, query_scaling=(0.3, 16)), {"has_sinks": True}),
+        (
+            "L4",
+            Heads(4, 2, 12, 0.3, window=40),
+            {"has_sinks": True, "cache_dtype": E4M3, "rotated": 0},
+        ),
+        ("L4", Heads(2, 1, 24, 0.2, kv_projections=0), {"has_norms": True}),
+        (
+            "L4",
+            Heads(2, 2, 512, 0.04, kv_projections=1),
+            {"has_norms": True, "normalises_values": True},
+        ),
+        ("T4 float32", Heads(5, 1, 34, 0.2, **LATENT), {"rotated": 12}),
+        ("L4", Heads(5, 1, 34, 0.2, **LATENT), {"rotated": 0, "cache_dtype": E4M3}),
+    ],
+    ids=str,
+)
+def test_attention_options(setup, heads, options, monkeypatch):
+    monkeypatch.setattr(attention_plan, "_MIN_CHUNK", 16)
+    compare = Comparison(create_kernels(*SETUPS[setup]), row_gap=3)
+    compare.attention(heads, [(37, 1), (1, 1), (1, 0), (9, 2), (2, 0)], **options)
+
+
+@pytest.mark.parametrize(
+    ("setup", "heads", "options"),
+    [
+        ("H100", Heads(35, 1, 576, 0.04, kv_projections=1, latent_size=512), {"rotated": 64}),
+        ("T4 float32", Heads(70, 2, 8, 0.3), {"has_sinks": True}),
+    ],
+    ids=str,
+)
+def test_more_query_heads_than_a_tile_has_rows(setup, heads, options, monkeypatch):
+    monkeypatch.setattr(attention_plan, "_MIN_CHUNK", 2)
+    compare = Comparison(create_kernels(*SETUPS[setup]), row_gap=3)
+    compare.attention(heads, [(3, 1), (1, 0)], **options)
+
+
 def test_attention_over_more_spans_and_rows_than_the_plan_takes_at_once():
     Comparison(create_kernels(H100)).attention(Heads(1, 1, 16, 1 / 4), [(1,) * 258 + (300, 2)])
 
@@ -177,7 +252,7 @@ def test_attention_over_more_spans_and_rows_than_the_plan_takes_at_once():
 def test_attention_reaches_pages_beyond_32_bit_offsets():
     kernels, heads = create_kernels(L4), Heads(2, 2, 16, 1 / 4)
     attend, batch = kernels.build(PagedAttention, heads), batch_of([(0, 0, 40)], CPU)
-    near = scattered_cache(kernels, heads, slots=1, blocks=2)
+    near = scattered_cache(kv_cache(2, 16, 2).parts, 1, 2, CPU)
     pages, page_bytes = near.pool.shape
     skipped = 2**31 * kernels.dtype.itemsize // page_bytes
     # Only the pages that are written take any memory.
@@ -232,6 +307,7 @@ def test_the_comparison_notices_a_window_that_is_one_too_long(monkeypatch):
         Comparison(create_kernels(L4)).attention(Heads(2, 1, 16, 1 / 4, window=33), RAGGED_STEPS)
 
 
-def test_the_comparison_refuses_to_compare_a_definition_with_itself():
+def test_the_comparison_refuses_to_compare_a_definition_with_itself(monkeypatch):
+    monkeypatch.delitem(CudaKernels.tuned, GatedLinear)
     with pytest.raises(AssertionError, match="gated linear has no tuned version"):
-        Comparison(create_kernels(L4)).mlp([1], 8, 8, activation="relu")
+        Comparison(create_kernels(L4)).mlp([1], 8, 8)

@@ -1,10 +1,15 @@
 """Whole models on the CUDA kernels, with GpuDevice and graphs, against transformers."""
 
+import math
+
 import pytest
 
 from plimsoll_shard.config import GpuConfig
+from plimsoll_shard.kernels.cuda import recurrence
+from plimsoll_shard.kernels.cuda.tiles import Gpu
 from plimsoll_shard.models.reading import read_spec
 from tests.support.checkpoints import VOCAB_SIZE, save_tiny
+from tests.support.families import DISTINCT, save_family
 from tests.support.local_shard import LocalShard, request
 from tests.support.oracle import TOLERANCE, Oracle, random_prompt
 from tests.support.quantized import save_quantized
@@ -44,6 +49,39 @@ def test_a_model_matches_transformers(torch_cuda, tmp_path, family, changes):
     torch_cuda()
     # The longer prompt's window leaves its first block while it decodes.
     check(folder, oracle, lengths=(1, 33) if family == "gemma3_text" else (1, 29))
+
+
+FEW_HEADS = {"num_attention_heads": 2, "num_key_value_heads": 1}
+# Between them, these have every operation. They are smaller still, for the interpreter's sake.
+SMALLEST = {
+    "qwen3_5": FEW_HEADS
+    | {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_hidden_layers": 2}
+    | {"layer_types": ["linear_attention", "full_attention"]},
+    "nemotron3": FEW_HEADS
+    | {"num_experts_per_tok": 2}
+    | {"hybrid_override_pattern": "ME*", "mamba_num_heads": 2, "n_routed_experts": 8},
+    "deepseek_v3": {"num_attention_heads": 2, "num_key_value_heads": 2, "first_k_dense_replace": 2},
+}
+# transformers ignores these limits when it decodes.
+FULL_SIZE = {name: {} for name in DISTINCT} | {"nemotron_h": {"time_step_limit": [0.0, math.inf]}}
+
+
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        *SMALLEST.items(),
+        *(pytest.param(*each, marks=pytest.mark.soak) for each in FULL_SIZE.items()),
+    ],
+)
+def test_a_family_matches_transformers(torch_cuda, tmp_path, monkeypatch, name, changes):
+    folder = save_family(tmp_path, name, **changes)
+    oracle = Oracle(folder)
+    oracle.model.set_attn_implementation("eager")
+    torch_cuda()
+    # So that even in float32, a recurrence takes these short prompts in chunks.
+    monkeypatch.setattr(Gpu, "uses_tensor_cores", lambda *_: True)
+    monkeypatch.setattr(recurrence, "_MIN_CHUNKED_TOKENS", 3)
+    check(folder, oracle, lengths=(1, 9), gpu=GpuConfig(0, (3,)), step_tokens=4)
 
 
 def test_gptq_weights_in_float16(torch_cuda, tmp_path):

@@ -9,14 +9,17 @@ import torch
 from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.kernels.cuda.kernels import CudaKernels
 from plimsoll_shard.kernels.cuda.packing import pack
-from plimsoll_shard.layers import attention, experts, mlp  # noqa: F401 (they register themselves)
 from plimsoll_shard.layers.base import Layer, Resources, Shared
 from plimsoll_shard.layers.rotary import Rotations
 from plimsoll_shard.layers.vocabulary import VocabularyLayer
 from plimsoll_shard.layers.workspace import Workspace
+from plimsoll_shard.models import decoder  # noqa: F401 (it registers the layers)
 from plimsoll_shard.spec.layers.attention import Attention
-from plimsoll_shard.spec.layers.experts import Experts, SoftmaxRouting
-from plimsoll_shard.spec.layers.mlp import Mlp
+from plimsoll_shard.spec.layers.experts import Experts, Routing
+from plimsoll_shard.spec.layers.latent_attention import LatentAttention
+from plimsoll_shard.spec.layers.mlp import UNGATED, Mlp
+from plimsoll_shard.spec.layers.norm import RmsNorm
+from plimsoll_shard.spec.layers.recurrent import DeltaNet, Mamba2, ShortConvolution
 from plimsoll_shard.spec.layers.vocabulary import Vocabulary
 from plimsoll_shard.spec.partition import Rank
 from plimsoll_shard.spec.quantization import (
@@ -28,6 +31,7 @@ from plimsoll_shard.spec.quantization import (
     QuantizedFormat,
     Rule,
 )
+from plimsoll_shard.spec.rope import Rope
 from plimsoll_shard.spec.workspace import ElementBytes
 from tests.cuda.gpus import GPUS
 from tests.cuda.meta_weights import META, matrix, skip_loading
@@ -44,12 +48,42 @@ LAYERS = {
     "Llama 3 MLP": Mlp(hidden_size=4096, intermediate_size=14336),
     "small MLP": Mlp(hidden_size=1024, intermediate_size=3072),
     "Mixtral": Experts(
-        hidden_size=4096, intermediate_size=14336, experts=8, routing=SoftmaxRouting(2, True)
+        hidden_size=4096, intermediate_size=14336, experts=8, routing=Routing(2, True)
     ),
     "small experts": Experts(
-        hidden_size=2048, intermediate_size=768, experts=16, routing=SoftmaxRouting(8, True)
+        hidden_size=2048, intermediate_size=768, experts=16, routing=Routing(8, True)
+    ),
+    "Gemma 4 attention": Attention(
+        hidden_size=5376, query_heads=32, kv_heads=4, head_size=512, rope=None, values_are_keys=True
+    ),
+    "latent attention": LatentAttention(
+        hidden_size=7168,
+        heads=128,
+        unrotated_size=128,
+        value_size=128,
+        rope=Rope(size=64, theta=1e4),
+        is_rope_interleaved=True,
+        scale=0.1,
+        latent_norm=RmsNorm("latent", 512, 1e-6),
+        query_norm=RmsNorm("query", 1536, 1e-6),
+    ),
+    "ungated MLP": Mlp(hidden_size=4096, intermediate_size=21504, projections=UNGATED),
+    "latent experts": Experts(
+        hidden_size=4096,
+        intermediate_size=2560,
+        experts=32,
+        routing=Routing(22, True),
+        namings=(("experts.{expert}", UNGATED),),
+        latent_size=1024,
     ),
     "vocabulary": Vocabulary(vocab_size=128256, hidden_size=4096),
+}
+HEADS = {"hidden_size": 4096, "key_size": 128, "taps": 4, "epsilon": 1e-6}
+# Without quantization or tensor cores, these need no scratch memory.
+RECURRENT_LAYERS = {
+    "delta net": DeltaNet(key_heads=16, value_heads=64, value_size=128, **HEADS),
+    "Mamba-2": Mamba2(name="mixer", key_heads=8, value_heads=128, value_size=64, **HEADS),
+    "short convolution": ShortConvolution(hidden_size=2048, taps=3),
 }
 FORMATS = {
     "floats": None,
@@ -71,14 +105,19 @@ class MetaLoader:
         how = self._how if self._how and weight.is_quantizable else ()
         return matrix(len(weight.rows), len(weight.columns), *how)
 
+    def vector(self, scope, weight):
+        return torch.ones(weight.own_shape)
+
 
 def reserved_and_declared(spec, gpu, dtype, rank, quantized=None):
     kernels = CudaKernels(dtype, META, STEP_TOKENS, GPUS[gpu])
     workspace = Workspace(kernels)
-    shared = Shared(rank, kernels, MetaLoader(quantized), workspace, Rotations(kernels, workspace))
+    shared = Shared(
+        rank, Group(META), kernels, MetaLoader(quantized), workspace, Rotations(kernels, workspace)
+    )
     with skip_loading():
         if isinstance(spec, Vocabulary):
-            VocabularyLayer(spec, shared, Group(META))
+            VocabularyLayer(spec, shared)
         else:
             Layer.build(spec, Resources(spec, "", shared))
     quantization = QuantizationConfig(rules=(Rule(re.compile(""), quantized),))
@@ -88,10 +127,10 @@ def reserved_and_declared(spec, gpu, dtype, rank, quantized=None):
 
 @pytest.mark.parametrize("rank", [Rank(0, 1), Rank(1, 2)], ids=["one shard", "two shards"])
 @pytest.mark.parametrize("quantized", FORMATS)
-@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize("layer", LAYERS | RECURRENT_LAYERS)
 def test_the_spec_declares_what_an_h100_reserves(layer, quantized, rank):
     reserved, declared = reserved_and_declared(
-        LAYERS[layer], "H100", torch.bfloat16, rank, FORMATS[quantized]
+        (LAYERS | RECURRENT_LAYERS)[layer], "H100", torch.bfloat16, rank, FORMATS[quantized]
     )
     assert declared == pytest.approx(reserved, rel=0.03)
 

@@ -4,7 +4,9 @@ A variant is a kernel with its argument types, constants and launch options, as 
 derives them from a call. This needs a process in which Triton's interpreter is off.
 """
 
+import re
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -12,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
+from plimsoll_shard.kernels import cuda
 from tests.cuda.gpus import GPUS, TARGETS
 from tests.cuda.workload import launch_everything
 
@@ -35,6 +38,13 @@ class Variant(NamedTuple):
     key: str
     kernel: triton.JITFunction
     specialization: str
+
+
+def launched_kernels():
+    """By name: whatever is defined with triton.jit, and given a grid somewhere."""
+    source = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
+    defined = re.findall(r"@triton\.jit.*\ndef (\w+)", source)
+    return {name for name in defined if re.search(rf"\b{name}\[", source)}
 
 
 @cache

@@ -4,10 +4,11 @@ import time
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 
+from plimsoll_launcher.gpu_check.batches import Steps
 from plimsoll_launcher.gpu_check.kernels import Comparison
 from plimsoll_launcher.gpu_check.random_codes import Quantized
 from plimsoll_launcher.gpu_check.stage import Setup
@@ -15,7 +16,10 @@ from plimsoll_proto.host import MemoryLimit
 from plimsoll_shard.config import Demand, GpuConfig, ShardConfig
 from plimsoll_shard.devices.gpu.device import GpuDevice
 from plimsoll_shard.kernels.attention import Heads
+from plimsoll_shard.kernels.recurrence import StateHeads
 from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.layers.experts import Routing
+from plimsoll_shard.spec.layers.mlp import Activation
 
 _SWAPPED_PAGES = 48
 _TIMED_CALLS = 10
@@ -30,14 +34,46 @@ def check_attention(setup: Setup) -> None:
     compare, scale = _comparison(setup), setup.scale
     rows, size = scale.step_tokens, scale.head_size
     heads = Heads(scale.query_heads, scale.kv_heads, size, size**-0.5)
-    steps = [(rows, 0, 0), (rows - 5, 2, 3), (1, 1, 1), (1, 0, 0), (7, 0, 0), (3, rows // 2, 1)]
+    steps = _ragged_steps(rows)
     compare.rotary_angles(size)
     compare.attention(heads, steps)
     compare.attention(Heads(7, 1, size, 0.1, window=rows // 3, softcap=5), steps, has_norms=True)
-    compare.attention(Heads(4, 2, 2 * size, 0.05, window=rows // 2), steps, is_rotated=False)
+    compare.attention(Heads(4, 2, 2 * size, 0.05, window=rows // 2), steps, rotated=0)
+    scaled = Heads(8, 1, size // 2, 0.1, query_scaling=(0.3, rows // 4))
+    compare.attention(scaled, steps, rotated=size // 4, has_sinks=True)
     # With no rotation, both sides round the same numbers to 8 bits.
     for cache_dtype in torch.float8_e4m3fn, torch.float8_e5m2:
-        compare.attention(heads, steps, is_rotated=False, cache_dtype=cache_dtype)
+        compare.attention(heads, steps, rotated=0, cache_dtype=cache_dtype)
+
+
+def check_wide_attention(setup: Setup) -> None:
+    """At the full scale, the heads are those of Gemma 4 and DeepSeek V3."""
+    compare, scale = _comparison(setup), setup.scale
+    steps, size, count = _ragged_steps(scale.step_tokens), 4 * scale.head_size, scale.query_heads
+    for projections in 0, 1:
+        heads = Heads(count, 2, size, size**-0.5, kv_projections=projections)
+        compare.attention(heads, steps, has_norms=True, normalises_values=True)
+    rotated = scale.head_size // 2
+    latent = Heads(4 * count, 1, rotated + size, size**-0.5, kv_projections=1, latent_size=size)
+    compare.attention(latent, steps, rotated=rotated)
+    compare.attention(latent, steps, rotated=0, cache_dtype=torch.float8_e4m3fn)
+    for rows in 1, scale.step_tokens:
+        compare.headwise_linear(rows, count, scale.head_size, size, copied=rotated)
+
+
+def check_recurrent(setup: Setup) -> None:
+    """At the full scale, the heads are those of Qwen3.5 and Mamba-2."""
+    compare, scale = _comparison(setup), setup.scale
+    steps, size, count = _ragged_steps(scale.step_tokens), scale.head_size, scale.query_heads
+    compare.convolution(steps, 2 * scale.hidden_size, 4, has_bias=True, has_silu=True)
+    compare.convolution(steps, scale.hidden_size // 2, 3, has_bias=False, has_silu=False)
+    delta_net = StateHeads(count // 2, count, size, size, first_part=1)
+    compare.recurrence(delta_net, steps, is_delta_rule=True)
+    compare.recurrence(delta_net, steps[1:], is_delta_rule=True, repeats_keys=True)
+    for state_size in size, 2 * size:
+        mamba = StateHeads(1, count, state_size, size // 2, first_part=1)
+        compare.recurrence(mamba, steps[1:], is_delta_rule=False, step_limits=(0.1, 2))
+    compare.grouped_norm(scale.step_tokens, count, size)
 
 
 def check_dense(setup: Setup) -> None:
@@ -47,6 +83,11 @@ def check_dense(setup: Setup) -> None:
     compare.norms(rows, width)
     compare.mlp([1, 3, rows], width, inner)
     compare.mlp([3], width, inner // 8, activation="gelu_tanh")
+    compare.mlp([3], width, inner // 8, activation="relu2", is_gated=False)
+    compare.split_norm(rows, width)
+    compare.scaled_add(rows, width)
+    for activation in get_args(Activation):
+        compare.gated_multiply(min(rows, 64), width, activation)
 
 
 def check_sampling(setup: Setup) -> None:
@@ -66,10 +107,15 @@ def check_quantized(setup: Setup) -> None:
 def check_experts(setup: Setup) -> None:
     compare, scale = _comparison(setup), setup.scale
     rows, width, inner = scale.step_tokens, scale.hidden_size, scale.intermediate_size
-    compare.routing(rows, 8, 2, normalises=True)
-    compare.routing(rows, 128, 8, normalises=False)
+    compare.routing(rows, 8, Routing(2, normalises=True))
+    compare.routing(rows, 128, Routing(8, normalises=False))
+    compare.routing(min(rows, 64), 256, Routing(8, True, "sigmoid", 8, 4, 2.5), has_vectors=True)
+    compare.routing(min(rows, 64), 512, Routing(22, True, "sigmoid"), has_vectors=True)
     for quantized in None, Quantized("gptq", 128), Quantized("mxfp4", 32):
         compare.experts([1, min(rows, 24), rows], width, inner // 8, 8, 2, [quantized])
+    shape = [1, rows], width, inner // 8, 4, 2
+    compare.experts(*shape, [Quantized("mxfp4", 32)], "clamped_swiglu", has_bias=True)
+    compare.experts(*shape, activation="relu2", is_gated=False)
 
 
 def check_swapping(setup: Setup) -> None:
@@ -104,6 +150,10 @@ def _seconds(work: Callable[[], object]) -> float:
         torch.cuda.synchronize()
         times.append((time.perf_counter() - began) / _TIMED_CALLS)
     return min(times)
+
+
+def _ragged_steps(rows: int) -> Steps:
+    return [(rows, 0, 0), (rows - 5, 2, 3), (1, 1, 1), (1, 0, 0), (7, 0, 0), (3, rows // 2, 1)]
 
 
 def _comparison(setup: Setup) -> Comparison:

@@ -79,6 +79,8 @@ def _check_nccl(setup: Setup) -> Iterator[str]:
 PARTS: dict[str, Part] = {
     "kernels": {
         "attention kernels": partial(_on_the_card, "check_attention"),
+        "wide and latent attention kernels": partial(_on_the_card, "check_wide_attention"),
+        "recurrent kernels": partial(_on_the_card, "check_recurrent"),
         "embedding and MLP kernels": partial(_on_the_card, "check_dense"),
         "sampling kernels": partial(_on_the_card, "check_sampling"),
         "quantized kernels": partial(_on_the_card, "check_quantized"),

@@ -9,9 +9,12 @@ from triton import cdiv, next_power_of_2
 from plimsoll_shard.kernels.attention import Fp8Cache, HeadNorms, Heads, PagedAttention
 from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.kernels.cuda import attention_kernels
-from plimsoll_shard.kernels.cuda.attention_plan import Tiling, is_decode
+from plimsoll_shard.kernels.cuda.attention_plan import Tiling
+from plimsoll_shard.kernels.cuda.elementwise import strided
+from plimsoll_shard.kernels.cuda.paging import paged
 from plimsoll_shard.kernels.cuda.scratch import Scratch
-from plimsoll_shard.kernels.cuda.tiles import padded_head_size
+from plimsoll_shard.kernels.cuda.span_tiles import is_decode
+from plimsoll_shard.kernels.cuda.tiles import pad_for_dot
 
 if TYPE_CHECKING:
     from plimsoll_shard.kernels.cuda.kernels import CudaKernels
@@ -20,6 +23,8 @@ if TYPE_CHECKING:
 _PROGRAMS_PER_SM = 3
 # How many rows of partial results the merge loads at once.
 _MERGE_ROWS = 32
+# A program rotates as many query heads as have this many elements.
+_ROTATED_ELEMENTS = 2048
 
 
 class CudaPagedAttention(PagedAttention):
@@ -31,71 +36,78 @@ class CudaPagedAttention(PagedAttention):
         heads: Heads,
         norms: HeadNorms | None = None,
         fp8: Fp8Cache | None = None,
+        sinks: Tensor | None = None,
     ) -> None:
-        super().__init__(kernels, heads, norms, fp8)
+        super().__init__(kernels, heads, norms, fp8, sinks)
         self._group = heads.queries // heads.kv
         self._prefill_tile = kernels.gpu.attention_tile(heads, kernels.dtype, is_decode=False)
         self._decode_tile = kernels.gpu.attention_tile(heads, kernels.dtype, is_decode=True)
-        chunks = cdiv(_PROGRAMS_PER_SM * kernels.gpu.sm_count, heads.kv)
-        tiling = Tiling(self._prefill_tile.rows // self._group, heads.window, chunks)
+        # A group that has more heads than a tile has rows is split over several programs.
+        head_tiles = cdiv(self._group, self._prefill_tile.rows)
+        self._tile_heads, self._programs = cdiv(self._group, head_tiles), heads.kv * head_tiles
+        chunks = cdiv(_PROGRAMS_PER_SM * kernels.gpu.sm_count, self._programs)
+        tiling = Tiling(self._prefill_tile.rows // self._tile_heads, heads.window, chunks)
         self._plan = kernels.attention_plan(tiling)
         scratch = Scratch(kernels.scratch)
         self._queries = scratch.reserve(
             kernels.max_rows * heads.queries * heads.size, kernels.dtype
         )
         self._partial_rows = 2 * chunks * tiling.prefill_tokens * heads.queries
-        self._partial_out = scratch.reserve(self._partial_rows * heads.size, torch.float32)
+        self._partial_out = scratch.reserve(self._partial_rows * heads.value_size, torch.float32)
         self._partial_lse = scratch.reserve(self._partial_rows, torch.float32)
 
     def __call__(
         self, qkv: Tensor, rotation: Tensor | None, batch: Batch, cache: PagedCache, out: Tensor
     ) -> None:
-        heads, plan, padded_size = self._heads, self._plan, padded_head_size(self._heads)
+        heads, plan, padded_size = self._heads, self._plan, pad_for_dot(self._heads.value_size)
         tile = self._decode_tile if is_decode(batch) else self._prefill_tile
-        work, tile_tokens = plan.work_items(batch), plan.tile_tokens(batch)
+        work, tile_tokens = plan.work_items(batch), plan.tiles.tokens(batch)
         queries = self._queries.view(batch.rows, heads.queries * heads.size)
-        partial_out = self._partial_out.view(self._partial_rows, heads.size)
+        partial_out = self._partial_out.view(self._partial_rows, heads.value_size)
         partial_lse = self._partial_lse.view(self._partial_rows, 1)
-        pool, tables = cache.pool, cache.tables
-        if self._scales is None:
-            pool = pool.view(self._dtype)
-        scales = self._scales, self._dtype == torch.float8_e4m3fn
-        paged = pool, pool.stride(0), tables, *tables.stride()[:2], cache.places, *scales
-        query_norm, key_norm, epsilon = self._norms or (None, None, 0)
-        attention_kernels.rotate_and_cache[batch.rows, heads.kv](
-            qkv,
-            qkv.stride(0),
-            rotation,
-            0 if rotation is None else rotation.stride(0),
+        pool = paged(cache, self._dtype if self._scales is None else torch.uint8)
+        cached = *pool, self._scales, self._dtype == torch.float8_e4m3fn
+        query_norm, key_norm, epsilon, normalises_values = self._norms or (None, None, None, False)
+        rotated_heads = min(next_power_of_2(self._group), cdiv(_ROTATED_ELEMENTS, padded_size))
+        attention_kernels.rotate_and_cache[batch.rows, heads.kv, cdiv(self._group, rotated_heads)](
+            *strided(qkv),
+            *strided(rotation),
             query_norm,
             key_norm,
-            float(epsilon),
+            epsilon,
+            epsilon if normalises_values else None,
             batch.slots,
             batch.positions,
             queries,
-            *paged,
+            *cached,
             heads.kv,
             self._group,
-            next_power_of_2(self._group),
+            rotated_heads,
             heads.size,
-            padded_size,
+            0 if rotation is None else rotation.shape[1] // 2,
+            heads.kv_projections,
+            heads.latent_size > 0,
+            *(heads.query_scaling or (0, 0)),
             num_warps=2,
         )
-        attention_kernels.attend[len(work), heads.kv](
+        attention_kernels.attend[len(work), self._programs](
             queries,
             work,
-            *paged,
-            out,
-            out.stride(0),
+            *cached,
+            *strided(out),
             partial_out,
             partial_lse,
+            self._sinks,
             heads.scale,
             heads.softcap,
             heads.window,
             heads.kv,
             self._group,
             heads.size,
+            heads.latent_size > 0,
+            heads.value_size,
             padded_size,
+            self._tile_heads,
             tile_tokens,
             tile.rows,
             tile.columns,
@@ -107,12 +119,12 @@ class CudaPagedAttention(PagedAttention):
             plan.merges,
             partial_out,
             partial_lse,
-            out,
-            out.stride(0),
+            *strided(out),
             heads.queries,
-            heads.size,
+            heads.value_size,
             padded_size,
             tile_tokens,
             padded_tokens,
             max(1, _MERGE_ROWS // padded_tokens),
+            num_warps=4 if padded_size <= 256 else 8,
         )

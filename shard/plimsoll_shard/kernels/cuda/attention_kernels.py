@@ -1,7 +1,8 @@
 """FlashAttention over a paged cache and a ragged batch.
 
-One KV head's part of a block holds its keys, [token][channel], and then its values. `pool` has the
-cache's dtype, and `page_stride` is in elements. `group` is the number of query heads of a KV head.
+One KV head's part of a block holds its keys, [token][channel], and then its values. A latent cache
+has only the keys, whose last `value_size` channels are the values. `pool` has the cache's dtype.
+`group` is the number of query heads of a KV head, and a program takes `tile_heads` of them.
 An 8-bit cache is a pool of uint8, and has `scales`: [key or value][KV head].
 """
 
@@ -10,33 +11,13 @@ import triton.language as tl
 
 from plimsoll_shard.kernels.cuda import float8
 from plimsoll_shard.kernels.cuda.attention_plan import MERGE_FIELDS, WORK_FIELDS
-from plimsoll_shard.spec.cache import BLOCK_TOKENS, PART_ALIGNMENT
+from plimsoll_shard.kernels.cuda.paging import TABLE_ARGUMENTS, locate_part
+from plimsoll_shard.spec.cache import BLOCK_TOKENS
 
-_BLOCK_TOKENS, _PART_ALIGNMENT = tl.constexpr(BLOCK_TOKENS), tl.constexpr(PART_ALIGNMENT)
+_BLOCK_TOKENS = tl.constexpr(BLOCK_TOKENS)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # Stands in for the largest of no scores. Unlike -inf, it can be subtracted from itself.
 _NO_SCORE = tl.constexpr(-1e30)
-# These change with the longest context, which warmup may lower after the kernels have compiled.
-_TABLE_ARGUMENTS = ["tables", "table_stride", "slot_stride"]
-
-
-@triton.jit
-def _locate_head(
-    pool: tl.tensor,
-    tables: tl.tensor,
-    table_stride: tl.tensor,
-    slot_stride: tl.tensor,
-    places: tl.tensor,
-    slot: tl.tensor,
-    kv_head: tl.tensor,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The slot's block table for this KV head, and the head's address in the pool's first page."""
-    table = tl.load(places + 2 * kv_head).to(tl.int64)
-    item_bytes: tl.constexpr = pool.dtype.element_ty.primitive_bitwidth // 8
-    offset = tl.load(places + 2 * kv_head + 1) // item_bytes
-    # Without the hint, keys and values would be loaded one element at a time.
-    offset = tl.multiple_of(offset, _PART_ALIGNMENT // item_bytes)
-    return tables + table * table_stride + slot.to(tl.int64) * slot_stride, pool + offset
 
 
 @triton.jit
@@ -68,32 +49,49 @@ def _norm_and_rotate(
     is_head: tl.tensor,
     rotation: tl.tensor | None,
     norm: tl.tensor | None,
-    epsilon: tl.tensor,
+    epsilon: tl.tensor | None,
+    factor: tl.tensor,
     cache_scale: tl.tensor | None,
     is_e4m3: tl.constexpr,
     size: tl.constexpr,
-    padded_size: tl.constexpr,
+    half: tl.constexpr,
 ) -> None:
-    """`source` and `target` are columns of addresses, one for each head."""
-    # Only a head that is not rotated can have an odd size.
-    half: tl.constexpr = (size + 1) // 2
-    pairs = tl.arange(0, padded_size // 2)[None, :]
-    in_first, in_second = pairs < half, pairs < size - half
-    x = tl.load(source + pairs, mask=is_head & in_first, other=0).to(tl.float32)
-    y = tl.load(source + half + pairs, mask=is_head & in_second, other=0).to(tl.float32)
-    if norm is not None:
-        scale = tl.rsqrt(tl.sum(x * x + y * y, axis=1) / size + epsilon)[:, None]
-        x *= scale * tl.load(norm + pairs, mask=in_first, other=0)
-        y *= scale * tl.load(norm + half + pairs, mask=in_second, other=0)
+    """`source` and `target` are columns of addresses, one for each head.
+
+    A head is two runs of `half` channels, which are rotated together, and then the rest. It is
+    normalised if there is an `epsilon`.
+    """
+    squares = 0.0
+    if half > 0:
+        pairs = tl.arange(0, triton.next_power_of_2(half))[None, :]
+        is_pair = pairs < half
+        x = tl.load(source + pairs, is_head & is_pair, 0).to(tl.float32)
+        y = tl.load(source + half + pairs, is_head & is_pair, 0).to(tl.float32)
+        squares += tl.sum(x * x + y * y, axis=1, keep_dims=True)
+    if size > 2 * half:
+        others = 2 * half + tl.arange(0, triton.next_power_of_2(size - 2 * half))[None, :]
+        rest = tl.load(source + others, is_head & (others < size), 0).to(tl.float32)
+        squares += tl.sum(rest * rest, axis=1, keep_dims=True)
+    if epsilon is not None:
+        factor *= tl.rsqrt(squares / size + epsilon)
+
     if rotation is not None:
-        cos = tl.load(rotation + pairs, mask=in_first, other=0)
-        sin = tl.load(rotation + half + pairs, mask=in_second, other=0)
+        if norm is not None:
+            x *= tl.load(norm + pairs, is_pair, 0)
+            y *= tl.load(norm + half + pairs, is_pair, 0)
+        cos = tl.load(rotation + pairs, is_pair, 0) * factor
+        sin = tl.load(rotation + half + pairs, is_pair, 0) * factor
         x, y = x * cos - y * sin, y * cos + x * sin
-    tl.store(target + pairs, _to_cache(x, cache_scale, is_e4m3), mask=is_head & in_first)
-    tl.store(target + half + pairs, _to_cache(y, cache_scale, is_e4m3), mask=is_head & in_second)
+        tl.store(target + pairs, _to_cache(x, cache_scale, is_e4m3), is_head & is_pair)
+        tl.store(target + half + pairs, _to_cache(y, cache_scale, is_e4m3), is_head & is_pair)
+    if size > 2 * half:
+        if norm is not None:
+            rest *= tl.load(norm + others, others < size, 0)
+        rest = _to_cache(rest * factor, cache_scale, is_e4m3)
+        tl.store(target + others, rest, is_head & (others < size))
 
 
-@triton.jit(do_not_specialize=["slots", "positions", *_TABLE_ARGUMENTS])
+@triton.jit(do_not_specialize=["slots", "positions", *TABLE_ARGUMENTS])
 def rotate_and_cache(
     qkv: tl.tensor,
     qkv_stride: tl.tensor,
@@ -101,7 +99,8 @@ def rotate_and_cache(
     rotation_stride: tl.tensor,
     query_norm: tl.tensor | None,
     key_norm: tl.tensor | None,
-    epsilon: tl.tensor,
+    epsilon: tl.tensor | None,
+    value_epsilon: tl.tensor | None,
     slots: tl.tensor,
     positions: tl.tensor,
     queries: tl.tensor,
@@ -115,59 +114,57 @@ def rotate_and_cache(
     is_e4m3: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
-    padded_group: tl.constexpr,
+    tile_heads: tl.constexpr,
     size: tl.constexpr,
-    padded_size: tl.constexpr,
+    half: tl.constexpr,
+    kv_projections: tl.constexpr,
+    is_latent: tl.constexpr,
+    scaling_beta: tl.constexpr,
+    scaling_period: tl.constexpr,
 ) -> None:
     """For one row and KV head: rotate its queries, and write its key and value to the cache."""
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     qkv += row * qkv_stride
     if rotation is not None:
         rotation += row * rotation_stride
-    members = tl.arange(0, padded_group)[:, None]
+    position, factor = tl.load(positions + row), 1.0
+    if scaling_period:
+        factor += scaling_beta * tl.log((1 + position // scaling_period).to(tl.float32))
+    members = tl.program_id(2) * tile_heads + tl.arange(0, tile_heads)[:, None]
     heads = (kv_head * group + members) * size
-    target = queries + row * group * kv_heads * size + heads
     _norm_and_rotate(
         qkv + heads,
-        target,
+        queries + row * group * kv_heads * size + heads,
         members < group,
         rotation,
         query_norm,
         epsilon,
+        factor,
         None,
         is_e4m3,
         size,
-        padded_size,
+        half,
     )
-
-    slot, position = tl.load(slots + row), tl.load(positions + row)
-    table, head = _locate_head(pool, tables, table_stride, slot_stride, places, slot, kv_head)
-    page = tl.load(table + position // _BLOCK_TOKENS).to(tl.int64)
-    key = head + page * page_stride + position % _BLOCK_TOKENS * size
-    source = qkv + (group * kv_heads + kv_head) * size
-    column = tl.zeros((1, 1), tl.int32)
-    if scales is not None:
-        scales += kv_head
-    _norm_and_rotate(
-        source + column,
-        key + column,
-        column == 0,
-        rotation,
-        key_norm,
-        epsilon,
-        scales,
-        is_e4m3,
-        size,
-        padded_size,
-    )
-    channels = tl.arange(0, padded_size)
-    value = tl.load(source + kv_heads * size + channels, mask=channels < size)
-    if scales is not None:
-        value = _to_cache(value, scales + kv_heads, is_e4m3)
-    tl.store(key + _BLOCK_TOKENS * size + channels, value, mask=channels < size)
+    if kv_projections > 0 and tl.program_id(2) == 0:
+        slot, column = tl.load(slots + row), tl.zeros((1, 1), tl.int32)
+        table, head = locate_part(pool, tables, table_stride, slot_stride, places, slot, kv_head)
+        page = tl.load(table + position // _BLOCK_TOKENS).to(tl.int64)
+        key = head + page * page_stride + position % _BLOCK_TOKENS * size + column
+        source, one = qkv + (group * kv_heads + kv_head) * size + column, column == 0
+        scale = None if scales is None else scales + kv_head
+        _norm_and_rotate(
+            source, key, one, rotation, key_norm, epsilon, 1.0, scale, is_e4m3, size, half
+        )
+        if not is_latent:
+            source += (kv_projections - 1) * kv_heads * size
+            value = key + _BLOCK_TOKENS * size
+            scale = None if scales is None else scales + kv_heads + kv_head
+            _norm_and_rotate(
+                source, value, one, None, None, value_epsilon, 1.0, scale, is_e4m3, size, 0
+            )
 
 
-@triton.jit(do_not_specialize=_TABLE_ARGUMENTS)
+@triton.jit(do_not_specialize=TABLE_ARGUMENTS)
 def attend(
     queries: tl.tensor,
     work: tl.tensor,
@@ -183,50 +180,64 @@ def attend(
     out_stride: tl.tensor,
     partial_out: tl.tensor,
     partial_lse: tl.tensor,
+    sinks: tl.tensor | None,
     scale: tl.constexpr,
     softcap: tl.constexpr,
     window: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     size: tl.constexpr,
-    padded_size: tl.constexpr,
+    is_latent: tl.constexpr,
+    value_size: tl.constexpr,
+    padded_value_size: tl.constexpr,
+    tile_heads: tl.constexpr,
     tile_tokens: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_keys: tl.constexpr,
 ) -> None:
-    """One work item, for one KV head. Its keys start no earlier than its first token's window."""
+    """One work item, for some heads. Its keys start no earlier than its first token's window.
+
+    The channels of a latent key that come before its value have a tile of their own, so that a key
+    of 64 + 512 channels needs no padding.
+    """
     # The last tiles of a prompt have the most keys, so they are started first.
     item = work + WORK_FIELDS * (tl.num_programs(0) - 1 - tl.program_id(0))
-    count, kv_head = tl.load(item + 3), tl.program_id(1)
+    head_tiles: tl.constexpr = (group + tile_heads - 1) // tile_heads
+    count, kv_head = tl.load(item + 3), tl.program_id(1) // head_tiles
     if count <= 0:
         return
     slot, start, stop = tl.load(item), tl.load(item + 4), tl.load(item + 5)
-    table, head = _locate_head(pool, tables, table_stride, slot_stride, places, slot, kv_head)
-    tokens = tl.arange(0, tile_rows) // group
-    query_heads = kv_head * group + tl.arange(0, tile_rows) % group
+    table, head = locate_part(pool, tables, table_stride, slot_stride, places, slot, kv_head)
+    tokens = tl.arange(0, tile_rows) // tile_heads
+    members = tl.program_id(1) % head_tiles * tile_heads + tl.arange(0, tile_rows) % tile_heads
+    query_heads, is_row = kv_head * group + members, (tokens < count) & (members < group)
     rows, positions = (tl.load(item + 1) + tokens).to(tl.int64), tl.load(item + 2) + tokens
-    channels = tl.arange(0, padded_size)[None, :]
-    is_query = (tokens < count)[:, None] & (channels < size)
-    query_starts = (rows * kv_heads * group + query_heads) * size
-    query = tl.load(queries + query_starts[:, None] + channels, mask=is_query, other=0)
+    channels = tl.arange(0, padded_value_size)[None, :]
+    is_query = is_row[:, None] & (channels < value_size)
+    queries += ((rows * kv_heads * group + query_heads) * size)[:, None]
+    front_size: tl.constexpr = size - value_size
+    query = tl.load(queries + front_size + channels, mask=is_query, other=0)
+    if front_size:
+        front = tl.arange(0, max(16, triton.next_power_of_2(front_size)))[None, :]
+        query_front = tl.load(queries + front, is_row[:, None] & (front < front_size), 0)
 
     row_max = tl.full((tile_rows,), _NO_SCORE, tl.float32)
     row_sum = tl.zeros((tile_rows,), tl.float32)
-    acc = tl.zeros((tile_rows, padded_size), tl.float32)
+    acc = tl.zeros((tile_rows, padded_value_size), tl.float32)
     for at in range(start, stop, tile_keys):
         seen = at + tl.arange(0, tile_keys)
         pages = tl.load(table + seen // _BLOCK_TOKENS, mask=seen < stop, other=0).to(tl.int64)
-        offsets = (pages * page_stride + seen % _BLOCK_TOKENS * size)[:, None] + channels
+        entries = head + (pages * page_stride + seen % _BLOCK_TOKENS * size)[:, None]
         # What lies past the end is never loaded: it may be NaN, which a weight of 0 would keep.
-        is_written = (seen < stop)[:, None] & (channels < size)
-        keys = tl.load(head + offsets, mask=is_written, other=0)
-        values = tl.load(head + offsets + _BLOCK_TOKENS * size, mask=is_written, other=0)
-        keys, values = (
-            _from_cache(keys, query.dtype, is_e4m3),
-            _from_cache(values, query.dtype, is_e4m3),
-        )
+        is_written = (seen < stop)[:, None] & (channels < value_size)
+        keys = tl.load(entries + front_size + channels, mask=is_written, other=0)
+        keys = _from_cache(keys, query.dtype, is_e4m3)
 
         scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+        if front_size:
+            key_front = tl.load(entries + front, (seen < stop)[:, None] & (front < front_size), 0)
+            key_front = _from_cache(key_front, query.dtype, is_e4m3)
+            scores = tl.dot(query_front, tl.trans(key_front), scores, input_precision="ieee")
         if scales is not None:
             scores *= _cache_scale(scales + kv_head, is_e4m3)
         if softcap:
@@ -242,21 +253,35 @@ def attend(
         weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, axis=1)
         acc *= rescale[:, None]
+        # Only now, since a T4's shared memory cannot hold both tiles of the widest heads.
+        if is_latent:
+            values = keys
+        else:
+            values = tl.load(entries + _BLOCK_TOKENS * size + channels, mask=is_written, other=0)
+            values = _from_cache(values, query.dtype, is_e4m3)
         acc = tl.dot(weights.to(values.dtype), values, acc, input_precision="ieee")
 
+    if sinks is not None:
+        # Of a tile's KV chunks, only the last counts the sink.
+        is_last = stop == tl.load(item + 2) + count
+        sink = tl.load(sinks + query_heads, is_row & is_last, -float("inf")) * _LOG2_E
+        new_max = tl.maximum(row_max, sink)
+        rescale = tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, row_sum * rescale + tl.exp2(sink - new_max)
+        acc *= rescale[:, None]
     # A token may see none of this chunk's keys.
     row_sum = tl.where(row_sum == 0, 1.0, row_sum)
     acc /= row_sum[:, None]
     if scales is not None:
-        acc *= _cache_scale(scales + kv_heads + kv_head, is_e4m3)
+        acc *= _cache_scale(scales + (0 if is_latent else kv_heads) + kv_head, is_e4m3)
     partial = tl.load(item + 6)
     if partial < 0:
-        out_starts = rows * out_stride + query_heads * size
+        out_starts = rows * out_stride + query_heads * value_size
         tl.store(out + out_starts[:, None] + channels, acc, mask=is_query)
     else:
         partial_rows = (partial * tile_tokens + tokens) * kv_heads * group + query_heads
-        tl.store(partial_out + partial_rows[:, None] * size + channels, acc, mask=is_query)
-        tl.store(partial_lse + partial_rows, row_max + tl.log2(row_sum), mask=tokens < count)
+        tl.store(partial_out + partial_rows[:, None] * value_size + channels, acc, mask=is_query)
+        tl.store(partial_lse + partial_rows, row_max + tl.log2(row_sum), mask=is_row)
 
 
 @triton.jit

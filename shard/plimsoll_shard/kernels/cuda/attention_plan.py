@@ -7,8 +7,8 @@ the numbers of rows and spans alone, so that a CUDA graph can hold the planning 
 
 Each table has rows of int32. A row whose count of tokens is not positive is unused.
 
-    tile       slot, first row, first position, count of tokens
-    work item  a tile's fields, first key, end of the keys, index of its partial result or -1
+    work item  slot, first row, first position, count of tokens, first key, end of the keys,
+               index of its partial result or -1
     merge      first row, count of tokens, count of partial results (from twice the merge's index)
 """
 
@@ -20,8 +20,9 @@ import triton.language as tl
 from torch import Tensor
 
 from plimsoll_shard.kernels.batch import Batch
+from plimsoll_shard.kernels.cuda.span_tiles import TILE_FIELDS, SpanTiles
 
-_TILE_FIELDS, WORK_FIELDS, MERGE_FIELDS = tl.constexpr(4), tl.constexpr(8), tl.constexpr(4)
+WORK_FIELDS, MERGE_FIELDS = tl.constexpr(8), tl.constexpr(4)
 _LANES = tl.constexpr(256)
 # The size of a KV chunk is a multiple of this many keys.
 _MIN_CHUNK = 128
@@ -34,17 +35,12 @@ class Tiling(NamedTuple):
     chunks: int
 
 
-def is_decode(batch: Batch) -> bool:
-    return batch.rows == len(batch.spans)
-
-
 class AttentionPlan:
     def __init__(self, tiling: Tiling, max_rows: int, device: torch.device) -> None:
-        self._tiling = tiling
-        self._tiles, self._work, self.merges = (
+        self._tiling, self.tiles = tiling, SpanTiles(tiling.prefill_tokens, max_rows, device)
+        self._work, self.merges = (
             torch.zeros(rows, fields.value, dtype=torch.int32, device=device)
             for rows, fields in (
-                (max_rows, _TILE_FIELDS),
                 (max_rows + tiling.chunks, WORK_FIELDS),
                 (tiling.chunks, MERGE_FIELDS),
             )
@@ -52,47 +48,13 @@ class AttentionPlan:
 
     def compute(self, batch: Batch) -> None:
         _, window, chunks = self._tiling
-        _tile_queries[len(batch.spans),](batch.spans, self._tiles, self.tile_tokens(batch))
-        _split_kv[self._tile_count(batch),](
-            self._tiles, self._work, self.merges, window, chunks, _MIN_CHUNK
+        self.tiles.compute(batch)
+        _split_kv[self.tiles.count(batch),](
+            self.tiles.table, self._work, self.merges, window, chunks, _MIN_CHUNK
         )
 
-    def tile_tokens(self, batch: Batch) -> int:
-        return 1 if is_decode(batch) else self._tiling.prefill_tokens
-
     def work_items(self, batch: Batch) -> Tensor:
-        return self._work[: self._tile_count(batch) + self._tiling.chunks]
-
-    def _tile_count(self, batch: Batch) -> int:
-        """An upper bound, whatever the spans' lengths are."""
-        spans = len(batch.spans)
-        return spans + (batch.rows - spans) // self.tile_tokens(batch)
-
-
-@triton.jit(do_not_specialize=["spans"])
-def _tile_queries(spans: tl.tensor, tiles: tl.tensor, tile_tokens: tl.constexpr) -> None:
-    """Cut one span into tiles.
-
-    Counting the rows after the first of every span, each multiple of `tile_tokens` gives its span
-    one more entry in the table. That is never too few, and needs no sum of earlier spans' tiles.
-    """
-    span = tl.program_id(0)
-    slot, start = tl.load(spans + 3 * span), tl.load(spans + 3 * span + 1)
-    length = tl.load(spans + 3 * span + 2)
-    lanes = tl.arange(0, _LANES)
-    first_row = 0
-    for at in range(0, span, _LANES):
-        first_row += tl.sum(tl.load(spans + 3 * (at + lanes) + 2, mask=at + lanes < span, other=0))
-
-    extra_before = (first_row - span) // tile_tokens
-    count = 1 + (first_row - span + length - 1) // tile_tokens - extra_before
-    for at in range(0, count, _LANES):
-        tile, inside = tiles + _TILE_FIELDS * (span + extra_before + at + lanes), at + lanes < count
-        skipped = (at + lanes) * tile_tokens
-        tl.store(tile, slot, mask=inside)
-        tl.store(tile + 1, first_row + skipped, mask=inside)
-        tl.store(tile + 2, start + skipped, mask=inside)
-        tl.store(tile + 3, tl.minimum(length - skipped, tile_tokens), mask=inside)
+        return self._work[: self.tiles.count(batch) + self._tiling.chunks]
 
 
 @triton.jit
@@ -120,12 +82,12 @@ def _split_kv(
     index, tile_count, lanes = tl.program_id(0), tl.num_programs(0), tl.arange(0, _LANES)
     earlier, every = tl.zeros((_LANES,), tl.int64), tl.zeros((_LANES,), tl.int64)
     for at in range(0, tile_count, _LANES):
-        _, counts = _keys(tiles + (at + lanes) * _TILE_FIELDS, at + lanes < tile_count, window)
+        _, counts = _keys(tiles + (at + lanes) * TILE_FIELDS, at + lanes < tile_count, window)
         earlier += tl.where(at + lanes < index, counts, 0)
         every += counts
     before, chunk_size = tl.sum(earlier), tl.cdiv(tl.sum(every), chunks * min_chunk) * min_chunk
 
-    tile = tiles + index * _TILE_FIELDS
+    tile = tiles + index * TILE_FIELDS
     start, keys = _keys(tile, index < tile_count, window)
     first, splits = before // chunk_size, tl.cdiv(keys, chunk_size)
     extra = tl.where(index == tile_count - 1, chunks, (before + keys) // chunk_size) - first

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from plimsoll_shard.kernels.cuda.activation import ActivationAndMul
+from plimsoll_shard.kernels.cuda.elementwise import activate_projection
 from plimsoll_shard.kernels.cuda.matmul import ExpertRows
 from plimsoll_shard.kernels.cuda.projection import Projection
 from plimsoll_shard.kernels.cuda.scratch import Scratch
@@ -35,10 +35,10 @@ class CudaFusedExperts(FusedExperts):
         activation: Activation,
         per_token: int,
     ) -> None:
-        self._activation_and_mul = ActivationAndMul(activation)
+        self._activation, self._inner = activation, experts[0].gate.rows
         self._count, self._top_k, self._max_tokens = len(experts), per_token, kernels.max_rows
         scratch, assignments = Scratch(kernels.scratch), kernels.max_rows * per_token
-        gate_ups = [[expert.gate, expert.up] for expert in experts]
+        gate_ups = [[gate, up] if up else [gate] for gate, up, _ in experts]
         self._gate_up = Projection(kernels, scratch, gate_ups, assignments)
         self._down = Projection(
             kernels, scratch, [[expert.down] for expert in experts], assignments
@@ -49,7 +49,7 @@ class CudaFusedExperts(FusedExperts):
         widest = max(self._gate_up.outputs, self._down.outputs)
         # For the results of both GEMMs: the first's have been read before the second starts.
         self._results = scratch.reserve(assignments * widest, kernels.dtype)
-        self._gated = scratch.reserve(assignments * self._gate_up.outputs // 2, kernels.dtype)
+        self._gated = scratch.reserve(assignments * self._inner, kernels.dtype)
 
     def __call__(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, out: Tensor) -> None:
         (tokens, width), top_k = out.shape, self._top_k
@@ -64,8 +64,8 @@ class CudaFusedExperts(FusedExperts):
         )
         gate_up = self._results.view(assignments, self._gate_up.outputs)
         self._gate_up(x, gate_up, rows)
-        gated = self._gated.view(assignments, self._gate_up.outputs // 2)
-        self._activation_and_mul(gate_up, gated)
+        gated = self._gated.view(assignments, self._inner)
+        activate_projection(self._activation, gate_up, gated)
         results = self._results.view(assignments, width)
         self._down(gated, results, rows)
         _weighted_sum[tokens, triton.cdiv(width, _TILE)](

@@ -1,13 +1,14 @@
-"""Linear layers, plain and gated."""
+"""Linear layers, plain, gated and for each head."""
 
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
-from plimsoll_shard.kernels.cuda.activation import ActivationAndMul
+from plimsoll_shard.kernels.cuda.elementwise import activate_projection
 from plimsoll_shard.kernels.cuda.projection import Projection
 from plimsoll_shard.kernels.cuda.scratch import Scratch
-from plimsoll_shard.kernels.linear import GatedLinear, Linear
+from plimsoll_shard.kernels.linear import GatedLinear, HeadwiseLinear, Linear
 from plimsoll_shard.spec.layers.mlp import Activation
 from plimsoll_shard.weights.matrix import Matrix
 
@@ -25,14 +26,25 @@ class CudaLinear(Linear):
 
 class CudaGatedLinear(GatedLinear):
     def __init__(
-        self, kernels: "CudaKernels", gate: Matrix, up: Matrix, activation: Activation
+        self, kernels: "CudaKernels", gate: Matrix, up: Matrix | None, activation: Activation
     ) -> None:
-        self._activation_and_mul = ActivationAndMul(activation)
-        scratch = Scratch(kernels.scratch)
-        self._gate_up = Projection(kernels, scratch, [[gate, up]], kernels.max_rows)
+        self._activation, scratch = activation, Scratch(kernels.scratch)
+        self._gate_up = Projection(
+            kernels, scratch, [[gate, up] if up else [gate]], kernels.max_rows
+        )
         self._both = scratch.reserve(kernels.max_rows * self._gate_up.outputs, kernels.dtype)
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         both = self._both.view(len(x), self._gate_up.outputs)
         self._gate_up(x, both)
-        self._activation_and_mul(both, out)
+        activate_projection(self._activation, both, out)
+
+
+class CudaHeadwiseLinear(HeadwiseLinear):
+    def __call__(self, x: Tensor, out: Tensor) -> None:
+        """cuBLAS takes the heads where they lie, as a strided batch."""
+        weights, copied = self._weights, self._copied
+        x, out = (each.unflatten(1, (len(weights), -1)).transpose(0, 1) for each in (x, out))
+        if copied:
+            out[:, :, :copied] = x[:, :, :copied]
+        torch.bmm(x[:, :, copied:], weights.mT, out=out[:, :, copied:])

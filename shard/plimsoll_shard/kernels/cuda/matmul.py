@@ -37,7 +37,7 @@ class Matmul:
     def __init__(
         self, kernels: "CudaKernels", scratch: Scratch, matrices: Sequence[Matrix], max_rows: int
     ) -> None:
-        """With several matrices it is a grouped GEMM, which has no bias."""
+        """With several matrices it is a grouped GEMM."""
         self._gpu, dtype = kernels.gpu, kernels.dtype
         self._packed = packed = pack(matrices, dtype, kernels.device)
         self.outputs = matrices[0].rows

@@ -2,7 +2,7 @@
 
 As usual, x is [m, k] and the result [m, n]. Weights are [matrix][n][k], four-bit ones two to a
 byte, the low half first. Each `run` of quantized columns lies in one quantization group. Scales and
-zero points are [matrix][group][n], and row scales [matrix][n].
+zero points are [matrix][group][n], and row scales and biases [matrix][n].
 """
 
 import triton
@@ -171,6 +171,7 @@ def matmul(
     result = tl.sum(sums, axis=1)[None, :] if tile_m == 1 else sums
     is_output = (outputs < n)[None, :]
     if bias is not None:
+        bias += matrix * n
         result += tl.load(bias + outputs[None, :], mask=is_output, other=0).to(tl.float32)
     tl.store(out + rows * out_stride + outputs[None, :], result, mask=is_row[:, None] & is_output)
 

@@ -36,7 +36,7 @@ class PackedWeights(NamedTuple):
     """One matrix, or one for each expert."""
 
     weights: Tensor
-    bias: Tensor | None
+    bias: Tensor | None  # those of all the matrices, end to end
     k: int  # the columns, with their padding
     tile_k: int = _TILE_K
     quantization: Quantization = Quantization()
@@ -46,8 +46,10 @@ class PackedWeights(NamedTuple):
 
 def pack(matrices: Sequence[Matrix], dtype: torch.dtype, device: torch.device) -> PackedWeights:
     """All must have one shape and layout. Their groups may differ."""
-    first = matrices[0]
-    bias = None if first.bias is None else first.bias.to(device, dtype)
+    first, bias = matrices[0], None
+    if any(matrix.bias is not None for matrix in matrices):
+        biases = [torch.zeros(m.rows) if m.bias is None else m.bias for m in matrices]
+        bias = torch.cat(biases).to(device, dtype)
     if isinstance(first, QuantizedMatrix):
         return _pack_quantized(cast(Sequence[QuantizedMatrix], matrices), bias, device)
     weights = torch.empty(len(matrices), first.rows, first.columns, dtype=dtype, device=device)

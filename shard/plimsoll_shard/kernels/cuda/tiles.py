@@ -7,8 +7,9 @@ import torch
 from triton import next_power_of_2
 
 from plimsoll_shard.kernels.attention import Heads
+from plimsoll_shard.kernels.recurrence import StateHeads
 
-# No dimension of a tile that goes through `tl.dot` may be smaller.
+# The least size of the dimension that `tl.dot` sums over, and the rows of a tensor core's tile.
 _MIN_DOT = 16
 
 
@@ -31,16 +32,22 @@ class Gpu:
 
     def attention_tile(self, heads: Heads, dtype: torch.dtype, is_decode: bool) -> Tile:
         """Rows are query heads of consecutive tokens, and columns are keys."""
-        group, size = next_power_of_2(heads.queries // heads.kv), padded_head_size(heads)
-        if not self.uses_tensor_cores(dtype):
-            rows = max(group, _MIN_DOT if is_decode or size > 128 else 32)
-            return Tile(rows, _MIN_DOT if size > 128 else 32, 4 if rows * size <= 2048 else 8, 1)
-        is_large = self.shared_memory >= 160 * 1024
-        rows = max(group, _MIN_DOT if is_decode else 128 if is_large and size <= 128 else 64)
-        columns = 64 if size <= 128 else 32
-        # Reading the block table takes up pipeline stages, so five buffer only two tiles of keys.
-        stages = 2 if not is_large else 5 if is_decode else 3
-        return Tile(rows, columns, 8 if rows * size > 8192 else 4, stages)
+        size, is_large = pad_for_dot(heads.value_size), self.shared_memory >= 160 * 1024
+        uses_tensor_cores = self.uses_tensor_cores(dtype)
+        if uses_tensor_cores:
+            rows = 32 if size > 256 else 128 if is_large and size <= 128 else 64
+            columns = 64 if size <= 128 else 32 if is_large or size <= 256 else _MIN_DOT
+            # Reading the block table takes up stages, so five buffer only two tiles of keys.
+            stages = 2 if not is_large else 5 if is_decode else 3
+        else:
+            rows = 32 if size <= 128 else _MIN_DOT if size <= 256 else 8
+            columns, stages = 32 if size <= 128 else _MIN_DOT, 1
+        if is_decode:
+            rows = min(rows, pad_for_dot(heads.queries // heads.kv))
+        most_for_4_warps = 8192 if uses_tensor_cores else 2048
+        return Tile(
+            rows, columns, 4 if size <= 256 and rows * size <= most_for_4_warps else 8, stages
+        )
 
     def matmul_tile(self, rows_per_matrix: int, dtype: torch.dtype) -> Tile:
         """Rows are of activations, and columns are outputs. A tile of one row is a GEMV."""
@@ -56,5 +63,14 @@ class Gpu:
         return 256 if self.uses_tensor_cores(dtype) else 32
 
 
-def padded_head_size(heads: Heads) -> int:
-    return max(_MIN_DOT, int(next_power_of_2(heads.size)))
+def state_tile(heads: StateHeads, is_chunked: bool) -> Tile:
+    """The part of a recurrent state that a program holds: value channels by key channels."""
+    rows, columns = pad_for_dot(heads.value_size), pad_for_dot(heads.key_size)
+    if is_chunked:
+        return Tile(min(rows, max(_MIN_DOT, 4096 // columns)), columns, 4, 2)
+    # With more warps, Triton would spread each row over them, and sum it through shared memory.
+    return Tile(min(rows, max(1, 2048 // columns)), columns, 1, 1)
+
+
+def pad_for_dot(size: int) -> int:
+    return max(_MIN_DOT, int(next_power_of_2(size)))

@@ -24,6 +24,9 @@ from plimsoll_shard.spec.weights import (
 )
 from plimsoll_shard.spec.workspace import Buffer, Element, ElementBytes
 
+# A GPU takes a long span through a recurrence so many tokens at a time.
+CHUNK_TOKENS = 32
+
 
 @dataclass(frozen=True, kw_only=True)
 class LinearAttention(LayerSpec, ABC):
@@ -158,6 +161,11 @@ class DeltaNet(LinearAttention):
             assert isinstance(weight, LinearWeight)
             weights[key] = replace(weight, is_quantizable=False)
         return weights
+
+    def scratch_bytes(self, rank: Rank, step_tokens: int, sizes: ElementBytes) -> int:
+        """A GPU keeps a square float32 matrix for each chunk and head."""
+        transforms = 4 * step_tokens * len(self.own_heads(rank)[0]) * CHUNK_TOKENS
+        return max(super().scratch_bytes(rank, step_tokens, sizes), transforms * sizes.on_gpu)
 
 
 @dataclass(frozen=True, kw_only=True)
