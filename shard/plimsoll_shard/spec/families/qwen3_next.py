@@ -20,7 +20,7 @@ _LINEAR = "linear_attention"
 
 
 class Qwen35Text(WithPartialRope, model_type="qwen3_5_text"):
-    classes = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
+    classes: ClassVar[tuple[str, ...]] = ("Qwen3_5ForCausalLM", "Qwen3_5ForConditionalGeneration")
     tensor_names: ClassVar[tuple[TensorNames, ...]] = ANY_TENSOR_NAMES
     usual_dtype = "bfloat16"
     is_grouped_by_key_head: ClassVar[bool] = False
