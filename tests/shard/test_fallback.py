@@ -9,8 +9,9 @@ from itertools import pairwise
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch.nn.modules.module import register_module_forward_hook
-from transformers import AutoConfig
+from transformers import AutoConfig, GPT2Model
 from transformers.models.gemma2.modeling_gemma2 import Gemma2MLP
 from transformers.models.olmoe.modeling_olmoe import OlmoeExperts
 from transformers.models.phi import modeling_phi
@@ -168,6 +169,32 @@ def test_a_model_that_counts_positions_itself_is_refused(saved, monkeypatch):
     monkeypatch.setattr(modeling_phi.PhiRotaryEmbedding, "forward", by_place)
     with pytest.raises(StartError, match="counts their positions itself"):
         check_logprobs(*saved("phi"))
+
+
+def test_a_model_that_counts_positions_for_a_small_table_is_refused(tmp_path, monkeypatch):
+    """Trained embeddings are small too, so the positions matter as much as the tokens."""
+    forward = GPT2Model.forward
+    monkeypatch.setattr(
+        GPT2Model, "forward", lambda self, *args, position_ids, **rest: forward(self, *args, **rest)
+    )
+    folder = save_tiny(tmp_path, "gpt2")
+    table = load_file(folder / "model.safetensors")["transformer.wpe.weight"]
+    edit_tensors(folder, {"transformer.wpe.weight": table * 0.005 / table.std()})
+    with pytest.raises(StartError, match="counts their positions itself"):
+        LocalShard(folder)
+
+
+def test_a_model_that_mixes_its_embeddings_is_refused(tmp_path, monkeypatch):
+    forward = modeling_phi.PhiModel.forward
+
+    def with_the_token_before(self, input_ids, inputs_embeds=None, **rest):
+        rows = self.embed_tokens(input_ids)
+        before = torch.cat([rows[:, :1], rows[:, :-1]], dim=1)
+        return forward(self, inputs_embeds=rows + before, **rest)
+
+    monkeypatch.setattr(modeling_phi.PhiModel, "forward", with_the_token_before)
+    with pytest.raises(StartError, match="it mixes tokens"):
+        LocalShard(save_tiny(tmp_path, "phi", vocab_size=32000))
 
 
 @pytest.mark.parametrize(

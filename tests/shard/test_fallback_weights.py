@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.modernbert_decoder import modeling_modernbert_decoder
 from transformers.models.olmoe.modeling_olmoe import OlmoeExperts
 from transformers.models.phi.modeling_phi import PhiMLP
 
@@ -120,6 +121,30 @@ def test_a_model_that_reaches_for_a_layers_weight_keeps_its_own_layers(tmp_path,
     check_logprobs(folder, Oracle(folder))
     with pytest.raises(StartError, match="int8 weights need Plimsoll's linear layers"):
         read_spec(folder, ModelOptions(quantize="int8"))
+
+
+@pytest.mark.parametrize(
+    ("factor", "is_replaced"),
+    [(lambda weight: weight.shape[-1] / 100, True), (lambda weight: weight.norm() / 10, False)],
+    ids=["shape", "norm"],
+)
+def test_a_model_that_scales_by_a_layers_weight(tmp_path, monkeypatch, factor, is_replaced):
+    monkeypatch.setattr(
+        PhiMLP, "forward", lambda self, x: self.fc2(self.fc1(x)) * factor(self.fc1.weight)
+    )
+    folder = save_tiny(tmp_path, "phi")
+    check_logprobs(folder, Oracle(folder), lengths=(9,))
+    assert bool(read_spec(folder).modules) == is_replaced
+
+
+def test_layers_between_the_decoder_and_the_lm_head_are_computed_whole(tmp_path, monkeypatch):
+    def build(config):
+        first, second = (torch.nn.Linear(config.hidden_size, config.hidden_size) for _ in range(2))
+        return torch.nn.Sequential(first, torch.nn.LayerNorm(config.hidden_size), second)
+
+    monkeypatch.setattr(modeling_modernbert_decoder, "ModernBertDecoderPredictionHead", build)
+    modules = read_config(tmp_path, "modernbert-decoder").modules
+    assert not modules["lm_head.0"].output_runs  # the norm reads all of it
 
 
 @pytest.mark.parametrize(

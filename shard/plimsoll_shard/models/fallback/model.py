@@ -138,7 +138,8 @@ class _DecoderStub(torch.nn.Module):
 def _split_off_head(model: Any, spec: FallbackSpec, device: torch.device) -> _Head:
     """Check that decoder and head give the whole model's logits, in any order of the rows."""
     positions = torch.arange(_TRIAL_ROWS, device=device) % spec.max_positions
-    token_ids = positions * (spec.vocab_size // _TRIAL_ROWS)
+    # Neighbours, because the embedding's stand-in repeats every 250 tokens.
+    token_ids = (spec.vocab_size // 2 + positions) % spec.vocab_size
     with interface.use_attention(attend_to_own_row):
         expected = model(**step_inputs(token_ids, positions)).logits[0].float()
         backwards = interface.find_decoder(model)(

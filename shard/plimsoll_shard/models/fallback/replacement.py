@@ -1,6 +1,7 @@
 """The module that takes the place of one of transformers', and what it runs without weights."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -12,15 +13,29 @@ from plimsoll_shard.models.fallback.interface import AttentionCall
 from plimsoll_shard.spec.fallback import FallbackLinear, FallbackSpec
 
 
+@dataclass(frozen=True)
+class _WeightDescription:
+    """What a model may ask of a replaced weight. Computing with it fails, as it is no tensor."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+
+
 class Replacement(torch.nn.Module):
     """Calls `run`. It has the plain attributes of the module that it replaces."""
 
     def __init__(self, original: torch.nn.Module, run: Callable[..., Tensor], dtype: torch.dtype):
         super().__init__()
         vars(self).update({key: value for key, value in vars(original).items() if key[0] != "_"})
-        # Models read its dtype and device. It is empty, so that computing with it fails.
-        self.weight = torch.nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
+        # It moves with the model, whose own dtype and device are those of its first parameter.
+        self._empty = torch.nn.Parameter(torch.empty(0, dtype=dtype), requires_grad=False)
+        self._shape = getattr(original, "weight", self._empty).shape
         self.run = run
+
+    @property
+    def weight(self) -> _WeightDescription:
+        return _WeightDescription(self._shape, self._empty.dtype, self._empty.device)
 
     def forward(self, *args: Tensor) -> Tensor:
         return self.run(*args)
@@ -50,7 +65,8 @@ def attend_to_own_row(call: AttentionCall) -> Tensor:
 
 
 def _embedding(width: int, dtype: torch.dtype, token_ids: Tensor) -> Tensor:
-    return _noise(token_ids[..., None], width).to(dtype)
+    """As small as a trained one, so that it does not drown the position embedding."""
+    return (_noise(token_ids[..., None], width) / 64).to(dtype)
 
 
 def _linear(outputs: int, x: Tensor) -> Tensor:

@@ -101,6 +101,7 @@ class _Trial:
         self._decoder = interface.find_decoder(model)
         self._partial_outputs: Mapping[str, Runs] = {}
         self._sums: list[float] = []  # of everything that the ranks read in one run
+        self._called: set[str] = set()
         self._own = cache(_own_elements)
         token = torch.ones(1, dtype=torch.long)
         with torch.no_grad(), interface.use_attention(attend_to_own_row):
@@ -109,10 +110,12 @@ class _Trial:
             each.run = partial(self._run_module, name, each.run)
         self._expected = self._run({}, splits_attention=False)
         if not all(map(math.isfinite, self._expected)):
-            raise ArithmeticError("the model computes with a weight outside its module")
+            raise ArithmeticError("the model's results on the stand-ins are not finite")
 
     def is_unchanged_by(self, outputs: Mapping[str, Runs], splits_attention: bool = False) -> bool:
-        return self._run(outputs, splits_attention) == self._expected
+        is_unchanged = self._run(outputs, splits_attention) == self._expected
+        # Only the decoder runs, so this shows nothing about a layer that comes after it.
+        return is_unchanged and outputs.keys() <= self._called
 
     @torch.no_grad()
     def _run(self, outputs: Mapping[str, Runs], splits_attention: bool) -> list[float]:
@@ -134,6 +137,7 @@ class _Trial:
         return self._sums
 
     def _run_module(self, name: str, stand_in: Callable[..., Tensor], *args: Tensor) -> Tensor:
+        self._called.add(name)
         module = self._spec.modules.get(name)
         if not isinstance(module, FallbackLinear):
             return stand_in(*map(self._read, args))
