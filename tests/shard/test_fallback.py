@@ -292,3 +292,9 @@ def test_trust_does_not_replace_a_model_that_transformers_knows(saved, tmp_path)
     classes = {"AutoConfig": "first.Config", "AutoModelForCausalLM": "first.Model"}
     edit_json(folder / "config.json", auto_map=classes)
     check_logprobs(folder, saved("phi")[1], options=ModelOptions(trusts_remote_code=True))
+
+
+def test_a_model_whose_positions_do_not_start_at_0_is_refused(tmp_path):
+    save_tiny(tmp_path, "roberta", is_decoder=True, num_key_value_heads=9)
+    with pytest.raises(StartError, match="counts their positions itself"):
+        check_logprobs(tmp_path, Oracle(tmp_path))

@@ -137,11 +137,13 @@ class _DecoderStub(torch.nn.Module):
 @torch.inference_mode()
 def _split_off_head(model: Any, spec: FallbackSpec, device: torch.device) -> _Head:
     """Check that decoder and head give the whole model's logits, in any order of the rows."""
-    positions = torch.arange(_TRIAL_ROWS, device=device) % spec.max_positions
+    positions = torch.arange(min(_TRIAL_ROWS, spec.max_positions), device=device)
     # Neighbours, because the embedding's stand-in repeats every 250 tokens.
     token_ids = (spec.vocab_size // 2 + positions) % spec.vocab_size
     with interface.use_attention(attend_to_own_row):
-        expected = model(**step_inputs(token_ids, positions)).logits[0].float()
+        # Left to number the positions itself, a model may not start from 0, as RoBERTa does not.
+        own_positions = step_inputs(token_ids, positions) | {"position_ids": None}
+        expected = model(**own_positions).logits[0].float()
         backwards = interface.find_decoder(model)(
             **step_inputs(token_ids.flip(0), positions.flip(0))
         )
