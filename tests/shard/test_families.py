@@ -41,13 +41,18 @@ def test_the_definitions(family, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "shards"), [(x, n) for x in MODELS for n in ((1, 2, 3) if x in DISTINCT else (1, 2))]
+    ("name", "shards"),
+    [
+        pytest.param(name, shards, marks=[pytest.mark.soak] * (shards == 2 and name in DISTINCT))
+        for name in MODELS
+        for shards in ((1, 2, 3) if name in DISTINCT else (1, 2))
+    ],
 )
 def test_chunked_decoded_cached_and_preempted(family, name, shards):
     folder, oracle = family(name)
     prompts = [random_prompt(length, VOCAB_SIZE) for length in (1, 33, 150)]
-    # On 2 shards the preempted sequence is swapped, and otherwise it is recomputed.
-    swap_bytes = 16 * MIB if shards == 2 else 0
+    # On several shards the preempted sequence is swapped, and otherwise it is recomputed.
+    swap_bytes = 16 * MIB if shards > 1 else 0
     with start_ranks(folder, shards, context=192, swap_bytes=swap_bytes) as ranks:
         sequences = ranks.run([request(each, 4, prompt_logprobs=True) for each in prompts])
         (later,) = ranks.add([request([*prompts[2][:140], 5, 6], 12)])

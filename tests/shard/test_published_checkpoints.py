@@ -222,6 +222,13 @@ def test_a_llama_4_without_chunked_layers_takes_the_fallback(tmp_path):
     assert isinstance(read_spec(tmp_path), FallbackSpec)
 
 
+def test_a_wrapper_of_one_family_ignores_the_type_in_text_config(tmp_path):
+    (tmp_path / "config.json").write_text(
+        '{"model_type": "gemma3", "text_config": {"model_type": "gemma3"}}'
+    )
+    assert len(read_spec(tmp_path).layers) == 26
+
+
 def test_a_wrapper_keeps_the_null_that_turns_off_a_window(tmp_path):
     AutoConfig.for_model("mistral3").save_pretrained(tmp_path)
     (layout,) = read_spec(tmp_path).page_layouts(1, "bfloat16")
@@ -259,6 +266,7 @@ def test_a_missing_mechanism_is_named(tmp_path, model_type, mechanism):
         ("granite4", {"mamba_n_heads": 7}, "144 channels"),
         ("gemma4_unified", {"num_kv_shared_layers": 1}, "no layer like itself"),
         ("qwen3_5", {"architectures": ["Qwen3_5ForSequenceClassification"]}, "something else"),
+        ("mistral3", {"text_config": {"model_type": "gpt2"}}, "must be mistral or ministral"),
         ("qwen3_5", {"text_config": []}, "text_config to .*not an object"),
     ],
 )

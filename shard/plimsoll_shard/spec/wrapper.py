@@ -34,7 +34,9 @@ class Wrapper:
     def text_config(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """`text_config`, together with the keys of the outer config that apply to it."""
         text, outer = _OuterConfig.read(config).text_config, without_nulls(config)
-        text_type = text.get("model_type") or self.text_types[0]
+        # As in transformers, a wrapper that can hold only one family does not read its name.
+        named = text.get("model_type") if len(self.text_types) > 1 else None
+        text_type = named or self.text_types[0]
         if text_type not in self.text_types:
             problem = f"but in a {outer['model_type']} it must be {' or '.join(self.text_types)}"
             raise UnsupportedError(bad_value("text_config.model_type", text_type, problem))
