@@ -18,7 +18,7 @@ from plimsoll_shard.weights.matrix import as_floats
 
 class ExpertsLayer(Layer, spec=Experts):
     def __init__(self, spec: Experts, resources: Resources) -> None:
-        experts = [_load_expert(resources, index) for index in range(spec.experts)]
+        experts = [load_expert(resources, index) for index in range(spec.experts)]
         build = resources.kernels.build
         vectors = map(resources.optional_vector, ("score_bias", "expert_scales"))
         self.router: Callable[[Tensor, Tensor], None]
@@ -135,6 +135,6 @@ class ParallelExpertsLayer(Layer, spec=ParallelExperts):
         self.add(routed, out, out)
 
 
-def _load_expert(resources: Resources, index: int) -> Expert:
+def load_expert(resources: Resources, index: int) -> Expert:
     gate, up = resources.matrix("gate_proj", index), resources.optional_matrix("up_proj", index)
     return Expert(gate, up, resources.matrix("down_proj", index))

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.spec.cache import Cache, kv_cache
 from plimsoll_shard.spec.layers.base import CostlyInput, LayerSpec
-from plimsoll_shard.spec.layers.mlp import Activation
+from plimsoll_shard.spec.layers.mlp import FUSED, Activation, mlp_weights
 from plimsoll_shard.spec.layers.vocabulary import Vocabulary
 from plimsoll_shard.spec.model import ModelSpec
 from plimsoll_shard.spec.partition import Rank, scaled, shifted
@@ -24,8 +24,6 @@ from plimsoll_shard.spec.weights import (
     LinearWeight,
     Source,
     Weight,
-    column_parallel,
-    row_parallel,
 )
 from plimsoll_shard.spec.workspace import DTYPE_BYTES, Buffer, Element, ElementBytes
 
@@ -156,14 +154,8 @@ class FallbackExperts(LayerSpec):
         return self.intermediate_size
 
     def weights(self, rank: Rank) -> Mapping[str, LinearWeight]:
-        hidden, size, experts = self.hidden_size, self.intermediate_size, self.experts
-        own = rank.share(size)
-        gate, up = (
-            column_parallel(source, outputs=size, inputs=hidden, own=own, experts=experts)
-            for source in (Source("gate_up_proj", first, 2 * size) for first in (0, size))
-        )
-        down = row_parallel("down_proj", outputs=hidden, inputs=size, own=own, experts=experts)
-        return {"gate_proj": gate, "up_proj": up, "down_proj": down}
+        hidden, size = self.hidden_size, self.intermediate_size
+        return mlp_weights([FUSED.sources("", size)], rank, hidden, size, False, self.experts)
 
     def scratch_bytes(self, rank: Rank, step_tokens: int, sizes: ElementBytes) -> int:
         inner = len(rank.share(self.intermediate_size))

@@ -1,7 +1,8 @@
 """How a layer declares its weights. The loader reads these, and `plan` counts their bytes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from math import prod
 from typing import NamedTuple
 
@@ -23,6 +24,15 @@ class Source(NamedTuple):
     period: int = 0
     # Whether a stack of experts is [experts, inputs, outputs]. Packed codes never are.
     is_transposed: bool = False
+
+
+def split_fused(name: str, sizes: Mapping[str, int], repeats: int = 1) -> dict[str, Source]:
+    """The matrices of a fused tensor, which has so many rows of each in turn, `repeats` times."""
+    period, starts = sum(sizes.values()), accumulate(sizes.values(), initial=0)
+    return {
+        key: Source(name, start, repeats * period, range(size) if repeats > 1 else (), period)
+        for (key, size), start in zip(sizes.items(), starts, strict=False)
+    }
 
 
 @dataclass(frozen=True)

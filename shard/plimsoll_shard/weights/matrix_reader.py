@@ -25,6 +25,8 @@ from plimsoll_shard.weights.row_major import CODE_SUFFIXES, SCALE_SUFFIXES, read
 log = logging.getLogger(__name__)
 
 _QUANTIZED_SUFFIXES = (".qweight", *SCALE_SUFFIXES)
+# Reads some rows and columns of a matrix of floats.
+ReadFloats = Callable[[tuple[slice, slice]], Tensor]
 
 
 class MatrixReader:
@@ -49,7 +51,9 @@ class MatrixReader:
         return any(each in self._checkpoint for each in names)
 
     def linear(self, name: str, part: MatrixSlice, has_bias: bool = False) -> Matrix:
-        matrix = self._quantized(name, part) or self._from_floats(f"{name}.weight", part)
+        matrix: Matrix | None = self._quantized(name, part)
+        if matrix is None:
+            matrix = self.from_floats(self._floats(f"{name}.weight", part), part)
         return replace(matrix, bias=self._bias(name, part, has_bias))
 
     def stacked_expert(
@@ -61,7 +65,7 @@ class MatrixReader:
             read = partial(read_row_major, self._checkpoint, name, part, stack)
             matrix = self._in_its_format(name, read)
         else:
-            matrix = self._from_floats(name, part, stack)
+            matrix = self.from_floats(self._floats(name, part, stack), part)
         if not has_bias:
             return matrix
         biases = self._checkpoint.get(f"{name}_bias", (stack.experts, part.full_shape[0]))
@@ -69,8 +73,10 @@ class MatrixReader:
 
     def dequantized(self, name: str, part: MatrixSlice, has_bias: bool = False) -> FloatMatrix:
         """Always as floats: for the embedding, the output layer and the experts' router."""
-        matrix = self._quantized(name, part)
-        floats = matrix.dequantize() if matrix else self._floats(f"{name}.weight", part)
+        if matrix := self._quantized(name, part):
+            floats = matrix.dequantize()
+        else:
+            floats = float_slice(self._floats(f"{name}.weight", part), part)
         return replace(floats, bias=self._bias(name, part, has_bias))
 
     def _bias(self, name: str, part: MatrixSlice, has_bias: bool) -> Tensor | None:
@@ -111,20 +117,24 @@ class MatrixReader:
                 errors.append(error)
         raise errors[0]
 
-    def _from_floats(self, tensor: str, part: MatrixSlice, stack: Stack | None = None) -> Matrix:
+    def from_floats(self, read: ReadFloats, part: MatrixSlice) -> Matrix:
+        """Rounded, if the model is quantized as it loads."""
         if not self._quantization.is_at_load:
-            return self._floats(tensor, part, stack)
-        whole_rows = self._floats(tensor, part._replace(columns=range(part.full_shape[1])), stack)
+            return float_slice(read, part)
+        whole_rows = float_slice(read, part._replace(columns=range(part.full_shape[1])))
         return round_rows(whole_rows, self._quantization.formats[0].code, part.columns)
 
-    def _floats(self, tensor: str, part: MatrixSlice, stack: Stack | None = None) -> FloatMatrix:
+    def _floats(self, tensor: str, part: MatrixSlice, stack: Stack | None = None) -> ReadFloats:
         count, index = ([stack.experts], [stack.expert]) if stack else ([], [])
         if stack and stack.is_transposed:
             stored = self._checkpoint.get(tensor, (*count, *part.full_shape[::-1])).transposed()
         else:
             stored = self._checkpoint.get(tensor, (*count, *part.full_shape))
+        return lambda where: stored[*index, *where]
 
-        def read(start: int, stop: int) -> Tensor:
-            return stored[*index, as_slice(part.rows[start:stop]), as_slice(part.columns)]
 
-        return FloatMatrix(len(part.rows), len(part.columns), read)
+def float_slice(read: ReadFloats, part: MatrixSlice) -> FloatMatrix:
+    def read_rows(start: int, stop: int) -> Tensor:
+        return read((as_slice(part.rows[start:stop]), as_slice(part.columns)))
+
+    return FloatMatrix(len(part.rows), len(part.columns), read_rows)

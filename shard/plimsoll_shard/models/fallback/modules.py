@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plimsoll_shard.distributed.group import Group
-from plimsoll_shard.kernels.experts import Expert, FusedExperts
+from plimsoll_shard.kernels.experts import FusedExperts
 from plimsoll_shard.kernels.linear import Linear
 from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.layers.base import Resources, Shared
+from plimsoll_shard.layers.experts import load_expert
 from plimsoll_shard.layers.rotary import Rotations
 from plimsoll_shard.layers.vocabulary import VocabularyLayer
 from plimsoll_shard.layers.workspace import Workspace
@@ -77,10 +78,7 @@ class _LinearModule:
 
 class _ExpertsModule:
     def __init__(self, spec: FallbackExperts, resources: Resources) -> None:
-        experts = [
-            Expert(*(resources.matrix(name, index) for name in spec.weights(resources.rank)))
-            for index in range(spec.experts)
-        ]
+        experts = [load_expert(resources, index) for index in range(spec.experts)]
         self._kernels, self._group = resources.kernels, resources.group
         self._experts = self._kernels.build(FusedExperts, experts, spec.activation, spec.per_token)
 

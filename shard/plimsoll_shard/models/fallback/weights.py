@@ -20,14 +20,12 @@ from plimsoll_shard.spec.weights import KvScales, LinearWeight, VectorWeight
 from plimsoll_shard.weights.checkpoint import FLOAT_DTYPES, Checkpoint, required
 from plimsoll_shard.weights.kv_scales import KvScaleReader
 from plimsoll_shard.weights.matrix import (
-    FloatMatrix,
     Matrix,
     MatrixSlice,
     Stack,
     as_slice,
 )
-from plimsoll_shard.weights.matrix_reader import MatrixReader
-from plimsoll_shard.weights.rounding import round_rows
+from plimsoll_shard.weights.matrix_reader import MatrixReader, ReadFloats, float_slice
 from plimsoll_shard.weights.stored import DTYPES
 
 
@@ -135,18 +133,8 @@ class FallbackLoader:
             part = MatrixSlice((weight.outputs, weight.inputs), weight.rows, weight.columns)
         return self._reader.linear(sources[0][expert].removesuffix(".weight"), part)
 
-    def _from_floats(
-        self, read: Callable[[tuple[slice, slice]], Tensor], weight: LinearWeight, part: MatrixSlice
-    ) -> Matrix:
-        quantization = self._spec.quantization
-        rounds = quantization.is_at_load and weight.is_quantizable
-        columns = range(weight.inputs) if rounds else part.columns
-
-        def read_rows(start: int, stop: int) -> Tensor:
-            return read((as_slice(part.rows[start:stop]), as_slice(columns)))
-
-        floats = FloatMatrix(len(part.rows), len(columns), read_rows)
-        return round_rows(floats, quantization.formats[0].code, part.columns) if rounds else floats
+    def _from_floats(self, read: ReadFloats, weight: LinearWeight, part: MatrixSlice) -> Matrix:
+        return (self._reader.from_floats if weight.is_quantizable else float_slice)(read, part)
 
     def _state_dict(self, on_meta: dict[str, Tensor], dtype: torch.dtype) -> dict[str, Any]:
         """Given the files instead, transformers would keep them mapped beside the weights."""

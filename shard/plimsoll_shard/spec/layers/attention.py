@@ -16,6 +16,7 @@ from plimsoll_shard.spec.weights import (
     Weight,
     column_parallel,
     row_parallel,
+    split_fused,
 )
 from plimsoll_shard.spec.workspace import Buffer, Element, ElementBytes
 
@@ -102,15 +103,12 @@ class Attention(LayerSpec):
         size, keys = self.head_size, ("q_proj", "k_proj", "v_proj")[: 1 + self.kv_projections]
         queries, kv = self.query_heads * size, self.kv_heads * size
         if self.fused_qkv:
-            name, starts = f"{self.name}.{self.fused_qkv}", (0, queries, queries + kv)
-            return {
-                x: Source(name, at, queries + 2 * kv) for x, at in zip(keys, starts, strict=True)
-            }
+            sizes = dict(zip(keys, (queries, kv, kv), strict=True))
+            return split_fused(f"{self.name}.{self.fused_qkv}", sizes)
         sources = {key: Source(f"{self.name}.{key}") for key in keys}
         if self.has_output_gate:
-            for key, first_row in ("q_proj", 0), ("gate", size):
-                name = f"{self.name}.q_proj"
-                sources[key] = Source(name, first_row, 2 * queries, range(size), 2 * size)
+            sizes = {"q_proj": size, "gate": size}
+            sources |= split_fused(f"{self.name}.q_proj", sizes, self.query_heads)
         return sources
 
     def cache(self, rank: Rank, item_bytes: int) -> Cache | None:

@@ -97,9 +97,9 @@ class Experts(LayerSpec):
 
     def weights(self, rank: Rank) -> Mapping[str, Weight]:
         hidden, size, experts = self.hidden_size, self.intermediate_size, self.experts
-        namings = [projections.sources(prefix, size) for prefix, projections in self.namings]
+        namings = [projections.sources(f"{prefix}.", size) for prefix, projections in self.namings]
         width = self.latent_size or hidden
-        weights = mlp_weights(namings, rank, width, size, self.has_bias, experts)
+        weights = dict[str, Weight](mlp_weights(namings, rank, width, size, self.has_bias, experts))
         router = replicated(
             *self.routers,
             outputs=experts,

@@ -6,7 +6,14 @@ from typing import Literal, NamedTuple
 
 from plimsoll_shard.spec.layers.base import LayerSpec
 from plimsoll_shard.spec.partition import Rank
-from plimsoll_shard.spec.weights import Source, Weight, column_parallel, row_parallel
+from plimsoll_shard.spec.weights import (
+    LinearWeight,
+    Source,
+    Weight,
+    column_parallel,
+    row_parallel,
+    split_fused,
+)
 from plimsoll_shard.spec.workspace import Buffer, Element, ElementBytes
 
 Activation = Literal[
@@ -28,21 +35,14 @@ class Projections(NamedTuple):
     is_transposed: bool = False
 
     def sources(self, prefix: str, size: int) -> dict[str, Source]:
-        """`size` is the MLP's intermediate size."""
-        gate, down = (
-            Source(f"{prefix}.{name}", is_transposed=self.is_transposed)
-            for name in (self.gate, self.down)
-        )
-        if self.up is None:
-            return {"gate_proj": gate, "down_proj": down}
-        up = gate._replace(name=f"{prefix}.{self.up}")
-        if self.is_interleaved:
-            gate = gate._replace(fused_rows=2 * size, pattern=(0,), period=2)
-            up = gate._replace(first_row=1)
-        elif self.up == self.gate:
-            gate = gate._replace(fused_rows=2 * size)
-            up = gate._replace(first_row=size)
-        return {"gate_proj": gate, "up_proj": up, "down_proj": down}
+        """`prefix` starts each name, and `size` is the MLP's intermediate size."""
+        names = {"gate_proj": self.gate, "up_proj": self.up, "down_proj": self.down}
+        sources = {key: Source(prefix + name) for key, name in names.items() if name}
+        if self.up == self.gate:
+            rows, repeats = (1, size) if self.is_interleaved else (size, 1)
+            sizes = {"gate_proj": rows, "up_proj": rows}
+            sources |= split_fused(prefix + self.gate, sizes, repeats)
+        return {key: x._replace(is_transposed=self.is_transposed) for key, x in sources.items()}
 
 
 USUAL = Projections()
@@ -58,9 +58,9 @@ def mlp_weights(
     size: int,
     has_bias: bool,
     experts: int = 0,
-) -> dict[str, Weight]:
+) -> dict[str, LinearWeight]:
     """`namings` are the ways in which checkpoints name the matrices."""
-    weights: dict[str, Weight] = {}
+    weights = {}
     for key in namings[0]:
         split, outputs, inputs = (
             (row_parallel, hidden, size) if key == "down_proj" else (column_parallel, size, hidden)
@@ -92,7 +92,7 @@ class Mlp(LayerSpec):
         return self.intermediate_size
 
     def weights(self, rank: Rank) -> Mapping[str, Weight]:
-        sources = self.projections.sources(self.name, self.intermediate_size)
+        sources = self.projections.sources(f"{self.name}.", self.intermediate_size)
         return mlp_weights([sources], rank, self.hidden_size, self.intermediate_size, self.has_bias)
 
     def workspace(self, rank: Rank) -> tuple[Buffer, ...]:

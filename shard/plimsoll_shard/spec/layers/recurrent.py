@@ -21,6 +21,7 @@ from plimsoll_shard.spec.weights import (
     Weight,
     column_parallel,
     row_parallel,
+    split_fused,
 )
 from plimsoll_shard.spec.workspace import Buffer, Element, ElementBytes
 
@@ -140,10 +141,11 @@ class DeltaNet(LinearAttention):
         key, value = self.key_size, group * self.value_size
         if self.is_grouped_by_key_head:
             sizes = {"query": key, "key": key, "value": value, "gate": value}
-            numbers = _split(f"{name}_ba", {"beta": group, "step": group}, self.key_heads)
-            return _split(f"{name}_qkvz", sizes, self.key_heads) | dict(reversed(numbers.items()))
+            numbers = split_fused(f"{name}_ba", {"beta": group, "step": group}, self.key_heads)
+            vectors = split_fused(f"{name}_qkvz", sizes, self.key_heads)
+            return vectors | dict(reversed(numbers.items()))
         keys, values = self.key_heads * key, self.key_heads * value
-        return _split(f"{name}_qkv", {"query": keys, "key": keys, "value": values}) | {
+        return split_fused(f"{name}_qkv", {"query": keys, "key": keys, "value": values}) | {
             "gate": Source(f"{name}_z"),
             "step": Source(f"{name}_a"),
             "beta": Source(f"{name}_b"),
@@ -180,7 +182,7 @@ class Mamba2(LinearAttention):
     def input_sources(self) -> dict[str, Source]:
         keys, values = self.key_heads * self.key_size, self.value_heads * self.value_size
         sizes = {"gate": values, "value": values, "key": keys, "query": keys}
-        stored = _split(f"{self.name}.in_proj", sizes | {"step": self.value_heads})
+        stored = split_fused(f"{self.name}.in_proj", sizes | {"step": self.value_heads})
         return {key: stored[key] for key in ("query", "key", "value", "gate", "step")}
 
     def convolution_order(self) -> tuple[str, ...]:
@@ -213,9 +215,10 @@ class ShortConvolution(LayerSpec):
 
     def weights(self, rank: Rank) -> Mapping[str, Weight]:
         size, own, bias = self.hidden_size, rank.share(self.hidden_size), self.has_bias
+        sources = split_fused(f"{self.name}.in_proj", dict.fromkeys("BCx", size))
         weights: dict[str, Weight] = {
             key: column_parallel(source, outputs=size, inputs=size, own=own, has_bias=bias)
-            for key, source in _split(f"{self.name}.in_proj", dict.fromkeys("BCx", size)).items()
+            for key, source in sources.items()
         }
         weights["out_proj"] = row_parallel(
             f"{self.name}.out_proj", outputs=size, inputs=size, own=own, has_bias=bias
@@ -237,15 +240,6 @@ class ShortConvolution(LayerSpec):
     def scratch_bytes(self, rank: Rank, step_tokens: int, sizes: ElementBytes) -> int:
         channels = len(rank.share(self.hidden_size))
         return sizes.linear_scratch(step_tokens, (self.hidden_size, 3 * channels))
-
-
-def _split(name: str, sizes: Mapping[str, int], repeats: int = 1) -> dict[str, Source]:
-    """The matrices of a fused tensor, which has so many rows of each in turn, `repeats` times."""
-    period, starts = sum(sizes.values()), accumulate(sizes.values(), initial=0)
-    return {
-        key: Source(name, start, repeats * period, range(size) if repeats > 1 else (), period)
-        for (key, size), start in zip(sizes.items(), starts, strict=False)
-    }
 
 
 def _convolution_weights(
