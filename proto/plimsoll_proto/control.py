@@ -111,6 +111,8 @@ class Heartbeat:
     # The router waits for the shards, or a shard waits for the router's masks.
     is_waiting: bool = False
     start: StartProgress | None = None
+    # From a shard on a CPU: how long the slowest legal step takes, as warmup estimates it.
+    slowest_step_seconds: float = 0
 
 
 def spawn_child(

@@ -28,6 +28,7 @@ class Progress:
     is_waiting: bool = False
     # Replaced whole, since another thread reads it.
     start: StartProgress = _NOT_BEGUN
+    slowest_step_seconds: float = 0
 
     def begin(self, stage: Stage, total: int | None = None) -> None:
         self.start = StartProgress(stage, 0, total)

@@ -36,6 +36,7 @@ class Runner:
         self, model: Model, kernels: Kernels, device: Device, group: Group, config: ShardConfig
     ) -> None:
         self.is_capturable = model.is_capturable
+        self.skip_repeats = model.skip_repeats
         self.layout = config.spec.page_layouts(group.size, config.dtype)[group.rank]
         self._model = model
         self._group = group

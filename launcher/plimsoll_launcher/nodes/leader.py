@@ -29,7 +29,6 @@ from plimsoll_shard.config import ShardConfig
 log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 3
-_DEFAULT_STEP_TIMEOUT = 60
 
 
 class Leader:
@@ -99,13 +98,12 @@ class Leader:
             config = model_config(self._placement, model, ShardLinks(addresses, group.token))
             for child in (router,) if attempt else (frontend, router):
                 child.send(config)
-            warmup_began = time.monotonic()
             if isinstance(await router.receive(), WarmedUp):
                 break
             group.forget_shards()
             await machine.kill_shards()
         ready = await frontend.receive(Ready)
-        self._watchdog.begin_serving(self._step_timeout(time.monotonic() - warmup_began))
+        self._watchdog.begin_serving(self._settings.step_timeout)
         self._is_ready = True
         self._display.finish()
         self._check_health()  # so that the shards know the new timeout
@@ -126,11 +124,6 @@ class Leader:
             config = replace(config, rendezvous=url, rendezvous_socket=listener.fileno())
             self._machine.start_shards(config, attempt, host)
         self._group.launch(port)
-
-    def _step_timeout(self, warmup_seconds: float) -> float:
-        """On a CPU, one step of a large model can take minutes. Warmup has run the slowest step."""
-        longest = 0 if self._placement.gpus else round(2 * warmup_seconds)
-        return self._settings.step_timeout or max(_DEFAULT_STEP_TIMEOUT, longest)
 
     async def _watch(self) -> None:
         while True:

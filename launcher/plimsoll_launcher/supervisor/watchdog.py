@@ -8,6 +8,11 @@ from dataclasses import dataclass
 
 from plimsoll_proto.control import HEARTBEAT_SECONDS, Heartbeat
 
+# Without --step-timeout. On a CPU, one step of a large model can take minutes, so the timeout also
+# follows warmup's estimate of the slowest step, with room for a busy machine.
+_DEFAULT_STEP_TIMEOUT = 60
+_SLOWEST_STEPS = 10
+
 
 @dataclass(frozen=True)
 class Liveness:
@@ -21,14 +26,21 @@ class Watchdog:
         self._flag = "--startup-timeout"
         self._positions: dict[int, tuple[int, int]] = {}
         self._stalled_ticks = 0
+        self._follows_warmup = False
 
-    def begin_serving(self, step_timeout: float) -> None:
-        self.timeout, self._flag, self._stalled_ticks = step_timeout, "--step-timeout", 0
+    def begin_serving(self, step_timeout: float | None) -> None:
+        self.timeout = step_timeout or _DEFAULT_STEP_TIMEOUT
+        self._follows_warmup = not step_timeout
+        self._flag, self._stalled_ticks = "--step-timeout", 0
 
     def check(
         self, shards: Mapping[int, Liveness], router: Liveness, frontend: Liveness
     ) -> str | None:
         """An error message if the server is stuck, otherwise None."""
+        if self._follows_warmup:  # the heartbeat with the estimate may come after the start
+            for each in shards.values():
+                slow_steps = round(_SLOWEST_STEPS * each.heartbeat.slowest_step_seconds)
+                self.timeout = max(self.timeout, slow_steps)
         positions = {
             rank: (each.heartbeat.position, each.heartbeat.finished)
             for rank, each in shards.items()

@@ -6,12 +6,18 @@
 3. The verification run: allocate that pool, and capture and run everything again. If it does not
    fit after all, shrink the pool and repeat this step.
 
+A CPU would take minutes over those steps, so there they skip what takes no more memory: all layers
+of a kind but one, and most of a long context. Small steps go through every layer first.
+
 The algorithm is the same on CPUs and GPUs. Every rank runs it at the same time. The ranks exchange
 the figures behind each decision, so they all decide alike.
 """
 
 import logging
+import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -21,23 +27,25 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.cache_groups import pool_tokens
 from plimsoll_proto.control import Stage
 from plimsoll_proto.errors import StartError
-from plimsoll_proto.sizes import MIB, ceil_div, format_size
+from plimsoll_proto.sizes import ceil_div, format_size
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.devices.capture import Capture
 from plimsoll_shard.devices.device import Device
 from plimsoll_shard.devices.memory import safety_margin
 from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.memory.budget import Budget
+from plimsoll_shard.memory.commit import commit
 from plimsoll_shard.memory.meter import Meter
 from plimsoll_shard.memory.worst_steps import WorstSteps, count_tables
+from plimsoll_shard.models.skipping import SkippedTime
 from plimsoll_shard.progress import progress
 from plimsoll_shard.shortage import shortage_as_memory_error
 from plimsoll_shard.spec.cache import BLOCK_TOKENS
 
 log = logging.getLogger(__name__)
 
-# A host's free memory is checked each time that this many more bytes of the pool are written.
-_CHECKED_BYTES = 32 * MIB
+# On a CPU, the steps that go through every layer have at most this many tokens and sequences.
+_FIRST_STEP_TOKENS, _FIRST_BATCH_SIZE = 8, 4
 
 
 class Graphs(Protocol):
@@ -61,6 +69,8 @@ class ModelRunner(Protocol):
     def release_pool(self) -> None: ...
 
     def run(self, plan: pb.StepPlan, masks: Iterable[bytes]) -> pb.StepResult: ...
+
+    def skip_repeats(self, skipped: SkippedTime) -> AbstractContextManager[None]: ...
 
 
 class GroupRestartError(Exception):
@@ -142,7 +152,7 @@ class Warmup:
             # Memory that only the first run needs, such as a compiler's, is not counted.
             self._run_steps(self._first_steps(pages))
             memory.reset_peak()
-            self._run_steps(self._worst_steps(pages, context))
+            self._run_worst_steps(pages, context)
             self._meter.terms["scratch"] += max(0, memory.peak() - before)
             self._profile_graphs()
         except MemoryError as error:
@@ -199,7 +209,10 @@ class Warmup:
         try:
             self._memory.reset_peak()
             self._capture_graphs()
-            self._run_steps(self._worst_steps(pages, context))
+            if self._memory.is_host:
+                # In place of graphs, the CPU kernels record the first full step on each pool.
+                self._run_steps(self._first_steps(pages))
+            self._run_worst_steps(pages, context)
         except MemoryError as error:
             if self._group.size > 1:
                 raise GroupRestartError(pages - guessed_excess) from error
@@ -224,11 +237,9 @@ class Warmup:
 
     @shortage_as_memory_error()
     def _allocate(self, pages: int, allocate: Callable[[int], Tensor]) -> Tensor:
-        """Write to every page, since a host commits memory only when it is first written to."""
         memory = allocate(pages * self._layout.page_bytes)
-        for piece in memory.split(_CHECKED_BYTES):
-            self._require_free(len(piece) * len(self._local_ranks))
-            piece.zero_()
+        threads = self._config.threads if self._memory.is_host else 1
+        commit(memory, threads, lambda size: self._require_free(size * len(self._local_ranks)))
         return memory
 
     def _require_free(self, size: int) -> None:
@@ -247,8 +258,15 @@ class Warmup:
             self._runner.graphs.capture(self._graph_sizes, self._device.start_graphs())
 
     def _first_steps(self, pages: int) -> WorstSteps:
-        """Short, unmeasured steps that take the same code paths as `_worst_steps`."""
-        return WorstSteps(self._config, self._request, self._layout.groups, pages=pages, context=2)
+        """Short steps through every layer, which take the same code paths as `_worst_steps`."""
+        config, demand = self._config, self._demand
+        if self._memory.is_host:
+            tokens = min(demand.step_tokens, _FIRST_STEP_TOKENS)
+            sequences = min(demand.batch_size, _FIRST_BATCH_SIZE)
+            config = replace(
+                config, demand=replace(demand, step_tokens=tokens, batch_size=sequences)
+            )
+        return WorstSteps(config, self._request, self._layout.groups, pages=pages, context=2)
 
     def _worst_steps(self, pages: int, context: int) -> WorstSteps:
         config, groups = self._config, self._layout.groups
@@ -259,8 +277,22 @@ class Warmup:
             steps.add_each_size(self._graph_sizes)
         return steps
 
+    def _run_worst_steps(self, pages: int, context: int) -> None:
+        steps = self._worst_steps(pages, context)
+        if not self._memory.is_host:
+            # A GPU's allocator fragments, so its peak can depend on every layer. And it is quick.
+            self._run_steps(steps)
+            return
+        skipped, seconds = SkippedTime(context_ratio=steps.shorten_chunk()), []
+        with self._runner.skip_repeats(skipped):
+            for step in steps:
+                began, skipped.seconds = time.perf_counter(), 0
+                self._run_steps([step])
+                seconds.append(time.perf_counter() - began + skipped.seconds)
+        progress.slowest_step_seconds = max(seconds)
+
     @shortage_as_memory_error()
-    def _run_steps(self, steps: WorstSteps) -> None:
+    def _run_steps(self, steps: Iterable[tuple[pb.StepPlan, pb.StepMasks]]) -> None:
         for plan, masks in steps:
             # As in serving, each message exists both serialized and parsed, which takes memory.
             plan = pb.StepPlan.FromString(plan.SerializeToString())
@@ -274,7 +306,8 @@ class Warmup:
 
     def _count_verification_steps(self) -> int:
         """Allocating the pool takes seconds, so it counts as a step."""
-        return 1 + len(self._worst_steps(0, 2))
+        first_steps = len(self._first_steps(0)) if self._memory.is_host else 0
+        return 1 + first_steps + len(self._worst_steps(0, 2))
 
     def _budget(self) -> Budget:
         """The memory budget, from what has been measured so far."""

@@ -20,6 +20,9 @@ from plimsoll_shard.spec.partition import share
 
 # Any token would do, but the embedding of token 0 is often all zeros, for padding.
 _REPEATED_TOKEN = 1
+# Attention takes its keys in tiles, so its memory has stopped growing once a chunk has this many
+# tokens before it. That is several tiles of any back end.
+FLAT_CONTEXT = 4096
 
 
 def count_tables(groups: Sequence[pb.CacheGroup]) -> int:
@@ -64,6 +67,7 @@ class WorstSteps:
         self._costliest = costliest_parameters(request, self._vocab_size)
         self._groups, self._blocks = groups, pages // count_tables(groups)
         self._context, self._swap_pages = context, swap_pages
+        self._chunk_end = context
         self._builders: list[Callable[[], pb.StepPlan]] = [self._longest_chunk, self._widest_batch]
         if CostlyInput.REPEATED_TOKEN in self._costly_input:
             self._builders.append(self._repeated_token)
@@ -82,6 +86,16 @@ class WorstSteps:
         self._builders += [partial(self._plan, [range(1)] * size) for size in decodes]
         self._builders += [partial(self._plan, self._new_prompts(size)) for size in prefills]
 
+    def shorten_chunk(self) -> float:
+        """Have the largest prefill chunk start no later than FLAT_CONTEXT.
+
+        Return how many times as many keys it would read at the end of the context. The widest batch
+        still has a row there, and all else that grows with the context.
+        """
+        self._chunk_end = min(self._context, FLAT_CONTEXT + self._demand.step_tokens)
+        half = min(self._demand.step_tokens, self._context) / 2
+        return (self._context - half) / (self._chunk_end - half)
+
     def __len__(self) -> int:
         return len(self._builders)
 
@@ -95,7 +109,7 @@ class WorstSteps:
     def _longest_chunk(self) -> pb.StepPlan:
         """One prefill chunk that takes the whole token budget, at the end of the context."""
         length = min(self._demand.step_tokens, self._context)
-        end = self._context if CostlyInput.LONG_CONTEXT in self._costly_input else length
+        end = self._chunk_end if CostlyInput.LONG_CONTEXT in self._costly_input else length
         return self._with_prompt_logprobs(self._plan([range(end - length, end)], self._costliest))
 
     def _widest_batch(self) -> pb.StepPlan:

@@ -1,5 +1,7 @@
 """The forward pass that all families share."""
 
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from itertools import count
 
 from torch import Tensor
@@ -21,9 +23,10 @@ from plimsoll_shard.layers.base import Layer, Resources, Shared
 from plimsoll_shard.layers.rotary import Rotations
 from plimsoll_shard.layers.vocabulary import VocabularyLayer
 from plimsoll_shard.layers.workspace import Rows, Workspace
-from plimsoll_shard.spec.decoder import DecoderSpec, layer_scope
+from plimsoll_shard.models.skipping import Block, FormatRecorder, ShortStep, SkippedTime
+from plimsoll_shard.spec.decoder import DecoderSpec, Residual, layer_scope
 from plimsoll_shard.spec.layers import norm as specs
-from plimsoll_shard.spec.layers.base import LayerSpec
+from plimsoll_shard.spec.layers.base import CostlyInput, LayerSpec
 from plimsoll_shard.spec.partition import Rank
 from plimsoll_shard.weights.loader import Loader
 
@@ -41,8 +44,9 @@ class Decoder:
         self._kernels, self._group = kernels, group
         self._workspace = workspace = Workspace(kernels)
         rotations, cache_dtype = Rotations(kernels, workspace), spec.options.kv_cache_dtype
+        recorder = FormatRecorder(loader)
         self._shared = shared = Shared(
-            rank, group, kernels, loader, workspace, rotations, cache_dtype
+            rank, group, kernels, recorder, workspace, rotations, cache_dtype
         )
         stream = Resources(spec.stream, "", shared)
         self._residual = stream.buffer("residual")
@@ -54,19 +58,13 @@ class Decoder:
         stages: list[Stage] = [self._embed, rotations.compute]
         if spec.prologue:
             stages.append(self._layer(spec.prologue, ""))
-        blocks = [(layer_scope(index), x) for index, layer in enumerate(spec.layers) for x in layer]
-        for index, (scope, (norm, layer, post_norm, scalar)) in enumerate(blocks):
-            stages += self._layer_input(norm, scope, is_first=index == 0)
-            stages.append(self._layer(layer, scope))
-            if group.size > 1 and layer.needs_all_reduce:
-                stages.append(lambda batch: group.all_reduce(self._output.tensor))
-            if post_norm:
-                stages.append(self._norm(post_norm, scope, self._output, self._output))
-            factor = float(Resources(scalar, scope, shared).vector("value")) if scalar else 1
-            stages += self._scale(self._residual, factor)
-            stages += self._scale(self._output, factor * spec.residual_multiplier)
-        stages += self._layer_input(spec.final_norm, "")
-        self._run_stages = kernels.chain(stages)
+        self._blocks = [
+            Block(stages, kind=-1),
+            *self._load_blocks(spec, recorder),
+            Block(self._layer_input(spec.final_norm, ""), kind=-2),
+        ]
+        self._run_stages = kernels.chain([x for block in self._blocks for x in block.stages])
+        self._compute_logits: Callable[[Tensor, Tensor], None] = self._vocabulary.logits
         self.is_capturable = kernels.is_capturable
 
     def __call__(self, batch: Batch) -> Tensor:
@@ -76,7 +74,44 @@ class Decoder:
         return self._input.tensor
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
-        self._vocabulary.logits(hidden, out)
+        self._compute_logits(hidden, out)
+
+    @contextmanager
+    def skip_repeats(self, skipped: SkippedTime) -> Iterator[None]:
+        in_full = self._run_stages, self._compute_logits
+        step = ShortStep(self._blocks, self._compute_logits, self._group, skipped)
+        self._run_stages, self._compute_logits = step.run_blocks, step.logits
+        try:
+            yield
+        finally:
+            self._run_stages, self._compute_logits = in_full
+
+    def _load_blocks(self, spec: DecoderSpec, recorder: FormatRecorder) -> Iterator[Block]:
+        kinds = dict[Hashable, int]()
+        recorder.take_formats()  # those of the vocabulary and the prologue
+        blocks = [(layer_scope(index), x) for index, layer in enumerate(spec.layers) for x in layer]
+        for index, (scope, block) in enumerate(blocks):
+            stages = self._layer_input(block.norm, scope, is_first=index == 0)
+            stages += self._layer_output(block, scope, spec.residual_multiplier)
+            # The probe's spec leaves out what does not affect the kernels, such as a layer's index.
+            alike = block._replace(layer=block.layer.for_probe())
+            kind = kinds.setdefault((alike, recorder.take_formats(), len(stages)), len(kinds))
+            parts = block.layer.with_sublayers()
+            yield Block(
+                stages, kind, any(CostlyInput.LONG_CONTEXT in x.costly_input for x in parts)
+            )
+
+    def _layer_output(self, block: Residual, scope: str, multiplier: float) -> list[Stage]:
+        """Run the layer, and leave its output ready to be added to the residual stream."""
+        _, layer, post_norm, scalar = block
+        stages = [self._layer(layer, scope)]
+        if self._group.size > 1 and layer.needs_all_reduce:
+            stages.append(lambda batch: self._group.all_reduce(self._output.tensor))
+        if post_norm:
+            stages.append(self._norm(post_norm, scope, self._output, self._output))
+        factor = float(Resources(scalar, scope, self._shared).vector("value")) if scalar else 1
+        stages += self._scale(self._residual, factor)
+        return stages + self._scale(self._output, factor * multiplier)
 
     def _embed(self, batch: Batch) -> None:
         self._vocabulary.embed(batch.token_ids, self._residual.tensor)

@@ -1,10 +1,12 @@
 """What a runner needs of a model."""
 
+from contextlib import AbstractContextManager
 from typing import Protocol
 
 from torch import Tensor
 
 from plimsoll_shard.kernels.batch import Batch
+from plimsoll_shard.models.skipping import SkippedTime
 
 
 class Model(Protocol):
@@ -16,3 +18,9 @@ class Model(Protocol):
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Write the logits of at most LOGIT_ROWS hidden states to `out`."""
+
+    def skip_repeats(self, skipped: SkippedTime) -> AbstractContextManager[None]:
+        """For warmup: steps may leave out work that takes no more memory than what they have done.
+
+        Their results are then meaningless, but finite. Every rank has to call this.
+        """

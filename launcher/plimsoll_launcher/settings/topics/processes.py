@@ -46,7 +46,8 @@ class ProcessSettings(TopicSettings):
     step_timeout: Timeout | None = _setting(
         None,
         "Stop the server if one of its processes makes no progress for this many seconds. "
-        "Default: 60, or on CPUs twice the time that warmup took, if that is longer.",
+        "Default: 60, or on CPUs ten times warmup's estimate of the slowest step, if that is "
+        "longer.",
         metavar="SECONDS",
     )
     startup_timeout: Timeout = _setting(

@@ -2,6 +2,8 @@
 
 import copy
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain, count
@@ -24,6 +26,7 @@ from plimsoll_shard.models.fallback.replacement import (
     replace_modules,
 )
 from plimsoll_shard.models.fallback.weights import FallbackLoader
+from plimsoll_shard.models.skipping import SkippedTime
 from plimsoll_shard.spec.fallback import FallbackSpec
 from plimsoll_shard.spec.partition import Rank
 from plimsoll_shard.weights.checkpoint import Checkpoint
@@ -68,13 +71,15 @@ class FallbackModel:
             vocabulary = modules.VocabularyModules(scaled, shared, loader.head_bias())
             embedding.run, head.run = vocabulary.embed, vocabulary.logits
         self._attention = FallbackAttention(spec, shared)
+        self._skipped: SkippedTime | None = None
 
     def __call__(self, batch: Batch) -> Tensor:
         self._attention.begin_step(batch)
         layers = count()
 
         def attend(call: AttentionCall) -> Tensor:
-            return self._attention(next(layers), call.query, call.key, call.value, batch)
+            with self._skipped.measure(reads_context=True) if self._skipped else nullcontext():
+                return self._attention(next(layers), call.query, call.key, call.value, batch)
 
         with interface.use_attention(attend):
             output = self._decoder(**step_inputs(batch.token_ids, batch.positions))
@@ -85,6 +90,15 @@ class FallbackModel:
         logits = self._head(hidden)
         if out.numel():  # only rank 0 samples
             out.copy_(logits)
+
+    @contextmanager
+    def skip_repeats(self, skipped: SkippedTime) -> Iterator[None]:
+        """Every layer still runs, since transformers' code may keep tensors from each of them."""
+        self._skipped = skipped
+        try:
+            yield
+        finally:
+            self._skipped = None
 
 
 def _embedding_scale(model: Any) -> float:
