@@ -10,11 +10,11 @@ from plimsoll_proto.errors import StartError
 BUSY, IDLE = Heartbeat(is_waiting=True), Heartbeat()
 
 
-def verdict(shards_at, router=BUSY, silent=None, is_serving=True):
+def verdict(shards_at, router=BUSY, silent=None, is_serving=True, step_timeout=10):
     """The seconds until the watchdog reports, and its message. `silent` never answers again."""
     watchdog = Watchdog(startup_timeout=50)
     if is_serving:
-        watchdog.begin_serving(step_timeout=10)
+        watchdog.begin_serving(step_timeout)
     for tick in range(200):
         shards = {r: Liveness(p, tick * (r == silent)) for r, p in enumerate(shards_at(tick))}
         routers = Liveness(router, tick * (silent == "router"))
@@ -50,6 +50,20 @@ def test_idle_slow_and_masked_steps_are_not_hangs():
     assert verdict(lambda _: [Heartbeat(7), Heartbeat(7)], IDLE) is None
     assert verdict(lambda tick: [Heartbeat(tick // 19)] * 2) is None
     assert verdict(lambda _: [Heartbeat(7, is_waiting=True), Heartbeat(8)]) is None
+
+
+@pytest.mark.parametrize(
+    ("step_timeout", "slowest_step", "expected"), [(None, 0, 60), (None, 9, 90), (10, 9, 10)]
+)
+def test_the_default_timeout_follows_the_slowest_shards_estimate(
+    step_timeout, slowest_step, expected
+):
+    def shards_at(tick):
+        late = Heartbeat(7, slowest_step_seconds=slowest_step * (tick > 1))
+        return [Heartbeat(8, slowest_step_seconds=1), late]
+
+    seconds, problem = verdict(shards_at, step_timeout=step_timeout)
+    assert (seconds, f"no progress in {expected} s" in problem) == (expected, True)
 
 
 def test_a_start_gets_longer_and_a_download_has_no_limit():

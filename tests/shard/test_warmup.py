@@ -6,7 +6,6 @@ from collections import defaultdict
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from plimsoll_proto import MAX_HISTORY_TOKENS, TABLE_WRITE_BYTES
 from plimsoll_proto import shard_pb2 as pb
@@ -23,6 +22,7 @@ from tests.support.capacities import full, state, window
 from tests.support.checkpoints import VOCAB_SIZE, save_tiny
 from tests.support.local_shard import LocalShard, request, shard_config
 from tests.support.oracle import random_prompt
+from tests.support.tensor_bytes import PeakTensorBytes
 
 GROUPS = [full(1), window(100, 2), state(3)]
 
@@ -76,26 +76,10 @@ def test_a_repeated_token_sends_a_whole_step_to_the_same_experts(tmp_path, monke
         fullest[layer] = max(fullest[layer], int(counts.max()))
 
     monkeypatch.setattr(ExpertsLayer, "__call__", count)
-    LocalShard(save_tiny(tmp_path, "qwen3_moe"), kernels="reference", batch_size=5)
+    shard = LocalShard(save_tiny(tmp_path, "qwen3_moe"), kernels="reference", batch_size=5)
+    assert list(fullest.values())[-2] == 48, "the layer that a CPU's warmup runs"
+    shard.run_worst_steps()
     assert list(fullest.values())[-2:] == [48, 48]
-
-
-class PeakTensorBytes(TorchDispatchMode):
-    """Of the tensors that torch creates meanwhile. It is exact, which a process's memory is not."""
-
-    def __init__(self):
-        super().__init__()
-        self.peak, self._sizes = 0, {}
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        result = function(*arguments, **keywords or {})
-        given = {each.untyped_storage().data_ptr() for each in arguments if torch.is_tensor(each)}
-        if torch.is_tensor(result) and (storage := result.untyped_storage()).nbytes():
-            if (address := storage.data_ptr()) not in given | self._sizes.keys():
-                self._sizes[address] = storage.nbytes()
-                weakref.finalize(storage, self._sizes.pop, address)
-            self.peak = max(self.peak, sum(self._sizes.values()))
-        return result
 
 
 def test_the_peak_of_a_mixture_in_the_fallback_covers_real_traffic(tmp_path, monkeypatch):
@@ -105,12 +89,8 @@ def test_the_peak_of_a_mixture_in_the_fallback_covers_real_traffic(tmp_path, mon
     shard = LocalShard(folder, context=64, step_tokens=64, batch_size=4)
 
     def peak_of_warmup():
-        capacity = shard.capacity
-        size = {"pages": capacity.pages, "context": capacity.max_total_tokens}
-        steps = WorstSteps(shard.config, pb.WarmupRequest(), capacity.cache_groups, **size)
         with PeakTensorBytes() as memory:
-            for plan, masks in steps:
-                shard.runner.run(plan, masks.masks)
+            shard.run_worst_steps()
         return memory.peak
 
     prompts = [random_prompt(63, VOCAB_SIZE), *([token] * 63 for token in (7, 8, 9))]

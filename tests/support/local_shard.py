@@ -1,6 +1,7 @@
 """A shard and a scheduler in the test's own process, for matrices too wide to start servers for."""
 
 from array import array
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.messages import Prompt, SamplingParams
 from plimsoll_shard.config import Demand, ShardConfig
 from plimsoll_shard.devices.device import open_device
+from plimsoll_shard.memory.worst_steps import WorstSteps
 from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.models.skipping import SkippedTime
 from plimsoll_shard.shard import Shard
 from tests.support.oracle import Oracle, spare_rows
 from tests.support.step_outputs import run_to_end
@@ -42,7 +45,8 @@ class LocalShard:
     def __init__(self, folder, gpu=None, **options):
         config = replace(shard_config(folder, **options), gpu=gpu)
         self.config, demand = config, config.demand
-        self._shard = Shard(config, open_device(config))
+        self.device = open_device(config)
+        self._shard = Shard(config, self.device)
         spare = spare_rows(folder, config.spec.vocab_size)
         reply = self._shard.warm_up(pb.WarmupRequest(banned_tokens=spare))
         assert reply.HasField("capacity"), reply
@@ -53,6 +57,14 @@ class LocalShard:
 
     def run(self, requests):
         return run_to_end(self.scheduler, requests, self.runner.run)
+
+    def run_worst_steps(self, is_short=False):
+        """Warmup's dummy batches, in full or as a CPU's warmup shortens them."""
+        capacity, runner = self.capacity, self.runner
+        size = {"pages": capacity.pages, "context": capacity.max_total_tokens}
+        steps = WorstSteps(self.config, pb.WarmupRequest(), capacity.cache_groups, **size)
+        with runner.skip_repeats(SkippedTime(steps.shorten_chunk())) if is_short else nullcontext():
+            return [runner.run(plan, masks.masks) for plan, masks in steps]
 
 
 def request(tokens, max_new_tokens, n=1, seed=0, prompt_logprobs=False, stop_at=(), **sampling):
