@@ -1,15 +1,18 @@
 """On a CPU, warmup skips repeated layers and most of the context, and loses nothing by it."""
 
 import ctypes
+import os
 import time
 from collections import Counter, defaultdict
 
 import pytest
 import torch
 
+from plimsoll_launcher.supervisor.processes import _DEFAULT_ENVIRONMENT
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.sizes import MIB
 from plimsoll_shard.devices.device import open_device
+from plimsoll_shard.devices.memory import safety_margin
 from plimsoll_shard.kernels import attention
 from plimsoll_shard.kernels.cpu.replay import Replay
 from plimsoll_shard.kernels.embedding import Embedding
@@ -36,6 +39,9 @@ LIMITS = {"context": CONTEXT, "max_pool_tokens": CONTEXT, "step_tokens": 8}
 SCORES_BYTES = 64 * LIMITS["step_tokens"]
 # Between them they have every kind of layer. The other families are in the soak tests.
 COVERING = "gemma4, edge", "gemma4, experts", "qwen3_5", "nemotron3", "lfm2", "deepseek_v3"
+# torch's temporaries fragment the heap a little more with every step, even after a full warmup. That
+# has to stay within what the verification run leaves free: half of the smallest margin.
+MOST_GROWTH = {"auto": 2 * MIB, "reference": safety_margin(0) // 2}
 _M_MMAP_THRESHOLD = -3
 
 
@@ -115,7 +121,9 @@ def test_that_check_notices_a_layer_that_keeps_memory(tiny_model, around_layers,
 
 
 def _growth_after_warmup(folder, leaks, settings):
-    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 262144)  # as the launcher sets it
+    # As the launcher starts a shard. It is too late for malloc to read its variable.
+    os.environ.update(_DEFAULT_ENVIRONMENT)
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, int(os.environ["MALLOC_MMAP_THRESHOLD_"]))
     if leaks:
         MlpLayer.__call__ = keep_inputs
     shard = LocalShard(folder, **LIMITS | {"step_tokens": 256, "batch_size": 16} | settings)
@@ -138,11 +146,11 @@ def deep_model(tmp_path_factory):
 
 @pytest.mark.parametrize("kernels", ["auto", "reference"])
 def test_full_steps_do_not_raise_the_peak_of_the_process(deep_model, kernels):
-    assert growth_after_warmup(deep_model, kernels=kernels) < 2 * MIB
+    assert growth_after_warmup(deep_model, kernels=kernels) < MOST_GROWTH[kernels]
 
 
 def test_they_would_if_layers_kept_memory(deep_model):
-    assert growth_after_warmup(deep_model, leaks=True) > 4 * MIB
+    assert growth_after_warmup(deep_model, leaks=True) > 2 * MOST_GROWTH["auto"]
 
 
 @pytest.mark.soak
@@ -150,7 +158,7 @@ def test_they_would_if_layers_kept_memory(deep_model):
 @pytest.mark.parametrize("name", DISTINCT)
 def test_nor_do_they_in_any_family(tmp_path, name, kernels):
     folder = save_family(tmp_path, name)
-    assert growth_after_warmup(folder, kernels=kernels, dtype="bfloat16") < 2 * MIB
+    assert growth_after_warmup(folder, kernels=kernels, dtype="bfloat16") < MOST_GROWTH[kernels]
 
 
 def layers_in_large_steps(folder, around_layers):
