@@ -39,8 +39,8 @@ LIMITS = {"context": CONTEXT, "max_pool_tokens": CONTEXT, "step_tokens": 8}
 SCORES_BYTES = 64 * LIMITS["step_tokens"]
 # Between them they have every kind of layer. The other families are in the soak tests.
 COVERING = "gemma4, edge", "gemma4, experts", "qwen3_5", "nemotron3", "lfm2", "deepseek_v3"
-# torch's temporaries fragment the heap a little more with every step, even after a full warmup. That
-# has to stay within what the verification run leaves free: half of the smallest margin.
+# torch's temporaries fragment the heap a little further in later steps, even after a full warmup.
+# That has to stay within what the verification run leaves free: half of the smallest margin.
 MOST_GROWTH = {"auto": 2 * MIB, "reference": safety_margin(0) // 2}
 _M_MMAP_THRESHOLD = -3
 
