@@ -160,5 +160,16 @@ INLINE Floats load_scales(const char* scales, ScaleType type, int column) {
   }
 }
 
+// Those of several vectors, for one choice of type.
+template <int Vectors>
+INLINE void load_scales(const char* scales, ScaleType type, int column, Floats* out) {
+  const auto read = [&](ScaleType known) INLINE_LAMBDA {
+    UNROLL for (int v = 0; v < Vectors; ++v) out[v] = load_scales(scales, known, column + v * kLanes);
+  };
+  if (type == ScaleType::float16) return read(ScaleType::float16);
+  if (type == ScaleType::float32) return read(ScaleType::float32);
+  read(type);
+}
+
 }  // namespace
 }  // namespace plimsoll

@@ -68,32 +68,46 @@ void matmul_block(const typename F::Activation* input, int64_t stride, int rows,
 
 // For several tiles, converting the weights to float32 once costs less than doing so in each. A K
 // block is then one tile wide and so all the longer, which gives each tile long runs of input.
-template <class F>
-void matmul_widened(const typename F::Stored* panel, int packs, const float* input,
-                    int64_t stride, int rows, float* sums) {
+// `lines` walks through the panel.
+template <class F, class Lines>
+void matmul_widened(Lines lines, int packs, const float* input, int64_t stride, int rows,
+                    float* sums) {
   constexpr int kBlockInputs = kKBlockBytes / (kStrip * sizeof(float));
   constexpr int kBlockPacks = kBlockInputs / F::kPack;
-  const int share = ceil_div(kPackBytes<F> / F::kPack, ceil_div(rows, kMaxTileRows));
+  const int share = ceil_div(Lines::kBytes / F::kPack, ceil_div(rows, kMaxTileRows));
   alignas(64) float widened[kBlockInputs * kStrip];
   for (int first = 0; first < packs; first += kBlockPacks, input += kBlockInputs) {
     const int count = min(kBlockPacks, packs - first);
-    const typename F::Stored* block = panel + int64_t{first} * kPackElements<F>;
-    Prefetcher ahead{reinterpret_cast<const char*>(block) + kBlockPacks * kPackBytes<F>, share};
+    const Lines block = lines;
+    Prefetcher ahead{block.address() + kBlockPacks * Lines::kBytes, share};
     for (int column = 0; column < kPanel; column += kStrip) {
-      for (int p = 0; p < count; ++p) {
-        const typename F::Stored* from = block + p * kPackElements<F> + column * F::kPack;
-        UNROLL for (int part = 0; part < F::kParts; ++part) {
-          UNROLL for (int i = 0; i < kStrip; i += kLanes) {
-            store(widened + (p * F::kPack + part) * kStrip + i,
-                  F::columns(from + i * F::kPack, part));
-          }
-        }
-      }
+      lines = block;
+      lines.widen(count, column, widened);
       matmul_block<Float32, kStrip>(input, stride, rows, widened, count * F::kPack, first == 0,
                                     sums + column, ahead);
     }
   }
 }
+
+template <class F>
+struct DenseLines {
+  static constexpr int kBytes = kPackBytes<F>;
+
+  const char* address() const { return reinterpret_cast<const char*>(at); }
+
+  // Writes kStrip columns of the next `count` lines as floats.
+  INLINE void widen(int count, int column, float* to) {
+    for (int p = 0; p < count; ++p, at += kPackElements<F>) {
+      UNROLL for (int part = 0; part < F::kParts; ++part, to += kStrip) {
+        UNROLL for (int i = 0; i < kStrip; i += kLanes) {
+          store(to + i, F::columns(at + (column + i) * F::kPack, part));
+        }
+      }
+    }
+  }
+
+  const typename F::Stored* at;
+};
 
 // Leaves a row of kPanel in `sums` for each row of input.
 template <class F>
@@ -105,7 +119,7 @@ void matmul_dense(const Weights& weights, int panel, const typename F::Activatio
   const auto* start = static_cast<const typename F::Stored*>(weights.panels) +
                       int64_t{panel} * packs * kPackElements<F>;
   if constexpr (sizeof(typename F::Stored) < sizeof(typename F::Activation)) {
-    if (tiles > 1) return matmul_widened<F>(start, packs, input, stride, rows, sums);
+    if (tiles > 1) return matmul_widened<F>(DenseLines<F>{start}, packs, input, stride, rows, sums);
   }
 
   // The next K block is prefetched, unless one pass over this one is all that it takes.

@@ -15,13 +15,7 @@ struct ExpertsScratch {
   ExpertsScratch(const Experts& experts, int rows, void* start)
       : end(reinterpret_cast<uintptr_t>(start)) {
     const int pair_count = rows * experts.top_k;
-    int widest = 0;
-    for (int e = 0; e < experts.count; ++e) {
-      widest = max(widest, experts.gate_ups[e].k);
-      if (experts.ups != nullptr) widest = max(widest, experts.ups[e].k);
-      if (experts.downs[e].permutation != nullptr) widest = max(widest, experts.downs[e].k);
-    }
-    input_stride = round_up(widest, kGroupAlignment);
+    input_stride = experts.input_row_bytes / sizeof(Activation);
     hidden_stride = round_up(experts.gate_ups->n, kGroupAlignment);
     output_stride = experts.downs->n;
     take(sorted_rows, pair_count);
@@ -42,7 +36,7 @@ struct ExpertsScratch {
   int64_t input_stride, hidden_stride, output_stride;
   int* sorted_rows;               // each pair's row in the three arrays below
   int *first_rows, *first_tasks;  // of each expert
-  Activation* inputs;             // of either matmul, permuted as the expert's weights are
+  Activation* inputs;             // of either matmul, prepared for the expert's weights
   Activation* hidden;
   float* outputs;
 };
@@ -95,7 +89,7 @@ void fused_experts(const ExpertsArgs& args) {
       if (weights.k % 2) inputs(row)[weights.k] = 0;
       if (weights.n % 2) hidden(row)[weights.n] = 0;
       const auto* input = static_cast<const typename F::Activation*>(args.input);
-      permute_row(weights, input + pair / top_k * args.input_stride, inputs(row));
+      prepare_row<F>(weights, input + pair / top_k * args.input_stride, inputs(row));
     });
     grouped_matmul<F>(experts.count, at.first_tasks, [&](int e) {
       const int first = at.first_rows[e], rows = at.first_rows[e + 1] - first;
@@ -109,13 +103,13 @@ void fused_experts(const ExpertsArgs& args) {
   parallel_for_rows(pair_count, [&](int pair) {
     const Weights& weights = experts.downs[expert_of(args, pair)];
     const int row = at.sorted_rows[pair];
-    if (weights.permutation != nullptr) permute_row(weights, hidden(row), inputs(row));
+    if (is_prepared<F>(weights)) prepare_row<F>(weights, hidden(row), inputs(row));
   });
   grouped_matmul<F>(experts.count, at.first_tasks, [&](int e) {
     const int first = at.first_rows[e], rows = at.first_rows[e + 1] - first;
-    const bool is_permuted = experts.downs[e].permutation != nullptr;
-    const void* input = is_permuted ? inputs(first) : hidden(first);
-    const int64_t stride = is_permuted ? at.input_stride : at.hidden_stride;
+    const bool is_copied = is_prepared<F>(experts.downs[e]);
+    const void* input = is_copied ? inputs(first) : hidden(first);
+    const int64_t stride = is_copied ? at.input_stride : at.hidden_stride;
     return LinearArgs{experts.downs + e, input,           stride, rows, outputs(first),
                       at.output_stride,  Epilogue::store, nullptr};
   });

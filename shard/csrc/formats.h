@@ -110,6 +110,7 @@ struct BFloat16 : BFloat16Storage {
   static constexpr float kGain = 1;
   using Operand = __m512bh;
   static constexpr int kParts = 1;
+  static INLINE Operand operand(Words pairs, int) { return (Operand)pairs; }
   static INLINE Operand columns(const Stored* from, int) { return load<Operand>(from); }
   static INLINE Operand broadcast(const Activation* from) {
     return (Operand)_mm512_set1_epi32(load<int32_t>(from));
@@ -123,7 +124,9 @@ struct BFloat16 : BFloat16Storage {
 struct BFloat16 : BFloat16Storage, FloatActivations {
   static constexpr int kParts = 2;
   static INLINE Operand columns(const Stored* from, int part) {
-    Words pairs = load<Words>(from);
+    return operand(load<Words>(from), part);
+  }
+  static INLINE Operand operand(Words pairs, int part) {
     if (part == 0) return (Floats)(pairs << 16);
 #if defined(__AVX2__) && !defined(__AVX512F__)
     // A tile leaves no register for the mask, and GCC would rather spill a sum.

@@ -3,8 +3,10 @@
 #include "kernels.h"
 
 #include "attention.h"
+#include "compress.h"
 #include "convolution.h"
 #include "elementwise.h"
+#include "embedding.h"
 #include "experts.h"
 #include "linear.h"
 #include "norm.h"
@@ -17,6 +19,10 @@ namespace plimsoll {
 
 template <class F>
 static Kernels kernels_for() {
+  void (*compressor)(const CompressArgs&) = nullptr;
+#if defined(__AVX2__)
+  if constexpr (F::kPack == 2) compressor = compress;
+#endif
   return {sizeof(typename F::Activation) == 2,
           linear<F>,
           headwise_linear<F>,
@@ -31,6 +37,9 @@ static Kernels kernels_for() {
           top_k,
           fused_experts<F>,
           sample,
+          compressor,
+          has_integer_inputs<F>,
+          prepared_row_bytes<F>,
           attention_scratch_bytes,
           experts_scratch_bytes<F>};
 }

@@ -11,6 +11,16 @@ namespace plimsoll {
 // `pack` is 2 for bfloat16, whose dot-product instruction takes inputs in pairs, and otherwise 1.
 constexpr int kPanel = 64;
 
+// A line is the kPanel * pack weights of one pack of inputs. The high byte of a bfloat16, its sign
+// and most of its exponent, takes few values in trained weights. So a compressed panel starts with
+// a table of its kTableEntries commonest high bytes and a bit for each line, padded to 64 bytes. A
+// line whose bit is set has some other high byte, and is stored as it is. Any other line is its low
+// bytes and then a 4-bit index into the table for each, in an order that suits the instruction set.
+constexpr int kTableEntries = 16;
+static inline int compressed_header_bytes(int k) {
+  return (kTableEntries + (k + 127) / 128 * sizeof(uint64_t) + 63) / 64 * 64;
+}
+
 // A quantized panel is a series of groups, each padded to a multiple of kGroupAlignment inputs. A
 // group is kPanel scales, perhaps kPanel bytes of zero points, and then lines of kPanel units. An
 // FP8 unit is two consecutive codes. Any other is a 32-bit word, in which consecutive codes
@@ -54,6 +64,8 @@ struct Weights {
   const float* bias;  // in panel order, or null
   int n;              // outputs
   int k;              // inputs, with the padding of quantized groups
+  // For compressed bfloat16, where each panel starts, in bytes. Otherwise null.
+  const int64_t* panel_offsets;
   // The rest is for quantized weights.
   Code code;
   ScaleType scale_type;
@@ -65,6 +77,14 @@ struct Weights {
   const int32_t* permutation;
 };
 
+// Compresses dense bfloat16 panels, and lays them end to end.
+struct CompressArgs {
+  const void* panels;
+  int count, k;
+  char* target;
+  int64_t* offsets;  // the first is given, and where each panel ends is written after it
+};
+
 struct LinearArgs {
   const Weights* weights;
   const void* input;  // activations; a row of odd length ends in one zero
@@ -73,7 +93,7 @@ struct LinearArgs {
   void* output;
   int64_t output_stride;
   Epilogue epilogue;
-  void* scratch;  // for the permuted input, if the weights have a permutation
+  void* scratch;  // `prepared_row_bytes` for each row
 };
 
 // Each head has a matrix of its own, after `copied` channels that pass through.
@@ -113,7 +133,7 @@ struct EmbeddingArgs {
   const Weights* weights;
   const int32_t* ids;  // an id outside [0, n) gives zeros
   int64_t id_stride;
-  int rows;
+  int rows, width;
   float* output;
   int64_t output_stride;
 };
@@ -174,6 +194,7 @@ struct Experts {
   int count;
   int top_k;
   Epilogue epilogue;
+  int64_t input_row_bytes;  // enough for the input of any of these, prepared or not
 };
 
 struct ExpertsArgs {
@@ -332,6 +353,11 @@ struct Kernels {
   void (*top_k)(const RoutingArgs&);
   void (*fused_experts)(const ExpertsArgs&);
   void (*sample)(const SampleArgs&);
+  void (*compress)(const CompressArgs&);  // null if this instruction set or format has none
+  // Whether these weights are multiplied by activations that are rounded to 8 bits.
+  bool (*has_integer_inputs)(Code);
+  // A row of input, once it is permuted or rounded for these weights. 0 if it is used as it is.
+  int64_t (*prepared_row_bytes)(const Weights&);
   // The bytes that are enough for any step of up to `rows`.
   size_t (*attention_scratch_bytes)(int rows);
   size_t (*experts_scratch_bytes)(const Experts&, int rows);
@@ -340,6 +366,7 @@ struct Kernels {
 Kernels kernels_portable(Format);
 Kernels kernels_avx2(Format);
 Kernels kernels_avx512(Format);
+Kernels kernels_avx512_vnni(Format);
 Kernels kernels_avx512_bf16(Format);
 
 }  // namespace plimsoll

@@ -1,7 +1,9 @@
-// Matmuls with a packed weight matrix, and embedding lookups in one.
+// Matmuls with a packed weight matrix.
 #pragma once
 
-#include "dense.h"
+#include "compressed.h"
+#include "integer.h"
+#include "matmul_inputs.h"
 #include "quantized.h"
 #include "thread_pool.h"
 
@@ -9,6 +11,8 @@ namespace plimsoll {
 namespace {
 
 constexpr int kTaskRows = 96;
+// A matrix of up to this many weights stays in the L3 cache while all rows are multiplied by it.
+constexpr int kCachedWeights = 5 << 20;
 
 inline bool is_gated(Epilogue epilogue) {
   return epilogue == Epilogue::gated_silu || epilogue == Epilogue::gated_gelu_tanh ||
@@ -64,60 +68,79 @@ void store_row(const LinearArgs& args, int panel, int64_t row, const float* sums
   }
 }
 
-// A task is up to kTaskRows rows times one panel. The tasks of a panel follow each other.
+inline int count_panels(const LinearArgs& args) {
+  return ceil_div(args.weights->n, is_gated(args.epilogue) ? kPanel / 2 : kPanel);
+}
+
+// A task is up to kTaskRows rows times one panel. The tasks of a panel follow each other, so that
+// it is read from memory once. For a small matrix, those of the same rows do instead.
 inline int count_tasks(const LinearArgs& args) {
-  const int width = is_gated(args.epilogue) ? kPanel / 2 : kPanel;
-  return ceil_div(args.weights->n, width) * ceil_div(args.rows, kTaskRows);
+  return count_panels(args) * ceil_div(args.rows, kTaskRows);
 }
 
-template <class F, class E = typename F::Unpacked>
-auto choose_matmul(Code code) {
-  if (code == Code::int4) return matmul_quantized<E, IntegerCodes<E, 4>>;
-  if (code == Code::int8) return matmul_quantized<E, IntegerCodes<E, 8>>;
-  if (code == Code::fp4) return matmul_quantized<E, Fp4Codes<E>>;
-  return code == Code::fp8 ? matmul_quantized<E, Fp8Codes<E>> : matmul_dense<F>;
+// Leaves a row of kPanel in `sums` for each row of input.
+template <class F>
+void matmul(const Weights& weights, int panel, const typename F::Activation* input, int64_t stride,
+            int rows, float* sums) {
+  using E = typename F::Unpacked;
+  const Code code = weights.code;
+#if defined(__AVX2__)
+  if (has_integer_inputs<F>(code)) {
+    const bool has_points = weights.has_zero_points;
+    auto kernel = has_points ? matmul_integer<4, true> : matmul_integer<4, false>;
+    if constexpr (has_integer_inputs<F>(Code::int8)) {
+      if (code == Code::int8) kernel = has_points ? matmul_integer<8, true> : matmul_integer<8, false>;
+    }
+    const char* bytes = reinterpret_cast<const char*>(input);
+    return kernel(weights, panel, bytes, stride * sizeof(*input), rows, sums);
+  }
+  if constexpr (F::kPack == 2) {
+    if (weights.panel_offsets) return matmul_compressed<F>(weights, panel, input, stride, rows, sums);
+  }
+#endif
+  auto kernel = matmul_dense<F>;
+  if constexpr (!has_integer_inputs<F>(Code::int4)) {
+    if (code == Code::int4) kernel = matmul_quantized<E, IntegerCodes<E, 4>>;
+  }
+  if constexpr (!has_integer_inputs<F>(Code::int8)) {
+    if (code == Code::int8) kernel = matmul_quantized<E, IntegerCodes<E, 8>>;
+  }
+  if (code == Code::fp4) kernel = matmul_quantized<E, Fp4Codes<E>>;
+  if (code == Code::fp8) kernel = matmul_quantized<E, Fp8Codes<E>>;
+  kernel(weights, panel, input, stride, rows, sums);
 }
 
-// The input has been permuted by now.
+// The input has been prepared by now.
 template <class F>
 void run_task(const LinearArgs& args, int task) {
   const int row_blocks = ceil_div(args.rows, kTaskRows);
-  const int panel = task / row_blocks, block = task % row_blocks;
+  const int panels = count_panels(args);
+  const bool is_small = int64_t{panels} * kPanel * args.weights->k <= kCachedWeights;
+  const int panel = is_small ? task % panels : task / row_blocks;
+  const int block = is_small ? task / panels : task % row_blocks;
   const int tiles = ceil_div(args.rows, kMaxTileRows);
   const int first_row = tiles * block / row_blocks * kMaxTileRows;
   const int rows = min(args.rows, tiles * (block + 1) / row_blocks * kMaxTileRows) - first_row;
   const auto* input =
       static_cast<const typename F::Activation*>(args.input) + first_row * args.input_stride;
-  const auto matmul = choose_matmul<F>(args.weights->code);
   alignas(64) float sums[kTaskRows * kPanel];
-  matmul(*args.weights, panel, input, args.input_stride, rows, sums);
+  matmul<F>(*args.weights, panel, input, args.input_stride, rows, sums);
   for (int row = 0; row < rows; ++row) {
     store_row<F>(args, panel, first_row + row, sums + row * kPanel);
   }
-}
-
-// Copies a row of activations into the order in which `weights` take them.
-template <class Activation>
-void permute_row(const Weights& weights, const Activation* from, Activation* to) {
-  if (weights.permutation == nullptr) {
-    __builtin_memcpy(to, from, weights.k * sizeof(Activation));
-    return;
-  }
-  const int32_t* source = weights.permutation;
-  for (int i = 0; i < weights.k; ++i) to[i] = source[i] < 0 ? 0 : from[source[i]];
 }
 
 template <class F>
 void linear(const LinearArgs& given) {
   using Activation = typename F::Activation;
   LinearArgs args = given;
-  if (args.weights->permutation != nullptr) {
+  if (const int64_t row_bytes = prepared_row_bytes<F>(*args.weights)) {
     args.input = args.scratch;
-    args.input_stride = args.weights->k;
+    args.input_stride = row_bytes / sizeof(Activation);
     parallel_for_rows(args.rows, [&](int row) {
-      permute_row(*args.weights,
-                  static_cast<const Activation*>(given.input) + row * given.input_stride,
-                  static_cast<Activation*>(args.scratch) + row * args.input_stride);
+      prepare_row<F>(*args.weights,
+                     static_cast<const Activation*>(given.input) + row * given.input_stride,
+                     static_cast<Activation*>(args.scratch) + row * args.input_stride);
     });
   }
   parallel_for(count_tasks(args), [&](int task) { run_task<F>(args, task); });
@@ -143,26 +166,6 @@ void headwise_linear(const HeadwiseArgs& args) {
       for (int i = -args.copied; i < 0; ++i) {
         to[i] = F::Unpacked::widen(from[row * args.input_stride + i]);
       }
-    }
-  });
-}
-
-// Reading embeddings out of the packed matrix lets a tied output layer share their memory.
-template <class F>
-void embedding(const EmbeddingArgs& args) {
-  const Weights& weights = *args.weights;
-  const int packs = ceil_div(weights.k, F::kPack);
-  parallel_for(args.rows, [&](int row) {
-    float* output = args.output + row * args.output_stride;
-    const int id = args.ids[row * args.id_stride];
-    if (id < 0 || id >= weights.n) {
-      __builtin_memset(output, 0, weights.k * sizeof(float));
-      return;
-    }
-    const auto* column = static_cast<const typename F::Stored*>(weights.panels) +
-                         int64_t{id / kPanel} * packs * kPackElements<F> + id % kPanel * F::kPack;
-    for (int i = 0; i < weights.k; ++i) {
-      output[i] = F::widen(column[i / F::kPack * kPackElements<F> + i % F::kPack]);
     }
   });
 }

@@ -33,9 +33,11 @@ std::vector<InstructionSet> supported() {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                       __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) {
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (vnni && __builtin_cpu_supports("avx512bf16")) {
     sets.push_back({"avx512_bf16", kernels_avx512_bf16});
   }
+  if (vnni) sets.push_back({"avx512_vnni", kernels_avx512_vnni});
   if (avx512) sets.push_back({"avx512", kernels_avx512});
   if (avx2) sets.push_back({"avx2", kernels_avx2});
 #endif
@@ -93,8 +95,9 @@ struct Matrix {
 // Owns the arrays that an Experts points to.
 struct ExpertMatrices {
   ExpertMatrices(const std::vector<Matrix>& gate_up, const std::vector<Matrix>& up,
-                 const std::vector<Matrix>& down, int top_k, Epilogue epilogue)
-      : top_k(top_k), epilogue(epilogue) {
+                 const std::vector<Matrix>& down, int top_k, Epilogue epilogue,
+                 int64_t input_row_bytes)
+      : top_k(top_k), epilogue(epilogue), input_row_bytes(input_row_bytes) {
     for (const Matrix& matrix : gate_up) gate_ups.push_back(matrix.weights);
     for (const Matrix& matrix : up) ups.push_back(matrix.weights);
     for (const Matrix& matrix : down) downs.push_back(matrix.weights);
@@ -103,12 +106,13 @@ struct ExpertMatrices {
   Experts experts() const {
     const Weights* separate = ups.empty() ? nullptr : ups.data();
     const int count = downs.size();
-    return {gate_ups.data(), separate, downs.data(), count, top_k, epilogue};
+    return {gate_ups.data(), separate, downs.data(), count, top_k, epilogue, input_row_bytes};
   }
 
   std::vector<Weights> gate_ups, ups, downs;
   int top_k;
   Epilogue epilogue;
+  int64_t input_row_bytes;
 };
 
 // Owns the array that a HeadwiseArgs points to.
@@ -136,6 +140,19 @@ class Library {
 
   bool bfloat16_activations() const { return kernels_.bfloat16_activations; }
 
+  bool can_compress() const { return kernels_.compress != nullptr; }
+
+  bool has_integer_inputs(Code code) const { return kernels_.has_integer_inputs(code); }
+
+  int64_t prepared_row_bytes(const Matrix& matrix) const {
+    return kernels_.prepared_row_bytes(matrix.weights);
+  }
+
+  void compress(Address panels, int count, int k, Address target, Address offsets) const {
+    if (!can_compress()) throw std::invalid_argument("these kernels read no compressed weights");
+    kernels_.compress({at(panels), count, k, at<char>(target), at<int64_t>(offsets)});
+  }
+
   void use_scratch(Address address, int max_rows) {
     scratch_ = at(address);
     max_rows_ = max_rows;
@@ -155,8 +172,9 @@ class Library {
     const int rows = x.count;
     void* output = epilogue == Epilogue::store ? out.expect<float>(rows, weights.n)
                                                : activations(out, rows, weights.n);
+    void* prepared = prepared_row_bytes(matrix) > 0 ? scratch(rows) : nullptr;
     call(kernels_.linear, {&weights, activations(x, rows, matrix.inputs), x.stride, rows, output,
-                           out.stride, epilogue, weights.permutation ? scratch(rows) : nullptr});
+                           out.stride, epilogue, prepared});
   }
 
   void headwise_linear(const HeadMatrices& matrices, const Rows& x, const Rows& out) const {
@@ -186,7 +204,7 @@ class Library {
   void embedding(const Matrix& matrix, const Rows& ids, const Rows& out) const {
     const int rows = ids.count;
     call(kernels_.embedding, {&matrix.weights, ids.expect<int32_t>(rows, 1), ids.stride, rows,
-                              out.expect<float>(rows, matrix.inputs), out.stride});
+                              matrix.inputs, out.expect<float>(rows, matrix.inputs), out.stride});
   }
 
   void rms_norm(Address weight, int width, int groups, float epsilon, const Rows& x,
@@ -300,6 +318,7 @@ NB_MODULE(_kernels, module) {
   module.attr("HEAD_ALIGNMENT") = kHeadAlignment;
   module.attr("CONVOLUTION_CHANNELS") = kConvolutionChannels;
   module.attr("MAX_TAPS") = kMaxTaps;
+  module.def("compressed_header_bytes", compressed_header_bytes);
   module.def("set_thread_count", set_thread_count);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
@@ -345,21 +364,23 @@ NB_MODULE(_kernels, module) {
       .def(nb::init<Address, int, int, int64_t, int>())
       .def("columns", &Rows::columns);
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__", [](Matrix* self, int inputs, Address panels, Address bias, int n) {
-        *self = {{at(panels), at<float>(bias), n, inputs, Code::none, {}, {}, {}, {}, {}, {}},
-                 inputs};
-      })
+      .def("__init__",
+           [](Matrix* self, int inputs, Address panels, Address bias, int n, Address offsets) {
+             *self = {{at(panels), at<float>(bias), n, inputs, at<int64_t>(offsets), Code::none, {},
+                       {}, {}, {}, {}, {}},
+                      inputs};
+           })
       .def("set_quantization",
            [](Matrix& self, int k, Code code, ScaleType scale_type, bool has_zero_points,
               Address row_scales, Address group_sizes, int group_count, Address permutation) {
              const Weights& dense = self.weights;
-             self.weights = {dense.panels, dense.bias, dense.n, k, code, scale_type,
+             self.weights = {dense.panels, dense.bias, dense.n, k, nullptr, code, scale_type,
                              has_zero_points, at<float>(row_scales), at<int32_t>(group_sizes),
                              group_count, at<int32_t>(permutation)};
            });
   nb::class_<ExpertMatrices>(module, "ExpertMatrices")
       .def(nb::init<const std::vector<Matrix>&, const std::vector<Matrix>&,
-                    const std::vector<Matrix>&, int, Epilogue>());
+                    const std::vector<Matrix>&, int, Epilogue, int64_t>());
   nb::class_<Heads>(module, "Heads")
       .def("__init__", [](Heads* self, int queries, int kv, int size, float scale, int window,
                           float softcap, int kv_projections, int latent_size, float query_beta,
@@ -423,6 +444,10 @@ NB_MODULE(_kernels, module) {
   nb::class_<Library>(module, "Library")
       .def(nb::init<const std::string&, Format>())
       .def_prop_ro("bfloat16_activations", &Library::bfloat16_activations)
+      .def_prop_ro("can_compress", &Library::can_compress)
+      .def("has_integer_inputs", &Library::has_integer_inputs)
+      .def("prepared_row_bytes", &Library::prepared_row_bytes)
+      .def("compress", &Library::compress, unlocked)
       .def("use_scratch", &Library::use_scratch)
       .def("record_into", &Library::record_into, nb::arg().none())
       .def("attention_scratch_bytes", &Library::attention_scratch_bytes)

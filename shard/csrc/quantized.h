@@ -1,4 +1,4 @@
-// The GEMM for quantized weights: some rows of input times one panel.
+// The GEMM for quantized weights and float activations: some rows of input times one panel.
 //
 // The matmul runs on the codes' own values, and each K block of a group is scaled afterwards, in
 // float32. A few rows unpack the codes in registers, and more rows share a block unpacked in the L1
@@ -7,6 +7,7 @@
 
 #include "codes.h"
 #include "dense.h"
+#include "k_blocks.h"
 
 namespace plimsoll {
 namespace {
@@ -16,15 +17,6 @@ constexpr int kDirectRows = kAccumulators / 4;
 
 template <class C>
 constexpr int kUnitBytes = C::kInputs * C::kBits / 8;
-
-// Consecutive inputs of one group, at most kKBlock of them.
-struct KBlock {
-  const char* scales;
-  ScaleType scale_type;
-  const char* zero_points;  // or null
-  const char* lines;
-  int k;
-};
 
 template <class C, class F, int Rows, int Vectors>
 INLINE void add_scaled(const Tile<F, Rows, Vectors>& tile, const KBlock& block, int column,
@@ -105,22 +97,15 @@ __attribute__((noinline)) void microkernel_unpacked(const KBlock& block,
 // Calls body(block, its first input).
 template <class F, class C, class Body>
 INLINE void for_each_k_block(const Weights& weights, int panel, const Body& body) {
-  constexpr int kInputBytes = kPanel * C::kBits / 8;
-  const int scales = kPanel * scale_bytes(weights.scale_type);
-  const int header = scales + kPanel * weights.has_zero_points;
-  const int64_t panel_bytes = weights.group_count * header + weights.k * kInputBytes;
-  const char* at = static_cast<const char*>(weights.panels) + panel * panel_bytes;
-  for (int group = 0, first = 0; group < weights.group_count; ++group) {
-    for (int i = 0; i < header; i += 64) __builtin_prefetch(at + kPrefetchBytes + i);
-    const char* zero_points = weights.has_zero_points ? at + scales : nullptr;
-    KBlock block{at, weights.scale_type, zero_points, nullptr, 0};
-    at += header;
-    for (const int end = first + weights.group_sizes[group]; first < end; first += block.k) {
-      block.lines = at;
-      block.k = min(kKBlock<F>, end - first);
-      body(block, first);
-      at += block.k * kInputBytes;
+  for (KBlocks<C::kBits, kKBlock<F>> blocks(weights, panel); blocks.first() < weights.k;) {
+    const int first = blocks.first();
+    const KBlock block = blocks.next();
+    if (block.lines == block.scales + blocks.header_bytes()) {
+      for (const char* at = block.scales; at < block.lines; at += 64) {
+        __builtin_prefetch(at + kPrefetchBytes);
+      }
     }
+    body(block, first);
   }
 }
 

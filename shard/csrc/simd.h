@@ -114,10 +114,26 @@ INLINE Ints lane_numbers() {
   return load<Ints>(kNumbers);
 }
 
-typedef float Quad __attribute__((vector_size(16)));
+#if defined(__AVX2__)
+// To nearest, with ties to even.
+INLINE Ints round_to_ints(Floats value) {
+  Ints rounded;
+  asm("vcvtps2dq %1, %0" : "=v"(rounded) : "v"(value));
+  return rounded;
+}
 
-template <class Combine>
-INLINE float reduce(Floats value, const Combine& combine) {
+INLINE Words low_nibbles(Words words) {
+  // A tile may leave no register for the mask, and GCC would rather spill a sum.
+  static const Words kMask = Words{} + 0x0f0f0f0f;
+  if constexpr (kLanes == 16) return words & kMask;
+  asm("vpand %1, %0, %0" : "+x"(words) : "m"(kMask));
+  return words;
+}
+#endif
+
+template <class Vector, class Combine>
+INLINE auto reduce(Vector value, const Combine& combine) {
+  typedef decltype(+value[0]) Quad __attribute__((vector_size(16)));
   Quad quads[kLanes / 4];
   __builtin_memcpy(quads, &value, sizeof value);
   UNROLL for (int count = kLanes / 8; count > 0; count /= 2) {

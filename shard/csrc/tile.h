@@ -53,10 +53,14 @@ struct Tile {
   template <class OperandAt>
   INLINE void add_operands(const typename F::Activation* input, int64_t stride,
                            const OperandAt& operand) {
-    if constexpr (Rows == 1) {  // an operand that is used once need not wait in a register
-      const typename F::Operand left = F::broadcast(input);
+    if constexpr (Rows <= 2) {  // the side with fewer operands waits in registers
+      typename F::Operand left[Rows];
+      UNROLL for (int r = 0; r < Rows; ++r) left[r] = F::broadcast(input + r * stride);
       UNROLL for (int v = 0; v < Vectors; ++v) {
-        sums[0][v] = F::multiply_add(sums[0][v], left, operand(v));
+        const typename F::Operand right = operand(v);
+        UNROLL for (int r = 0; r < Rows; ++r) {
+          sums[r][v] = F::multiply_add(sums[r][v], left[r], right);
+        }
       }
       return;
     }

@@ -8,9 +8,10 @@ import torch
 
 from plimsoll_launcher.gpu_check import random_codes as gpu_check
 from plimsoll_proto.sizes import round_up
+from plimsoll_shard.kernels.cpu import _kernels
 from plimsoll_shard.kernels.experts import Expert
 from plimsoll_shard.kernels.operation import Kernels
-from plimsoll_shard.weights.matrix import FloatMatrix
+from plimsoll_shard.weights.matrix import FloatMatrix, layout_of
 
 CPU = torch.device("cpu")
 MAX_ROWS = 700
@@ -60,6 +61,27 @@ def empty_activations(kernels, rows, width):
 
 def random_activations(kernels, rows, width):
     return empty_activations(kernels, rows, width).normal_()
+
+
+def integer_block(kernels, matrix):
+    """The most inputs that share a scale when they are rounded for this matrix, or 0."""
+    layout = layout_of(matrix)
+    if not layout or not kernels.library.has_integer_inputs(_kernels.Code[layout.code.value]):
+        return 0
+    has_vnni = "vnni" in kernels.name or "bf16" in kernels.name
+    return 32 if layout.code.bits == 4 and not has_vnni else 64
+
+
+def as_multiplied(kernels, matrix, x):
+    """The activations that a CPU kernel multiplies by this matrix, rounded as it rounds them."""
+    x = x.float().clone()
+    if size := integer_block(kernels, matrix):
+        for group in matrix.groups.unique():
+            for block in (matrix.groups == group).nonzero()[:, 0].split(size):
+                scales = x[:, block].abs().amax(dim=1, keepdim=True).clamp(min=1e-30) * (1 / 127)
+                scales = (scales.view(torch.int32) & ~3).view(torch.float32)
+                x[:, block] = (x[:, block] * (1 / scales)).round() * scales
+    return x
 
 
 def assert_close(actual, expected, rounding=torch.float32):

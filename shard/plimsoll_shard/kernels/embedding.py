@@ -5,14 +5,15 @@ from torch import Tensor
 
 from plimsoll_shard.kernels.matmul import DenseMatmul
 from plimsoll_shard.kernels.operation import Kernels, Operation
-from plimsoll_shard.weights.matrix import FloatMatrix
+from plimsoll_shard.weights.matrix import Matrix, as_floats
 
 
 class Embedding(Operation):
     name = "embedding"
 
-    def __init__(self, kernels: Kernels, matrix: FloatMatrix) -> None:
-        self._matmul = DenseMatmul(kernels, matrix)
+    def __init__(self, kernels: Kernels, matrix: Matrix) -> None:
+        """Only if `kernels.takes_quantized_embedding` may it be quantized, as QUANTIZED_HEAD."""
+        self._matmul = DenseMatmul(kernels, as_floats(matrix))
 
     def __call__(self, token_ids: Tensor, out: Tensor) -> None:
         """`out` is float32. An id outside the matrix, which is another rank's, gives zeros."""

@@ -51,6 +51,8 @@ class Kernels:
     tuned: ClassVar[Mapping[Any, Any]] = {}
     # The rows of a buffer of activations are padded with zeros to a multiple of this many elements.
     row_multiple = 1
+    # Whether `Embedding` can be built from a matrix in the format of a quantized LM head.
+    takes_quantized_embedding = False
 
     def __init__(self, dtype: torch.dtype, device: torch.device, max_rows: int) -> None:
         self.dtype = dtype  # of the weights and the KV cache
@@ -62,6 +64,11 @@ class Kernels:
         # graph can capture all the operations built so far.
         self.untuned: set[str] = set()
         self.is_capturable = True
+
+    @property
+    def saved_weight_bytes(self) -> int:
+        """How much less than their specs declare the weights so far take, through compression."""
+        return 0
 
     def build(
         self, definition: Callable[Concatenate["Kernels", P], T], *args: P.args, **kwargs: P.kwargs

@@ -19,6 +19,7 @@ from plimsoll_shard.spec.decoder import layer_scope
 from plimsoll_shard.spec.layers import norm as norm_specs
 from plimsoll_shard.spec.layers.base import LayerSpec
 from plimsoll_shard.spec.partition import Rank
+from plimsoll_shard.spec.quantization import UNQUANTIZED, QuantizationConfig
 from plimsoll_shard.spec.weights import KvScales, LinearWeight, VectorWeight
 from plimsoll_shard.weights.loader import Loader
 from plimsoll_shard.weights.matrix import Matrix
@@ -35,6 +36,7 @@ class Shared:
     workspace: Workspace
     rotations: Rotations
     kv_cache_dtype: Fp8Type | None = None
+    quantization: QuantizationConfig = UNQUANTIZED
 
 
 class Resources:

@@ -13,7 +13,8 @@ from plimsoll_shard.spec.layers.vocabulary import Vocabulary
 from plimsoll_shard.spec.partition import Rank, all_ranks
 from plimsoll_shard.spec.weights import LinearWeight
 from plimsoll_shard.weights.loader import Loader
-from plimsoll_shard.weights.matrix import as_floats
+from plimsoll_shard.weights.matrix import FloatMatrix, Matrix, as_floats
+from plimsoll_shard.weights.rounding import round_rows
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +31,12 @@ class VocabularyLayer:
                 )
         resources, build = Resources(spec, "", shared), shared.kernels.build
         self._spec, self._group = spec, group
-        self._embedding = self._head = build(Embedding, as_floats(resources.matrix("embedding")))
-        if not spec.is_tied:
-            self._head = build(Embedding, as_floats(resources.matrix("head")))
+        embedding = as_floats(resources.matrix("embedding"))
+        if spec.is_tied:
+            self._embedding = self._head = build(Embedding, _as_head(embedding, shared))
+        else:
+            self._embedding = build(Embedding, embedding)
+            self._head = build(Embedding, _as_head(as_floats(resources.matrix("head")), shared))
         self._own = shared.rank.share(spec.vocab_size)
         self._shares = [rank.share(spec.vocab_size) for rank in all_ranks(shared.rank.world_size)]
         self._head_input = resources.buffer("head_input").whole
@@ -69,6 +73,14 @@ def embed(embedding: Embedding, own: range, group: Group, token_ids: Tensor, out
     """Look tokens up in a table of which this rank has the rows `own`."""
     embedding(token_ids - own.start if own.start else token_ids, out)
     group.all_reduce(out)
+
+
+def _as_head(matrix: FloatMatrix, shared: Shared) -> Matrix:
+    kernels = shared.kernels
+    quantized = shared.quantization.head_format(str(kernels.dtype).removeprefix("torch."))
+    if quantized and kernels.takes_quantized_embedding:
+        return round_rows(matrix, quantized, range(matrix.columns))
+    return matrix
 
 
 def _has_two_matrices(spec: Vocabulary, loader: Loader) -> bool:

@@ -46,7 +46,7 @@ class Decoder:
         rotations, cache_dtype = Rotations(kernels, workspace), spec.options.kv_cache_dtype
         recorder = FormatRecorder(loader)
         self._shared = shared = Shared(
-            rank, group, kernels, recorder, workspace, rotations, cache_dtype
+            rank, group, kernels, recorder, workspace, rotations, cache_dtype, spec.quantization
         )
         stream = Resources(spec.stream, "", shared)
         self._residual = stream.buffer("residual")

@@ -10,6 +10,7 @@ from operator import or_
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.spec.cache import Fp8Type, PageLayout, lay_out_pages
 from plimsoll_shard.spec.layers.base import CostlyInput, LayerSpec
+from plimsoll_shard.spec.layers.vocabulary import Vocabulary
 from plimsoll_shard.spec.partition import Rank, all_ranks
 from plimsoll_shard.spec.quantization import UNQUANTIZED, QuantizationConfig
 from plimsoll_shard.spec.workspace import DTYPE_BYTES, ElementBytes
@@ -50,7 +51,17 @@ class ModelSpec(ABC):
         """Everything that has weights, a cache or a workspace, in the order in which it runs."""
 
     @abstractmethod
-    def weight_bytes(self, rank: Rank, dtype: str) -> int: ...
+    def weight_bytes(self, rank: Rank, dtype: str) -> int:
+        """With the LM head as floats, and no weights compressed."""
+
+    def cpu_weight_bytes(self, rank: Rank, dtype: str) -> int:
+        """An upper bound, since how far bfloat16 weights compress depends on their values."""
+        total, quantized = self.weight_bytes(rank, dtype), self.quantization.head_format(dtype)
+        for layer in self._layer_counts:
+            if isinstance(layer, Vocabulary):
+                head, item = layer.matrix(rank, layer.name), DTYPE_BYTES[dtype]
+                total += head.matrix_bytes(item, quantized) - head.matrix_bytes(item, None)
+        return total
 
     @property
     def max_shards(self) -> int:

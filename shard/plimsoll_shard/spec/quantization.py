@@ -61,6 +61,9 @@ class QuantizedFormat:
 
 FP8 = QuantizedFormat(Code.FP8)
 INT8 = QuantizedFormat(Code.INT8)
+INT4 = QuantizedFormat(Code.INT4, group_size=32, scale_bytes=2)
+# Small groups, since the last hidden state has large outliers and is rounded in the same groups.
+QUANTIZED_HEAD = QuantizedFormat(Code.INT8, group_size=32, scale_bytes=2)
 MXFP8 = QuantizedFormat(Code.FP8, group_size=32, scale_bytes=1)
 MXFP4 = QuantizedFormat(Code.FP4, group_size=32, scale_bytes=1)
 NVFP4 = QuantizedFormat(Code.FP4, group_size=16, scale_bytes=1, has_global_scale=True)
@@ -98,6 +101,14 @@ class QuantizationConfig:
     @property
     def is_reordered(self) -> bool:
         return any(each.is_reordered for each in self.formats)
+
+    def head_format(self, dtype: str) -> QuantizedFormat | None:
+        """How a CPU holds the LM head, which is a large part of a small model's bytes.
+
+        Rounding it adds a hundredth to the divergence of 4-bit weights, but a third to that of 8.
+        """
+        has_int4 = any(each.code is Code.INT4 for each in self.formats)
+        return QUANTIZED_HEAD if has_int4 and dtype != "float32" else None
 
     def format_of(self, *names: str) -> QuantizedFormat | None:
         """`names` are those that checkpoints may give to one layer."""

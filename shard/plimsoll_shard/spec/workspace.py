@@ -3,6 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
+from plimsoll_proto.sizes import ceil_div
 from plimsoll_shard.spec.quantization import UNQUANTIZED, QuantizationConfig
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -10,6 +11,8 @@ DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 LOGIT_ROWS = 64
 # For a step of many tokens, a GPU dequantizes up to this many weights at a time.
 DEQUANTIZED_ELEMENTS = 2**25
+# A CPU rounds activations in blocks, each with a header. Some instruction sets take larger blocks.
+_LARGEST_BLOCK, _BLOCK_HEADER_BYTES = 32, 12
 
 
 class Element(Enum):
@@ -51,11 +54,20 @@ class ElementBytes(NamedTuple):
         """The bytes of the input's copy that a matmul makes for GPTQ's activation order."""
         return rows * inputs * self.activation if self.quantization.is_reordered else 0
 
+    def prepared_input(self, rows: int, inputs: int) -> int:
+        """The same on a CPU, where integer weights take a copy that is rounded to 8 bits."""
+        formats = self.quantization.formats
+        blocks = [min(_LARGEST_BLOCK, x.group_size or inputs) for x in formats if x.code.is_integer]
+        if not blocks or self.weight == DTYPE_BYTES["float32"]:
+            return self.permuted_input(rows, inputs)
+        rounded = rows * (inputs + ceil_div(inputs, min(blocks)) * _BLOCK_HEADER_BYTES)
+        return max(rounded, self.permuted_input(rows, inputs))
+
     def linear_scratch(self, rows: int, *shapes: tuple[int, int]) -> int:
         """The most that any of some linear layers needs. A shape is (inputs, outputs)."""
         if self.on_gpu:
             return max(self.gpu_linear_scratch(rows, *shape) for shape in shapes)
-        return self.permuted_input(rows, max(inputs for inputs, _ in shapes))
+        return self.prepared_input(rows, max(inputs for inputs, _ in shapes))
 
     def gpu_linear_scratch(self, rows: int, inputs: int, outputs: int) -> int:
         dequantized = (

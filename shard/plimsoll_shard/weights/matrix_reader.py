@@ -42,7 +42,7 @@ class MatrixReader:
         if self._expects_codes and not has_codes:
             problem = f"The checkpoint holds no {quantization.method} weights"
             if is_from_flag:
-                raise StartError(f"{problem}. Only --quantize int8 and fp8 quantize at load.")
+                raise StartError(f"{problem}. Only --quantize int8, int4 and fp8 quantize at load.")
             log.warning(f"{problem}, whatever its settings say. Loading it as it is.")
 
     def has(self, name: str, is_stacked: bool = False) -> bool:
@@ -122,7 +122,7 @@ class MatrixReader:
         if not self._quantization.is_at_load:
             return float_slice(read, part)
         whole_rows = float_slice(read, part._replace(columns=range(part.full_shape[1])))
-        return round_rows(whole_rows, self._quantization.formats[0].code, part.columns)
+        return round_rows(whole_rows, self._quantization.formats[0], part.columns)
 
     def _floats(self, tensor: str, part: MatrixSlice, stack: Stack | None = None) -> ReadFloats:
         count, index = ([stack.experts], [stack.expert]) if stack else ([], [])

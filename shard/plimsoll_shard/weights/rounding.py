@@ -1,8 +1,11 @@
-"""Quantizes floats as they load: round-to-nearest, symmetric, with one scale for each row."""
+"""Quantizes floats as they load: symmetric, rounded to nearest, and with no calibration."""
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from plimsoll_shard.spec.quantization import Code
+from plimsoll_proto.sizes import round_up
+from plimsoll_shard.spec.quantization import Code, QuantizedFormat
 from plimsoll_shard.weights.codes import PackedCodes
 from plimsoll_shard.weights.matrix import (
     PIECE_ELEMENTS,
@@ -10,29 +13,70 @@ from plimsoll_shard.weights.matrix import (
     Layout,
     QuantizedMatrix,
     QuantizedRows,
-    as_slice,
     split_rows,
 )
 
 _LARGEST = {Code.INT8: 127, Code.FP8: torch.finfo(torch.float8_e4m3fn).max}
+_SCALE_DTYPES = {2: torch.bfloat16, 4: torch.float32}
+# The levels at which a 4-bit group's most extreme weight is tried. The range is -8 to 7.
+_EXTREME_LEVELS = (-7.5, -8, -8.5)
+# The search passes over its weights many times, so it takes as many as stay in the L2 cache.
+_SEARCHED_GROUPS = 2048
 
 
-def round_rows(matrix: FloatMatrix, code: Code, columns: range) -> QuantizedMatrix:
-    """Only `columns` are kept. The scale is the whole row's, and so the same on any shard count."""
+def round_rows(matrix: FloatMatrix, quantized: QuantizedFormat, columns: range) -> QuantizedMatrix:
+    """Only `columns` are kept. A scale is that of a whole group, on any shard count."""
+    code, size = quantized.code, quantized.group_size or matrix.columns
+    layout = Layout(code, _SCALE_DTYPES[quantized.scale_bytes])
+    first, end = columns.start // size * size, round_up(columns.stop, size)
+    kept = slice(columns.start - first, columns.stop - first)
 
     def round_piece(rows: range) -> QuantizedRows:
-        floats = matrix.read(rows.start, rows.stop)
-        largest = floats.abs().amax(dim=1, keepdim=True).float()
-        scales = torch.where(largest > 0, largest / _LARGEST[code], 1)
-        levels = floats[:, as_slice(columns)] / scales
+        floats = matrix.read(rows.start, rows.stop)[:, first:end].float()
+        if missing := end - first - floats.shape[1]:
+            floats = F.pad(floats, (0, missing))
+        groups = floats.reshape(-1, size)
+        scales = _choose_scales(groups, code).to(layout.scale_dtype)
+        levels = (groups / scales).view(len(rows), -1)[:, kept]
         if code is Code.FP8:
-            return QuantizedRows(PackedCodes.of_rows(levels.to(torch.float8_e4m3fn)), scales)
-        return QuantizedRows(PackedCodes.of_rows(levels.round_().add_(128).byte()), scales)
+            codes = levels.to(torch.float8_e4m3fn)
+        else:
+            middle = 2 ** (code.bits - 1)
+            codes = levels.round_().clamp_(-middle, middle - 1).add_(middle).byte()
+        return QuantizedRows(PackedCodes.of_bytes(codes, code.bits), scales.view(len(rows), -1))
 
     def read(start: int, stop: int) -> list[QuantizedRows]:
         return list(
             map(round_piece, split_rows(range(start, stop), matrix.columns, PIECE_ELEMENTS))
         )
 
-    one_group = torch.zeros(len(columns), dtype=torch.int64)
-    return QuantizedMatrix(matrix.rows, Layout(code, torch.float32), one_group, read)
+    return QuantizedMatrix(matrix.rows, layout, torch.arange(kept.start, kept.stop) // size, read)
+
+
+def _choose_scales(groups: Tensor, code: Code) -> Tensor:
+    """For each row of `groups`. A NaN weight gives a NaN scale, and so is not hidden."""
+    if code is Code.INT4:
+        scales = torch.cat([_search_scales(part) for part in groups.split(_SEARCHED_GROUPS)])
+    else:
+        scales = groups.abs().amax(dim=1, keepdim=True) / _LARGEST[code]
+    return torch.where(scales == 0, 1, scales)
+
+
+def _search_scales(groups: Tensor) -> Tensor:
+    """Round in a few ways, fit a scale to each by least squares, and take the closest.
+
+    Errors count in proportion to a weight's size, since clipping the largest does the most harm.
+    """
+    weights = groups.T.contiguous()  # torch reduces over rows much faster than along short ones
+    lowest, highest = weights.amin(dim=0), weights.amax(dim=0)
+    extreme = torch.where(highest > -lowest, highest, lowest)
+    weights = weights / torch.where(extreme == 0, 1, extreme)
+    importance, scales, fits = weights.abs(), [], []
+    for level in _EXTREME_LEVELS:
+        codes = (weights * level).round_().clamp_(-8, 7)
+        weighted = importance * codes
+        overlap, norm = (weighted * weights).sum(dim=0), weighted.mul_(codes).sum(dim=0)
+        scales.append(overlap / norm.clamp_(min=1))
+        fits.append(scales[-1] * overlap)
+    best = torch.stack(fits).max(dim=0, keepdim=True).indices
+    return (torch.stack(scales).gather(0, best) * extreme).T

@@ -6,12 +6,15 @@ import pytest
 import torch
 
 from plimsoll_shard.kernels.experts import Expert, FusedExperts
+from plimsoll_shard.kernels.linear import GatedLinear, Linear
 from plimsoll_shard.kernels.routing import TopK
 from plimsoll_shard.spec.layers.experts import Routing
 from tests.support.operands import (
     EXACT,
     MAX_ROWS,
     assert_close,
+    empty_activations,
+    integer_block,
     random_activations,
     random_experts,
     random_matrix,
@@ -70,7 +73,25 @@ def apply(experts, x, ids, weights):
     return out
 
 
-@pytest.mark.parametrize("layout", [None, "gptq", "fp8", "mixed"])
+def as_separate_matmuls(kernels, experts, activation):
+    build = kernels.build
+    built = [
+        (build(GatedLinear, *each[:2], activation), build(Linear, each.down)) for each in experts
+    ]
+
+    def run(x, ids, weights):
+        total, out = torch.zeros(x.shape), torch.empty(x.shape)
+        hidden = empty_activations(kernels, len(x), experts[0].down.columns)
+        for index, (gated, down) in enumerate(built):
+            gated(x, hidden)
+            down(hidden, out)
+            total += out * (weights * (ids == index)).sum(dim=1, keepdim=True)
+        return total
+
+    return run
+
+
+@pytest.mark.parametrize("layout", [None, "gptq", "int8", "fp8", "mixed"])
 @pytest.mark.parametrize(
     ("width", "inner", "count", "top_k", "activation"),
     [(64, 96, 8, 2, "silu"), (33, 7, 19, 5, "gelu_tanh"), (70, 131, 2, 2, "silu")],
@@ -82,13 +103,20 @@ def test_experts_stay_within_their_scratch_memory_for_any_routing(
     experts, exact = (each.build(FusedExperts, *settings) for each in (kernels, EXACT))
     assert not kernels.untuned
     reserved = len(kernels.scratch)
+    # The definition does not round activations, so such experts are compared with the matmuls.
+    is_rounded = any(integer_block(kernels, matrix) for each in settings[0] for matrix in each)
+    one_at_a_time = as_separate_matmuls(kernels, *settings[:2])
     kernels.reserve_scratch(2 * reserved)
     for rows, all_alike in (MAX_ROWS, True), (MAX_ROWS, False), (1, False), (9, True):
         kernels.scratch.fill_(255)  # NaN in any format
         logits = torch.randn(1 if all_alike else rows, count).expand(rows, -1)
         inputs = random_activations(kernels, rows, width), *route(EXACT, logits, top_k)
-        assert_close(apply(experts, *inputs), apply(exact, *inputs), kernels.activation_dtype)
+        actual = apply(experts, *inputs)
         assert kernels.scratch[reserved:].min() == 255
+        if is_rounded:
+            assert_close(actual, one_at_a_time(*inputs))
+        else:
+            assert_close(actual, apply(exact, *inputs), kernels.activation_dtype)
 
 
 @pytest.mark.parametrize("activation", ["relu2", "clamped_swiglu"])

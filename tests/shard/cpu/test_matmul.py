@@ -7,15 +7,18 @@ import pytest
 import torch
 
 from plimsoll_launcher.gpu_check.random_codes import LAYOUTS
+from plimsoll_shard.kernels.activation import activate
 from plimsoll_shard.kernels.cpu.tuned import CpuKernels
 from plimsoll_shard.kernels.embedding import Embedding
 from plimsoll_shard.kernels.linear import GatedLinear, Linear
-from plimsoll_shard.spec.quantization import Code
+from plimsoll_shard.spec.quantization import QUANTIZED_HEAD, Code
 from plimsoll_shard.weights.codes import PackedCodes
 from plimsoll_shard.weights.matrix import FloatMatrix, Layout, QuantizedMatrix, QuantizedRows
+from plimsoll_shard.weights.rounding import round_rows
 from tests.support.operands import (
     EXACT,
     GROUPINGS,
+    as_multiplied,
     assert_close,
     empty_activations,
     random_activations,
@@ -75,7 +78,7 @@ def test_matrices_of_different_formats_share_an_input(kernels, activation):
     x, (actual, expected) = random_activations(kernels, 3, 75), torch.empty(2, 3, 4 * 71)
     kernels.build(Linear, *matrices)(x, actual)
     for matrix, part in zip(matrices, expected.split(71, dim=1), strict=True):
-        EXACT.build(Linear, matrix)(x, part)
+        EXACT.build(Linear, matrix)(as_multiplied(kernels, matrix, x), part)
     assert_close(actual, expected)
 
 
@@ -84,13 +87,15 @@ def check_matmuls(kernels, rows, matrix, other, activation):
     guarded = torch.randn(rows + 1, outputs + 3)  # shows a write outside the output
     expected = guarded.clone()
     kernels.build(Linear, matrix)(x, guarded[:rows, :outputs])
-    EXACT.build(Linear, matrix)(x, expected[:rows, :outputs])
+    EXACT.build(Linear, matrix)(as_multiplied(kernels, matrix, x), expected[:rows, :outputs])
     assert_close(guarded, expected)
 
-    gated, expected = empty_activations(kernels, rows, outputs), torch.empty(rows, outputs)
+    gated = empty_activations(kernels, rows, outputs)
     kernels.build(GatedLinear, matrix, other, activation)(x, gated)
-    EXACT.build(GatedLinear, matrix, other, activation)(x, expected)
-    assert_close(gated, expected, gated.dtype)
+    gate, up = torch.empty(2, rows, outputs)
+    for each, out in (matrix, gate), (other, up):
+        EXACT.build(Linear, each)(as_multiplied(kernels, each, x), out)
+    assert_close(gated, activate(activation, gate, up), gated.dtype)
     assert not kernels.untuned
 
 
@@ -129,6 +134,20 @@ def test_embeddings_are_exact_and_are_zeros_for_tokens_of_other_ranks(kernels):
     kernels.build(Embedding, matrix)(ids, actual)
     EXACT.build(Embedding, matrix)(ids, expected)
     assert torch.equal(actual, expected)
+
+
+def test_a_quantized_head_gives_embeddings_and_logits(kernels):
+    matrix = round_rows(random_matrix(kernels, 130, 75), QUANTIZED_HEAD, range(75))
+    ours, exact = (each.build(Embedding, matrix) for each in (kernels, EXACT))
+    ids = torch.tensor([0, 21, 63, 64, 129, -1, 130], dtype=torch.int32)
+    actual, expected = torch.full((2, len(ids), 76), 7.0)
+    ours(ids, actual[:, :75])
+    exact(ids, expected[:, :75])
+    assert torch.equal(actual, expected)
+    x, (actual, expected) = random_activations(kernels, 9, 75), torch.empty(2, 9, 130)
+    ours.logits(x, actual)
+    exact.logits(as_multiplied(kernels, matrix, x), expected)
+    assert_close(actual, expected)
 
 
 def test_logits(kernels):

@@ -6,12 +6,12 @@ from plimsoll_shard.kernels.cpu._kernels import Epilogue
 from plimsoll_shard.kernels.cpu.arguments import rows
 from plimsoll_shard.kernels.cpu.runtime import Runtime
 from plimsoll_shard.kernels.embedding import Embedding
-from plimsoll_shard.weights.matrix import FloatMatrix
+from plimsoll_shard.weights.matrix import Matrix
 
 
 class CpuEmbedding(Embedding):
-    def __init__(self, kernels: Runtime, matrix: FloatMatrix) -> None:
-        self._library, self._packed = kernels.library, kernels.packer.pack(matrix)
+    def __init__(self, kernels: Runtime, matrix: Matrix) -> None:
+        self._library, self._packed = kernels.library, kernels.pack(matrix)
 
     def __call__(self, token_ids: Tensor, out: Tensor) -> None:
         self._library.embedding(self._packed.matrix, rows(token_ids, "token_ids"), rows(out))

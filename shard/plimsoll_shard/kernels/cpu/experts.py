@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from plimsoll_shard.kernels.cpu._kernels import ExpertMatrices
+from plimsoll_proto.sizes import round_up
+from plimsoll_shard.kernels.cpu._kernels import GROUP_ALIGNMENT, ExpertMatrices
 from plimsoll_shard.kernels.cpu.arguments import rows
 from plimsoll_shard.kernels.cpu.linear import gate_epilogue
 from plimsoll_shard.kernels.cpu.runtime import Runtime
@@ -28,7 +29,13 @@ class CpuFusedExperts(FusedExperts):
             [pack(each.down) for each in experts],
         )
         gates, ups, downs = ([each.matrix for each in packed] for packed in self._packed)
-        self._matrices = ExpertMatrices(gates, ups, downs, per_token, epilogue)
+        # The first matmul's input is always copied, to sort its rows by expert.
+        widest = max(each.inputs for each in self._packed[0] + self._packed[1])
+        row_bytes = max(
+            round_up(widest, GROUP_ALIGNMENT) * kernels.activation_dtype.itemsize,
+            *map(library.prepared_row_bytes, gates + ups + downs),
+        )
+        self._matrices = ExpertMatrices(gates, ups, downs, per_token, epilogue, row_bytes)
         kernels.reserve_scratch(library.experts_scratch_bytes(self._matrices, kernels.max_rows))
 
     def __call__(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor, out: Tensor) -> None:

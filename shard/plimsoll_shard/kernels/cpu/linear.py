@@ -6,7 +6,6 @@ from torch import Tensor
 
 from plimsoll_shard.kernels.cpu._kernels import Epilogue, HeadMatrices
 from plimsoll_shard.kernels.cpu.arguments import rows
-from plimsoll_shard.kernels.cpu.packing import Packed
 from plimsoll_shard.kernels.cpu.runtime import Runtime
 from plimsoll_shard.kernels.linear import Float32Linear, GatedLinear, HeadwiseLinear, Linear
 from plimsoll_shard.kernels.operation import NoKernelError
@@ -17,7 +16,7 @@ from plimsoll_shard.weights.matrix import FloatMatrix, Matrix, can_fuse, fuse
 class CpuLinear(Linear):
     def __init__(self, kernels: Runtime, *matrices: Matrix) -> None:
         self._library = kernels.library
-        self._parts = [_pack(kernels, matrix) for matrix in fuse(matrices)]
+        self._parts = [kernels.pack(matrix) for matrix in fuse(matrices)]
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         inputs, outputs, first = rows(x), rows(out), 0
@@ -43,11 +42,11 @@ class CpuGatedLinear(GatedLinear):
         self._library = kernels.library
         if up and can_fuse(gate, up):
             epilogue = gate_epilogue(activation, is_fused=True)
-            self._steps = [(_pack(kernels, gate, up), epilogue)]
+            self._steps = [(kernels.pack(gate, up), epilogue)]
         else:
             epilogue = gate_epilogue(activation, is_fused=False)
-            self._steps = [(_pack(kernels, gate), epilogue)]
-            self._steps += [(_pack(kernels, up), Epilogue.multiply_output)] if up else []
+            self._steps = [(kernels.pack(gate), epilogue)]
+            self._steps += [(kernels.pack(up), Epilogue.multiply_output)] if up else []
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         for packed, epilogue in self._steps:
@@ -71,10 +70,3 @@ def gate_epilogue(activation: Activation, is_fused: bool) -> Epilogue:
     if name not in Epilogue.__members__:
         raise NoKernelError
     return Epilogue[name]
-
-
-def _pack(kernels: Runtime, *matrices: Matrix) -> Packed:
-    packed = kernels.packer.pack(*matrices)
-    row_bytes = packed.permuted_width * kernels.activation_dtype.itemsize
-    kernels.reserve_scratch(kernels.max_rows * row_bytes)
-    return packed

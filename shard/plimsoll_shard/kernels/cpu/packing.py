@@ -3,7 +3,7 @@
 csrc/kernels.h gives the layouts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, cast
 
 import torch
@@ -16,6 +16,8 @@ from plimsoll_shard.kernels.cpu._kernels import PANEL
 from plimsoll_shard.kernels.cpu.arguments import address, dtype_name
 from plimsoll_shard.kernels.cpu.huge_pages import map_pages
 from plimsoll_shard.kernels.cpu.quantized_panel import QuantizedPanel
+from plimsoll_shard.kernels.cpu.repack import repack
+from plimsoll_shard.weights.codes import PackedCodes
 from plimsoll_shard.weights.matrix import FloatMatrix, Matrix, QuantizedMatrix
 
 _REGION_BYTES = 256 * MIB
@@ -24,40 +26,70 @@ _REGION_BYTES = 256 * MIB
 class Packed(NamedTuple):
     matrix: _kernels.Matrix
     outputs: int
+    inputs: int  # with the padding of quantized groups
     tensors: list[Tensor | None]  # what `matrix` points into
-    # The width of the input once it is permuted as the weights are, or 0 if it need not be.
-    permuted_width: int = 0
 
 
 class Packer:
     """Lays matrices end to end in huge pages, in the order that a step reads them."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
+    def __init__(self, dtype: torch.dtype, library: _kernels.Library) -> None:
+        self._dtype, self._library = dtype, library
         self._pack = 2 if dtype == torch.bfloat16 else 1
         self._free = torch.empty(0, dtype=torch.uint8)
+        self.compresses = library.can_compress
+        self.saved_bytes = 0  # by compression
 
     def pack(self, *matrices: Matrix) -> Packed:
         """Several must have one shape and format. Each gets an equal part of each panel."""
         first, bias = matrices[0], _pack_bias(matrices)
         if isinstance(first, QuantizedMatrix):
             return self._pack_quantized(cast(Sequence[QuantizedMatrix], matrices), bias)
-        panels = self._pack_dense(cast(Sequence[FloatMatrix], matrices))
-        matrix = _kernels.Matrix(first.columns, address(panels), address(bias), first.rows)
-        return Packed(matrix, first.rows, [panels, bias])
+        pieces = self._dense_panels(cast(Sequence[FloatMatrix], matrices))
+        count, k = ceil_div(first.rows, PANEL // len(matrices)), round_up(first.columns, self._pack)
+        if self.compresses:
+            panels, offsets = self._compress(pieces, count, k)
+        else:
+            panels, offsets = self._take(count * k * PANEL * self._dtype.itemsize), None
+            for start, piece in pieces:
+                panels.view(count, -1)[start : start + len(piece)] = piece
+        matrix = _kernels.Matrix(
+            first.columns, address(panels), address(bias), first.rows, address(offsets)
+        )
+        return Packed(matrix, first.rows, first.columns, [panels, bias, offsets])
 
-    def _pack_dense(self, matrices: Sequence[FloatMatrix]) -> Tensor:
-        width = PANEL // len(matrices)
-        count = ceil_div(matrices[0].rows, width)
-        k = round_up(matrices[0].columns, self._pack)
-        memory = self._take(count * k * PANEL * self._dtype.itemsize).view(self._dtype)
-        panels = memory.view(count, -1, len(matrices), width, self._pack)
-        for index, matrix in enumerate(matrices):
-            for start, piece in matrix.pieces(width):
-                padded = F.pad(piece, (0, k - matrix.columns, 0, -len(piece) % width))
-                cut = padded.view(-1, width, k // self._pack, self._pack).transpose(1, 2)
-                panels[start // width : start // width + len(cut), :, index] = cut
-        return panels
+    def _dense_panels(self, matrices: Sequence[FloatMatrix]) -> Iterator[tuple[int, Tensor]]:
+        """Yield (first panel, a row of bytes for each of a few panels)."""
+        width, pack = PANEL // len(matrices), self._pack
+        k, pack_bytes = round_up(matrices[0].columns, pack), pack * self._dtype.itemsize
+        line_bytes = PANEL * pack_bytes
+        for pieces in zip(*(matrix.pieces(width) for matrix in matrices), strict=True):
+            start, rows = pieces[0][0], torch.arange(len(pieces[0][1]))
+            panels = torch.zeros(
+                ceil_div(len(rows), width), k // pack * line_bytes, dtype=torch.uint8
+            )
+            lines = torch.arange(k // pack) * line_bytes
+            for index, (_, piece) in enumerate(pieces):
+                if k > piece.shape[1]:
+                    piece = F.pad(piece, (0, 1))
+                packs = PackedCodes.of_rows(piece.to(self._dtype), 8 * pack_bytes)
+                columns = index * width + rows % width
+                repack(packs, panels, rows // width * panels.shape[1] + columns * pack_bytes, lines)
+            yield start // width, panels
+
+    def _compress(
+        self, pieces: Iterable[tuple[int, Tensor]], count: int, k: int
+    ) -> tuple[Tensor, Tensor]:
+        """Return the panels, and where each of them starts."""
+        dense_bytes = count * k * PANEL * self._dtype.itemsize
+        self._make_room(dense_bytes + count * _kernels.compressed_header_bytes(k))
+        offsets = torch.zeros(count + 1, dtype=torch.int64)
+        for start, piece in pieces:
+            self._library.compress(
+                address(piece), len(piece), k, address(self._free), address(offsets[start:])
+            )
+        self.saved_bytes += dense_bytes - int(offsets[-1]) - offsets.nbytes
+        return self._take(int(offsets[-1])), offsets
 
     def _pack_quantized(self, matrices: Sequence[QuantizedMatrix], bias: Tensor | None) -> Packed:
         first, width = matrices[0], PANEL // len(matrices)
@@ -72,7 +104,7 @@ class Packer:
                 if row_scales is not None and piece.row_scales is not None:
                     row_scales[numbers, columns] = piece.row_scales
         sizes, permutation = panel.group_sizes, panel.permutation
-        matrix = _kernels.Matrix(first.columns, address(panels), address(bias), first.rows)
+        matrix = _kernels.Matrix(first.columns, address(panels), address(bias), first.rows, 0)
         matrix.set_quantization(
             panel.k,
             _kernels.Code[layout.code.value],
@@ -84,12 +116,15 @@ class Packer:
             address(permutation),
         )
         tensors = [panels, bias, row_scales, sizes, permutation]
-        return Packed(matrix, first.rows, tensors, 0 if permutation is None else panel.k)
+        return Packed(matrix, first.rows, panel.k, tensors)
 
-    def _take(self, size: int) -> Tensor:
+    def _make_room(self, size: int) -> None:
         if size > len(self._free):
             # The part of a region that is never written takes no memory.
             self._free = map_pages(max(_REGION_BYTES, size))
+
+    def _take(self, size: int) -> Tensor:
+        self._make_room(size)
         taken, self._free = self._free[:size], self._free[size:]
         return taken
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from plimsoll_shard.kernels.cpu import _kernels
 from plimsoll_shard.kernels.cpu._kernels import GROUP_ALIGNMENT, PANEL
+from plimsoll_shard.kernels.cpu.repack import repack
 from plimsoll_shard.spec.quantization import Code
 from plimsoll_shard.weights.codes import PackedCodes, as_integers
 from plimsoll_shard.weights.matrix import QuantizedMatrix, QuantizedRows
@@ -44,14 +44,11 @@ class QuantizedPanel:
     def write(self, rows: QuantizedRows, panels: Tensor, numbers: Tensor, columns: Tensor) -> None:
         """Each row goes to one column of one panel."""
 
-        def repack(codes: PackedCodes, targets: Tensor) -> None:
-            per_unit = len(codes.column_offsets) // len(targets)
-            row_targets = numbers * self.bytes + columns * (per_unit * codes.bits // 8)
-            source = codes.data, codes.row_offsets.int(), codes.column_offsets.int()
-            addresses = (each.data_ptr() for each in (*source, panels, row_targets, targets))
-            _kernels.repack(*addresses, len(numbers), len(targets), codes.bits, per_unit)
+        def copy(codes: PackedCodes, targets: Tensor) -> None:
+            unit_bytes = len(codes.column_offsets) // len(targets) * codes.bits // 8
+            repack(codes, panels, numbers * self.bytes + columns * unit_bytes, targets)
 
-        repack(rows.codes.select(columns=self._columns), self._units)
-        repack(PackedCodes.of_rows(as_integers(rows.scales)), self._scales)
+        copy(rows.codes.select(columns=self._columns), self._units)
+        copy(PackedCodes.of_rows(as_integers(rows.scales)), self._scales)
         if rows.zero_points is not None:
-            repack(PackedCodes.of_rows(rows.zero_points), self._zero_points)
+            copy(PackedCodes.of_rows(rows.zero_points), self._zero_points)

@@ -30,8 +30,10 @@ from plimsoll_shard.weights.matrix import as_slice
 
 def share(spec: FallbackSpec, rank: Rank, group: Group, kernels: Kernels, loader: Loader) -> Shared:
     workspace = Workspace(kernels)
-    rotations = Rotations(kernels, workspace)
-    return Shared(rank, group, kernels, loader, workspace, rotations, spec.options.kv_cache_dtype)
+    rotations, cache_dtype = Rotations(kernels, workspace), spec.options.kv_cache_dtype
+    return Shared(
+        rank, group, kernels, loader, workspace, rotations, cache_dtype, spec.quantization
+    )
 
 
 def build(spec: FallbackModule, name: str, shared: Shared) -> Callable[..., Tensor]:

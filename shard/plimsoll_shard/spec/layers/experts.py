@@ -150,8 +150,9 @@ class Experts(LayerSpec):
             routed = choices * choice + row_lists + sizes.permuted_input(choices, inputs)
         else:
             choice = inputs * sizes.activation + width * sizes.output
-            # The second GEMM's permuted input reuses the memory of the first one's input.
-            routed = choices * choice + sizes.permuted_input(choices, max(0, inner - width))
+            # The second GEMM's prepared input reuses the memory of the first one's input.
+            beyond = sizes.prepared_input(choices, inner) - choices * width * sizes.activation
+            routed = choices * choice + max(0, beyond)
         return max(routed, sizes.linear_scratch(step_tokens, (self.hidden_size, self.latent_size)))
 
     def for_probe(self) -> "Experts":

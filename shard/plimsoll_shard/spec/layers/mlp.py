@@ -102,7 +102,7 @@ class Mlp(LayerSpec):
         """A GPU writes out the gate and up projections before it multiplies them."""
         inner = len(rank.share(self.intermediate_size))
         if not sizes.on_gpu:
-            return sizes.permuted_input(step_tokens, max(self.hidden_size, inner))
+            return sizes.prepared_input(step_tokens, max(self.hidden_size, inner))
         outputs = 2 * inner if self.projections.up else inner
         gate_and_up = step_tokens * outputs * sizes.output
         return gate_and_up + sizes.gpu_linear_scratch(step_tokens, self.hidden_size, outputs)

@@ -16,6 +16,7 @@ from plimsoll_shard.spec.quant_methods.gptq_awq import Awq, Gptq
 from plimsoll_shard.spec.quant_methods.modelopt import ModelOpt
 from plimsoll_shard.spec.quantization import (
     FP8,
+    INT4,
     INT8,
     UNQUANTIZED,
     Code,
@@ -31,7 +32,7 @@ _METHODS: dict[str, type[Method]] = {
     for method in (Gptq, Awq, Fp8, CompressedTensors, ModelOpt, Mxfp4)
     for name in method.names
 }
-_AT_LOAD = {"int8": INT8, "eetq": INT8, "fp8": FP8}
+_AT_LOAD = {"int8": INT8, "eetq": INT8, "int4": INT4, "fp8": FP8}
 # Where the quantizers left their settings, before config.json had a place for them.
 _SIDE_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 _MODELOPT_FILE = "hf_quant_config.json"
@@ -102,7 +103,7 @@ def read_quantization(
     if asked not in _AT_LOAD:
         raise StartError(
             f"--quantize is {asked}, but the checkpoint is not quantized. "
-            "Only --quantize int8 and --quantize fp8 quantize at load."
+            "Only --quantize int8, int4 and fp8 quantize at load."
         )
     return replace(found, method=asked, rules=(Rule(ANY_LAYER, _AT_LOAD[asked]),), is_at_load=True)
 
