@@ -10,20 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
-import torch
-from torch import Tensor
-
 from benchmarks.report import Figure, report
-from plimsoll_launcher.gpu_check.batches import batch_of
-from plimsoll_shard.devices.device import open_device
-from plimsoll_shard.distributed.group import Group
-from plimsoll_shard.memory.pool import Pool
-from plimsoll_shard.models.loading import load_model
-from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.spec.model import ModelOptions
 from tests.support.formats import GROUPED, save_format
-from tests.support.local_shard import shard_config
-from tests.support.real_text import download_360m, reference_texts
+from tests.support.real_text import distributions, divergence, download_360m, reference_texts
 from tests.support.server import Server
 
 ROUNDS, OUTPUT_TOKENS, CONTEXT = 5, 64, 512
@@ -33,6 +23,7 @@ CHECKPOINTS = [
 ]
 FLAGS = {
     "--quantize int8": ({"quantize": "int8"}, ModelOptions(quantize="int8")),
+    "--quantize int4": ({"quantize": "int4"}, ModelOptions(quantize="int4")),
     "--quantize fp8": ({"quantize": "fp8"}, ModelOptions(quantize="fp8")),
     "--kv-cache-dtype fp8": (
         {"kv_cache_dtype": "fp8"},
@@ -50,25 +41,6 @@ LIMITS = {
 }
 
 
-@torch.inference_mode()
-def distributions(folder: Path, options: ModelOptions, texts: list[list[int]]) -> Tensor:
-    """The logprobs of the whole vocabulary after each token, which no API returns."""
-    spec = read_spec(folder, options)
-    device = open_device(shard_config(folder, "bfloat16", step_tokens=CONTEXT, spec=spec))
-    model = load_model(folder, spec, device.create_kernels(), Group(device.place))
-    (layout,) = spec.page_layouts(1, "bfloat16")
-    pages = layout.table_bytes(1, CONTEXT) // 4
-    pool = Pool(layout, device.allocate(pages * layout.page_bytes), 1, CONTEXT)
-    pool.entries.copy_(torch.arange(pages))
-    logits = torch.empty(sum(map(len, texts)), spec.vocab_size)
-    for text, out in zip(texts, logits.split(list(map(len, texts))), strict=True):
-        batch = batch_of([(0, 0, len(text))], device.place)
-        model.logits(
-            model(batch._replace(token_ids=torch.tensor(text).int(), caches=pool.caches)), out
-        )
-    return logits.log_softmax(1)
-
-
 def seconds_for_one_stream(server: Server, prompt: list[int]) -> float:
     began = time.perf_counter()
     server.post(
@@ -79,13 +51,12 @@ def seconds_for_one_stream(server: Server, prompt: list[int]) -> float:
 
 def figures(names: list[str], source: Path, plain: Server) -> Iterator[Figure]:
     texts = reference_texts(source)
-    exact, prompt = distributions(source, ModelOptions(), texts), texts[0][:32]
+    exact, prompt = distributions(source, texts), texts[0][:32]
     for name in names:
         flags, options = FLAGS.get(name, ({}, ModelOptions()))
         with tempfile.TemporaryDirectory() as temporary:
             folder = source if name in FLAGS else save_format(source, Path(temporary, "m"), name)
-            rounded = distributions(folder, options, texts)
-            divergence = float((exact.exp() * (exact - rounded)).sum(1).mean())
+            kl = divergence(exact, distributions(folder, texts, options))
             with Server(folder, no_prefix_caching=True, **LIMITS, **flags) as server:
                 ratios = [
                     seconds_for_one_stream(plain, prompt) / seconds_for_one_stream(server, prompt)
@@ -94,7 +65,7 @@ def figures(names: list[str], source: Path, plain: Server) -> Iterator[Figure]:
         least = None if options.kv_cache_dtype else 1
         yield Figure(f"{name}: one stream, median", median(ratios), "{:.2f}", at_least=least)
         yield Figure("  worst round", min(ratios), "{:.2f}")
-        yield Figure("  KL divergence, nats a token", divergence, "{:.4f}")
+        yield Figure("  KL divergence, nats a token", kl, "{:.4f}")
 
 
 def main() -> None:

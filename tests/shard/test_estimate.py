@@ -12,7 +12,9 @@ from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.layers.workspace import Workspace
 from plimsoll_shard.memory import estimate
 from plimsoll_shard.models.loading import load_model
+from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.runner import Runner
+from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.spec.partition import Rank
 from tests.support.checkpoints import save_tiny
 from tests.support.formats import FORMATS, GROUPED, save_format
@@ -58,10 +60,10 @@ def load_rank(config):
     group.rank, group.size = config.rank, config.shard_count  # loading needs no collectives
     kernels = device.create_kernels()
     model = load_model(config.folder, config.spec, kernels, group)
-    del kernels.packer  # it holds address space for more weights, which takes no memory
+    del kernels.packer._free  # it is address space for more weights, which takes no memory
     workspaces = [each for each in reachable(model) if isinstance(each, Workspace)]
     weights = tensor_bytes(model) - tensor_bytes([kernels, workspaces])
-    return weights, model, kernels, device, group
+    return weights + kernels.saved_weight_bytes, model, kernels, device, group
 
 
 def measure_rank(config):
@@ -101,4 +103,16 @@ def test_each_format_is_sized_within_a_hundredth(mixture, tmp_path, name):
     config = shard_config(save_format(mixture, tmp_path / "packed", name), dtype="bfloat16")
     for rank in Rank(0, 1), Rank(1, 2):
         loaded, *_ = load_rank(replace(config, rank=rank.index, shard_count=rank.world_size))
-        assert config.spec.weight_bytes(rank, config.dtype) == pytest.approx(loaded, rel=0.01)
+        assert config.spec.cpu_weight_bytes(rank, config.dtype) == pytest.approx(loaded, rel=0.01)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_the_estimate_is_the_size_before_compression(tmp_path, quantize, is_tied):
+    shape = SHAPE | {"vocab_size": 4096, "dtype": "bfloat16", "tie_word_embeddings": is_tied}
+    folder = save_tiny(tmp_path, "llama", **shape)
+    spec = read_spec(folder, ModelOptions(quantize=quantize))
+    loaded, _, kernels, *_ = load_rank(shard_config(folder, dtype="bfloat16", spec=spec))
+    assert spec.cpu_weight_bytes(Rank(), "bfloat16") == pytest.approx(loaded, rel=0.01)
+    has_floats = quantize != "int4" or not is_tied
+    assert (kernels.saved_weight_bytes > 0) == (has_floats and "portable" not in kernels.name)

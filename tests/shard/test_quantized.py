@@ -10,13 +10,16 @@ from safetensors.torch import load_file
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.spec.model import ModelOptions
+from plimsoll_shard.spec.quantization import INT4
 from plimsoll_shard.weights.checkpoint import Checkpoint
-from plimsoll_shard.weights.matrix import MatrixSlice
+from plimsoll_shard.weights.matrix import FloatMatrix, MatrixSlice
 from plimsoll_shard.weights.matrix_reader import MatrixReader
+from plimsoll_shard.weights.rounding import round_rows
 from tests.support.checkpoints import edit_json, edit_tensors, save_tiny
+from tests.support.local_shard import request
 from tests.support.oracle import Oracle
 from tests.support.quantized import pack, round_to_groups, save_copy, save_quantized
-from tests.support.ranks import check_logprobs
+from tests.support.ranks import check_logprobs, run_on_ranks
 
 # On 2 shards the second rank's heads start at column 192, and its MLP's at 164, inside a word.
 SHAPE = {"hidden_size": 144, "head_dim": 32, "intermediate_size": 328, "initializer_range": 0.1}
@@ -88,6 +91,40 @@ def test_int8_rounds_each_row_to_255_levels(tmp_path, family, shards):
     check_logprobs(folder, oracle, shards=shards, options=INT8)
     with pytest.raises(AssertionError, match="logprobs differ"):
         check_logprobs(folder, oracle)
+
+
+def as_int4(folder, twin):
+    """A checkpoint of floats that has the values of `--quantize int4`."""
+    tensors = load_file(folder / "model.safetensors")
+    for name, weight in tensors.items():
+        if name.endswith("_proj.weight"):
+            matrix = FloatMatrix(*weight.shape, lambda start, stop, x=weight: x[start:stop])
+            rounded = round_rows(matrix, INT4, range(matrix.columns))
+            tensors[name] = rounded.dequantize().read(0, matrix.rows)
+    return save_copy(folder, twin, tensors)
+
+
+@pytest.mark.parametrize(("family", "shards"), [("llama", 1), ("qwen3_moe", 2)])
+def test_int4_is_the_same_on_any_shard_count(tmp_path, family, shards):
+    folder = save_tiny(tmp_path / "source", family)
+    oracle = Oracle(as_int4(folder, tmp_path / "twin"))
+    check_logprobs(folder, oracle, shards=shards, options=ModelOptions(quantize="int4"))
+    with pytest.raises(AssertionError, match="logprobs differ"):
+        check_logprobs(folder, oracle)
+
+
+@pytest.mark.parametrize(("is_tied", "shards"), [(True, 1), (True, 2), (False, 1)])
+def test_int4_in_16_bits_rounds_activations_and_the_head_but_little(tmp_path, is_tied, shards):
+    folder = save_tiny(tmp_path / "source", "llama", tie_word_embeddings=is_tied)
+    tokens, options = list(range(3, 70)), ModelOptions(quantize="int4")
+    requests = [request(tokens, 1, prompt_logprobs=True)]
+    (sequence,) = run_on_ranks(folder, requests, shards=shards, options=options, dtype="float16")
+    ours = torch.tensor(sequence.prompt_logprobs.logprobs)
+    exact, in_floats = (
+        torch.tensor(Oracle(each).logprobs_of(tokens))
+        for each in (folder, as_int4(folder, tmp_path / "twin"))
+    )
+    assert (ours - in_floats).abs().mean() < 0.2 * (exact - in_floats).abs().mean()
 
 
 def test_the_other_convention_for_zero_points_gives_other_logprobs(quantize):

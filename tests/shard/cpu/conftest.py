@@ -22,6 +22,15 @@ def instruction_set(request):
     return request.param
 
 
-@pytest.fixture(params=[torch.bfloat16, torch.float16, torch.float32], ids=str)
-def kernels(request, instruction_set):
-    return CpuKernels(request.param, instruction_set, MAX_ROWS)
+# These two add instructions to avx512 that a float32 model does not use.
+_FORMATS = [
+    (dtype, name)
+    for name in _kernels.instruction_sets()
+    for dtype in (torch.bfloat16, torch.float16, torch.float32)
+    if dtype != torch.float32 or name not in ("avx512_bf16", "avx512_vnni")
+]
+
+
+@pytest.fixture(params=_FORMATS, ids=lambda each: f"{each[1]}-{each[0]}")
+def kernels(request):
+    return CpuKernels(*request.param, MAX_ROWS)

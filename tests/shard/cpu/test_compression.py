@@ -48,7 +48,8 @@ def test_matmuls_give_the_same_bits(both, monkeypatch, kind, inputs, outputs):
             results += torch.empty(rows, outputs), empty_activations(both[0], rows, outputs)
             linear(x, results[-2])
             gated(x, results[-1])
-        assert torch.equal(results[0], results[2]) and torch.equal(results[1], results[3])
+        assert torch.equal(results[0], results[2])
+        assert torch.equal(results[1], results[3])
 
 
 @pytest.mark.parametrize("make", [*WEIGHTS.values(), any_bits], ids=[*WEIGHTS, "any bits"])

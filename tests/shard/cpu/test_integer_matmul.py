@@ -20,8 +20,10 @@ def multiply(kernels, matrix, x):
     return out
 
 
-def test_which_weights_get_integer_activations(kernels, instruction_set):
-    expected = {"portable": set(), "avx512": {"int4"}}.get(instruction_set, {"int4", "int8"})
+def test_which_weights_get_integer_activations(kernels):
+    expected = {"cpu (portable)": set(), "cpu (avx512)": {"int4"}}.get(
+        kernels.name, {"int4", "int8"}
+    )
     found = {code.name for code in _kernels.Code if kernels.library.has_integer_inputs(code)}
     assert found == (set() if kernels.dtype == torch.float32 else expected)
 
@@ -52,7 +54,8 @@ def test_the_error_is_small_at_any_size_and_beside_an_outlier(instruction_set, l
     actual, expected = (multiply(each, matrix, x) / size for each in (kernels, EXACT))
     errors = (actual - expected).square().mean(dim=1).sqrt() / expected[:4].std()
     # With one scale for the whole row, the outlier would make it 0.23.
-    assert errors[:4].max() < 0.01 and errors[4:].max() < 0.07
+    assert errors[:4].max() < 0.01
+    assert errors[4:].max() < 0.07
 
 
 @pytest.mark.parametrize("layout", ["int4", "gptq 8"])
@@ -61,4 +64,5 @@ def test_zeros_give_zeros_and_what_is_not_finite_stays_so(kernels, layout):
     x[0], x[1, 70], x[2, 3] = 0, math.nan, -math.inf
     out = multiply(kernels, random_codes(20, layout, GROUPINGS["of 64"](96)), x)
     assert not out[0].any()
-    assert not out[1:3].isfinite().any() and out[3].isfinite().all()
+    assert not out[1:3].isfinite().any()
+    assert out[3].isfinite().all()

@@ -17,6 +17,7 @@ from plimsoll_shard.models.loading import load_model
 from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.spec.layers.attention import Attention
 from plimsoll_shard.spec.layers.mlp import Mlp
+from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.spec.partition import Rank
 from plimsoll_shard.spec.workspace import ElementBytes
 from tests.support.checkpoints import VOCAB_SIZE, save_tiny
@@ -129,3 +130,16 @@ def test_the_specs_declare_the_scratch_memory_that_is_reserved(tmp_path, family,
     sizes = ElementBytes(4, 4, 4, quantization=spec.quantization)
     declared = max(layer.scratch_bytes(Rank(), 2048, sizes) for layer in spec.all_layers())
     assert declared == pytest.approx(len(kernels.scratch), rel=0.01)
+
+
+@pytest.mark.skipif(BEST == "portable", reason="it does not round activations")
+@pytest.mark.parametrize(("family", "inner"), [("llama", 2048), ("mixtral", 1024)])
+def test_the_specs_declare_the_scratch_memory_for_rounded_activations(tmp_path, family, inner):
+    shape = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2}
+    folder = save_tiny(tmp_path, family, intermediate_size=inner, **shape)
+    spec = read_spec(folder, ModelOptions(quantize="int4"))
+    kernels = CpuKernels(torch.float16, BEST, 2048)
+    load_model(folder, spec, kernels, Group(CPU))
+    sizes = ElementBytes(2, 4, 4, quantization=spec.quantization)
+    declared = max(layer.scratch_bytes(Rank(), 2048, sizes) for layer in spec.all_layers())
+    assert declared == pytest.approx(len(kernels.scratch), rel=0.03)
