@@ -15,6 +15,9 @@ model:
   revision: ""
   # Its name in responses. Default: its id.
   name: ""
+  # A small model with the same tokenizer, for speculative decoding, and its revision.
+  draftId: ""
+  draftRevision: ""
   # A volume that holds the model, mounted read-only at /models. Any volume source will do, such as
   # {persistentVolumeClaim: {claimName: models}}.
   volume: {}

@@ -20,7 +20,8 @@ def serve(settings: Settings) -> int:
     placement = place(settings, os.environ)
     with private_folder() as folder, show_progress(settings.logs) as display:
         failure = asyncio.run(_run_node(placement, folder, display))
-    Source.of(settings).remove_partial_downloads()  # the download process may have been killed
+    for source in filter(None, [Source.of(settings), Source.of_draft(settings)]):
+        source.remove_partial_downloads()  # the download process may have been killed
     if failure is None:
         return 0
     # Logged on one line after all children have exited, so that the cause is the log's last line.

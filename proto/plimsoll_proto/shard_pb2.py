@@ -24,47 +24,51 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aplimsoll_proto/shard.proto\x12\x0eplimsoll.shard\"\xcb\x01\n\rWarmupRequest\x12\x14\n\x0crouter_bytes\x18\x01 \x01(\x04\x12\x15\n\rrequest_bytes\x18\x02 \x01(\x04\x12\x1d\n\x15router_bytes_per_page\x18\x03 \x01(\r\x12\x16\n\x0emax_top_tokens\x18\x04 \x01(\r\x12\x19\n\x11max_biased_tokens\x18\x05 \x01(\r\x12\x16\n\tmax_pages\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x15\n\rbanned_tokens\x18\x07 \x03(\rB\x0c\n\n_max_pages\"\x85\x01\n\x0bWarmupReply\x12,\n\x08\x63\x61pacity\x18\x01 \x01(\x0b\x32\x18.plimsoll.shard.CapacityH\x00\x12*\n\x07restart\x18\x02 \x01(\x0b\x32\x17.plimsoll.shard.RestartH\x00\x12\x11\n\x07\x66\x61ilure\x18\x03 \x01(\tH\x00\x42\t\n\x07outcome\"\xee\x01\n\x08\x43\x61pacity\x12\x14\n\x0c\x62lock_tokens\x18\x01 \x01(\r\x12\r\n\x05pages\x18\x02 \x01(\r\x12\x12\n\nswap_pages\x18\x03 \x01(\r\x12\x18\n\x10max_total_tokens\x18\x04 \x01(\r\x12\x14\n\x0cmemory_limit\x18\x05 \x01(\x04\x12\x1b\n\x13memory_limit_source\x18\x06 \x01(\t\x12*\n\x06memory\x18\x07 \x03(\x0b\x32\x1a.plimsoll.shard.MemoryTerm\x12\x30\n\x0c\x63\x61\x63he_groups\x18\x08 \x03(\x0b\x32\x1a.plimsoll.shard.CacheGroup\"^\n\nCacheGroup\x12\'\n\x04kind\x18\x01 \x01(\x0e\x32\x19.plimsoll.shard.CacheKind\x12\x0e\n\x06window\x18\x02 \x01(\r\x12\x17\n\x0fpages_per_block\x18\x03 \x01(\r\")\n\nMemoryTerm\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\"\x1c\n\x07Restart\x12\x11\n\tmax_pages\x18\x01 \x01(\r\"\xb9\x02\n\x08StepPlan\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12*\n\x08swap_out\x18\x02 \x03(\x0b\x32\x18.plimsoll.shard.PageCopy\x12)\n\x07swap_in\x18\x03 \x03(\x0b\x32\x18.plimsoll.shard.PageCopy\x12.\n\x0bslot_starts\x18\x04 \x03(\x0b\x32\x19.plimsoll.shard.SlotStart\x12\x14\n\x0ctable_writes\x18\x05 \x01(\x0c\x12\r\n\x05spans\x18\x06 \x03(\r\x12\x11\n\ttoken_ids\x18\x07 \x03(\x11\x12\x36\n\x0fprompt_scorings\x18\x08 \x03(\x0b\x32\x1d.plimsoll.shard.PromptScoring\x12\x16\n\x0esampling_spans\x18\t \x03(\r\x12\x0e\n\x06\x64rafts\x18\n \x03(\r\"2\n\x08PageCopy\x12\x13\n\x0b\x64\x65vice_page\x18\x01 \x01(\r\x12\x11\n\thost_page\x18\x02 \x01(\r\"\x81\x01\n\tSlotStart\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x15\n\rprompt_length\x18\x02 \x01(\r\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12*\n\x08sampling\x18\x04 \x01(\x0b\x32\x18.plimsoll.shard.Sampling\x12\x15\n\rtoken_history\x18\x05 \x01(\x0c\"\xd3\x03\n\x08Sampling\x12\x1f\n\x12repetition_penalty\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rshare_penalty\x18\x02 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x03 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x04 \x01(\x01\x12\x15\n\rbiased_tokens\x18\x05 \x03(\r\x12\x0e\n\x06\x62iases\x18\x06 \x03(\x02\x12\x17\n\x0f\x65nd_boost_start\x18\x07 \x01(\r\x12\x11\n\tend_boost\x18\x08 \x01(\x01\x12\x12\n\nmin_tokens\x18\t \x01(\r\x12\x12\n\nend_tokens\x18\n \x03(\r\x12\x11\n\tis_masked\x18\x0b \x01(\x08\x12\x13\n\x0btemperature\x18\x0c \x01(\x01\x12\r\n\x05top_k\x18\r \x01(\r\x12\x12\n\x05top_p\x18\x0e \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05min_p\x18\x0f \x01(\x01\x12\x16\n\ttypical_p\x18\x10 \x01(\x01H\x02\x88\x01\x01\x12*\n\x08logprobs\x18\x11 \x01(\x0e\x32\x18.plimsoll.shard.Logprobs\x12\x12\n\ntop_tokens\x18\x12 \x01(\rB\x15\n\x13_repetition_penaltyB\x08\n\x06_top_pB\x0c\n\n_typical_p\"I\n\rPromptScoring\x12\x11\n\tfirst_row\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\ntop_tokens\x18\x03 \x01(\r\"*\n\tStepMasks\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\r\n\x05masks\x18\x02 \x03(\x0c\"\x0c\n\nMasksEnded\"\xc9\x01\n\nStepResult\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x11\x12&\n\x06scores\x18\x03 \x01(\x0b\x32\x16.plimsoll.shard.Scores\x12-\n\rprompt_scores\x18\x04 \x03(\x0b\x32\x16.plimsoll.shard.Scores\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\x1c\n\x0f\x64\x65vice_headroom\x18\x06 \x01(\x12H\x00\x88\x01\x01\x42\x12\n\x10_device_headroom\"P\n\x06Scores\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02*M\n\tCacheKind\x12\x13\n\x0f\x43\x41\x43HE_KIND_FULL\x10\x00\x12\x15\n\x11\x43\x41\x43HE_KIND_WINDOW\x10\x01\x12\x14\n\x10\x43\x41\x43HE_KIND_STATE\x10\x02*G\n\x08Logprobs\x12\x11\n\rLOGPROBS_NONE\x10\x00\x12\x10\n\x0cLOGPROBS_RAW\x10\x01\x12\x16\n\x12LOGPROBS_PROCESSED\x10\x02\x32\x97\x02\n\x05Shard\x12\x44\n\x06Warmup\x12\x1d.plimsoll.shard.WarmupRequest\x1a\x1b.plimsoll.shard.WarmupReply\x12\x43\n\x07Prefill\x12\x18.plimsoll.shard.StepPlan\x1a\x1a.plimsoll.shard.StepResult(\x01\x30\x01\x12\x42\n\x06\x44\x65\x63ode\x12\x18.plimsoll.shard.StepPlan\x1a\x1a.plimsoll.shard.StepResult(\x01\x30\x01\x12?\n\x04Mask\x12\x19.plimsoll.shard.StepMasks\x1a\x1a.plimsoll.shard.MasksEnded(\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1aplimsoll_proto/shard.proto\x12\x0eplimsoll.shard\"\xcb\x01\n\rWarmupRequest\x12\x14\n\x0crouter_bytes\x18\x01 \x01(\x04\x12\x15\n\rrequest_bytes\x18\x02 \x01(\x04\x12\x1d\n\x15router_bytes_per_page\x18\x03 \x01(\r\x12\x16\n\x0emax_top_tokens\x18\x04 \x01(\r\x12\x19\n\x11max_biased_tokens\x18\x05 \x01(\r\x12\x16\n\tmax_pages\x18\x06 \x01(\rH\x00\x88\x01\x01\x12\x15\n\rbanned_tokens\x18\x07 \x03(\rB\x0c\n\n_max_pages\"\x85\x01\n\x0bWarmupReply\x12,\n\x08\x63\x61pacity\x18\x01 \x01(\x0b\x32\x18.plimsoll.shard.CapacityH\x00\x12*\n\x07restart\x18\x02 \x01(\x0b\x32\x17.plimsoll.shard.RestartH\x00\x12\x11\n\x07\x66\x61ilure\x18\x03 \x01(\tH\x00\x42\t\n\x07outcome\"\x9f\x02\n\x08\x43\x61pacity\x12\x14\n\x0c\x62lock_tokens\x18\x01 \x01(\r\x12\r\n\x05pages\x18\x02 \x01(\r\x12\x12\n\nswap_pages\x18\x03 \x01(\r\x12\x18\n\x10max_total_tokens\x18\x04 \x01(\r\x12\x14\n\x0cmemory_limit\x18\x05 \x01(\x04\x12\x1b\n\x13memory_limit_source\x18\x06 \x01(\t\x12*\n\x06memory\x18\x07 \x03(\x0b\x32\x1a.plimsoll.shard.MemoryTerm\x12\x30\n\x0c\x63\x61\x63he_groups\x18\x08 \x03(\x0b\x32\x1a.plimsoll.shard.CacheGroup\x12/\n\x0b\x64raft_cache\x18\t \x01(\x0b\x32\x1a.plimsoll.shard.DraftCache\"@\n\nDraftCache\x12\r\n\x05slots\x18\x01 \x01(\r\x12\x0f\n\x07\x63ontext\x18\x02 \x01(\r\x12\x12\n\ncan_rewind\x18\x03 \x01(\x08\"^\n\nCacheGroup\x12\'\n\x04kind\x18\x01 \x01(\x0e\x32\x19.plimsoll.shard.CacheKind\x12\x0e\n\x06window\x18\x02 \x01(\r\x12\x17\n\x0fpages_per_block\x18\x03 \x01(\r\")\n\nMemoryTerm\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x62ytes\x18\x02 \x01(\x04\"\x1c\n\x07Restart\x12\x11\n\tmax_pages\x18\x01 \x01(\r\"\x9f\x03\n\x08StepPlan\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12*\n\x08swap_out\x18\x02 \x03(\x0b\x32\x18.plimsoll.shard.PageCopy\x12)\n\x07swap_in\x18\x03 \x03(\x0b\x32\x18.plimsoll.shard.PageCopy\x12.\n\x0bslot_starts\x18\x04 \x03(\x0b\x32\x19.plimsoll.shard.SlotStart\x12\x14\n\x0ctable_writes\x18\x05 \x01(\x0c\x12\r\n\x05spans\x18\x06 \x03(\r\x12\x11\n\ttoken_ids\x18\x07 \x03(\x11\x12\x36\n\x0fprompt_scorings\x18\x08 \x03(\x0b\x32\x1d.plimsoll.shard.PromptScoring\x12\x16\n\x0esampling_spans\x18\t \x03(\r\x12\x0e\n\x06\x64rafts\x18\n \x03(\r\x12\x32\n\x0e\x64raft_prefills\x18\x0b \x01(\x0b\x32\x1a.plimsoll.shard.DraftSpans\x12\x30\n\x0c\x64raft_starts\x18\x0c \x01(\x0b\x32\x1a.plimsoll.shard.DraftSpans\".\n\nDraftSpans\x12\r\n\x05spans\x18\x01 \x03(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\"2\n\x08PageCopy\x12\x13\n\x0b\x64\x65vice_page\x18\x01 \x01(\r\x12\x11\n\thost_page\x18\x02 \x01(\r\"\x81\x01\n\tSlotStart\x12\x0c\n\x04slot\x18\x01 \x01(\r\x12\x15\n\rprompt_length\x18\x02 \x01(\r\x12\x0c\n\x04seed\x18\x03 \x01(\x04\x12*\n\x08sampling\x18\x04 \x01(\x0b\x32\x18.plimsoll.shard.Sampling\x12\x15\n\rtoken_history\x18\x05 \x01(\x0c\"\xd3\x03\n\x08Sampling\x12\x1f\n\x12repetition_penalty\x18\x01 \x01(\x01H\x00\x88\x01\x01\x12\x15\n\rshare_penalty\x18\x02 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x03 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x04 \x01(\x01\x12\x15\n\rbiased_tokens\x18\x05 \x03(\r\x12\x0e\n\x06\x62iases\x18\x06 \x03(\x02\x12\x17\n\x0f\x65nd_boost_start\x18\x07 \x01(\r\x12\x11\n\tend_boost\x18\x08 \x01(\x01\x12\x12\n\nmin_tokens\x18\t \x01(\r\x12\x12\n\nend_tokens\x18\n \x03(\r\x12\x11\n\tis_masked\x18\x0b \x01(\x08\x12\x13\n\x0btemperature\x18\x0c \x01(\x01\x12\r\n\x05top_k\x18\r \x01(\r\x12\x12\n\x05top_p\x18\x0e \x01(\x01H\x01\x88\x01\x01\x12\r\n\x05min_p\x18\x0f \x01(\x01\x12\x16\n\ttypical_p\x18\x10 \x01(\x01H\x02\x88\x01\x01\x12*\n\x08logprobs\x18\x11 \x01(\x0e\x32\x18.plimsoll.shard.Logprobs\x12\x12\n\ntop_tokens\x18\x12 \x01(\rB\x15\n\x13_repetition_penaltyB\x08\n\x06_top_pB\x0c\n\n_typical_p\"I\n\rPromptScoring\x12\x11\n\tfirst_row\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12\x12\n\ntop_tokens\x18\x03 \x01(\r\"*\n\tStepMasks\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\r\n\x05masks\x18\x02 \x03(\x0c\"\x0c\n\nMasksEnded\"\x80\x02\n\nStepResult\x12\x0e\n\x06number\x18\x01 \x01(\x04\x12\x11\n\ttoken_ids\x18\x02 \x03(\x11\x12&\n\x06scores\x18\x03 \x01(\x0b\x32\x16.plimsoll.shard.Scores\x12-\n\rprompt_scores\x18\x04 \x03(\x0b\x32\x16.plimsoll.shard.Scores\x12\x0f\n\x07seconds\x18\x05 \x01(\x01\x12\x1c\n\x0f\x64\x65vice_headroom\x18\x06 \x01(\x12H\x00\x88\x01\x01\x12\x16\n\x0e\x64rafted_tokens\x18\x07 \x03(\r\x12\x1d\n\x15\x64raft_prefill_seconds\x18\x08 \x01(\x01\x42\x12\n\x10_device_headroom\"P\n\x06Scores\x12\x10\n\x08logprobs\x18\x01 \x03(\x02\x12\r\n\x05ranks\x18\x02 \x03(\r\x12\x0f\n\x07top_ids\x18\x03 \x03(\r\x12\x14\n\x0ctop_logprobs\x18\x04 \x03(\x02*M\n\tCacheKind\x12\x13\n\x0f\x43\x41\x43HE_KIND_FULL\x10\x00\x12\x15\n\x11\x43\x41\x43HE_KIND_WINDOW\x10\x01\x12\x14\n\x10\x43\x41\x43HE_KIND_STATE\x10\x02*G\n\x08Logprobs\x12\x11\n\rLOGPROBS_NONE\x10\x00\x12\x10\n\x0cLOGPROBS_RAW\x10\x01\x12\x16\n\x12LOGPROBS_PROCESSED\x10\x02\x32\x97\x02\n\x05Shard\x12\x44\n\x06Warmup\x12\x1d.plimsoll.shard.WarmupRequest\x1a\x1b.plimsoll.shard.WarmupReply\x12\x43\n\x07Prefill\x12\x18.plimsoll.shard.StepPlan\x1a\x1a.plimsoll.shard.StepResult(\x01\x30\x01\x12\x42\n\x06\x44\x65\x63ode\x12\x18.plimsoll.shard.StepPlan\x1a\x1a.plimsoll.shard.StepResult(\x01\x30\x01\x12?\n\x04Mask\x12\x19.plimsoll.shard.StepMasks\x1a\x1a.plimsoll.shard.MasksEnded(\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'plimsoll_proto.shard_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CACHEKIND']._serialized_start=2187
-  _globals['_CACHEKIND']._serialized_end=2264
-  _globals['_LOGPROBS']._serialized_start=2266
-  _globals['_LOGPROBS']._serialized_end=2337
+  _globals['_CACHEKIND']._serialized_start=2507
+  _globals['_CACHEKIND']._serialized_end=2584
+  _globals['_LOGPROBS']._serialized_start=2586
+  _globals['_LOGPROBS']._serialized_end=2657
   _globals['_WARMUPREQUEST']._serialized_start=47
   _globals['_WARMUPREQUEST']._serialized_end=250
   _globals['_WARMUPREPLY']._serialized_start=253
   _globals['_WARMUPREPLY']._serialized_end=386
   _globals['_CAPACITY']._serialized_start=389
-  _globals['_CAPACITY']._serialized_end=627
-  _globals['_CACHEGROUP']._serialized_start=629
-  _globals['_CACHEGROUP']._serialized_end=723
-  _globals['_MEMORYTERM']._serialized_start=725
-  _globals['_MEMORYTERM']._serialized_end=766
-  _globals['_RESTART']._serialized_start=768
-  _globals['_RESTART']._serialized_end=796
-  _globals['_STEPPLAN']._serialized_start=799
-  _globals['_STEPPLAN']._serialized_end=1112
-  _globals['_PAGECOPY']._serialized_start=1114
-  _globals['_PAGECOPY']._serialized_end=1164
-  _globals['_SLOTSTART']._serialized_start=1167
-  _globals['_SLOTSTART']._serialized_end=1296
-  _globals['_SAMPLING']._serialized_start=1299
-  _globals['_SAMPLING']._serialized_end=1766
-  _globals['_PROMPTSCORING']._serialized_start=1768
-  _globals['_PROMPTSCORING']._serialized_end=1841
-  _globals['_STEPMASKS']._serialized_start=1843
-  _globals['_STEPMASKS']._serialized_end=1885
-  _globals['_MASKSENDED']._serialized_start=1887
-  _globals['_MASKSENDED']._serialized_end=1899
-  _globals['_STEPRESULT']._serialized_start=1902
-  _globals['_STEPRESULT']._serialized_end=2103
-  _globals['_SCORES']._serialized_start=2105
-  _globals['_SCORES']._serialized_end=2185
-  _globals['_SHARD']._serialized_start=2340
-  _globals['_SHARD']._serialized_end=2619
+  _globals['_CAPACITY']._serialized_end=676
+  _globals['_DRAFTCACHE']._serialized_start=678
+  _globals['_DRAFTCACHE']._serialized_end=742
+  _globals['_CACHEGROUP']._serialized_start=744
+  _globals['_CACHEGROUP']._serialized_end=838
+  _globals['_MEMORYTERM']._serialized_start=840
+  _globals['_MEMORYTERM']._serialized_end=881
+  _globals['_RESTART']._serialized_start=883
+  _globals['_RESTART']._serialized_end=911
+  _globals['_STEPPLAN']._serialized_start=914
+  _globals['_STEPPLAN']._serialized_end=1329
+  _globals['_DRAFTSPANS']._serialized_start=1331
+  _globals['_DRAFTSPANS']._serialized_end=1377
+  _globals['_PAGECOPY']._serialized_start=1379
+  _globals['_PAGECOPY']._serialized_end=1429
+  _globals['_SLOTSTART']._serialized_start=1432
+  _globals['_SLOTSTART']._serialized_end=1561
+  _globals['_SAMPLING']._serialized_start=1564
+  _globals['_SAMPLING']._serialized_end=2031
+  _globals['_PROMPTSCORING']._serialized_start=2033
+  _globals['_PROMPTSCORING']._serialized_end=2106
+  _globals['_STEPMASKS']._serialized_start=2108
+  _globals['_STEPMASKS']._serialized_end=2150
+  _globals['_MASKSENDED']._serialized_start=2152
+  _globals['_MASKSENDED']._serialized_end=2164
+  _globals['_STEPRESULT']._serialized_start=2167
+  _globals['_STEPRESULT']._serialized_end=2423
+  _globals['_SCORES']._serialized_start=2425
+  _globals['_SCORES']._serialized_end=2505
+  _globals['_SHARD']._serialized_start=2660
+  _globals['_SHARD']._serialized_end=2939
 # @@protoc_insertion_point(module_scope)

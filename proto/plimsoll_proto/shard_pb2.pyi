@@ -158,6 +158,7 @@ class Capacity(_message.Message):
     MEMORY_LIMIT_SOURCE_FIELD_NUMBER: _builtins.int
     MEMORY_FIELD_NUMBER: _builtins.int
     CACHE_GROUPS_FIELD_NUMBER: _builtins.int
+    DRAFT_CACHE_FIELD_NUMBER: _builtins.int
     block_tokens: _builtins.int
     pages: _builtins.int
     swap_pages: _builtins.int
@@ -168,6 +169,10 @@ class Capacity(_message.Message):
     def memory(self) -> _containers.RepeatedCompositeFieldContainer[Global___MemoryTerm]: ...
     @_builtins.property
     def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]: ...
+    @_builtins.property
+    def draft_cache(self) -> Global___DraftCache:
+        """Set by rank 0, if it has a draft model."""
+
     def __init__(
         self,
         *,
@@ -179,14 +184,46 @@ class Capacity(_message.Message):
         memory_limit_source: _builtins.str = ...,
         memory: _abc.Iterable[Global___MemoryTerm] | None = ...,
         cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
+        draft_cache: Global___DraftCache | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draft_cache", b"draft_cache"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "cache_groups", b"cache_groups", "max_total_tokens", b"max_total_tokens", "memory", b"memory", "memory_limit", b"memory_limit", "memory_limit_source", b"memory_limit_source", "pages", b"pages", "swap_pages", b"swap_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "cache_groups", b"cache_groups", "draft_cache", b"draft_cache", "max_total_tokens", b"max_total_tokens", "memory", b"memory", "memory_limit", b"memory_limit", "memory_limit_source", b"memory_limit_source", "pages", b"pages", "swap_pages", b"swap_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Capacity: _TypeAlias = Capacity  # noqa: Y015
+
+@_typing.final
+class DraftCache(_message.Message):
+    """A draft model's KV cache, which is apart from the pool. It has no blocks to allocate."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SLOTS_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    CAN_REWIND_FIELD_NUMBER: _builtins.int
+    slots: _builtins.int
+    context: _builtins.int
+    """The tokens that each slot holds."""
+    can_rewind: _builtins.bool
+    """Whether a slot keeps the drafted tokens that it computes. A recurrent state does not: it stays
+    at the end of the slot's last span.
+    """
+    def __init__(
+        self,
+        *,
+        slots: _builtins.int = ...,
+        context: _builtins.int = ...,
+        can_rewind: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["can_rewind", b"can_rewind", "context", b"context", "slots", b"slots"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DraftCache: _TypeAlias = DraftCache  # noqa: Y015
 
 @_typing.final
 class CacheGroup(_message.Message):
@@ -281,6 +318,8 @@ class StepPlan(_message.Message):
     PROMPT_SCORINGS_FIELD_NUMBER: _builtins.int
     SAMPLING_SPANS_FIELD_NUMBER: _builtins.int
     DRAFTS_FIELD_NUMBER: _builtins.int
+    DRAFT_PREFILLS_FIELD_NUMBER: _builtins.int
+    DRAFT_STARTS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     """Counts from 0, with no gaps."""
     table_writes: _builtins.bytes
@@ -314,6 +353,16 @@ class StepPlan(_message.Message):
         mask, and the token that it last sampled is not kept.
         """
 
+    @_builtins.property
+    def draft_prefills(self) -> Global___DraftSpans:
+        """These two are for a draft model, which runs before the forward pass."""
+
+    @_builtins.property
+    def draft_starts(self) -> Global___DraftSpans:
+        """One span for each sampling span that has drafts. The draft model goes on from its end to
+        generate them, and they replace the placeholders in token_ids.
+        """
+
     def __init__(
         self,
         *,
@@ -327,14 +376,44 @@ class StepPlan(_message.Message):
         prompt_scorings: _abc.Iterable[Global___PromptScoring] | None = ...,
         sampling_spans: _abc.Iterable[_builtins.int] | None = ...,
         drafts: _abc.Iterable[_builtins.int] | None = ...,
+        draft_prefills: Global___DraftSpans | None = ...,
+        draft_starts: Global___DraftSpans | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draft_prefills", b"draft_prefills", "draft_starts", b"draft_starts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts", "number", b"number", "prompt_scorings", b"prompt_scorings", "sampling_spans", b"sampling_spans", "slot_starts", b"slot_starts", "spans", b"spans", "swap_in", b"swap_in", "swap_out", b"swap_out", "table_writes", b"table_writes", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_prefills", b"draft_prefills", "draft_starts", b"draft_starts", "drafts", b"drafts", "number", b"number", "prompt_scorings", b"prompt_scorings", "sampling_spans", b"sampling_spans", "slot_starts", b"slot_starts", "spans", b"spans", "swap_in", b"swap_in", "swap_out", b"swap_out", "table_writes", b"table_writes", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StepPlan: _TypeAlias = StepPlan  # noqa: Y015
+
+@_typing.final
+class DraftSpans(_message.Message):
+    """One forward pass of the draft model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPANS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def spans(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Triples: slot of the draft cache, position in that slot of the first token, how many."""
+
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        spans: _abc.Iterable[_builtins.int] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["spans", b"spans", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DraftSpans: _TypeAlias = DraftSpans  # noqa: Y015
 
 @_typing.final
 class PageCopy(_message.Message):
@@ -574,10 +653,14 @@ class StepResult(_message.Message):
     PROMPT_SCORES_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     DEVICE_HEADROOM_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFT_PREFILL_SECONDS_FIELD_NUMBER: _builtins.int
     number: _builtins.int
     seconds: _builtins.float
     device_headroom: _builtins.int
     """On a GPU: how far rank 0 is below its memory limit, read about once a second."""
+    draft_prefill_seconds: _builtins.float
+    """The part of `seconds` that went to the plan's draft_prefills."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One for each sampling span, and one more for each draft; -1 where the logits were not finite."""
@@ -590,6 +673,10 @@ class StepResult(_message.Message):
     def prompt_scores(self) -> _containers.RepeatedCompositeFieldContainer[Global___Scores]:
         """One for each prompt scoring."""
 
+    @_builtins.property
+    def drafted_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """What the draft model generated, in the order of the plan's token_ids."""
+
     def __init__(
         self,
         *,
@@ -599,10 +686,12 @@ class StepResult(_message.Message):
         prompt_scores: _abc.Iterable[Global___Scores] | None = ...,
         seconds: _builtins.float = ...,
         device_headroom: _builtins.int | None = ...,
+        drafted_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        draft_prefill_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_device_headroom", b"_device_headroom", "device_headroom", b"device_headroom", "scores", b"scores"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device_headroom", b"_device_headroom", "device_headroom", b"device_headroom", "number", b"number", "prompt_scores", b"prompt_scores", "scores", b"scores", "seconds", b"seconds", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device_headroom", b"_device_headroom", "device_headroom", b"device_headroom", "draft_prefill_seconds", b"draft_prefill_seconds", "drafted_tokens", b"drafted_tokens", "number", b"number", "prompt_scores", b"prompt_scores", "scores", b"scores", "seconds", b"seconds", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__device_headroom: _TypeAlias = _typing.Literal["device_headroom"]  # noqa: Y015
     _WhichOneofArgType__device_headroom: _TypeAlias = _typing.Literal["_device_headroom", b"_device_headroom"]  # noqa: Y015

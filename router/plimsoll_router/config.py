@@ -177,4 +177,6 @@ class ModelConfig:
     batch_size: int
     caches_prefixes: bool
     draft_tokens: int
+    draft_model: str | None
+    draft_sha: str | None
     shards: ShardLinks

@@ -244,6 +244,7 @@ class SchedulerStats(NamedTuple):
     swapped_out_pages: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    draft_prefill_tokens: int = 0
 
 
 class EngineUpdate(NamedTuple):

@@ -20,11 +20,21 @@ class Demand:
     swap_bytes: int = 0
     # The most drafted tokens that one span carries.
     draft_tokens: int = 0
+    # The most sequences that a draft model drafts for at once. 0 if there is no draft model.
+    draft_slots: int = 0
 
     @property
     def slots(self) -> int:
         """One for each sequence of a batch, and a last one for the rows that pad a CUDA graph's."""
         return self.batch_size + 1
+
+
+@dataclass(frozen=True)
+class DraftConfig:
+    """The draft model for speculative decoding. It runs whole on rank 0, in the model's dtype."""
+
+    folder: Path
+    spec: ModelSpec
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,7 @@ class ShardConfig:
     demand: Demand
     host_limit: MemoryLimit
     gpu: GpuConfig | None = None
+    draft: DraftConfig | None = None  # only rank 0 has one
     # The ranks on this machine, which share `host_limit`. None is all of them.
     neighbours: range | None = None
     remote: Remote | None = None

@@ -16,6 +16,7 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.devices.device import Device
 from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.draft_model import DraftModel
 from plimsoll_shard.graphs import DecodeGraphs
 from plimsoll_shard.inputs import pack_inputs, unpack_inputs
 from plimsoll_shard.kernels.batch import Batch
@@ -33,11 +34,17 @@ Outcome = Callable[[], pb.StepResult]
 
 class Runner:
     def __init__(
-        self, model: Model, kernels: Kernels, device: Device, group: Group, config: ShardConfig
+        self,
+        model: Model,
+        kernels: Kernels,
+        device: Device,
+        group: Group,
+        config: ShardConfig,
+        draft_model: DraftModel | None = None,
     ) -> None:
         self.is_capturable = model.is_capturable
         self.layout = config.spec.page_layouts(group.size, config.dtype)[group.rank]
-        self._model = model
+        self._model, self.draft_model = model, draft_model
         self._group = group
         self._memory = device.memory
         self._transfer = transfer = device.create_transfer()
@@ -83,9 +90,16 @@ class Runner:
         self._transfer.begin_step()
         self._apply_changes(plan)
         spans, token_ids = plan.spans[:], plan.token_ids[:]
+        wait_for_draft_prefill, drafted = None, None
+        if self.draft_model and plan.HasField("draft_prefills"):
+            wait_for_draft_prefill = self.draft_model.prefill(plan.draft_prefills)
         hidden = self.graphs.run(spans, token_ids)
         if hidden is None:
             inputs = self._upload(pack_inputs(spans, token_ids))
+            if plan.HasField("draft_starts"):
+                drafted = self._fill_in_drafts(
+                    plan, unpack_inputs(inputs, len(spans) // 3).token_ids
+                )
             needs_history = not self._slots_with_penalty.isdisjoint(spans[0::3])
             hidden = self._forward(inputs, len(spans) // 3, needs_history)
         prompt_scores = [self._score_prompt(hidden, scoring) for scoring in plan.prompt_scorings]
@@ -98,6 +112,10 @@ class Runner:
             result = pb.StepResult(number=number, seconds=wait())
             if tokens is not None:
                 result.token_ids.extend(tokens.tolist())
+            if drafted is not None:
+                result.drafted_tokens.extend(drafted.tolist())
+            if wait_for_draft_prefill:
+                result.draft_prefill_seconds = wait_for_draft_prefill()
             if scores:
                 write_scores(scores, result.scores)
             for parts in prompt_scores:
@@ -127,6 +145,23 @@ class Runner:
             places, latest = np.unique(places, return_index=True)
             writes = self._upload(np.stack((places, pages[latest])))
             self.pool.entries[writes[0]] = writes[1].int()
+
+    def _fill_in_drafts(self, plan: pb.StepPlan, token_ids: Tensor) -> Tensor:
+        """Replace the placeholders with the draft model's tokens, and download a copy of those."""
+        spans, rows, wanted = plan.spans[:], list[int](), list[tuple[Row, int]]()
+        ends = list(accumulate(spans[2::3]))
+        for span, count in zip(plan.sampling_spans[:], plan.drafts[:], strict=True):
+            slot, start, length = spans[3 * span : 3 * span + 3]
+            rows += range(ends[span] - count, ends[span])
+            if count and self.draft_model:
+                wanted.append((Row(self._params[slot], start + length - count), count))
+        if self.draft_model:
+            tokens = self.draft_model.generate(plan.draft_starts, wanted, self._sampler)
+        else:
+            tokens = token_ids.new_empty(len(rows))
+        self._group.broadcast(tokens)
+        token_ids.index_copy_(0, self._upload(np.array(rows)), tokens)
+        return self._transfer.download(tokens)
 
     def _forward(self, packed: Tensor, span_count: int, needs_history: bool = True) -> Tensor:
         spans, token_ids, slots, positions = unpack_inputs(packed, span_count)

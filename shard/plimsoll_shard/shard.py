@@ -2,6 +2,7 @@
 
 import logging
 import time
+from dataclasses import replace
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.control import Stage
@@ -10,6 +11,7 @@ from plimsoll_proto.sizes import format_size
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.devices.device import Device
 from plimsoll_shard.distributed.group import Group
+from plimsoll_shard.draft_model import DraftModel
 from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.memory.meter import Meter
 from plimsoll_shard.memory.warmup import GroupRestartError, Warmup
@@ -47,15 +49,22 @@ class Shard:
         with meter.count("runtime"):
             import_runtime(config.spec)
             probe_kernels(device.create_kernels(), config, device.name)
+            if config.draft:
+                import_runtime(config.draft.spec)
+                alone = replace(config, spec=config.draft.spec, shard_count=1)
+                probe_kernels(device.create_kernels(), alone, device.name)
         with meter.count("collectives"):
             group.join(config)
             group.warm_up()
+        draft_model = self._load_draft_model() if config.demand.draft_slots else None
         kernels = device.create_kernels()
         with meter.count("weights"):
             model = load_model(config.folder, config.spec, kernels, group)
         meter.move(self._loaded_workspace_bytes(kernels), "weights", "scratch")
         with meter.count("scratch"):
-            runner = Runner(model, kernels, device, group, config)
+            runner = Runner(model, kernels, device, group, config, draft_model)
+        if draft_model:
+            kernels.untuned |= draft_model.untuned
         device.on_model_loaded(kernels)
         progress.begin(Stage.LOADED)
         threads = f"{config.threads} thread{'s' * (config.threads > 1)}"
@@ -69,6 +78,16 @@ class Shard:
                 f"plain torch, which is slower: {', '.join(sorted(kernels.untuned))}."
             )
         return runner
+
+    def _load_draft_model(self) -> DraftModel | None:
+        # Every rank has the term, since warmup sums each term over the ranks.
+        with self._meter.count("draft"):
+            if not (draft := self._config.draft):
+                return None
+            try:
+                return DraftModel(draft, self._device, self._config)
+            except StartError as error:
+                raise StartError(f"The draft model cannot be loaded: {error}") from None
 
     def _loaded_workspace_bytes(self, kernels: Kernels) -> int:
         """Layers allocate their workspace as they load, so it was measured with the weights."""
@@ -94,6 +113,8 @@ class Shard:
             )
             capacity = warmup.run()
             require_finite_logits(self.runner, self._group, self._config, capacity.max_total_tokens)
+            if self.runner.draft_model:
+                capacity.draft_cache.CopyFrom(self.runner.draft_model.cache)
             return pb.WarmupReply(capacity=capacity)
         except GroupRestartError as restart:
             return pb.WarmupReply(restart=pb.Restart(max_pages=restart.max_pages))

@@ -18,8 +18,8 @@ from plimsoll_proto.sizes import ceil_div
 from plimsoll_router.engine.scheduling import admission, batch
 from plimsoll_router.engine.scheduling import scheduler as scheduling
 from plimsoll_router.engine.scheduling import step as step_module
-from plimsoll_router.engine.scheduling.drafts import Drafter
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
+from plimsoll_router.engine.scheduling.speculation.ngrams import Drafter
 from plimsoll_router.messages import FinishReason, Grammar, Prompt, SamplingParams
 from tests.support.capacities import full, pool_of, state, window
 from tests.support.simulated_shard import (

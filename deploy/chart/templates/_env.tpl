@@ -21,7 +21,11 @@ group: GROUP_SECRET
 {{- $_ = set $env "STARTUP_TIMEOUT" .Values.startupSeconds -}}
 {{- with .Values.model.revision }}{{ $_ = set $env "REVISION" . }}{{ end -}}
 {{- with .Values.model.name }}{{ $_ = set $env "SERVED_MODEL_NAME" . }}{{ end -}}
-{{- if isAbs .Values.model.id }}{{ $_ = set $env "HF_HUB_OFFLINE" 1 }}{{ end -}}
+{{- with .Values.model.draftId }}{{ $_ = set $env "DRAFT_MODEL_ID" . }}{{ end -}}
+{{- with .Values.model.draftRevision }}{{ $_ = set $env "DRAFT_REVISION" . }}{{ end -}}
+{{- if and (isAbs .Values.model.id) (isAbs (.Values.model.draftId | default "/")) -}}
+{{- $_ = set $env "HF_HUB_OFFLINE" 1 -}}
+{{- end -}}
 
 {{- if .Values.allowAnonymous }}{{ $_ = set $env "ALLOW_ANONYMOUS" true }}{{ end -}}
 

@@ -51,7 +51,7 @@ def _measure_speed(setup: Setup) -> Iterator[str]:
         f"the card reads {limits.bytes_per_second / 1e9:,.0f} GB/s, and does "
         f"{limits.operations_per_second / 1e12:,.1f} TFLOP/s in {setup.dtype}"
     )
-    if settings.quantize or settings.speculate:
+    if settings.quantize or settings.draft_tokens:
         return  # the limits below are for unquantized weights, read once for each token
     layers = scale.layers * scale.layer_parameters
     # A token reads every layer and the output matrix. A prompt's tokens skip the latter.

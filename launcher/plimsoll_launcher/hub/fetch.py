@@ -6,9 +6,13 @@ It exits before any weights are loaded, so the shards get all the memory that it
 import os
 import sys
 from multiprocessing.connection import Connection
+from pathlib import Path
 
+from plimsoll_launcher.hub.draft import naming_draft, read_draft
+from plimsoll_launcher.hub.draft_tokenizer import require_same_tokenizer
 from plimsoll_launcher.hub.messages import Described, Downloading, FetchConfig, Fetched
 from plimsoll_launcher.hub.model_files import TEXT_FILES
+from plimsoll_launcher.hub.source import Source
 from plimsoll_launcher.hub.text_config import resolve_text
 from plimsoll_launcher.private_folder import writing_to
 from plimsoll_proto.control import run_child
@@ -19,9 +23,12 @@ def fetch(config: FetchConfig, launcher: Connection) -> None:
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"  # the launcher shows the progress
     source = config.source
     folder = source.locate_config(*TEXT_FILES)
-    sha = None if source.is_local else folder.name
     spec = read_spec(folder, config.options)
-    launcher.send(Described(folder, sha, spec))
+    draft, draft_sha = None, None
+    if config.draft:
+        draft = read_draft(config.draft, config.options, config.on_gpu, *TEXT_FILES)
+        draft_sha = config.draft.sha(draft.folder)
+    launcher.send(Described(folder, source.sha(folder), spec, draft, draft_sha))
     launcher.recv()  # wait until the launcher has checked that the model can be served
 
     if not config.options.trusts_remote_code:
@@ -30,11 +37,23 @@ def fetch(config: FetchConfig, launcher: Connection) -> None:
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     with writing_to(config.private_folder):
         text = resolve_text(folder, config, spec.vocab_size)
+    if config.draft and draft:  # first, so that its faults show before the long download
+        with naming_draft():
+            require_same_tokenizer(text.tokenizer_file, draft.folder, source.trusts_remote_code)
+            _download_weights(config.draft, draft.folder, config, launcher)
     if config.needs_weights:
-        source.download_weights(
-            folder, config.options.allows_pickles, lambda size: launcher.send(Downloading(size))
-        )
+        _download_weights(source, folder, config, launcher)
     launcher.send(Fetched(text))
+
+
+def _download_weights(
+    source: Source, folder: Path, config: FetchConfig, launcher: Connection
+) -> None:
+    def announce(size: int | None) -> None:
+        launcher.send(Downloading(folder, size))
+        launcher.recv()  # wait until the launcher has counted what the cache already holds
+
+    source.download_weights(folder, config.options.allows_pickles, announce)
 
 
 if __name__ == "__main__":

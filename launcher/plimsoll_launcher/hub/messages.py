@@ -7,6 +7,7 @@ from typing import Self
 from plimsoll_launcher.hub.source import Source
 from plimsoll_launcher.settings import Settings
 from plimsoll_router.config import TextConfig
+from plimsoll_shard.config import DraftConfig
 from plimsoll_shard.spec.model import ModelOptions, ModelSpec
 
 
@@ -21,9 +22,11 @@ class FetchConfig:
     reply_format: str | None
     generation_config: str
     private_folder: Path
+    draft: Source | None
+    on_gpu: bool
 
     @classmethod
-    def of(cls, settings: Settings, private_folder: Path) -> Self:
+    def of(cls, settings: Settings, private_folder: Path, on_gpu: bool = False) -> Self:
         return cls(
             source=Source.of(settings),
             needs_weights=settings.weights_cache_override is None,
@@ -33,6 +36,9 @@ class FetchConfig:
             reply_format=settings.reply_format,
             generation_config=settings.generation_config,
             private_folder=private_folder,
+            # The draft model runs on rank 0, so the other nodes do not need it.
+            draft=Source.of_draft(settings) if settings.node_index == 0 else None,
+            on_gpu=on_gpu,
         )
 
 
@@ -43,12 +49,15 @@ class Described:
     folder: Path
     sha: str | None
     spec: ModelSpec
+    draft: DraftConfig | None
+    draft_sha: str | None
 
 
 @dataclass(frozen=True)
 class Downloading:
-    """Weights are missing from the cache, and their download begins."""
+    """Weights are missing from the cache, and their download begins once the launcher replies."""
 
+    folder: Path
     total_bytes: int | None  # None if the Hub does not say
 
 

@@ -34,6 +34,7 @@ class Source:
     cache: Path | None
     token: str | None = field(repr=False)
     trusts_remote_code: bool
+    flag: str = "--model-id"  # for error messages
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -43,6 +44,15 @@ class Source:
             settings.huggingface_hub_cache,
             settings.hub_token,
             settings.trust_remote_code,
+        )
+
+    @classmethod
+    def of_draft(cls, settings: Settings) -> Self | None:
+        if settings.draft_model_id is None:
+            return None
+        model_id, revision = settings.draft_model_id, settings.draft_revision
+        return replace(
+            cls.of(settings), model_id=model_id, revision=revision, flag="--draft-model-id"
         )
 
     @property
@@ -66,6 +76,10 @@ class Source:
             names = model_files.list_folder(folder).union(self._cached_listing(folder) or ())
         model_files.check_files(self.model_id, folder, names, patterns)
         return folder
+
+    def sha(self, folder: Path) -> str | None:
+        """The commit on the Hub of the folder that `locate_config` returned."""
+        return None if self.is_local else folder.name
 
     def download_weights(
         self,
@@ -120,12 +134,12 @@ class Source:
         if not self.is_local:
             if re.search(r"\.gguf$|gguf:", model_id, re.IGNORECASE):  # or llama.cpp's REPO:QUANT
                 raise StartError(
-                    f"--model-id is {model_id!r}, a GGUF file, which Plimsoll does not read. "
+                    f"{self.flag} is {model_id!r}, a GGUF file, which Plimsoll does not read. "
                     "Use the model's safetensors checkpoint."
                 )
             if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises without permission)
                 raise StartError(
-                    f"--model-id is {model_id!r}, which is {_kind_of_file(path)}. Give a folder "
+                    f"{self.flag} is {model_id!r}, which is {_kind_of_file(path)}. Give a folder "
                     "with config.json and safetensors weights, or a model on the Hub."
                 )
             is_path = model_id.startswith(("/", ".", "~")) or model_id.count("/") > 1

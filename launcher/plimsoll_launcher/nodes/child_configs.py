@@ -47,6 +47,8 @@ def model_config(placement: Placement, model: LocalModel, shards: ShardLinks) ->
         step_tokens=demand.step_tokens,
         batch_size=demand.batch_size,
         draft_tokens=demand.draft_tokens,
+        draft_model=settings.draft_model_id,
+        draft_sha=model.draft_sha,
         caches_prefixes=settings.prefix_caching,
         shards=shards,
     )

@@ -23,6 +23,7 @@ _SETTINGS = (
     "rope_scaling",
     "rope_factor",
     "speculate",
+    "draft_model_id",
     "cuda_graphs",
     "swap_space",
     "max_total_tokens",

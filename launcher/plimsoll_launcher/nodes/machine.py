@@ -28,6 +28,7 @@ class LocalModel:
     shard: ShardConfig  # what all ranks have in common
     sha: str | None
     text: TextConfig
+    draft_sha: str | None
 
 
 class Machine:
@@ -42,21 +43,22 @@ class Machine:
     async def prepare(self, *others: Child) -> LocalModel:
         """Fetch the model. `others` are running children that share this machine's memory."""
         settings, placement = self._settings, self._placement
-        config = FetchConfig.of(settings, self._private_folder)
+        on_gpu = bool(placement.gpus)
+        config = FetchConfig.of(settings, self._private_folder, on_gpu)
         fetcher = self._supervisor.spawn("download", "plimsoll_launcher.hub.fetch", config, {})
         fetcher.may_exit = True
         progress = self._download = DownloadProgress(fetcher.process.pid)
         self._supervisor.start(self._watch_download(fetcher, progress))
         described = await fetcher.receive(Described)
-        if described.sha:
-            await asyncio.to_thread(progress.count_from_now, described.folder.parents[1])
-        model = described.spec
-        demand, dtype = resolve_demand(settings, model), placement.choose_dtype(model)
-        placement.refuse_if_hopeless(model, self._host_limit(others))
+        model, draft = described.spec, described.draft
+        demand, dtype = resolve_demand(settings, model, on_gpu), placement.choose_dtype(model)
+        placement.refuse_if_hopeless(model, self._host_limit(others), draft.spec if draft else None)
         fetcher.send(None)
         message: Downloading | Fetched
         while isinstance(message := await fetcher.receive(), Downloading):
+            await asyncio.to_thread(progress.count_from_now, message.folder.parents[1])
             progress.begin_download(message.total_bytes)
+            fetcher.send(None)
         self._download = None
         await self._supervisor.kill([fetcher])
         shard = ShardConfig(
@@ -71,10 +73,11 @@ class Machine:
             threads=1,
             demand=demand,
             host_limit=self._host_limit(others),
+            draft=draft,
             neighbours=placement.ranks,
             collective_timeout=2 * max(settings.startup_timeout, settings.step_timeout or 0),
         )
-        return LocalModel(shard, described.sha, message.text)
+        return LocalModel(shard, described.sha, message.text, described.draft_sha)
 
     async def describe(self, config: ShardConfig) -> Facts:
         return await asyncio.to_thread(facts.of_model, config, self._settings.allow_pickled_weights)
@@ -99,6 +102,7 @@ class Machine:
                     socket=Path(f"{sockets}-{rank}"),
                     threads=max(1, len(share(cores, len(ranks), index))),
                     gpu=placement.gpu_config(rank),
+                    draft=config.draft if rank == 0 else None,
                     rendezvous_socket=config.rendezvous_socket if rank == 0 else None,
                     shared_memory=memory.fileno() if is_alone and not placement.gpus else None,
                 )

@@ -66,22 +66,30 @@ class Placement:
             log.info(f"Using {dtype}, not the checkpoint's {model.dtype}, which {reason}.")
         return dtype
 
-    def refuse_if_hopeless(self, model: ModelSpec, host_limit: MemoryLimit) -> None:
+    def refuse_if_hopeless(
+        self, model: ModelSpec, host_limit: MemoryLimit, draft: ModelSpec | None = None
+    ) -> None:
         """Before the weights are downloaded."""
         settings = self.settings
         dtype = resolve_dtype(settings, model, has_bfloat16=not without_bfloat16(self.gpus))
-        host = estimate(settings, model, dtype, self.shard_count, host_limit, on_gpu=False)
+        host = estimate(
+            settings, model, dtype, self.shard_count, host_limit, on_gpu=False, draft=draft
+        )
         if not self.gpus and settings.num_nodes == 1:
             refuse_if_hopeless(host)
             return
         if self.gpus:
             limit = self._gpu_limit()
-            on_gpu = estimate(settings, model, dtype, self.shard_count, limit, on_gpu=True)
+            on_gpu = estimate(
+                settings, model, dtype, self.shard_count, limit, on_gpu=True, draft=draft
+            )
             refuse_if_hopeless(on_gpu)
         divided = ["runtime", "swap", *([] if self.gpus else ["weights"])]
         terms = {name: host.terms[name] * len(self.ranks) // self.shard_count for name in divided}
         if settings.node_index == 0:
             terms |= {name: host.terms[name] for name in ("router", "requests")}
+        if draft and not self.gpus:
+            terms["draft"] = host.terms["draft"]
         if (needed := sum(terms.values())) > host_limit.bytes:
             parts = ", ".join(f"{name} {format_size(size)}" for name, size in terms.items() if size)
             remedy = ", or lower --swap-space" if settings.swap_space else ""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
 from plimsoll_launcher.cuda_driver import DriverError, visible_gpus, without_bfloat16
+from plimsoll_launcher.hub.draft import read_draft
 from plimsoll_launcher.hub.source import Source
 from plimsoll_launcher.plan.estimate import estimate
 from plimsoll_launcher.plan.limits import model_dtype, resolve_dtype
@@ -65,10 +66,13 @@ def make_plan(settings: Settings) -> Plan:
     else:
         limit = Host().memory_limit(None, ours=0)
     model = read_spec(Source.of(settings).locate_config(), settings.model_options)
+    draft = None
+    if source := Source.of_draft(settings):
+        draft = read_draft(source, settings.model_options, on_gpu).spec
     dtype, note = _plan_dtype(settings, model)
 
     def budget_on(shard_count: int) -> Budget:
-        return estimate(settings, model, dtype, shard_count, limit, on_gpu)
+        return estimate(settings, model, dtype, shard_count, limit, on_gpu, draft)
 
     budget = budget_on(settings.num_shard)
     context = budget.choose_context()

@@ -29,13 +29,14 @@ def estimate(
     shard_count: int,
     limit: MemoryLimit,
     on_gpu: bool,
+    draft: ModelSpec | None,
 ) -> Budget:
     """On CPUs, of all processes together. On GPUs, of the fullest one."""
-    demand = resolve_demand(settings, model)
+    demand = resolve_demand(settings, model, on_gpu)
     model.require_shard_count(shard_count)
     if on_gpu:
-        return estimate_gpu(model, dtype, shard_count, demand, limit)
-    shards = estimate_cpu_shards(model, dtype, shard_count, demand, limit)
+        return estimate_gpu(model, dtype, shard_count, demand, limit, draft)
+    shards = estimate_cpu_shards(model, dtype, shard_count, demand, limit, draft)
     router = _ROUTER_BYTES + model.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
     requests = memory.request_bytes(settings.caps, demand.longest_context)
     if not settings.disable_grammar_support:

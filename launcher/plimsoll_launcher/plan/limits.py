@@ -7,6 +7,9 @@ from plimsoll_shard.spec.model import ModelSpec
 
 # A context that has to shrink below this is of no use to anyone.
 _SHORTEST_CONTEXT = 256
+# The largest batch that a draft model drafts for. Larger ones gain less and less, as verifying the
+# drafts becomes compute-bound, and each sequence takes a slot of the draft model's KV cache.
+_CPU_DRAFT_SLOTS, _GPU_DRAFT_SLOTS = 8, 16
 
 
 def resolve_dtype(settings: Settings, model: ModelSpec, has_bfloat16: bool = True) -> str:
@@ -34,7 +37,7 @@ def model_dtype(settings: Settings, model: ModelSpec, has_bfloat16: bool) -> str
     return next((name for name in (model.dtype, *works) if works[name]), "float32")
 
 
-def resolve_demand(settings: Settings, model: ModelSpec) -> Demand:
+def resolve_demand(settings: Settings, model: ModelSpec, on_gpu: bool) -> Demand:
     """What the user set has to hold. What the user left unset may shrink to fit."""
     for name, room in ("max_total_tokens", 0), ("max_input_tokens", 1), ("max_input_length", 1):
         if (value := getattr(settings, name) or 0) + room > model.max_positions:
@@ -47,12 +50,15 @@ def resolve_demand(settings: Settings, model: ModelSpec) -> Demand:
     shortest = min(longest, _SHORTEST_CONTEXT)
     if settings.longest_input:
         shortest = settings.longest_input + 1
+    batch_size = min(settings.max_batch_size, settings.max_batch_prefill_tokens)
+    draft_slots = _GPU_DRAFT_SLOTS if on_gpu else _CPU_DRAFT_SLOTS
     return Demand(
         step_tokens=settings.max_batch_prefill_tokens,
-        batch_size=min(settings.max_batch_size, settings.max_batch_prefill_tokens),
+        batch_size=batch_size,
         longest_context=longest,
         shortest_context=settings.max_total_tokens or shortest,
         max_pool_tokens=pool,
         swap_bytes=settings.swap_space,
-        draft_tokens=settings.speculate,
+        draft_tokens=settings.draft_tokens,
+        draft_slots=min(batch_size, draft_slots) if settings.draft_model_id else 0,
     )

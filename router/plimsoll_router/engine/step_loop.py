@@ -113,12 +113,13 @@ class StepLoop:
     def _on_result(self, result: pb.StepResult) -> None:
         step, now = self._scheduler.in_flight[0], time.monotonic()
         sent_at, planning_seconds, joined_batch = self._sent.popleft()
-        output = self._scheduler.complete(result)
+        began_at = max(sent_at, self._last_result_at)
+        output = self._scheduler.complete(result, now - began_at)
         if self._structured:
             self._structured.on_completed(step)
         stats = messages.StepStats(
             is_prefill=step.is_prefill,
-            began_at=max(sent_at, self._last_result_at),
+            began_at=began_at,
             ended_at=now,
             shard_seconds=result.seconds,
             planning_seconds=planning_seconds,

@@ -44,8 +44,13 @@ def scheduler_series(stats: SchedulerStats, capacity: pb.Capacity) -> Iterator[b
     for name, help_, total in (
         ("plimsoll_prompt_tokens", "Prompt tokens of sequences that ended", stats.prompt_tokens),
         ("plimsoll_cached_tokens", "Prompt tokens found in the prefix cache", stats.cached_tokens),
-        ("plimsoll_drafted_tokens", "Tokens drafted for --speculate", stats.drafted_tokens),
+        ("plimsoll_drafted_tokens", "Tokens drafted for speculation", stats.drafted_tokens),
         ("plimsoll_accepted_tokens", "Drafted tokens that were right", stats.accepted_tokens),
+        (
+            "plimsoll_draft_prefill_tokens",
+            "Tokens that the draft model prefilled",
+            stats.draft_prefill_tokens,
+        ),
         ("plimsoll_recomputed_tokens", "Tokens computed again", stats.recomputed_tokens),
         ("plimsoll_parkings", "Times that a sequence was preempted", stats.preemptions),
         ("plimsoll_swapped_out_blocks", "Blocks copied to swap space", swapped_out),

@@ -8,6 +8,7 @@ from plimsoll_proto.host import MemoryLimit
 from plimsoll_proto.sizes import GIB, MIB
 from plimsoll_shard.config import Demand
 from plimsoll_shard.memory.budget import Budget
+from plimsoll_shard.memory.draft_cache import DraftCacheLayout
 from plimsoll_shard.sampling import cost as sampling
 from plimsoll_shard.spec.fallback import FallbackSpec
 from plimsoll_shard.spec.model import ModelSpec
@@ -25,26 +26,41 @@ _STEP_BYTES = 12 * MIB
 # Typical figures for a GPU, not measured ones.
 _CUDA_CONTEXT_BYTES = 600 * MIB
 _CUDA_GRAPH_BYTES = GIB // 2
+_DRAFT_GRAPH_BYTES = 64 * MIB
 _NCCL_BYTES = GIB // 2
 
 
 def estimate_cpu_shards(
-    spec: ModelSpec, dtype: str, shard_count: int, demand: Demand, limit: MemoryLimit
+    spec: ModelSpec,
+    dtype: str,
+    shard_count: int,
+    demand: Demand,
+    limit: MemoryLimit,
+    draft: ModelSpec | None = None,
 ) -> Budget:
     """Estimate the budget of all CPU shards together, without the router."""
     ranks, runtime = all_ranks(shard_count), _LIBRARY_BYTES + shard_count * _SHARD_BYTES
     if isinstance(spec, FallbackSpec):
         runtime += _TRANSFORMERS_LIBRARY_BYTES + shard_count * _TRANSFORMERS_SHARD_BYTES
+    elif isinstance(draft, FallbackSpec):
+        runtime += _TRANSFORMERS_LIBRARY_BYTES + _TRANSFORMERS_SHARD_BYTES
     terms = {
         "weights": sum(spec.weight_bytes(rank, dtype) for rank in ranks),
         "scratch": sum(_scratch_bytes(spec, dtype, rank, demand, on_gpu=False) for rank in ranks),
         "runtime": runtime,
     }
+    if draft:
+        terms["draft"] = _draft_bytes(draft, dtype, demand, on_gpu=False)
     return Budget(limit, demand, terms, dict(enumerate(spec.page_layouts(shard_count, dtype))))
 
 
 def estimate_gpu(
-    spec: ModelSpec, dtype: str, shard_count: int, demand: Demand, limit: MemoryLimit
+    spec: ModelSpec,
+    dtype: str,
+    shard_count: int,
+    demand: Demand,
+    limit: MemoryLimit,
+    draft: ModelSpec | None = None,
 ) -> Budget:
     """Estimate the budget of the fullest GPU. Rank 0 has the largest pages and token history."""
     ranks = all_ranks(shard_count)
@@ -55,12 +71,26 @@ def estimate_gpu(
         "collectives": _NCCL_BYTES if shard_count > 1 else 0,
         "runtime": _CUDA_CONTEXT_BYTES,
     }
+    if draft:
+        terms["draft"] = _draft_bytes(draft, dtype, demand, on_gpu=True) + _DRAFT_GRAPH_BYTES
     return Budget(limit, demand, terms, {0: spec.page_layouts(shard_count, dtype)[0]})
 
 
 def _scratch_bytes(spec: ModelSpec, dtype: str, rank: Rank, demand: Demand, on_gpu: bool) -> int:
+    sampler = sampling.workspace_bytes(spec.vocab_size, on_gpu) if rank.index == 0 else 0
+    return _STEP_BYTES + _workspace_bytes(spec, dtype, rank, demand, on_gpu) + sampler
+
+
+def _draft_bytes(draft: ModelSpec, dtype: str, demand: Demand, on_gpu: bool) -> int:
+    """A draft model's weights, workspace, KV cache and float32 logits."""
+    workspace = _workspace_bytes(draft, dtype, Rank(), demand, on_gpu)
+    cache = DraftCacheLayout.of(draft, dtype, demand).nbytes
+    logits = 4 * demand.draft_slots * draft.vocab_size
+    return draft.weight_bytes(Rank(), dtype) + workspace + cache + logits
+
+
+def _workspace_bytes(spec: ModelSpec, dtype: str, rank: Rank, demand: Demand, on_gpu: bool) -> int:
     item = DTYPE_BYTES[dtype]
     activation = item if on_gpu else 4
     sizes = ElementBytes(item, activation, activation, on_gpu, spec.quantization)
-    sampler = sampling.workspace_bytes(spec.vocab_size, on_gpu) if rank.index == 0 else 0
-    return _STEP_BYTES + spec.workspace_bytes(rank, demand.step_tokens, sizes) + sampler
+    return spec.workspace_bytes(rank, demand.step_tokens, sizes)

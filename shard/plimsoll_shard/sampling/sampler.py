@@ -47,11 +47,7 @@ class Sampler:
                 scored[params.logprobs == pb.LOGPROBS_RAW, params.top_tokens].append(index)
         if any(is_raw for is_raw, _ in scored):
             self._raw[: len(rows)] = logits
-        if processed := {i: row for i, row in enumerate(rows) if row.params.has_processors}:
-            self._processors.apply(logits, processed)
-        if self._banned is not None:
-            logits.index_fill_(1, self._banned, -math.inf)
-        self._draw(logits, rows, masks, out)
+        self.choose(logits, rows, masks, out)
         return [
             part
             for (is_raw, top_tokens), indexes in scored.items()
@@ -59,6 +55,14 @@ class Sampler:
                 self._raw if is_raw else logits, out.clamp(min=0), indexes, top_tokens, first_place
             )
         ]
+
+    def choose(self, logits: Tensor, rows: list[Row], masks: Iterator[bytes], out: Tensor) -> None:
+        """Write a token for each row to `out`, without scoring any."""
+        if processed := {i: row for i, row in enumerate(rows) if row.params.has_processors}:
+            self._processors.apply(logits, processed)
+        if self._banned is not None:
+            logits.index_fill_(1, self._banned, -math.inf)
+        self._draw(logits, rows, masks, out)
 
     def score(
         self, logits: Tensor, token_ids: Sequence[int], top_tokens: int, first_place: int

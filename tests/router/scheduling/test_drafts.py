@@ -6,9 +6,9 @@ from itertools import pairwise
 import pytest
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.engine.scheduling.drafts import Drafter
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.engine.scheduling.sequence import Request, Sequence
+from plimsoll_router.engine.scheduling.speculation.ngrams import Drafter
 from plimsoll_router.messages import AddRequest, Prompt
 from tests.support.capacities import full, pool_of, state
 from tests.support.simulated_time import (

@@ -2,9 +2,9 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, FilePath
+from pydantic import Field, FilePath, model_validator
 
 from plimsoll_launcher.settings.fields import Topic, TopicSettings, setting
 from plimsoll_launcher.settings.values import (
@@ -16,10 +16,12 @@ from plimsoll_shard.spec.cache import Fp8Type
 from plimsoll_shard.spec.model import ModelOptions
 
 _setting = partial(setting, Topic.MODEL)
+_DRAFT_MODEL_TOKENS = 8
 Kernels = Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"]
 Quantize = Literal[
     "int8",
     "eetq",
+    "int4",
     "fp8",
     "gptq",
     "marlin",
@@ -68,9 +70,9 @@ class ModelSettings(TopicSettings):
     )
     quantize: Annotated[Quantize, Lower] | None = _setting(
         None,
-        "int8 (or eetq) and fp8 quantize the weights as they load. A quantized checkpoint needs "
-        "no flag, but it may be named: gptq (or marlin), awq, fp8, compressed-tensors, modelopt "
-        "or mxfp4.",
+        "int8 (or eetq), int4 and fp8 quantize the weights as they load. A quantized checkpoint "
+        "needs no flag, but it may be named: gptq (or marlin), awq, fp8, compressed-tensors, "
+        "modelopt or mxfp4.",
         variables=("QUANTIZE", "HF_MODEL_QUANTIZE"),
         with_model_name=("QUANTIZATION",),
         metavar="METHOD",
@@ -89,10 +91,20 @@ class ModelSettings(TopicSettings):
         "The factor by which to extend the context. Without --rope-scaling, the scaling is linear.",
         metavar="FACTOR",
     )
-    speculate: Annotated[int, Field(ge=0, le=32)] = _setting(
-        0,
-        "N-gram speculative decoding: draft up to this many tokens from the sequence's earlier "
-        "text, and verify them in one step.",
+    speculate: Annotated[int, Field(ge=0, le=32)] | None = _setting(
+        None,
+        "Speculative decoding: draft up to this many tokens, and verify them in one step. Without "
+        "--draft-model-id, drafts are n-grams from the sequence's earlier text. "
+        f"Default: {_DRAFT_MODEL_TOKENS} with a draft model, and otherwise 0.",
+    )
+    draft_model_id: str | None = _setting(
+        None,
+        "A small model with the same tokenizer, on the Hub or in a folder, that drafts tokens for "
+        "speculative decoding whenever that is quicker. It does not change the output.",
+        metavar="MODEL",
+    )
+    draft_revision: str | None = _setting(
+        None, "The draft model's branch, tag or commit on the Hub.", metavar="REVISION"
     )
     device: Annotated[Literal["auto", "cpu", "cuda"], Lower] = _setting(
         "auto", "cuda, cpu or auto. auto uses the visible GPUs, or the CPU if there are none."
@@ -163,6 +175,20 @@ class ModelSettings(TopicSettings):
         variables=("HF_API_TOKEN", "HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"),
         has_flag=False,
     )
+
+    @model_validator(mode="after")
+    def _check_draft_model(self) -> Self:
+        if self.draft_model_id and self.speculate == 0:
+            raise ValueError(
+                "--speculate is 0, so --draft-model-id would never be used: remove one"
+            )
+        if self.draft_revision and not self.draft_model_id:
+            raise ValueError("--draft-revision needs --draft-model-id")
+        return self
+
+    @property
+    def draft_tokens(self) -> int:
+        return self.speculate or (_DRAFT_MODEL_TOKENS if self.draft_model_id else 0)
 
     @property
     def model_options(self) -> ModelOptions:

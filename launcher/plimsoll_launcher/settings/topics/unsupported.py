@@ -53,7 +53,8 @@ class UnsupportedSettings(TopicSettings):
         has_flag=False,
     )
     speculator_name: str | None = _ignored(
-        "Draft models are not supported, and would not change the output. See --speculate.",
+        "MLP speculators are not supported, and would not change the output. For a small language "
+        "model as the draft, use --draft-model-id.",
         has_flag=False,
     )
     adapter_cache: str | None = _ignored(

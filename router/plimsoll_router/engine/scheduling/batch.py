@@ -33,6 +33,7 @@ class Counts:
     swapped_out_pages: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    draft_prefill_tokens: int = 0
 
 
 class Batch:

@@ -50,15 +50,20 @@ class Headroom:
         """Record that a sequence has ended before its token limit."""
         self._tokens_at_endings.append(self._tokens)
 
+    def mean_output(self) -> float:
+        """The mean length of an output, estimated as the tokens generated per early ending.
+
+        Unlike the mean of finished outputs, this also rises while nothing finishes, as after a cold
+        start or when outputs get longer.
+        """
+        endings = self._tokens_at_endings
+        return (self._tokens - endings[0]) / len(endings)
+
     def begin_step(self) -> None:
-        # The mean output length is estimated as tokens generated per early ending. Unlike the mean
-        # of finished outputs, this also rises while nothing finishes, as after a cold start or when
-        # outputs get longer.
-        cache, endings = self._cache, self._tokens_at_endings
-        mean_output = (self._tokens - endings[0]) / len(endings)
+        cache = self._cache
         pool_tokens = cache.pool.size * cache.block_tokens / max(1, cache.pages_per_token_block)
         limit = pool_tokens / (len(self._running) + _LARGE_BATCH)
-        wanted = int(_SHARE_OF_OUTPUT * mean_output)
+        wanted = int(_SHARE_OF_OUTPUT * self.mean_output())
         self._horizon = max(cache.block_tokens, min(wanted, int(limit)))
         self._limit_horizon = max(self._horizon, min(wanted, _EXACT_HORIZON))
         self._projection = None

@@ -7,10 +7,6 @@ Every sequence has a rank: its priority, then how many running sequences of its 
 it, then its ticket (its place in the order of arrival). The queue is served in that order, and the
 batch is preempted in reverse.
 
-A recurrent state is known only at the ends of a step. So if any of a draft is rejected, a sequence
-that has a state goes back to where the step began. It then "lags": its next step computes the
-accepted tokens again, together with the new one and perhaps another draft.
-
 Why it cannot deadlock, and nobody starves:
 
 - Only running sequences hold pages, and the pool is large enough for the longest sequence on its
@@ -34,14 +30,15 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.admission import Admission
 from plimsoll_router.engine.scheduling.batch import Batch
 from plimsoll_router.engine.scheduling.cache.coordinator import CacheCoordinator
-from plimsoll_router.engine.scheduling.drafts import Drafter, draft_allowance
 from plimsoll_router.engine.scheduling.prefill import PrefillPlanner, prefill_budget
 from plimsoll_router.engine.scheduling.queue import Queue
 from plimsoll_router.engine.scheduling.sequence import Request, Sequence
-from plimsoll_router.engine.scheduling.step import Step
+from plimsoll_router.engine.scheduling.speculation.draft_model import DraftModelProposer
+from plimsoll_router.engine.scheduling.speculation.ngrams import NgramProposer
+from plimsoll_router.engine.scheduling.speculation.planner import DraftPlanner
+from plimsoll_router.engine.scheduling.speculation.proposer import Proposer
+from plimsoll_router.engine.scheduling.step import STEPS_IN_FLIGHT, Step
 from plimsoll_router.messages import AddRequest, FinishReason, SchedulerStats, StepOutput
-
-STEPS_IN_FLIGHT = 2
 
 
 class Scheduler:
@@ -64,8 +61,14 @@ class Scheduler:
         self._requests: dict[int, Request] = {}
         self._max_total_tokens = capacity.max_total_tokens
         self._step_tokens = step_tokens
-        self._draft_tokens = draft_tokens
-        self._may_lag = draft_tokens > 0 and not self.cache.can_rewind
+        proposer: Proposer = NgramProposer(draft_tokens, step_tokens)
+        if capacity.HasField("draft_cache"):
+            mean_output = self.admission.headroom.mean_output
+            proposer = DraftModelProposer(
+                self.batch, capacity.draft_cache, draft_tokens, step_tokens, mean_output
+            )
+        self.drafts = DraftPlanner(self.batch, step_tokens, proposer)
+        self._may_lag = draft_tokens > 0 and self.drafts.may_lag
 
     def add(self, message: AddRequest) -> None:
         assert all(0 < len(p) <= self._max_total_tokens - new for p, new, *_ in message.prompts)
@@ -146,10 +149,10 @@ class Scheduler:
             # have some of theirs skip this step.
             siblings = {each: rank.siblings_ahead for rank, each in batch.ranking()}
             decodes = sorted(decodes, key=siblings.__getitem__)[:room]
-        if not has_preempted and (allowance := self._draft_allowance()):
-            decodes = [each for each in decodes if not self._speculate(each, allowance)]
+        if not has_preempted:
+            decodes = self.drafts.plan(decodes, self.in_flight[0] if self.in_flight else None)
         if self._may_lag:
-            decodes = self._recompute_lagging(decodes)
+            decodes = self.drafts.recompute_lagging(decodes)
         step.decode(decodes)
         if not step.token_ids:
             step.pinned.clear()
@@ -164,11 +167,16 @@ class Scheduler:
         batch.step = Step(step.plan.number + 1)
         return step
 
-    def complete(self, result: pb.StepResult) -> StepOutput:
-        """Apply the result of the oldest step in flight, and return the front end's output."""
+    def complete(self, result: pb.StepResult, seconds: float = 0) -> StepOutput:
+        """Apply the result of the oldest step in flight, and return the front end's output.
+
+        `seconds` is how long the router waited for it, since the later of its plan and the last
+        result.
+        """
         step = self.in_flight.popleft()
         assert result.number == step.plan.number
         assert len(result.token_ids) == len(step.sampled) + sum(step.plan.drafts)
+        self.drafts.proposer.on_result(step, result, seconds)
         output = step.begin_output(result)
         self.admission.headroom.count_tokens(len(step.sampled))
         for sequence in step.sampled:
@@ -206,76 +214,6 @@ class Scheduler:
                     decodes.remove(sequence)
         return decodes
 
-    def _draft_allowance(self) -> int:
-        """Return the longest draft that a sequence may have in this step, or 0 for none.
-
-        Drafts use only the tokens and pages that no prompt or waiting request needs.
-        """
-        batch = self.batch
-        if not (self._draft_tokens and self.running) or batch.step.token_ids:
-            return 0
-        if self.queue and batch.free_slots:
-            return 0
-        longest = draft_allowance(self._draft_tokens, self._step_tokens, len(self.running))
-        if not longest:
-            return 0
-        steps = longest + STEPS_IN_FLIGHT
-        cache = self.cache
-        blocks = sum(cache.blocks_to_decode(each, steps) for each in self.running)
-        pages = blocks * cache.pages_per_token_block + len(self.running) * cache.pages_per_draft
-        return longest if pages <= cache.pool.available else 0
-
-    def _speculate(self, sequence: Sequence, allowance: int) -> bool:
-        """Add the sequence to the step with a draft, or make it skip the step to draft later.
-
-        Return False if it has no draft, and should decode as usual.
-        """
-        longest = min(allowance, sequence.max_samples - sequence.produced - 1)
-        known = sequence.tokens_to_compute
-        if self._may_lag:
-            longest = min(longest, self._longest_span(sequence, allowance) - known)
-        # A grammar's mask is known for one position only.
-        if longest < 1 or not sequence.output or sequence.is_masked:
-            return False
-        sequence.drafter = sequence.drafter or Drafter()
-        draft = sequence.drafter.draft(sequence, longest)
-        if not draft:
-            return False
-        # A draft continues from the last sampled token, so that token must have arrived. The
-        # sequence also waits for any drafts in flight. That brings all drafting sequences into the
-        # same step, so the weights are read once for all of them.
-        if not (sequence.pending or (self.in_flight and self.in_flight[0].drafts)):
-            has_pages = self.batch.allocate(sequence, known + len(draft))
-            assert has_pages, "the draft allowance counts only available pages"
-            self.cache.begin_draft(sequence)
-            self.batch.step.compute(sequence, known)
-            self.batch.step.add_draft(draft)
-            self.batch.counts.drafted_tokens += len(draft)
-            if self._may_lag:
-                sequence.computed -= known
-        return True
-
-    def _longest_span(self, sequence: Sequence, allowance: int) -> int:
-        """How many tokens a sequence that has a recurrent state may have in a step with a draft."""
-        # The state at the end of each block is needed for a snapshot. Stopping there also means
-        # that a sequence that lags needs no more pages than one that decodes.
-        to_block_end = self.cache.block_tokens - sequence.computed % self.cache.block_tokens
-        # Each rejection in a row adds to the lag, which only a step without a draft is sure to end.
-        return min(to_block_end, 2 * (1 + allowance), self._step_tokens // len(self.running))
-
-    def _recompute_lagging(self, decodes: list[Sequence]) -> list[Sequence]:
-        """Add the sequences that lag to the step, as far as they fit. Return the others."""
-        step, others = self.batch.step, []
-        spare = self._step_tokens - len(step.token_ids) - len(decodes)
-        for sequence in decodes:
-            if lag := sequence.lag:
-                extra = min(lag, spare)
-                spare -= extra
-                step.compute(sequence, 1 + extra)
-            else:
-                others.append(sequence)
-        return others
-
     def _verify(self, step: Step, tokens: Iterator[int], output: StepOutput) -> None:
         """Accept a step's tokens when it has drafts or discarded sequences.
 
@@ -287,16 +225,18 @@ class Scheduler:
             if sequence in step.discarded:
                 continue
             self._accept([(sequence, first)], output)
-            for count, (guess, token) in enumerate(rest, 1):
+            accepted = 0
+            for guess, token in rest:
                 if sequence.finish is not None or guess != sequence.output[-1]:
                     break
-                self.batch.counts.accepted_tokens += 1
+                accepted += 1
                 # A preempted sequence has given up the KV cache of its drafts.
-                if sequence.slot is not None and (count == len(rest) or not self._may_lag):
+                if sequence.slot is not None and (accepted == len(rest) or not self._may_lag):
                     sequence.ever_computed = sequence.computed = sequence.confirmed
                 self._accept([(sequence, token)], output)
-            if rest and sequence.slot is not None:
-                self.batch.end_draft(sequence)
+            if rest:
+                self.admission.headroom.count_tokens(accepted)
+                self.drafts.end_draft(sequence, len(rest), accepted)
 
     def _accept(self, samples: Iterable[tuple[Sequence, int]], output: StepOutput) -> None:
         """Append sampled tokens to their sequences, and release the sequences that finish.

@@ -5,13 +5,9 @@ from __future__ import annotations
 import sys
 from array import array
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from plimsoll_router.messages import AddRequest, FinishReason, Prompt
-
-if TYPE_CHECKING:
-    from plimsoll_router.engine.scheduling.drafts import Drafter
-
 
 # A sequence's place in the order of arrival, and a serial number that breaks ties. Lower is
 # earlier. The two are equal unless the sequence has overtaken the head of the queue (`Queue.take`).
@@ -85,7 +81,7 @@ class Sequence:
         self.scored = 0  # prompt positions whose logprobs have been asked for
         self.slot: int | None = None  # its row in the shards' tables, while it is running
         self.is_prefilling = False
-        self.drafter: Drafter | None = None
+        self.drafter: object = None  # what the proposer of drafts keeps about it, while it runs
         # The number of the last step that it was in. Decodes update it only if it has a grammar.
         self.last_step = 0
         self.age = 0  # steps for which it was the oldest in the queue, and priorities held it back

@@ -12,6 +12,8 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.sequence import Sequence
 from plimsoll_router.messages import Logprobs, StepOutput
 
+STEPS_IN_FLIGHT = 2
+
 
 class Step:
     def __init__(self, number: int) -> None:
@@ -24,7 +26,9 @@ class Step:
         self.discarded: set[Sequence] = set()  # their samples are to be dropped
         self.masked: list[Sequence] = []  # those that sample under a grammar mask
         self.scored: list[Sequence] = []  # those that get prompt logprobs
+        # A draft model's drafts are placeholders until the result brings their tokens.
         self.drafts: dict[Sequence, array[int]] = {}
+        self.draft_length = 0  # the length that was chosen for them, which some may fall short of
         # The sequences that have a prefill chunk in this step. They cannot be preempted while it is
         # being planned. The dict is used as an ordered set.
         self.pinned: dict[Sequence, None] = {}

@@ -9,9 +9,12 @@ for as long as the sequence repeats it, and otherwise searches a bounded part of
 from __future__ import annotations
 
 from array import array
+from typing import cast
 
 from plimsoll_proto.sizes import ceil_div
 from plimsoll_router.engine.scheduling.sequence import Sequence
+from plimsoll_router.engine.scheduling.speculation.proposer import Drafts, Proposer
+from plimsoll_router.engine.scheduling.step import Step
 
 _NGRAM_SIZES = (3, 4, 6, 8, 12)
 _WINDOW_TOKENS = 4096  # how much text one search covers; unrelated to sliding-window attention
@@ -25,11 +28,27 @@ _SMALL_STEP = 1 / 8
 _SHORTEST_ALLOWANCE = 3
 
 
-def draft_allowance(draft_tokens: int, step_tokens: int, batch: int) -> int:
-    """The longest draft for each sequence of a batch. 0 if the batch is too large to gain."""
-    width = min(step_tokens, max(int(step_tokens * _SMALL_STEP), 1 + draft_tokens))
-    allowance = min(draft_tokens, width // batch - 1)
-    return allowance if batch == 1 or allowance >= min(draft_tokens, _SHORTEST_ALLOWANCE) else 0
+class NgramProposer(Proposer):
+    def __init__(self, draft_tokens: int, step_tokens: int) -> None:
+        self._draft_tokens = draft_tokens
+        self._width = min(step_tokens, max(int(step_tokens * _SMALL_STEP), 1 + draft_tokens))
+
+    def allowance(self, batch_size: int) -> int:
+        allowance = min(self._draft_tokens, self._width // batch_size - 1)
+        shortest = min(self._draft_tokens, _SHORTEST_ALLOWANCE)
+        return allowance if batch_size == 1 or allowance >= shortest else 0
+
+    def propose(self, limits: dict[Sequence, int], in_flight: Step | None) -> Drafts:
+        # Waiting for the drafts in flight brings all drafting sequences into the same step, so the
+        # weights are read once for all of them.
+        must_wait = bool(in_flight and in_flight.drafts)
+        drafts = {}
+        for sequence, longest in limits.items():
+            if longest:
+                drafter = sequence.drafter = cast(Drafter | None, sequence.drafter) or Drafter()
+                if draft := drafter.draft(sequence, longest):
+                    drafts[sequence] = array("i") if must_wait or sequence.pending else draft
+        return drafts
 
 
 class Drafter:

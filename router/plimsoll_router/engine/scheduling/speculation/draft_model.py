@@ -1,0 +1,214 @@
+"""Drafts from a small model with the same tokenizer, which runs on rank 0 within the same step.
+
+The draft model has a KV cache of its own, outside the pool: a few slots of a fixed length. It does
+not compute prompts along with the target model, which would slow every request, whether or not it
+ever drafts. Instead a sequence is prefilled in the draft model once the time that drafts are
+expected to save on the rest of its output exceeds the time for that prefill.
+
+The draft model never decides a token. So a sequence that is longer than a slot can be cut to its
+first token and its most recent ones, and nothing of the draft's cache is swapped or shared.
+"""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from plimsoll_proto import shard_pb2 as pb
+from plimsoll_router.engine.scheduling.batch import Batch
+from plimsoll_router.engine.scheduling.sequence import Sequence
+from plimsoll_router.engine.scheduling.speculation.lengths import (
+    Acceptance,
+    StepCosts,
+    expected_tokens,
+)
+from plimsoll_router.engine.scheduling.speculation.proposer import Drafts, Proposer
+from plimsoll_router.engine.scheduling.step import Step
+
+# The acceptance rate that is assumed until one has been measured.
+_FIRST_ACCEPTANCE = 0.6
+# A prefill's cost is certain and its saving is a guess, so the saving must be this many times more.
+_PREFILL_MARGIN = 2
+# The share of time that may be lost on steps that measure a length other than the quickest. Without
+# them, a length that once looked slow would never be used again.
+_EXPLORATION = 0.01
+# Such a step is taken to lose at least this share of its time, so that they stay a small minority.
+_LEAST_LOSS = 0.1
+# Each prefill multiplies the weight of the earlier ones by this, in the estimate of their cost.
+_PREFILL_DECAY = 0.8
+
+
+@dataclass(slots=True)
+class DraftSlot:
+    """A sequence's place in the draft model's cache."""
+
+    index: int
+    first: int = 0  # the position in the sequence that is position 0 in the slot
+    computed: int = 0  # the position in the sequence up to which the slot is filled
+    acceptance: Acceptance = field(default_factory=Acceptance)
+
+
+class DraftModelProposer(Proposer):
+    def __init__(
+        self,
+        batch: Batch,
+        cache: pb.DraftCache,
+        draft_tokens: int,
+        step_tokens: int,
+        mean_output: Callable[[], float],
+    ) -> None:
+        self._batch, self._step_tokens, self._mean_output = batch, step_tokens, mean_output
+        self._slots, self._context, self._can_rewind = cache.slots, cache.context, cache.can_rewind
+        self._draft_tokens = min(draft_tokens, cache.context // 2)
+        self._acceptance = Acceptance()
+        self._costs = defaultdict[int, StepCosts](StepCosts)  # by batch size
+        self._prefill_seconds = self._prefill_tokens = 0.0  # of recent prefills
+        self._exploration_seconds = 0.0  # what may be lost on the next measurement
+
+    def allowance(self, batch_size: int) -> int:
+        if batch_size > self._slots:
+            return 0
+        return min(self._draft_tokens, self._step_tokens // batch_size - 1)
+
+    def propose(self, limits: dict[Sequence, int], in_flight: Step | None) -> Drafts:
+        # Drafts are planned only between steps. All sequences wait for them, since a second step
+        # for those without a draft would read the weights again.
+        all_wait = dict.fromkeys(limits, array("i"))
+        if in_flight and in_flight.drafts:
+            return all_wait
+        step, allowance = self._batch.step, self.allowance(len(self._batch.running))
+        slots = self._assign_slots([each for each in limits if limits[each]], allowance)
+        # The last confirmed token begins the draft. So do the few before it that the last step
+        # accepted, which saves a forward pass.
+        prefills = {
+            each: missing - 1 if (missing := each.confirmed - slot.computed) > 1 + allowance else 0
+            for each, slot in slots.items()
+        }
+        length, prefills, is_exploring = self._choose(slots, prefills, len(limits), allowance)
+        is_ready = sum(prefills.values()) <= self._step_tokens
+        if length and is_ready and in_flight:
+            return all_wait
+        if is_exploring:
+            cost = self._seconds_to_prefill(self._step_tokens)
+            self._exploration_seconds = 0 if is_ready else self._exploration_seconds - cost
+        self._prefill(prefills, slots)
+        if not (length and is_ready):
+            return {}
+        step.draft_length = length
+        drafts = {}
+        for sequence in prefills:
+            slot = slots[sequence]
+            _compute(step.plan.draft_starts, sequence, slot, sequence.confirmed - slot.computed)
+            drafts[sequence] = array("i", [0]) * min(length, limits[sequence])
+        return drafts
+
+    def on_result(self, step: Step, result: pb.StepResult, seconds: float) -> None:
+        tokens = iter(result.drafted_tokens)
+        for draft in step.drafts.values():
+            draft[:] = array("i", [next(tokens) for _ in draft])
+        if prefilled := len(step.plan.draft_prefills.token_ids):
+            self._prefill_tokens = _PREFILL_DECAY * self._prefill_tokens + prefilled
+            self._prefill_seconds *= _PREFILL_DECAY
+            self._prefill_seconds += result.draft_prefill_seconds
+        batch_size = len(step.sampled)
+        if step.is_prefill or not 0 < batch_size <= self._slots:
+            return
+        # A step with drafts is the only one in flight, so it also costs the round trip.
+        seconds = max(seconds, result.seconds) if step.drafts else result.seconds
+        seconds -= result.draft_prefill_seconds
+        self._exploration_seconds += _EXPLORATION * seconds
+        # Drafts that were cut short, and tokens that are computed again, would mislead.
+        if step.drafts:
+            is_typical = max(map(len, step.drafts.values())) == step.draft_length
+        else:
+            is_typical = len(step.token_ids) == batch_size
+        if is_typical and seconds > 0:
+            self._costs[batch_size].measure(step.draft_length, seconds)
+
+    def on_verified(self, sequence: Sequence, drafted: int, accepted: int) -> None:
+        slot = sequence.drafter
+        assert isinstance(slot, DraftSlot)
+        slot.acceptance.count(drafted, accepted)
+        self._acceptance.count(drafted, accepted)
+        if self._can_rewind:  # the last drafted token was sampled, but not computed
+            slot.computed += min(accepted, drafted - 1)
+
+    def _assign_slots(self, sequences: list[Sequence], allowance: int) -> dict[Sequence, DraftSlot]:
+        """Give each sequence a slot that has room for its next draft."""
+        slots, context = {}, self._context
+        for sequence in sequences:
+            if not isinstance(slot := sequence.drafter, DraftSlot):
+                slot = sequence.drafter = DraftSlot(self._free_slot())
+            # An empty slot must have room for more, or it would soon be prefilled again.
+            room = allowance if slot.computed > slot.first else max(allowance, context // 4)
+            if min(sequence.confirmed + room, sequence.max_computed) - slot.first > context:
+                slot.first = slot.computed = sequence.confirmed - context // 2
+            slots[sequence] = slot
+        return slots
+
+    def _free_slot(self) -> int:
+        """There is one, since a batch that drafts has no more sequences than there are slots."""
+        drafters = (each.drafter for each in self._batch.running)
+        taken = {each.index for each in drafters if isinstance(each, DraftSlot)}
+        return min(set(range(self._slots)) - taken)
+
+    def _choose(
+        self,
+        slots: dict[Sequence, DraftSlot],
+        prefills: dict[Sequence, int],
+        batch_size: int,
+        allowance: int,
+    ) -> tuple[int, dict[Sequence, int], bool]:
+        """The draft length, the prefills of the sequences that draft, and whether it explores."""
+        if not (slots and (costs := self._costs[batch_size])):
+            return 0, {}, False
+        prior = self._acceptance.rate(_FIRST_ACCEPTANCE)
+        rates = {each: slot.acceptance.rate(prior) for each, slot in slots.items()}
+        tokens = expected_tokens(rates.values(), batch_size, allowance)
+        best = costs.quickest(tokens)
+        saving = costs[0] / batch_size - costs[best] / tokens[best]  # in seconds for each token
+        paying = {
+            each: count
+            for each, count in prefills.items()
+            if _PREFILL_MARGIN * self._seconds_to_prefill(count) < saving * self._tokens_left(each)
+        }
+        if 0 < len(paying) < len(prefills):
+            return self._choose({e: slots[e] for e in paying}, paying, batch_size, allowance)
+        if paying:
+            usual, other = best, costs.stalest({0, best - 1, min(best + 1, allowance)} - {best})
+        else:
+            usual, other = 0, best
+        loss = max(0, costs[other] - tokens[other] * costs[usual] / tokens[usual])
+        if not paying:
+            loss += self._seconds_to_prefill(sum(prefills.values()))
+        if self._exploration_seconds > max(loss, _LEAST_LOSS * costs[usual]):
+            return other, prefills if other else {}, True
+        return usual, paying, False
+
+    def _tokens_left(self, sequence: Sequence) -> float:
+        left = sequence.max_samples - sequence.produced
+        if sequence.may_end_early:  # the longer an output has gone on, the longer it tends to go on
+            return min(left, max(self._mean_output(), sequence.produced))
+        return left
+
+    def _seconds_to_prefill(self, tokens: int) -> float:
+        """0 until the first prefill has measured it."""
+        return tokens * self._prefill_seconds / max(1, self._prefill_tokens)
+
+    def _prefill(self, prefills: dict[Sequence, int], slots: dict[Sequence, DraftSlot]) -> None:
+        left = self._step_tokens
+        for sequence, count in prefills.items():
+            if count := min(count, left):
+                _compute(self._batch.step.plan.draft_prefills, sequence, slots[sequence], count)
+                left -= count
+        self._batch.counts.draft_prefill_tokens += self._step_tokens - left
+
+
+def _compute(spans: pb.DraftSpans, sequence: Sequence, slot: DraftSlot, count: int) -> None:
+    """Add the next `count` confirmed tokens that the slot lacks to a forward pass."""
+    tokens = sequence.tokens(slot.computed, slot.computed + count)
+    if slot.computed == slot.first:  # many models depend on the token that begins a text
+        tokens[0] = sequence.prompt[0]
+    spans.spans.extend((slot.index, slot.computed - slot.first, count))
+    spans.token_ids.extend(tokens)
+    slot.computed += count
