@@ -101,7 +101,8 @@ class FakeShard:
     through which each page was last written.
     """
 
-    def __init__(self, capacity, batch_size):
+    def __init__(self, capacity, batch_size, draft_model=None):
+        self._draft_model = draft_model
         self._size = capacity.block_tokens
         self._pool = [UNWRITTEN] * (capacity.pages * self._size)
         self._writers = [None] * capacity.pages
@@ -122,6 +123,10 @@ class FakeShard:
         assert plan.number == self._number
         self._number += 1
         self._move_pages(plan, truths_of_starts)
+        from_draft_model = pb.StepResult()
+        if self._draft_model:
+            truths = [slot and slot.truth for slot in self._slots]
+            from_draft_model = self._draft_model.run(plan, truths)
         sampling_spans = plan.sampling_spans[:]
         drafts = dict(zip(sampling_spans, plan.drafts or [0] * len(sampling_spans), strict=True))
         spans = self._compute(plan, drafts)
@@ -129,7 +134,9 @@ class FakeShard:
         self._store_keys_and_values(spans)
         self._update_states(spans)
         self._attend(spans)
-        return self._result(plan, spans, drafts)
+        result = self._result(plan, spans, drafts)
+        result.MergeFrom(from_draft_model)
+        return result
 
     def page(self, page):
         """The table that wrote it, and what it holds."""

@@ -16,12 +16,13 @@ from plimsoll_proto import TABLE_WRITE_BYTES, cache_groups
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.sizes import ceil_div
 from plimsoll_router.engine.scheduling import admission, batch
-from plimsoll_router.engine.scheduling import scheduler as scheduling
 from plimsoll_router.engine.scheduling import step as step_module
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
+from plimsoll_router.engine.scheduling.speculation import ngrams
 from plimsoll_router.engine.scheduling.speculation.ngrams import Drafter
 from plimsoll_router.messages import FinishReason, Grammar, Prompt, SamplingParams
 from tests.support.capacities import full, pool_of, state, window
+from tests.support.simulated_draft_model import FakeDraftModel
 from tests.support.simulated_shard import (
     END_TOKEN,
     PENALTIES,
@@ -90,10 +91,14 @@ class Simulation:
         self.kinds = {KINDS[each.kind] for each in groups}
         self.batch_size = pick.randint(1, min(8, self.step_tokens))
         caches_prefixes = pick.random() < 0.85
+        self.draft_model = None
+        if self.draft_tokens and seed % 3 == 0:
+            self.draft_model = FakeDraftModel(random.Random(seed), context, self.step_tokens)
+            self.capacity.draft_cache.CopyFrom(self.draft_model.cache)
         self.scheduler = Scheduler(
             self.capacity, self.step_tokens, self.batch_size, caches_prefixes, self.draft_tokens
         )
-        self.shard = FakeShard(self.capacity, self.batch_size)
+        self.shard = FakeShard(self.capacity, self.batch_size, self.draft_model)
         self.most_table_writes = cache_groups.most_table_writes(
             groups, block_tokens, context, self.step_tokens, self.batch_size
         )
@@ -112,9 +117,7 @@ class Simulation:
 
     def run(self):
         is_guessing = self.random.random() < 0.5
-        with patch.object(
-            scheduling, "Drafter", partial(Guesser, self) if is_guessing else Drafter
-        ):
+        with patch.object(ngrams, "Drafter", partial(Guesser, self) if is_guessing else Drafter):
             return self._run()
 
     def _run(self):
@@ -138,6 +141,8 @@ class Simulation:
         else:
             raise AssertionError("it never ends")
         self._check_outcome()
+        if self.draft_model:
+            self.seen += self.draft_model.seen
         return self.seen + Counter(self.scheduler.stats()._asdict())
 
     def _watch_the_cache(self):

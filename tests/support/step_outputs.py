@@ -34,8 +34,8 @@ class Results:
         self._scheduler.add(request)
         return self.sequences[request.id :]
 
-    def complete(self, result):
-        output = self._scheduler.complete(result)
+    def complete(self, result, seconds=0):
+        output = self._scheduler.complete(result, seconds)
         for id_ in output.started:
             sequence = self._unfinished(id_, has_started=False)
             sequence.has_started = True

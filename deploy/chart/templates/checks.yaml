@@ -18,6 +18,9 @@
 {{- if and (isAbs .model.id) .model.revision -}}
 {{- fail "model.revision is for a model on the Hub, but model.id is a folder." -}}
 {{- end -}}
+{{- if and .model.draftRevision (isAbs (.model.draftId | default "/")) -}}
+{{- fail "model.draftRevision needs a model.draftId on the Hub." -}}
+{{- end -}}
 
 {{- $limits := .resources.limits | default dict -}}
 {{- if or (hasKey $limits .gpuResource) (hasKey (.resources.requests | default dict) .gpuResource) -}}
@@ -29,6 +32,7 @@
 
 {{- $instead := dict
   "MODEL_ID" "model.id" "REVISION" "model.revision" "SERVED_MODEL_NAME" "model.name"
+  "DRAFT_MODEL_ID" "model.draftId" "DRAFT_REVISION" "model.draftRevision"
   "PORT" "service.port" "GRPC_PORT" "service.grpcPort" "DEVICE" "gpus" "NUM_NODES" "nodes"
   "GRACEFUL_TERMINATION_TIMEOUT" "drainSeconds" "HF_API_TOKEN" "secrets.hubToken"
   "HUGGING_FACE_HUB_TOKEN" "secrets.hubToken" "HF_MODEL_ID" "model.id" "MODEL_NAME" "model.id"

@@ -14,6 +14,7 @@ from plimsoll_launcher.bench.workloads import random_prompt
 from plimsoll_proto.sizes import ceil_div
 
 # Limits of the API that no setting changes.
+_DRAFTING_REQUESTS, _DRAFTED_OUTPUT_TOKENS = 8, 96
 _LISTED_TOKENS = 1024
 _STOP_CHARACTERS = 256
 _TOOLS = 128
@@ -53,6 +54,18 @@ class CostlyRequests:
             body = self.every_option(1, min(6, info["max_total_tokens"] - 1))
             body |= {"prompt": prompts * [body["prompt"]], "n": choices}
             yield Request("the widest batch", orjson.dumps(body))
+
+    def drafting_batch(self) -> Iterator[Request]:
+        """For a server that speculates: sequences that are few enough, and long enough, to draft.
+
+        They have every option, but a bias for one token makes any draft right, so drafts get long.
+        """
+        output = min(_DRAFTED_OUTPUT_TOKENS, self._info["max_total_tokens"] // 2)
+        prompt = min(output, self._info["max_input_tokens"])
+        for _ in range(_DRAFTING_REQUESTS if self._info["speculate"] else 0):
+            body = self.every_option(prompt, output)
+            body["logit_bias"][str(len(body["logit_bias"]) - 1)] = 100
+            yield Request("a batch that drafts", orjson.dumps(body))
 
     def longest_prompts(self, count: int) -> Iterator[Request]:
         """Streams that differ in their first tokens, and so share nothing in the cache."""

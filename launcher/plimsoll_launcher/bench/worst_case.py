@@ -110,6 +110,9 @@ class _Traffic:
             watch = group.create_task(self._watch_headroom())
             self._on_stage("growing each route's bodies until they are refused")
             await self._find_costly_bodies()
+            if drafting := list(self._requests.drafting_batch()):
+                self._on_stage("a batch that drafts, with every option")
+                await asyncio.gather(*map(self._retry_until_served, drafting))
             await self._send_everything()
             self._on_stage("checking that it still serves")
             await self._retry_until_served(self._requests.smallest())

@@ -8,6 +8,7 @@ from plimsoll_router.engine.scheduling.cache.manager import Manager
 from plimsoll_router.engine.scheduling.cache.state import StateManager
 from plimsoll_router.engine.scheduling.cache.swap import SwapSpace
 from plimsoll_router.engine.scheduling.cache.window import WindowManager
+from plimsoll_router.engine.scheduling.speculation.draft_model import DraftModelProposer
 from plimsoll_router.engine.scheduling.step import Step
 from tests.support.simulator import simulate
 
@@ -48,6 +49,11 @@ HARD_CASES = (
     "drafts_of_a_preempted_state",
     "recomputed_with_a_draft",
     "recomputed_without_a_draft",
+    "draft_prefills_alone",
+    "model_drafts_beside_decodes",
+    "model_drafts_from_recent_tokens",
+    "model_drafts_with_a_draft_state",
+    "model_drafts_without_a_draft_state",
 )
 
 
@@ -148,6 +154,11 @@ def _wait_for_no_snapshot(self, sequence, longest, chunk_length=StateManager.chu
     return chunk_length(self, sequence, longest)
 
 
+def _keep_a_drafted_state(self, *arguments, on_verified=DraftModelProposer.on_verified):
+    self._can_rewind = True
+    on_verified(self, *arguments)
+
+
 def _do_nothing(*_):
     pass
 
@@ -175,6 +186,13 @@ WRONG_READ = "attends to a wrong context|goes on from a wrong state"
         (StateManager, "end_draft", _keep_a_rejected_draft, "goes on from a wrong state"),
         (StateManager, "end_draft", _snapshot_with_a_draft, "a snapshot is wrong"),
         (StateManager, "held_at", _swap_out_a_draft, "goes on from a wrong state"),
+        (
+            DraftModelProposer,
+            "on_verified",
+            _keep_a_drafted_state,
+            "draft model has a wrong context",
+        ),
+        (DraftModelProposer, "_free_slot", lambda _: 0, "the same draft slot"),
         (Step, "has_room_for", lambda *_: True, "a plan has too m"),
     ],
 )

@@ -25,8 +25,12 @@ from plimsoll_router.engine.scheduling.speculation.lengths import (
 from plimsoll_router.engine.scheduling.speculation.proposer import Drafts, Proposer
 from plimsoll_router.engine.scheduling.step import Step
 
-# The acceptance rate that is assumed until one has been measured.
-_FIRST_ACCEPTANCE = 0.6
+# The first estimate of the acceptance rate is as if so many tokens had been accepted, of so many.
+_FIRST_ACCEPTANCE = 3, 5
+# The first prefill is no longer than this, since its cost is not yet known.
+_FIRST_PREFILL_TOKENS = 128
+# A smaller share of the time than this may be noise in the measurements.
+_LEAST_SAVING = 0.04
 # A prefill's cost is certain and its saving is a guess, so the saving must be this many times more.
 _PREFILL_MARGIN = 2
 # The share of time that may be lost on steps that measure a length other than the quickest. Without
@@ -60,7 +64,7 @@ class DraftModelProposer(Proposer):
         self._batch, self._step_tokens, self._mean_output = batch, step_tokens, mean_output
         self._slots, self._context, self._can_rewind = cache.slots, cache.context, cache.can_rewind
         self._draft_tokens = min(draft_tokens, cache.context // 2)
-        self._acceptance = Acceptance()
+        self._acceptance = Acceptance(*_FIRST_ACCEPTANCE)
         self._costs = defaultdict[int, StepCosts](StepCosts)  # by batch size
         self._prefill_seconds = self._prefill_tokens = 0.0  # of recent prefills
         self._exploration_seconds = 0.0  # what may be lost on the next measurement
@@ -85,13 +89,16 @@ class DraftModelProposer(Proposer):
             for each, slot in slots.items()
         }
         length, prefills, is_exploring = self._choose(slots, prefills, len(limits), allowance)
-        is_ready = sum(prefills.values()) <= self._step_tokens
+        budget = self._step_tokens
+        if not self._prefill_tokens:
+            budget = min(budget, _FIRST_PREFILL_TOKENS)
+        is_ready = sum(prefills.values()) <= budget
         if length and is_ready and in_flight:
             return all_wait
         if is_exploring:
-            cost = self._seconds_to_prefill(self._step_tokens)
+            cost = self._seconds_to_prefill(budget)
             self._exploration_seconds = 0 if is_ready else self._exploration_seconds - cost
-        self._prefill(prefills, slots)
+        self._prefill(prefills, slots, budget)
         if not (length and is_ready):
             return {}
         step.draft_length = length
@@ -160,13 +167,13 @@ class DraftModelProposer(Proposer):
         allowance: int,
     ) -> tuple[int, dict[Sequence, int], bool]:
         """The draft length, the prefills of the sequences that draft, and whether it explores."""
-        if not (slots and (costs := self._costs[batch_size])):
+        if not (slots and (costs := self._known_costs(batch_size))):
             return 0, {}, False
-        prior = self._acceptance.rate(_FIRST_ACCEPTANCE)
-        rates = {each: slot.acceptance.rate(prior) for each, slot in slots.items()}
-        tokens = expected_tokens(rates.values(), batch_size, allowance)
+        rates = [slot.acceptance.rate(self._acceptance) for slot in slots.values()]
+        tokens = expected_tokens(rates, batch_size, allowance)
         best = costs.quickest(tokens)
-        saving = costs[0] / batch_size - costs[best] / tokens[best]  # in seconds for each token
+        # In seconds for each token.
+        saving = (1 - _LEAST_SAVING) * costs[0] / batch_size - costs[best] / tokens[best]
         paying = {
             each: count
             for each, count in prefills.items()
@@ -185,6 +192,14 @@ class DraftModelProposer(Proposer):
             return other, prefills if other else {}, True
         return usual, paying, False
 
+    def _known_costs(self, batch_size: int) -> StepCosts | None:
+        """None until there has been a step without drafts, to compare the others with."""
+        if 0 not in (costs := self._costs[batch_size]):
+            return None
+        if 1 not in costs and (sizes := [n for n, e in self._costs.items() if 0 in e and 1 in e]):
+            costs.assume_ratios_of(self._costs[min(sizes, key=lambda n: abs(n - batch_size))])
+        return costs
+
     def _tokens_left(self, sequence: Sequence) -> float:
         left = sequence.max_samples - sequence.produced
         if sequence.may_end_early:  # the longer an output has gone on, the longer it tends to go on
@@ -195,13 +210,14 @@ class DraftModelProposer(Proposer):
         """0 until the first prefill has measured it."""
         return tokens * self._prefill_seconds / max(1, self._prefill_tokens)
 
-    def _prefill(self, prefills: dict[Sequence, int], slots: dict[Sequence, DraftSlot]) -> None:
-        left = self._step_tokens
+    def _prefill(
+        self, prefills: dict[Sequence, int], slots: dict[Sequence, DraftSlot], budget: int
+    ) -> None:
         for sequence, count in prefills.items():
-            if count := min(count, left):
+            if count := min(count, budget):
                 _compute(self._batch.step.plan.draft_prefills, sequence, slots[sequence], count)
-                left -= count
-        self._batch.counts.draft_prefill_tokens += self._step_tokens - left
+                self._batch.counts.draft_prefill_tokens += count
+                budget -= count
 
 
 def _compute(spans: pb.DraftSpans, sequence: Sequence, slot: DraftSlot, count: int) -> None:

@@ -5,6 +5,8 @@ where a kernel or a CUDA graph changes. So it is measured for each batch size an
 length of 0 is an ordinary decode step.
 """
 
+from __future__ import annotations
+
 from collections.abc import Collection
 from math import sqrt
 
@@ -15,6 +17,8 @@ _PRIOR_TOKENS = 12
 # After this many steps in a row of one length, a change in their time is put down to something that
 # affects all lengths, such as longer contexts or a busier machine.
 _SETTLING_STEPS = 4
+# An interruption can make one step many times longer, but nothing makes one shorter.
+_FASTEST_RISE = 1.1
 
 
 class Acceptance:
@@ -22,8 +26,8 @@ class Acceptance:
 
     __slots__ = ("_accepted", "_verified")
 
-    def __init__(self) -> None:
-        self._accepted = self._verified = 0.0
+    def __init__(self, accepted: float = 0, verified: float = 0) -> None:
+        self._accepted, self._verified = accepted, verified
 
     def count(self, drafted: int, accepted: int) -> None:
         verified = min(drafted, accepted + 1)
@@ -31,8 +35,11 @@ class Acceptance:
         self._accepted = kept * self._accepted + accepted
         self._verified = kept * self._verified + verified
 
-    def rate(self, prior: float) -> float:
-        return (self._accepted + prior * _PRIOR_TOKENS) / (self._verified + _PRIOR_TOKENS)
+    def rate(self, server: Acceptance | None = None) -> float:
+        """A sequence has few tokens to go by, so its rate is blended with the server's."""
+        if server is None:
+            return self._accepted / self._verified
+        return (self._accepted + server.rate() * _PRIOR_TOKENS) / (self._verified + _PRIOR_TOKENS)
 
 
 def expected_tokens(rates: Collection[float], batch_size: int, longest: int) -> list[float]:
@@ -48,11 +55,11 @@ class StepCosts:
 
     def __init__(self) -> None:
         self._seconds: dict[int, float] = {}  # from the least recently measured length to the most
+        self._measured: set[int] = set()  # the others are assumed
         self._run = 0
 
-    def __bool__(self) -> bool:
-        """Whether there is a step without drafts to compare the others with."""
-        return 0 in self._seconds
+    def __contains__(self, length: int) -> bool:
+        return length in self._seconds
 
     def __getitem__(self, length: int) -> float:
         """A length that has not been measured is taken to cost no more than a shorter one."""
@@ -63,11 +70,17 @@ class StepCosts:
     def measure(self, length: int, seconds: float) -> None:
         known = self._seconds
         self._run = self._run + 1 if next(reversed(known), None) == length else 1
-        known[length] = known.pop(length, seconds)
-        # The geometric mean is little moved by one step that was interrupted.
-        change = sqrt(seconds / known[length])
+        estimate = known.pop(length, seconds)
+        known[length] = estimate if length in self._measured else seconds
+        self._measured.add(length)
+        change = min(sqrt(seconds / known[length]), _FASTEST_RISE)
         for each in known if self._run > _SETTLING_STEPS else [length]:
             known[each] *= change
+
+    def assume_ratios_of(self, other: StepCosts) -> None:
+        """Until they are measured, take drafts to lengthen a step as they do in a similar batch."""
+        scale = self[0] / other[0]
+        self._seconds = {n: scale * each for n, each in other._seconds.items() if n} | self._seconds
 
     def quickest(self, tokens: list[float]) -> int:
         """The length above 0 that gives the most tokens a second, given `expected_tokens`.

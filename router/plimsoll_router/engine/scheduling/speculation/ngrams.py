@@ -45,7 +45,7 @@ class NgramProposer(Proposer):
         drafts = {}
         for sequence, longest in limits.items():
             if longest:
-                drafter = sequence.drafter = cast(Drafter | None, sequence.drafter) or Drafter()
+                drafter = sequence.drafter = cast("Drafter | None", sequence.drafter) or Drafter()
                 if draft := drafter.draft(sequence, longest):
                     drafts[sequence] = array("i") if must_wait or sequence.pending else draft
         return drafts
