@@ -43,6 +43,7 @@ class Runner:
         draft_model: DraftModel | None = None,
     ) -> None:
         self.is_capturable = model.is_capturable
+        self.skip_repeats = model.skip_repeats
         self.layout = config.spec.page_layouts(group.size, config.dtype)[group.rank]
         self._model, self.draft_model = model, draft_model
         self._group = group
