@@ -21,6 +21,7 @@ from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.graphs import DecodeGraphs
 from plimsoll_shard.inputs import pack_inputs, unpack_inputs
 from plimsoll_shard.kernels.batch import Batch
+from plimsoll_shard.memory.commit import commit
 from plimsoll_shard.memory.draft_cache import DraftCacheLayout
 from plimsoll_shard.memory.pool import Pool
 from plimsoll_shard.models.loading import load_model
@@ -33,7 +34,7 @@ class DraftModel:
         """Load it, and allocate all that it keeps: its workspace, KV cache and CUDA graphs."""
         kernels, place = device.create_kernels(), device.place
         self._model = load_model(draft.folder, draft.spec, kernels, Group(place))
-        self.untuned = kernels.untuned
+        self.untuned, self.skip_repeats = kernels.untuned, self._model.skip_repeats
         self._transfer = device.create_transfer()
         self._upload = self._transfer.upload
         self._layout = layout = DraftCacheLayout.of(draft.spec, config.dtype, config.demand)
@@ -132,8 +133,13 @@ class DraftModel:
 
     def _allocate_pool(self, device: Device) -> Pool:
         layout = self._layout
-        # A host commits memory only when it is first written to.
-        memory = device.allocate(layout.pool_bytes).zero_()
+        memory = device.allocate(layout.pool_bytes)
+
+        def require_free(size: int) -> None:  # a host's OOM killer raises no error
+            if device.memory.is_host and device.memory.available() < size:
+                raise MemoryError("no room for the draft model's KV cache")
+
+        commit(memory, 1, require_free)
         pool = Pool(layout.page_layout, memory, layout.padding_row + 1, layout.context)
         tables, rows, indexes, pages = np.fromiter(layout.table_entries(), (np.int32, 4)).T
         places = self._upload(pool.entry_indexes(tables, rows, indexes))

@@ -5,6 +5,7 @@ microseconds. So a decode step makes as few of them as it can.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from itertools import accumulate, zip_longest
 
 import numpy as np
@@ -23,6 +24,7 @@ from plimsoll_shard.kernels.batch import Batch
 from plimsoll_shard.kernels.operation import Kernels
 from plimsoll_shard.memory.pool import Pool
 from plimsoll_shard.models.model import Model
+from plimsoll_shard.models.skipping import SkippedTime
 from plimsoll_shard.sampling.parameters import Row, SequenceParams
 from plimsoll_shard.sampling.sampler import Sampler
 from plimsoll_shard.sampling.scoring import ScoredRows, write_scores
@@ -43,7 +45,6 @@ class Runner:
         draft_model: DraftModel | None = None,
     ) -> None:
         self.is_capturable = model.is_capturable
-        self.skip_repeats = model.skip_repeats
         self.layout = config.spec.page_layouts(group.size, config.dtype)[group.rank]
         self._model, self.draft_model = model, draft_model
         self._group = group
@@ -64,6 +65,12 @@ class Runner:
 
     def ban_tokens(self, tokens: Sequence[int]) -> None:
         self._sampler.ban(tokens)
+
+    @contextmanager
+    def skip_repeats(self, skipped: SkippedTime) -> Iterator[None]:
+        draft = self.draft_model.skip_repeats(skipped) if self.draft_model else nullcontext()
+        with self._model.skip_repeats(skipped), draft:
+            yield
 
     def use_pool(self, memory: Tensor, swap: Tensor, context: int) -> None:
         """Take these bytes as pages, and allocate block tables and token history for `context`.

@@ -1,5 +1,6 @@
 """Warms a shard up and serves varied traffic on tensors that hold no data. Prints, as JSON, the
 kernels that Triton would have compiled during each. Run without TRITON_INTERPRET.
+The arguments are the folders of a model and, optionally, of its draft model.
 
 Reading such a tensor raises an error, and so does mixing it with one of the host's.
 """
@@ -22,7 +23,7 @@ from plimsoll_shard.devices.device import open_device
 from plimsoll_shard.devices.gpu.transfer import GpuTransfer
 from plimsoll_shard.distributed.group import Group
 from tests.cuda.variants import AbsentDriver
-from tests.support.injected import fake_cuda
+from tests.support.injected import always_drafting, fake_cuda
 from tests.support.local_shard import request, shard_config
 from tests.support.step_outputs import run_to_end
 
@@ -47,7 +48,11 @@ patch.object(Group, "all_gather_int", lambda group, value: [value]).start()
 patch.object(GpuTransfer, "download", lambda _, x: torch.ones(x.shape, dtype=x.dtype)).start()
 
 demand = Demand(300, 70, 700, 700, max_pool_tokens=20_000, swap_bytes=2**20, draft_tokens=3)
-config = replace(shard_config(sys.argv[1], "bfloat16"), demand=demand, gpu=GpuConfig(0, (1, 4)))
+draft = sys.argv[2] if sys.argv[2:] else None
+config = shard_config(sys.argv[1], "bfloat16", draft=draft)
+demand = replace(demand, draft_slots=16 if draft else 0)
+config = replace(config, demand=demand, gpu=GpuConfig(0, (1, 4)))
+always_drafting.patch_router()
 patch.object(GpuTransfer, "swap_out", lambda *_: None).start()  # a copy to the host is a read
 shard = shard_module.Shard(config, open_device(config))
 reply = shard.warm_up(pb.WarmupRequest(max_top_tokens=3, max_biased_tokens=5))
@@ -79,6 +84,11 @@ for pages, context in (1, 1), (33, 100), (2**20, 512):
         shard.runner.run(pb.StepPlan(spans=[0, 0, length], token_ids=[0] * length))
 print(
     json.dumps(
-        {"warmup": len(during_warmup), "later": sorted(wanted - during_warmup), "sizes": len(sizes)}
+        {
+            "warmup": len(during_warmup),
+            "later": sorted(wanted - during_warmup),
+            "sizes": len(sizes),
+            "draft_prefills": scheduler.stats().draft_prefill_tokens,
+        }
     )
 )

@@ -61,8 +61,13 @@ def test_nor_does_a_step_with_a_state_or_a_latent_cache(tmp_path, name):
     check_launches(save_family(tmp_path, name))
 
 
-def check_launches(folder):
-    command = [sys.executable, "-m", "tests.cuda.launches", folder]
+def test_nor_does_a_step_with_a_draft_model(tmp_path):
+    draft = save_family(tmp_path / "draft", "qwen3_5_moe", vocab_size=512)
+    assert check_launches(save_tiny(tmp_path / "model", "llama"), draft)["draft_prefills"] > 500
+
+
+def check_launches(*folders):
+    command = [sys.executable, "-m", "tests.cuda.launches", *folders]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     run = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
@@ -70,3 +75,4 @@ def check_launches(folder):
     assert kernels["warmup"] > 10
     assert kernels["sizes"] > 20
     assert kernels["later"] == []
+    return kernels

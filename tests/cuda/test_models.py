@@ -4,12 +4,14 @@ import math
 
 import pytest
 
+from plimsoll_router.engine.scheduling.speculation.draft_model import DraftModelProposer
 from plimsoll_shard.config import GpuConfig
 from plimsoll_shard.kernels.cuda import recurrence
 from plimsoll_shard.kernels.cuda.tiles import Gpu
 from plimsoll_shard.models.reading import read_spec
 from tests.support.checkpoints import VOCAB_SIZE, save_tiny
 from tests.support.families import DISTINCT, save_family
+from tests.support.injected.always_drafting import choose_longest
 from tests.support.local_shard import LocalShard, request
 from tests.support.oracle import TOLERANCE, Oracle, random_prompt
 from tests.support.quantized import save_quantized
@@ -99,3 +101,16 @@ def test_graphs_that_do_not_replay_are_noticed(torch_cuda, tmp_path):
     torch_cuda(has_stale_graphs=True)
     with pytest.raises(AssertionError, match="approx"):
         check(folder, oracle)
+
+
+def test_a_model_that_drafts_for_itself_is_always_right(torch_cuda, tmp_path, monkeypatch):
+    monkeypatch.setattr(DraftModelProposer, "_choose", choose_longest)
+    folder = save_tiny(tmp_path, "llama", num_hidden_layers=1, num_key_value_heads=2, **SMALL)
+    torch_cuda()
+    shard = LocalShard(folder, draft=folder, draft_tokens=3, draft_slots=2, **LIMITS)
+    prompts = [random_prompt(length, VOCAB_SIZE) for length in (1, 11)]
+    sequences = shard.run([request(prompt, 9) for prompt in prompts])
+    for prompt, sequence in zip(prompts, sequences, strict=True):
+        Oracle(folder).check_greedy(prompt, sequence.output, sequence.logprobs.logprobs)
+    stats = shard.scheduler.stats()
+    assert stats.accepted_tokens == stats.drafted_tokens > 6

@@ -139,6 +139,12 @@ def test_variables_arrive_as_they_were_written():
     assert [found.get(name) for name in given] == expected
 
 
+@pytest.mark.parametrize(("draft", "offline"), [("/models/small", "1"), ("org/small", None)])
+def test_a_draft_model_on_the_hub_keeps_the_hub_in_reach(draft, offline):
+    found = environment(render({"model": {"id": "/models/large", "draftId": draft}}))
+    assert (found["DRAFT_MODEL_ID"], found.get("HF_HUB_OFFLINE")) == (draft, offline)
+
+
 def test_a_secret_is_only_in_the_secret_and_changing_it_replaces_the_pods():
     old, new = (render({"secrets": {"apiKey": {"value": key}}}) for key in ("old-key", "new-key"))
     assert "old-key" not in json.dumps(old)
@@ -248,6 +254,8 @@ def scaled(**autoscaling):
         ({"sharedMemory": "1GiB"}, "sharedMemory"),
         ({"env": {"PORT": 80}}, "Set service.port instead"),
         ({"env": {"API_KEY": "key"}}, "Set secrets.apiKey instead"),
+        ({"model": {"draftRevision": "main"}}, "needs a model.draftId"),
+        ({"env": {"DRAFT_MODEL_ID": "a/b"}}, "Set model.draftId instead"),
         ({"env": {"MODEL_NAME": "a/b"}}, "Set model.id instead"),
         ({"env": {"HF_MODEL_ID": "a/b"}}, "Set model.id instead"),
         ({"env": {"API_KEY": key_from()}, "secrets": {"apiKey": {"value": "a"}}}, "one or the"),

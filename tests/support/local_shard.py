@@ -11,7 +11,7 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.messages import Prompt, SamplingParams
-from plimsoll_shard.config import Demand, ShardConfig
+from plimsoll_shard.config import Demand, DraftConfig, ShardConfig
 from plimsoll_shard.devices.device import open_device
 from plimsoll_shard.memory.worst_steps import WorstSteps
 from plimsoll_shard.models.reading import read_spec
@@ -22,10 +22,19 @@ from tests.support.step_outputs import run_to_end
 
 
 def shard_config(
-    folder, dtype="float32", kernels="auto", step_tokens=48, context=512, spec=None, **limits
+    folder,
+    dtype="float32",
+    kernels="auto",
+    step_tokens=48,
+    context=512,
+    spec=None,
+    draft=None,
+    **limits,
 ):
-    """`limits` are fields of Demand."""
+    """`limits` are fields of Demand. `draft` is the folder of a draft model."""
     demand = Demand(step_tokens, min(step_tokens, 80), context, context, 4 * context)
+    if draft:
+        demand = replace(demand, draft_tokens=4, draft_slots=min(4, demand.batch_size))
     return ShardConfig(
         rank=0,
         shard_count=1,
@@ -37,6 +46,7 @@ def shard_config(
         kernels=kernels,
         threads=2,
         demand=replace(demand, **limits),
+        draft=draft and DraftConfig(Path(draft), read_spec(Path(draft))),
         host_limit=MemoryLimit(2**40, "the test"),
     )
 

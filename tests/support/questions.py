@@ -22,6 +22,17 @@ NOVEL = [
     ("Write a story about a lighthouse keeper.", "Once"),
     ("How do I bake bread at home?", "To"),
 ]
+# One of each kind that people ask a chat model.
+CHAT = [
+    "What is the difference between a virus and a bacterium?",
+    "Write a short story about a girl who finds a key on the beach.",
+    "Write a Python function that merges two sorted lists, and explain how it works.",
+    "A train covers 150 km in 2 hours and then 90 km in 1 hour. What is its average speed?",
+    "I have three days in Lisbon in March. What should I do?",
+    "Draft an email that asks my landlord to repair the heating.",
+    f"Summarize this letter, and list what the customer has to do:\n\n{LETTER}",
+    "Should I rent or buy a home? Give me the arguments on each side.",
+]
 
 
 def continue_answer(server, question, start):

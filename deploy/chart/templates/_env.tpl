@@ -1,3 +1,8 @@
+{{/* Not empty if the model, and any draft model, is a folder. */}}
+{{- define "plimsoll.downloadsNothing" -}}
+{{- if and (isAbs .Values.model.id) (isAbs (.Values.model.draftId | default "/")) }}true{{ end -}}
+{{- end }}
+
 {{/* The variable that each of `secrets` becomes. */}}
 {{- define "plimsoll.secretVariables" -}}
 hubToken: HF_TOKEN
@@ -23,9 +28,7 @@ group: GROUP_SECRET
 {{- with .Values.model.name }}{{ $_ = set $env "SERVED_MODEL_NAME" . }}{{ end -}}
 {{- with .Values.model.draftId }}{{ $_ = set $env "DRAFT_MODEL_ID" . }}{{ end -}}
 {{- with .Values.model.draftRevision }}{{ $_ = set $env "DRAFT_REVISION" . }}{{ end -}}
-{{- if and (isAbs .Values.model.id) (isAbs (.Values.model.draftId | default "/")) -}}
-{{- $_ = set $env "HF_HUB_OFFLINE" 1 -}}
-{{- end -}}
+{{- if include "plimsoll.downloadsNothing" . }}{{ $_ = set $env "HF_HUB_OFFLINE" 1 }}{{ end -}}
 
 {{- if .Values.allowAnonymous }}{{ $_ = set $env "ALLOW_ANONYMOUS" true }}{{ end -}}
 

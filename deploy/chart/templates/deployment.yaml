@@ -7,7 +7,7 @@ spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}
   {{- end }}
-  {{- if isAbs .Values.model.id }}
+  {{- if include "plimsoll.downloadsNothing" . }}
   {{- /* startupSeconds, plus time to pull the image. */}}
   progressDeadlineSeconds: {{ add .Values.startupSeconds 600 }}
   {{- else }}

@@ -64,7 +64,7 @@ class CostlyRequests:
         prompt = min(output, self._info["max_input_tokens"])
         for _ in range(_DRAFTING_REQUESTS if self._info["speculate"] else 0):
             body = self.every_option(prompt, output)
-            body["logit_bias"][str(len(body["logit_bias"]) - 1)] = 100
+            body["logit_bias"][str(len(body["logit_bias"]) // 2)] = 100
             yield Request("a batch that drafts", orjson.dumps(body))
 
     def longest_prompts(self, count: int) -> Iterator[Request]:

@@ -8,7 +8,7 @@ from plimsoll_router.engine.scheduling.cache.manager import Manager
 from plimsoll_router.engine.scheduling.cache.state import StateManager
 from plimsoll_router.engine.scheduling.cache.swap import SwapSpace
 from plimsoll_router.engine.scheduling.cache.window import WindowManager
-from plimsoll_router.engine.scheduling.speculation.draft_model import DraftModelProposer
+from plimsoll_router.engine.scheduling.speculation.draft_cache import DraftCache
 from plimsoll_router.engine.scheduling.step import Step
 from tests.support.simulator import simulate
 
@@ -154,9 +154,9 @@ def _wait_for_no_snapshot(self, sequence, longest, chunk_length=StateManager.chu
     return chunk_length(self, sequence, longest)
 
 
-def _keep_a_drafted_state(self, *arguments, on_verified=DraftModelProposer.on_verified):
+def _keep_a_drafted_state(self, *arguments, keep_accepted=DraftCache.keep_accepted):
     self._can_rewind = True
-    on_verified(self, *arguments)
+    keep_accepted(self, *arguments)
 
 
 def _do_nothing(*_):
@@ -186,13 +186,8 @@ WRONG_READ = "attends to a wrong context|goes on from a wrong state"
         (StateManager, "end_draft", _keep_a_rejected_draft, "goes on from a wrong state"),
         (StateManager, "end_draft", _snapshot_with_a_draft, "a snapshot is wrong"),
         (StateManager, "held_at", _swap_out_a_draft, "goes on from a wrong state"),
-        (
-            DraftModelProposer,
-            "on_verified",
-            _keep_a_drafted_state,
-            "draft model has a wrong context",
-        ),
-        (DraftModelProposer, "_free_slot", lambda _: 0, "the same draft slot"),
+        (DraftCache, "keep_accepted", _keep_a_drafted_state, "draft model has a wrong context"),
+        (DraftCache, "_free_slot", lambda _: 0, "the same draft slot"),
         (Step, "has_room_for", lambda *_: True, "a plan has too m"),
     ],
 )

@@ -1,22 +1,18 @@
 """Drafts from a small model with the same tokenizer, which runs on rank 0 within the same step.
 
-The draft model has a KV cache of its own, outside the pool: a few slots of a fixed length. It does
-not compute prompts along with the target model, which would slow every request, whether or not it
-ever drafts. Instead a sequence is prefilled in the draft model once the time that drafts are
-expected to save on the rest of its output exceeds the time for that prefill.
-
-The draft model never decides a token. So a sequence that is longer than a slot can be cut to its
-first token and its most recent ones, and nothing of the draft's cache is swapped or shared.
+The draft model does not compute prompts along with the target model. That would slow every request,
+whether or not it ever drafts. Instead a sequence is prefilled in the draft model once the time that
+drafts are expected to save on the rest of its output exceeds the time for that prefill.
 """
 
 from array import array
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.batch import Batch
 from plimsoll_router.engine.scheduling.sequence import Sequence
+from plimsoll_router.engine.scheduling.speculation.draft_cache import DraftCache, DraftSlot
 from plimsoll_router.engine.scheduling.speculation.lengths import (
     Acceptance,
     StepCosts,
@@ -42,16 +38,6 @@ _LEAST_LOSS = 0.1
 _PREFILL_DECAY = 0.8
 
 
-@dataclass(slots=True)
-class DraftSlot:
-    """A sequence's place in the draft model's cache."""
-
-    index: int
-    first: int = 0  # the position in the sequence that is position 0 in the slot
-    computed: int = 0  # the position in the sequence up to which the slot is filled
-    acceptance: Acceptance = field(default_factory=Acceptance)
-
-
 class DraftModelProposer(Proposer):
     def __init__(
         self,
@@ -62,15 +48,15 @@ class DraftModelProposer(Proposer):
         mean_output: Callable[[], float],
     ) -> None:
         self._batch, self._step_tokens, self._mean_output = batch, step_tokens, mean_output
-        self._slots, self._context, self._can_rewind = cache.slots, cache.context, cache.can_rewind
-        self._draft_tokens = min(draft_tokens, cache.context // 2)
+        self._cache = DraftCache(cache, batch.running)
+        self._draft_tokens = min(draft_tokens, self._cache.longest_draft)
         self._acceptance = Acceptance(*_FIRST_ACCEPTANCE)
         self._costs = defaultdict[int, StepCosts](StepCosts)  # by batch size
         self._prefill_seconds = self._prefill_tokens = 0.0  # of recent prefills
         self._exploration_seconds = 0.0  # what may be lost on the next measurement
 
     def allowance(self, batch_size: int) -> int:
-        if batch_size > self._slots:
+        if batch_size > self._cache.slots:
             return 0
         return min(self._draft_tokens, self._step_tokens // batch_size - 1)
 
@@ -81,7 +67,7 @@ class DraftModelProposer(Proposer):
         if in_flight and in_flight.drafts:
             return all_wait
         step, allowance = self._batch.step, self.allowance(len(self._batch.running))
-        slots = self._assign_slots([each for each in limits if limits[each]], allowance)
+        slots = {each: self._cache.slot_of(each, allowance) for each in limits if limits[each]}
         # The last confirmed token begins the draft. So do the few before it that the last step
         # accepted, which saves a forward pass.
         prefills = {
@@ -105,7 +91,7 @@ class DraftModelProposer(Proposer):
         drafts = {}
         for sequence in prefills:
             slot = slots[sequence]
-            _compute(step.plan.draft_starts, sequence, slot, sequence.confirmed - slot.computed)
+            slot.compute(sequence, sequence.confirmed - slot.computed, step.plan.draft_starts)
             drafts[sequence] = array("i", [0]) * min(length, limits[sequence])
         return drafts
 
@@ -118,7 +104,7 @@ class DraftModelProposer(Proposer):
             self._prefill_seconds *= _PREFILL_DECAY
             self._prefill_seconds += result.draft_prefill_seconds
         batch_size = len(step.sampled)
-        if step.is_prefill or not 0 < batch_size <= self._slots:
+        if step.is_prefill or not 0 < batch_size <= self._cache.slots:
             return
         # A step with drafts is the only one in flight, so it also costs the round trip.
         seconds = max(seconds, result.seconds) if step.drafts else result.seconds
@@ -137,27 +123,7 @@ class DraftModelProposer(Proposer):
         assert isinstance(slot, DraftSlot)
         slot.acceptance.count(drafted, accepted)
         self._acceptance.count(drafted, accepted)
-        if self._can_rewind:  # the last drafted token was sampled, but not computed
-            slot.computed += min(accepted, drafted - 1)
-
-    def _assign_slots(self, sequences: list[Sequence], allowance: int) -> dict[Sequence, DraftSlot]:
-        """Give each sequence a slot that has room for its next draft."""
-        slots, context = {}, self._context
-        for sequence in sequences:
-            if not isinstance(slot := sequence.drafter, DraftSlot):
-                slot = sequence.drafter = DraftSlot(self._free_slot())
-            # An empty slot must have room for more, or it would soon be prefilled again.
-            room = allowance if slot.computed > slot.first else max(allowance, context // 4)
-            if min(sequence.confirmed + room, sequence.max_computed) - slot.first > context:
-                slot.first = slot.computed = sequence.confirmed - context // 2
-            slots[sequence] = slot
-        return slots
-
-    def _free_slot(self) -> int:
-        """There is one, since a batch that drafts has no more sequences than there are slots."""
-        drafters = (each.drafter for each in self._batch.running)
-        taken = {each.index for each in drafters if isinstance(each, DraftSlot)}
-        return min(set(range(self._slots)) - taken)
+        self._cache.keep_accepted(slot, drafted, accepted)
 
     def _choose(
         self,
@@ -215,16 +181,6 @@ class DraftModelProposer(Proposer):
     ) -> None:
         for sequence, count in prefills.items():
             if count := min(count, budget):
-                _compute(self._batch.step.plan.draft_prefills, sequence, slots[sequence], count)
+                slots[sequence].compute(sequence, count, self._batch.step.plan.draft_prefills)
                 self._batch.counts.draft_prefill_tokens += count
                 budget -= count
-
-
-def _compute(spans: pb.DraftSpans, sequence: Sequence, slot: DraftSlot, count: int) -> None:
-    """Add the next `count` confirmed tokens that the slot lacks to a forward pass."""
-    tokens = sequence.tokens(slot.computed, slot.computed + count)
-    if slot.computed == slot.first:  # many models depend on the token that begins a text
-        tokens[0] = sequence.prompt[0]
-    spans.spans.extend((slot.index, slot.computed - slot.first, count))
-    spans.token_ids.extend(tokens)
-    slot.computed += count
