@@ -37,6 +37,8 @@ tgi_app = _new_app()
 _PLAN_SETTINGS = (
     "model_id",
     "revision",
+    "draft_model_id",
+    "draft_revision",
     "device",
     "num_shard",
     "dtype",

@@ -155,3 +155,22 @@ def test_it_says_how_much_room_a_recurrent_state_takes(plan):
     state = 4 * (32 * 128 * 128 + 3 * 8192)
     assert int(found[1].replace(",", "")) == pytest.approx(60 * state / (20 * 8192), rel=0.05)
     assert "recurrent state" not in plan(flags).stdout
+
+
+def test_a_draft_model_is_counted_and_on_a_cpu_is_quantized(plan, tmp_path):
+    (draft := tmp_path / "draft").mkdir()
+    shape = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    shape |= {"num_attention_heads": 32, "tie_word_embeddings": True}  # Llama-3.2-1B
+    (draft / "config.json").write_text(json.dumps(LLAMA_3_70B | shape))
+    embedding, layers, cache_slot = 128256 * 2048, 973_078_528, 2048 * 16 * 2 * 8 * 64 * 2
+
+    def planned(flags):
+        return json.loads(plan(f"{flags} --json").stdout)
+
+    gpus = "--device cuda --num-shard 4 --memory-limit 80GiB"
+    without, on_gpus = planned(gpus), planned(f"{gpus} --draft-model-id {draft}")
+    least = 2 * (embedding + layers) + 16 * cache_slot
+    assert least < on_gpus["memory"]["draft"] < 1.1 * least
+    assert on_gpus["max_batch_total_tokens"] < without["max_batch_total_tokens"]
+    on_cpu = planned(f"--memory-limit 200GiB --draft-model-id {draft}")["memory"]["draft"]
+    assert embedding + layers + 8 * cache_slot < on_cpu < 2 * (embedding + layers)
