@@ -53,6 +53,8 @@ config = shard_config(sys.argv[1], "bfloat16", draft=draft)
 demand = replace(demand, draft_slots=16 if draft else 0)
 config = replace(config, demand=demand, gpu=GpuConfig(0, (1, 4)))
 always_drafting.patch_router()
+if draft:  # these requests have no grammar, by which the router would know not to draft
+    del OPTIONS["is_masked"]
 patch.object(GpuTransfer, "swap_out", lambda *_: None).start()  # a copy to the host is a read
 shard = shard_module.Shard(config, open_device(config))
 reply = shard.warm_up(pb.WarmupRequest(max_top_tokens=3, max_biased_tokens=5))

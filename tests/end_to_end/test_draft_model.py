@@ -29,9 +29,8 @@ SMALL = {"max_batch_total_tokens": 4096, "max_batch_prefill_tokens": 64}
 
 def check_drafts_change_nothing(server, plain):
     bodies = [repetitive(seed, options) for seed, options in enumerate(OPTIONS.values())]
-    bodies.append(
-        scored([5, 6], 40, guided_regex="[a-z ]+")
-    )  # it does not draft, beside the others
+    # With a grammar, this one shares the others' steps without drafting.
+    bodies.append(scored([5, 6], 40, guided_regex="[a-z ]{200}", ignore_eos=False))
     responses = [server.post("/v1/completions", **bodies[0])]
     responses += [response for _, response in server.post_all("/v1/completions", bodies[1:])]
     for body, response in zip(bodies, responses, strict=True):
@@ -40,23 +39,43 @@ def check_drafts_change_nothing(server, plain):
 
 
 @pytest.mark.parametrize("shards", [1, 2])
-def test_outputs_are_the_same_and_the_worst_traffic_is_survived(tiny_model, tiny_server, shards):
+def test_outputs_are_the_same(tiny_model, tiny_server, shards):
     """On a CPU the draft is quantized as it loads, so it is not always right."""
-    flags = SMALL | {"num_shard": shards, "max_total_tokens": 400, "max_batch_size": 16}
-    flags |= {"max_concurrent_requests": 12, "payload_limit": 100_000}
-    with ForkedServer(
-        tiny_model, draft_model_id=tiny_model, inject="always_drafting", **flags
-    ) as server:
+    flags = SMALL | {"num_shard": shards, "draft_model_id": tiny_model}
+    with ForkedServer(tiny_model, inject="always_drafting", **flags) as server:
         check_drafts_change_nothing(server, tiny_server)
         assert server.metric("plimsoll_draft_prefill_tokens_total") > 0
-        if shards == 1:
-            accepted = server.metric(ACCEPTED)
-            options = WorstCaseOptions(VOCAB_SIZE, bodies_per_route=0)
-            outcome = send_worst_case(Target.parse(server.url), options)
-            assert (outcome.failures, outcome.statuses["a batch that drafts"][200]) == ({}, 8)
-            assert server.metric(ACCEPTED) > accepted + 400
 
 
+@pytest.mark.soak
+def test_the_worst_case_drafts_and_is_survived(tiny_model):
+    flags = SMALL | {"draft_model_id": tiny_model, "max_total_tokens": 400, "max_batch_size": 16}
+    flags |= {"max_concurrent_requests": 12, "payload_limit": 100_000}
+    with ForkedServer(tiny_model, inject="always_drafting", **flags) as server:
+        options = WorstCaseOptions(VOCAB_SIZE, bodies_per_route=0)
+        outcome = send_worst_case(Target.parse(server.url), options)
+        assert (outcome.failures, outcome.statuses["a batch that drafts"][200]) == ({}, 8)
+        assert server.metric(ACCEPTED) > 400
+
+
+def test_warmup_on_gpus_agrees_though_one_shard_has_the_draft_model(tiny_model, tiny_server):
+    flags = {"num_shard": 2, "draft_model_id": tiny_model, "max_total_tokens": 256}
+    env = {"FAKE_GPU": json.dumps({"late_graphs": 12 * 2**20})}
+    with ForkedServer(
+        tiny_model,
+        inject="fake_gpu",
+        env=env,
+        max_batch_prefill_tokens=32,
+        **flags,
+    ) as server:
+        assert "did not fit in warmup's verification run" in server.log
+        assert server.info["memory"]["draft"] > 0
+        body = repetitive(0, {})
+        check_same(*(each.post("/v1/completions", **body) for each in (server, tiny_server)))
+        assert server.metric(DRAFTED) > 0
+
+
+@pytest.mark.soak
 def test_only_the_first_node_needs_the_draft_model(tiny_model, tiny_server, tmp_path):
     """The name is a relative path, and each server has a working folder of its own."""
     source = save_tiny_llama(tmp_path / "float", intermediate_size=96)

@@ -76,6 +76,7 @@ def save_wide_family(model, folder, name):
         (3, 1, {}),
         *(pytest.param(30, shards, {}, marks=pytest.mark.soak) for shards in (1, 2)),
         pytest.param(3, 1, {"quantize": "fp8", "kv_cache_dtype": "fp8"}, marks=pytest.mark.soak),
+        pytest.param(3, 1, {"draft_model_id": "the model itself"}, marks=pytest.mark.soak),
         *(pytest.param(name, 1, {"speculate": 4}, marks=pytest.mark.soak) for name in WIDE),
     ],
 )
@@ -86,6 +87,8 @@ def test_the_worst_traffic_comes_close_to_the_limit_and_stays_under_it(
         model = save_wide_family(real_model, tmp_path, layers)
     else:
         model = save_first_layers(real_model, tmp_path, layers)
+    if "draft_model_id" in flags:
+        flags = {"draft_model_id": model}
     server = Server(model, memory_limit="1.5GiB", num_shard=shards, **flags)
     watch = MemoryWatch(server.process)
     with server:

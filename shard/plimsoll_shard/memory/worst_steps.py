@@ -13,6 +13,7 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.cache_groups import STATE_BLOCKS, most_table_writes
 from plimsoll_proto.sizes import ceil_div
 from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.memory.worst_drafts import add_draft_model_work
 from plimsoll_shard.sampling.cost import costliest_parameters
 from plimsoll_shard.spec.cache import BLOCK_TOKENS
 from plimsoll_shard.spec.layers.base import CostlyInput
@@ -63,6 +64,7 @@ class WorstSteps:
         swap_pages: int = 0,
     ) -> None:
         self._demand, self._vocab_size = config.demand, config.spec.vocab_size
+        self._config = config
         self._costly_input = config.spec.costly_input
         self._costliest = costliest_parameters(request, self._vocab_size)
         self._groups, self._blocks = groups, pages // count_tables(groups)
@@ -73,6 +75,8 @@ class WorstSteps:
             self._builders.append(self._repeated_token)
         if self._demand.draft_tokens:
             self._builders.append(self._most_drafts)
+        if self._demand.draft_slots:
+            self._builders.append(partial(self._draft_model_step, self._demand.step_tokens))
 
     def add_each_size(self, graph_sizes: Sequence[int]) -> None:
         """Add decodes and prefills of each power of two, and a decode for each CUDA graph.
@@ -85,6 +89,8 @@ class WorstSteps:
         decodes = sorted({min(size, self._demand.batch_size) for size in [*prefills, *graph_sizes]})
         self._builders += [partial(self._plan, [range(1)] * size) for size in decodes]
         self._builders += [partial(self._plan, self._new_prompts(size)) for size in prefills]
+        if self._demand.draft_slots:
+            self._builders += [partial(self._draft_model_step, size) for size in prefills]
 
     def shorten_chunk(self) -> float:
         """Have the largest prefill chunk start no later than FLAT_CONTEXT.
@@ -141,9 +147,22 @@ class WorstSteps:
 
     def _most_drafts(self) -> pb.StepPlan:
         """Each drafted token is sampled and scored, so this has the most rows of logits."""
+        return self._with_drafts(self._demand.batch_size, self._demand.draft_tokens)
+
+    def _draft_model_step(self, tokens: int) -> pb.StepPlan:
+        """The draft model prefills so many tokens, and drafts for as many sequences as it can."""
         demand = self._demand
-        length = min(1 + demand.draft_tokens, self._context, demand.step_tokens)
-        count = min(demand.batch_size, demand.step_tokens // length)
+        # As in the router, a wider batch has shorter drafts.
+        sequences = max(1, min(demand.draft_slots, tokens, demand.step_tokens // 2))
+        longest = min(demand.draft_tokens, demand.step_tokens // sequences - 1)
+        plan = self._with_drafts(sequences, longest)
+        add_draft_model_work(plan, self._config, tokens)
+        return plan
+
+    def _with_drafts(self, sequences: int, draft_tokens: int) -> pb.StepPlan:
+        """As many of these sequences as fit in a step, each with a draft."""
+        length = min(1 + draft_tokens, self._context, self._demand.step_tokens)
+        count = min(sequences, self._demand.step_tokens // length)
         unmasked = pb.Sampling()
         unmasked.CopyFrom(self._costliest)
         unmasked.is_masked = False  # a sequence with a grammar has no drafts

@@ -69,7 +69,8 @@ def patch_shard():
     class FakeGpu(cpu.CpuDevice):
         def __init__(self, config):
             super().__init__(config)
-            self.name, self.memory, self.pools = NAME, memory, 0
+            self.name, self.memory = NAME, memory
+            self.pools = -1 if config.draft else 0  # a draft model's cache is allocated first
             self.rank, self.graph_sizes = config.rank, [1, 4, 16]
             opened.append(self)
 
