@@ -100,7 +100,9 @@ class Shard:
             on_gpu=config.gpu is not None,
             quantization=spec.quantization,
         )
-        beyond_weights = self._meter.terms["weights"] - spec.weight_bytes(rank, config.dtype)
+        count = spec.cpu_weight_bytes if kernels.takes_quantized_embedding else spec.weight_bytes
+        weights = count(rank, config.dtype) - kernels.saved_weight_bytes
+        beyond_weights = self._meter.terms["weights"] - weights
         # Torch definitions allocate part of what is declared only during a step.
         declared = spec.workspace_bytes(rank, config.demand.step_tokens, sizes)
         return max(0, min(declared, beyond_weights))

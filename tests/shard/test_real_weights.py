@@ -86,7 +86,7 @@ def test_int4_diverges_no_more_than_q4_0(folder, monkeypatch):
     exact = distributions(folder, texts)
     ours = divergence(exact, distributions(folder, texts, options))
 
-    def as_q4_0(groups):
+    def as_q4_0(groups, _):
         return groups.gather(1, groups.abs().argmax(dim=1, keepdim=True)) / -8
 
     # In float32, so it is spared the rounding of activations and of the LM head.

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from plimsoll_proto import shard_pb2 as pb
+from plimsoll_proto.process_memory import process_memory
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_shard.devices.device import open_device
 from plimsoll_shard.distributed.group import Group
@@ -130,9 +131,11 @@ def _measure_loading(config):
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 262144)  # as the launcher sets it
     device, group = open_device(config), Group(torch.device("cpu"))
     backend, memory = device.create_kernels(), device.memory
-    before = memory.used()
+    before, code = memory.used(), process_memory().file_backed
     memory.reset_peak()
     _model = load_model(config.folder, config.spec, backend, group)
+    # The libraries' code is paged in as it is first run, whatever the model's size.
+    before += process_memory().file_backed - code
     return memory.used() - before, memory.peak() - before
 
 

@@ -45,7 +45,7 @@ def estimate_cpu_shards(
     elif isinstance(draft, FallbackSpec):
         runtime += _TRANSFORMERS_LIBRARY_BYTES + _TRANSFORMERS_SHARD_BYTES
     terms = {
-        "weights": sum(spec.weight_bytes(rank, dtype) for rank in ranks),
+        "weights": sum(spec.cpu_weight_bytes(rank, dtype) for rank in ranks),
         "scratch": sum(_scratch_bytes(spec, dtype, rank, demand, on_gpu=False) for rank in ranks),
         "runtime": runtime,
     }
@@ -86,7 +86,8 @@ def _draft_bytes(draft: ModelSpec, dtype: str, demand: Demand, on_gpu: bool) -> 
     workspace = _workspace_bytes(draft, dtype, Rank(), demand, on_gpu)
     cache = DraftCacheLayout.of(draft, dtype, demand).nbytes
     logits = 4 * demand.draft_slots * draft.vocab_size
-    return draft.weight_bytes(Rank(), dtype) + workspace + cache + logits
+    weights = (draft.weight_bytes if on_gpu else draft.cpu_weight_bytes)(Rank(), dtype)
+    return weights + workspace + cache + logits
 
 
 def _workspace_bytes(spec: ModelSpec, dtype: str, rank: Rank, demand: Demand, on_gpu: bool) -> int:

@@ -1,7 +1,6 @@
 """Quantizes floats as they load: symmetric, rounded to nearest, and with no calibration."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from plimsoll_proto.sizes import round_up
@@ -31,13 +30,12 @@ def round_rows(matrix: FloatMatrix, quantized: QuantizedFormat, columns: range) 
     first, end = columns.start // size * size, round_up(columns.stop, size)
     kept = slice(columns.start - first, columns.stop - first)
 
-    def round_piece(rows: range) -> QuantizedRows:
-        floats = matrix.read(rows.start, rows.stop)[:, first:end].float()
-        if missing := end - first - floats.shape[1]:
-            floats = F.pad(floats, (0, missing))
-        groups = floats.reshape(-1, size)
+    def round_piece(rows: range, floats: Tensor) -> QuantizedRows:
+        stored = matrix.read(rows.start, rows.stop)[:, first:end]
+        floats[:, : stored.shape[1]], floats[:, stored.shape[1] :] = stored, 0
+        groups = floats.view(-1, size)
         scales = _choose_scales(groups, code).to(layout.scale_dtype)
-        levels = (groups / scales).view(len(rows), -1)[:, kept]
+        levels = groups.div_(scales).view_as(floats)[:, kept]
         if code is Code.FP8:
             codes = levels.to(torch.float8_e4m3fn)
         else:
@@ -46,9 +44,10 @@ def round_rows(matrix: FloatMatrix, quantized: QuantizedFormat, columns: range) 
         return QuantizedRows(PackedCodes.of_bytes(codes, code.bits), scales.view(len(rows), -1))
 
     def read(start: int, stop: int) -> list[QuantizedRows]:
-        return list(
-            map(round_piece, split_rows(range(start, stop), matrix.columns, PIECE_ELEMENTS))
-        )
+        pieces = list(split_rows(range(start, stop), matrix.columns, PIECE_ELEMENTS))
+        # One buffer serves all pieces, since faulting in new pages takes longer than the rounding.
+        floats = torch.empty(max(map(len, pieces), default=0), end - first)
+        return [round_piece(rows, floats[: len(rows)]) for rows in pieces]
 
     return QuantizedMatrix(matrix.rows, layout, torch.arange(kept.start, kept.stop) // size, read)
 
@@ -56,26 +55,30 @@ def round_rows(matrix: FloatMatrix, quantized: QuantizedFormat, columns: range) 
 def _choose_scales(groups: Tensor, code: Code) -> Tensor:
     """For each row of `groups`. A NaN weight gives a NaN scale, and so is not hidden."""
     if code is Code.INT4:
-        scales = torch.cat([_search_scales(part) for part in groups.split(_SEARCHED_GROUPS)])
+        parts = groups.split(_SEARCHED_GROUPS)
+        buffers = torch.empty(4, *parts[0].T.shape)
+        scales = torch.cat([_search_scales(part, buffers[:, :, : len(part)]) for part in parts])
     else:
-        scales = groups.abs().amax(dim=1, keepdim=True) / _LARGEST[code]
+        largest = torch.maximum(groups.amax(dim=1, keepdim=True), -groups.amin(dim=1, keepdim=True))
+        scales = largest / _LARGEST[code]
     return torch.where(scales == 0, 1, scales)
 
 
-def _search_scales(groups: Tensor) -> Tensor:
+def _search_scales(groups: Tensor, buffers: Tensor) -> Tensor:
     """Round in a few ways, fit a scale to each by least squares, and take the closest.
 
     Errors count in proportion to a weight's size, since clipping the largest does the most harm.
     """
-    weights = groups.T.contiguous()  # torch reduces over rows much faster than along short ones
+    weights, importance, codes, weighted = buffers
+    weights.copy_(groups.T)  # torch reduces over rows much faster than along short ones
     lowest, highest = weights.amin(dim=0), weights.amax(dim=0)
     extreme = torch.where(highest > -lowest, highest, lowest)
-    weights = weights / torch.where(extreme == 0, 1, extreme)
-    importance, scales, fits = weights.abs(), [], []
+    torch.abs(weights.div_(torch.where(extreme == 0, 1, extreme)), out=importance)
+    scales, fits = [], []
     for level in _EXTREME_LEVELS:
-        codes = (weights * level).round_().clamp_(-8, 7)
-        weighted = importance * codes
-        overlap, norm = (weighted * weights).sum(dim=0), weighted.mul_(codes).sum(dim=0)
+        torch.mul(weights, level, out=codes).round_().clamp_(-8, 7)
+        torch.mul(importance, codes, out=weighted)
+        norm, overlap = codes.mul_(weighted).sum(dim=0), weighted.mul_(weights).sum(dim=0)
         scales.append(overlap / norm.clamp_(min=1))
         fits.append(scales[-1] * overlap)
     best = torch.stack(fits).max(dim=0, keepdim=True).indices

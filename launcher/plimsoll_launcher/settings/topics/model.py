@@ -17,7 +17,7 @@ from plimsoll_shard.spec.model import ModelOptions
 
 _setting = partial(setting, Topic.MODEL)
 _DRAFT_MODEL_TOKENS = 8
-Kernels = Literal["auto", "avx512_bf16", "avx512", "avx2", "portable", "reference"]
+Kernels = Literal["auto", "avx512_bf16", "avx512_vnni", "avx512", "avx2", "portable", "reference"]
 Quantize = Literal[
     "int8",
     "eetq",
@@ -123,8 +123,8 @@ class ModelSettings(TopicSettings):
     )
     kernels: Annotated[Kernels, Lower] = _setting(
         "auto",
-        "auto picks the fastest kernels for the device. avx512_bf16, avx512, avx2 and portable "
-        "force one set of CPU kernels. reference runs plain torch, which is slow.",
+        "auto picks the fastest kernels for the device. avx512_bf16, avx512_vnni, avx512, avx2 and "
+        "portable force one set of CPU kernels. reference runs plain torch, which is slow.",
         variables=("PLIMSOLL_KERNELS",),
     )
     trust_remote_code: bool = _setting(

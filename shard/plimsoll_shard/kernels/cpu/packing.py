@@ -59,22 +59,24 @@ class Packer:
         return Packed(matrix, first.rows, first.columns, [panels, bias, offsets])
 
     def _dense_panels(self, matrices: Sequence[FloatMatrix]) -> Iterator[tuple[int, Tensor]]:
-        """Yield (first panel, a row of bytes for each of a few panels)."""
+        """Yield (first panel, a row of bytes for each of a few panels), valid until the next."""
         width, pack = PANEL // len(matrices), self._pack
         k, pack_bytes = round_up(matrices[0].columns, pack), pack * self._dtype.itemsize
-        line_bytes = PANEL * pack_bytes
+        lines = torch.arange(k // pack) * PANEL * pack_bytes
+        panel_bytes = len(lines) * PANEL * pack_bytes
         for pieces in zip(*(matrix.pieces(width) for matrix in matrices), strict=True):
             start, rows = pieces[0][0], torch.arange(len(pieces[0][1]))
-            panels = torch.zeros(
-                ceil_div(len(rows), width), k // pack * line_bytes, dtype=torch.uint8
-            )
-            lines = torch.arange(k // pack) * line_bytes
+            if start == 0:  # the largest piece. The others reuse its memory, to save page faults.
+                buffer = torch.empty(ceil_div(len(rows), width), panel_bytes, dtype=torch.uint8)
+            panels = buffer[: ceil_div(len(rows), width)]
+            if len(rows) % width:
+                panels[-1] = 0
             for index, (_, piece) in enumerate(pieces):
                 if k > piece.shape[1]:
                     piece = F.pad(piece, (0, 1))
                 packs = PackedCodes.of_rows(piece.to(self._dtype), 8 * pack_bytes)
                 columns = index * width + rows % width
-                repack(packs, panels, rows // width * panels.shape[1] + columns * pack_bytes, lines)
+                repack(packs, panels, rows // width * panel_bytes + columns * pack_bytes, lines)
             yield start // width, panels
 
     def _compress(
