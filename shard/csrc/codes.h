@@ -164,8 +164,11 @@ INLINE Floats load_scales(const char* scales, ScaleType type, int column) {
 template <int Vectors>
 INLINE void load_scales(const char* scales, ScaleType type, int column, Floats* out) {
   const auto read = [&](ScaleType known) INLINE_LAMBDA {
-    UNROLL for (int v = 0; v < Vectors; ++v) out[v] = load_scales(scales, known, column + v * kLanes);
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      out[v] = load_scales(scales, known, column + v * kLanes);
+    }
   };
+  if (type == ScaleType::bfloat16) return read(ScaleType::bfloat16);
   if (type == ScaleType::float16) return read(ScaleType::float16);
   if (type == ScaleType::float32) return read(ScaleType::float32);
   read(type);

@@ -11,6 +11,7 @@ namespace plimsoll {
 namespace {
 
 constexpr int kPlainLineBytes = 4 * kPanel, kCompressedLineBytes = 3 * kPanel;
+constexpr int kLinesPerWord = 64;  // of the bits that mark plain lines
 
 // The byte shuffles work within each 16 bytes of a vector.
 #if defined(__AVX512F__)
@@ -56,17 +57,20 @@ class CompressedLines {
   const char* address() const { return at_; }
 
   // Calls body(index from 0, the words of `Vectors` vectors from `column` on) for the next `count`
-  // lines, which must not cross a multiple of 64.
+  // lines, which must not cross a multiple of kLinesPerWord.
   template <int Vectors, class Body>
   INLINE void read(int count, int column, const Body& body) {
     const Words table = repeat_table(header_);
-    uint64_t plain = load<uint64_t>(header_ + kTableEntries + line_ / 64 * 8) >> line_ % 64;
+    const char* word = header_ + kTableEntries + line_ / kLinesPerWord * sizeof(uint64_t);
+    uint64_t plain = load<uint64_t>(word) >> line_ % kLinesPerWord;
     const int vector = column / kLanes;
     const char* at = at_;
     for (int64_t i = 0; i < count; ++i, plain >>= 1) {
       Words words[Vectors];
       if (__builtin_expect(plain & 1, 0)) {
-        UNROLL for (int v = 0; v < Vectors; ++v) words[v] = load<Words>(at + 4 * (column + v * kLanes));
+        UNROLL for (int v = 0; v < Vectors; ++v) {
+          words[v] = load<Words>(at + 4 * (column + v * kLanes));
+        }
         at += kPlainLineBytes;
       } else {
         UNROLL for (int v = 0; v < Vectors; v += 2) {
@@ -86,14 +90,16 @@ class CompressedLines {
 
   // Writes kStrip columns of the next `count` lines as floats.
   INLINE void widen(int count, int column, float* to) {
-    for (int done = 0; done < count; done += 64) {
-      read<kStrip / kLanes>(min(64, count - done), column, [&](int, const Words* words) INLINE_LAMBDA {
-        UNROLL for (int part = 0; part < 2; ++part, to += kStrip) {
-          UNROLL for (int v = 0; v < kStrip / kLanes; ++v) {
-            store(to + v * kLanes, BFloat16::operand(words[v], part));
-          }
+    const auto write = [&](int, const Words* words) INLINE_LAMBDA {
+      UNROLL for (int part = 0; part < 2; ++part, to += kStrip) {
+        UNROLL for (int v = 0; v < kStrip / kLanes; ++v) {
+          store(to + v * kLanes, BFloat16::operand(words[v], part));
         }
-      });
+      }
+    };
+    for (int step; count > 0; count -= step) {
+      step = min(count, kLinesPerWord - line_ % kLinesPerWord);
+      read<kStrip / kLanes>(step, column, write);
     }
   }
 
@@ -142,33 +148,35 @@ template <class F>
 void matmul_compressed(const Weights& weights, int panel, const typename F::Activation* input,
                        int64_t stride, int rows, float* sums) {
   constexpr int kBlockLines = kKBlockBytes / kPlainLineBytes;
-  constexpr int kDirectRows = kAccumulators >= 24 ? 6 : 5;  // that fit in one tile
-  constexpr int kLineBytes = CompressedLines::kBytes;
+  static_assert(kLinesPerWord % kBlockLines == 0);
+  constexpr int kOneTile = kAccumulators >= 24 ? 6 : 5;
   CompressedLines lines(weights, panel);
   const int total = ceil_div(weights.k, 2);
-  if constexpr (F::kParts == 2) {
-    if (rows > kDirectRows) return matmul_widened<F>(lines, total, input, stride, rows, sums);
-  }
-  const int first_rows = rows <= kDirectRows ? rows : kExpandingRows, other_rows = rows - first_rows;
-  const int tiles = 1 + ceil_div(other_rows, kMaxTileRows);
-  const bool streams = rows <= kExpandingRows && kPanel == 4 * kLanes;
-  alignas(64) uint16_t expanded[kKBlockBytes / sizeof(uint16_t)];
-  for (int first = 0; first < total; first += kBlockLines, input += 2 * kBlockLines) {
-    const int count = min(kBlockLines, total - first);
-    Prefetcher ahead{lines.address() + (streams ? kPrefetchBytes : kBlockLines * kLineBytes),
-                     ceil_div(kLineBytes, tiles)};
-    if (other_rows == 0) {
-      with_constant<kDirectRows>(rows, [&](auto height) {
-        microkernel_compressed<decltype(height)::value, 3, false>(lines, count, input, stride,
-                                                                  first == 0, sums, ahead, nullptr);
+  if (rows <= kOneTile) {
+    const bool streams = rows <= kExpandingRows && kPanel == 4 * kLanes;
+    const int distance = streams ? kPrefetchBytes : kBlockLines * lines.kBytes;
+    for (int first = 0; first < total; first += kBlockLines) {
+      Prefetcher ahead{lines.address() + distance, lines.kBytes};
+      with_constant<kOneTile>(rows, [&](auto height) {
+        microkernel_compressed<decltype(height)::value, 3, false>(
+            lines, min(kBlockLines, total - first), input + 2 * first, stride, first == 0, sums,
+            ahead, nullptr);
       });
-      continue;
     }
-    if constexpr (F::kParts == 1) {
-      microkernel_compressed<kExpandingRows, 2, true>(lines, count, input, stride, first == 0, sums,
-                                                      ahead, expanded);
-      matmul_block<F, kPanel>(input + first_rows * stride, stride, other_rows, expanded, count,
-                              first == 0, sums + first_rows * kPanel, ahead);
+  } else if constexpr (F::kParts == 2) {
+    matmul_widened<F>(lines, total, input, stride, rows, sums);
+  } else {
+    // The first tile expands each block, and the others find it in the L1 cache.
+    alignas(64) uint16_t expanded[kKBlockBytes / sizeof(uint16_t)];
+    const int other_rows = rows - kExpandingRows;
+    const int share = ceil_div(lines.kBytes, 1 + ceil_div(other_rows, kMaxTileRows));
+    for (int first = 0; first < total; first += kBlockLines, input += 2 * kBlockLines) {
+      const int count = min(kBlockLines, total - first);
+      Prefetcher ahead{lines.address() + kBlockLines * lines.kBytes, share};
+      microkernel_compressed<kExpandingRows, 2, true>(lines, count, input, stride, first == 0,
+                                                      sums, ahead, expanded);
+      matmul_block<F, kPanel>(input + kExpandingRows * stride, stride, other_rows, expanded, count,
+                              first == 0, sums + kExpandingRows * kPanel, ahead);
     }
   }
 }

@@ -22,8 +22,8 @@ void read_dense_row(const Weights& weights, int id, float* output) {
 inline void read_compressed_row(const Weights& weights, int id, float* output) {
   constexpr int kWidth = 2 * kLanes;
   CompressedLines lines(weights, id / kPanel);
-  for (int first = 0; first < weights.k; first += 128) {
-    const int count = min(128, weights.k - first);
+  for (int first = 0; first < weights.k; first += 2 * kLinesPerWord) {
+    const int count = min(2 * kLinesPerWord, weights.k - first);
     const auto read = [&](int line, const Words* words) INLINE_LAMBDA {
       const auto* pair = reinterpret_cast<const char*>(words) + id % kWidth * 4;
       for (int i = 2 * line; i < min(2 * line + 2, count); ++i) {

@@ -16,7 +16,8 @@ namespace {
 
 INLINE Words broadcast_word(const void* from) {
   Words words;
-  asm volatile("vpbroadcastd %1, %0" : "=v"(words) : "m"(*static_cast<const Unaligned<int>*>(from)));
+  const auto& word = *static_cast<const Unaligned<int32_t>*>(from);
+  asm volatile("vpbroadcastd %1, %0" : "=v"(words) : "m"(word));
   return words;
 }
 
@@ -105,6 +106,7 @@ struct IntegerTile {
     }
   }
 
+  // Calls add_scaled(row, vector, the dot product times the input's scale, the weights' scale).
   template <class AddScaled>
   INLINE void end(const KBlock& block, int column, const char* headers, int64_t stride,
                   const Floats* stored_scales, const AddScaled& add_scaled) const {
@@ -127,7 +129,7 @@ struct IntegerTile {
 
 // With 32 registers, a tile has room for its float sums as well as its dot products.
 constexpr bool kHoldsTotals = kAccumulators >= 24;
-constexpr int integer_tile_vectors(int rows) { return tile_vectors(kHoldsTotals ? 2 * rows : rows); }
+constexpr int integer_tile_vectors(int rows) { return tile_vectors(rows * (1 + kHoldsTotals)); }
 
 // How far a matmul has come along K: in the weights, and in the first row of input.
 template <int Bits>
@@ -148,7 +150,12 @@ __attribute__((noinline)) Progress<Bits> microkernel_integer(const Progress<Bits
     auto blocks = from.blocks;
     const char* input = from.input + first_row * stride;
     Tile<Float32, Rows, kVectors> totals;
-    if constexpr (kHoldsTotals) totals.read(sums + column, kPanel);
+    if (blocks.first() == 0) {
+      totals.clear();
+      if constexpr (!kHoldsTotals) totals.write(sums + column, kPanel);
+    } else if constexpr (kHoldsTotals) {
+      totals.read(sums + column, kPanel);
+    }
     while (blocks.first() < end) {
       const KBlock block = blocks.next();
       // This branches, so it comes before the dot products fill the registers.
@@ -192,9 +199,9 @@ template <int Bits, bool HasZeroPoints>
 void matmul_integer(const Weights& weights, int panel, const char* input, int64_t stride, int rows,
                     float* sums) {
   constexpr int kLineInputs = 32 / Bits, kLineBytes = 4 * kPanel;
-  for (int i = 0; i < rows * kPanel; i += kLanes) store(sums + i, Floats{});
   const int tiles = ceil_div(rows, kMaxTileRows);
-  const int line_and_scales = ceil_div(quantized_panel_bytes<Bits>(weights), weights.k / kLineInputs);
+  const int lines = weights.k / kLineInputs;
+  const int line_and_scales = ceil_div(quantized_panel_bytes<Bits>(weights), lines);
   const int share = ceil_div(line_and_scales, tiles);
   // Unless one pass is all that it takes, the panel goes by in parts that stay in the L1 cache.
   const bool streams = tiles == 1 && integer_tile_vectors(rows) * kLanes == kPanel;

@@ -51,13 +51,21 @@ int64_t integer_row_bytes(const Weights& weights) {
 }
 
 INLINE Floats load_floats(const float* from) { return load(from); }
-INLINE Floats load_floats(const uint16_t* from) { return (Floats)(widen(load<Halves>(from)) << 16); }
+INLINE Floats load_floats(const uint16_t* from) {
+  return (Floats)(widen(load<Halves>(from)) << 16);
+}
 
-// Combines all lanes, and leaves the result in each.
+// Combines all lanes, and leaves the result in each. Unlike `reduce`, it stays in vector registers.
 template <class Combine>
-INLINE Ints reduce_in_place(Ints value, const Combine& combine) {
+INLINE Words all_reduce_lanes(Words value, const Combine& combine) {
   UNROLL for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-    value = combine(value, __builtin_shuffle(value, lane_numbers() ^ distance));
+    const Ints others = lane_numbers() ^ distance;
+#if defined(__AVX512F__)
+    const auto swapped = _mm512_maskz_permutexvar_epi32(0xffff, (__m512i)others, (__m512i)value);
+#else
+    const auto swapped = _mm256_permutevar8x32_epi32((__m256i)value, (__m256i)others);
+#endif
+    value = combine(value, (Words)swapped);
   }
   return value;
 }
@@ -65,8 +73,9 @@ INLINE Ints reduce_in_place(Ints value, const Combine& combine) {
 // As bytes, in the order in which a column's codes lie in the bytes of its words.
 template <int Bits>
 INLINE void store_bytes(char* to, Ints values) {
-  const __m128i order = Bits == 4 ? _mm_setr_epi8(0, 4, 1, 5, 2, 6, 3, 7, 8, 12, 9, 13, 10, 14, 11, 15)
-                                  : _mm_setr_epi8(0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
+  const __m128i order =
+      Bits == 4 ? _mm_setr_epi8(0, 4, 1, 5, 2, 6, 3, 7, 8, 12, 9, 13, 10, 14, 11, 15)
+                : _mm_setr_epi8(0, 2, 1, 3, 4, 6, 5, 7, 8, 10, 9, 11, 12, 14, 13, 15);
 #if defined(__AVX512F__)
   store(to, _mm_shuffle_epi8(_mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)values), order));
 #else
@@ -80,13 +89,13 @@ INLINE void store_bytes(char* to, Ints values) {
 template <int Bits, class Activation>
 INLINE void quantize_block(const Activation* from, int count, int zero_point, int bias, char* to) {
   // Compared as integers, a NaN is the largest. It reaches the output through the scale.
-  Ints largest = (Ints)splat(1e-30f);
+  Words largest = (Words)splat(1e-30f);
   for (int i = 0; i < count; i += kLanes) {
-    largest = max(largest, (Ints)load_floats(from + i) & 0x7fffffff);
+    largest = max(largest, (Words)load_floats(from + i) & 0x7fffffff);
   }
-  largest = reduce_in_place(largest, [](Ints a, Ints b) INLINE_LAMBDA { return max(a, b); });
+  largest = all_reduce_lanes(largest, [](Words a, Words b) INLINE_LAMBDA { return max(a, b); });
   // Without its last two bits, its product with kFloatBias is exact.
-  const float scale = ((Floats)((Ints)((Floats)largest * (1.f / 127)) & ~3))[0];
+  const float scale = ((Floats)((Words)((Floats)largest * (1.f / 127)) & ~3u))[0];
   const float inverse = 1 / scale;
   Words sums{};
   for (int i = 0; i < count; i += kLanes) {
@@ -94,8 +103,7 @@ INLINE void quantize_block(const Activation* from, int count, int zero_point, in
     sums += (Words)codes;
     store_bytes<Bits>(to + sizeof(BlockHeader) + i, codes);
   }
-  const auto add = [](Ints a, Ints b) INLINE_LAMBDA { return (Ints)((Words)a + (Words)b); };
-  const uint32_t sum = reduce_in_place((Ints)sums, add)[0];
+  const uint32_t sum = all_reduce_lanes(sums, [](Words a, Words b) { return a + b; })[0];
   store(to, BlockHeader{scale, -kFloatBias * scale, static_cast<int32_t>(bias - zero_point * sum)});
 }
 

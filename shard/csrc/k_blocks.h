@@ -26,7 +26,8 @@ template <int Bits, int MaxK>
 class KBlocks {
  public:
   INLINE KBlocks(const Weights& weights, int panel)
-      : at_(static_cast<const char*>(weights.panels) + panel * quantized_panel_bytes<Bits>(weights)),
+      : at_(static_cast<const char*>(weights.panels) +
+            panel * quantized_panel_bytes<Bits>(weights)),
         group_size_(weights.group_sizes),
         scale_type_(weights.scale_type),
         has_zero_points_(weights.has_zero_points),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "compressed.h"
+#include "epilogue.h"
 #include "integer.h"
 #include "matmul_inputs.h"
 #include "quantized.h"
@@ -13,60 +14,6 @@ namespace {
 constexpr int kTaskRows = 96;
 // A matrix of up to this many weights stays in the L3 cache while all rows are multiplied by it.
 constexpr int kCachedWeights = 5 << 20;
-
-inline bool is_gated(Epilogue epilogue) {
-  return epilogue == Epilogue::gated_silu || epilogue == Epilogue::gated_gelu_tanh ||
-         epilogue == Epilogue::gated_clamped_swiglu;
-}
-
-// gpt-oss's activation. spec/layers/mlp.py gives the formula.
-INLINE Floats clamped_swiglu(Floats gate, Floats up) {
-  constexpr float kAlpha = 1.702f, kLimit = 7;
-  gate = min(splat(kLimit), gate);
-  return gate * sigmoid(gate * kAlpha) * (max(splat(-kLimit), min(splat(kLimit), up)) + 1.f);
-}
-
-template <class F>
-Floats load_activations(const typename F::Activation* from, int count) {
-  Floats values{};
-  for (int i = 0; i < min(count, kLanes); ++i) values[i] = F::Unpacked::widen(from[i]);
-  return values;
-}
-
-template <class F>
-void store_row(const LinearArgs& args, int panel, int64_t row, const float* sums) {
-  const float *bias = args.weights->bias, *scales = args.weights->row_scales;
-  const int outputs = args.weights->n;
-  const auto result = [&](int i) INLINE_LAMBDA {
-    const Floats sum = scales ? load(sums + i) * load(scales + panel * kPanel + i) : load(sums + i);
-    return bias ? sum + load(bias + panel * kPanel + i) : sum;
-  };
-  const Epilogue epilogue = args.epilogue;
-  if (epilogue == Epilogue::store) {
-    float* output = static_cast<float*>(args.output) + row * args.output_stride;
-    for (int i = 0, at = panel * kPanel; i < kPanel; i += kLanes, at += kLanes) {
-      store_some(output + at, result(i), outputs - at);
-    }
-    return;
-  }
-  auto* output = static_cast<typename F::Activation*>(args.output) + row * args.output_stride;
-  const bool is_silu = epilogue == Epilogue::gated_silu || epilogue == Epilogue::silu;
-  const int width = is_gated(epilogue) ? kPanel / 2 : kPanel;
-  for (int i = 0, at = panel * width; i < width; i += kLanes, at += kLanes) {
-    Floats value = result(i);
-    if (epilogue == Epilogue::multiply_output) {
-      value *= load_activations<F>(output + at, outputs - at);
-    } else if (epilogue == Epilogue::gated_clamped_swiglu) {
-      value = clamped_swiglu(value, result(width + i));
-    } else if (epilogue == Epilogue::relu2) {
-      value *= max(Floats{}, value);
-    } else {
-      value = is_silu ? silu(value) : gelu_tanh(value);
-      if (is_gated(epilogue)) value *= result(width + i);
-    }
-    store_some(output + at, F::to_activations(value), outputs - at);
-  }
-}
 
 inline int count_panels(const LinearArgs& args) {
   return ceil_div(args.weights->n, is_gated(args.epilogue) ? kPanel / 2 : kPanel);
@@ -89,13 +36,16 @@ void matmul(const Weights& weights, int panel, const typename F::Activation* inp
     const bool has_points = weights.has_zero_points;
     auto kernel = has_points ? matmul_integer<4, true> : matmul_integer<4, false>;
     if constexpr (has_integer_inputs<F>(Code::int8)) {
-      if (code == Code::int8) kernel = has_points ? matmul_integer<8, true> : matmul_integer<8, false>;
+      const auto for_int8 = has_points ? matmul_integer<8, true> : matmul_integer<8, false>;
+      if (code == Code::int8) kernel = for_int8;
     }
     const char* bytes = reinterpret_cast<const char*>(input);
     return kernel(weights, panel, bytes, stride * sizeof(*input), rows, sums);
   }
   if constexpr (F::kPack == 2) {
-    if (weights.panel_offsets) return matmul_compressed<F>(weights, panel, input, stride, rows, sums);
+    if (weights.panel_offsets != nullptr) {
+      return matmul_compressed<F>(weights, panel, input, stride, rows, sums);
+    }
   }
 #endif
   auto kernel = matmul_dense<F>;
@@ -125,9 +75,7 @@ void run_task(const LinearArgs& args, int task) {
       static_cast<const typename F::Activation*>(args.input) + first_row * args.input_stride;
   alignas(64) float sums[kTaskRows * kPanel];
   matmul<F>(*args.weights, panel, input, args.input_stride, rows, sums);
-  for (int row = 0; row < rows; ++row) {
-    store_row<F>(args, panel, first_row + row, sums + row * kPanel);
-  }
+  run_epilogue<F>(args, panel, first_row, rows, sums);
 }
 
 template <class F>

@@ -66,15 +66,24 @@ INLINE Floats splat(float value) { return value - Floats{}; }
 // The first `count` floats, and `fill` in any lanes beyond them.
 INLINE Floats load_some(const float* from, int count, float fill = 0) {
   if (count >= kLanes) return load(from);
+#if defined(__AVX512F__)
+  return _mm512_mask_loadu_ps(splat(fill), (1 << max(0, count)) - 1, from);
+#else
   Floats value = splat(fill);
   for (int i = 0; i < count; ++i) value[i] = from[i];
   return value;
+#endif
 }
 
 template <class T, class Vector>
 INLINE void store_some(T* to, Vector value, int count) {
   if (count >= kLanes) return store(to, value);
-  for (int i = 0; i < count; ++i) to[i] = value[i];
+  // A copy, or GCC puts the vector on the stack on the usual path too.
+  T lanes[kLanes];
+  static_assert(sizeof lanes == sizeof value);
+  store(lanes, value);
+  asm volatile("" : "+m"(lanes));
+  for (int i = 0; i < count; ++i) to[i] = lanes[i];
 }
 
 INLINE Words widen_bytes(const void* from) {

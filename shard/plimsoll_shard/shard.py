@@ -100,7 +100,7 @@ class Shard:
             on_gpu=config.gpu is not None,
             quantization=spec.quantization,
         )
-        count = spec.cpu_weight_bytes if kernels.takes_quantized_embedding else spec.weight_bytes
+        count = spec.weight_bytes if config.gpu else spec.cpu_weight_bytes
         weights = count(rank, config.dtype) - kernels.saved_weight_bytes
         beyond_weights = self._meter.terms["weights"] - weights
         # Torch definitions allocate part of what is declared only during a step.

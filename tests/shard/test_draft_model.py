@@ -14,6 +14,7 @@ from plimsoll_shard.draft_model import DraftModel
 from plimsoll_shard.memory import estimate
 from plimsoll_shard.memory.worst_steps import WorstSteps
 from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.model import ModelOptions
 from tests.shard.test_estimate import MODELS, tensor_bytes
 from tests.support.checkpoints import VOCAB_SIZE, edit_tensors, save_tiny, save_tiny_llama
 from tests.support.families import HYBRIDS
@@ -44,9 +45,9 @@ def staggered(**options):
     ]
 
 
-def check_changes_no_bit(target, draft, requests):
-    shard = LocalShard(target, draft=draft)
-    for ours, plain in zip(shard.run(requests), LocalShard(target).run(requests), strict=True):
+def check_changes_no_bit(target, draft, requests, **options):
+    shard, alone = LocalShard(target, draft=draft, **options), LocalShard(target, **options)
+    for ours, plain in zip(shard.run(requests), alone.run(requests), strict=True):
         assert ours.output == plain.output
         assert ours.logprobs.logprobs == plain.logprobs.logprobs
         assert ours.logprobs.top_ids == plain.logprobs.top_ids
@@ -62,7 +63,14 @@ def test_a_model_that_drafts_for_itself_is_always_right(family, name):
     assert stats.accepted_tokens == stats.drafted_tokens
 
 
-def test_so_is_one_that_takes_the_fallback(tmp_path):
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+def test_no_bit_changes_with_compressed_or_integer_weights(tiny_model, quantize):
+    spec = read_spec(tiny_model, ModelOptions(quantize=quantize))
+    stats = check_changes_no_bit(tiny_model, tiny_model, staggered(), dtype="bfloat16", spec=spec)
+    assert stats.accepted_tokens > 0
+
+
+def test_a_fallback_model_that_drafts_for_itself_is_always_right(tmp_path):
     shard = LocalShard(save_tiny(tmp_path, "gpt2"), draft=tmp_path)
     shard.run(staggered())
     stats = shard.scheduler.stats()

@@ -1,6 +1,7 @@
 """The fallback on Plimsoll's linear layers and experts: on several shards, and quantized."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers.models.modernbert_decoder import modeling_modernbert_decoder
 from transformers.models.olmoe.modeling_olmoe import OlmoeExperts
 from transformers.models.phi.modeling_phi import PhiMLP
 
+from plimsoll_launcher.hub.draft import read_draft
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.sizes import MIB
 from plimsoll_shard.models.reading import read_spec
@@ -121,6 +123,9 @@ def test_a_model_that_reaches_for_a_layers_weight_keeps_its_own_layers(tmp_path,
     check_logprobs(folder, Oracle(folder))
     with pytest.raises(StartError, match="int8 weights need Plimsoll's linear layers"):
         read_spec(folder, ModelOptions(quantize="int8"))
+    # A draft model is quantized unasked, so there it stays in floats.
+    source = SimpleNamespace(locate_config=lambda: folder)
+    assert not read_draft(source, ModelOptions(), on_gpu=False).spec.quantization.formats
 
 
 @pytest.mark.parametrize(

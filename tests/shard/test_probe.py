@@ -11,6 +11,7 @@ from transformers import AutoConfig
 
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.kernels.attention import PagedAttention
+from plimsoll_shard.kernels.cpu.tuned import CpuKernels
 from plimsoll_shard.kernels.embedding import Embedding
 from plimsoll_shard.kernels.experts import FusedExperts
 from plimsoll_shard.kernels.linear import GatedLinear, Linear
@@ -20,6 +21,8 @@ from plimsoll_shard.kernels.rotary import RotaryAngles
 from plimsoll_shard.kernels.routing import TopK
 from plimsoll_shard.kernels.sampling import Sample
 from plimsoll_shard.models.probe import probe_kernels
+from plimsoll_shard.models.reading import read_spec
+from plimsoll_shard.spec.model import ModelOptions
 from plimsoll_shard.spec.quantization import (
     INT8,
     MXFP4,
@@ -29,7 +32,7 @@ from plimsoll_shard.spec.quantization import (
     QuantizedFormat,
     Rule,
 )
-from plimsoll_shard.weights.matrix import Layout, layout_of
+from plimsoll_shard.weights.matrix import Layout, QuantizedMatrix, layout_of
 from tests.support.local_shard import shard_config
 
 # Of 40 layers, one has an MLP and the others have 128 experts.
@@ -141,6 +144,21 @@ def test_its_weights_are_quantized_like_the_models(config, quantized, scale_dtyp
     ((gate, _, _),) = built[GatedLinear]
     assert (gate.layout[:2], gate.groups.tolist()) == ((quantized.code, scale_dtype), groups)
     assert {layout_of(matrix) for (matrix,) in built[Embedding]} == {None}
+
+
+def test_int4_at_load_is_tried_with_its_scales_and_its_head(config):
+    options = ModelOptions(quantize="int4")
+    spec = replace(read_spec(config.folder, options), dtype="float16")
+    kernels = CpuKernels(torch.float16, "portable", config.demand.step_tokens)
+    layouts, build = set(), kernels.build
+
+    def record(definition, *arguments):
+        layouts.update(x.layout[:2] for x in arguments if isinstance(x, QuantizedMatrix))
+        return build(definition, *arguments)
+
+    kernels.build = record
+    probe_kernels(kernels, replace(config, spec=spec, dtype="float16"), "here")
+    assert layouts == {(Code.INT4, torch.bfloat16), (Code.INT8, torch.bfloat16)}
 
 
 def test_a_layer_is_tried_once_for_each_of_its_formats(config):

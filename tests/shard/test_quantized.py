@@ -124,7 +124,8 @@ def test_int4_in_16_bits_rounds_activations_and_the_head_but_little(tmp_path, is
         torch.tensor(Oracle(each).logprobs_of(tokens))
         for each in (folder, as_int4(folder, tmp_path / "twin"))
     )
-    assert (ours - in_floats).abs().mean() < 0.2 * (exact - in_floats).abs().mean()
+    share = (ours - in_floats).abs().mean() / (exact - in_floats).abs().mean()
+    assert 0.02 < share < 0.2  # float16 alone gives a tenth of the lower bound
 
 
 def test_the_other_convention_for_zero_points_gives_other_logprobs(quantize):

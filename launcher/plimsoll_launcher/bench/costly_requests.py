@@ -13,8 +13,8 @@ from plimsoll_launcher.bench.routes import Route
 from plimsoll_launcher.bench.workloads import random_prompt
 from plimsoll_proto.sizes import ceil_div
 
-# Limits of the API that no setting changes.
 _DRAFTING_REQUESTS, _DRAFTED_OUTPUT_TOKENS = 8, 96
+# Limits of the API that no setting changes.
 _LISTED_TOKENS = 1024
 _STOP_CHARACTERS = 256
 _TOOLS = 128

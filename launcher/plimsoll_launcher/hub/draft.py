@@ -1,7 +1,7 @@
 """Reads the draft model for speculative decoding."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from plimsoll_launcher.hub.source import Source
@@ -35,5 +35,6 @@ def read_draft(source: Source, target: ModelOptions, on_gpu: bool, *others: str)
         raise StartError(f"It has {spec.max_positions} positions, and needs {_FEWEST_POSITIONS}.")
     # On a CPU a draft's time is that of reading its weights, and its rounding changes no output.
     if not (on_gpu or spec.quantization.formats):
-        spec = read_spec(folder, replace(options, quantize="int8"))
+        with suppress(StartError):  # some models of the fallback cannot be quantized
+            spec = read_spec(folder, replace(options, quantize="int8"))
     return DraftConfig(folder, spec)

@@ -78,8 +78,9 @@ class CpuDevice:
         return Kernels(dtype, self.place, config.demand.step_tokens)
 
     def on_model_loaded(self, kernels: Kernels) -> None:
-        spec = self._config.spec
-        if kernels.untuned or (isinstance(spec, FallbackSpec) and spec.computes_in_torch):
+        specs = self._config.spec, self._config.draft and self._config.draft.spec
+        fallbacks = (each for each in specs if isinstance(each, FallbackSpec))
+        if kernels.untuned or any(each.computes_in_torch for each in fallbacks):
             torch.set_num_threads(self._config.threads)
 
     def create_transfer(self) -> Transfer:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
+import torch
 from torch import Tensor
 
 from plimsoll_proto.sizes import MIB
@@ -18,6 +19,8 @@ def commit(memory: Tensor, threads: int, require_free: Callable[[int], None]) ->
     Nearly all of the time goes on page faults, which threads can take side by side. With one
     thread, the caller's does the work, and so a GPU does it on the current stream.
     """
+    if torch.get_num_threads() > 1:  # torch would start that many more for each of ours
+        threads = 1
     with ThreadPoolExecutor(threads) as executor:
         for piece in memory.split(_CHECKED_BYTES):
             require_free(len(piece))

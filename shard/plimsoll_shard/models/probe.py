@@ -141,6 +141,7 @@ class _CheckedKernels(Kernels):
         super().__init__(kernels.dtype, kernels.device, kernels.max_rows)
         self.activation_dtype, self.output_dtype = kernels.activation_dtype, kernels.output_dtype
         self.row_multiple = kernels.row_multiple
+        self.takes_quantized_embedding = kernels.takes_quantized_embedding
         self._kernels, self._where = kernels, where
 
     def build(self, definition: Any, *args: Any, **kwargs: Any) -> Any:

@@ -159,8 +159,7 @@ class FallbackExperts(LayerSpec):
 
     def scratch_bytes(self, rank: Rank, step_tokens: int, sizes: ElementBytes) -> int:
         inner = len(rank.share(self.intermediate_size))
-        choice = (self.hidden_size + inner) * sizes.activation
-        return step_tokens * self.per_token * (choice + self.hidden_size * sizes.output)
+        return sizes.cpu_experts_scratch(step_tokens * self.per_token, self.hidden_size, inner)
 
 
 FallbackModule = FallbackLinear | FallbackExperts

@@ -55,7 +55,7 @@ class ModelSpec(ABC):
         """With the LM head as floats, and no weights compressed."""
 
     def cpu_weight_bytes(self, rank: Rank, dtype: str) -> int:
-        """An upper bound, since how far bfloat16 weights compress depends on their values."""
+        """For the CPU kernels. It leaves out compression, which depends on the weights' values."""
         total, quantized = self.weight_bytes(rank, dtype), self.quantization.head_format(dtype)
         for layer in self._layer_counts:
             if isinstance(layer, Vocabulary):

@@ -45,7 +45,7 @@ class LinearWeight:
     rows: range
     columns: range
     has_bias: bool = False
-    # Embeddings and routers are held as floats, even where the checkpoint has quantized them.
+    # Embeddings and routers are loaded as floats, even where the checkpoint has quantized them.
     is_quantizable: bool = True
     experts: int = 0  # the number of experts, if each has one such matrix
     is_float32: bool = False  # whatever the model's dtype

@@ -11,8 +11,8 @@ DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 LOGIT_ROWS = 64
 # For a step of many tokens, a GPU dequantizes up to this many weights at a time.
 DEQUANTIZED_ELEMENTS = 2**25
-# A CPU rounds activations in blocks, each with a header. Some instruction sets take larger blocks.
-_LARGEST_BLOCK, _BLOCK_HEADER_BYTES = 32, 12
+# A CPU rounds activations in blocks of this many or more, unless the weights' groups are smaller.
+_ROUNDED_BLOCK, _BLOCK_HEADER_BYTES = 32, 12
 
 
 class Element(Enum):
@@ -57,11 +57,18 @@ class ElementBytes(NamedTuple):
     def prepared_input(self, rows: int, inputs: int) -> int:
         """The same on a CPU, where integer weights take a copy that is rounded to 8 bits."""
         formats = self.quantization.formats
-        blocks = [min(_LARGEST_BLOCK, x.group_size or inputs) for x in formats if x.code.is_integer]
+        blocks = [min(_ROUNDED_BLOCK, x.group_size or inputs) for x in formats if x.code.is_integer]
         if not blocks or self.weight == DTYPE_BYTES["float32"]:
             return self.permuted_input(rows, inputs)
         rounded = rows * (inputs + ceil_div(inputs, min(blocks)) * _BLOCK_HEADER_BYTES)
         return max(rounded, self.permuted_input(rows, inputs))
+
+    def cpu_experts_scratch(self, choices: int, width: int, inner: int) -> int:
+        """For so many pairs of a token and an expert."""
+        inputs = choices * width * self.activation
+        # The second GEMM's prepared input reuses the memory of the first one's input.
+        inputs = max(inputs, self.prepared_input(choices, inner))
+        return inputs + choices * (inner * self.activation + width * self.output)
 
     def linear_scratch(self, rows: int, *shapes: tuple[int, int]) -> int:
         """The most that any of some linear layers needs. A shape is (inputs, outputs)."""

@@ -82,5 +82,7 @@ class ConstantLoader:
             return torch.float8_e4m3fn if quantized.has_global_scale else torch.float8_e8m0fnu
         if quantized.scale_bytes == 4:
             return torch.float32
+        if self._spec.quantization.is_at_load:
+            return torch.bfloat16
         is_half = self._spec.dtype == "float16" or self._spec.quantization.method in ("gptq", "awq")
         return torch.float16 if is_half else torch.bfloat16

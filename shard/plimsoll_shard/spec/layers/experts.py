@@ -149,10 +149,7 @@ class Experts(LayerSpec):
             row_lists = 4 * self.experts * step_tokens
             routed = choices * choice + row_lists + sizes.permuted_input(choices, inputs)
         else:
-            choice = inputs * sizes.activation + width * sizes.output
-            # The second GEMM's prepared input reuses the memory of the first one's input.
-            beyond = sizes.prepared_input(choices, inner) - choices * width * sizes.activation
-            routed = choices * choice + max(0, beyond)
+            routed = sizes.cpu_experts_scratch(choices, width, inner)
         return max(routed, sizes.linear_scratch(step_tokens, (self.hidden_size, self.latent_size)))
 
     def for_probe(self) -> "Experts":
