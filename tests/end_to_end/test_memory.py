@@ -76,6 +76,7 @@ def save_wide_family(model, folder, name):
         (3, 1, {}),
         *(pytest.param(30, shards, {}, marks=pytest.mark.soak) for shards in (1, 2)),
         pytest.param(3, 1, {"quantize": "fp8", "kv_cache_dtype": "fp8"}, marks=pytest.mark.soak),
+        pytest.param(3, 1, {"quantize": "int4"}, marks=pytest.mark.soak),
         pytest.param(3, 1, {"draft_model_id": "the model itself"}, marks=pytest.mark.soak),
         *(pytest.param(name, 1, {"speculate": 4}, marks=pytest.mark.soak) for name in WIDE),
     ],

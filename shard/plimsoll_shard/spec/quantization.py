@@ -105,7 +105,7 @@ class QuantizationConfig:
     def head_format(self, dtype: str) -> QuantizedFormat | None:
         """How a CPU holds the LM head, which is a large part of a small model's bytes.
 
-        Rounding it adds a hundredth to the divergence of 4-bit weights, but a third to that of 8.
+        Rounding it adds a hundredth to the divergence of 4-bit weights, a quarter to that of 8.
         """
         has_int4 = any(each.code is Code.INT4 for each in self.formats)
         return QUANTIZED_HEAD if has_int4 and dtype != "float32" else None
