@@ -90,7 +90,8 @@ GPTQ = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size":
     [
         ("", MIXTRAL_8X7B, 2 * 46_702_792_704),
         ("--quantize eetq", {}, PARAMETERS + VOCABULARY),
-        ("", GPTQ, (PARAMETERS - VOCABULARY) * (0.5 + 3 / 128) + 2 * VOCABULARY),
+        # Half of the vocabulary's weights are the LM head, in 8 bits with a scale for each 32.
+        ("", GPTQ, (PARAMETERS - VOCABULARY) * (0.5 + 3 / 128) + VOCABULARY / 2 * (3 + 2 / 32)),
     ],
 )
 def test_experts_and_quantized_weights_are_counted(plan, flags, changes, weights):

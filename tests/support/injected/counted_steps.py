@@ -39,8 +39,8 @@ def patch_router():
         planned += step is not None
         return step
 
-    def complete(self, result):
-        output = plain_complete(self, result)
+    def complete(self, result, seconds):
+        output = plain_complete(self, result, seconds)
         for event, ids in ("first token", output.cached_tokens), ("end", output.finished):
             for id_ in arrivals.keys() & ids:
                 index, arrival = arrivals[id_]
