@@ -34,10 +34,10 @@ INLINE Words shift_down(Words words, int index) {
   return words >> (index % 2 * 16 + index / 2 * Bits);
 }
 
-template <class F, int Bits>
+// For float32 activations. Where they are bfloat16, integer.h multiplies these codes.
+template <int Bits>
 class IntegerCodes {
-  // Two ways that subtract the zero point from four codes at once, as bytes.
-  static constexpr bool kIsLookedUp = F::kPack == 2 && Bits == 4;
+  // A way that subtracts the zero point from four codes at once, as bytes.
   static constexpr bool kIsShuffled = kLanes == 8 && Bits == 4;
 
  public:
@@ -50,40 +50,21 @@ class IntegerCodes {
   INLINE explicit IntegerCodes(const char* zero_points, int column) {
     constexpr Words kMiddle = Words{} + (1 << (Bits - 1));
     const Words points = zero_points ? widen_bytes(zero_points + column) : kMiddle;
-    zeros_ = kIsLookedUp || kIsShuffled ? points * 0x01010101 : points | kWhole;
+    zeros_ = kIsShuffled ? points * 0x01010101 : points | kWhole;
   }
 
-  INLINE typename F::Operand unpack(Words words, int index) const {
-    if constexpr (kIsShuffled) {
+  INLINE Floats unpack(Words words, int index) const {
 #if defined(__AVX2__) && !defined(__AVX512F__)
+    if constexpr (kIsShuffled) {
       return highest_byte(_mm256_sub_epi8((__m256i)nibbles(words, index), (__m256i)zeros_), index);
-#endif
-    } else if constexpr (F::kPack == 1) {
-      return centred(words, index);
-    } else if constexpr (!kIsLookedUp) {
-      const Words first = (Words)centred(words, index), second = (Words)centred(words, index + 1);
-      return (typename F::Operand)(first >> 16 | second);
-    } else {
-#if defined(__AVX512BF16__)
-      // The numbers from -16 to 15, by their lowest five bits, which is all that a look-up reads.
-      static constexpr uint16_t kNumbers[32] = {
-          0x0000, 0x3f80, 0x4000, 0x4040, 0x4080, 0x40a0, 0x40c0, 0x40e0, 0x4100, 0x4110, 0x4120,
-          0x4130, 0x4140, 0x4150, 0x4160, 0x4170, 0xc180, 0xc170, 0xc160, 0xc150, 0xc140, 0xc130,
-          0xc120, 0xc110, 0xc100, 0xc0e0, 0xc0c0, 0xc0a0, 0xc080, 0xc040, 0xc000, 0xbf80};
-      const Words bytes = (Words)_mm512_sub_epi8((__m512i)nibbles(words, index), (__m512i)zeros_);
-      const __m512i places = (__m512i)(bytes >> index / 4 * 8);
-      return (typename F::Operand)_mm512_permutexvar_epi16(places, load<__m512i>(kNumbers));
-#endif
     }
+#endif
+    const Words code = shift_down<Bits>(words, index) & ((1 << Bits) - 1);
+    return (Floats)(code | kWhole) - (Floats)zeros_;
   }
 
  private:
   static constexpr uint32_t kWhole = 0x4b000000;  // 2^23, whose lowest bit counts 1
-
-  INLINE Floats centred(Words words, int index) const {
-    const Words code = shift_down<Bits>(words, index) & ((1 << Bits) - 1);
-    return (Floats)(code | kWhole) - (Floats)zeros_;
-  }
 
   Words zeros_;
 };

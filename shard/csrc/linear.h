@@ -50,10 +50,10 @@ void matmul(const Weights& weights, int panel, const typename F::Activation* inp
 #endif
   auto kernel = matmul_dense<F>;
   if constexpr (!has_integer_inputs<F>(Code::int4)) {
-    if (code == Code::int4) kernel = matmul_quantized<E, IntegerCodes<E, 4>>;
+    if (code == Code::int4) kernel = matmul_quantized<E, IntegerCodes<4>>;
   }
   if constexpr (!has_integer_inputs<F>(Code::int8)) {
-    if (code == Code::int8) kernel = matmul_quantized<E, IntegerCodes<E, 8>>;
+    if (code == Code::int8) kernel = matmul_quantized<E, IntegerCodes<8>>;
   }
   if (code == Code::fp4) kernel = matmul_quantized<E, Fp4Codes<E>>;
   if (code == Code::fp8) kernel = matmul_quantized<E, Fp8Codes<E>>;

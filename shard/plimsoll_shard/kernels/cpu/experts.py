@@ -30,9 +30,9 @@ class CpuFusedExperts(FusedExperts):
         )
         gates, ups, downs = ([each.matrix for each in packed] for packed in self._packed)
         # The first matmul's input is always copied, to sort its rows by expert.
-        widest = max(each.inputs for each in self._packed[0] + self._packed[1])
+        width = experts[0].gate.columns
         row_bytes = max(
-            round_up(widest, GROUP_ALIGNMENT) * kernels.activation_dtype.itemsize,
+            round_up(width, GROUP_ALIGNMENT) * kernels.activation_dtype.itemsize,
             *map(library.prepared_row_bytes, gates + ups + downs),
         )
         self._matrices = ExpertMatrices(gates, ups, downs, per_token, epilogue, row_bytes)

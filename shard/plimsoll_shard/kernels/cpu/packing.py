@@ -26,7 +26,6 @@ _REGION_BYTES = 256 * MIB
 class Packed(NamedTuple):
     matrix: _kernels.Matrix
     outputs: int
-    inputs: int  # with the padding of quantized groups
     tensors: list[Tensor | None]  # what `matrix` points into
 
 
@@ -56,7 +55,7 @@ class Packer:
         matrix = _kernels.Matrix(
             first.columns, address(panels), address(bias), first.rows, address(offsets)
         )
-        return Packed(matrix, first.rows, first.columns, [panels, bias, offsets])
+        return Packed(matrix, first.rows, [panels, bias, offsets])
 
     def _dense_panels(self, matrices: Sequence[FloatMatrix]) -> Iterator[tuple[int, Tensor]]:
         """Yield (first panel, a row of bytes for each of a few panels), valid until the next."""
@@ -118,7 +117,7 @@ class Packer:
             address(permutation),
         )
         tensors = [panels, bias, row_scales, sizes, permutation]
-        return Packed(matrix, first.rows, panel.k, tensors)
+        return Packed(matrix, first.rows, tensors)
 
     def _make_room(self, size: int) -> None:
         if size > len(self._free):
