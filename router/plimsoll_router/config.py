@@ -24,6 +24,17 @@ class Caps:
     max_top_n_tokens: int
     payload_limit: int
     disable_grammar_support: bool
+    # Whether a keys file or client certificates can tell callers apart.
+    has_named_callers: bool = False
+
+
+@dataclass(frozen=True)
+class TlsConfig:
+    certificate: Path
+    key: Path
+    client_authority: Path | None
+    # gRPC always uses it.
+    covers_http: bool
 
 
 @dataclass(frozen=True)
@@ -32,9 +43,6 @@ class GrpcConfig:
     port: int | None
     max_new_tokens: int
     includes_stop_sequences: bool
-    tls_certificate: Path | None
-    tls_key: Path | None
-    tls_client_authority: Path | None
     # For health alone, in plaintext.
     health_port: int | None = None
 
@@ -62,6 +70,16 @@ class FrontendConfig:
     allowed_origins: list[str]
     compute_type: str
     api_keys: list[str] = field(repr=False)
+    api_keys_file: Path | None = None
+    tls: TlsConfig | None = None
+
+    @property
+    def needs_key(self) -> bool:
+        return bool(self.api_keys or self.api_keys_file)
+
+    @property
+    def needs_http_certificate(self) -> bool:
+        return bool(self.tls and self.tls.covers_http and self.tls.client_authority)
 
     @property
     def is_loopback_only(self) -> bool:
@@ -69,8 +87,8 @@ class FrontendConfig:
 
     @property
     def has_trusted_callers(self) -> bool:
-        """Whether every caller has a key or is on this machine."""
-        return bool(self.api_keys) or self.is_loopback_only
+        """Whether every caller has a key or a certificate, or is on this machine."""
+        return self.needs_key or self.needs_http_certificate or self.is_loopback_only
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,15 @@
 from plimsoll_launcher.nodes.machine import LocalModel
 from plimsoll_launcher.nodes.placement import Placement
 from plimsoll_proto.links import ShardLinks
-from plimsoll_router.config import FrontendConfig, GrpcConfig, ModelConfig, TraceConfig
+from plimsoll_router.config import FrontendConfig, GrpcConfig, ModelConfig, TlsConfig, TraceConfig
 
 
 def frontend_config(placement: Placement) -> FrontendConfig:
     settings = placement.settings
     assert settings.hostname is not None
+    tls = None
+    if (certificate := settings.tls_cert_path) and (key := settings.tls_key_path):
+        tls = TlsConfig(certificate, key, settings.tls_client_ca_cert_path, settings.http_tls)
     return FrontendConfig(
         host=settings.hostname,
         port=settings.port,
@@ -22,14 +25,13 @@ def frontend_config(placement: Placement) -> FrontendConfig:
             health_port=settings.grpc_health_port,
             max_new_tokens=settings.max_new_tokens,
             includes_stop_sequences=settings.default_include_stop_seqs,
-            tls_certificate=settings.tls_cert_path,
-            tls_key=settings.tls_key_path,
-            tls_client_authority=settings.tls_client_ca_cert_path,
         ),
         logs=settings.logs,
         allowed_origins=settings.cors_allow_origin,
         compute_type=settings.compute_type or placement.compute_type,
         api_keys=settings.api_key,
+        api_keys_file=settings.api_keys_file,
+        tls=tls,
     )
 
 

@@ -1,6 +1,7 @@
 """Where the server listens, and who may call it."""
 
 from functools import partial
+from pathlib import Path
 from typing import Self
 
 from pydantic import FilePath, model_validator
@@ -38,12 +39,16 @@ class NetworkSettings(TopicSettings):
         metavar="PORT",
     )
     tls_cert_path: FilePath | None = _setting(
-        None, "A PEM certificate chain, for TLS on the gRPC port."
+        None,
+        "A PEM certificate chain, for TLS on the gRPC port, and with --http-tls on both ports.",
     )
     tls_key_path: FilePath | None = _setting(None, "The private key of that certificate.")
     tls_client_ca_cert_path: FilePath | None = _setting(
-        None, "Require gRPC clients to present a certificate signed by this CA."
+        None,
+        "Require clients of the TLS ports to present a certificate signed by this CA. It names "
+        "their caller.",
     )
+    http_tls: bool = _setting(False, "Use the TLS files on the HTTP port too.")
     api_key: list[str] = _setting(
         [],
         "Require this bearer token on every route except health, metrics and the API description. "
@@ -51,6 +56,11 @@ class NetworkSettings(TopicSettings):
         "An empty key is an error.",
         variables=("API_KEY", "VLLM_API_KEY"),
         metavar="KEY",
+    )
+    api_keys_file: Path | None = _setting(
+        None,
+        "A file of callers and their keys, with NAME: KEY on each line. Callers get equal shares "
+        "of the server, and separate prefix caches. Changes take effect without a restart.",
     )
     allow_anonymous: bool = _setting(
         False, "Serve HTTP without an API key even though gRPC requires client certificates."
@@ -65,15 +75,21 @@ class NetworkSettings(TopicSettings):
         None, "The value of the x-compute-type response header.", has_flag=False
     )
 
+    @property
+    def has_named_callers(self) -> bool:
+        return bool(self.api_keys_file or self.tls_client_ca_cert_path)
+
     @model_validator(mode="after")
     def _check_tls(self) -> Self:
         pair = self.tls_cert_path, self.tls_key_path
-        if any([*pair, self.tls_client_ca_cert_path]) and not all(pair):
+        if any([*pair, self.tls_client_ca_cert_path, self.http_tls]) and not all(pair):
             raise ValueError("TLS needs both --tls-cert-path and --tls-key-path")
-        is_open = not (self.api_key or is_loopback(self.hostname or LOOPBACK))
+        is_guarded = self.api_key or self.api_keys_file or self.http_tls
+        is_open = not (is_guarded or is_loopback(self.hostname or LOOPBACK))
         if self.tls_client_ca_cert_path and is_open and not self.allow_anonymous:
             raise ValueError(
                 "Client certificates protect only gRPC, and the model would be open over HTTP. "
-                "Set --api-key, or --allow-anonymous if something else guards the HTTP port"
+                "Set --api-key or --http-tls, or --allow-anonymous if something else guards the "
+                "HTTP port"
             )
         return self

@@ -16,7 +16,7 @@ from plimsoll_proto.errors import StartError
 from plimsoll_proto.links import host_and_port
 from plimsoll_proto.listening import listen
 from plimsoll_proto.sizes import KIB
-from plimsoll_router.config import FrontendConfig, GrpcConfig
+from plimsoll_router.config import FrontendConfig, TlsConfig
 from plimsoll_router.errors import RequestError
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget
 from plimsoll_router.frontend.transport.descriptors import descriptor_shares
@@ -72,7 +72,7 @@ class GrpcServer:
         self._unknown_methods = UnknownMethods(on_refusal)
         self._shares = descriptor_shares()
         self._health = health.aio.HealthServicer()
-        self._credentials = _credentials(config.grpc)
+        self._credentials = _credentials(config.tls)
         self._servers: list[grpc.aio.Server] = []
 
     async def start(self) -> None:
@@ -168,14 +168,10 @@ def _share_port(claim: socket.socket) -> None:
         claim.close()
 
 
-def _credentials(config: GrpcConfig) -> grpc.ServerCredentials | None:
-    certificate, key, authority = (
-        config.tls_certificate,
-        config.tls_key,
-        config.tls_client_authority,
-    )
-    if certificate is None or key is None:
+def _credentials(tls: TlsConfig | None) -> grpc.ServerCredentials | None:
+    if tls is None:
         return None
+    certificate, key, authority = tls.certificate, tls.key, tls.client_authority
     try:
         trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         trial.load_cert_chain(certificate, key, password="")
