@@ -26,6 +26,7 @@ class Caps:
     disable_grammar_support: bool
     # Whether a keys file or client certificates can tell callers apart.
     has_named_callers: bool = False
+    http_tls: bool = False
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,10 @@ class FrontendConfig:
     @property
     def needs_key(self) -> bool:
         return bool(self.api_keys or self.api_keys_file)
+
+    @property
+    def http_scheme(self) -> str:
+        return "https" if self.tls and self.tls.covers_http else "http"
 
     @property
     def needs_http_certificate(self) -> bool:

@@ -9,6 +9,8 @@ from plimsoll_router.config import Caps
 # The router's bookkeeping for each page of the pool.
 ROUTER_BYTES_PER_PAGE = 512
 CONNECTION_BYTES = 8 * KIB
+# What TLS adds to a connection: OpenSSL's state, and its buffers for a record in each direction.
+TLS_BYTES = 64 * KIB
 # A response is written in pieces of about this size, and a connection buffers about one more.
 WRITE_BYTES = 8 * KIB
 REQUEST_BYTES = 24 * KIB + 3 * WRITE_BYTES
@@ -58,7 +60,8 @@ def byte_budget(caps: Caps, context: int) -> int:
     bodies = 8 * caps.payload_limit
     requests = caps.max_concurrent_requests * (CONNECTION_BYTES + REQUEST_BYTES)
     tokens = min(max(caps.max_concurrent_requests * context * 5, 16 * MIB), 256 * MIB)
-    return CONNECTION_RESERVE + OUTPUT_RESERVE + max(bodies, requests) + tokens
+    tls = caps.max_concurrent_requests * TLS_BYTES if caps.http_tls else 0
+    return CONNECTION_RESERVE + OUTPUT_RESERVE + max(bodies, requests) + tokens + tls
 
 
 def workspaces(payload_limit: int) -> list[int]:

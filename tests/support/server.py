@@ -17,6 +17,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from plimsoll_launcher.settings import Settings, variables
+from tests.support.certificates import client_context
 from tests.support.forking import ForkedLauncher, short_name
 
 ROOT = Path(__file__).parents[2]
@@ -116,12 +117,13 @@ class Server:
 
     def __enter__(self):
         try:
-            self.url = self.wait_for_log(r"Ready after .* on (http://[^\s\"]+)")[1]
+            self.url = self.wait_for_log(r"Ready after .* on (https?://[^\s\"]+)")[1]
         except BaseException:
             self.close()
             raise
         self.url = self.url.replace("0.0.0.0", "127.0.0.1")
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+        trust = client_context() if self.url.startswith("https") else True
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False, verify=trust)
         self.children()
         return self
 

@@ -11,6 +11,7 @@ from typing import NoReturn
 from aiohttp import web
 
 from plimsoll_launcher.nodes import facts, network
+from plimsoll_launcher.nodes.child_configs import frontend_config
 from plimsoll_launcher.nodes.link import Link, LinkLostError, sign
 from plimsoll_launcher.nodes.machine import Machine
 from plimsoll_launcher.nodes.messages import (
@@ -30,6 +31,7 @@ from plimsoll_proto.control import Failed, Ping
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.links import host_and_port
 from plimsoll_proto.listening import listen
+from plimsoll_router.frontend.transport.tls_files import TlsFiles
 from plimsoll_shard.config import Remote
 
 log = logging.getLogger(__name__)
@@ -174,5 +176,9 @@ class Worker:
 
         listener = listen(str(self._settings.hostname), self._settings.port, "--port")
         server = web.Server(answer, access_log=None)
-        await asyncio.get_running_loop().create_server(server, sock=listener)
-        return f"http://{host_and_port(*listener.getsockname()[:2])}"
+        # All pods of a group have the same probes, so this port has the leader's scheme.
+        config = frontend_config(self._placement)
+        tls = config.tls if self._settings.http_tls else None
+        context = TlsFiles(tls, "HTTP").current().context if tls else None
+        await asyncio.get_running_loop().create_server(server, sock=listener, ssl=context)
+        return f"{config.http_scheme}://{host_and_port(*listener.getsockname()[:2])}"

@@ -87,7 +87,7 @@ class _Frontend:
 
     async def _listen(self) -> None:
         listener = listen(self._config.host, self._config.port, "--port")
-        url = f"http://{host_and_port(*listener.getsockname()[:2])}"
+        url = f"{self._config.http_scheme}://{host_and_port(*listener.getsockname()[:2])}"
         await self._enter(Phase.LOADING)
         await self._grpc.start()
         await self._http.start(listener)

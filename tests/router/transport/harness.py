@@ -5,8 +5,9 @@ import json
 import logging
 import resource
 import socket
+import ssl
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import h11
 
@@ -20,13 +21,15 @@ from plimsoll_router.frontend.api.refusals import error_body
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget
 from plimsoll_router.frontend.transport.event_loop import new_event_loop
 from plimsoll_router.frontend.transport.http_server import HttpServer
+from tests.support.certificates import client_context
 from tests.support.server import PATIENCE, wait_until
 
 PAYLOAD_LIMIT = 100_000
+DEFAULT_FLAGS = {"payload_limit": PAYLOAD_LIMIT, "client_timeout": PATIENCE, "grpc_port": 0}
 
 
 def config_with(**flags):
-    flags = {"payload_limit": PAYLOAD_LIMIT, "client_timeout": PATIENCE, "grpc_port": 0} | flags
+    flags = DEFAULT_FLAGS | flags
     return frontend_config(Placement(read_settings(flags, {}).settings, 1, range(1), []))
 
 
@@ -88,6 +91,7 @@ class App:
             status, echoed = 200, {"body": content.decode("latin-1"), "path": scope["path"]}
             echoed["query"] = scope["query_string"].decode()
             echoed["headers"] = {n.decode(): v.decode("latin-1") for n, v in scope["headers"]}
+            echoed["scheme"] = scope["scheme"]
             echoed["charged"] = scope["state"]["charge"].bytes
         await send(start(status))
         await send(body(json.dumps(echoed).encode()))
@@ -134,14 +138,17 @@ class Served:
         listener = listen("127.0.0.1", 0, "--port")
         self.address = listener.getsockname()
         self.url = f"http://127.0.0.1:{self.address[1]}"
+        self.client_context = config.tls and client_context()
         self.server = HttpServer(app, self.budget, config, self._on_refusal, error_body)
         thread.run(self.server.start(listener))
 
     def _on_refusal(self, route, error):
         self.refusals.append((route, error.status))
 
-    def connect(self, data=b"", receive_buffer=None):
-        connection = Client()
+    def connect(self, data=b"", receive_buffer=None, context=None):
+        """With TLS it shakes hands too, unless `context` is False."""
+        context = self.client_context if context is None else context
+        connection = TlsClient(context) if context else Client()
         self.sockets.append(connection)
         if receive_buffer:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
@@ -206,6 +213,58 @@ class Client(socket.socket):
         """All that arrives before the connection closes."""
         with self.makefile("rb") as file:
             return self.unread + file.read()
+
+
+class TlsClient(Client):
+    """Unlike an SSLSocket it can peek and close one side, and it shows the bytes on the wire."""
+
+    def __init__(self, context):
+        super().__init__()
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.incoming, self.outgoing, self.plain = ssl.MemoryBIO(), ssl.MemoryBIO(), b""
+        self.tls = context.wrap_bio(self.incoming, self.outgoing, server_hostname="127.0.0.1")
+
+    def connect(self, address):
+        """The handshake's last flight leaves with the first `sendall`."""
+        super().connect(address)
+        self._complete(self.tls.do_handshake)
+
+    def encrypt(self, data):
+        self.tls.write(data)
+        return self.outgoing.read()
+
+    def sendall(self, data):
+        super().sendall(self.encrypt(data) if data else self.outgoing.read())
+
+    def shutdown(self, how):
+        with suppress(ssl.SSLWantReadError):
+            self.tls.unwrap()
+        self.sendall(b"")
+
+    def recv(self, size, flags=0):
+        with suppress(ssl.SSLEOFError, ssl.SSLZeroReturnError):
+            self.plain = self.plain or self._complete(lambda: self.tls.read(2**16))
+        data = self.plain[:size]
+        if flags != socket.MSG_PEEK:
+            self.plain = self.plain[size:]
+        return data
+
+    def recv_into(self, buffer):
+        data = self.recv(len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _complete(self, operation):
+        while True:
+            try:
+                return operation()
+            except ssl.SSLWantReadError:
+                if self.outgoing.pending:
+                    self.sendall(b"")
+                if data := super().recv(2**16):
+                    self.incoming.write(data)
+                else:
+                    self.incoming.write_eof()
 
 
 def request(path, content=None, *headers, method=None, version="1.1"):

@@ -10,16 +10,18 @@ from types import SimpleNamespace
 
 import grpc
 import pytest
+import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from plimsoll_proto.sizes import MIB
 from plimsoll_router import errors
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget
-from plimsoll_router.frontend.transport import grpc_server
+from plimsoll_router.frontend.transport import grpc_server, tls_files
 from plimsoll_router.frontend.transport.descriptors import DescriptorShares
 from plimsoll_router.frontend.transport.grpc_server import GrpcServer, RpcService
 from plimsoll_router.memory import CONNECTION_RESERVE, REQUEST_BYTES
 from tests.router.transport.harness import LoopThread, config_with
+from tests.support.certificates import authority, tls_flags
 from tests.support.server import PATIENCE, free_port, wait_until
 
 Status = grpc.StatusCode
@@ -108,6 +110,24 @@ def test_a_wrong_key_and_a_full_budget_are_reported():
             ("/test.Service/Echo", errors.OverloadedError),
         ]
         assert is_alive(served.port)
+
+
+def test_renewed_tls_files_are_used_and_a_bad_pair_is_not(tmp_path, monkeypatch):
+    monkeypatch.setattr(tls_files, "CHECK_SECONDS", 0)
+    flags, issuers = tls_flags(tmp_path), [authority(), trustme.CA()]
+
+    def is_signed_by(issuer):
+        trust = grpc.ssl_channel_credentials(issuer.cert_pem.bytes())
+        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        with grpc.secure_channel(f"127.0.0.1:{served.port}", trust, options) as channel:
+            return channel.unary_unary("/test.Service/Echo").future(b"").code() == Status.OK
+
+    with serving(**flags) as served:
+        assert list(map(is_signed_by, issuers)) == [True, False]
+        tls_flags(tmp_path, issuers[1])
+        assert list(map(is_signed_by, issuers)) == [False, True]
+        flags["tls_key_path"].write_text("half a key")
+        assert list(map(is_signed_by, issuers)) == [False, True]
 
 
 def test_an_unknown_method_is_reported():

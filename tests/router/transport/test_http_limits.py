@@ -27,6 +27,7 @@ from tests.support.server import PATIENCE, wait_until
 TIMEOUT = 0.3
 RESERVES = CONNECTION_RESERVE + OUTPUT_RESERVE
 CHUNKED = request("/", None, "Transfer-Encoding: chunked", method="POST")
+over_tls_too = pytest.mark.usefixtures("scheme")
 
 
 def probe(served):
@@ -45,6 +46,7 @@ def test_an_idle_connection_outlasts_the_client_timeout_and_a_proxy():
         assert not served.refusals
 
 
+@over_tls_too
 def test_an_idle_connection_is_closed_in_the_end_without_a_response(monkeypatch):
     monkeypatch.setattr(http_connection, "IDLE_SECONDS", TIMEOUT)
     with serving() as served:
@@ -56,6 +58,7 @@ def test_an_idle_connection_is_closed_in_the_end_without_a_response(monkeypatch)
 @pytest.mark.parametrize(
     ("data", "route"), [(b"GET / HT", ""), (request("/slow", b"ab")[:-1], "/slow")]
 )
+@over_tls_too
 def test_a_request_that_has_begun_has_the_client_timeout(data, route):
     with serving(client_timeout=TIMEOUT) as served:
         client = served.connect(request("/") + data)
@@ -75,6 +78,7 @@ def test_neither_a_slow_app_nor_a_request_pipelined_behind_it_times_out():
 
 
 @pytest.mark.parametrize("data", [request("/endless", b""), request("/large")])
+@over_tls_too
 def test_a_response_that_is_not_read_has_the_client_timeout(data):
     with serving(client_timeout=TIMEOUT) as served:
         served.connect(data, receive_buffer=2048)
@@ -82,6 +86,7 @@ def test_a_response_that_is_not_read_has_the_client_timeout(data):
         assert served.app.pieces_sent * 4096 < 128 * KIB  # the kernel's buffers
 
 
+@over_tls_too
 def test_a_stream_goes_on_as_it_is_read_and_ends_at_a_hang_up():
     with serving() as served:
         with served.connect(request("/endless", b"")) as client, client.makefile("rb") as file:
@@ -89,12 +94,16 @@ def test_a_stream_goes_on_as_it_is_read_and_ends_at_a_hang_up():
         wait_until(lambda: served.app.cancelled)
 
 
-def test_a_page_is_charged_until_it_has_left():
+def test_a_page_is_charged_until_it_has_left(scheme):
     with serving() as served:
-        client = served.connect(request("/large"), receive_buffer=64 * KIB)
+        client = served.connect(request("/"), receive_buffer=64 * KIB)
+        client.echoed()
+        idle = served.thread.run(held_and_charged(served))[1]
+        assert idle == CONNECTION_BYTES or scheme == "https"
+        client.sendall(request("/large"))
         wait_until(lambda: served.budget.used > MIB)
         assert len(client.response()[2]) == MIB
-        wait_until(lambda: served.budget.used == CONNECTION_BYTES)
+        wait_until(lambda: served.budget.used == idle)
 
 
 @pytest.mark.parametrize(
@@ -166,6 +175,7 @@ def test_connections_without_a_request_leave_half_of_the_memory_for_requests():
 
 
 @pytest.mark.parametrize("flood", FLOODS)
+@over_tls_too
 def test_connections_hold_no_more_than_is_charged_and_nothing_once_closed(flood):
     data, count = FLOODS[flood][0], 30
     with serving(budget_bytes=256 * MIB) as served, contextlib.ExitStack() as stack:
@@ -190,6 +200,7 @@ async def held_and_charged(served):
     return tracemalloc.get_traced_memory()[0], served.budget.used
 
 
+@over_tls_too
 def test_a_fast_upload_takes_turns_with_other_connections(monkeypatch):
     reads, read = [], http_connection.HttpConnection.data_received
 
@@ -281,6 +292,7 @@ def test_accepting_goes_on_after_the_machine_has_run_out_of_descriptors(monkeypa
     assert caplog.messages == ["Cannot accept a connection: Out of files"]
 
 
+@over_tls_too
 def test_without_keep_alive_each_response_is_the_last():
     with serving() as served:
         client = served.connect(request("/"))
@@ -290,6 +302,7 @@ def test_without_keep_alive_each_response_is_the_last():
         assert (client.response()[1]["connection"], client.rest()) == ("close", b"")
 
 
+@over_tls_too
 def test_close_waits_for_responses_and_for_nothing_else():
     with serving() as served:
         reader = served.connect(request("/large"), receive_buffer=64 * KIB)

@@ -5,6 +5,7 @@ import contextlib
 import json
 import random
 import socket
+import ssl
 from email.utils import parsedate_to_datetime
 
 import h11
@@ -14,9 +15,11 @@ from plimsoll_router.frontend.transport import http_server
 from plimsoll_router.frontend.transport.descriptors import DescriptorShares
 from plimsoll_router.frontend.transport.http_connection import MAX_PIPELINED_REQUESTS
 from plimsoll_router.frontend.transport.socket_writer import SocketWriter
-from plimsoll_router.memory import CONNECTION_RESERVE, OUTPUT_RESERVE, REQUEST_BYTES
+from plimsoll_router.memory import CONNECTION_RESERVE, OUTPUT_RESERVE, REQUEST_BYTES, TLS_BYTES
 from tests.router.transport.harness import PAYLOAD_LIMIT, body, request, serving, start
 from tests.support.server import wait_until
+
+pytestmark = pytest.mark.usefixtures("scheme")
 
 CHUNKED = request("/", None, "Transfer-Encoding: chunked", method="POST")
 UPGRADE = "Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk"
@@ -235,6 +238,7 @@ def test_a_client_that_closes_after_its_response_does_not_cancel_the_app(served)
     wait_until(lambda: served.app.returned)
 
 
+@pytest.mark.parametrize("scheme", ["http"], indirect=True)
 def test_each_send_is_one_write_and_the_head_shares_the_first(served, monkeypatch):
     writes, write = [], SocketWriter.write
     monkeypatch.setattr(SocketWriter, "write", lambda *args: writes.append(args[1]) or write(*args))
@@ -295,7 +299,7 @@ def test_an_app_that_fails_later_cuts_the_connection(served, ending):
 
 
 @pytest.mark.parametrize("rounds", [600, pytest.param(15_000, marks=pytest.mark.soak)])
-def test_random_traffic_leaves_no_charge_and_no_traceback(monkeypatch, rounds):
+def test_random_traffic_leaves_no_charge_and_no_traceback(monkeypatch, scheme, rounds):
     """Damaged, split, pipelined and abandoned requests, with little memory and few descriptors."""
     monkeypatch.setattr(http_server, "descriptor_shares", lambda: DescriptorShares(16, 0, 0))
     pick, clients = random.Random(0), []
@@ -307,13 +311,17 @@ def test_random_traffic_leaves_no_charge_and_no_traceback(monkeypatch, rounds):
         CHUNKED + b"2\r\nab\r\n0\r\nX: y\r\n\r\n",
     ]
     budget_bytes = CONNECTION_RESERVE + OUTPUT_RESERVE + 200_000
-    with serving(budget_bytes=budget_bytes, client_timeout=0.05) as served:
+    timeout = 0.05
+    if scheme == "https":  # connections are larger, and slower to open
+        budget_bytes, timeout = budget_bytes + 12 * TLS_BYTES, 0.5
+    with serving(budget_bytes=budget_bytes, client_timeout=timeout) as served:
         for _ in range(rounds):
             if len(clients) < 20:
                 data = bytearray(b"".join(pick.choices(samples, k=pick.randint(1, 4))))
                 for _ in range(pick.choice([0, 0, 1, 3])):
                     data[pick.randrange(min(len(data), 150))] = pick.choice(b"\r\n :%0a\xff")
-                clients.append((served.connect(receive_buffer=2048), data))
+                with contextlib.suppress(ssl.SSLEOFError, ConnectionError):  # it was evicted
+                    clients.append((served.connect(receive_buffer=2048), data))
             client, unsent = clients[index := pick.randrange(len(clients))]
             size = pick.choice([1, 30, 3000, 20_000])
             with contextlib.suppress(OSError):

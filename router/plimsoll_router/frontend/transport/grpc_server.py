@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import socket
-import ssl
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from plimsoll_proto.errors import StartError
 from plimsoll_proto.links import host_and_port
 from plimsoll_proto.listening import listen
 from plimsoll_proto.sizes import KIB
-from plimsoll_router.config import FrontendConfig, TlsConfig
+from plimsoll_router.config import FrontendConfig
 from plimsoll_router.errors import RequestError
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget
 from plimsoll_router.frontend.transport.descriptors import descriptor_shares
@@ -26,6 +25,7 @@ from plimsoll_router.frontend.transport.grpc_rpc import (
     RpcService,
     UnknownMethods,
 )
+from plimsoll_router.frontend.transport.tls_files import Pems, TlsFiles
 
 __all__ = ["GrpcServer", "Rpc", "RpcService"]
 
@@ -72,7 +72,7 @@ class GrpcServer:
         self._unknown_methods = UnknownMethods(on_refusal)
         self._shares = descriptor_shares()
         self._health = health.aio.HealthServicer()
-        self._credentials = _credentials(config.tls)
+        self._tls = TlsFiles(config.tls, "gRPC") if config.tls else None
         self._servers: list[grpc.aio.Server] = []
 
     async def start(self) -> None:
@@ -85,7 +85,7 @@ class GrpcServer:
             # The port was free, and may now be shared: see `send_clients_away`.
             _share_port(claim)
             await self._serve_requests(self._shares.grpc)
-        log.info(f"gRPC on {self._address}{' with TLS' * bool(self._credentials)}")
+        log.info(f"gRPC on {self._address}{' with TLS' * bool(self._tls)}")
         if (health_port := self._config.grpc.health_port) is not None:
             listen(host, health_port, "--grpc-health-port").close()
             server = self._new_server(_EXTRA_FOR_HEALTH, self._shares.grpc_probes, is_shared=False)
@@ -120,10 +120,10 @@ class GrpcServer:
         names = self._service_name, health.SERVICE_NAME, reflection.SERVICE_NAME
         reflection.enable_server_reflection(names, server, _SymbolLookup())
         server.add_generic_rpc_handlers([self._unknown_methods])
-        if self._credentials is None:
+        if self._tls is None:
             server.add_insecure_port(self._address)
         else:
-            server.add_secure_port(self._address, self._credentials)
+            server.add_secure_port(self._address, _credentials(self._tls))
         await server.start()
 
     def _new_server(self, most_rpcs: int, descriptors: int, is_shared: bool) -> grpc.aio.Server:
@@ -168,20 +168,22 @@ def _share_port(claim: socket.socket) -> None:
         claim.close()
 
 
-def _credentials(tls: TlsConfig | None) -> grpc.ServerCredentials | None:
-    if tls is None:
-        return None
-    certificate, key, authority = tls.certificate, tls.key, tls.client_authority
-    try:
-        trial = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        trial.load_cert_chain(certificate, key, password="")
-        if authority is not None:
-            trial.load_verify_locations(authority)
-    except OSError as error:
-        files = ", ".join(str(path) for path in (certificate, key, authority) if path)
-        raise StartError(f"The TLS files {files} cannot be used: {error}") from None
-    return grpc.ssl_server_credentials(
-        [(key.read_bytes(), certificate.read_bytes())],
-        root_certificates=authority.read_bytes() if authority else None,
-        require_client_auth=authority is not None,
+def _credentials(files: TlsFiles) -> grpc.ServerCredentials:
+    in_use = files.current().pems
+
+    def if_renewed() -> grpc.ServerCertificateConfiguration | None:  # before each handshake
+        nonlocal in_use
+        previous, in_use = in_use, files.current().pems
+        return None if in_use is previous else _certificate_configuration(in_use)
+
+    return grpc.dynamic_ssl_server_credentials(
+        _certificate_configuration(in_use),
+        if_renewed,  # type: ignore[arg-type]  # None is documented, and missing from the stubs
+        require_client_authentication=in_use.client_authority is not None,
+    )
+
+
+def _certificate_configuration(pems: Pems) -> grpc.ServerCertificateConfiguration:
+    return grpc.ssl_server_certificate_configuration(
+        [(pems.key, pems.certificate)], pems.client_authority
     )

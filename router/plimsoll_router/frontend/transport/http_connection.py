@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import cast
+from typing import Any, cast
 
 from starlette.types import ASGIApp
 
@@ -74,15 +74,19 @@ class HttpConnection(asyncio.Protocol):
         self._parser_bytes = self._next_head_bytes = 0
         self._is_head_arriving = self._has_had_request = False
         self._is_connected = self._is_shutting_down = False
+        self._certificate: dict[str, Any] | None = None
 
     # Events of the socket
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        timeout = self._server.config.client_timeout
         self._transport = cast(asyncio.Transport, transport)
-        self._writer = SocketWriter(self._transport, timeout)
+        self._writer = self._new_writer()
         peer, own = transport.get_extra_info("peername"), transport.get_extra_info("sockname")
-        self._addresses = {"client": peer and peer[:2], "server": own and own[:2]}
+        self._addresses = {
+            "scheme": self._server.config.http_scheme,
+            "client": peer and peer[:2],
+            "server": own and own[:2],
+        }
         self._parser, self._is_connected = RequestParser(self), True
         self._pool.mark_evictable(self)
         self._await_request()
@@ -95,14 +99,10 @@ class HttpConnection(asyncio.Protocol):
             self.shut_down()
 
     def data_received(self, data: bytes) -> None:
-        if self._parser is not None:
-            try:
-                self._parser.feed(data)
-            except RequestError as error:
-                self._refuse(error)
+        self._read(data)
         if len(data) >= _LARGE_READ_BYTES:
             self._transport.pause_reading()
-            asyncio.get_running_loop().call_soon(self._transport.resume_reading)
+            asyncio.get_running_loop().call_soon(self._resume_reading)
 
     def pause_writing(self) -> None:
         self._writer.on_blocked()
@@ -115,6 +115,21 @@ class HttpConnection(asyncio.Protocol):
         self._writer.on_closed()
         self._pool.remove(self)
         self._is_connected = False
+
+    # What TLS does differently
+
+    def _new_writer(self) -> SocketWriter:
+        return SocketWriter(self._transport, self._server.config.client_timeout)
+
+    def _read(self, data: bytes) -> None:
+        if self._parser is not None:
+            try:
+                self._parser.feed(data)
+            except RequestError as error:
+                self._refuse(error)
+
+    def _resume_reading(self) -> None:
+        self._transport.resume_reading()
 
     # Events of the parser
 
@@ -147,6 +162,7 @@ class HttpConnection(asyncio.Protocol):
             self._writer,
             self._may_keep_alive,
             self._on_unsent_bytes,
+            self._certificate,
         )
         request.pool_bytes, self._next_head_bytes = self._next_head_bytes, 0
         self._is_head_arriving, self._has_had_request = False, True

@@ -22,8 +22,10 @@ class HttpRequest:
         writer: SocketWriter,
         may_keep_alive: Callable[["HttpRequest"], bool],
         on_unsent_bytes: Callable[[int], None],
+        certificate: dict[str, Any] | None,
     ) -> None:
         self.head, self.charge = head, charge
+        self.certificate = certificate  # the client's, verified, as `getpeercert` gives it
         self.pool_bytes = 0  # charged to its connection: for its head, and for an unsent page
         self.body = RequestBody(charge, payload_limit)
         self.body.check_headers(head.headers)
@@ -41,7 +43,6 @@ class HttpRequest:
             "asgi": {"version": "3.0", "spec_version": "2.4"},
             "http_version": self.head.version,
             "method": self.head.method,
-            "scheme": "http",
             "path": self.head.path,
             "raw_path": self.head.raw_path,
             "query_string": self.head.query,
@@ -66,6 +67,7 @@ class HttpRequest:
             data = self.response.encode(message.get("body", b""), not message.get("more_body"))
             if not self._writer.write(data):
                 self._on_unsent_bytes(2 * len(data))  # the app still has the body that was copied
+                del data  # with TLS, what waits to be sent is yet another copy
                 await self._writer.drain()
         elif message["type"] == "http.response.start":
             self.response.start(message["status"], message.get("headers", ()), self._keeps_alive())

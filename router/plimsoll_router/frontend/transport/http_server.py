@@ -22,6 +22,8 @@ from plimsoll_router.frontend.requests.byte_budget import ByteBudget
 from plimsoll_router.frontend.transport.connection_pool import ConnectionPool
 from plimsoll_router.frontend.transport.descriptors import descriptor_shares
 from plimsoll_router.frontend.transport.http_connection import HttpConnection, ServerState
+from plimsoll_router.frontend.transport.tls_connection import Handshakes, TlsConnection
+from plimsoll_router.frontend.transport.tls_files import TlsFiles
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,8 @@ class HttpServer:
         self._pool = ConnectionPool(budget, descriptor_shares().http)
         self._state = ServerState(app, budget, config, on_refusal, error_body, self._pool)
         self._listener: socket.socket | None = None
+        tls = config.tls
+        self._handshakes = Handshakes(TlsFiles(tls, "HTTP")) if tls and tls.covers_http else None
 
     async def start(self, listener: socket.socket) -> None:
         listener.setblocking(False)
@@ -70,7 +74,8 @@ class HttpServer:
             asyncio.get_running_loop().add_reader(self._listener, self._accept, self._listener)
 
     def _accept(self, listener: socket.socket) -> None:
-        for _ in range(self._pool.accepts_per_turn):
+        handshakes, count = self._handshakes, self._pool.accepts_per_turn
+        for _ in range(min(count, handshakes.accepts_this_turn) if handshakes else count):
             if self._pool.is_full:
                 self._pool.evict_oldest()
                 return
@@ -83,7 +88,11 @@ class HttpServer:
                     self._back_off(listener, error)
                     return
                 continue  # that connection failed while it waited to be accepted
-            connection = HttpConnection(self._state)
+            connection = (
+                TlsConnection(self._state, handshakes)
+                if handshakes
+                else HttpConnection(self._state)
+            )
             self._pool.add(connection)
             task = asyncio.create_task(self._connect(connection, client))
             self._state.tasks.add(task)
