@@ -22,6 +22,8 @@ CONNECTION_RESERVE = 8 * MIB
 FULL_WORKSPACE = 2_000_000
 # Kept back from new requests, so that a full queue does not pause the requests that are running.
 OUTPUT_RESERVE = 8 * MIB
+# The least that is kept for other callers, for when one caller has filled the byte budget.
+_MIN_CALLER_RESERVE = 16 * MIB
 # Bodies up to each of these sizes have a thread of their own, and never wait behind larger ones.
 SMALL_BODY_LIMITS = 64 * KIB, 256 * KIB
 # The kernel holds each grammar worker to a limit. A new grammar is tried under each of these in
@@ -64,6 +66,11 @@ def byte_budget(caps: Caps, context: int) -> int:
     return CONNECTION_RESERVE + OUTPUT_RESERVE + max(bodies, requests) + tokens + tls
 
 
+def caller_reserve(caps: Caps) -> int:
+    """On top of the byte budget. A server that cannot tell callers apart needs none."""
+    return max(_MIN_CALLER_RESERVE, 4 * caps.payload_limit) if caps.has_named_callers else 0
+
+
 def workspaces(payload_limit: int) -> list[int]:
     """For each thread that parses and tokenizes, the size of body that it has memory for."""
     # The limit on arrays and objects follows from this, so a low payload limit gets extra room.
@@ -79,7 +86,8 @@ def preprocessing_bytes(caps: Caps, context: int) -> int:
 
 def request_bytes(caps: Caps, context: int) -> int:
     """What the front end and the router may use beyond their idle memory, apart from grammars."""
-    return byte_budget(caps, context) + preprocessing_bytes(caps, context) + _QUEUE_BYTES
+    for_requests = byte_budget(caps, context) + caller_reserve(caps)
+    return for_requests + preprocessing_bytes(caps, context) + _QUEUE_BYTES
 
 
 def grammar_bytes(vocab_size: int, batch_size: int) -> int:

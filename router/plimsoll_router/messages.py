@@ -24,6 +24,19 @@ class FinishReason(Enum):
     ERROR = auto()
 
 
+class Wait(Enum):
+    """What a request can wait for."""
+
+    SLOT = "slot"
+    BLOCKS = "blocks"
+    PREFILL = "prefill"  # of other prompts, which take the steps' tokens
+    GRAMMAR = "grammar"  # to be compiled, or for its next mask
+    OUTPUT = "output"  # to be read by its client, or to fit in memory
+
+
+# The caller of requests that have no key and no certificate.
+ANONYMOUS = "anonymous"
+
 # By this name the grammar of a whole reply refers to that of its content.
 ANSWER_GRAMMAR = "answer"
 # The rules of a reply's grammar that match the opening of reasoning, and the rest of it.
@@ -68,8 +81,8 @@ class SamplingParams:
     prompt_logprobs: bool = False
     grammar: Grammar | None = None
     reasoning_limit: ReasoningLimit | None = None
-    # The start of every prefix cache key. Only sequences with the same one share blocks.
-    cache_root: bytes = b""
+    # A digest of `cache_salt`. Only a caller's sequences with the same one share blocks.
+    cache_salt: bytes = b""
 
 
 class Prompt(NamedTuple):
@@ -114,6 +127,7 @@ class AddRequest(NamedTuple):
     prompts: list[Prompt]
     # As in vLLM, lower goes first.
     priority: int = 0
+    caller: str = ANONYMOUS
 
     @property
     def sequence_count(self) -> int:
@@ -237,14 +251,20 @@ class SchedulerStats(NamedTuple):
     used_pages: int = 0
     swapped_pages: int = 0
     # Since the start.
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
     recomputed_tokens: int = 0
     preemptions: int = 0
     swapped_out_pages: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     draft_prefill_tokens: int = 0
+
+
+class WaitsChanged(NamedTuple):
+    """What the queue now waits for. The keys are the ids of requests whose state has changed."""
+
+    bottleneck: Wait
+    is_running: dict[int, bool]
+    lacks_mask: dict[int, bool]
 
 
 class EngineUpdate(NamedTuple):

@@ -1,21 +1,13 @@
-import asyncio
-from types import SimpleNamespace
-
-import httpx
-
-from plimsoll_launcher.settings.parsing import read_settings
-from plimsoll_router.frontend.api.app import create_app
 from plimsoll_router.frontend.requests.service import Phase, Service
+from tests.router.transport.harness import call_app, config_with
 
 
 def test_liveness_fails_only_once_the_model_has():
-    caps = read_settings({}, {}).settings.caps
-    service = Service(SimpleNamespace(caps=caps, allowed_origins=[], api_keys=["Sesame"]))
+    service = Service(config_with(api_key=["Sesame"]))
 
-    async def passes(path, phase):
+    def passes(path, phase):
         service.phase = phase
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(create_app(service))) as client:
-            return (await client.get(f"http://router{path}")).status_code == 200
+        return call_app(service, "GET", path).status_code == 200
 
-    assert [p for p in Phase if not asyncio.run(passes("/health/live", p))] == [Phase.FAILED]
-    assert [p for p in Phase if asyncio.run(passes("/health", p))] == [Phase.READY]
+    assert [p for p in Phase if not passes("/health/live", p)] == [Phase.FAILED]
+    assert [p for p in Phase if passes("/health", p)] == [Phase.READY]

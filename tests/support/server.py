@@ -250,9 +250,10 @@ class ForkedServer(Server):
         return process
 
 
-def http_request(path, body, version="1.1"):
+def http_request(path, body, version="1.1", key=None):
     content = body if isinstance(body, bytes) else json.dumps(body).encode()
-    head = f"POST {path} HTTP/{version}\r\nhost: test\r\ncontent-length: {len(content)}\r\n\r\n"
+    head = f"POST {path} HTTP/{version}\r\nhost: test\r\ncontent-length: {len(content)}\r\n"
+    head += f"authorization: Bearer {key}\r\n\r\n" if key else "\r\n"
     return head.encode() + content
 
 

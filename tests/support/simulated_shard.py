@@ -7,11 +7,11 @@ the request's cache salt, so neither can one of another salt.
 """
 
 from array import array
-from itertools import accumulate
+from itertools import accumulate, product
 
 from plimsoll_proto import NO_TOKEN
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.messages import FinishReason
+from plimsoll_router.messages import ANONYMOUS, FinishReason
 
 VOCABULARY = 5
 END_TOKEN, STOP_PAIR = 0, (1, 1)
@@ -50,6 +50,11 @@ def logprob(past, token):
     return -float(hash((past, token)) % 1000)
 
 
+# Each gives the same tokens other values, so a block that crosses between two of them is noticed.
+CALLERS, SALTS = (ANONYMOUS, "b", "c"), (b"", b"a", b"b")
+SPACES = list(product(CALLERS, SALTS))
+
+
 class Truth:
     """What a sequence gives when it has a shard to itself."""
 
@@ -60,7 +65,7 @@ class Truth:
         self.has_penalty = bool(
             PENALTIES.keys() & {f.name for f, _ in params.sampling.ListFields()}
         )
-        self.start = int.from_bytes(params.cache_root[:4]) << 10
+        self.start = SPACES.index((sequence.request.caller, params.cache_salt)) << 10
         self.hashes = list(accumulate(prompt, extend_hash, initial=self.start))[1:]
         self._prompt, self.output, self.finish = prompt, [], None
         self.tokens = list(prompt)

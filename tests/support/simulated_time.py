@@ -68,7 +68,7 @@ class Run:
         scheduler = self.scheduler = policy(
             pool, device.step_tokens, batch_size, True, draft_tokens
         )
-        self._results, unsent = Results(scheduler), iter(requests)
+        self.results, unsent = Results(scheduler), iter(requests)
         # By sequence id: all its tokens, when it was sent, and when each output token arrived.
         self._texts, self._sent_at, self.token_times = [], [], []
         self.ms = idle_at = 0.0
@@ -84,12 +84,12 @@ class Run:
             if not in_flight:
                 break
             sent_at, ended_at, result = in_flight.popleft()
-            output = self._results.complete(result, (ended_at - max(sent_at, self.ms)) / 1000)
+            output = self.results.complete(result, (ended_at - max(sent_at, self.ms)) / 1000)
             self.ms = ended_at
             for id_ in output.sequence_ids:
                 self.token_times[id_].append(self.ms)
             for id_ in output.finished:
-                sequence = self._results.sequences[id_]
+                sequence = self.results.sequences[id_]
                 assert [*sequence.prompt.tokens, *sequence.output] == self._texts[id_]
                 self._send(unsent)
 
@@ -105,7 +105,7 @@ class Run:
     def _send(self, unsent):
         if request := next(unsent, None):
             prompt, output = request
-            self._results.add([Prompt(array("i", prompt), len(output))])
+            self.results.add([Prompt(array("i", prompt), len(output))])
             self._texts.append(prompt + output)
             self._sent_at.append(self.ms)
             self.token_times.append([])

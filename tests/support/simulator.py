@@ -24,6 +24,7 @@ from plimsoll_router.messages import FinishReason, Grammar, Prompt, SamplingPara
 from tests.support.capacities import full, pool_of, state, window
 from tests.support.simulated_draft_model import FakeDraftModel
 from tests.support.simulated_shard import (
+    CALLERS,
     END_TOKEN,
     PENALTIES,
     REFRAIN,
@@ -106,6 +107,7 @@ class Simulation:
         # In a calm run nothing ends early, and no client or grammar is slow.
         self.is_calm = pick.random() < 0.2
         self.salts = pick.choice([[b""], [b""], [b"a"], [b"", b"a", b"b"]])
+        self.pick_caller = partial(random.Random(seed).choice, CALLERS[: 1 + seed % 5 // 2])
         self.priorities = pick.choice([[0], [0], [0, 1], [-(2**63), -1, 0, 2**63 - 1]])
         self.grammar_share = pick.choice([0, 0.1, 0.1, 0.8])
         self.penalty_share = pick.choice([0, 0.3, 0.9])
@@ -174,6 +176,8 @@ class Simulation:
         stats = scheduler.stats()
         unfinished = sum(each.finish is None for each in self.live)
         assert stats.running + stats.queued + stats.preempted == unfinished
+        for flow, count in Counter(each.flow for each in scheduler.running).items():
+            assert flow.running == count
 
     def _check_cached(self, key, group, sequence_id, index):
         pool, size = self.scheduler.cache.pool, self.capacity.block_tokens
@@ -202,7 +206,7 @@ class Simulation:
             own_params = params if pick.random() < 0.5 else self._params()
             prompts.append(Prompt(tokens, limit, own_params, ends))
         self.seen["mixed_params"] += any(each.params != prompts[0].params for each in prompts)
-        sequences = self.results.add(prompts, pick.choice(self.priorities))
+        sequences = self.results.add(prompts, pick.choice(self.priorities), self.pick_caller())
         self.truths += map(Truth, sequences)
         self.live += sequences
 
@@ -222,7 +226,7 @@ class Simulation:
             has_stop_strings=may_stop and pick.random() < 0.5,
             prompt_logprobs=is_scored and pick.random() < 0.6,
             grammar=GRAMMAR if pick.random() < self.grammar_share else None,
-            cache_root=pick.choice(self.salts),
+            cache_salt=pick.choice(self.salts),
         )
 
     def _misbehave(self, request):
@@ -292,6 +296,8 @@ class Simulation:
             if sequence.slot is None:
                 cause = "to_admit" if step and step.admitted else "for_pages"
                 self.seen[f"preempted_{cause}"] += 1
+                callers = {each.flow.caller for each in step.admitted} if step else set()
+                self.seen["preempted_by_another_caller"] += bool(callers - {sequence.flow.caller})
                 self.seen["preempted_while_stalled"] += sequence.is_waiting_for_mask
                 if cause == "for_pages" and step:
                     assert not step.drafts, "preempted for a draft"
@@ -402,12 +408,15 @@ class Simulation:
         assert stats.running == stats.queued == stats.preempted == 0
         self.masked.clear()
         assert not self.admitted, "it keeps a sequence that has ended"
+        assert not (scheduler.queue._flows)
+        assert not (scheduler.batch.running_changes)
         for sequence, truth in zip(self.results.sequences, self.truths, strict=True):
             self._check_sequence(sequence, truth)
 
     def _check_sequence(self, sequence, truth):
-        self.seen["salted_cache_hits"] += bool(sequence.cached_tokens and truth.start)
         cached, groups = sequence.cached_tokens or 0, self.capacity.cache_groups
+        self.seen["cached_tokens"] += cached
+        self.seen["salted_cache_hits"] += bool(cached and sequence.prompt.params.cache_salt)
         self.seen["hits_past_a_window"] += any(0 < each.window < cached for each in groups)
         self.seen["snapshot_hits"] += bool(cached and "state" in self.kinds)
         self.seen["hits_in_all_three_kinds"] += bool(cached and len(self.kinds) == 3)

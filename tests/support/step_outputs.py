@@ -3,7 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
-from plimsoll_router.messages import AddRequest, FinishReason, Logprobs, Prompt
+from plimsoll_router.messages import ANONYMOUS, AddRequest, FinishReason, Logprobs, Prompt
 
 
 @dataclass(eq=False)
@@ -25,9 +25,9 @@ class Results:
         self._scheduler = scheduler
         self.sequences = []  # by id
 
-    def add(self, prompts, priority=0):
+    def add(self, prompts, priority=0, caller=ANONYMOUS):
         """Queue one request, and return its sequences."""
-        request = AddRequest(len(self.sequences), prompts, priority)
+        request = AddRequest(len(self.sequences), prompts, priority, caller)
         for prompt in prompts:
             for choice in range(prompt.params.n):
                 self.sequences.append(SequenceResult(len(self.sequences), request, prompt, choice))

@@ -32,9 +32,13 @@ class Stepper:
     def stats(self):
         return self.scheduler.stats()
 
-    def add(self, *prompts, priority=0):
+    @property
+    def cached_tokens(self):
+        return sum(each.cached_tokens or 0 for each in self.results.sequences)
+
+    def add(self, *prompts, **options):
         """Return the request's first sequence."""
-        return self.results.add(list(prompts), priority)[0]
+        return self.results.add(list(prompts), **options)[0]
 
     def running(self, sequence):
         """How many sequences of this one's request are running."""
@@ -58,8 +62,8 @@ class Stepper:
             self.step()
         return self.steps - first
 
-    def steps_to_first_token(self, *prompts, priority=0):
-        sequence = self.add(*prompts, priority=priority)
+    def steps_to_first_token(self, *prompts, **options):
+        sequence = self.add(*prompts, **options)
         return self.steps_until(lambda: sequence.output)
 
     def finish(self):

@@ -37,6 +37,7 @@ class StepLoop:
         self._steps_sent = Counter[bool]()  # by whether they were prefills
         self._last_result_at = 0.0
         self._last_update = messages.EngineUpdate(messages.SchedulerStats(), 0, 0)
+        self._bottleneck = messages.Wait.PREFILL
         self._is_held_back = asyncio.Event()
         self._freed_bytes = 0
 
@@ -83,7 +84,10 @@ class StepLoop:
     def _wake(self) -> None:
         self._plan()
         # A front end that is behind gets the figures with a later update.
-        if not self._frontend.is_full and (update := self._update()) != self._last_update:
+        if self._frontend.is_full:
+            return
+        self._report_waits()
+        if (update := self._update()) != self._last_update:
             self._last_update = update
             self._frontend.send(update)
 
@@ -130,8 +134,19 @@ class StepLoop:
         )
         self._last_result_at = now
         self._plan()
+        self._report_waits()
         self._last_update = self._update()
         self._frontend.send(self._last_update._replace(step=(stats, output)))
+
+    def _report_waits(self) -> None:
+        scheduler, running = self._scheduler, self._scheduler.batch.running_changes
+        masks = self._structured.mask_changes if self._structured else {}
+        bottleneck = scheduler.bottleneck if scheduler.queue else messages.Wait.PREFILL
+        if running or masks or bottleneck is not self._bottleneck:
+            self._bottleneck = bottleneck
+            self._frontend.send(messages.WaitsChanged(bottleneck, running.copy(), masks.copy()))
+            running.clear()
+            masks.clear()
 
     def _update(self) -> messages.EngineUpdate:
         steps = self._steps_sent

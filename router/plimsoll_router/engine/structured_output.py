@@ -51,9 +51,10 @@ class _Request:
         used = [prompt.params.grammar for prompt in message.prompts]
         # Popped from the end, so that the first prompt's grammar is the one left loaded.
         self.uncompiled = list({grammar.key: grammar for grammar in used if grammar}.values())
-        self.handle = client.register(message.id, self.uncompiled)
+        self.handle = client.register(message.id, self.uncompiled, message.caller)
         self.lease: Matcher | None = None
         self.states: set[_State] = set()
+        self.stalled: set[_State] = set()  # those that sit out steps until they have a mask
         self._ends = list(accumulate(prompt.params.n for prompt in message.prompts))
 
     def grammar_of(self, sequence_id: int) -> Grammar | None:
@@ -85,6 +86,8 @@ class StructuredOutput:
         self._client, self._scheduler = client, scheduler
         self._send_masks, self._to_frontend, self._wake = send_masks, to_frontend, wake
         client.on_results = self._on_results
+        # By id: whether a request is waiting for a mask, where that has changed.
+        self.mask_changes: dict[int, bool] = {}
         self._requests: dict[int, _Request] = {}
         # The sequences that have a matcher, and the preempted ones that have only a mask.
         self._active: dict[Sequence, _State] = {}
@@ -112,6 +115,8 @@ class StructuredOutput:
                 self._active.pop(state.sequence, None)
                 self._preempted.pop(state.sequence, None)
             request.states.clear()
+            request.stalled.clear()
+            self.mask_changes.pop(request_id, None)
             request.lease = None
             for matcher in list(request.handle.matchers):
                 self._client.close(matcher)
@@ -209,9 +214,17 @@ class StructuredOutput:
         assert matcher is not None
         is_quick = matcher.is_quick
         sequence.masks_ready = sys.maxsize if is_quick else len(sequence.output)
+        self._set_stalled(state, not is_quick)
         self._client.ask(matcher, is_urgent=is_quick or sequence.pending > 0)
 
+    def _set_stalled(self, state: _State, is_stalled: bool) -> None:
+        stalled = state.request.stalled
+        if is_stalled != (state in stalled):
+            stalled ^= {state}
+            self.mask_changes[state.sequence.request_id] = bool(stalled)
+
     def _on_mask(self, state: _State, result: Result) -> None:
+        self._set_stalled(state, False)
         if isinstance(result, Failure):
             self._fail(state, result)
             return
@@ -244,6 +257,7 @@ class StructuredOutput:
             del self._active[sequence]
             if has_ended:
                 state.request.states.remove(state)
+                self._set_stalled(state, False)
             else:
                 sequence.masks_ready = len(sequence.output) + 1
                 self._preempted[sequence] = state
@@ -301,6 +315,7 @@ class StructuredOutput:
         self._client.report_late(state.matcher)
         self._scheduler.discard_pending(state.sequence)
         state.sequence.masks_ready = len(state.sequence.output)
+        self._set_stalled(state, True)
 
     def _later(self, seconds: float, act: Callable[[_Request], None], request: _Request) -> None:
         request_id = request.message.id  # the timer must not keep an ended request's prompts

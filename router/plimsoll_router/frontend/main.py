@@ -62,9 +62,9 @@ class _Frontend:
         self._config, self._launcher = config, launcher
         self._traces = _start_traces(config)
         self._service = service = Service(config, self._traces)
-        budget, on_refusal = service.budget, service.tracker.refuse
-        self._http = HttpServer(create_app(service), budget, config, on_refusal, error_body)
-        self._grpc = GrpcServer(create_service(service), budget, config, on_refusal)
+        budget, keys, on_refusal = service.budget, service.keys, service.tracker.refuse
+        self._http = HttpServer(create_app(service), budget, config, keys, on_refusal, error_body)
+        self._grpc = GrpcServer(create_service(service), budget, config, keys, on_refusal)
 
     async def run(self, engine_socket: socket.socket) -> None:
         config, service = self._config, self._service
@@ -75,7 +75,9 @@ class _Frontend:
         await self._listen()
 
         # This ends only if the start, or another process, fails.
-        serving = asyncio.gather(self._launcher.run(), service.engine.run(), self._load())
+        serving = asyncio.gather(
+            self._launcher.run(), service.engine.run(), service.keys.watch(), self._load()
+        )
         urgent: set[asyncio.Future[Any]] = {serving, asyncio.create_task(interrupt.wait())}
         await _first_of({*urgent, asyncio.create_task(terminate.wait())})
         if service.is_ready and not any(task.done() for task in urgent):

@@ -85,9 +85,11 @@ class GrammarClient:
                 self._serve_waiting()
                 self.on_results()
 
-    def register(self, request_id: int, grammars: Iterable[Grammar]) -> Request:
+    def register(self, request_id: int, grammars: Iterable[Grammar], caller: str) -> Request:
         entries = {each.key: self._entries.setdefault(each.key, Entry(each)) for each in grammars}
-        return Request(request_id, entries)
+        request = Request(request_id, entries, caller)
+        request.pass_backlogs(each.request for each in self._waiting if each.is_lease)
+        return request
 
     def open(
         self,

@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Sequence
+from bisect import insort
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from itertools import count
 
 from plimsoll_router import memory
@@ -51,10 +53,23 @@ class Entry:
 class Request:
     """A request's grammars, and its place in the queue for workers."""
 
-    def __init__(self, request_id: int, entries: dict[bytes, Entry]) -> None:
-        self.id, self.entries = request_id, entries
+    def __init__(self, request_id: int, entries: dict[bytes, Entry], caller: str) -> None:
+        self.id, self.entries, self.caller = request_id, entries, caller
         self.queued_at = time.monotonic()
         self.matchers: set[Matcher] = set()
+
+    def pass_backlogs(self, waiting: Iterable[Request]) -> None:
+        """Backdate a new request, so that its caller takes turns with those that have more waiting.
+
+        It never passes another caller's first request, so nobody starves.
+        """
+        times: defaultdict[str, list[float]] = defaultdict(list)
+        for other in waiting:
+            insort(times[other.caller], other.queued_at)
+        own = times.pop(self.caller, [])
+        turn = len(own)
+        places = [(each[turn] + each[turn + 1]) / 2 for each in times.values() if each[turn + 1 :]]
+        self.queued_at = max([min(places, default=self.queued_at), *own[-1:]])
 
 
 class Matcher:

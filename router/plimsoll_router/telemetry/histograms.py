@@ -26,11 +26,13 @@ class RequestHistograms:
             for stage, help_ in (
                 ("", "From a request's arrival to its last token"),
                 ("validation_", "Reading, checking and tokenizing a request"),
-                ("queue_", "A request's wait for its first step"),
                 ("inference_", "From a request's first step to its last token"),
                 ("mean_time_per_token_", "Inference time over the tokens of the longest output"),
             )
         ]
+        self._queue = Histogram(
+            "tgi_request_queue_duration", "A request's wait for its first step", TGI_SECONDS
+        )
         self._lengths = [
             Histogram(f"tgi_request_{name}", help_, _hundredths(limit))
             for name, help_, limit in (
@@ -62,10 +64,17 @@ class RequestHistograms:
 
         submitted, started = record.submitted_at, record.started
         first, last = record.first, record.last
+        # A wait that never ended counts for as long as it lasted. Otherwise these two would be
+        # empty in an outage, when every client gives up.
+        if submitted or (record.waits and record.outcome == "dropped"):
+            ended = record.ended_at
+            self._first_token[operation].observe((first.at if first else ended) - arrival)
+            if submitted:
+                self._queue.observe((started.at if started else ended) - submitted)
         if not (record.outcome == "success" and submitted and started and first and last):
             return
         tokens, inference = max(each.output for each in record.sequences), last.at - started.at
-        stages = last.at - arrival, submitted - arrival, started.at - submitted, inference
+        stages = last.at - arrival, submitted - arrival, inference
         for histogram, seconds in zip(
             self._stages, (*stages, inference / max(1, tokens)), strict=True
         ):
@@ -73,13 +82,17 @@ class RequestHistograms:
         for lengths in record.sequences:
             for histogram, length in zip(self._lengths, lengths, strict=True):
                 histogram.observe(length)
-        self._first_token[operation].observe(first.at - arrival)
         if tokens > 1:
             self._later_tokens[operation].observe((last.at - first.at) / (tokens - 1))
 
     def series(self) -> Iterator[bytes]:
         return histograms(
-            *self._stages, *self._lengths, self._whole, self._first_token, self._later_tokens
+            *self._stages,
+            self._queue,
+            *self._lengths,
+            self._whole,
+            self._first_token,
+            self._later_tokens,
         )
 
     def _by_operation(self, name: str, help_: str, bounds: Sequence[float]) -> dict[str, Histogram]:

@@ -1,6 +1,6 @@
 """What is known of one request. Its metrics, its log line and its trace are all made from this.
 
-It holds no text of the body's, and what it keeps of the headers is bounded.
+Of the body's text it holds only `user`. That, and what it keeps of the headers, is bounded.
 """
 
 import secrets
@@ -8,7 +8,8 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from plimsoll_router.messages import FinishReason
+from plimsoll_router.messages import ANONYMOUS, FinishReason, Wait
+from plimsoll_router.telemetry.callers import Usage
 
 # The operations of OpenTelemetry's conventions for generative AI.
 CHAT, TEXT_COMPLETION = "chat", "text_completion"
@@ -26,6 +27,13 @@ class Timestamp(NamedTuple):
     shard_seconds: float
 
 
+class Client(NamedTuple):
+    # None if it has no valid key or certificate, or has not sent its headers.
+    caller: str | None = ANONYMOUS
+    # Its host and port.
+    address: str | None = None
+
+
 class Refusal(NamedTuple):
     reason: str
     problem: str
@@ -40,9 +48,17 @@ class SequenceRecord(NamedTuple):
 
 
 class RequestRecord:
-    def __init__(self, route: str, operation: str | None, headers: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        route: str,
+        operation: str | None,
+        headers: Mapping[str, str],
+        client: Client = Client(),  # noqa: B008 (it is immutable)
+    ) -> None:
         """`operation` is None for a request that generates nothing."""
-        self.route, self.operation = route, operation
+        self.route, self.operation, self.client = route, operation, client
+        self.user: str | None = None
+        self.usage = Usage()  # its caller's, once it is tracked
         self.correlation_id = _identifier(headers.get("x-correlation-id", ""))
         self.request_id = (
             _identifier(headers.get("x-request-id", ""))
@@ -66,11 +82,28 @@ class RequestRecord:
         self.started: Timestamp | None = None
         self.first: Timestamp | None = None
         self.last: Timestamp | None = None
+        # In seconds. It is empty until the request is sent to the router.
+        self.waits: dict[Wait, float] = {}
 
         self.prompt_tokens = self.cached_tokens = 0
         self.temperature = 0.0
         self.sequences: list[SequenceRecord] = []
         self.finishes: dict[FinishReason, None] = {}
+
+    def set_user(self, user: object) -> None:
+        """The caller's own name for its end user. A client may send anything in its place."""
+        if isinstance(user, str | int) and user != "":
+            self.user = str(user)[:_ID_CHARACTERS]
+
+    @property
+    def wait_fields(self) -> dict[str, float]:
+        """The total, and each reason's part of it, as the log and the span name them."""
+        waits = self.waits
+        parts = {
+            f"{reason.value}_wait_seconds": waits[reason] for reason in Wait if reason in waits
+        }
+        total = {"wait_seconds": sum(parts.values())} if parts else {}
+        return {name: round(seconds, 6) for name, seconds in (total | parts).items()}
 
     @property
     def generated_tokens(self) -> int:

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from plimsoll_router.errors import REFUSAL_REASONS, HungUpError, InvalidRequestError, RequestError
+from plimsoll_router.telemetry.callers import FAILURES, CallerMetrics
 from plimsoll_router.telemetry.histograms import RequestHistograms
-from plimsoll_router.telemetry.record import Refusal, RequestRecord
-from plimsoll_router.telemetry.series import several, single
+from plimsoll_router.telemetry.record import Client, Refusal, RequestRecord
+from plimsoll_router.telemetry.series import TGI_COUNTER, several, single
 
 if TYPE_CHECKING:
     from plimsoll_router.telemetry.traces import Traces
 
 log = logging.getLogger(__name__)
 
-_FAILURES = "validation", "template", "overloaded", "generation", "incomplete", "dropped"
 _OUTCOME_BY_REASON = {
     "chat_template": "template",
     "unavailable": "overloaded",
@@ -26,6 +26,8 @@ _OUTCOME_BY_REASON = {
 }
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 _ROUTE_CHARACTERS = 128
+# A plain line leaves out shorter waits.
+_SHORTEST_WAIT = 0.001
 
 
 class RequestTracker:
@@ -33,15 +35,18 @@ class RequestTracker:
         self.in_progress = 0
         # Their labels and buckets depend on the model.
         self.histograms: RequestHistograms | None = None
+        self.callers = CallerMetrics()
         self._traces = traces
         self._received = self._succeeded = 0
-        self._failures = dict.fromkeys(_FAILURES, 0)
+        self._failures = dict.fromkeys(FAILURES, 0)
         self._refusals = dict.fromkeys(REFUSAL_REASONS, 0)
 
     @contextmanager
     def track(self, record: RequestRecord) -> Iterator[None]:
         self.in_progress += 1
-        self._received += record.operation is not None
+        if record.operation is not None and record.client.caller is not None:
+            self._received += 1
+            record.usage = self.callers.usage_of(record.client.caller)
         try:
             yield
             record.outcome = "success"
@@ -57,22 +62,27 @@ class RequestTracker:
             self._report(record)
 
     def refuse(
-        self, route: str, error: RequestError, headers: Mapping[str, str] | None = None
+        self,
+        route: str,
+        error: RequestError,
+        client: Client,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         """Report a request that was refused before it reached a route."""
         # A path is the client's text, and must not be able to forge a line of the log.
         escaped = quote(route[:_ROUTE_CHARACTERS], safe="/ ", errors="replace")
-        record = RequestRecord(escaped, None, headers or {})
+        record = RequestRecord(escaped, None, headers or {}, client)
         _note_error(record, error)
         self._report(record)
 
     def series(self) -> Iterator[bytes]:
-        yield single("unknown", "tgi_request_count", "Requests received", self._received)
-        yield single("unknown", "tgi_request_success", "Requests that succeeded", self._succeeded)
+        yield single(TGI_COUNTER, "tgi_request_count", "Requests received", self._received)
+        yield single(TGI_COUNTER, "tgi_request_success", "Requests that succeeded", self._succeeded)
         help_ = "Requests that failed"
-        yield several("unknown", "tgi_request_failure", help_, "err", self._failures)
+        yield several(TGI_COUNTER, "tgi_request_failure", help_, "err", self._failures)
         help_ = "Requests that were refused, on any route"
         yield several("counter", "plimsoll_refused_requests", help_, "reason", self._refusals)
+        yield from self.callers.series()
         if self.histograms is not None:
             yield from self.histograms.series()
 
@@ -83,6 +93,7 @@ class RequestTracker:
         if record.refusal is not None:
             self._refusals[record.refusal.reason] += 1
         if record.operation is not None:
+            record.usage.outcomes[record.outcome] += 1
             if record.outcome == "success":
                 self._succeeded += 1
             else:
@@ -110,6 +121,9 @@ def _log(record: RequestRecord, trace_id: str | None) -> None:
         "route": record.route,
         "outcome": record.outcome,
         "seconds": round(seconds, 6),
+        "caller": record.client.caller,
+        "peer": record.client.address,
+        "user": record.user,
         "request_id": record.request_id,
         "correlation_id": record.correlation_id or None,
         "response_id": record.response_id,
@@ -131,6 +145,13 @@ def _log(record: RequestRecord, trace_id: str | None) -> None:
         fields["queue_seconds"] = round(record.started.at - record.submitted_at, 6)
     if record.first:
         fields["first_token_seconds"] = round(record.first.at - record.received_at, 6)
+    fields |= record.wait_fields
+    if waits := [(s, reason.value) for reason, s in record.waits.items() if s >= _SHORTEST_WAIT]:
+        each = [f"{seconds:.3f} s for {name}" for seconds, name in sorted(waits, reverse=True)]
+        parts.append(f"waited {' and '.join(each)}")
+    parts += [f"{name} {fields[name]}" for name in ("caller", "peer") if fields[name]]
+    if record.user:
+        parts.append(f"user {record.user!r}")
     if record.request_id != record.correlation_id:
         parts.append(f"x-request-id {record.request_id!r}")
     if record.correlation_id:

@@ -42,8 +42,6 @@ def scheduler_series(stats: SchedulerStats, capacity: pb.Capacity) -> Iterator[b
     ):
         yield single("gauge", name, help_, value)
     for name, help_, total in (
-        ("plimsoll_prompt_tokens", "Prompt tokens of sequences that ended", stats.prompt_tokens),
-        ("plimsoll_cached_tokens", "Prompt tokens found in the prefix cache", stats.cached_tokens),
         ("plimsoll_drafted_tokens", "Tokens drafted for speculation", stats.drafted_tokens),
         ("plimsoll_accepted_tokens", "Drafted tokens that were right", stats.accepted_tokens),
         (

@@ -17,6 +17,9 @@ from prometheus_client.registry import Collector
 # 0.15 ms to 146 s. Multiplied up as TGI does, so that the labels agree to the last digit.
 TGI_SECONDS = list(accumulate([1.5] * 35, float.__mul__, initial=0.0001))[1:]
 
+# A counter whose name has no `_total`, which prometheus-client cannot write.
+TGI_COUNTER = "tgi_counter"
+
 Labels = tuple[tuple[str, str], ...]
 
 
@@ -32,10 +35,12 @@ def _form(
     kind: str, name: str, help_: str, lines: Iterable[tuple[str, Labels]]
 ) -> tuple[bytes, bytes]:
     """The heading, and a format for the lines, each of which is a suffix and its labels."""
-    metric = Metric(name, help_, kind)
+    metric = Metric(name, help_, "unknown" if kind == TGI_COUNTER else kind)
     for suffix, labels in lines:
         metric.add_sample(name + suffix, dict(labels), math.nan)
     *heading, body = generate_latest(_Only(metric)).split(b"\n", 2)
+    if kind == TGI_COUNTER:
+        heading[1] = heading[1].replace(b" untyped", b" counter")
     return b"%b\n%b\n" % (*heading,), body.replace(b"%", b"%%").replace(b" NaN\n", b" %a\n")
 
 
@@ -45,7 +50,7 @@ def _plain_form(kind: str, name: str, help_: str, *lines: Labels) -> tuple[bytes
 
 
 def single(kind: str, name: str, help_: str, value: float, **labels: str) -> bytes:
-    """A counter's name gets `_total`. TGI's have none, so their kind is "unknown"."""
+    """A counter's name gets `_total`."""
     heading, body = _plain_form(kind, name, help_, tuple(labels.items()))
     return heading + body % value
 
@@ -53,6 +58,20 @@ def single(kind: str, name: str, help_: str, value: float, **labels: str) -> byt
 def several(kind: str, name: str, help_: str, label: str, values: Mapping[str, float]) -> bytes:
     heading, body = _plain_form(kind, name, help_, *[((label, key),) for key in values])
     return heading + body % tuple(values.values())
+
+
+class Family:
+    """Series of one name, of which more can appear."""
+
+    def __init__(self, kind: str, name: str, help_: str) -> None:
+        self._description, self._suffix = (kind, name, help_), "_total" * (kind == "counter")
+        self._heading, self._body = _form(*self._description, ())
+
+    def add_line(self, **labels: str) -> None:
+        self._body += _form(*self._description, [(self._suffix, tuple(labels.items()))])[1]
+
+    def lines(self, values: Iterable[float]) -> bytes:
+        return self._heading + self._body % tuple(values)
 
 
 class Histogram:

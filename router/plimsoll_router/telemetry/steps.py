@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from plimsoll_router.messages import EngineUpdate, SchedulerStats, StepStats
-from plimsoll_router.telemetry.series import TGI_SECONDS, Histogram, histograms, several, single
+from plimsoll_router.telemetry.series import (
+    TGI_COUNTER,
+    TGI_SECONDS,
+    Histogram,
+    histograms,
+    several,
+    single,
+)
 
 _METHODS = "prefill", "decode"
 
@@ -22,7 +29,7 @@ class StepMetrics:
     def __init__(self) -> None:
         self.scheduler = SchedulerStats()
         self.device_headroom: int | None = None
-        self._generated_tokens, self._shard_seconds = 0, 0.0
+        self._shard_seconds = 0.0
         self._sent, self._completed, self._failed = (dict.fromkeys(_METHODS, 0) for _ in range(3))
         self._joins = {"chunking": 0, "backpressure": 0, "wait_exceeded": 0}
         self._whole = _by_method("tgi_batch_inference_duration", "A step, as the router sees it")
@@ -78,7 +85,6 @@ class StepMetrics:
     def observe_tokens(self, step: StepStats, earlier: list[float | None], seconds: float) -> None:
         """`earlier` has, for each token of the step, when its sequence got the one before."""
         self._delivering[_method(step)].observe(seconds)
-        self._generated_tokens += len(earlier)
         # Nearly all had their last token from the same step, so this makes few observations.
         moments = Counter(earlier)
         from_drafts = moments.pop(step.ended_at, 0)
@@ -95,16 +101,15 @@ class StepMetrics:
         self._failed = {method: self._sent[method] - self._completed[method] for method in _METHODS}
 
     def series(self) -> Iterator[bytes]:
-        tokens, seconds = self._generated_tokens, self._shard_seconds
-        yield single("counter", "plimsoll_generated_tokens", "Tokens generated", tokens)
+        seconds = self._shard_seconds
         yield single("counter", "plimsoll_step_seconds", "Time that rank 0 spent in steps", seconds)
         for name, help_, counts in (
             ("tgi_batch_inference_count", "Steps sent to the shards", self._sent),
             ("tgi_batch_inference_success", "Steps completed", self._completed),
             ("tgi_batch_inference_failure", "Steps lost with a shard", self._failed),
         ):
-            yield several("unknown", name, help_, "method", counts)
+            yield several(TGI_COUNTER, name, help_, "method", counts)
         help_ = "Steps in which sequences joined a running batch"
-        yield several("unknown", "tgi_batch_concat", help_, "reason", self._joins)
+        yield several(TGI_COUNTER, "tgi_batch_concat", help_, "reason", self._joins)
         yield from histograms(self._whole, self._forward, self._completing, self._delivering)
         yield from histograms(self._joining, self._admitted, self._skipped, self._gaps)

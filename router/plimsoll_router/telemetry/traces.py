@@ -86,6 +86,8 @@ def _attributes(record: RequestRecord, model: str | None) -> _Attributes:
         "error.type": None if record.outcome == "success" else record.outcome,
         "plimsoll.route": record.route,
         "plimsoll.request_id": record.request_id,
+        "plimsoll.caller": record.client.caller,
+        **{f"plimsoll.{name}": seconds for name, seconds in record.wait_fields.items()},
     }
     if record.sequences:
         attributes |= {

@@ -1,19 +1,14 @@
 """Every refusal on Anthropic's routes has Anthropic's shape, and names that API's fields."""
 
-import asyncio
 import json
 import re
 import socket
-from types import SimpleNamespace
 
 import anthropic
-import httpx
 import pytest
 
-from plimsoll_launcher.settings.parsing import read_settings
-from plimsoll_router.frontend.api.app import create_app
-from plimsoll_router.frontend.requests.byte_budget import Charge
 from plimsoll_router.frontend.requests.service import Service
+from tests.router.transport.harness import call_app, config_with
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.server import ForkedServer, wait_until
 
@@ -113,18 +108,8 @@ def test_a_full_server(server):
 
 
 def test_a_server_that_is_loading():
-    caps = read_settings({}, {}).settings.caps
-    service = Service(SimpleNamespace(caps=caps, allowed_origins=[], api_keys=["Sesame"]))
-
-    def app(scope, receive, send):
-        state = {"charge": Charge(service.budget)}
-        return create_app(service)(scope | {"state": state}, receive, send)
-
-    async def post():
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
-            return await http.post(f"http://router{MESSAGES}", json=BODY, headers=KEY)
-
-    response = asyncio.run(post())
+    service = Service(config_with(api_key=["Sesame"]))
+    response = call_app(service, "POST", MESSAGES, json=BODY, headers=KEY)
     assert (response.status_code, error_of(response.json())[0]) == (503, "overloaded_error")
 
 

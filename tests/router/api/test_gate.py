@@ -1,18 +1,12 @@
 """Who may make a request: callers with a key, and web pages."""
 
-import asyncio
-
 import grpc
-import httpx
 import pytest
 
-from plimsoll_launcher.nodes.child_configs import frontend_config
-from plimsoll_launcher.nodes.placement import Placement
-from plimsoll_launcher.settings.parsing import read_settings
 from plimsoll_proto.generation_pb2 import ModelInfoRequest
 from plimsoll_proto.generation_pb2_grpc import GenerationServiceStub
-from plimsoll_router.frontend.api.app import create_app
 from plimsoll_router.frontend.requests.service import Service
+from tests.router.transport.harness import call_app, config_with
 from tests.support.server import COMMAND, ForkedServer
 
 CHROME = "Mozilla/5.0 (X11; Linux) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/140 Safari/537.36"
@@ -50,14 +44,7 @@ OTHER_CLIENTS = {
 
 def status(headers, **flags):
     """Of /metrics, on a router that has no model yet."""
-    settings = read_settings(flags, {}).settings
-    app = create_app(Service(frontend_config(Placement(settings, 1, range(1), []))))
-
-    async def get():
-        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
-            return (await client.get("http://router/metrics", headers=headers)).status_code
-
-    return asyncio.run(get())
+    return call_app(Service(config_with(**flags)), "GET", "/metrics", headers=headers).status_code
 
 
 @pytest.mark.parametrize("page", FOREIGN_PAGES)

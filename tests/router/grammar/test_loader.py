@@ -11,9 +11,18 @@ from plimsoll_router.grammar.state import Entry, Matcher, Request
 from plimsoll_router.messages import Grammar
 
 
+def test_a_callers_grammars_take_turns_with_anothers_backlog():
+    waiting = []
+    for caller in "aaaaabbc":
+        request = Request(0, {}, caller)
+        request.pass_backlogs(waiting)
+        waiting.append(request)
+    assert "".join(each.caller for each in sorted(waiting, key=lambda r: r.queued_at)) == "abcabaaa"
+
+
 def load(loader, level, shared_bytes):
     """Whether a worker took a new grammar, which a request then keeps in use."""
-    entry, request = Entry(Grammar(b"", "field", "regex", b"a")), Request(0, {})
+    entry, request = Entry(Grammar(b"", "field", "regex", b"a")), Request(0, {}, "")
     entry.level, entry.shared_bytes = level, shared_bytes
     entry.matchers[Matcher(request, entry, (), Mock(), None, is_lease=False)] = None
     loader.load(entry, request)

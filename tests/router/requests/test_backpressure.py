@@ -83,7 +83,7 @@ class Stream:
         front, back = socket.socketpair()
         self.router, engine = await Router().start(back), EngineClient(self.budget, 1)
         await engine.connect(front)
-        writer = ResponseWriter(None, "", self._send)
+        writer = ResponseWriter(None, RequestRecord("/", "chat", {}), self._send)
         writer.end_of_stream = b"[DONE]"
         response = SameEvents(accepted_request(tokenizer, tokens, prompts))
 
@@ -161,6 +161,7 @@ def test_the_router_waits_for_a_front_end_that_is_behind_and_loses_nothing(token
         await Channel.open(front, received.extend)
         while not (received and received[-1].step and received[-1].step[1].finished):
             await router.step_until_idle(turns=2)
-        assert sum(len(each.step[1].token_ids) for each in received if each.step) == tokens
+        updates = [each for each in received if isinstance(each, messages.EngineUpdate)]
+        assert sum(len(each.step[1].token_ids) for each in updates if each.step) == tokens
 
     asyncio.run(run())

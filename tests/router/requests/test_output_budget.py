@@ -16,15 +16,16 @@ SIZE, STEP = 64 * MIB, 256 * KIB
 
 
 def run(seed):
-    pick, seen, budget = random.Random(seed), Counter(), ByteBudget(SIZE)
+    pick, seen, budget = random.Random(seed), Counter(), ByteBudget(SIZE, seed % 2 * 16 * MIB)
     outputs, live, to_come = OutputBudget(budget), {}, 60
     while to_come or live:
         if to_come and pick.random() < 0.3:
             to_come -= 1
-            charge, limit = Charge(budget), pick.choice([1, 4, 16, 60, 60, 150]) * STEP
+            charge = Charge(budget, caller=pick.choice("aaaabc"))
+            limit = pick.choice([1, 4, 16, 60, 60, 150]) * STEP
             try:
                 charge.add(pick.choice([1, 8]) * STEP)
-                live[outputs.open(charge.bytes, limit, lambda: None)] = charge
+                live[outputs.open(charge.bytes, limit, lambda: None, charge.caller)] = charge
                 seen["large"] += limit > SIZE // 4
             except OverloadedError:
                 assert live, "an idle server refused a legal request"
@@ -38,17 +39,22 @@ def run(seed):
             outputs.grow(output, STEP)
             # Each may have had one step on its way when it was paused.
             assert budget.used <= SIZE - CONNECTION_RESERVE + STEP * len(live)
+            assert budget.borrowed <= budget.caller_reserve
+            held = sum(each.bytes + each.prepaid + other.bytes for each, other in live.items())
+            assert held == budget.used + budget.borrowed
+            seen["borrowed"] += output.borrowed > 0
             if output.bytes == output.limit or pick.random() < 0.005:
                 outputs.close(output)
                 live.pop(output).release()
     assert (budget.used, budget.reserved, outputs.paused) == (0, 0, 0)
+    assert (budget.borrowed, budget.promised, budget.shares._held) == (0, 0, {})
     return seen
 
 
 def test_every_accepted_request_finishes_within_the_budget(monkeypatch):
     monkeypatch.setattr("gc.collect", lambda: 0)  # with torch loaded, that takes most of the time
     seen = sum(map(run, range(150)), Counter())
-    assert min(seen["large"], seen["paused"], seen["alone"]) > 20
+    assert min(seen["large"], seen["paused"], seen["alone"], seen["borrowed"]) > 20
 
 
 def test_output_that_may_never_come_is_not_charged():

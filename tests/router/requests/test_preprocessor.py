@@ -24,8 +24,8 @@ class Bodies:
         self._preprocessor = Preprocessor(self.budget, 2 * LARGE)
         self.may_finish, self.order = threading.Event(), []
 
-    def start(self, size, translate):
-        charge = Charge(self.budget)
+    def start(self, size, translate, caller=None):
+        charge = Charge(self.budget, caller=caller)
         charge.add(size)
         return asyncio.create_task(self._preprocessor.run(bytes(size), charge, translate))
 
@@ -34,8 +34,8 @@ class Bodies:
         await asyncio.sleep(0)
         return task
 
-    def note(self, size, name):
-        return self.start(size, lambda _: self.order.append(name))
+    def note(self, size, name, caller=None):
+        return self.start(size, lambda _: self.order.append(name), caller)
 
 
 def test_a_request_that_is_cancelled_while_it_waits_is_dropped_with_its_body():
@@ -90,6 +90,19 @@ def test_the_smallest_body_and_the_oldest_take_turns():
         bodies.may_finish.set()
         await asyncio.gather(*tasks)
         assert bodies.order == ["large 0", "small 0", "large 1", "small 1", "large 2"]
+
+    asyncio.run(run())
+
+
+def test_callers_take_turns():
+    async def run():
+        bodies = Bodies()
+        tasks = [await bodies.occupy(2 * LARGE)]
+        tasks += [bodies.note(2 * LARGE, caller, caller) for caller in "aaaaabb"]
+        await asyncio.sleep(0)
+        bodies.may_finish.set()
+        await asyncio.gather(*tasks)
+        assert "".join(bodies.order) == "ababaaa"
 
     asyncio.run(run())
 

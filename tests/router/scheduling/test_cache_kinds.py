@@ -138,7 +138,7 @@ def test_the_choices_of_a_request_compute_its_prompt_once(groups, length):
     server = Stepper(capacity=pool_of(4096, 4096, groups))
     server.add(prompt(length, 5, n=4))
     server.finish()
-    assert server.stats.cached_tokens == 3 * (length // 32 * 32)
+    assert server.cached_tokens == 3 * (length // 32 * 32)
 
 
 @pytest.mark.parametrize("groups", [[window(128)], [full(), window(128, 20)]], ids=["alone", "mix"])
@@ -199,7 +199,7 @@ def test_cached_prefixes_in_blocks_of_many_pages_are_spread_over_several_plans()
     serve(server, noise(8000, 0))
     server.add(prompt(1, 40, prefix=noise(8000, 0), n=64))
     most = max(len(plan.table_writes) // TABLE_WRITE_BYTES for plan in plans_until_idle(server))
-    assert server.stats.cached_tokens >= 63 * 7968
+    assert server.cached_tokens >= 63 * 7968
     assert MAX_TABLE_WRITES < most <= most_table_writes(groups, 32, 8192, 512, 64)
 
 

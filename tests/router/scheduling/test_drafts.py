@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 
 from plimsoll_proto import shard_pb2 as pb
+from plimsoll_router.engine.scheduling.flow import Flow
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.engine.scheduling.sequence import Request, Sequence
 from plimsoll_router.engine.scheduling.speculation.ngrams import Drafter
@@ -71,9 +72,10 @@ def test_drafts_leave_a_snapshot_at_the_last_block_end_of_an_output(draft_tokens
     for length in range(100, 164):
         output = edited(4 * passage, every=23)[:length]
         requests = [(passage, output), ([*passage, *output, 5], [6])]
-        stats = Run(CPU, 1, requests, draft_tokens, HYBRID).scheduler.stats()
+        run = Run(CPU, 1, requests, draft_tokens, HYBRID)
+        stats = run.scheduler.stats()
         assert 0 < stats.accepted_tokens < stats.drafted_tokens
-        assert stats.cached_tokens == (50 + length - 1) // 32 * 32
+        assert run.results.sequences[1].cached_tokens == (50 + length - 1) // 32 * 32
 
 
 @pytest.mark.parametrize(("states", "has_drafts"), [(3, False), (4, True)])
@@ -142,7 +144,7 @@ def test_any_part_of_a_long_prompt_is_found_by_searches_of_bounded_size(monkeypa
     monkeypatch.setattr(Sequence, "tokens", lambda s, a, b: sizes.append(b - a) or read(s, a, b))
     text = noise(100_000, seed=0)
     for start in 0, 4090, 50_000, 95_900, 99_900:
-        request = Request(AddRequest(0, [Prompt(array("i", text), 99)]), arrival_step=0)
+        request = Request(AddRequest(0, [Prompt(array("i", text), 99)]), Flow("", False, 0), 0)
         sequence = request.create_sequence(ticket=(0, 0))
         drafter = Drafter()
         for token in text[start : start + 32]:

@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from plimsoll_router.engine.scheduling import sequence as sequence_module
 from plimsoll_router.engine.scheduling.cache.attention import AttentionManager
 from plimsoll_router.engine.scheduling.cache.block_pool import BlockPool
 from plimsoll_router.engine.scheduling.cache.manager import Manager
@@ -28,6 +29,7 @@ HARD_CASES = (
     "preempted_for_pages",
     "preempted_to_admit",
     "preempted_while_stalled",
+    "preempted_by_another_caller",
     "cached_tokens",
     "salted_cache_hits",
     "hits_past_a_window",
@@ -81,6 +83,10 @@ def _keys_without_parent(self, sequence, indexes):
 def _keys_without_salt(self, sequence, indexes):
     size = self._block_tokens
     return (self._key_prefix + sequence.tokens(0, (i + 1) * size).tobytes() for i in indexes)
+
+
+def _root_without_caller(_, salt, cache_root=sequence_module._cache_root):
+    return cache_root("", salt)
 
 
 def _release_all_but_one(self, blocks, is_useful=True, release=BlockPool.release):
@@ -171,6 +177,7 @@ WRONG_READ = "attends to a wrong context|goes on from a wrong state"
     [
         (Manager, "_keys", _keys_without_parent, f"{WRONG_READ}|a cached block is wrong"),
         (Manager, "_keys", _keys_without_salt, WRONG_READ),
+        (sequence_module, "_cache_root", _root_without_caller, WRONG_READ),
         (BlockPool, "release", _release_all_but_one, "does not match the block tables"),
         (SwapSpace, "swap_out", _swap_out_without_copying, WRONG_READ),
         (SwapSpace, "rewind", _rewind_too_little, f"it never ends|deadlock|{WRONG_READ}"),

@@ -1,3 +1,4 @@
+import re
 import time
 from collections import defaultdict
 
@@ -5,11 +6,13 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from plimsoll_router.messages import SchedulerStats, StepStats
+from plimsoll_router.telemetry.callers import MAX_LABELLED_CALLERS, CallerMetrics
 from plimsoll_router.telemetry.scheduler import load_series, scheduler_series
 from plimsoll_router.telemetry.series import Histogram, histograms
 from plimsoll_router.telemetry.steps import StepMetrics
 from tests.support.capacities import full, pool_of, window
-from tests.support.checkpoints import save_tiny
+from tests.support.checkpoints import VOCAB_SIZE, save_tiny
+from tests.support.oracle import random_prompt
 from tests.support.server import ForkedServer, Server, greedy, wait_until
 
 PREFILL, DECODE = {"method": "prefill"}, {"method": "decode"}
@@ -39,7 +42,9 @@ DASHBOARD = [
 class Scrape:
     def __init__(self, text):
         self.samples = defaultdict(list)
-        for family in text_string_to_metric_families(text):
+        # Unlike Prometheus, this parser adds `_total` to a counter that lacks it.
+        untyped = re.sub(r"(# TYPE tgi_\w+) counter", r"\1 untyped", text)
+        for family in text_string_to_metric_families(untyped):
             for sample in family.samples:
                 self.samples[sample.name].append(sample)
 
@@ -71,6 +76,38 @@ def test_tgis_dashboard_finds_its_series_in_tgis_buckets(tiny_server):
         assert list(map(float, edges(f"tgi_request_{name}"))) == pytest.approx(expected)
     shape = {"block_size": "32", "num_gpu_blocks": str(16_384 // 32)}
     assert now("vllm:cache_config_info", **shape) == now("plimsoll_ready") == 1
+
+
+def test_every_series_has_a_type_and_tgis_counters_keep_their_names(tiny_server):
+    page = tiny_server.http.get("/metrics").text
+    types = dict(re.findall(r"# TYPE (\S+) (\w+)", page))
+    assert set(types.values()) == {"counter", "gauge", "histogram"}
+    for name in "request_count", "request_failure", "batch_inference_count", "batch_concat":
+        assert types[f"tgi_{name}"] == "counter"
+        assert re.search(rf"^tgi_{name}[ {{]", page, re.MULTILINE)
+
+
+def test_eight_choices_of_a_cold_prompt_count_as_one_prompt_and_no_cache_hit(tiny_server):
+    body = greedy(random_prompt(200, VOCAB_SIZE, seed=88), 3, n=8)
+    for cached in 0, 192:
+        before = scrape(tiny_server)
+        usage = tiny_server.post("/v1/completions", **body)["usage"]
+        after = scrape(tiny_server)
+        assert usage["prompt_tokens_details"]["cached_tokens"] == cached
+        expected = [usage["prompt_tokens"], cached, usage["completion_tokens"]]
+        for prefix in "plimsoll", "plimsoll_caller":
+            names = [f"{prefix}_{kind}_tokens_total" for kind in ("prompt", "cached", "generated")]
+            assert [after(name) - before(name) for name in names] == expected
+
+
+def test_callers_beyond_the_limit_share_one_label():
+    metrics = CallerMetrics()
+    for index in range(MAX_LABELLED_CALLERS + 50):
+        metrics.usage_of(f"100%{index}").prompt_tokens += 2
+    now = Scrape(b"".join(metrics.series()).decode())
+    assert len(now.select("plimsoll_caller_prompt_tokens_total")) == MAX_LABELLED_CALLERS + 1
+    assert now("plimsoll_caller_prompt_tokens_total", caller="other") == 100
+    assert now("plimsoll_prompt_tokens_total") == 2 * (MAX_LABELLED_CALLERS + 50)
 
 
 def test_requests_are_counted_and_timed_once_each(tiny_server):

@@ -107,7 +107,9 @@ def test_one_trace_goes_from_the_caller_through_every_stage(voyage):
     response = responses["chat"].json()
     prompt_tokens = response["usage"]["prompt_tokens"]
     assert (root.name, root.parent_span_id.hex(), root.status.code) == ("chat tiny", CALLER, 0)
-    assert attributes(root) == {
+    waits = {name: value for name, value in attributes(root).items() if "wait" in name}
+    assert waits.keys() == {"plimsoll.wait_seconds", "plimsoll.prefill_wait_seconds"}
+    assert attributes(root) == waits | {
         "gen_ai.operation.name": "chat",
         "gen_ai.provider.name": "plimsoll",
         "gen_ai.request.model": "tiny",
@@ -120,6 +122,7 @@ def test_one_trace_goes_from_the_caller_through_every_stage(voyage):
         "gen_ai.usage.output_tokens": 9,
         "plimsoll.route": "/v1/chat/completions",
         "plimsoll.request_id": "call-1",
+        "plimsoll.caller": "default",
     }
     assert [span.name for span in stages] == ["validation", "queue", "prefill", "decode"]
     assert {span.parent_span_id for span in stages} == {root.span_id}

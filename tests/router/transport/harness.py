@@ -10,6 +10,7 @@ import threading
 from contextlib import contextmanager, suppress
 
 import h11
+import httpx
 
 from plimsoll_launcher.nodes.child_configs import frontend_config
 from plimsoll_launcher.nodes.placement import Placement
@@ -17,10 +18,13 @@ from plimsoll_launcher.settings.parsing import read_settings
 from plimsoll_proto.listening import listen
 from plimsoll_proto.sizes import MIB
 from plimsoll_router.errors import RequestError
+from plimsoll_router.frontend.api.app import create_app
 from plimsoll_router.frontend.api.refusals import error_body
-from plimsoll_router.frontend.requests.byte_budget import ByteBudget
+from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
+from plimsoll_router.frontend.requests.keys import Keys
 from plimsoll_router.frontend.transport.event_loop import new_event_loop
 from plimsoll_router.frontend.transport.http_server import HttpServer
+from plimsoll_router.telemetry import record
 from tests.support.certificates import client_context
 from tests.support.server import PATIENCE, wait_until
 
@@ -31,6 +35,20 @@ DEFAULT_FLAGS = {"payload_limit": PAYLOAD_LIMIT, "client_timeout": PATIENCE, "gr
 def config_with(**flags):
     flags = DEFAULT_FLAGS | flags
     return frontend_config(Placement(read_settings(flags, {}).settings, 1, range(1), []))
+
+
+def call_app(service, method, path, **options):
+    """One request to the real routes, with no server around them."""
+
+    def app(scope, receive, send):
+        state = {"charge": Charge(service.budget), "client": record.Client()}
+        return create_app(service)(scope | {"state": state}, receive, send)
+
+    async def call():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
+            return await http.request(method, f"http://router{path}", **options)
+
+    return asyncio.run(call())
 
 
 class LoopThread:
@@ -139,10 +157,11 @@ class Served:
         self.address = listener.getsockname()
         self.url = f"http://127.0.0.1:{self.address[1]}"
         self.client_context = config.tls and client_context()
-        self.server = HttpServer(app, self.budget, config, self._on_refusal, error_body)
+        keys = Keys(config, list)
+        self.server = HttpServer(app, self.budget, config, keys, self._on_refusal, error_body)
         thread.run(self.server.start(listener))
 
-    def _on_refusal(self, route, error):
+    def _on_refusal(self, route, error, _):
         self.refusals.append((route, error.status))
 
     def connect(self, data=b"", receive_buffer=None, context=None):

@@ -16,6 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from plimsoll_proto.sizes import MIB
 from plimsoll_router import errors
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget
+from plimsoll_router.frontend.requests.keys import Keys
 from plimsoll_router.frontend.transport import grpc_server, tls_files
 from plimsoll_router.frontend.transport.descriptors import DescriptorShares
 from plimsoll_router.frontend.transport.grpc_server import GrpcServer, RpcService
@@ -68,7 +69,13 @@ def serving(budget_bytes=64 * MIB, **flags):
     async def start():
         service = RpcService("test.Service", {"Echo": echo, "Endless": endless}, {"prompt": "text"})
         config = config_with(grpc_port=served.port, **flags)
-        server = GrpcServer(service, served.budget, config, lambda *a: served.refusals.append(a))
+        server = GrpcServer(
+            service,
+            served.budget,
+            config,
+            Keys(config, list),
+            lambda *a: served.refusals.append(a[:2]),
+        )
         await server.start()
         return server
 

@@ -39,7 +39,7 @@ def hello():
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_a_request_has_its_clients_certificate_if_that_is_verified(flags, monkeypatch, version):
+def test_a_verified_certificate_names_the_caller(flags, monkeypatch, version):
     requests, make = [], http_connection.HttpRequest
     monkeypatch.setattr(
         http_connection, "HttpRequest", lambda *args: requests.append(make(*args)) or requests[-1]
@@ -51,8 +51,7 @@ def test_a_request_has_its_clients_certificate_if_that_is_verified(flags, monkey
             assert client.echoed()["scheme"] == "https"
         with pytest.raises(ssl.SSLError, match="UNKNOWN_CA"):
             served.connect(request("/"), context=client_context(foreign, version)).response()
-    anonymous, named = (each.certificate for each in requests)
-    assert (anonymous, named["subjectAltName"]) == (None, (("DNS", "team.example"),))
+    assert [each.client.caller for each in requests] == [None, "team.example"]
 
 
 def test_failed_handshakes_are_told_why_and_not_logged(flags, caplog):

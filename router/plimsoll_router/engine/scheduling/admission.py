@@ -5,9 +5,13 @@ for the running sequences to grow into). Failing that, it may preempt sequences 
 that are stalled on their grammar masks.
 
 If the head of the queue does not fit, smaller sequences may overtake it, so that a long prompt does
-not leave the pool idle. After `PATIENCE_STEPS` the head may preempt them, so it cannot starve.
+not leave the pool idle. After `PATIENCE_STEPS` the head may preempt them, so it cannot starve. The
+same holds for the head of each flow.
 """
 
+import math
+from heapq import merge
+from operator import itemgetter
 from typing import NamedTuple
 
 from plimsoll_router.engine.scheduling.batch import Batch
@@ -46,6 +50,8 @@ class Admission:
     def __init__(self, batch: Batch) -> None:
         self._batch, self._cache, self._queue = batch, batch.cache, batch.queue
         self.headroom = Headroom(batch)
+        # Whether the head of the queue lacked pages, when that was last checked.
+        self.is_short_of_pages = False
         self._room: _Room | None = None
         self._borrower: Sequence | None = None
         self._is_idle = False
@@ -74,7 +80,7 @@ class Admission:
 
     def admit(self, sequence: Sequence) -> bool:
         """Start the sequence if it fits, and say whether it did."""
-        batch, head = self._batch, self._queue.head
+        batch, head, flow_head = self._batch, self._queue.head, sequence.flow.head
         if not (self.might_admit(sequence) and batch.step.has_room_for(sequence)):
             return False
         hit = self._cache.look_up(sequence)
@@ -85,11 +91,16 @@ class Admission:
                 hit = self._cache.look_up(sequence)
             elif not self._borrow(sequence, hit):
                 return False
-        if head.overtaken_at is None:
-            head.overtaken_at = batch.step.plan.number
+        for overtaken in head, flow_head:
+            if overtaken is not None and overtaken.overtaken_at is None:
+                overtaken.overtaken_at = batch.step.plan.number
         batch.start(sequence, hit)
         self.headroom.on_start(sequence)
         return True
+
+    def is_overdue(self, sequence: Sequence) -> bool:
+        since = sequence.overtaken_at
+        return since is not None and self._batch.step.plan.number - since >= PATIENCE_STEPS
 
     def on_release(self, sequence: Sequence) -> None:
         """Call it before a sequence is released."""
@@ -117,6 +128,7 @@ class Admission:
             is_open = unreserved > 0 and (fits or left < 0)
             spare_pages = left if left >= 0 else max(left, unreserved)
             room = self._room = _Room(head, batch.version, fits, is_open, slots - fits, spare_pages)
+            self.is_short_of_pages = not fits
         return room
 
     def _fits(self, sequence: Sequence, hit: CacheHit) -> bool:
@@ -145,7 +157,7 @@ class Admission:
             return False
         room = self._measure_room()
         has_slot = sequence is room.head or room.spare_slots > 0
-        if not has_slot or sequence.priority > room.head.priority:
+        if not has_slot or _is_less_urgent(sequence, room.head):
             return False
         limit = min(self._uncommitted_pages(), self._cache.pool.size * _BORROWED_SHARE)
         if hit.pages_to_take > limit:
@@ -178,18 +190,35 @@ class Admission:
 
     def _preemptible_by(self, sequence: Sequence) -> list[Sequence]:
         """The running sequences that this one may preempt, with the first victim first."""
-        step, rank, since = self._batch.step, sequence.waiting_rank, sequence.overtaken_at
-        is_overdue = since is not None and step.plan.number - since >= PATIENCE_STEPS
-        may_outrank = is_overdue or self._batch.has_any_below(rank)
+        step, is_overdue = self._batch.step, self.is_overdue(sequence)
+        may_outrank = is_overdue or self._batch.has_any_below(sequence)
         if not (may_outrank or self._waiting_for_mask):
             return []
         found = [each for each in self._waiting_for_mask if self._is_stalled(each, sequence)]
         if may_outrank:
-            for other, each in self._batch.ranking():
-                if other < rank or (other.is_peer_of(rank) and not is_overdue):
-                    break
-                found.append(each)
+            found += self._outranked_by(sequence, is_overdue)
         return [e for e in dict.fromkeys(found) if e.slot is not None and e not in step.pinned]
+
+    def _outranked_by(self, sequence: Sequence, beats_peers: bool) -> list[Sequence]:
+        """The running sequences that would come after this one, from the last to the first."""
+        flow, rank, pinned = sequence.flow, sequence.waiting_rank, self._batch.step.pinned
+        ranking = self._batch.ranking()
+        # Those of its own flow move back by one place, and go first among equals. So a flow cannot
+        # gain at another's cost by giving each new request a more urgent priority.
+        own = [
+            ((place.tier, place.ahead + 1, math.inf), each)
+            for place, other, each in ranking
+            if each.flow is flow and each not in pinned
+            if other > rank and (beats_peers or not other.is_peer_of(rank))
+        ]
+        flow_rank = sequence.flow_rank(flow.running - len(own))
+        others = [
+            (place, each)
+            for place, _, each in ranking
+            if each.flow is not flow
+            if place > flow_rank and (beats_peers or not place.is_peer_of(flow_rank))
+        ]
+        return [each for _, each in merge(own, others, key=itemgetter(0), reverse=True)]
 
     def _is_stalled(self, running: Sequence, waiting: Sequence) -> bool:
         """Whether `running` has waited so long for a grammar mask that `waiting` may preempt it."""
@@ -198,6 +227,18 @@ class Admission:
             return False
         # The same thrashing happens if the stalled sequence outranks the other, and would preempt
         # it in turn once its mask is ready. In that case the stall has to last much longer.
-        would_return = running.priority < waiting.priority or waiting.request.running > 0
+        if running.flow is waiting.flow:
+            would_return = running.priority < waiting.priority or waiting.request.running > 0
+        else:
+            would_return = (running.tier, running.flow.running) <= (
+                waiting.tier,
+                waiting.flow.running,
+            )
         steps = self._batch.step.plan.number - running.last_step
         return self._is_idle or steps > (PATIENCE_STEPS if would_return else _STALL_STEPS)
+
+
+def _is_less_urgent(sequence: Sequence, other: Sequence) -> bool:
+    if sequence.flow is other.flow:
+        return sequence.priority > other.priority
+    return sequence.tier > other.tier

@@ -1,14 +1,15 @@
 """The running sequences, and the moves that start, prefill, preempt and finish a sequence."""
 
-import math
 from bisect import insort
 from collections import Counter
 from dataclasses import dataclass
 from operator import attrgetter
+from typing import NamedTuple
 
 from plimsoll_router.engine.scheduling.cache.coordinator import CacheCoordinator, CacheHit
+from plimsoll_router.engine.scheduling.flow import Flow
 from plimsoll_router.engine.scheduling.queue import Queue
-from plimsoll_router.engine.scheduling.sequence import Rank, Sequence
+from plimsoll_router.engine.scheduling.sequence import PROMOTED, FlowRank, Rank, Sequence
 from plimsoll_router.engine.scheduling.step import Step
 from plimsoll_router.messages import FinishReason
 
@@ -26,14 +27,18 @@ class Counts:
 
     queued: int = 0
     preempted: int = 0
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
     recomputed_tokens: int = 0
     preemptions: int = 0
     swapped_out_pages: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     draft_prefill_tokens: int = 0
+
+
+class Ranked(NamedTuple):
+    flow_rank: FlowRank
+    rank: Rank
+    sequence: Sequence
 
 
 class Batch:
@@ -50,39 +55,54 @@ class Batch:
         self.max_pages = 0  # if all running sequences reached their token limits together
         # Goes up whenever a sequence starts, prefills, stops running or frees a step's extra pages.
         self.version = 0
-        self._promoted: Sequence | None = None
-        self._ranking: list[tuple[Rank, Sequence]] | None = None
-        self._lowest: tuple[float, int] | None = None
+        # By id: whether a request has a running sequence, where that has changed.
+        self.running_changes: dict[int, bool] = {}
+        self.promoted: Sequence | None = None
+        self._ranking: list[Ranked] | None = None
+        # For each flow that is running, and among them all: the lowest rank, without its last part.
+        self._lowest: dict[Flow, tuple[float, int]] | None = None
+        self._lowest_flow = 0, 0
 
-    def ranking(self) -> list[tuple[Rank, Sequence]]:
+    def ranking(self) -> list[Ranked]:
         """The running sequences, from the first to be preempted to the last."""
         if self._ranking is None:
             siblings: Counter[int] = Counter()
-            self._ranking = []
+            ranks = []
             for each in self.running:
-                self._ranking.append(
-                    (Rank(each.priority, siblings[each.request_id], each.ticket), each)
-                )
+                ranks.append((Rank(each.priority, siblings[each.request_id], each.ticket), each))
                 siblings[each.request_id] += 1
+            ahead: Counter[Flow] = Counter()
+            self._ranking = []
+            for rank, each in sorted(ranks):
+                self._ranking.append(Ranked(each.flow_rank(ahead[each.flow]), rank, each))
+                ahead[each.flow] += 1
             self._ranking.sort(reverse=True)
         return self._ranking
 
-    def has_any_below(self, rank: Rank) -> bool:
-        """Whether this rank may outrank a running sequence, leaving tickets aside.
+    def has_any_below(self, waiting: Sequence) -> bool:
+        """Whether this sequence may outrank a running one, leaving tickets and turns aside.
 
         It is a quick check that avoids sorting the batch for `ranking`.
         """
         if self._lowest is None:
-            pairs = [(each.priority, each.request.running - 1) for each in self.running]
-            self._lowest = max(pairs, default=(-math.inf, 0))
-        return self._lowest > (rank.priority, rank.siblings_ahead)
+            lowest = self._lowest = {}
+            for each in self.running:
+                pair = each.priority, each.request.running - 1
+                if each.flow not in lowest or pair > lowest[each.flow]:
+                    lowest[each.flow] = pair
+            pairs = [(int(flow.is_low_priority), flow.running - 1) for flow in lowest]
+            self._lowest_flow = max(pairs, default=(-1, 0))
+        flow, own = waiting.flow, (waiting.priority, waiting.request.running)
+        return self._lowest.get(flow, own) > own or self._lowest_flow > (waiting.tier, flow.running)
 
-    def runnable_prefills(self) -> list[Sequence]:
+    def runnable_prefills(self, flow: Flow | None = None) -> list[Sequence]:
         """The prefilling sequences that are not waiting for a grammar mask, oldest first."""
-        return [each for each in self.prefilling if each.tokens_to_compute]
+        return [
+            each for each in self.prefilling if flow in (None, each.flow) and each.tokens_to_compute
+        ]
 
     def start(self, sequence: Sequence, hit: CacheHit) -> None:
-        sequence.request.running += 1
+        self._count_running(sequence, 1)
         if sequence.ever_computed:
             self.counts.preempted -= 1
         else:
@@ -111,7 +131,8 @@ class Batch:
             self.cache.catch_up(sequence, step)
         start, length = sequence.computed, min(sequence.tokens_to_compute, budget)
         if self.cache.branch_points:
-            others = self.prefilling[:_COMPARED_PROMPTS] + self.queue.front(_COMPARED_PROMPTS)
+            others = [each for each in self.prefilling if each.flow is sequence.flow]
+            others[_COMPARED_PROMPTS:] = sequence.flow.front(_COMPARED_PROMPTS)
             self.cache.branch_points.add_for(sequence, length, others)
         length = self.cache.chunk_length(sequence, length)
         if not (length and self.allocate(sequence, length)):
@@ -132,7 +153,7 @@ class Batch:
         """
         missing = self.cache.pages_to_add(sequence, sequence.computed + tokens)
         if missing > self.cache.pool.available:
-            ranked = [each for _, each in self.ranking()]
+            ranked = [each.sequence for each in self.ranking()]
             stalled = [each for each in ranked if each.is_waiting_for_mask]
             for victim in ranked[: ranked.index(sequence)] + stalled:
                 if victim.slot is not None and victim not in self.step.pinned:
@@ -174,47 +195,59 @@ class Batch:
             self.counts.queued -= 1
         self.queue.remove(sequence)
         self.cache.swap.release(sequence)
-        if sequence is self._promoted:
-            self._promoted = None
+        if sequence is self.promoted:
+            self.promoted = None
         sequence.finish = finish
         del sequence.request.sequences[sequence.id]
-        self.counts.prompt_tokens += min(sequence.ever_computed, len(sequence.prompt))
-        self.counts.cached_tokens += sequence.cached_tokens
 
     def age(self) -> None:
         """Once a step: give the top priority to a sequence that has starved for `AGING_STEPS`.
 
         Raising its priority gradually would never end, since priorities may be 2**64 apart. Only
         one sequence is promoted at a time, so a backlog of old requests cannot crowd out the urgent
-        ones.
+        ones. Promotion puts it ahead of other flows only if its own has low priority.
         """
         oldest = self.queue.oldest
-        if oldest is None or self._promoted is not None:
+        if oldest is None or self.promoted is not None:
             return
-        ticket, priority = oldest.ticket, oldest.priority
+        flow, ticket, priority = oldest.flow, oldest.ticket, oldest.priority
         oldest.age += any(
-            each.priority < priority and each.ticket > ticket for each in self.running
+            each.ticket > ticket
+            and (
+                each.priority < priority
+                if each.flow is flow
+                else each.flow.is_low_priority < flow.is_low_priority
+            )
+            for each in self.running
         )
         if oldest.age >= AGING_STEPS:
-            self._promoted, oldest.priority = oldest, -math.inf
+            self.promoted, oldest.priority = oldest, PROMOTED
             self.queue.refresh(oldest)
 
     def demote(self, sequence: Sequence) -> None:
         """Take the top priority back from a promoted sequence that is paused or preempted."""
-        if sequence is self._promoted:
-            self._promoted, sequence.priority, sequence.age = None, sequence.request.priority, 0
+        if sequence is self.promoted:
+            self.promoted, sequence.priority, sequence.age = None, sequence.request.priority, 0
             self.queue.refresh(sequence)
 
     def _changed(self) -> None:
         self.version += 1
         self._ranking = self._lowest = None
 
+    def _count_running(self, sequence: Sequence, change: int) -> None:
+        request = sequence.request
+        was_running = request.running > 0
+        request.running += change
+        sequence.flow.running += change
+        if was_running != (request.running > 0):
+            self.running_changes[request.id] = not was_running
+
     def _vacate(self, sequence: Sequence) -> None:
         assert sequence.slot is not None
         self.step.table_writes.pop(sequence.slot, None)
         self.free_slots.append(sequence.slot)
         sequence.slot = sequence.drafter = None
-        sequence.request.running -= 1
+        self._count_running(sequence, -1)
         self.running.remove(sequence)
         self.max_pages -= self.cache.peak_pages(sequence.max_computed)
         if sequence.is_prefilling:

@@ -1,17 +1,20 @@
 """The sequences that wait for the batch. No operation walks the queue.
 
-Requests are served in order of priority, then of how many of their sequences are running, then of
-ticket. A sequence gets its ticket when it is created, which is when the previous sequence of its
-request starts. So a request with many sequences goes to the back of the queue each time one of them
-starts. A preempted sequence keeps its ticket, and so its place.
+The head of the queue is the head of the flow that runs the fewest sequences: see flow.py.
+
+A sequence gets its ticket when it is created, which is when the previous sequence of its request
+starts. So a request with many sequences goes to the back of its flow each time one of them starts.
+A preempted sequence keeps its ticket and its turn, and so its place.
 """
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from itertools import count, islice
+from itertools import count
 from operator import attrgetter
 
-from plimsoll_router.engine.scheduling.sequence import Rank, Request, Sequence, Ticket
+from plimsoll_router.engine.scheduling.flow import Flow, rotate
+from plimsoll_router.engine.scheduling.sequence import FlowRank, Request, Sequence, Ticket
+from plimsoll_router.messages import AddRequest
 
 _WITHIN_REQUEST = attrgetter("priority", "ticket")
 
@@ -19,15 +22,17 @@ _WITHIN_REQUEST = attrgetter("priority", "ticket")
 class Queue:
     def __init__(self) -> None:
         self._serials = count()
-        # One entry for each request that has a sequence ready to start: the first such sequence.
-        self._by_rank: list[tuple[Rank, Sequence]] = []
-        # The same, by ticket, for the requests that have nothing running.
+        self._flows: dict[tuple[str, bool], Flow] = {}  # those that have requests
+        # One entry for each flow that has a head.
+        self._by_rank: list[tuple[FlowRank, Sequence]] = []
+        # Each flow's rank in that list, in the order in which `look_ahead` visits them.
+        self._ranks: OrderedDict[Flow, FlowRank] = OrderedDict()
+        # The first ready sequence of each request that has nothing running, by ticket.
         self._by_age: list[tuple[Ticket, Sequence]] = []
-        # Each request's rank in those lists, in the order in which `look_ahead` visits them.
-        self._ranks: OrderedDict[Request, Rank] = OrderedDict()
 
-    def __bool__(self) -> bool:
-        return bool(self._ranks)
+    def __len__(self) -> int:
+        """How many flows have a sequence that is ready to start."""
+        return len(self._ranks)
 
     @property
     def head(self) -> Sequence:
@@ -38,28 +43,26 @@ class Queue:
         """The sequence that has waited longest, among requests that have nothing running."""
         return self._by_age[0][1] if self._by_age else None
 
-    def front(self, limit: int) -> list[Sequence]:
-        """The first sequence of each of the first `limit` requests."""
-        return [sequence for _, sequence in self._by_rank[:limit]]
+    def look_ahead(self, limit: int) -> list[Flow]:
+        """Pick up to `limit` flows that may try to overtake the head."""
+        return rotate(self._ranks, limit)
 
-    def first_of(self, request: Request) -> Sequence | None:
-        return request.ready[0] if request in self._ranks else None
+    def open(self, message: AddRequest, step: int) -> Request:
+        """Put a new request in its flow, and queue its first sequence."""
+        key = message.caller, message.priority > 0
+        if key not in self._flows:
+            self._flows[key] = Flow(*key, turn=next(self._serials))
+        request = Request(message, self._flows[key], step)
+        request.flow.requests += 1
+        self._add_next(request)
+        return request
 
-    def look_ahead(self, limit: int) -> list[Request]:
-        """Pick up to `limit` requests that may try to overtake the head.
-
-        Requests that have just joined the queue come first. The others are visited round-robin.
-        """
-        requests = list(islice(self._ranks, limit))
-        for request in requests:
-            self._ranks.move_to_end(request)
-        return requests
-
-    def add_next(self, request: Request) -> None:
-        """Create and queue the request's next sequence, if it has another."""
-        if request.uncreated:
-            serial = next(self._serials)
-            self.add(request.create_sequence(ticket=(serial, serial)))
+    def close(self, request: Request) -> None:
+        """Call it once the request has no sequences left."""
+        flow = request.flow
+        flow.requests -= 1
+        if not flow.requests:
+            del self._flows[flow.caller, flow.is_low_priority]
 
     def add(self, sequence: Sequence) -> None:
         sequence.on_masks_changed = self.refresh
@@ -75,13 +78,18 @@ class Queue:
 
     def take(self, sequence: Sequence) -> None:
         """Remove a sequence that starts, and queue its request's next one."""
-        head = self.head
+        flow = sequence.flow
+        head = flow.head or sequence
+        # A head that is overtaken keeps the flow's turn, or it would never have the oldest.
+        for each in head, sequence:
+            if each.turn is None:
+                each.turn, flow.turn = flow.turn, next(self._serials)
         if not sequence.ever_computed:
-            self.add_next(sequence.request)
+            self._add_next(sequence.request)
         self.remove(sequence)
-        # A sequence that overtakes the head gets the place right behind it. With its own late
-        # ticket, it would always be the first to be preempted, and would then wait behind the whole
-        # queue.
+        # A sequence that overtakes its flow's head gets the place right behind it. With its own
+        # late ticket, it would always be the first to be preempted, and would then wait behind the
+        # whole flow.
         sequence.ticket = min(sequence.ticket, (head.ticket[0], sequence.ticket[1]))
 
     def refresh(self, sequence: Sequence) -> None:
@@ -91,18 +99,26 @@ class Queue:
 
     def reorder(self, request: Request) -> None:
         """Update a request's place after it is paused or resumed, or a sequence starts or stops."""
-        old = self._ranks.get(request)
+        old, new = request.flow.reorder(request)
+        if old is not None and not old.siblings_ahead:
+            del self._by_age[bisect_left(self._by_age, (old.ticket,))]
+        if new is not None and not new.siblings_ahead:
+            insort(self._by_age, (new.ticket, request.ready[0]))
+        self._reorder_flow(request.flow)
+
+    def _reorder_flow(self, flow: Flow) -> None:
+        old = self._ranks.get(flow)
         if old is not None:
             del self._by_rank[bisect_left(self._by_rank, (old,))]
-            if not old.siblings_ahead:
-                del self._by_age[bisect_left(self._by_age, (old.ticket,))]
-        if request.is_paused or not request.ready:
-            self._ranks.pop(request, None)
+        if (head := flow.head) is None:
+            self._ranks.pop(flow, None)
             return
-        first = request.ready[0]
-        rank = self._ranks[request] = first.waiting_rank
-        insort(self._by_rank, (rank, first))
-        if not rank.siblings_ahead:
-            insort(self._by_age, (rank.ticket, first))
+        rank = self._ranks[flow] = head.flow_rank(flow.running)
+        insort(self._by_rank, (rank, head))
         if old is None:
-            self._ranks.move_to_end(request, last=False)
+            self._ranks.move_to_end(flow, last=False)
+
+    def _add_next(self, request: Request) -> None:
+        if request.uncreated:
+            serial = next(self._serials)
+            self.add(request.create_sequence(ticket=(serial, serial)))

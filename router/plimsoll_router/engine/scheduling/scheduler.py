@@ -3,9 +3,11 @@
 Decodes get their pages first. Prompts then get the tokens that `prefill_budget` allows, and the
 decodes fill the rest. Scheduling is asynchronous: a step is planned while the previous one runs.
 
-Every sequence has a rank: its priority, then how many running sequences of its request come before
-it, then its ticket (its place in the order of arrival). The queue is served in that order, and the
-batch is preempted in reverse.
+A caller's requests form a flow. In it, every sequence has a rank: its priority, then how many
+running sequences of its request come before it, then its ticket (its place in the order of
+arrival). The flows are interleaved: each one's first sequence, then each one's second, and so on,
+with low-priority flows last. The queue is served in that order, and the batch is preempted in
+reverse.
 
 Why it cannot deadlock, and nobody starves:
 
@@ -14,15 +16,15 @@ Why it cannot deadlock, and nobody starves:
 - A running sequence that needs pages preempts those that come later in that order. So the first
   runnable sequence is never preempted for pages, and can have the whole pool.
 - A sequence that is paused, or stalled on a grammar mask, gives its slot and pages to the others.
-- At equal priority, only finitely many tickets are older than a waiting request's. So it reaches
-  the head of the queue, where those that overtake it can delay it for a bounded number of steps.
-- If priorities keep the oldest request waiting, it is promoted above them all. The promoted
-  sequence is preempted only if its request is paused or its own grammar mask is slow.
+- At equal priority, only finitely many tickets are older than a waiting request's, so it reaches
+  the head of its flow. Only finitely many turns are older than its flow's. Those that overtake it
+  can delay it for a bounded number of steps, after which it may preempt them.
+- If priorities keep the oldest request waiting, it is promoted above those priorities.
 """
 
 from __future__ import annotations
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 
 from plimsoll_proto import NO_TOKEN
@@ -30,6 +32,7 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.admission import Admission
 from plimsoll_router.engine.scheduling.batch import Batch
 from plimsoll_router.engine.scheduling.cache.coordinator import CacheCoordinator
+from plimsoll_router.engine.scheduling.flow import Flow
 from plimsoll_router.engine.scheduling.prefill import PrefillPlanner, prefill_budget
 from plimsoll_router.engine.scheduling.queue import Queue
 from plimsoll_router.engine.scheduling.sequence import Request, Sequence
@@ -38,7 +41,7 @@ from plimsoll_router.engine.scheduling.speculation.ngrams import NgramProposer
 from plimsoll_router.engine.scheduling.speculation.planner import DraftPlanner
 from plimsoll_router.engine.scheduling.speculation.proposer import Proposer
 from plimsoll_router.engine.scheduling.step import STEPS_IN_FLIGHT, Step
-from plimsoll_router.messages import AddRequest, FinishReason, SchedulerStats, StepOutput
+from plimsoll_router.messages import AddRequest, FinishReason, SchedulerStats, StepOutput, Wait
 
 
 class Scheduler:
@@ -72,9 +75,8 @@ class Scheduler:
 
     def add(self, message: AddRequest) -> None:
         assert all(0 < len(p) <= self._max_total_tokens - new for p, new, *_ in message.prompts)
-        request = self._requests[message.id] = Request(message, self.batch.step.plan.number)
-        self.batch.counts.queued += request.uncreated
-        self.queue.add_next(request)
+        self._requests[message.id] = self.queue.open(message, self.batch.step.plan.number)
+        self.batch.counts.queued += message.sequence_count
 
     def abort(self, request_id: int) -> None:
         if request := self._requests.get(request_id):
@@ -125,6 +127,13 @@ class Scheduler:
             **vars(self.batch.counts),
         )
 
+    @property
+    def bottleneck(self) -> Wait:
+        """What the queue is waiting for."""
+        if not self.batch.free_slots:
+            return Wait.SLOT
+        return Wait.BLOCKS if self.admission.is_short_of_pages else Wait.PREFILL
+
     def plan(self) -> Step | None:
         """Plan the next step. Return None if two are in flight, or there is nothing to compute."""
         if len(self.in_flight) == STEPS_IN_FLIGHT:
@@ -145,10 +154,7 @@ class Scheduler:
             # is already in this step as a prefill.
             decodes = [e for e in decodes if e.slot is not None and e not in step.pinned]
         if len(decodes) > (room := self._step_tokens - len(step.token_ids)):
-            # Not all decodes fit beside the prompts. The requests with the most running sequences
-            # have some of theirs skip this step.
-            siblings = {each: rank.siblings_ahead for rank, each in batch.ranking()}
-            decodes = sorted(decodes, key=siblings.__getitem__)[:room]
+            decodes = self._in_fair_order(decodes)[:room]  # not all fit beside the prompts
         if not has_preempted:
             decodes = self.drafts.plan(decodes, self.in_flight[0] if self.in_flight else None)
         if self._may_lag:
@@ -214,6 +220,15 @@ class Scheduler:
                     decodes.remove(sequence)
         return decodes
 
+    def _in_fair_order(self, decodes: list[Sequence]) -> list[Sequence]:
+        """One of each flow in turn, and within a flow one of each request in turn."""
+        siblings = {each: rank.siblings_ahead for _, rank, each in self.batch.ranking()}
+        counts: Counter[Flow] = Counter()
+        places = {}
+        for each in sorted(decodes, key=siblings.__getitem__):
+            places[each] = counts[each.flow] = counts[each.flow] + 1
+        return sorted(places, key=places.__getitem__)
+
     def _verify(self, step: Step, tokens: Iterator[int], output: StepOutput) -> None:
         """Accept a step's tokens when it has drafts or discarded sequences.
 
@@ -267,3 +282,5 @@ class Scheduler:
         self.batch.release(sequence, finish)
         if not sequence.request.sequences:
             del self._requests[sequence.request_id]
+            self.queue.close(sequence.request)
+            self.batch.running_changes.pop(sequence.request_id, None)

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from array import array
 from collections.abc import Callable
-from typing import NamedTuple
+from hashlib import blake2b
+from typing import TYPE_CHECKING, NamedTuple
 
 from plimsoll_router.messages import AddRequest, FinishReason, Prompt
 
+if TYPE_CHECKING:
+    from plimsoll_router.engine.scheduling.flow import Flow
+
+# The priority of a sequence that has starved: see `Batch.age`.
+PROMOTED = -math.inf
+
 # A sequence's place in the order of arrival, and a serial number that breaks ties. Lower is
-# earlier. The two are equal unless the sequence has overtaken the head of the queue (`Queue.take`).
+# earlier. The two are equal unless the sequence has overtaken its flow's head (`Queue.take`).
 Ticket = tuple[int, int]
 
 
 class Rank(NamedTuple):
-    """The scheduling order. It has nothing to do with a shard's tensor-parallel rank.
+    """The scheduling order within a flow. It has nothing to do with a shard's tensor-parallel rank.
 
     The sequence with the smallest tuple is admitted first and preempted last. It "outranks" the
     others. As in vLLM, a smaller priority is more urgent.
@@ -31,6 +39,20 @@ class Rank(NamedTuple):
         return self.priority == other.priority and self.siblings_ahead == other.siblings_ahead
 
 
+class FlowRank(NamedTuple):
+    """The scheduling order between the sequences of different flows. The smallest goes first."""
+
+    # 0, or 1 in a low-priority flow, or -1 for a sequence of such a flow that has been promoted.
+    tier: int
+    # How many running sequences of the same flow come before it.
+    ahead: int
+    turn: int
+
+    def is_peer_of(self, other: FlowRank) -> bool:
+        """Whether the two ranks differ only in their turns."""
+        return self.tier == other.tier and self.ahead == other.ahead
+
+
 class Sequence:
     """One prompt and one output. Its progress is the tokens known and the tokens computed.
 
@@ -43,19 +65,20 @@ class Sequence:
 
     # With this many attributes, a dict would make it larger and slow every step.
     __slots__ = (
-        "__weakref__", "_masks_ready", "age", "branch_points", "cached_tokens", "compute_limit",
-        "computed", "digests", "drafter", "end_tokens", "ever_computed", "finish", "id",
-        "is_masked", "is_prefilling", "last_step", "max_computed", "max_new_tokens", "max_samples",
-        "may_end_early", "message_ends", "on_masks_changed", "output", "overtaken_at", "params",
-        "pending", "priority", "prompt", "request", "request_id", "scored", "seed", "slot",
-        "swapped_tokens", "ticket",
+        "__weakref__", "_masks_ready", "age", "branch_points", "cache_root", "cached_tokens",
+        "compute_limit", "computed", "digests", "drafter", "end_tokens", "ever_computed", "finish",
+        "flow", "id", "is_masked", "is_prefilling", "last_step", "max_computed", "max_new_tokens",
+        "max_samples", "may_end_early", "message_ends", "on_masks_changed", "output",
+        "overtaken_at", "params", "pending", "priority", "prompt", "request", "request_id",
+        "scored", "seed", "slot", "swapped_tokens", "ticket", "turn",
     )  # fmt: skip
 
     def __init__(
         self, request: Request, id_: int, prompt: Prompt, choice: int, ticket: Ticket
     ) -> None:
         self.request, self.request_id, self.id = request, request.id, id_
-        self.ticket = ticket
+        self.flow, self.ticket = request.flow, ticket
+        self.turn: int | None = None  # its flow's, when it first started or was overtaken
         self.priority: float = request.priority
         self.prompt, self.max_new_tokens, self.params, self.message_ends = prompt
         # These are copied from `params` because every step reads them, and following another
@@ -67,6 +90,7 @@ class Sequence:
         # The last token is sampled but never computed.
         self.max_computed = len(self.prompt) + self.max_samples - 1
         self.seed = (self.params.seed + choice) % 2**64
+        self.cache_root = _cache_root(self.flow.caller, self.params.cache_salt)
         # The queue sets this callback, to learn when a waiting sequence's mask is ready.
         self.on_masks_changed: Callable[[Sequence], None] | None = None
         self.masks_ready = 1 if self.is_masked else sys.maxsize
@@ -85,7 +109,7 @@ class Sequence:
         # The number of the last step that it was in. Decodes update it only if it has a grammar.
         self.last_step = 0
         self.age = 0  # steps for which it was the oldest in the queue, and priorities held it back
-        self.overtaken_at: int | None = None  # when it was first overtaken as head of the queue
+        self.overtaken_at: int | None = None  # when it was first overtaken as the head of its flow
         self.digests = bytearray()  # the prefix cache's block hashes, as far as they are known
         # The positions at which later requests are likely to continue this sequence. Sliding
         # windows and recurrent states stay in the prefix cache there: see cache/branch_points.py.
@@ -109,6 +133,15 @@ class Sequence:
     @property
     def waiting_rank(self) -> Rank:
         return Rank(self.priority, self.request.running, self.ticket)
+
+    @property
+    def tier(self) -> int:
+        if not self.flow.is_low_priority:
+            return 0
+        return -1 if self.priority == PROMOTED else 1
+
+    def flow_rank(self, ahead: int) -> FlowRank:
+        return FlowRank(self.tier, ahead, self.flow.turn if self.turn is None else self.turn)
 
     @property
     def is_waiting_for_mask(self) -> bool:
@@ -151,8 +184,8 @@ class Sequence:
 class Request:
     """One API call. Its sequences are created one at a time, so thousands are cheap to queue."""
 
-    def __init__(self, message: AddRequest, arrival_step: int) -> None:
-        self.id, self.priority = message.id, message.priority
+    def __init__(self, message: AddRequest, flow: Flow, arrival_step: int) -> None:
+        self.id, self.priority, self.flow = message.id, message.priority, flow
         self.arrival_step = arrival_step
         self.sequences: dict[int, Sequence] = {}  # those that are created and have not ended
         self.uncreated = message.sequence_count  # how many sequences are still to be created
@@ -169,3 +202,11 @@ class Request:
         id_, (prompt, choice) = next(self._choices)
         sequence = self.sequences[id_] = Sequence(self, id_, prompt, choice, ticket)
         return sequence
+
+
+def _cache_root(caller: str, salt: bytes) -> bytes:
+    """The start of every prefix cache key. Only sequences with the same one share blocks.
+
+    It is hashed apart from tokens, or it could pose as the first block of another's prompt.
+    """
+    return blake2b(caller.encode(), digest_size=16, key=salt, person=b"cache_root").digest()

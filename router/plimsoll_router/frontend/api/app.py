@@ -79,9 +79,9 @@ def create_app(service: Service) -> ASGIApp:
     routed = Starlette(routes=routes, exception_handlers=handlers)
 
     def dispatch(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        method, path = scope["method"], scope["path"]
+        method, path, client = scope["method"], scope["path"], scope["state"]["client"]
         try:
-            check_access(service.config, method, path, Headers(scope=scope))
+            check_access(service.config, method, path, Headers(scope=scope), client.caller)
         except RequestError as error:
             return _refuse(service, scope, error)(scope, receive, send)
         # Starlette would add several layers of calls to each token of a stream.
@@ -99,7 +99,7 @@ def _with_cors(app: ASGIApp, service: Service) -> ASGIApp:
         async def report_refusal(message: Message) -> None:
             if message.get("status") == 400:
                 error = ForbiddenOriginError("The preflight request failed (--cors-allow-origin)")
-                service.tracker.refuse(scope["path"], error, Headers(scope=scope))
+                _report_refusal(service, scope, error)
             await send(message)
 
         return cors(scope, receive, report_refusal if scope["method"] == "OPTIONS" else send)
@@ -107,10 +107,14 @@ def _with_cors(app: ASGIApp, service: Service) -> ASGIApp:
     return handle
 
 
+def _report_refusal(service: Service, scope: Scope, error: RequestError) -> None:
+    service.tracker.refuse(scope["path"], error, scope["state"]["client"], Headers(scope=scope))
+
+
 def _refuse(
     service: Service, scope: Scope, error: RequestError, headers: Mapping[str, str] | None = None
 ) -> Response:
-    service.tracker.refuse(scope["path"], error, Headers(scope=scope))
+    _report_refusal(service, scope, error)
     dialect = dialect_at(scope["path"])
     status, body = dialect.describe(error, {})
     headers = headers or ERROR_HEADERS.get(status)

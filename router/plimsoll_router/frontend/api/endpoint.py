@@ -51,8 +51,9 @@ class EndpointApp:
     endpoint: Endpoint
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record = RequestRecord(scope["path"], self.endpoint.operation, Headers(scope=scope))
-        writer = ResponseWriter(self.service, record.request_id, send)
+        headers, client = Headers(scope=scope), scope["state"]["client"]
+        record = RequestRecord(scope["path"], self.endpoint.operation, headers, client)
+        writer = ResponseWriter(self.service, record, send)
         if name := self.endpoint.dialect.request_id_header:
             writer.id_headers += (name,)
         context = RequestContext(self.service, record, scope["state"]["charge"], writer)
@@ -80,7 +81,7 @@ class _Handler:
         with service.tracker.track(context.record):
             model = service.ready_model()
             if self._endpoint.operation is not None:
-                service.engine.check_room()
+                service.engine.check_room(context.record.client.caller)
             response = await service.preprocessor.run(
                 (await receive())["body"],
                 context.charge,
@@ -90,7 +91,10 @@ class _Handler:
             await response.send(context)
 
     def _translate(self, model: Model, data: dict[str, Any]) -> Response:
-        record = self._context.record
+        record, metadata = self._context.record, data.get("metadata")
+        # OpenAI has two names for it, and Anthropic a third.
+        user_id = metadata.get("user_id") if isinstance(metadata, dict) else None
+        record.set_user(data.get("user") or data.get("safety_identifier") or user_id)
         for key, endpoint in (self._endpoint.alternatives or {}).items():
             if data.get(key) is not None:
                 self._endpoint = endpoint

@@ -24,6 +24,7 @@ class MetricsPage:
             *self._frontend(),
             *load_series(steps.scheduler, model.capacity if model else None),
             *service.tracker.series(),
+            *service.engine.waits.series(),
         ]
         if model is not None:
             parts += scheduler_series(steps.scheduler, model.capacity)
@@ -34,13 +35,19 @@ class MetricsPage:
         service = self._service
         yield single("gauge", "plimsoll_ready", "1 while /health is 200", int(service.is_ready))
         yield single("gauge", "process_start_time_seconds", "When the server started", _STARTED_AT)
-        budget = {"used": service.budget.used, "limit": service.budget.size}
+        used, limit = service.budget.used, service.budget.size
+        budget = {"used": used, "limit": limit, "borrowed": service.budget.borrowed}
         help_ = "The memory for requests"
         yield several("gauge", "plimsoll_request_memory_bytes", help_, "state", budget)
         help_ = "Requests that are paused until there is memory for their output"
         yield single("gauge", "plimsoll_paused_requests", help_, service.engine.paused_requests)
         help_ = "Lines that the front end dropped because its log was not being read"
         yield single("counter", "plimsoll_dropped_log_lines", help_, dropped_lines())
+        if service.config.api_keys_file:
+            help_ = "0 while the keys file cannot be used, and older keys are in force"
+            yield single(
+                "gauge", "plimsoll_api_keys_file_valid", help_, +service.keys.is_file_valid
+            )
 
     def _memory(self, model: Model) -> Iterator[bytes]:
         terms = {term.name: term.bytes for term in model.capacity.memory}

@@ -10,19 +10,21 @@ from starlette.types import Send
 from plimsoll_router.frontend.api import lazy_json
 from plimsoll_router.frontend.requests.service import Service
 from plimsoll_router.memory import WRITE_BYTES
+from plimsoll_router.telemetry.record import RequestRecord
 
 # Pieces may be empty, and still take time to make.
 _PIECES_AT_ONCE = 2048
 
 
 class ResponseWriter:
-    def __init__(self, service: Service, request_id: str, send: Send) -> None:
+    def __init__(self, service: Service, record: RequestRecord, send: Send) -> None:
         self.has_started = False
         self.end_of_stream = b""
         self.id_headers: tuple[str, ...] = ("x-request-id",)
         # Takes an error's body, and gives the events that end a stream with it.
         self.error_events: Callable[[Any], Iterable[bytes]] = lambda body: as_events([body])
-        self._service, self._request_id, self._send = service, request_id, send
+        self._service, self._send = service, send
+        self._request_id, self._caller = record.request_id, record.client.caller
         self._buffer = bytearray()
         self._is_unary = False
 
@@ -39,7 +41,9 @@ class ResponseWriter:
             if len(self._buffer) >= WRITE_BYTES or count % _PIECES_AT_ONCE == 0:
                 await self.flush()
                 # A stream that waited for a turn would fall behind its tokens, and be paused.
-                await (self._service.take_turn() if self._is_unary else asyncio.sleep(0))
+                await (
+                    self._service.take_turn(self._caller) if self._is_unary else asyncio.sleep(0)
+                )
 
     async def flush(self, is_last: bool = False) -> None:
         body, self._buffer = self._buffer, bytearray()

@@ -7,15 +7,19 @@ from typing import Self
 from plimsoll_proto.host import trim_heap
 from plimsoll_proto.sizes import format_size
 from plimsoll_router.errors import InvalidRequestError, OverloadedError
+from plimsoll_router.frontend.requests.shares import Shares
 from plimsoll_router.memory import CONNECTION_RESERVE, OUTPUT_RESERVE
 
 
 class ByteBudget:
     """As it fills, new requests are refused first, then outputs pause, and connections go last."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, caller_reserve: int = 0) -> None:
         self.size = size
         self.used = 0
+        # Apart from `size` and `used`: for callers that another has crowded out. See shares.py.
+        self.caller_reserve, self.borrowed = caller_reserve, 0
+        self.shares = Shares()
         # Not in use, but kept so that one request can always finish: see output_budget.py.
         self.reserved = 0
         # The worst cases of the requests that are too large for that reserve. Others may use this
@@ -49,6 +53,14 @@ class ByteBudget:
             f"Model is overloaded: the {format_size(self.size)} for requests are in use"
         )
 
+    def borrow(self, caller: str | None, count: int) -> bool:
+        """Take bytes from the callers' reserve, if this caller may. The borrower counts them."""
+        allowed = self.shares.reserve_for(caller, self.size, self.caller_reserve)
+        if self.borrowed + count >= allowed:
+            return False
+        self.borrowed += count
+        return True
+
     def release(self, count: int) -> None:
         self._most_used = max(self._most_used, self.used)
         self.used -= count
@@ -64,8 +76,11 @@ class ByteBudget:
 class Charge:
     """One holder's part of the budget."""
 
-    def __init__(self, budget: ByteBudget, may_use_reserve: bool = False) -> None:
-        self.bytes = 0
+    def __init__(
+        self, budget: ByteBudget, may_use_reserve: bool = False, caller: str | None = None
+    ) -> None:
+        self.caller = caller
+        self.bytes = self._borrowed = 0
         self._budget = budget
         self._kept_back = 0 if may_use_reserve else CONNECTION_RESERVE + OUTPUT_RESERVE
 
@@ -77,14 +92,22 @@ class Charge:
 
     def add(self, count: int) -> None:
         budget = self._budget
-        if count > budget.free - self._kept_back:
+        if count <= budget.free - self._kept_back:
+            budget.used += count
+        elif budget.borrow(self.caller, count):
+            self._borrowed += count
+        else:
             raise budget.overloaded()
-        budget.used += count
         self.bytes += count
+        budget.shares.add(self.caller, count)
 
     def remove(self, count: int) -> None:
+        budget, repaid = self._budget, min(count, self._borrowed)
         self.bytes -= count
-        self._budget.release(count)
+        self._borrowed -= repaid
+        budget.borrowed -= repaid
+        budget.shares.add(self.caller, -count)
+        budget.release(count - repaid)
 
     def release(self) -> None:
         self.remove(self.bytes)

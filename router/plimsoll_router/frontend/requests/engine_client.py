@@ -15,16 +15,20 @@ from plimsoll_router.frontend.requests.output_budget import OutputBudget
 from plimsoll_router.frontend.requests.outputs import RequestOutput, SequenceOutput
 from plimsoll_router.frontend.requests.request import AcceptedRequest
 from plimsoll_router.frontend.requests.request_memory import initial_bytes, max_output_bytes
-from plimsoll_router.messages import FinishReason
+from plimsoll_router.frontend.requests.shares import SharedLimit
+from plimsoll_router.messages import ANONYMOUS, FinishReason
 from plimsoll_router.telemetry.record import RequestRecord, SequenceRecord, Timestamp
 from plimsoll_router.telemetry.steps import StepMetrics
+from plimsoll_router.telemetry.waits import RequestWaits, WaitMetrics
 
 
 class EngineClient:
     def __init__(self, budget: ByteBudget, max_requests: int) -> None:
         self.metrics = StepMetrics()
+        self.waits = WaitMetrics()
         self._output_budget = OutputBudget(budget)
-        self._budget, self._max_requests = budget, max_requests
+        # The reserve can be generous, because the byte budget bounds what requests take.
+        self._budget, self._limit = budget, SharedLimit(max_requests, reserve=max_requests)
         self._ready: asyncio.Future[messages.EngineReady] | None = None
         self._requests: dict[int, RequestOutput] = {}
         self._sequences: dict[int, tuple[RequestOutput, SequenceOutput]] = {}
@@ -49,12 +53,12 @@ class EngineClient:
         self._channel.send(loaded)
         return await self._ready
 
-    def check_room(self) -> None:
+    def check_room(self, caller: str | None) -> None:
         if self._failure is not None:
             raise type(self._failure)(*self._failure.args)
-        if len(self._requests) >= self._max_requests:
+        if not self._limit.has_room(caller):
             raise errors.OverloadedError(
-                f"Model is overloaded: {self._max_requests} requests are in progress, "
+                f"Model is overloaded: {self._limit.limit} requests are in progress, "
                 "which is the limit (--max-concurrent-requests)"
             )
 
@@ -79,17 +83,24 @@ class EngineClient:
         self._budget.check_size(charge.bytes + initial + growth)
         charge.add(initial)
         await self._channel.wait_for_room()
-        self.check_room()
-        request = RequestOutput(self._next_id, parts, record, is_streamed, self._channel.send)
-        request.open(self._output_budget, charge.bytes, growth)
+        caller, priority = record.client.caller or ANONYMOUS, min(part.priority for part in parts)
+        self.check_room(caller)
+        waits = RequestWaits(self.waits, record, priority)
+        request = RequestOutput(
+            self._next_id, parts, record, waits, is_streamed, self._channel.send
+        )
+        request.open(self._output_budget, charge, growth)
+        self._limit.add(caller)
         try:
-            self._submit(request, parts)
+            prompts = [prompt for part in parts for prompt in part.prompts]
+            self._submit(request, messages.AddRequest(request.id, prompts, priority, caller))
             if time_limit:
                 request.end_after(record.received_at + time_limit - time.monotonic())
             await request.wait_until_queued()
             yield request
         finally:
             del self._requests[request.id]
+            self._limit.remove(caller)
             for sequence in request.sequences:
                 del self._sequences[sequence.id]
             if request.is_queued:
@@ -103,13 +114,13 @@ class EngineClient:
             if not request.is_done:
                 request.fail(type(failure)(*failure.args))
 
-    def _submit(self, request: RequestOutput, parts: list[AcceptedRequest]) -> None:
+    def _submit(self, request: RequestOutput, message: messages.AddRequest) -> None:
         self._next_id += len(request.sequences)
         self._requests[request.id] = request
         self._sequences |= {sequence.id: (request, sequence) for sequence in request.sequences}
-        prompts = [prompt for part in parts for prompt in part.prompts]
-        message = messages.AddRequest(request.id, prompts, min(part.priority for part in parts))
-        if not message.has_grammars:
+        if message.has_grammars:
+            request.update_wait()
+        else:
             request.set_queued()
         self._channel.send(message)
 
@@ -122,6 +133,8 @@ class EngineClient:
                     if message.step is not None:
                         self._on_step(*message.step)
                         advanced.update(message.step[1].sequence_ids, message.step[1].finished)
+                case messages.WaitsChanged():
+                    self._on_waits_changed(message)
                 case messages.GrammarsCompiled():
                     if request := self._requests.get(message.request_id):
                         request.set_queued()
@@ -138,6 +151,15 @@ class EngineClient:
         self._turn += 1
         for request, sequence in filter(None, map(self._sequences.get, sorted(advanced))):
             request.advance(sequence, self._turn)
+
+    def _on_waits_changed(self, message: messages.WaitsChanged) -> None:
+        self.waits.set_bottleneck(message.bottleneck)
+        for request in filter(
+            None, map(self._requests.get, message.is_running | message.lacks_mask)
+        ):
+            request.is_running = message.is_running.get(request.id, request.is_running)
+            request.lacks_mask = message.lacks_mask.get(request.id, request.lacks_mask)
+            request.update_wait()
 
     def _on_grammar_failed(self, message: messages.GrammarFailed) -> None:
         if (request := self._requests.get(message.request_id)) is None or request.is_done:
@@ -181,7 +203,10 @@ class EngineClient:
                 record.started = step_began
                 # The step may have begun before this process read the request's GrammarsCompiled.
                 record.submitted_at = min(record.submitted_at or step_began.at, step_began.at)
-            sequence.cached_tokens = output.cached_tokens.get(sequence.id, sequence.cached_tokens)
+                request.update_wait(at=step_began.at)
+            if sequence.id in output.cached_tokens:
+                sequence.cached_tokens = output.cached_tokens[sequence.id]
+                request.count_prompt(sequence)
             if sequence.logprobs and (logprobs := output.logprobs.get(sequence.id)):
                 sequence.logprobs.extend(logprobs)
             if sequence.prompt_logprobs and (logprobs := output.prompt_logprobs.get(sequence.id)):

@@ -9,12 +9,14 @@ from collections.abc import AsyncIterator, Callable, Collection
 
 from plimsoll_router import messages
 from plimsoll_router.errors import GenerationError
+from plimsoll_router.frontend.requests.byte_budget import Charge
 from plimsoll_router.frontend.requests.output_budget import OutputBudget
 from plimsoll_router.frontend.requests.request import AcceptedRequest
 from plimsoll_router.frontend.requests.request_memory import bytes_per_token
 from plimsoll_router.frontend.text.decoder import TextStream
-from plimsoll_router.messages import FinishReason, Logprobs
+from plimsoll_router.messages import FinishReason, Logprobs, Wait
 from plimsoll_router.telemetry.record import RequestRecord, Timestamp
+from plimsoll_router.telemetry.waits import RequestWaits, State
 
 # A stream is paused once new tokens have arrived in this many turns of the event loop while it was
 # still writing earlier ones.
@@ -33,6 +35,7 @@ class SequenceOutput:
         "id",
         "index",
         "is_incomplete",
+        "is_prompt_counted",
         "last_step",
         "logprobs",
         "max_new_tokens",
@@ -52,6 +55,7 @@ class SequenceOutput:
         self.prompt_logprobs = Logprobs() if params.prompt_logprobs else None
         self.bytes_per_token = bytes_per_token(request)
         self.cached_tokens = 0
+        self.is_prompt_counted = index % params.n > 0  # its first choice counts it
         self.charged_tokens = 0
         self.last_step: Timestamp | None = None  # that gave it a token, or ended it
         self.has_stop_strings = bool(request.text.stop)
@@ -81,10 +85,11 @@ class RequestOutput:
         id_: int,
         parts: list[AcceptedRequest],
         record: RequestRecord,
+        waits: RequestWaits,
         is_streamed: bool,
         send: Callable[[object], None],
     ) -> None:
-        self.id, self.record = id_, record
+        self.id, self.record, self._waits = id_, record, waits
         self.sequences: list[SequenceOutput] = []
         for part in parts:
             first = id_ + len(self.sequences)
@@ -93,6 +98,8 @@ class RequestOutput:
         self.unfinished = len(self.sequences)
         # False while the router compiles its grammars.
         self.is_queued = False
+        # As the router last reported.
+        self.is_running = self.lacks_mask = False
         self._is_queued_or_failed = asyncio.Event()
         self._is_streamed, self._send = is_streamed, send
         self._error: Exception | None = None
@@ -107,10 +114,12 @@ class RequestOutput:
         self._has_room = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
 
-    def open(self, budget: OutputBudget, other_bytes: int, limit: int) -> None:
-        self._budget, self._charge = budget, budget.open(other_bytes, limit, self._update_pause)
+    def open(self, budget: OutputBudget, other: Charge, limit: int) -> None:
+        self._budget = budget
+        self._charge = budget.open(other.bytes, limit, self._update_pause, other.caller)
 
     def close(self) -> None:
+        self._waits.close(is_abandoned=self._is_in_router and self.record.first is None)
         self._leave_router()
         if self._checker is not None:
             self._checker.cancel()
@@ -167,6 +176,28 @@ class RequestOutput:
     def set_queued(self) -> None:
         self.is_queued, self.record.submitted_at = True, time.monotonic()
         self._is_queued_or_failed.set()
+        self.update_wait()
+
+    def update_wait(self, at: float | None = None) -> None:
+        state: State | Wait | None
+        if not self._is_in_router:
+            state = None
+        elif self._is_paused:
+            state = Wait.OUTPUT
+        elif self.lacks_mask or not self.is_queued:
+            state = Wait.GRAMMAR
+        elif not self.is_running:
+            state = State.QUEUED
+        else:
+            # Its first step has been planned, but may be behind another.
+            state = State.RUNNING if self.record.started else Wait.PREFILL
+        self._waits.enter(state, at)
+
+    def count_prompt(self, sequence: SequenceOutput) -> None:
+        if not sequence.is_prompt_counted:
+            sequence.is_prompt_counted = True
+            self.record.usage.prompt_tokens += len(sequence.prompt)
+            self.record.usage.cached_tokens += sequence.cached_tokens
 
     async def wait_until_queued(self) -> None:
         await self._is_queued_or_failed.wait()
@@ -180,6 +211,7 @@ class RequestOutput:
             record.last = last_step
         tokens = len(sequence.output) - sequence.charged_tokens
         sequence.charged_tokens += tokens
+        record.usage.generated_tokens += tokens
         self._budget.grow(self._charge, tokens * sequence.bytes_per_token)
         if self._is_streamed:
             self._updated[sequence] = None
@@ -198,6 +230,7 @@ class RequestOutput:
     def finish(self, sequence: SequenceOutput, reason: FinishReason) -> None:
         sequence.finish, sequence.stop_finder = reason, None
         self.unfinished -= 1
+        self.count_prompt(sequence)  # one that timed out in the queue is in its response too
         if reason is FinishReason.ERROR:
             return self.fail(GenerationError("The model gave no token a finite probability"))
         cutter = sequence.request.output_cutter
@@ -257,6 +290,7 @@ class RequestOutput:
         if self._is_in_router:
             self._is_in_router, charge = False, self._charge
             self._send(messages.AbortRequest(self.id, charge.other_bytes + charge.bytes))
+            self.update_wait()
 
     def _update_pause(self) -> None:
         is_unread = self._unread_turns > _MAX_UNREAD_TURNS
@@ -264,4 +298,5 @@ class RequestOutput:
         if should_pause != self._is_paused:
             self._is_paused = should_pause
             self._send((messages.PauseRequest if should_pause else messages.ResumeRequest)(self.id))
+            self.update_wait()
         self._has_room.set()

@@ -25,6 +25,21 @@ T = TypeVar("T")
 _MOST_JOBS_AT_ONCE = 32
 
 
+class _Backlog:
+    """One caller's bodies that wait for a worker."""
+
+    def __init__(self) -> None:
+        # The size and the job of each result that is not begun, oldest first.
+        self.jobs: dict[asyncio.Future[Any], tuple[int, Callable[[], Any]]] = {}
+        # The smallest and the oldest take turns: a small body passes a backlog, and none starves.
+        self.is_turn_of_smallest = False
+
+    def first(self) -> asyncio.Future[Any]:
+        if self.is_turn_of_smallest:
+            return min(self.jobs, key=lambda each: self.jobs[each][0])
+        return next(iter(self.jobs))
+
+
 class _Worker:
     """A thread for bodies of up to `limit` bytes. Its queued bodies add up to at most that."""
 
@@ -32,32 +47,34 @@ class _Worker:
         self.limit = limit
         self._thread = ThreadPoolExecutor(1, f"bodies-to-{limit}")
         self._room = limit
-        # The size and the job of each result that is not begun, oldest first.
-        self._waiting: dict[asyncio.Future[Any], tuple[int, Callable[[], Any]]] = {}
-        # The smallest and the oldest take turns: a small body passes a backlog, and none starves.
-        self._is_turn_of_smallest = True
+        self._waiting: dict[str | None, _Backlog] = {}  # by caller, in the order of their turns
 
-    async def run(self, size: int, job: Callable[[], T]) -> T:
+    async def run(self, caller: str | None, size: int, job: Callable[[], T]) -> T:
         result: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._waiting[result] = max(size, self.limit // _MOST_JOBS_AT_ONCE), job
+        backlog = self._waiting.setdefault(caller, _Backlog())
+        backlog.jobs[result] = max(size, self.limit // _MOST_JOBS_AT_ONCE), job
         self._start_waiting()
         try:
             return await result
         finally:
-            if self._waiting.pop(result, None):  # it was cancelled
+            if backlog.jobs.pop(result, None):  # it was cancelled
+                if not backlog.jobs:
+                    del self._waiting[caller]
                 self._start_waiting()
 
     def _start_waiting(self) -> None:
         waiting = self._waiting
         while waiting and self._room:
-            result = next(iter(waiting))
-            if self._is_turn_of_smallest:
-                result = min(waiting, key=lambda each: waiting[each][0])
-            if waiting[result][0] > self._room:
+            caller, backlog = next(iter(waiting.items()))
+            result = backlog.first()
+            if backlog.jobs[result][0] > self._room:
                 return
-            size, job = waiting.pop(result)
+            size, job = backlog.jobs.pop(result)
             self._room -= size
-            self._is_turn_of_smallest = not self._is_turn_of_smallest
+            backlog.is_turn_of_smallest = not backlog.is_turn_of_smallest
+            del waiting[caller]
+            if backlog.jobs:
+                waiting[caller] = backlog
             end = partial(self._end, result, size)
             self._thread.submit(job).add_done_callback(partial(_call_on, result.get_loop(), end))
 
@@ -108,7 +125,7 @@ class Preprocessor:
             for worker in self._workers:
                 if len(body) <= worker.limit:
                     allowance = Allowance(worker.limit)
-                    outcome = await worker.run(len(body), partial(job, allowance))
+                    outcome = await worker.run(charge.caller, len(body), partial(job, allowance))
                     if not allowance.is_exceeded:
                         break
         finally:

@@ -3,14 +3,17 @@
 import asyncio
 from enum import Enum
 from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
 
 from plimsoll_router.config import FrontendConfig
 from plimsoll_router.errors import UnavailableError
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget
 from plimsoll_router.frontend.requests.engine_client import EngineClient
+from plimsoll_router.frontend.requests.keys import DEFAULT, Keys
 from plimsoll_router.frontend.requests.model import Model
 from plimsoll_router.frontend.requests.preprocessor import Preprocessor
-from plimsoll_router.memory import byte_budget
+from plimsoll_router.memory import byte_budget, caller_reserve
+from plimsoll_router.messages import ANONYMOUS
 from plimsoll_router.telemetry.requests import RequestTracker
 
 if TYPE_CHECKING:
@@ -29,13 +32,17 @@ class Phase(Enum):
 class Service:
     def __init__(self, config: FrontendConfig, traces: "Traces | None" = None) -> None:
         self.config = config
-        self.budget = ByteBudget(byte_budget(config.caps, context=0))
+        self.budget = ByteBudget(byte_budget(config.caps, context=0), caller_reserve(config.caps))
         self.preprocessor = Preprocessor(self.budget, config.caps.payload_limit)
         self.engine = EngineClient(self.budget, config.caps.max_concurrent_requests)
         self.tracker = RequestTracker(traces)
+        if config.api_keys or not config.needs_key:
+            self.tracker.callers.add([DEFAULT if config.api_keys else ANONYMOUS])
+        self.keys = Keys(config, self.tracker.callers.add)
         self.model: Model | None = None
         self.phase = Phase.LOADING
         self._turn = asyncio.Lock()
+        self._callers_turns = WeakValueDictionary[str | None, asyncio.Lock]()
 
     @property
     def is_ready(self) -> bool:
@@ -50,11 +57,11 @@ class Service:
             raise UnavailableError(self.phase.value)
         return self.model
 
-    async def take_turn(self) -> None:
+    async def take_turn(self, caller: str | None) -> None:
         """Call this between the pieces of a long unary response.
 
         Only one such response goes on in each turn of the event loop, however many there are, so
-        they hardly delay streams and probes.
+        they hardly delay streams and probes. Callers take turns, and so do each one's responses.
         """
-        async with self._turn:
+        async with self._callers_turns.setdefault(caller, asyncio.Lock()), self._turn:
             await asyncio.sleep(0)

@@ -71,7 +71,7 @@ class Validator:
             has_stop_strings=bool(request.stop),
             prompt_logprobs=request.prompt_logprobs,
             grammar=self._grammar(request),
-            cache_root=cache_root(request.cache_salt),
+            cache_salt=_salt_digest(request.cache_salt),
         )
         prompts = [self._prompt(source, request, params) for source in request.prompts]
         if budget := request.reasoning_budget:
@@ -254,8 +254,7 @@ def _text_options(request: GenerationRequest) -> TextOptions:
     )
 
 
-def cache_root(salt: str | None) -> bytes:
-    """Hashed apart from tokens, or a salt could pose as the first block of another's prompt."""
+def _salt_digest(salt: str | None) -> bytes:
     if salt is None:
         return b""
-    return blake2b(salt.encode(), digest_size=_DIGEST_BYTES, person=b"cache_salt").digest()
+    return blake2b(salt.encode(), digest_size=_DIGEST_BYTES).digest()

@@ -12,6 +12,7 @@ from typing import Protocol
 
 from plimsoll_router.errors import OverloadedError
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
+from plimsoll_router.frontend.requests.shares import SharedLimit
 from plimsoll_router.memory import CONNECTION_RESERVE, OUTPUT_RESERVE
 
 _MOST_RESERVED_DESCRIPTORS = 256
@@ -33,10 +34,12 @@ class ConnectionPool:
         reserve = min(descriptors // 4, _MOST_RESERVED_DESCRIPTORS)
         self.accepts_per_turn = max(reserve // _TURNS_TO_FILL_RESERVE, 1)
         self._budget, self._descriptors = budget, descriptors
-        self._most_busy = descriptors - reserve
+        most_busy = descriptors - reserve
+        for_callers = most_busy // 4 if budget.caller_reserve else 0
+        self._limit = SharedLimit(most_busy - for_callers, reserve=for_callers)
         # Every connection that has a descriptor, also while it is being set up or closed.
         self._open: dict[Connection, Charge] = {}
-        self._busy: set[Connection] = set()
+        self._busy: dict[Connection, str | None] = {}  # with their callers
         self._evictable: OrderedDict[Connection, None] = OrderedDict()  # oldest first
         self._evictable_bytes = 0
         self._connection_closed = asyncio.Event()
@@ -58,14 +61,15 @@ class ConnectionPool:
             self._open.pop(connection).release()
             self._connection_closed.set()
 
-    def mark_busy(self, connection: Connection) -> None:
-        if len(self._busy) >= self._most_busy:
+    def mark_busy(self, connection: Connection, caller: str | None) -> None:
+        if not self._limit.has_room(caller):
             raise OverloadedError(
                 f"Model is overloaded: the limit on open files (ulimit -n) allows "
-                f"{self._most_busy} HTTP requests at once"
+                f"{self._limit.limit} HTTP requests at once"
             )
         self._unmark(connection)
-        self._busy.add(connection)
+        self._busy[connection] = caller
+        self._limit.add(caller)
 
     def mark_evictable(self, connection: Connection) -> None:
         """It becomes the last in line for eviction."""
@@ -121,7 +125,8 @@ class ConnectionPool:
         return size > min(self._budget.free, self._most_evictable_bytes - self._evictable_bytes)
 
     def _unmark(self, connection: Connection) -> None:
-        self._busy.discard(connection)
+        if connection in self._busy:
+            self._limit.remove(self._busy.pop(connection))
         if connection in self._evictable:
             del self._evictable[connection]
             self._evictable_bytes -= self._open[connection].bytes

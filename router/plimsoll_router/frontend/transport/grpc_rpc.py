@@ -9,14 +9,23 @@ import contextlib
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
 from plimsoll_router import errors
 from plimsoll_router.config import FrontendConfig
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
-from plimsoll_router.frontend.transport.access import check_key
+from plimsoll_router.frontend.requests.keys import Keys
+from plimsoll_router.frontend.requests.shares import SharedLimit
+from plimsoll_router.frontend.transport.access import (
+    OnRefusal,
+    certificate_name,
+    check_caller,
+    identify,
+)
 from plimsoll_router.memory import REQUEST_BYTES
+from plimsoll_router.telemetry.record import Client
 
 # A message's size is not known until it is whole, so each read is charged the most it could be.
 _READS_AT_ONCE = 8
@@ -41,19 +50,23 @@ class Rpc:
         context: Any,
         budget: ByteBudget,
         config: FrontendConfig,
+        keys: Keys,
         read_slots: asyncio.Semaphore,
     ) -> None:
         self.route = route
         self.metadata: Mapping[str, str] = dict(context.invocation_metadata())
+        authorization = self.metadata.get("authorization", "").encode()
+        caller = identify(config, keys, authorization, b"", _certificate_name(context))
+        self.client = Client(caller, _address(context))
         # Holds REQUEST_BYTES and, after `read`, the message. Released when the handler returns.
-        self.charge = Charge(budget)
+        self.charge = Charge(budget, caller=caller)
         self._context, self._budget, self._config = context, budget, config
         self._read_slots = read_slots
         self._stalled_write: tuple[asyncio.Future[object], int] | None = None
 
     async def read(self) -> bytes:
         async with self._read_slots:
-            with Charge(self._budget) as while_reading:
+            with Charge(self._budget, caller=self.client.caller) as while_reading:
                 while_reading.add(self._config.caps.payload_limit)
                 try:
                     async with asyncio.timeout(self._config.client_timeout):
@@ -96,6 +109,17 @@ class Rpc:
         return reading.result()
 
 
+def _certificate_name(context: Any) -> str | None:
+    found = context.auth_context()
+    names = *found.get("x509_common_name", ()), *found.get("x509_subject_alternative_name", ())
+    return certificate_name(name.decode(errors="surrogateescape") for name in names)
+
+
+def _address(context: Any) -> str:
+    """gRPC writes it as a URI, such as ipv6:%5B::1%5D:80."""
+    return unquote(context.peer().partition(":")[2])
+
+
 def _start(operation: Awaitable[object]) -> asyncio.Future[object]:
     """Cancelling a read or a write would not stop it in gRPC's core, so each runs to its end."""
     task = asyncio.ensure_future(operation)
@@ -120,13 +144,13 @@ class RpcDispatcher:
         service: RpcService,
         budget: ByteBudget,
         config: FrontendConfig,
-        on_refusal: Callable[[str, errors.RequestError], None],
-        most_requests: int,
+        keys: Keys,
+        on_refusal: OnRefusal,
+        limit: SharedLimit,
     ) -> None:
         self._service, self._budget, self._config = service, budget, config
-        self._on_refusal, self._most_requests = on_refusal, most_requests
+        self._keys, self._on_refusal, self._limit = keys, on_refusal, limit
         self._read_slots = asyncio.Semaphore(_READS_AT_ONCE)
-        self._in_progress = 0
 
     def generic_handler(self) -> grpc.GenericRpcHandler:
         methods = {name: self._method_handler(name) for name in self._service.methods}
@@ -136,7 +160,7 @@ class RpcDispatcher:
         route, method = f"/{self._service.name}/{name}", self._service.methods[name]
 
         async def handle(_: object, context: Any) -> None:
-            rpc = Rpc(route, context, self._budget, self._config, self._read_slots)
+            rpc = Rpc(route, context, self._budget, self._config, self._keys, self._read_slots)
             try:
                 await self._run(method, rpc)
                 return
@@ -155,9 +179,9 @@ class RpcDispatcher:
         try:
             self._admit(rpc)
         except errors.RequestError as error:
-            self._on_refusal(rpc.route, error)
+            self._on_refusal(rpc.route, error, rpc.client)
             raise
-        self._in_progress += 1
+        self._limit.add(rpc.client.caller)
         try:
             await method(rpc)
         except errors.HungUpError as error:
@@ -165,14 +189,14 @@ class RpcDispatcher:
             await rpc.wait_for_stalled_write()
             raise
         finally:
-            self._in_progress -= 1
+            self._limit.remove(rpc.client.caller)
             rpc.charge.release()
 
     def _admit(self, rpc: Rpc) -> None:
-        check_key(self._config, rpc.metadata.get("authorization", "").encode())
-        if self._in_progress >= self._most_requests:
+        check_caller(rpc.client.caller)
+        if not self._limit.has_room(rpc.client.caller):
             raise errors.OverloadedError(
-                f"Model is overloaded: {self._most_requests} gRPC requests are in progress"
+                f"Model is overloaded: {self._limit.limit} gRPC requests are in progress"
             )
         rpc.charge.add(REQUEST_BYTES)
 
@@ -180,13 +204,13 @@ class RpcDispatcher:
 class UnknownMethods(grpc.GenericRpcHandler):
     """A server's last handler. It refuses as gRPC itself would, but reports the refusal."""
 
-    def __init__(self, on_refusal: Callable[[str, errors.RequestError], None]) -> None:
+    def __init__(self, on_refusal: OnRefusal) -> None:
         self._on_refusal = on_refusal
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         async def refuse(_: object, context: Any) -> None:
             error = errors.NotFoundError(None, "Method not found")
-            self._on_refusal(handler_call_details.method, error)
+            self._on_refusal(handler_call_details.method, error, Client(None, _address(context)))
             with contextlib.suppress(grpc.aio.InternalError):  # the client has gone
                 await context.abort(grpc.StatusCode.UNIMPLEMENTED, str(error))
 

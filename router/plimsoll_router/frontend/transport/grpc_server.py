@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -16,8 +15,10 @@ from plimsoll_proto.links import host_and_port
 from plimsoll_proto.listening import listen
 from plimsoll_proto.sizes import KIB
 from plimsoll_router.config import FrontendConfig
-from plimsoll_router.errors import RequestError
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget
+from plimsoll_router.frontend.requests.keys import Keys
+from plimsoll_router.frontend.requests.shares import SharedLimit
+from plimsoll_router.frontend.transport.access import OnRefusal
 from plimsoll_router.frontend.transport.descriptors import descriptor_shares
 from plimsoll_router.frontend.transport.grpc_rpc import (
     Rpc,
@@ -63,11 +64,16 @@ class GrpcServer:
         service: RpcService,
         budget: ByteBudget,
         config: FrontendConfig,
-        on_refusal: Callable[[str, RequestError], None],
+        keys: Keys,
+        on_refusal: OnRefusal,
     ) -> None:
         self._service_name, self._config = service.name, config
-        self._most_requests = config.caps.max_concurrent_requests + _EXTRA_REQUESTS
-        dispatcher = RpcDispatcher(service, budget, config, on_refusal, self._most_requests)
+        generating = config.caps.max_concurrent_requests
+        limit = SharedLimit(
+            generating + _EXTRA_REQUESTS, generating * config.caps.has_named_callers
+        )
+        self._most_requests = limit.limit + limit.reserve
+        dispatcher = RpcDispatcher(service, budget, config, keys, on_refusal, limit)
         self._handler = dispatcher.generic_handler()
         self._unknown_methods = UnknownMethods(on_refusal)
         self._shares = descriptor_shares()

@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from starlette.types import ASGIApp
 
+from plimsoll_proto.links import host_and_port
 from plimsoll_proto.sizes import KIB
 from plimsoll_router.config import FrontendConfig
 from plimsoll_router.errors import (
@@ -18,12 +19,15 @@ from plimsoll_router.errors import (
     RequestError,
 )
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
+from plimsoll_router.frontend.requests.keys import Keys
+from plimsoll_router.frontend.transport.access import OnRefusal, identify_http
 from plimsoll_router.frontend.transport.connection_pool import ConnectionPool
 from plimsoll_router.frontend.transport.http_parser import RequestHead, RequestParser
 from plimsoll_router.frontend.transport.http_request import HttpRequest
 from plimsoll_router.frontend.transport.http_response import error_response
 from plimsoll_router.frontend.transport.socket_writer import Deadline, SocketWriter
 from plimsoll_router.memory import CONNECTION_BYTES, REQUEST_BYTES
+from plimsoll_router.telemetry.record import Client
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +53,8 @@ class ServerState:
     app: ASGIApp
     budget: ByteBudget
     config: FrontendConfig
-    on_refusal: Callable[[str, RequestError], None]
+    keys: Keys
+    on_refusal: OnRefusal
     error_body: Callable[[str, RequestError], object]
     pool: ConnectionPool
     keep_alive: bool = True
@@ -87,6 +92,7 @@ class HttpConnection(asyncio.Protocol):
             "client": peer and peer[:2],
             "server": own and own[:2],
         }
+        self._unknown_client = Client(None, peer and host_and_port(*peer[:2]))
         self._parser, self._is_connected = RequestParser(self), True
         self._pool.mark_evictable(self)
         self._await_request()
@@ -155,14 +161,16 @@ class HttpConnection(asyncio.Protocol):
         self._parser_bytes = total
 
     def on_head(self, head: RequestHead) -> None:
+        server = self._server
+        caller = identify_http(server.config, server.keys, head.headers, self._certificate)
         request = HttpRequest(
             head,
-            Charge(self._server.budget),
-            self._server.config.caps.payload_limit,
+            Charge(server.budget, caller=caller),
+            server.config.caps.payload_limit,
             self._writer,
             self._may_keep_alive,
             self._on_unsent_bytes,
-            self._certificate,
+            self._unknown_client._replace(caller=caller),
         )
         request.pool_bytes, self._next_head_bytes = self._next_head_bytes, 0
         self._is_head_arriving, self._has_had_request = False, True
@@ -203,7 +211,7 @@ class HttpConnection(asyncio.Protocol):
         if request.head.method == "POST" and request.body.refusal is None:
             try:
                 request.charge.add(REQUEST_BYTES)
-                self._pool.mark_busy(self)
+                self._pool.mark_busy(self, request.client.caller)
             except OverloadedError as error:
                 request.body.refuse(error)
                 request.charge.release()
@@ -256,7 +264,7 @@ class HttpConnection(asyncio.Protocol):
                 self._pool.charge(self, size, may_evict=True)
                 self._requests[0].pool_bytes += size
             except OverloadedError as error:
-                self._server.on_refusal(self._requests[0].head.path, error)
+                self._report_refusal(error)
                 self._abort()
 
     # Waiting, refusing and closing
@@ -286,8 +294,14 @@ class HttpConnection(asyncio.Protocol):
         elif first is not None and first.response.is_complete:
             self._close()
         else:
-            self._server.on_refusal(first.head.path if first else "", error)
+            self._report_refusal(error)
             self._fail(error)
+
+    def _report_refusal(self, error: RequestError) -> None:
+        if self._requests:
+            self._server.on_refusal(self._requests[0].head.path, error, self._requests[0].client)
+        else:
+            self._server.on_refusal("", error, self._unknown_client)
 
     def _fail(self, error: RequestError) -> None:
         """Respond in the app's place, or cut the connection if it is too late for that."""

@@ -11,6 +11,7 @@ from plimsoll_router.frontend.transport.http_body import RequestBody
 from plimsoll_router.frontend.transport.http_parser import RequestHead
 from plimsoll_router.frontend.transport.http_response import CONTINUE, ResponseEncoder
 from plimsoll_router.frontend.transport.socket_writer import SocketWriter
+from plimsoll_router.telemetry.record import Client
 
 
 class HttpRequest:
@@ -22,10 +23,9 @@ class HttpRequest:
         writer: SocketWriter,
         may_keep_alive: Callable[["HttpRequest"], bool],
         on_unsent_bytes: Callable[[int], None],
-        certificate: dict[str, Any] | None,
+        client: Client,
     ) -> None:
-        self.head, self.charge = head, charge
-        self.certificate = certificate  # the client's, verified, as `getpeercert` gives it
+        self.head, self.charge, self.client = head, charge, client
         self.pool_bytes = 0  # charged to its connection: for its head, and for an unsent page
         self.body = RequestBody(charge, payload_limit)
         self.body.check_headers(head.headers)
@@ -47,7 +47,7 @@ class HttpRequest:
             "raw_path": self.head.raw_path,
             "query_string": self.head.query,
             "headers": self.head.headers,
-            "state": {"charge": self.charge},
+            "state": {"charge": self.charge, "client": self.client},
             **addresses,
         }
 

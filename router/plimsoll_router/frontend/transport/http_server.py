@@ -4,6 +4,7 @@ It differs from a general ASGI server in three ways:
 
 - `scope["state"]["charge"]` is the request's part of the byte budget. For a POST it holds
   REQUEST_BYTES and the body. It is released when the app returns.
+- `scope["state"]["client"]` says who has sent it.
 - `receive` gives the whole body in one message, or raises the RequestError that refuses it.
 - A client that hangs up or times out cancels the app's task.
 """
@@ -19,6 +20,8 @@ from starlette.types import ASGIApp
 from plimsoll_router.config import FrontendConfig
 from plimsoll_router.errors import RequestError
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget
+from plimsoll_router.frontend.requests.keys import Keys
+from plimsoll_router.frontend.transport.access import OnRefusal
 from plimsoll_router.frontend.transport.connection_pool import ConnectionPool
 from plimsoll_router.frontend.transport.descriptors import descriptor_shares
 from plimsoll_router.frontend.transport.http_connection import HttpConnection, ServerState
@@ -37,15 +40,16 @@ class HttpServer:
         app: ASGIApp,
         budget: ByteBudget,
         config: FrontendConfig,
-        on_refusal: Callable[[str, RequestError], None],
+        keys: Keys,
+        on_refusal: OnRefusal,
         error_body: Callable[[str, RequestError], object],
     ) -> None:
         """`on_refusal` is told of each request that the server refuses without the app. It gets the
         path as the client wrote it, or "" if the request's head had not arrived. `error_body`
-        gets the same, and gives the JSON that the client is sent.
+        gets that path and the error, and gives the JSON that the client is sent.
         """
         self._pool = ConnectionPool(budget, descriptor_shares().http)
-        self._state = ServerState(app, budget, config, on_refusal, error_body, self._pool)
+        self._state = ServerState(app, budget, config, keys, on_refusal, error_body, self._pool)
         self._listener: socket.socket | None = None
         tls = config.tls
         self._handshakes = Handshakes(TlsFiles(tls, "HTTP")) if tls and tls.covers_http else None

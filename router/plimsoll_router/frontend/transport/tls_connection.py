@@ -182,7 +182,7 @@ class TlsConnection(HttpConnection):
             else:
                 self._pool.refund(self, self._tls_bytes - total)
         except OverloadedError as error:
-            self._server.on_refusal("", error)
+            self._report_refusal(error)
             self._abort()
             return False
         self._tls_bytes = total

@@ -63,7 +63,7 @@ class BranchPoints:
 
     def _branch(self, sequence: Sequence, other: Sequence, stop: int) -> int:
         """The end of their common blocks, if neither has reached it and it is not after `stop`."""
-        if other.params.cache_root != sequence.params.cache_root:
+        if other.cache_root != sequence.cache_root:
             return 0
         ours, theirs, size = sequence.prompt, other.prompt, self._block_tokens
         start = end = sequence.computed // size * size

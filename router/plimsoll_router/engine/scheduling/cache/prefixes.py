@@ -9,7 +9,7 @@ _DIGEST_BYTES = 16
 
 
 def block_keys(sequence: Sequence, indexes: range, size: int, group: bytes) -> Iterator[bytes]:
-    """For each block of `size` tokens: the group, and a hash of the salt and all tokens to its end.
+    """For each block of `size` tokens: the group, and a hash of the root and all tokens to its end.
 
     The hash is cryptographic, because a collision would leak one request's text to another.
     """
@@ -19,6 +19,6 @@ def block_keys(sequence: Sequence, indexes: range, size: int, group: bytes) -> I
         while (known := len(digests)) <= offset:
             start = known // _DIGEST_BYTES * size
             tokens = sequence.tokens(start, start + size).tobytes()
-            parent = digests[-_DIGEST_BYTES:] or sequence.params.cache_root
+            parent = digests[-_DIGEST_BYTES:] or sequence.cache_root
             digests += blake2b(parent + tokens, digest_size=_DIGEST_BYTES).digest()
         yield group + digests[offset : offset + _DIGEST_BYTES]

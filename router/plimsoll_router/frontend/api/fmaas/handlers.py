@@ -86,7 +86,7 @@ class _Handler:
         return await self._service.preprocessor.run(await self._rpc.read(), self._rpc.charge, parse)
 
     async def _translate(self, kind: type[Generate]) -> Translation:
-        self._service.engine.check_room()
+        self._service.engine.check_room(self._rpc.client.caller)
         config = self._service.config.grpc
         return await self._read(kind, lambda model, message: Translation(model, config, message))
 
@@ -106,7 +106,7 @@ class _Handler:
         for piece in pieces:
             gathered.append(piece)
             await output.charge_response(_COPIES * len(piece) + _PIECE_OVERHEAD)
-            await self._service.take_turn()
+            await self._service.take_turn(self._rpc.client.caller)
         return gathered
 
     async def _write(self, pieces: list[bytes]) -> None:
@@ -120,7 +120,7 @@ def create_service(service: Service) -> RpcService:
         method: Callable[[_Handler], Awaitable[None]], operation: str | None
     ) -> Callable[[Rpc], Awaitable[None]]:
         async def handle(rpc: Rpc) -> None:
-            record = RequestRecord(rpc.route, operation, rpc.metadata)
+            record = RequestRecord(rpc.route, operation, rpc.metadata, rpc.client)
             record.field_names = FIELD_NAMES
             with service.tracker.track(record):
                 await method(_Handler(service, rpc, record))
