@@ -56,6 +56,7 @@ _PLAN_SETTINGS = (
     "max_batch_size",
     "max_concurrent_requests",
     "payload_limit",
+    "api_keys_file",
     "disable_grammar_support",
 )
 

@@ -73,7 +73,7 @@ def save_wide_family(model, folder, name):
     ("layers", "shards", "flags"),
     # Every layer uses the same workspace, so a few of them reach the same peak in far less time.
     [
-        (3, 1, {}),
+        (3, 1, {"api_keys_file": "three callers"}),
         *(pytest.param(30, shards, {}, marks=pytest.mark.soak) for shards in (1, 2)),
         pytest.param(3, 1, {"quantize": "fp8", "kv_cache_dtype": "fp8"}, marks=pytest.mark.soak),
         pytest.param(3, 1, {"quantize": "int4"}, marks=pytest.mark.soak),
@@ -90,9 +90,14 @@ def test_the_worst_traffic_comes_close_to_the_limit_and_stays_under_it(
         model = save_first_layers(real_model, tmp_path, layers)
     if "draft_model_id" in flags:
         flags = {"draft_model_id": model}
+    if keys := ["a", "b", "c"] * ("api_keys_file" in flags):
+        flags = {"api_keys_file": tmp_path / "keys"}
+        flags["api_keys_file"].write_text("".join(f"{key}: {key}\n" for key in keys))
     server = Server(model, memory_limit="1.5GiB", num_shard=shards, **flags)
     watch = MemoryWatch(server.process)
     with server:
+        first, *callers = [Target.parse(server.url, key) for key in keys or [None]]
+        server.http.headers["x-api-key"] = "a"
         info = server.info
         assert info["max_total_tokens"] == info["max_input_tokens"] + 1 == 8192
         assert sum(info["memory"].values()) <= info["memory_limit"] == 1.5 * GIB
@@ -100,9 +105,15 @@ def test_the_worst_traffic_comes_close_to_the_limit_and_stays_under_it(
             assert re.search(rf"\n  {term} +{round(info['memory'][term] / MIB)} MiB", server.log)
 
         options = WorstCaseOptions(
-            REAL_VOCAB_SIZE, grpc_address=server.grpc_address, bodies_per_route=1
+            REAL_VOCAB_SIZE,
+            grpc_address=server.grpc_address,
+            bodies_per_route=1,
+            other_callers=callers,
         )
-        outcome = send_worst_case(Target.parse(server.url), options)
+        outcome = send_worst_case(first, options)
+        assert not callers or any(
+            200 in seen for name, seen in outcome.statuses.items() if "another caller" in name
+        )
         statuses = sum(map(Counter, outcome.statuses.values()), Counter())
         server.wait_until_idle()
         assert server.http.get("/health").status_code == 200

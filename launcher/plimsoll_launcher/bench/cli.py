@@ -90,6 +90,13 @@ def bench(
             metavar="HOST:PORT", help="The server's gRPC address, to test the RPCs too. No TLS."
         ),
     ] = None,
+    other_api_key: Annotated[
+        list[str] | None,
+        _WORST_CASE(
+            metavar="KEY",
+            help="Another caller's key, to fill the callers' reserve too. Repeatable.",
+        ),
+    ] = None,
     seed: Annotated[
         int,
         _WORST_CASE(metavar="N", help="The seed that picks which request fields are made large."),
@@ -118,8 +125,8 @@ def bench(
     options = RequestOptions(
         model, temperature, top_p, command.read_schema(schema) if schema else None, vocab_size
     )
-    if (grpc or seed) and not worst_case:
-        raise BenchError("--grpc and --seed need --worst-case.")
+    if (grpc or seed or other_api_key) and not worst_case:
+        raise BenchError("--grpc, --seed and --other-api-key need --worst-case.")
     if chat_timeout != DEFAULT_CHAT_TIMEOUT and not neighbours:
         raise BenchError("--chat-timeout needs --neighbours.")
     shapes_workloads = sweep or plot or temperature or schema
@@ -127,9 +134,10 @@ def bench(
         if urls[1:] or neighbours or workload or model or shapes_workloads:
             raise BenchError(
                 "--worst-case takes one URL, and only --grpc, --seed, --rounds, --api-key, "
-                "--vocab-size, --time-limit and --json."
+                "--other-api-key, --vocab-size, --time-limit and --json."
             )
-        worst = WorstCaseOptions(vocab_size, time_limit, grpc, rounds, seed)
+        others = [Target.parse(urls[0], key) for key in other_api_key or ()]
+        worst = WorstCaseOptions(vocab_size, time_limit, grpc, rounds, seed, others)
         passed = command.run_worst_case(targets[0], worst, json_file)
     elif neighbours:
         if shapes_workloads:

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import aiohttp
@@ -35,6 +36,8 @@ class WorstCaseOptions:
     grpc_address: str | None = None  # None leaves the RPCs out
     bodies_per_route: int = 3
     seed: int = 0
+    # The same server, with the keys of other callers.
+    other_callers: Sequence[Target] = ()
 
 
 @dataclass(frozen=True)
@@ -155,17 +158,36 @@ class _Traffic:
             await start((requests.page(r) for r in self._routes if r.schema is None), 0)
             self._on_stage("more requests than the queue holds")
             await start(requests.longest_prompts(queue_size // 2 + 1), 0.002, reads=False)
+            for target in self._options.other_callers:
+                self._on_stage("another caller's requests, beyond the full queue")
+                has_sent = asyncio.Event()
+                group.create_task(self._send_as(target, has_sent, hang_up))
+                await has_sent.wait()
             self._on_stage("waiting for the responses")
             await longest
             hang_up.set()
+
+    async def _send_as(
+        self, target: Target, has_sent: asyncio.Event, hang_up: asyncio.Event
+    ) -> None:
+        longest = self._requests.longest_prompts(self._info["max_concurrent_requests"] // 2 + 1)
+        async with connect(target, None) as client, asyncio.TaskGroup() as group:
+            for request in chain(longest, self._requests.largest_bodies()):
+                named = request._replace(name=f"another caller's {request.name}")
+                group.create_task(self._send(named, hang_up, client))
+                await asyncio.sleep(0.002)
+            await asyncio.sleep(_PAUSE_SECONDS)
+            has_sent.set()
 
     async def _retry_until_served(self, request: Request) -> None:
         """429 is a correct response, but these requests test nothing until they have run."""
         while await self._send(request) == _OVERLOADED:  # noqa: ASYNC110
             await asyncio.sleep(_PAUSE_SECONDS)
 
-    async def _send(self, request: Request, hang_up: asyncio.Event | None = None) -> int | None:
-        status = await self._client.send(request.route, request.body, hang_up)
+    async def _send(
+        self, request: Request, hang_up: asyncio.Event | None = None, client: Client | None = None
+    ) -> int | None:
+        status = await (client or self._client).send(request.route, request.body, hang_up)
         if status.code is not None:
             self.statuses.setdefault(request.name, Counter())[status.code] += 1
         if (

@@ -19,7 +19,7 @@ from plimsoll_router.frontend.api.response_writer import ResponseWriter
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget, Charge
 from plimsoll_router.frontend.requests.engine_client import EngineClient
 from plimsoll_router.frontend.text.tokenizer import Tokenizer
-from plimsoll_router.messages import AddRequest
+from plimsoll_router.messages import AddRequest, EngineUpdate
 from plimsoll_router.telemetry.record import RequestRecord
 from tests.support.capacities import pool_of
 from tests.support.outputs import accepted_request
@@ -161,7 +161,7 @@ def test_the_router_waits_for_a_front_end_that_is_behind_and_loses_nothing(token
         await Channel.open(front, received.extend)
         while not (received and received[-1].step and received[-1].step[1].finished):
             await router.step_until_idle(turns=2)
-        updates = [each for each in received if isinstance(each, messages.EngineUpdate)]
+        updates = [each for each in received if isinstance(each, EngineUpdate)]
         assert sum(len(each.step[1].token_ids) for each in updates if each.step) == tokens
 
     asyncio.run(run())
