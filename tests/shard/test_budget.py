@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from plimsoll_proto.cache_groups import pool_tokens
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
-from plimsoll_proto.sizes import GIB, MIB
+from plimsoll_proto.sizes import GIB, KIB, MIB
 from plimsoll_shard.config import Demand
 from plimsoll_shard.memory.budget import Budget
 from plimsoll_shard.spec.cache import PageLayout
@@ -68,6 +68,23 @@ def test_tables_and_history_are_counted_for_the_context_that_is_given(ranks, his
     assert scratch == 256 * 4 * (history * context + len(ranks) * 3 * context // 32)
 
 
+@pytest.mark.parametrize("pages_per_block", [1, 3])
+def test_a_context_that_memory_sets_is_the_whole_pool(pages_per_block):
+    """The limits are 8 KiB apart, and a block's tables and history take 33 KiB or more."""
+    for limit in range(2 * GIB, 2 * GIB + (pages_per_block + 1) * MIB, 8 * KIB):
+        capacity = choose(make_budget([full(pages_per_block)], limit))
+        assert pool_tokens(capacity) == capacity.max_total_tokens < 131_072
+
+
+def is_a_page_short_of_a_longer_context(budget, capacity, unused):
+    """One more page would fit, but not with the tables and history of the block that it adds."""
+    context = capacity.max_total_tokens
+    longer = budget.context_bytes(context + 32) - budget.context_bytes(context)
+    is_shortened = context < budget.demand.longest_context
+    is_one_short = capacity.pages + 1 >= budget.pages_for(context + 32)
+    return is_shortened and is_one_short and MIB <= unused < MIB + longer
+
+
 GROUPS = st.lists(
     st.builds(full, st.integers(1, 6))
     | st.builds(window, st.integers(1, 5000), st.integers(1, 6))
@@ -89,7 +106,8 @@ def test_the_choice_is_the_most_that_fits_and_otherwise_the_remedies_work(
         failure = str(error)
     else:
         context = capacity.max_total_tokens
-        assert limit - MIB < sum(term.bytes for term in capacity.memory) <= limit
+        unused = limit - sum(term.bytes for term in capacity.memory)
+        assert 0 <= unused < MIB or is_a_page_short_of_a_longer_context(budget, capacity, unused)
         assert shortest <= context <= budget.longest_context_in(capacity.pages)
         assert context == shortest + more or not budget.fits(min(context + 32, shortest + more))
         return

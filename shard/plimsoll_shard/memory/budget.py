@@ -73,6 +73,10 @@ class Budget:
         # A limit that is only the free memory, or is shared with other programs, is not filled.
         if not self.limit.is_granted:
             caps.append(DEFAULT_POOL_BYTES // self.page_bytes)
+        # If memory has shortened the context, the pages of one more block may fit while its tables
+        # and history do not. The pool would then announce tokens that no sequence can reach.
+        if context < self.demand.longest_context:
+            caps.append(self.pages_for(context + BLOCK_TOKENS) - 1)
         most = self._pages_that_fit(context)
         return min(most, max(min(caps, default=most), self.pages_for(context)))
 
