@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto import shard_pb2_grpc
 from plimsoll_proto.links import TOKEN_KEY
+from tests.support.certificates import tls_flags
 from tests.support.server import (
     ForkedServer,
     Server,
@@ -111,6 +112,20 @@ def test_two_nodes_meet_serve_as_one_shard_would_and_drain(tiny_model, tiny_serv
             assert (server.process.wait(), server.survivors()) == (0, [])
             assert SECRET not in server.log
             assert "Traceback" not in server.log
+
+
+def test_a_worker_has_its_leaders_scheme_and_drains_it_on_sighup(tiny_model, tmp_path):
+    with ready(*group(tiny_model, 2, **tls_flags(tmp_path))) as (leader, worker):
+        assert (worker.url[:6], worker.http.get("/health").status_code) == ("https:", 200)
+        (shard,) = worker.children()
+        shard.suspend()  # so that the stream outlasts the signal
+        body = greedy([5], 20, stream=True)
+        with leader.http.stream("POST", "/v1/completions", json=body) as response:
+            worker.process.send_signal(signal.SIGHUP)
+            leader.wait_for_log("Accepting no more requests")
+            shard.resume()
+            assert len(list(filter(None, response.iter_lines()))) == 21
+        assert (leader.process.wait(), worker.process.wait()) == (0, 0)
 
 
 def listening_addresses(server):

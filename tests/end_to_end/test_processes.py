@@ -2,16 +2,18 @@
 
 import os
 import re
+import select
 import signal
 import socket
 import subprocess
 import sys
+from contextlib import closing
 
 import httpx
 import pytest
 
 from tests.support.checkpoints import edit_json, save_tiny_llama
-from tests.support.server import ForkedServer, Server, greedy, wait_until
+from tests.support.server import COMMAND, ForkedServer, Server, free_port, greedy, wait_until
 
 SMALL = {"max_batch_total_tokens": 2048}
 ENDLESS = greedy([5], 2000, stream=True, n=16)
@@ -74,6 +76,35 @@ def test_sigterm_lets_a_running_stream_finish(tiny_model):
             server.process.terminate()
             assert len(list(filter(None, response.iter_lines()))) == 2001
         assert (server.process.wait(), server.survivors()) == (0, [])
+
+
+def test_a_closing_terminal_lets_a_running_stream_finish(tiny_model):
+    port, (master, slave) = free_port(), os.openpty()
+    on_terminal = "sh", "-c", 'exec "$@" <>"$0" >&0 2>&0', os.ttyname(slave), COMMAND, "serve"
+    server = Server(tiny_model, command=on_terminal, env={"TERM": "xterm"}, port=port, **SMALL)
+    with closing(server), httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None) as http:
+        shown = b""
+        while b"Try it" not in shown:
+            assert server.process.poll() is None, shown
+            shown += os.read(master, 4096) if select.select([master], [], [], 0.1)[0] else b""
+        (shard,) = server.children("plimsoll_shard")
+        shard.suspend()  # so that the stream outlasts the signals
+        with http.stream("POST", "/v1/completions", json=greedy([5], 200, stream=True)) as response:
+            os.close(slave)
+            os.close(master)  # the kernel sends SIGHUP, and writing to the terminal now fails
+            wait_until(lambda: http.get("/health").status_code == 503)
+            os.killpg(server.process.pid, signal.SIGHUP)  # as a shell does for its jobs
+            shard.resume()
+            assert len(list(filter(None, response.iter_lines()))) == 201
+        assert (server.process.wait(), server.survivors()) == (0, [])
+
+
+@pytest.mark.soak
+def test_under_nohup_it_ignores_sighup(tiny_model):
+    with Server(tiny_model, command=("nohup", COMMAND, "serve"), **SMALL) as server:
+        os.killpg(server.process.pid, signal.SIGHUP)
+        server.process.terminate()
+        assert server.wait_for_log(r"Stopping on (\w+)")[1] == "SIGTERM"
 
 
 def test_no_child_outlives_a_killed_launcher(tiny_model, tmp_path):

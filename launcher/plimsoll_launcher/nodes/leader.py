@@ -147,17 +147,17 @@ class Leader:
         signals, frontend = self._supervisor.signals, self._frontend
 
         async def interrupted() -> None:
-            # Only Ctrl-C cuts a drain short. A second SIGTERM must not: `make` forwards a copy of
-            # one that was sent to its whole process group.
+            # Only Ctrl-C cuts a drain short. A second SIGTERM or SIGHUP must not: `make` and
+            # shells forward a copy of one that was sent to their whole process group.
             while await signals.get() != signal.SIGINT:
                 pass
 
         number = await signals.get()
         self._display.finish()
         log.info(f"Stopping on {number.name}")
-        if number == signal.SIGTERM:
+        if number != signal.SIGINT:
             frontend.may_exit = True
-            frontend.process.send_signal(number)
+            frontend.process.send_signal(signal.SIGTERM)
             seconds = self._settings.graceful_termination_timeout + _STOP_SECONDS
             await first_of(frontend.has_ended.wait(), interrupted(), seconds=seconds)
             if self._failures.has_failure:
