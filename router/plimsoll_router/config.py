@@ -189,7 +189,9 @@ class ModelConfig:
     """Sent once the shards have loaded, and again if they were restarted."""
 
     name: str
-    sha: str | None
+    sha: str | None  # the revision on the Hub
+    weights_digest: str
+    fingerprint: str
     dtype: str
     device: str
     vocab_size: int

@@ -8,9 +8,10 @@ import sys
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from plimsoll_launcher.hub.digest import config_digest, weights_digest
 from plimsoll_launcher.hub.draft import naming_draft, read_draft
 from plimsoll_launcher.hub.draft_tokenizer import require_same_tokenizer
-from plimsoll_launcher.hub.messages import Described, Downloading, FetchConfig, Fetched
+from plimsoll_launcher.hub.messages import Described, Digests, Downloading, FetchConfig, Fetched
 from plimsoll_launcher.hub.model_files import TEXT_FILES
 from plimsoll_launcher.hub.source import Source
 from plimsoll_launcher.hub.text_config import resolve_text
@@ -37,13 +38,16 @@ def fetch(config: FetchConfig, launcher: Connection) -> None:
     os.environ["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"
     with writing_to(config.private_folder):
         text = resolve_text(folder, config, spec.vocab_size)
+    allows_pickles, draft_weights = config.options.allows_pickles, None
     if config.draft and draft:  # first, so that its faults show before the long download
         with naming_draft():
             require_same_tokenizer(text.tokenizer_file, draft.folder, source.trusts_remote_code)
             _download_weights(config.draft, draft.folder, config, launcher)
-    if config.needs_weights:
+            draft_weights = weights_digest(draft.folder, allows_pickles)
+    if config.weights_override is None:
         _download_weights(source, folder, config, launcher)
-    launcher.send(Fetched(text))
+    weights = weights_digest(config.weights_override or folder, allows_pickles)
+    launcher.send(Fetched(text, Digests(weights, config_digest(folder, text), draft_weights)))
 
 
 def _download_weights(

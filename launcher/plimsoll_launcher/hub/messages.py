@@ -14,7 +14,8 @@ from plimsoll_shard.spec.model import ModelOptions, ModelSpec
 @dataclass(frozen=True)
 class FetchConfig:
     source: Source
-    needs_weights: bool
+    # A folder to take the weights from, in place of the source.
+    weights_override: Path | None
     options: ModelOptions
     tokenizer_config: Path | None
     # A file, or the template itself.
@@ -29,7 +30,7 @@ class FetchConfig:
     def of(cls, settings: Settings, private_folder: Path, on_gpu: bool = False) -> Self:
         return cls(
             source=Source.of(settings),
-            needs_weights=settings.weights_cache_override is None,
+            weights_override=settings.weights_cache_override,
             options=settings.model_options,
             tokenizer_config=settings.tokenizer_config_path,
             chat_template=settings.chat_template,
@@ -62,5 +63,13 @@ class Downloading:
 
 
 @dataclass(frozen=True)
+class Digests:
+    weights: str
+    config: str
+    draft_weights: str | None
+
+
+@dataclass(frozen=True)
 class Fetched:
     text: TextConfig
+    digests: Digests

@@ -1,5 +1,6 @@
 """Builds the configuration that the launcher sends to the front end and the router."""
 
+from plimsoll_launcher.nodes.fingerprint import system_fingerprint
 from plimsoll_launcher.nodes.machine import LocalModel
 from plimsoll_launcher.nodes.placement import Placement
 from plimsoll_proto.links import ShardLinks
@@ -40,6 +41,8 @@ def model_config(placement: Placement, model: LocalModel, shards: ShardLinks) ->
     return ModelConfig(
         name=settings.served_model_name or settings.model_id,
         sha=model.sha,
+        weights_digest=model.digests.weights,
+        fingerprint=system_fingerprint(placement, model),
         dtype=model.shard.dtype,
         device=placement.device,
         vocab_size=model.shard.spec.vocab_size,

@@ -1,16 +1,13 @@
 """What must be the same on every node. Ranks that differed would hang or give wrong results."""
 
-import hashlib
-import os
 from importlib.metadata import version
-from pathlib import Path
 
+from plimsoll_launcher.hub.digest import short_digest
 from plimsoll_launcher.nodes.messages import Facts
 from plimsoll_launcher.nodes.placement import Placement
 from plimsoll_launcher.settings import flag
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.config import ShardConfig
-from plimsoll_shard.spec.files import weight_files
 
 # Memory limits may differ: warmup takes the smallest pool.
 _SETTINGS = (
@@ -33,7 +30,6 @@ _SETTINGS = (
     "max_batch_prefill_tokens",
     "max_batch_size",
 )
-_SAMPLE_BYTES = 64 * 1024
 
 
 def of_settings(placement: Placement) -> Facts:
@@ -49,12 +45,12 @@ def of_settings(placement: Placement) -> Facts:
     return {name: "unset" if value is None else str(value) for name, value in facts.items()}
 
 
-def of_model(config: ShardConfig, allows_pickles: bool) -> Facts:
+def of_model(config: ShardConfig, weights_digest: str) -> Facts:
     """The same model id does not prove the same model: branches move, and folders can differ."""
     return {
         "the dtype": config.dtype,
-        "the model's configuration": _digest(repr(config.spec).encode()),
-        "the weights": _digest(b"".join(map(_sample, weight_files(config.folder, allows_pickles)))),
+        "the model's configuration": short_digest([repr(config.spec).encode()]),
+        "the weights": weights_digest,
     }
 
 
@@ -64,14 +60,3 @@ def require_same(leader: Facts, worker: Facts, index: int) -> None:
             raise StartError(
                 f"The nodes differ in {name}: {ours} on node 0, and {theirs} on node {index}."
             )
-
-
-def _sample(path: Path) -> bytes:
-    """Bytes from across the whole file, so that a fine-tune of only some layers is likely seen."""
-    with path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
-        return b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, size * i // 16) for i in range(16))
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:12]

@@ -91,7 +91,7 @@ class Leader:
         await group.wait_for_workers()
         model = await machine.prepare(frontend, router)
         if self._settings.num_nodes > 1:
-            await group.require_same(await machine.describe(model.shard))
+            await group.require_same(model.facts)
         for attempt in count():
             self._start_shards(model.shard, attempt)
             addresses = await machine.shard_addresses() + await group.shard_addresses()

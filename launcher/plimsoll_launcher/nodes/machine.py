@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from plimsoll_launcher.hub.messages import Described, Downloading, FetchConfig, Fetched
+from plimsoll_launcher.hub.messages import Described, Digests, Downloading, FetchConfig, Fetched
 from plimsoll_launcher.nodes import facts, network
 from plimsoll_launcher.nodes.messages import Facts
 from plimsoll_launcher.nodes.placement import Placement
@@ -29,6 +29,11 @@ class LocalModel:
     sha: str | None
     text: TextConfig
     draft_sha: str | None
+    digests: Digests
+
+    @property
+    def facts(self) -> Facts:
+        return facts.of_model(self.shard, self.digests.weights)
 
 
 class Machine:
@@ -77,10 +82,7 @@ class Machine:
             neighbours=placement.ranks,
             collective_timeout=2 * max(settings.startup_timeout, settings.step_timeout or 0),
         )
-        return LocalModel(shard, described.sha, message.text, described.draft_sha)
-
-    async def describe(self, config: ShardConfig) -> Facts:
-        return await asyncio.to_thread(facts.of_model, config, self._settings.allow_pickled_weights)
+        return LocalModel(shard, described.sha, message.text, described.draft_sha, message.digests)
 
     def start_shards(self, config: ShardConfig, attempt: int, own_host: str) -> None:
         """`own_host` is the address at which other nodes' shards reach this machine."""

@@ -133,8 +133,9 @@ class Worker:
 
     async def _run_shards(self, link: Link, session: str) -> NoReturn:
         machine, token = self._machine, sign(str(self._settings.group_secret), "shards", session)
-        config = replace((await machine.prepare()).shard, remote=Remote(link.own_host, token))
-        link.send(Prepared(await machine.describe(config)))
+        model = await machine.prepare()
+        config = replace(model.shard, remote=Remote(link.own_host, token))
+        link.send(Prepared(model.facts))
         while True:
             launch = await self._launches.get()
             await machine.kill_shards()

@@ -37,7 +37,7 @@ def model(tmp_path_factory):
     limits = Limits(Caps(8, 8, 8, 4, 5, 10**6, False), VOCAB_SIZE, 9999, 10_000, 10**9)
     validator = Validator(limits, text.tokenizer, text.prompts, True, text.config.end_tokens)
     tokens = ReplyTokens(text.config.reply_format, text.tokenizer, text.config.end_tokens)
-    config = SimpleNamespace(name="tiny", text=text.config)
+    config = SimpleNamespace(name="tiny", fingerprint="fp_tiny", text=text.config)
     parts = text.template, tokens, text.prompts
     return Model(config, pb.Capacity(), limits, text.tokenizer, *parts, validator, True)
 

@@ -208,6 +208,8 @@ def _info(model: Model) -> dict[str, Any]:
     return {
         "model_id": config.name,
         "model_sha": config.sha,
+        "model_weights_digest": config.weights_digest,
+        "system_fingerprint": config.fingerprint,
         "model_dtype": f"torch.{config.dtype}",
         "model_device_type": config.device,
         "model_pipeline_tag": "text-generation",

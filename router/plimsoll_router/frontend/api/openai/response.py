@@ -56,7 +56,7 @@ class OpenAiResponse(GeneratedResponse):
             "object": self.chunk_kind if body.stream else self.whole_kind,
             "created": int(time.time()),
             "model": model.config.name,
-            "system_fingerprint": "plimsoll",
+            "system_fingerprint": model.config.fingerprint,
         }
 
     def events(self, reader: EventReader) -> Iterator[bytes]:

@@ -1,0 +1,28 @@
+"""OpenAI's `system_fingerprint`: it changes when the same seeded request may get another output."""
+
+from importlib.metadata import version
+
+from plimsoll_launcher.hub.digest import short_digest
+from plimsoll_launcher.nodes.machine import LocalModel
+from plimsoll_launcher.nodes.placement import Placement
+
+
+def system_fingerprint(placement: Placement, model: LocalModel) -> str:
+    """Names, paths and memory limits are left out, so that replicas agree."""
+    digests, shard, options = model.digests, model.shard, model.shard.spec.options
+    parts = [
+        *map(version, ("plimsoll", "torch", "transformers")),
+        digests.weights,
+        digests.config,
+        digests.draft_weights,
+        shard.demand.draft_tokens,
+        shard.dtype,
+        options.quantize,
+        options.kv_cache_dtype,
+        options.rope_scaling,
+        options.rope_factor,
+        shard.spec.max_positions,  # it shows which of LongRoPE's two sets of factors is in use
+        shard.kernels,
+        placement.compute_type,
+    ]
+    return "fp_" + short_digest(str(part).encode() for part in parts)
