@@ -58,6 +58,7 @@ class TraceConfig:
 class FrontendConfig:
     """Enough to listen, which the front end does while the model is still being fetched."""
 
+    model_name: str
     host: str
     port: int
     caps: Caps

@@ -240,6 +240,7 @@ class StepStats(NamedTuple):
     admitted: int
     joined_batch: bool
     device_headroom: int | None
+    tokens: int = 0
 
 
 class SchedulerStats(NamedTuple):

@@ -87,7 +87,7 @@ def test_from_a_long_load_to_a_drain_that_cuts_no_stream(tiny_model):
     with server, ExitStack() as stack:
         assert while_loading[0] == ONLY_ALIVE
         for name in "num_requests_waiting", "num_requests_running", "kv_cache_usage_perc":
-            assert f"\nvllm:{name} 0" in while_loading[1]
+            assert re.search(rf'\nvllm:{name}{{engine="0",model_name="[^"]+"}} 0', while_loading[1])
         assert '\nvllm:cache_config_info{block_size="0",num_gpu_blocks="0"} 0' in while_loading[1]
         assert probes(server) == READY
 

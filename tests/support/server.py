@@ -223,7 +223,9 @@ class Server:
         lines = [line for line in self.http.get("/metrics").iter_lines() if line.startswith(name)]
         families = text_string_to_metric_families("\n".join(lines))
         samples = [sample for family in families for sample in family.samples]
-        (value,) = [s.value for s in samples if s.name == name and s.labels == labels]
+        (value,) = [
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        ]
         return value
 
     def wait_until_idle(self):

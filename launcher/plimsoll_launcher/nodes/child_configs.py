@@ -14,6 +14,7 @@ def frontend_config(placement: Placement) -> FrontendConfig:
     if (certificate := settings.tls_cert_path) and (key := settings.tls_key_path):
         tls = TlsConfig(certificate, key, settings.tls_client_ca_cert_path, settings.http_tls)
     return FrontendConfig(
+        model_name=settings.served_model_name or settings.model_id,
         host=settings.hostname,
         port=settings.port,
         caps=settings.caps,

@@ -128,6 +128,7 @@ class StepLoop:
             shard_seconds=result.seconds,
             planning_seconds=planning_seconds,
             completing_seconds=time.monotonic() - now,
+            tokens=len(step.token_ids),
             admitted=len(step.admitted),
             joined_batch=joined_batch,
             device_headroom=result.device_headroom if result.HasField("device_headroom") else None,

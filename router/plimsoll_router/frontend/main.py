@@ -29,6 +29,7 @@ from plimsoll_router.frontend.transport.grpc_server import GrpcServer
 from plimsoll_router.frontend.transport.http_server import HttpServer
 from plimsoll_router.telemetry.collector import find_collector
 from plimsoll_router.telemetry.histograms import RequestHistograms
+from plimsoll_router.telemetry.vllm import VllmMetrics
 
 if TYPE_CHECKING:
     from plimsoll_router.telemetry.traces import Traces
@@ -108,6 +109,8 @@ class _Frontend:
         service.tracker.histograms = RequestHistograms(
             model.config.name, limits.max_input_tokens, limits.max_total_tokens
         )
+        vllm = VllmMetrics(model.config.name, limits.max_total_tokens)
+        service.tracker.vllm = service.engine.metrics.vllm = vllm
         gc.freeze()  # so that collections look only at what requests have made
         await self._enter(Phase.READY)
         self._launcher.send(Ready(model.pool_tokens))

@@ -66,11 +66,13 @@ class CallerMetrics:
                 family.add_line(caller=caller)
         return self._usage[caller]
 
+    def total(self, field_name: str) -> int:
+        return sum(getattr(each, field_name) for each in self._usage.values())
+
     def series(self) -> Iterator[bytes]:
         usages = self._usage.values()
         yield self._outcomes.lines(count for each in usages for count in each.outcomes.values())
         for name, family in self._families.items():
             yield family.lines(getattr(each, name) for each in usages)
         for name, help_ in _TOKEN_COUNTERS.items():
-            total = sum(getattr(each, name) for each in usages)
-            yield single("counter", f"plimsoll_{name}", help_, total)
+            yield single("counter", f"plimsoll_{name}", help_, self.total(name))

@@ -64,13 +64,10 @@ class RequestHistograms:
 
         submitted, started = record.submitted_at, record.started
         first, last = record.first, record.last
-        # A wait that never ended counts for as long as it lasted. Otherwise these two would be
-        # empty in an outage, when every client gives up.
-        if submitted or (record.waits and record.outcome == "dropped"):
-            ended = record.ended_at
-            self._first_token[operation].observe((first.at if first else ended) - arrival)
-            if submitted:
-                self._queue.observe((started.at if started else ended) - submitted)
+        if (waited := record.queue_seconds) is not None:
+            self._queue.observe(waited)
+        if (waited := record.first_token_seconds) is not None:
+            self._first_token[operation].observe(waited)
         if not (record.outcome == "success" and submitted and started and first and last):
             return
         tokens, inference = max(each.output for each in record.sequences), last.at - started.at

@@ -5,6 +5,7 @@ Of the body's text it holds only `user`. That, and what it keeps of the headers,
 
 import secrets
 import time
+from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -88,12 +89,28 @@ class RequestRecord:
         self.prompt_tokens = self.cached_tokens = 0
         self.temperature = 0.0
         self.sequences: list[SequenceRecord] = []
-        self.finishes: dict[FinishReason, None] = {}
+        self.finishes: Counter[FinishReason] = Counter()
 
     def set_user(self, user: object) -> None:
         """The caller's own name for its end user. A client may send anything in its place."""
         if isinstance(user, str | int) and user != "":
             self.user = str(user)[:_ID_CHARACTERS]
+
+    # In these two, a wait that never ended counts for as long as it lasted. Otherwise their
+    # histograms would be empty in an outage, when every client gives up.
+
+    @property
+    def queue_seconds(self) -> float | None:
+        if self.submitted_at is None:
+            return None
+        return (self.started.at if self.started else self.ended_at) - self.submitted_at
+
+    @property
+    def first_token_seconds(self) -> float | None:
+        is_dropped_while_compiling = self.waits and self.outcome == "dropped"
+        if self.submitted_at is None and not is_dropped_while_compiling:
+            return None
+        return (self.first.at if self.first else self.ended_at) - self.received_at
 
     @property
     def wait_fields(self) -> dict[str, float]:

@@ -13,6 +13,7 @@ from plimsoll_router.telemetry.callers import FAILURES, CallerMetrics
 from plimsoll_router.telemetry.histograms import RequestHistograms
 from plimsoll_router.telemetry.record import Client, Refusal, RequestRecord
 from plimsoll_router.telemetry.series import TGI_COUNTER, several, single
+from plimsoll_router.telemetry.vllm import VllmMetrics
 
 if TYPE_CHECKING:
     from plimsoll_router.telemetry.traces import Traces
@@ -35,6 +36,7 @@ class RequestTracker:
         self.in_progress = 0
         # Their labels and buckets depend on the model.
         self.histograms: RequestHistograms | None = None
+        self.vllm: VllmMetrics | None = None
         self.callers = CallerMetrics()
         self._traces = traces
         self._received = self._succeeded = 0
@@ -100,6 +102,8 @@ class RequestTracker:
                 self._failures[record.outcome] += 1
             if self.histograms is not None:
                 self.histograms.observe(record)
+            if self.vllm is not None:
+                self.vllm.observe(record)
             if self._traces is not None:
                 model = self.histograms.model if self.histograms else None
                 trace_id = self._traces.add(record, model)
@@ -141,8 +145,8 @@ def _log(record: RequestRecord, trace_id: str | None) -> None:
             "generated_tokens": generated,
             "finish_reasons": record.finish_reasons,
         }
-    if record.started and record.submitted_at:
-        fields["queue_seconds"] = round(record.started.at - record.submitted_at, 6)
+    if (queued := record.queue_seconds) is not None:
+        fields["queue_seconds"] = round(queued, 6)
     if record.first:
         fields["first_token_seconds"] = round(record.first.at - record.received_at, 6)
     fields |= record.wait_fields

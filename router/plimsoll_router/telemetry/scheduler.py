@@ -10,9 +10,10 @@ from plimsoll_proto.cache_groups import pages_per_token_block, pool_tokens
 from plimsoll_proto.sizes import ceil_div
 from plimsoll_router.messages import SchedulerStats
 from plimsoll_router.telemetry.series import single
+from plimsoll_router.telemetry.vllm import vllm_labels
 
 
-def load_series(stats: SchedulerStats, capacity: pb.Capacity | None) -> Iterator[bytes]:
+def load_series(stats: SchedulerStats, capacity: pb.Capacity | None, model: str) -> Iterator[bytes]:
     """Gateways and autoscalers treat a missing series as a fault, so these always exist."""
     capacity = capacity or pb.Capacity()
     block_tokens, tokens, pages = capacity.block_tokens, pool_tokens(capacity), capacity.pages or 1
@@ -26,7 +27,8 @@ def load_series(stats: SchedulerStats, capacity: pb.Capacity | None) -> Iterator
         ("vllm:num_requests_running", "Sequences running", stats.running),
         ("vllm:kv_cache_usage_perc", "Share of the pool that is in use", used / pages),
     ):
-        yield single("gauge", name, help_, value)
+        labels = vllm_labels(model) if name.startswith("vllm:") else {}
+        yield single("gauge", name, help_, value, **labels)
     shape = {"block_size": str(block_tokens), "num_gpu_blocks": str(blocks)}
     yield single("gauge", "vllm:cache_config_info", "The pool's shape", min(1, blocks), **shape)
 

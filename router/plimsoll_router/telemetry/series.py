@@ -75,13 +75,22 @@ class Family:
 
 
 class Histogram:
-    def __init__(self, name: str, help_: str, bounds: Sequence[float], **labels: str) -> None:
+    def __init__(
+        self,
+        name: str,
+        help_: str,
+        bounds: Sequence[float],
+        edges: Sequence[str] = (),
+        /,
+        **labels: str,
+    ) -> None:
+        """`edges` are the bounds as labels, if they are not written in the shortest way."""
         self._bounds = bounds
         self._counts = [0] * (len(bounds) + 1)
         self._sum = 0.0
         self._lines = b""  # kept until the next observation
         own = tuple(labels.items())
-        edges = [*(repr(bound).removesuffix(".0") for bound in bounds), "+Inf"]
+        edges = [*(edges or (repr(bound).removesuffix(".0") for bound in bounds)), "+Inf"]
         buckets = [("_bucket", (*own, ("le", edge))) for edge in edges]
         lines = [*buckets, ("_count", own), ("_sum", own)]
         self.heading, form = _form("histogram", name, help_, lines)

@@ -13,6 +13,7 @@ from plimsoll_router.telemetry.series import (
     several,
     single,
 )
+from plimsoll_router.telemetry.vllm import VllmMetrics
 
 _METHODS = "prefill", "decode"
 
@@ -28,6 +29,7 @@ def _by_method(name: str, help_: str) -> dict[str, Histogram]:
 class StepMetrics:
     def __init__(self) -> None:
         self.scheduler = SchedulerStats()
+        self.vllm: VllmMetrics | None = None  # once the model is known
         self.device_headroom: int | None = None
         self._shard_seconds = 0.0
         self._sent, self._completed, self._failed = (dict.fromkeys(_METHODS, 0) for _ in range(3))
@@ -74,6 +76,8 @@ class StepMetrics:
         self._whole[method].observe(step.ended_at - step.began_at)
         self._forward[method].observe(step.shard_seconds)
         self._completing[method].observe(step.completing_seconds)
+        if self.vllm:
+            self.vllm.step_tokens.observe(step.tokens)
         if step.admitted:
             self._admitted.observe(step.admitted)
         if step.joined_batch:
@@ -91,6 +95,8 @@ class StepMetrics:
         for moment, sequences in moments.items():
             if moment is not None:
                 self._gaps.observe(step.ended_at - moment, sequences)
+                if self.vllm:
+                    self.vllm.token_gaps.observe(step.ended_at - moment, sequences)
         runs = groupby(earlier if from_drafts else (), lambda at: at == step.ended_at)
         extras = [len(list(run)) for is_from_draft, run in runs if is_from_draft]
         self._skipped.observe(0, moments.total() - len(extras))

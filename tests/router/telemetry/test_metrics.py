@@ -149,6 +149,22 @@ def test_requests_are_counted_and_timed_once_each(tiny_server):
         for operation in "chat", "text_completion":
             labels["gen_ai_operation_name"] = operation
             assert added(f"gen_ai_server_{name}_seconds_count", **labels) == 1
+
+    def vllm(name, **labels):
+        return added(f"vllm:{name}", model_name="tiny", engine="0", **labels)
+
+    assert vllm("request_success_total", finished_reason="length") == 3
+    assert vllm("prompt_tokens_total") == 40 + usage["prompt_tokens"]
+    assert vllm("generation_tokens_total") == vllm("request_generation_tokens_sum") == 67
+    assert vllm("request_generation_tokens_bucket", le="10.0") == 1
+    assert vllm("request_max_num_generation_tokens_sum") == 30 + 7
+    assert vllm("inter_token_latency_seconds_count") == 67 - 3
+    assert vllm("iteration_tokens_total_count") == steps
+    assert vllm("time_to_first_token_seconds_count") == 2
+    times = [vllm(f"request_{s}_time_seconds_sum") for s in ("queue", "prefill", "decode")]
+    assert sum(times) == pytest.approx(sum(stages[1:]))
+    assert vllm("e2e_request_latency_seconds_sum") == pytest.approx(sum(stages))
+
     whole = "gen_ai_server_request_duration_seconds_count"
     assert added(whole) == 3
     assert added(whole, gen_ai_operation_name="chat", error_type="validation") == 1
@@ -172,7 +188,7 @@ def test_a_block_in_the_metrics_is_32_tokens_in_all_layers(groups):
     pages = sum(group.pages_per_block for group in groups)
     capacity = pool_of(100 * pages, 1000, groups)
     stats = SchedulerStats(used_pages=25 * pages, swapped_pages=pages, swapped_out_pages=3 * pages)
-    series = *load_series(stats, capacity), *scheduler_series(stats, capacity)
+    series = *load_series(stats, capacity, "tiny"), *scheduler_series(stats, capacity)
     now = Scrape(b"".join(series).decode())
     assert now("vllm:cache_config_info", block_size="32", num_gpu_blocks="100") == 1
     assert now("vllm:kv_cache_usage_perc") == 0.25

@@ -22,13 +22,17 @@ class MetricsPage:
         service, model, steps = self._service, self._service.model, self._service.engine.metrics
         parts = [
             *self._frontend(),
-            *load_series(steps.scheduler, model.capacity if model else None),
+            *load_series(
+                steps.scheduler, model.capacity if model else None, service.config.model_name
+            ),
             *service.tracker.series(),
             *service.engine.waits.series(),
         ]
         if model is not None:
             parts += scheduler_series(steps.scheduler, model.capacity)
             parts += [*self._memory(model), *steps.series()]
+        if vllm := service.tracker.vllm:
+            parts += vllm.series(service.tracker.callers, steps.scheduler)
         return b"".join(parts)
 
     def _frontend(self) -> Iterator[bytes]:

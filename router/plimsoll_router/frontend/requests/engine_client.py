@@ -231,4 +231,4 @@ def _add_to_record(record: RequestRecord, sequences: list[SequenceOutput]) -> No
         record.sequences.append(
             SequenceRecord(len(each.prompt), each.max_new_tokens, len(each.output))
         )
-        record.finishes[each.finish or FinishReason.CANCELLED] = None
+        record.finishes[each.finish or FinishReason.CANCELLED] += 1
