@@ -20,6 +20,9 @@ from tests.router.transport.harness import PAYLOAD_LIMIT, body, request, serving
 from tests.support.server import wait_until
 
 pytestmark = pytest.mark.usefixtures("scheme")
+tls_only_in_soak = pytest.mark.parametrize(
+    "scheme", ["http", pytest.param("https", marks=pytest.mark.soak)], indirect=True
+)
 
 CHUNKED = request("/", None, "Transfer-Encoding: chunked", method="POST")
 UPGRADE = "Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk"
@@ -54,6 +57,7 @@ def test_a_connection_carries_one_request_after_another(served):
         ("*", "*", "", "test"),
     ],
 )
+@tls_only_in_soak
 def test_targets(served, target, path, query, host):
     echoed = served.connect(request(target, method="OPTIONS")).echoed()
     assert (echoed["path"], echoed["query"], echoed["headers"]["host"]) == (path, query, host)
@@ -180,6 +184,7 @@ def test_requests_mean_the_same_however_they_are_split(served):
     ],
     ids=lambda value: None if isinstance(value, int) else "",
 )
+@tls_only_in_soak
 def test_a_malformed_request_is_refused_reported_and_the_last(served, data, status):
     client = served.connect(data + request("/smuggled"))
     actual, headers, content = client.response()
@@ -282,6 +287,7 @@ def expect_traceback(served):
         [start(200, [(b"content-length", b"9")]), body(b"secret")],
     ],
 )
+@tls_only_in_soak
 def test_an_app_that_fails_before_its_head_has_left_gives_a_500(served, messages):
     client = misbehave(served, messages)
     status, headers, content = client.response()
@@ -299,6 +305,7 @@ def test_an_app_that_fails_later_cuts_the_connection(served, ending):
 
 
 @pytest.mark.parametrize("rounds", [600, pytest.param(15_000, marks=pytest.mark.soak)])
+@tls_only_in_soak
 def test_random_traffic_leaves_no_charge_and_no_traceback(monkeypatch, scheme, rounds):
     """Damaged, split, pipelined and abandoned requests, with little memory and few descriptors."""
     monkeypatch.setattr(http_server, "descriptor_shares", lambda: DescriptorShares(16, 0, 0))

@@ -170,7 +170,9 @@ HOLDERS = {
 }
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize(
+    "version", [pytest.param(VERSIONS[0], marks=pytest.mark.soak), VERSIONS[1]]
+)
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_openssl_holds_no_more_than_is_charged_and_nothing_once_closed(flags, holder, version):
     connect, count = HOLDERS[holder](version), 20
