@@ -44,6 +44,9 @@ sharedMemory: 1Gi
 env:
   HOSTNAME: 0.0.0.0
   JSON_OUTPUT: true
+# Whole ConfigMaps and Secrets as variables, such as [{configMapRef: {name: tuning}}]. `env` and the
+# chart's own variables win over them.
+envFrom: []
 
 # Each is either a reference to your own Secret, {name: my-secret, key: token}, or {value: ...},
 # which the chart puts in a Secret. Nothing is generated, so every rendering is the same.
@@ -52,6 +55,8 @@ secrets:
   hubToken: {}
   # The bearer token that clients must send.
   apiKey: {}
+  # Named callers and their keys, with NAME: KEY on each line. A change needs no new pods.
+  apiKeysFile: {}
   # The shared secret with which a replica's pods authenticate each other. At least 16 characters.
   group: {}
 
@@ -65,6 +70,9 @@ grpcTls:
   secretName: ""
   # Require clients to have a certificate signed by the CA in that Secret's ca.crt.
   verifyClients: false
+# Applies grpcTls, with its verifyClients, to the HTTP port too.
+httpTls:
+  enabled: false
 
 # The pod is restarted if startup makes no progress for this long. A slow download still counts as
 # progress. Loading the weights, and waiting for a replica's other pods, must each take less.
@@ -84,6 +92,8 @@ service:
   port: 8080
   grpcPort: 8033
   annotations: {}
+  # For sidecars, such as [{name: proxy, port: 8443, targetPort: 8443}]. networkPolicy opens them.
+  extraPorts: []
 
 # Opens the HTTP and gRPC ports, and keeps the shards' ports to the release's own pods.
 networkPolicy:
@@ -98,11 +108,21 @@ ingress:
   tlsSecretName: ""
   annotations: {}
 
-# An OpenShift Route. It terminates TLS with the cluster's certificate.
+# An OpenShift Route.
 route:
   enabled: false
   # Default: one that OpenShift chooses.
   host: ""
+  # Such as the label that a router shard selects on.
+  labels: {}
+  tls:
+    # edge, reencrypt or passthrough. Default: edge, or reencrypt with httpTls, or passthrough if
+    # the HTTP port demands client certificates.
+    termination: ""
+    # What happens to plain HTTP: Redirect, None or Allow.
+    insecureEdgeTerminationPolicy: Redirect
+    # For reencrypt, the CA of the pods' certificate, in PEM. Default: OpenShift's service CA.
+    destinationCACertificate: ""
   annotations:
     # A response that is not streamed sends nothing until it is complete.
     haproxy.router.openshift.io/timeout: 10m
@@ -122,9 +142,18 @@ inferencePool:
 serviceMonitor:
   enabled: false
   labels: {}
+  # Required with httpTls, such as {ca: {secret: {name: my-certificate, key: ca.crt}}}. Its
+  # serverName defaults to SERVICE.NAMESPACE.svc.
+  tlsConfig: {}
 alerts:
   enabled: false
   labels: {}
+  # By alert, such as {PlimsollQueueSlow: {threshold: 30, for: 5m, severity: critical}}.
+  customRules: {}
+  # By alert, such as {PlimsollRecomputing: true}.
+  disabled: {}
+  # Labels on every alert, for Alertmanager to route by.
+  additionalRuleLabels: {}
 
 # A ConfigMap for Grafana's sidecar. One dashboard shows every release.
 dashboard:
@@ -145,6 +174,14 @@ autoscaling:
     waiting: 5
     running: 64
     poolUse: 0.8
+
+# Labels on every object and pod. No selector uses them, so they can change in an upgrade.
+commonLabels: {}
+
+# Containers that run before the server, and beside it, in every pod. They can mount `volumes`, and
+# the chart's own: models, cache and scratch. One with no securityContext gets a restricted one.
+initContainers: []
+sidecars: []
 
 # The rest go into the pod as they are.
 podLabels: {}

@@ -108,6 +108,75 @@ tests:
         exp_samples:
           - {labels: '{alertname="PlimsollQueueSlow", job="slow-plimsoll"}', value: 1}
 
+  - name: the oldest waiting request
+    interval: 1m
+    input_series:
+      - *up
+      - *ready
+      - {series: 'plimsoll_oldest_waiting_request_seconds{job="plimsoll", pod="stuck", priority="normal"}', values: 0+60x10}
+      - {series: 'plimsoll_oldest_waiting_request_seconds{job="plimsoll", pod="busy", priority="normal"}', values: 29x10}
+      - {series: 'plimsoll_oldest_waiting_request_seconds{job="plimsoll", pod="busy", priority="low"}', values: 0+60x10}
+      - {series: 'plimsoll_oldest_waiting_request_seconds{job="plimsoll", pod="once", priority="normal"}', values: 0 0 50 0x7}
+    promql_expr_test:
+      - {expr: *firing, eval_time: 1m, exp_samples: []}
+      - expr: *firing
+        eval_time: 2m
+        exp_samples:
+          - {labels: '{alertname="PlimsollQueueStalled", job="plimsoll", pod="stuck"}', value: 1}
+    alert_rule_test:
+      - alertname: PlimsollQueueStalled
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: plimsoll, pod: stuck}
+            exp_annotations:
+              summary: A request has been waiting for 3m 0s.
+              description: The dashboard shows which callers hold the slots, and which are waiting.
+
+  - name: abandoned waits
+    interval: 1m
+    input_series:
+      - *up
+      - *ready
+      # Five clients time out together, and nothing succeeds.
+      - {series: 'tgi_request_count{job="out-plimsoll"}', values: 0x8 5x20}
+      - {series: 'plimsoll_abandoned_requests_total{job="out-plimsoll", priority="normal"}', values: 0x9 5x20}
+      # They had waited for so long that no arrival is left in the window.
+      - {series: 'tgi_request_count{job="patient-plimsoll"}', values: 5x30}
+      - {series: 'plimsoll_abandoned_requests_total{job="patient-plimsoll", priority="normal"}', values: 0x9 5x20}
+      - {series: 'tgi_request_count{job="busy-plimsoll"}', values: 0+1000x30}
+      - {series: 'plimsoll_abandoned_requests_total{job="busy-plimsoll", priority="normal"}', values: 0+49x30}
+      - {series: 'plimsoll_abandoned_requests_total{job="busy-plimsoll", priority="low"}', values: 0+500x30}
+      - {series: 'tgi_request_count{job="quiet-plimsoll"}', values: 0x8 2x20}
+      - {series: 'plimsoll_abandoned_requests_total{job="quiet-plimsoll", priority="normal"}', values: 0x9 2x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 11m
+        exp_samples:
+          - {labels: '{alertname="PlimsollRequestsAbandoned", job="out-plimsoll"}', value: 1}
+          - {labels: '{alertname="PlimsollRequestsAbandoned", job="patient-plimsoll"}', value: 1}
+      - {expr: *firing, eval_time: 16m, exp_samples: []}
+
+  - name: keys
+    interval: 1m
+    input_series:
+      - *up
+      - *ready
+      - {series: 'plimsoll_refused_requests_total{job="burst-plimsoll", reason="unauthorized"}', values: 0x7 30x10}
+      - {series: 'plimsoll_refused_requests_total{job="spread-plimsoll", pod="a", reason="unauthorized"}', values: 0+3x20}
+      - {series: 'plimsoll_refused_requests_total{job="spread-plimsoll", pod="b", reason="unauthorized"}', values: 0+3x20}
+      - {series: 'plimsoll_refused_requests_total{job="plimsoll", reason="unauthorized"}', values: 0+3x20}
+      - {series: 'plimsoll_refused_requests_total{job="plimsoll", reason="not_found"}', values: 0+100x20}
+      - {series: 'plimsoll_api_keys_file_valid{job="plimsoll", pod="broken"}', values: 1x4 0x15}
+      - {series: 'plimsoll_api_keys_file_valid{job="plimsoll", pod="mended"}', values: 1x8 0 0 1x9}
+      - {series: 'plimsoll_api_keys_file_valid{job="plimsoll", pod="good"}', values: 1x20}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 10m
+        exp_samples:
+          - {labels: '{alertname="PlimsollWrongKeys", job="burst-plimsoll"}', value: 1}
+          - {labels: '{alertname="PlimsollWrongKeys", job="spread-plimsoll"}', value: 1}
+          - {labels: '{alertname="PlimsollKeysFileIgnored", job="plimsoll", pod="broken"}', value: 1}
+
   - name: memory
     interval: 1m
     input_series:

@@ -6,7 +6,12 @@ from tests.deploy.programs import DEPLOY, run
 
 CHART = DEPLOY / "chart"
 EXAMPLES = {path.stem: yaml.safe_load(path.read_text()) for path in CHART.glob("examples/*.yaml")}
+_RULES = yaml.safe_load((CHART / "files/alerts.yaml").read_text())
+ALERTS = [rule["alert"] for group in _RULES["groups"] for rule in group["rules"]]
 GROUP = {"nodes": 2, "secrets": {"group": {"value": "a secret of the group"}}}
+KEYS_FILE = {"apiKeysFile": {"name": "callers", "key": "keys"}}
+HTTP_TLS = {"grpcTls": {"secretName": "certificate"}, "httpTls": {"enabled": True}}
+MUTUAL_TLS = HTTP_TLS | {"grpcTls": {"secretName": "certificate", "verifyClients": True}}
 # What no example has.
 _RARE = {
     "image": {"tag": "1@sha256:" + "0" * 64, "pullPolicy": "Always"},
@@ -14,11 +19,19 @@ _RARE = {
     "model": {"revision": "1234567", "name": "yes", "cache": {"emptyDir": {"sizeLimit": "9Gi"}}},
     "gpuResource": "nvidia.com/mig-3g.40gb",
     "env": {"POD": {"valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}, "HOSTNAME": "::"},
-    "secrets": {"hubToken": {"value": "hf_token"}, "apiKey": {"value": "key"}},
+    "envFrom": [{"secretRef": {"name": "more", "optional": True}, "prefix": "OTEL_"}],
+    "secrets": {
+        "hubToken": {"value": "hf_token"},
+        "apiKey": {"value": "key"},
+        "apiKeysFile": {"value": "search: one\nsearch: two\n"},
+    },
     "grpcTls": {"secretName": "certificate", "verifyClients": True},
     "rollout": {"maxSurge": "50%"},
     "disruptionBudget": {"maxUnavailable": "25%"},
-    "service": {"type": "LoadBalancer", "port": 80},
+    "service": {"type": "LoadBalancer", "port": 80, "extraPorts": [{"name": "proxy", "port": 443}]},
+    "initContainers": [{"name": "logs", "image": "logs", "restartPolicy": "Always"}],
+    "sidecars": [{"name": "proxy", "image": "proxy", "ports": [{"containerPort": 443}]}],
+    "commonLabels": {"team": "platform", "cost-center": "0123"},
     "ingress": {"enabled": True, "host": "*.example.com"},
     "podLabels": {"team": "search"},
     "podAnnotations": {"example.com/note": "true"},
@@ -44,6 +57,9 @@ VARIANTS = {
     "defaults": {},
     **dict(sorted(EXAMPLES.items())),
     "scaled-groups": EXAMPLES["several-gpus"] | GROUP | {"allowAnonymous": True},
+    "shared-groups": EXAMPLES["shared-platform"]
+    | GROUP
+    | {"secrets": GROUP["secrets"] | KEYS_FILE},
     "rare-values": _RARE,
 }
 
@@ -82,8 +98,12 @@ def pod_templates(objects):
 
 
 def container(template):
-    (found,) = template["spec"]["containers"]
-    return found
+    """The server's, which is first so that `kubectl logs` and `exec` choose it."""
+    return template["spec"]["containers"][0]
+
+
+def environment(objects):
+    return {each["name"]: each.get("value") for each in container(pod_templates(objects)[0])["env"]}
 
 
 def container_port(template, port):

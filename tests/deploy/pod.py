@@ -16,6 +16,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import httpx
@@ -69,7 +70,7 @@ def _require_namespaces():
 
 
 class Pod(Server):
-    """`contents` gives a folder for each volume that is not an emptyDir, by its mount path.
+    """`contents` gives a folder for each volume that nothing else fills, by its mount path.
 
     `objects` has the Secrets that it refers to, and `injected` the variables that a cluster adds.
     """
@@ -77,6 +78,8 @@ class Pod(Server):
     def __init__(self, template, folder, contents, *, objects=(), injected=None):
         _require_namespaces()
         self.template, self.container = template, container(template)
+        self._secrets = folder / "secrets"
+        self.update_secrets(objects)
         self._ports = dict(zip([80, 8080, 8033], free_ports(3), strict=True))
         environment = {
             "PATH": f"{COMMAND.parent}:/usr/bin:/bin",
@@ -135,6 +138,8 @@ class Pod(Server):
             path = mount["mountPath"]
             if "emptyDir" in volumes[mount["name"]]:
                 yield from make("tmpfs", path, "mode=777")
+            elif (self._secrets / mount["name"]).exists():
+                yield from bind(self._secrets / mount["name"], path)
             else:
                 copy = _open_copy(contents[path], root.with_name(mount["name"]))
                 yield from bind(copy, path, "ro" if mount.get("readOnly") else "rw")
@@ -145,30 +150,50 @@ class Pod(Server):
     def __enter__(self):
         return self
 
+    def update_secrets(self, objects):
+        """As the kubelet does: each file is a link through `..data`, which is swapped at once."""
+        for volume in self.template["spec"]["volumes"]:
+            if items := volume.get("secret", {}).get("items"):
+                folder = self._secrets / volume["name"]
+                folder.mkdir(parents=True, exist_ok=True)
+                version = Path(tempfile.mkdtemp(prefix="..", dir=folder))
+                version.chmod(0o755)
+                for item in items:
+                    text = _secret(objects, volume["secret"]["secretName"], item["key"])
+                    (version / item["path"]).write_text(text)
+                    with contextlib.suppress(FileExistsError):
+                        (folder / item["path"]).symlink_to(f"..data/{item['path']}")
+                (folder / "..data_tmp").symlink_to(version.name)
+                (folder / "..data_tmp").replace(folder / "..data")
+
     def port(self, name_or_number):
         return self._ports[container_port(self.template, name_or_number)]
 
     def passes(self, probe):
         assert self.process.poll() is None, self.log
         call = self.container[probe]["httpGet"]
-        url = f"http://127.0.0.1:{self.port(call['port'])}{call['path']}"
+        url = f"{call.get('scheme', 'HTTP')}://127.0.0.1:{self.port(call['port'])}{call['path']}"
         with contextlib.suppress(httpx.TransportError):
-            return httpx.get(url, timeout=PATIENCE, trust_env=False).status_code < 400
+            # The kubelet has no certificate of its own, and does not check the pod's.
+            return httpx.get(url, timeout=PATIENCE, trust_env=False, verify=False).status_code < 400
         return False
 
-    def wait_until_started(self):
+    def wait_until_started(self, tls=None):
+        """`tls` is the context for a client of a port that has TLS."""
         wait_until(lambda: self.passes("startupProbe"), "the startup probe")
         if "readinessProbe" in self.container:
             wait_until(lambda: self.passes("readinessProbe"), "the readiness probe")
-        self.connect(self.container["startupProbe"]["httpGet"]["port"])
+        self.connect(self.container["startupProbe"]["httpGet"]["port"], tls)
         assert all(self.passes(key) for key in self.container if key.endswith("Probe"))
         sockets = [each for child in self.children() for each in child.net_connections("tcp")]
         hosts = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
         assert {host.removeprefix("::ffff:") for host in hosts} == {"127.0.0.1"}
 
-    def connect(self, port):
-        self.url = f"http://127.0.0.1:{self.port(port)}"
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE, trust_env=False)
+    def connect(self, port, tls=None):
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port(port)}"
+        self.http = httpx.Client(
+            base_url=self.url, timeout=PATIENCE, trust_env=False, verify=tls or True
+        )
 
     @property
     def first_process(self):
@@ -186,8 +211,22 @@ def _value(variable, objects):
     if "value" in variable:
         return variable["value"]
     source = variable["valueFrom"]["secretKeyRef"]
+    return _secret(objects, source["name"], source["key"])
+
+
+def _secret(objects, name, key):
     secrets = {each["metadata"]["name"]: each["data"] for each in of_kind(objects, "Secret")}
-    return base64.b64decode(secrets[source["name"]][source["key"]]).decode()
+    return base64.b64decode(secrets[name][key]).decode()
+
+
+def write_certificate(folder, authority, *names):
+    """The files of a TLS Secret, as cert-manager writes them."""
+    folder.mkdir()
+    issued = authority.issue_cert("127.0.0.1", *names)
+    issued.cert_chain_pems[0].write_to_path(folder / "tls.crt")
+    issued.private_key_pem.write_to_path(folder / "tls.key")
+    authority.cert_pem.write_to_path(folder / "ca.crt")
+    return folder
 
 
 def _open_copy(source, copy):

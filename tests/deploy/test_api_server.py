@@ -7,7 +7,7 @@ import ssl
 import pytest
 import trustme
 
-from tests.deploy.chart import VARIANTS, container, helm, pod_templates, render
+from tests.deploy.chart import EXAMPLES, VARIANTS, container, helm, pod_templates, render, selects
 from tests.deploy.kserve import predictor_template
 from tests.deploy.programs import RefusedError, daemon, free_ports, run
 
@@ -142,3 +142,25 @@ def test_an_upgrade_replaces_the_pods_only_if_they_have_changed(cluster):
     first = upgrade("old")
     assert upgrade("old", replicas=2) == first
     assert upgrade("new") != first
+
+
+def test_a_release_takes_labels_sidecars_and_new_keys_in_upgrades(cluster):
+    def upgrade(**values):
+        helm("upgrade", "--install", "--kubeconfig", cluster.config, "shared", values=values)
+        return json.loads(cluster.kubectl("get", "deployment", "shared-plimsoll", "--output=json"))
+
+    def keys(text):
+        return {"secrets": {"apiKeysFile": {"value": text}}}
+
+    servers = {"name": "plimsoll", "instance": "shared", "component": "server"}
+    selector = {"matchLabels": {f"app.kubernetes.io/{key}": servers[key] for key in servers}}
+    assert upgrade()["spec"]["selector"] == selector
+    example = EXAMPLES["shared-platform"]
+    values = {key: example[key] for key in example.keys() - {"route", "serviceMonitor", "alerts"}}
+    # The API server would refuse a new selector.
+    before = upgrade(**values | keys("search: old"))
+    assert selects(example["commonLabels"], before["spec"]["template"])
+    after = upgrade(**values | keys("search: old\nsearch: new"))
+    assert after["spec"] == before["spec"]
+    data = cluster.kubectl("get", "secret", "shared-plimsoll", "-o=jsonpath={.data.apiKeysFile}")
+    assert base64.b64decode(data) == b"search: old\nsearch: new"

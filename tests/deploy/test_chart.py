@@ -16,6 +16,7 @@ from tests.deploy.chart import (
     VARIANTS,
     container,
     container_port,
+    environment,
     helm,
     of_kind,
     only,
@@ -47,10 +48,6 @@ def objects(values):
     return render(values)
 
 
-def environment(objects):
-    return {each["name"]: each.get("value") for each in container(pod_templates(objects)[0])["env"]}
-
-
 def test_it_passes_lint(values):
     assert "0 chart(s) failed" in helm("lint", "--strict", values=values)
 
@@ -76,7 +73,7 @@ def test_traffic_goes_to_servers_and_policies_cover_workers_too(objects):
 def test_only_the_pods_of_a_group_reach_beyond_the_public_ports(objects):
     server, *workers = pod_templates(objects)
     public, *others = only(objects, "NetworkPolicy")["spec"]["ingress"]
-    targets = [port["targetPort"] for port in only(objects, "Service")["spec"]["ports"]]
+    targets = [p.get("targetPort", p["port"]) for p in only(objects, "Service")["spec"]["ports"]]
     assert [port["port"] for port in public["ports"]] == [
         container_port(server, t) for t in targets
     ]
@@ -152,6 +149,48 @@ def test_a_secret_is_only_in_the_secret_and_changing_it_replaces_the_pods():
     assert not of_kind(render(EXAMPLES["one-gpu"]), "Secret")
 
 
+def selectors(value):
+    if isinstance(value, list):
+        return [each for item in value for each in selectors(item)]
+    if not isinstance(value, dict):
+        return []
+    own = [value[key] for key in ("selector", "podSelector") if key in value]
+    return own + selectors(list(value.values()))
+
+
+def test_common_labels_are_on_everything_and_in_no_selector(values, objects):
+    common = {"example.com/owner": "true", "app.kubernetes.io/version": "2"}
+    labelled = render(values | {"commonLabels": common})
+    assert all(selects(common, each) for each in [*labelled, *pod_templates(labelled)])
+    assert selectors(labelled) == selectors(objects) != []
+
+
+def test_an_objects_own_labels_win_over_the_common_ones():
+    own = {"enabled": True, "labels": {"team": "own"}}
+    values = dict.fromkeys(["route", "serviceMonitor", "alerts", "dashboard"], own)
+    values |= {"podLabels": own["labels"], "commonLabels": {"team": "common"}}
+    objects = render(values | {"allowAnonymous": True})
+    kinds = {each["kind"] for each in objects if selects(own["labels"], each)}
+    assert kinds == {"Route", "ServiceMonitor", "PrometheusRule", "ConfigMap"}
+    assert selects(own["labels"], *pod_templates(objects))
+
+
+def extra(**fields):
+    return {"name": "extra", "image": "extra"} | fields
+
+
+def test_every_pod_of_a_group_gets_the_extra_containers_and_variables():
+    first = extra(name="first", args=["{{ not a template }}", "a\nb", "2000000"])
+    sidecar = extra(securityContext={"privileged": True})
+    sources = [{"configMapRef": {"name": "a"}}, {"secretRef": {"name": "b"}}]
+    values = {"initContainers": [first], "sidecars": [sidecar], "envFrom": sources}
+    restricted = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    for pod in pod_templates(render(GROUP | values)):
+        assert pod["spec"]["initContainers"] == [first | {"securityContext": restricted}]
+        assert pod["spec"]["containers"][1:] == [sidecar]
+        assert (container(pod)["name"], container(pod)["envFrom"]) == ("plimsoll", sources)
+
+
 def test_any_release_name_leaves_room_for_a_groups_suffixes():
     releases = ["plimsoll", "llama-3.1", "llama-3-1", "70b", "a" * 52 + "b", "a" * 52 + "c"]
     names = {workload(render(GROUP, release))["metadata"]["name"] for release in releases}
@@ -177,6 +216,17 @@ def test_a_key_left_blank_is_the_same_as_an_empty_one():
     assert "HOSTNAME" not in environment(render({"env": None}))
 
 
+def test_values_that_an_earlier_release_lacks_may_be_missing():
+    """As they are in `helm upgrade --reuse-values`."""
+    enabled = {"enabled": True}
+    values = dict.fromkeys(["route", "serviceMonitor", "alerts"], enabled)
+    missing = dict.fromkeys(["httpTls", "envFrom", "commonLabels", "initContainers", "sidecars"])
+    missing["route"] = enabled | {"tls": None, "labels": None}
+    missing["alerts"] = enabled | dict.fromkeys(["customRules", "disabled", "additionalRuleLabels"])
+    values["allowAnonymous"] = True
+    assert render(values | missing) == render(values)
+
+
 def sections(values, *path):
     """The mappings whose keys are the chart's own."""
     yield path
@@ -193,35 +243,6 @@ def test_a_misspelt_key_is_refused(path):
     section["misspelt"] = True
     with pytest.raises(RefusedError, match="misspelt"):
         render(values)
-
-
-def key_from(**options):
-    return {"valueFrom": {"secretKeyRef": {"name": "keys", "key": "api-key", **options}}}
-
-
-@pytest.mark.parametrize(
-    ("values", "cause"),
-    [
-        ({"ingress": {"enabled": True, "host": "a"}}, "ingress.enabled publishes"),
-        ({"route": {"enabled": True}}, "route.enabled publishes"),
-        ({"service": {"type": "LoadBalancer"}}, "LoadBalancer publishes"),
-        ({"service": {"type": "NodePort"}}, "NodePort publishes"),
-        ({"inferencePool": {"enabled": True, "endpointPicker": {"name": "a"}}}, "Pool.* publishes"),
-        ({"grpcTls": {"secretName": "a", "verifyClients": True}}, "open over HTTP"),
-        ({"env": {"TLS_CLIENT_CA_CERT_PATH": "/ca.crt"}}, "open over HTTP"),
-    ],
-)
-def test_a_keyless_server_is_opened_only_on_purpose(values, cause):
-    def with_variable(source):
-        return values | {"env": values.get("env", {}) | {"API_KEY": source}}
-
-    for keyless in values, with_variable(key_from(optional=True)):
-        with pytest.raises(RefusedError, match=f"{cause}.*secrets.apiKey.*allowAnonymous: true"):
-            render(keyless)
-    anonymous = environment(render(values | {"allowAnonymous": True}))
-    assert ("API_KEY" in anonymous, anonymous["ALLOW_ANONYMOUS"]) == (False, "true")
-    for keyed in values | {"secrets": {"apiKey": {"value": "key"}}}, with_variable(key_from()):
-        assert "API_KEY" in environment(render(keyed))
 
 
 def test_only_the_launcher_ends_a_start_since_only_it_can_see_progress():
@@ -258,12 +279,24 @@ def scaled(**autoscaling):
         ({"env": {"DRAFT_MODEL_ID": "a/b"}}, "Set model.draftId instead"),
         ({"env": {"MODEL_NAME": "a/b"}}, "Set model.id instead"),
         ({"env": {"HF_MODEL_ID": "a/b"}}, "Set model.id instead"),
-        ({"env": {"API_KEY": key_from()}, "secrets": {"apiKey": {"value": "a"}}}, "one or the"),
         ({"secrets": {"apiKey": {"value": " \n"}}}, "secrets.apiKey.value is blank"),
         ({"allowAnonymous": "false"}, "allowAnonymous"),
         ({"env": [{"name": "DTYPE", "value": "float16"}]}, "env"),
         ({"env": {"TLS_KEY_PATH": "/key"}, "grpcTls": {"secretName": "a"}}, "which grpcTls sets"),
         ({"podLabels": {"app.kubernetes.io/name": "x"}}, "selects its pods by"),
+        ({"commonLabels": {"app.kubernetes.io/component": "x"}}, "commonLabels has .* selects"),
+        ({"commonLabels": {"cost-center": 123}}, "commonLabels.cost-center"),
+        ({"envFrom": [{"name": "settings"}]}, "envFrom"),
+        ({"envFrom": [{"secretRef": "settings"}]}, "envFrom.0.secretRef"),
+        ({"sidecars": [{"name": "proxy"}]}, "missing property 'image'"),
+        ({"sidecars": [extra(name="plimsoll")]}, "Two containers are named plimsoll"),
+        ({"sidecars": [extra()], "initContainers": [extra()]}, "Two containers are named extra"),
+        ({"sidecars": [extra(ports=[{"containerPort": 8080}])]}, "one of the server's ports"),
+        ({"sidecars": [extra(ports=[{"name": "http", "containerPort": 80}])]}, "server's ports"),
+        (
+            {"initContainers": [extra(volumeMounts=[{"name": "models", "mountPath": "/m"}])]},
+            "extra mounts the volume models, but the pod has only scratch, shared-memory, cache",
+        ),
         ({"secrets": {"apiKey": {"value": ""}}}, "secrets.apiKey.value"),
         ({"secrets": {"apiKey": {"name": "keys"}}}, "either a value, or the name and key"),
         ({"secrets": {"apiKey": {"name": "a", "key": "b", "value": "c"}}}, "either a value"),

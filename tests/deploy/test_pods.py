@@ -2,15 +2,16 @@
 
 import base64
 import signal
+import ssl
 
 import grpc
 import pytest
 import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.deploy.chart import GROUP, container, pod_templates, render
+from tests.deploy.chart import GROUP, MUTUAL_TLS, container, pod_templates, render
 from tests.deploy.kserve import predictor_template
-from tests.deploy.pod import IN_CLUSTER, ON_CPU, UID, Pod
+from tests.deploy.pod import IN_CLUSTER, ON_CPU, UID, Pod, write_certificate
 from tests.deploy.programs import free_ports
 from tests.support.server import PATIENCE, greedy, wait_until
 
@@ -34,12 +35,7 @@ def test_the_stand_in_confines_a_container(tiny_model, tmp_path):
 
 
 def test_a_pod_starts_serves_with_its_secrets_and_drains(tiny_model, tmp_path):
-    authority, tls = trustme.CA(), tmp_path / "tls"
-    tls.mkdir()
-    issued = authority.issue_cert("127.0.0.1")
-    chain, key, trusted = issued.cert_chain_pems[0], issued.private_key_pem, authority.cert_pem
-    for name, pem in {"tls.crt": chain, "tls.key": key, "ca.crt": trusted}.items():
-        pem.write_to_path(tls / name)
+    tls = write_certificate(tmp_path / "tls", trustme.CA())
     values = {
         "secrets": {"apiKey": {"value": "the-api-key"}},
         "grpcTls": {"secretName": "certificate", "verifyClients": True},
@@ -58,7 +54,8 @@ def test_a_pod_starts_serves_with_its_secrets_and_drains(tiny_model, tmp_path):
         response = pod.post("/generate", inputs="Well?", parameters={"grammar": schema})
         assert response["generated_text"] in ("yes", "no")
 
-        credentials = grpc.ssl_channel_credentials(trusted.bytes(), key.bytes(), chain.bytes())
+        files = [(tls / name).read_bytes() for name in ("ca.crt", "tls.key", "tls.crt")]
+        credentials = grpc.ssl_channel_credentials(*files)
         with grpc.secure_channel(f"127.0.0.1:{pod.port('grpc')}", credentials) as channel:
             request = health_pb2.HealthCheckRequest(service="readiness")
             health = health_pb2_grpc.HealthStub(channel).Check(request, PATIENCE)
@@ -73,7 +70,14 @@ def test_a_pod_starts_serves_with_its_secrets_and_drains(tiny_model, tmp_path):
 
 def test_a_leader_and_a_worker_start_serve_and_stop_together(tiny_model, tmp_path):
     (port,) = free_ports(1)
-    objects = render(ON_CPU | GROUP | {"env": ON_CPU["env"] | {"MASTER_PORT": port}})
+    # The worker has no keys file, and its probes and the leader's have no client certificate.
+    secrets = GROUP["secrets"] | {"apiKeysFile": {"value": "search: search-key-0123456789"}}
+    values = {"env": ON_CPU["env"] | {"MASTER_PORT": port}, "secrets": secrets}
+    objects = render(ON_CPU | GROUP | MUTUAL_TLS | values)
+    authority, client = trustme.CA(), ssl.create_default_context()
+    tls = write_certificate(tmp_path / "tls", authority)
+    authority.configure_trust(client)
+    authority.issue_cert("search", common_name="search").configure_cert(client)
     templates = pod_templates(objects)
 
     def start(index):
@@ -82,7 +86,7 @@ def test_a_leader_and_a_worker_start_serve_and_stop_together(tiny_model, tmp_pat
             "LWS_GROUP_SIZE": len(templates),
             "LWS_WORKER_INDEX": index,
         }
-        folder, contents = tmp_path / str(index), {"/models": tiny_model}
+        folder, contents = tmp_path / str(index), {"/models": tiny_model, "/tls": tls}
         return Pod(templates[index], folder, contents, objects=objects, injected=injected)
 
     with start(1) as worker:
@@ -91,7 +95,8 @@ def test_a_leader_and_a_worker_start_serve_and_stop_together(tiny_model, tmp_pat
         assert worker.passes("livenessProbe")
         assert not worker.passes("readinessProbe")
         with start(0) as leader:
-            leader.wait_until_started()
+            leader.wait_until_started(client)
+            leader.http.headers["authorization"] = "Bearer search-key-0123456789"
             worker.wait_until_started()
             assert len(worker.children("plimsoll_shard")) == 1
             response = leader.post("/v1/completions", **greedy([5], 3))

@@ -1,5 +1,6 @@
 # A Prometheus rule file, for jobs with plimsoll in their names. The chart puts its release's
-# namespace and job in place of that selector.
+# namespace and job in place of that selector. A rule's threshold is the number that ends its expr,
+# which the chart can replace, so summaries do not repeat it.
 groups:
   - name: plimsoll
     rules:
@@ -21,7 +22,7 @@ groups:
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: A pod has not been ready for half an hour.
+          summary: A pod has not been ready for a long time.
           description: Its log says whether it is loading the model, waiting for its group, or failing.
 
       # A LeaderWorkerSet recreates a pod under the same name, and its new address starts a new series.
@@ -31,7 +32,7 @@ groups:
           or sum by (namespace, job, pod) (max_over_time(plimsoll_ready{job=~".*plimsoll.*"}[1h])) > 3
         labels: {severity: warning}
         annotations:
-          summary: A pod has stopped serving three times in an hour.
+          summary: A pod has stopped serving repeatedly in the last hour.
           description: No traffic should cause that. The last line of its previous log names the rank and the cause.
 
       - alert: PlimsollRequestsFailing
@@ -42,7 +43,7 @@ groups:
         for: 10m
         labels: {severity: critical}
         annotations:
-          summary: Over 1% of requests fail in the server.
+          summary: '{{ $value | humanizePercentage }} of requests fail in the server.'
           description: Invalid requests and client disconnects are not counted. The log has each failure's cause.
 
       - alert: PlimsollOverloaded
@@ -52,8 +53,8 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Over 1% of requests are rejected with status 429.
-          description: Add replicas.
+          summary: '{{ $value | humanizePercentage }} of requests are rejected with status 429.'
+          description: The dashboard shows which callers get them. If it is more than one, add replicas.
 
       - alert: PlimsollQueueSlow
         expr: >-
@@ -62,8 +63,50 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: Over 5% of requests wait more than 10 seconds to start.
+          summary: 5% of requests wait more than {{ $value | humanizeDuration }} to start.
           description: Add replicas, or add memory if the KV cache is full.
+
+      # Histograms count a wait only when it ends. Requests of low priority wait by design.
+      - alert: PlimsollQueueStalled
+        expr: >-
+          max by (namespace, job, pod)
+          (plimsoll_oldest_waiting_request_seconds{job=~".*plimsoll.*", priority="normal"}) > 30
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A request has been waiting for {{ $value | humanizeDuration }}.
+          description: The dashboard shows which callers hold the slots, and which are waiting.
+
+      # A share, since some clients of a busy server always cancel. One or two on a quiet server
+      # are not an outage either.
+      - alert: PlimsollRequestsAbandoned
+        expr: >-
+          (sum by (namespace, job)
+          (increase(plimsoll_abandoned_requests_total{job=~".*plimsoll.*", priority="normal"}[5m])) >= 3)
+          / sum by (namespace, job) (increase(tgi_request_count{job=~".*plimsoll.*"}[5m])) > 0.05
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: Clients are giving up before their first token.
+          description: The dashboard shows what they waited for. If it is slots or blocks, add replicas.
+
+      - alert: PlimsollWrongKeys
+        expr: >-
+          sum by (namespace, job)
+          (increase(plimsoll_refused_requests_total{job=~".*plimsoll.*", reason="unauthorized"}[5m])) > 20
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $value | printf "%.0f" }} requests in 5 minutes had a wrong or missing key.'
+          description: A caller still uses a revoked key, or someone is guessing. The log has each request's address.
+
+      - alert: PlimsollKeysFileIgnored
+        expr: min by (namespace, job, pod) (plimsoll_api_keys_file_valid{job=~".*plimsoll.*"}) == 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: A pod cannot use the keys file, and still accepts the keys that it had before.
+          description: Its log says what is wrong. Fix the file now, since a new pod cannot start with it.
 
       - alert: PlimsollRecomputing
         expr: >-
@@ -74,7 +117,7 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations:
-          summary: Over 20% of tokens are recomputed after their requests were preempted.
+          summary: '{{ $value | humanizePercentage }} of tokens are recomputed after their requests were preempted.'
           description: Set SWAP_SPACE, or add memory or replicas.
 
       # Memory use is always near the limit, so headroom is compared with the safety margin.
@@ -85,5 +128,5 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: Less than a quarter of the memory margin is left.
+          summary: Only {{ $value | humanizePercentage }} of the memory margin is left.
           description: Look for another process in the container or on the GPU.

@@ -10,9 +10,15 @@ apiKey: API_KEY
 group: GROUP_SECRET
 {{- end }}
 
-{{/* The data of the chart's own Secret, or nothing if it needs none. */}}
+{{/* The name and key of the Secret that holds one of `secrets`. Takes (list $ name). */}}
+{{- define "plimsoll.secretSource" -}}
+{{- $secret := get (first .).Values.secrets (last .) -}}
+{{- ternary (dict "name" (include "plimsoll.name" (first .)) "key" (last .)) $secret (hasKey $secret "value") | toJson -}}
+{{- end }}
+
+{{/* What the chart's own Secret holds of the given `secrets`, or nothing. */}}
 {{- define "plimsoll.secretData" -}}
-{{- range $name, $secret := .Values.secrets }}
+{{- range $name, $secret := . }}
 {{- with $secret.value }}
 {{ $name }}: {{ b64enc . | quote }}
 {{- end }}
@@ -37,10 +43,12 @@ group: GROUP_SECRET
 {{- $_ = set $env "TLS_KEY_PATH" "/tls/tls.key" -}}
 {{- if .Values.grpcTls.verifyClients }}{{ $_ = set $env "TLS_CLIENT_CA_CERT_PATH" "/tls/ca.crt" }}{{ end -}}
 {{- end -}}
+{{- if include "plimsoll.hasHttpTls" . }}{{ $_ = set $env "HTTP_TLS" true }}{{ end -}}
+{{- if .Values.secrets.apiKeysFile }}{{ $_ = set $env "API_KEYS_FILE" "/api-keys/keys" }}{{ end -}}
 
 {{- range $name, $variable := include "plimsoll.secretVariables" . | fromYaml -}}
 {{- with get $.Values.secrets $name -}}
-{{- $source := ternary (dict "name" (include "plimsoll.name" $) "key" $name) . (hasKey . "value") -}}
+{{- $source := include "plimsoll.secretSource" (list $ $name) | fromJson -}}
 {{- $_ = set $env $variable (dict "valueFrom" (dict "secretKeyRef" $source)) -}}
 {{- end -}}
 {{- end -}}

@@ -28,18 +28,29 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/component: server
 {{- end }}
 
+{{/* Takes (list $ labels...), where later labels win. Never for a selector, which cannot change. */}}
 {{- define "plimsoll.labels" -}}
-{{ include "plimsoll.pods" . }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- $root := first . -}}
+{{- $labels := include "plimsoll.pods" $root | fromYaml -}}
+{{- range prepend (rest .) $root.Values.commonLabels -}}
+{{- range $name, $value := . }}{{ $_ := set $labels $name $value }}{{ end -}}
+{{- end -}}
+{{ toYaml $labels }}
 {{- end }}
 
-{{/* It ends with the labels, so that more can follow. */}}
+{{/* Takes (list $), or (list $ labels) for an object with labels of its own. */}}
 {{- define "plimsoll.metadata" -}}
-name: {{ include "plimsoll.name" . | quote }}
-namespace: {{ .Release.Namespace | quote }}
-labels:
-  {{- include "plimsoll.labels" . | nindent 2 }}
+{{- $root := first . -}}
+name: {{ include "plimsoll.name" $root | quote }}
+namespace: {{ $root.Release.Namespace | quote }}
+labels: {{- include "plimsoll.objectLabels" . | nindent 2 }}
+{{- end }}
+
+{{/* Pods lack these two, so that a new chart alone does not replace them. */}}
+{{- define "plimsoll.objectLabels" -}}
+{{- $root := first . -}}
+{{- $release := dict "app.kubernetes.io/version" $root.Chart.AppVersion "app.kubernetes.io/managed-by" $root.Release.Service -}}
+{{ merge (include "plimsoll.labels" . | fromYaml) $release | toYaml }}
 {{- end }}
 
 {{/* The release's series, as its ServiceMonitor labels them. */}}

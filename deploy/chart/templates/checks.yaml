@@ -36,7 +36,8 @@
   "PORT" "service.port" "GRPC_PORT" "service.grpcPort" "DEVICE" "gpus" "NUM_NODES" "nodes"
   "GRACEFUL_TERMINATION_TIMEOUT" "drainSeconds" "HF_API_TOKEN" "secrets.hubToken"
   "HUGGING_FACE_HUB_TOKEN" "secrets.hubToken" "HF_MODEL_ID" "model.id" "MODEL_NAME" "model.id"
-  "HF_MODEL_REVISION" "model.revision" "VLLM_API_KEY" "secrets.apiKey" -}}
+  "HF_MODEL_REVISION" "model.revision" "VLLM_API_KEY" "secrets.apiKey"
+  "HTTP_TLS" "httpTls.enabled" -}}
 {{- range $name, $variable := include "plimsoll.secretVariables" $ | fromYaml -}}
 {{- $_ := set $instead $variable (printf "secrets.%s" $name) -}}
 {{- end -}}
@@ -55,9 +56,34 @@
 {{- fail (printf "env has %s, which grpcTls sets. Use one or the other." $variable) -}}
 {{- end -}}
 {{- end -}}
-{{- range $label, $_ := .podLabels -}}
+{{- range $section, $labels := pick . "podLabels" "commonLabels" -}}
+{{- range $label, $_ := $labels -}}
 {{- if hasKey (include "plimsoll.servers" $ | fromYaml) $label -}}
-{{- fail (printf "podLabels has %s, which the chart selects its pods by." $label) -}}
+{{- fail (printf "%s has %s, which the chart selects its pods by." $section $label) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+
+{{- $pod := (include "plimsoll.pod" (list $ "server") | fromYaml).spec -}}
+{{- $volumes := list -}}
+{{- range $pod.volumes }}{{ $volumes = append $volumes .name }}{{ end -}}
+{{- $containers := list -}}
+{{- range $container := concat $pod.containers ($pod.initContainers | default list) -}}
+{{- if has .name $containers -}}
+{{- fail (printf "Two containers are named %s. Each of initContainers and sidecars needs its own name, and the server's is plimsoll." .name) -}}
+{{- end -}}
+{{- $containers = append $containers .name -}}
+{{- range .volumeMounts -}}
+{{- if not (has .name $volumes) -}}
+{{- fail (printf "The container %s mounts the volume %s, but the pod has only %s. Add it to volumes." $container.name .name (join ", " $volumes)) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
+{{- range $sidecar := .sidecars -}}
+{{- range .ports -}}
+{{- if or (has (int .containerPort) (list 8080 8033)) (has .name (list "http" "grpc")) -}}
+{{- fail (printf "The sidecar %s has one of the server's ports, which are http (8080) and grpc (8033). Give it another name and number." $sidecar.name) -}}
+{{- end -}}
 {{- end -}}
 {{- end -}}
 
@@ -74,9 +100,6 @@
 {{- end -}}
 {{- if regexMatch "^.{1,15}$" (dig "group" "value" "" .secrets | trim) -}}
 {{- fail "secrets.group.value must have at least 16 characters." -}}
-{{- end -}}
-{{- if and .grpcTls.verifyClients (not .grpcTls.secretName) -}}
-{{- fail "grpcTls.verifyClients needs grpcTls.secretName." -}}
 {{- end -}}
 
 {{- if regexMatch "^0+%? 0+%?$" (printf "%v %v" .rollout.maxSurge .rollout.maxUnavailable) -}}
@@ -98,16 +121,6 @@
 {{- fail "inferencePool.enabled needs inferencePool.endpointPicker.name, the picker's Service." -}}
 {{- end -}}
 
-{{- if not (or (include "plimsoll.hasApiKey" $) .allowAnonymous) -}}
-{{- $remedy := "Set secrets.apiKey. If callers need no key, or something in front checks them, set allowAnonymous: true." -}}
-{{- with include "plimsoll.publishedBy" $ -}}
-{{- fail (printf "%s publishes the server, and it has no API key. %s" . $remedy) -}}
-{{- end -}}
-{{- if or .grpcTls.verifyClients (get (.env | default dict) "TLS_CLIENT_CA_CERT_PATH") -}}
-{{- fail (printf "gRPC demands client certificates, but the same model is open over HTTP, with no API key. %s" $remedy) -}}
-{{- end -}}
-{{- end -}}
-
 {{- if and (or .alerts.enabled .autoscaling.enabled) (not .serviceMonitor.enabled) -}}
 {{- fail "alerts and autoscaling need serviceMonitor.enabled, since they query the series that it collects." -}}
 {{- end -}}
@@ -123,4 +136,5 @@
 {{- end -}}
 {{- end -}}
 
+{{- include "plimsoll.checkAccess" $ -}}
 {{- end -}}

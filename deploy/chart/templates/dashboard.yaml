@@ -2,8 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "plimsoll.metadata" . | nindent 2 }}
-    {{- with .Values.dashboard.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- include "plimsoll.metadata" (list $ .Values.dashboard.labels) | nindent 2 }}
 data:
   plimsoll.json: | {{- .Files.Get "files/dashboard.json" | trim | nindent 4 }}
 {{- end }}

@@ -2,7 +2,7 @@
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:
-  {{- include "plimsoll.metadata" . | nindent 2 }}
+  {{- include "plimsoll.metadata" (list $) | nindent 2 }}
 spec:
   maxUnavailable: {{ .Values.disruptionBudget.maxUnavailable }}
   {{- /* So that a pod that cannot start does not hold up the draining of its node. */}}

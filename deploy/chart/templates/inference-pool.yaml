@@ -2,7 +2,7 @@
 apiVersion: inference.networking.k8s.io/v1
 kind: InferencePool
 metadata:
-  {{- include "plimsoll.metadata" . | nindent 2 }}
+  {{- include "plimsoll.metadata" (list $) | nindent 2 }}
 spec:
   selector:
     matchLabels: {{- include "plimsoll.servers" . | nindent 6 }}

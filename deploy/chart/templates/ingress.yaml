@@ -2,8 +2,13 @@
 apiVersion: networking.k8s.io/v1
 kind: Ingress
 metadata:
-  {{- include "plimsoll.metadata" . | nindent 2 }}
-  {{- with .Values.ingress.annotations }}
+  {{- include "plimsoll.metadata" (list $) | nindent 2 }}
+  {{- $annotations := deepCopy (.Values.ingress.annotations | default dict) }}
+  {{- if include "plimsoll.hasHttpTls" . }}
+  {{- /* ingress-nginx does not read the Service's appProtocol. */}}
+  {{- $annotations = merge $annotations (dict "nginx.ingress.kubernetes.io/backend-protocol" "HTTPS") }}
+  {{- end }}
+  {{- with $annotations }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:

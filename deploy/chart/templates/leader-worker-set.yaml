@@ -4,7 +4,7 @@ kind: LeaderWorkerSet
 metadata:
   name: {{ include "plimsoll.groupName" . }}
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{- include "plimsoll.labels" . | nindent 4 }}
+  labels: {{- include "plimsoll.objectLabels" (list $) | nindent 4 }}
 spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ .Values.replicas }}

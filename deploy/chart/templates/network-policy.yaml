@@ -2,7 +2,7 @@
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
-  {{- include "plimsoll.metadata" . | nindent 2 }}
+  {{- include "plimsoll.metadata" (list $) | nindent 2 }}
 spec:
   podSelector:
     matchLabels: {{- include "plimsoll.pods" . | nindent 6 }}
@@ -11,6 +11,9 @@ spec:
     - ports:
         - {protocol: TCP, port: 8080}
         - {protocol: TCP, port: 8033}
+        {{- range .Values.service.extraPorts }}
+        - {{ dict "protocol" (.protocol | default "TCP") "port" (.targetPort | default .port) | toJson }}
+        {{- end }}
       {{- with .Values.networkPolicy.from }}
       from: {{- toYaml . | nindent 8 }}
       {{- end }}

@@ -2,7 +2,7 @@
 apiVersion: route.openshift.io/v1
 kind: Route
 metadata:
-  {{- include "plimsoll.metadata" . | nindent 2 }}
+  {{- include "plimsoll.metadata" (list $ .Values.route.labels) | nindent 2 }}
   {{- with .Values.route.annotations }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
@@ -16,7 +16,11 @@ spec:
     weight: 100
   port:
     targetPort: http
+  {{- $tls := .Values.route.tls | default dict }}
   tls:
-    termination: edge
-    insecureEdgeTerminationPolicy: Redirect
+    termination: {{ include "plimsoll.termination" . }}
+    insecureEdgeTerminationPolicy: {{ $tls.insecureEdgeTerminationPolicy | default "Redirect" }}
+    {{- with $tls.destinationCACertificate }}
+    destinationCACertificate: {{ quote . }}
+    {{- end }}
 {{- end }}

@@ -2,7 +2,7 @@
 apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata:
-  {{- include "plimsoll.metadata" . | nindent 2 }}
+  {{- include "plimsoll.metadata" (list $) | nindent 2 }}
 spec:
   scaleTargetRef:
     {{- if gt (int .Values.nodes) 1 }}

@@ -1,7 +1,7 @@
-{{- with include "plimsoll.secretData" . }}
+{{- with include "plimsoll.secretData" .Values.secrets }}
 apiVersion: v1
 kind: Secret
 metadata:
-  {{- include "plimsoll.metadata" $ | nindent 2 }}
+  {{- include "plimsoll.metadata" (list $) | nindent 2 }}
 data: {{- trim . | nindent 2 }}
 {{- end }}

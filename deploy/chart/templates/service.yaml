@@ -1,8 +1,7 @@
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "plimsoll.metadata" . | nindent 2 }}
-    app.kubernetes.io/component: server
+  {{- include "plimsoll.metadata" (list $ (include "plimsoll.servers" . | fromYaml)) | nindent 2 }}
   {{- with .Values.service.annotations }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
@@ -13,8 +12,9 @@ spec:
     - name: http
       port: {{ .Values.service.port }}
       targetPort: http
-      appProtocol: http
+      appProtocol: {{ include "plimsoll.scheme" . }}
     - name: grpc
       port: {{ .Values.service.grpcPort }}
       targetPort: grpc
       appProtocol: {{ if .Values.grpcTls.secretName }}tls{{ else }}kubernetes.io/h2c{{ end }}
+    {{- with .Values.service.extraPorts }}{{ toYaml . | nindent 4 }}{{ end }}
