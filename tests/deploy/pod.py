@@ -25,6 +25,7 @@ import psutil
 from tests.deploy import image
 from tests.deploy.chart import EXAMPLES, container, container_port, of_kind
 from tests.deploy.programs import free_ports
+from tests.support.certificates import authority
 from tests.support.server import COMMAND, PATIENCE, ROOT, Server, wait_until
 
 UID = 1000910000
@@ -219,13 +220,13 @@ def _secret(objects, name, key):
     return base64.b64decode(secrets[name][key]).decode()
 
 
-def write_certificate(folder, authority, *names):
+def write_certificate(folder, *names):
     """The files of a TLS Secret, as cert-manager writes them."""
     folder.mkdir()
-    issued = authority.issue_cert("127.0.0.1", *names)
+    issued = authority().issue_cert("127.0.0.1", *names)
     issued.cert_chain_pems[0].write_to_path(folder / "tls.crt")
     issued.private_key_pem.write_to_path(folder / "tls.key")
-    authority.cert_pem.write_to_path(folder / "ca.crt")
+    authority().cert_pem.write_to_path(folder / "ca.crt")
     return folder
 
 

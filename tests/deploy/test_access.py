@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import trustme
 
 from tests.deploy.chart import (
     GROUP,
@@ -17,11 +16,12 @@ from tests.deploy.chart import (
     render,
 )
 from tests.deploy.programs import RefusedError
+from tests.support.certificates import authority
 
 pytestmark = pytest.mark.deploy
 OPEN = {"allowAnonymous": True}
 INGRESS = {"enabled": True, "host": "a"}
-CERTIFICATE = trustme.CA().cert_pem.bytes().decode()
+CERTIFICATE = authority().cert_pem.bytes().decode()
 
 
 def key_from(**options):
@@ -94,9 +94,9 @@ def test_what_calls_the_http_port_follows_it_to_tls():
     monitor = {"enabled": True, "tlsConfig": trust}
     objects = render(GROUP | HTTP_TLS | OPEN | {"ingress": INGRESS, "serviceMonitor": monitor})
     assert environment(objects)["HTTP_TLS"] == "true"
-    for pod, scheme in zip(pod_templates(objects), ["HTTPS", None], strict=True):
+    for pod in pod_templates(objects):
         probes = [value for key, value in container(pod).items() if key.endswith("Probe")]
-        assert [each["httpGet"].get("scheme") for each in probes] == [scheme] * 3
+        assert [each["httpGet"].get("scheme") for each in probes] == ["HTTPS"] * 3
     assert only(objects, "Service")["spec"]["ports"][0]["appProtocol"] == "https"
     annotations = only(objects, "Ingress")["metadata"]["annotations"]
     assert annotations == {"nginx.ingress.kubernetes.io/backend-protocol": "HTTPS"}

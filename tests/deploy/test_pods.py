@@ -2,17 +2,16 @@
 
 import base64
 import signal
-import ssl
 
 import grpc
 import pytest
-import trustme
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.deploy.chart import GROUP, MUTUAL_TLS, container, pod_templates, render
 from tests.deploy.kserve import predictor_template
 from tests.deploy.pod import IN_CLUSTER, ON_CPU, UID, Pod, write_certificate
 from tests.deploy.programs import free_ports
+from tests.support.certificates import authority, client_context
 from tests.support.server import PATIENCE, greedy, wait_until
 
 pytestmark = pytest.mark.deploy
@@ -35,7 +34,7 @@ def test_the_stand_in_confines_a_container(tiny_model, tmp_path):
 
 
 def test_a_pod_starts_serves_with_its_secrets_and_drains(tiny_model, tmp_path):
-    tls = write_certificate(tmp_path / "tls", trustme.CA())
+    tls = write_certificate(tmp_path / "tls")
     values = {
         "secrets": {"apiKey": {"value": "the-api-key"}},
         "grpcTls": {"secretName": "certificate", "verifyClients": True},
@@ -74,10 +73,8 @@ def test_a_leader_and_a_worker_start_serve_and_stop_together(tiny_model, tmp_pat
     secrets = GROUP["secrets"] | {"apiKeysFile": {"value": "search: search-key-0123456789"}}
     values = {"env": ON_CPU["env"] | {"MASTER_PORT": port}, "secrets": secrets}
     objects = render(ON_CPU | GROUP | MUTUAL_TLS | values)
-    authority, client = trustme.CA(), ssl.create_default_context()
-    tls = write_certificate(tmp_path / "tls", authority)
-    authority.configure_trust(client)
-    authority.issue_cert("search", common_name="search").configure_cert(client)
+    tls = write_certificate(tmp_path / "tls")
+    client = client_context(authority().issue_cert("search", common_name="search"))
     templates = pod_templates(objects)
 
     def start(index):
@@ -97,7 +94,7 @@ def test_a_leader_and_a_worker_start_serve_and_stop_together(tiny_model, tmp_pat
         with start(0) as leader:
             leader.wait_until_started(client)
             leader.http.headers["authorization"] = "Bearer search-key-0123456789"
-            worker.wait_until_started()
+            worker.wait_until_started(client)
             assert len(worker.children("plimsoll_shard")) == 1
             response = leader.post("/v1/completions", **greedy([5], 3))
             assert response["usage"]["completion_tokens"] == 3

@@ -2,18 +2,17 @@
 
 import contextlib
 import math
-import ssl
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-import trustme
 
 from tests.deploy.chart import EXAMPLES, pod_templates, render
 from tests.deploy.pod import IN_CLUSTER, ON_CPU, Pod, write_certificate
 from tests.deploy.prometheus import queries, watching
+from tests.support.certificates import client_context
 from tests.support.server import PATIENCE, greedy, has_halted, wait_until
 
 pytestmark = pytest.mark.deploy
@@ -42,16 +41,14 @@ def release(keys_file=KEYS_FILE):
 @pytest.fixture(scope="module")
 def platform(tiny_model, tmp_path_factory):
     folder, objects = tmp_path_factory.mktemp("platform"), release()
-    authority, client = trustme.CA(), ssl.create_default_context()
-    authority.configure_trust(client)
-    tls = write_certificate(folder / "tls", authority, "llm-plimsoll.serving.svc")
+    tls = write_certificate(folder / "tls", "llm-plimsoll.serving.svc")
     (template,) = pod_templates(objects)
     contents = {"/models": tiny_model, "/tls": tls}
     with (
         Pod(template, folder, contents, objects=objects, injected=IN_CLUSTER) as pod,
         watching(objects, pod, folder, tls / "ca.crt") as prometheus,
     ):
-        pod.wait_until_started(client)
+        pod.wait_until_started(client_context())
         wait_until(lambda: prometheus.values("plimsoll_ready == 1"), "a scrape over TLS")
         yield pod, prometheus
 

@@ -6,8 +6,7 @@
 {{- define "plimsoll.container" -}}
 {{- $isServer := eq (last .) "server" -}}
 {{- with first . -}}
-{{- /* A worker's port only answers probes, and never has TLS. */ -}}
-{{- $probe := ternary "port: http, scheme: HTTPS" "port: http" (and $isServer (eq (include "plimsoll.scheme" .) "https")) -}}
+{{- $probe := ternary "port: http, scheme: HTTPS" "port: http" (eq (include "plimsoll.scheme" .) "https") -}}
 {{- $tag := .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion (include "plimsoll.device" .)) -}}
 {{- $resources := deepCopy .Values.resources -}}
 {{- if .Values.gpus -}}
