@@ -102,11 +102,23 @@ tests:
       - {series: 'tgi_request_queue_duration_bucket{job="plimsoll", le="10"}', values: 0+96x30}
       - {series: 'tgi_request_queue_duration_bucket{job="plimsoll", le="20"}', values: 0+100x30}
       - {series: 'tgi_request_queue_duration_bucket{job="plimsoll", le="+Inf"}', values: 0+100x30}
+      # The same waits as slow-plimsoll's, of low priority only, and of both.
+      - {series: 'tgi_request_queue_duration_bucket{job="batch-plimsoll", le="10"}', values: 0+94x30}
+      - {series: 'tgi_request_queue_duration_bucket{job="batch-plimsoll", le="20"}', values: 0+100x30}
+      - {series: 'tgi_request_queue_duration_bucket{job="batch-plimsoll", le="+Inf"}', values: 0+100x30}
+      - {series: 'plimsoll_oldest_waiting_request_seconds{job="batch-plimsoll", priority="low"}', values: 15x30}
+      - {series: 'plimsoll_oldest_waiting_request_seconds{job="batch-plimsoll", priority="normal"}', values: 2x30}
+      - {series: 'tgi_request_queue_duration_bucket{job="mixed-plimsoll", le="10"}', values: 0+94x30}
+      - {series: 'tgi_request_queue_duration_bucket{job="mixed-plimsoll", le="20"}', values: 0+100x30}
+      - {series: 'tgi_request_queue_duration_bucket{job="mixed-plimsoll", le="+Inf"}', values: 0+100x30}
+      - {series: 'plimsoll_oldest_waiting_request_seconds{job="mixed-plimsoll", priority="low"}', values: 15x30}
+      - {series: 'plimsoll_oldest_waiting_request_seconds{job="mixed-plimsoll", priority="normal"}', values: 12x30}
     promql_expr_test:
       - expr: *firing
         eval_time: 15m
         exp_samples:
           - {labels: '{alertname="PlimsollQueueSlow", job="slow-plimsoll"}', value: 1}
+          - {labels: '{alertname="PlimsollQueueSlow", job="mixed-plimsoll"}', value: 1}
 
   - name: the oldest waiting request
     interval: 1m

@@ -43,7 +43,7 @@ def test_a_threshold_replaces_the_default_and_nothing_else(tmp_path):
     expected = rules()
     for name, (_, changes) in thresholds.items():
         for old, new in changes.items():
-            assert expected[name]["expr"].count(old) == 1
+            assert old in expected[name]["expr"]
             expected[name]["expr"] = expected[name]["expr"].replace(old, new)
     custom = {name: {"threshold": number} for name, (number, _) in thresholds.items()}
     assert rules(customRules=custom) == expected

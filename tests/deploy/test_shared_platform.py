@@ -2,18 +2,17 @@
 
 import contextlib
 import math
+import socket
 import time
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
 
-import httpx
 import pytest
 
 from tests.deploy.chart import EXAMPLES, pod_templates, render
 from tests.deploy.pod import IN_CLUSTER, ON_CPU, Pod, write_certificate
 from tests.deploy.prometheus import queries, watching
 from tests.support.certificates import client_context
-from tests.support.server import PATIENCE, greedy, has_halted, wait_until
+from tests.support.server import PATIENCE, greedy, http_request, wait_until
 
 pytestmark = pytest.mark.deploy
 KEYS = {name: f"{name}-key-0123456789" for name in ("search", "support", "idle")}
@@ -53,9 +52,9 @@ def platform(tiny_model, tmp_path_factory):
         yield pod, prometheus
 
 
-def complete(pod, key, body, **options):
+def complete(pod, key, body):
     headers = {"authorization": f"Bearer {key}"}
-    return pod.http.post("/v1/completions", json=body, headers=headers, **options)
+    return pod.http.post("/v1/completions", json=body, headers=headers)
 
 
 def wait_for_scrape(prometheus):
@@ -74,36 +73,56 @@ def panel(prometheus, title, label):
     return {each["metric"][label]: float(each["value"][1]) for each in result}
 
 
+def send(pod, caller, body):
+    """The connection of a client that waits until it is closed."""
+    connection = socket.create_connection(pod.address, PATIENCE)
+    connection = client_context().wrap_socket(connection, server_hostname="127.0.0.1")
+    header = f"\r\nauthorization: Bearer {KEYS[caller]}\r\n".encode()
+    connection.sendall(http_request("/v1/completions", body).replace(b"\r\n", header, 1))
+    return connection
+
+
 @contextlib.contextmanager
 def slots_taken(pod):
-    """One caller's requests hold every slot, with a shard too slow for them ever to end."""
+    """A request that has begun its output holds both slots, on a shard that has all but stopped."""
     (shard,) = pod.children("plimsoll_shard")
+
+    def has_begun_after_a_moment():
+        shard.resume()
+        time.sleep(0.005)
+        shard.suspend()
+        return pod.metric("plimsoll_caller_generated_tokens_total", caller="search") > before
+
+    before = pod.metric("plimsoll_caller_generated_tokens_total", caller="search")
     shard.suspend()
-    with ThreadPoolExecutor() as clients:
-        try:
-            wait_until(lambda: has_halted(shard))
-            body = greedy([[5] * 8, [6] * 8], 8)
-            holder = clients.submit(complete, pod, KEYS["search"], body)
-            wait_until(lambda: pod.metric("tgi_batch_current_size") == 2)
+    try:
+        with send(pod, "search", greedy([5] * 8, 400, n=2)):
+            wait_until(has_begun_after_a_moment)
             yield
-        finally:
-            shard.resume()
-    assert holder.result().status_code == 200
+    finally:
+        shard.resume()
+    wait_until(lambda: pod.metric("tgi_batch_current_size") == 0)
 
 
 def test_five_clients_that_time_out_in_the_queue_fire_alerts_and_show_in_the_panels(platform):
     pod, prometheus = platform
-    alerts = "PlimsollQueueStalled", "PlimsollRequestsAbandoned", "PlimsollQueueSlow"
-    assert not any(is_firing(prometheus, alert) for alert in alerts)
-
-    def time_out(_):
-        with pytest.raises(httpx.ReadTimeout):
-            complete(pod, KEYS["support"], greedy([7] * 8, 8), timeout=httpx.Timeout(None, read=4))
-
-    with slots_taken(pod), ThreadPoolExecutor(5) as clients:
-        list(clients.map(time_out, range(5)))
+    on_leaving = "PlimsollRequestsAbandoned", "PlimsollQueueSlow"
+    with slots_taken(pod):
+        wait_for_scrape(prometheus)
+        wait_until(lambda: not is_firing(prometheus, "PlimsollQueueStalled"))
+        with contextlib.ExitStack() as clients:
+            for _ in range(5):
+                clients.enter_context(send(pod, "support", greedy([7] * 8, 8)))
+            wait_until(lambda: is_firing(prometheus, "PlimsollQueueStalled"))
+            wait_for_scrape(prometheus)
+            nobody = dict.fromkeys(KEYS, 0)
+            running = panel(prometheus, "Running requests, by caller", "caller")
+            waiting = panel(prometheus, "Waiting requests, by caller", "caller")
+            assert (running, waiting) == (nobody | {"search": 1}, nobody | {"support": 5})
+            assert not any(is_firing(prometheus, alert) for alert in on_leaving)
         wait_until(lambda: pod.metric("plimsoll_abandoned_requests_total", priority="normal") == 5)
-        for alert in alerts:
+        wait_for_scrape(prometheus)
+        for alert in on_leaving:
             wait_until(lambda alert=alert: is_firing(prometheus, alert), alert)
         # No request has ended well, so all that these show is the five.
         assert prometheus.values("increase(tgi_request_success[10m])") == [0]

@@ -56,17 +56,24 @@ groups:
           summary: '{{ $value | humanizePercentage }} of requests are rejected with status 429.'
           description: The dashboard shows which callers get them. If it is more than one, add replicas.
 
+      # Requests of low priority wait by design, and the histogram does not tell them apart. So this
+      # is quiet while theirs are the only long waits in sight.
       - alert: PlimsollQueueSlow
         expr: >-
-          histogram_quantile(0.95, sum by (namespace, job, le)
-          (rate(tgi_request_queue_duration_bucket{job=~".*plimsoll.*"}[5m]))) > 10
+          (histogram_quantile(0.95, sum by (namespace, job, le)
+          (rate(tgi_request_queue_duration_bucket{job=~".*plimsoll.*"}[5m])))
+          unless (max by (namespace, job)
+          (max_over_time(plimsoll_oldest_waiting_request_seconds{job=~".*plimsoll.*", priority="low"}[5m])) > 10
+          unless max by (namespace, job)
+          (max_over_time(plimsoll_oldest_waiting_request_seconds{job=~".*plimsoll.*", priority="normal"}[5m])) > 10
+          )) > 10
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: 5% of requests wait more than {{ $value | humanizeDuration }} to start.
           description: Add replicas, or add memory if the KV cache is full.
 
-      # Histograms count a wait only when it ends. Requests of low priority wait by design.
+      # Histograms count a wait only when it ends.
       - alert: PlimsollQueueStalled
         expr: >-
           max by (namespace, job, pod)
