@@ -12,9 +12,10 @@ case ${HOSTNAME-} in
   *) export HOSTNAME="${address:-0.0.0.0}" ;;
 esac
 
-# SageMaker runs `IMAGE serve`, and calls port 8080. A PORT of 80 is only the image's default.
+# SageMaker runs `IMAGE serve`, and calls port 8080 unless it names another. A PORT of 80 is only
+# the image's default.
 if [ "${1-}" = serve ]; then
   shift
-  [ "${PORT:-80}" != 80 ] || export PORT=8080
+  [ "${PORT:-80}" != 80 ] || export PORT="${SAGEMAKER_BIND_TO_PORT:-8080}"
 fi
 exec plimsoll serve "$@"

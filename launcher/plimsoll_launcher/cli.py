@@ -12,12 +12,16 @@ import typer
 from plimsoll_launcher import serve as serving
 from plimsoll_launcher.bench import BenchError
 from plimsoll_launcher.bench.cli import bench
-from plimsoll_launcher.settings import Settings, Topic, declaration, variables
+from plimsoll_launcher.settings import Settings, declaration
 from plimsoll_launcher.settings.help import GroupedCommand
 from plimsoll_launcher.settings.options import takes_settings
 from plimsoll_launcher.settings.parsing import read_settings
+from plimsoll_launcher.settings.vllm.command import VllmCommand
+from plimsoll_launcher.settings.vllm.translation import translate
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.logs import configure_logging, flush_log
+
+log = logging.getLogger(__name__)
 
 _CONTEXT = {"max_content_width": 120}
 _new_app = partial(
@@ -34,6 +38,9 @@ app = _new_app(
 # `text-generation-launcher`, which is `plimsoll serve` under TGI's name.
 tgi_app = _new_app()
 
+_WITH_MODEL = "[MODEL] [OPTIONS]"
+_SERVE_SETTINGS = [name for name in Settings.model_fields if declaration(name).has_flag]
+# Those that `plan --help` shows.
 _PLAN_SETTINGS = (
     "model_id",
     "revision",
@@ -46,8 +53,11 @@ _PLAN_SETTINGS = (
     "kv_cache_dtype",
     "rope_scaling",
     "rope_factor",
+    "hf_overrides",
+    "speculate",
     "trust_remote_code",
     "memory_limit",
+    "cuda_memory_fraction",
     "swap_space",
     "max_total_tokens",
     "max_input_tokens",
@@ -76,30 +86,48 @@ def _top_level(
     pass
 
 
-@tgi_app.command(cls=GroupedCommand, context_settings=_CONTEXT)
-@app.command(cls=GroupedCommand)
-@takes_settings(name for name in Settings.model_fields if declaration(name).has_flag)
-def serve(**flags: Any) -> None:
+@tgi_app.command(cls=VllmCommand, context_settings=_CONTEXT)
+@app.command(cls=VllmCommand, options_metavar=_WITH_MODEL)
+@takes_settings(_SERVE_SETTINGS)
+def serve(context: typer.Context, **flags: Any) -> None:
     """Serve a model.
 
     Each flag can also be set with the environment variable shown after it.
+
+    It also takes the command line of `vllm serve`: see docs/migrating-from-vllm.md. With the model
+    named that way, as MODEL, the defaults are vLLM's port 8000 and one shard.
     """
-    settings, warnings = read_settings(flags, os.environ)
+    line = translate(context.obj, flags)
+    settings, warnings = read_settings(line.flags, os.environ, line.defaults)
     configure_logging("launcher", settings.logs)
+    for note in *line.notes, *line.notes_on_defaults(settings, os.environ):
+        log.info(note)
     for warning in warnings:
         logging.warning(warning)
     raise typer.Exit(serving.serve(settings))
 
 
-@app.command(cls=GroupedCommand)
-@takes_settings(_PLAN_SETTINGS)
+@app.command(cls=VllmCommand, options_metavar=_WITH_MODEL)
+@takes_settings(_PLAN_SETTINGS, hidden=(n for n in _SERVE_SETTINGS if n not in _PLAN_SETTINGS))
 def plan(
+    context: typer.Context,
+    conversation_tokens: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N",
+            min=1,
+            help="Count how many conversations of this many tokens fit at once. "
+            "Default: the longest context.",
+            show_default=False,
+        ),
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
     **flags: Any,
 ) -> None:
     """Estimate whether a model fits, and its KV cache size.
 
-    It needs no weights and no GPU. With --device cuda, --memory-limit is the memory of each GPU.
+    It takes any command line of `serve`, and needs no weights and no GPU. The plan is for this
+    machine, unless --memory-limit is given. With --device cuda, that is the memory of each GPU.
     The exit status is 1 if the model does not fit.
     """
     # Imported here, to keep these modules out of the memory of `plimsoll serve`.
@@ -107,18 +135,16 @@ def plan(
 
     from plimsoll_launcher.plan.command import make_plan
     from plimsoll_launcher.plan.display import show_plan
+    from plimsoll_launcher.plan.settings import read_plan_settings
 
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     logging.disable(logging.WARNING)
-    # `plan` opens no port, so an invalid API key or address must not make it fail.
-    network = {
-        key
-        for name in Settings.model_fields
-        if declaration(name).topic is Topic.NETWORK
-        for key in (*variables(name), *declaration(name).with_model_name)
-    }
-    environment = {key: value for key, value in os.environ.items() if key not in network}
-    result = make_plan(read_settings(flags, environment).settings)
+    line = translate(context.obj, flags)
+    for note in line.notes:
+        print(note, file=sys.stderr)
+    result = make_plan(
+        read_plan_settings(line.flags, os.environ, line.defaults), conversation_tokens
+    )
     if as_json:
         print(result.to_json())
     else:

@@ -73,6 +73,9 @@ class FrontendConfig:
     api_keys: list[str] = field(repr=False)
     api_keys_file: Path | None = None
     tls: TlsConfig | None = None
+    # Vertex AI's paths for /health and /vertex.
+    health_route: str | None = None
+    predict_route: str | None = None
 
     @property
     def needs_key(self) -> bool:
@@ -170,6 +173,8 @@ class TextConfig:
     tokenizer_file: Path
     chat_templates: dict[str, str] = field(default_factory=dict)
     template_traits: TemplateTraits = field(default_factory=TemplateTraits)
+    # A request's own `chat_template_kwargs` override them.
+    template_defaults: dict[str, Any] = field(default_factory=dict)
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     # Why the template's calls could not be learnt, if it renders them.
     reply_format_problem: str | None = None
@@ -205,3 +210,6 @@ class ModelConfig:
     draft_model: str | None
     draft_sha: str | None
     shards: ShardLinks
+    aliases: tuple[str, ...] = ()
+    # The seeds of requests that have none follow from it.
+    seed: int | None = None

@@ -99,13 +99,32 @@ def test_the_entry_point_leaves_a_mistyped_address_to_be_refused(tmp_path, hostn
 
 @pytest.mark.parametrize(
     ("arguments", "variables", "port"),
-    [(["serve"], {}, 8080), (["serve"], {"PORT": "9000"}, 9000), ([], {}, 80)],
+    [
+        (["serve"], {}, 8080),
+        (["serve"], {"SAGEMAKER_BIND_TO_PORT": "9001"}, 9001),
+        (["serve"], {"PORT": "9000", "SAGEMAKER_BIND_TO_PORT": "9001"}, 9000),
+        ([], {}, 80),
+    ],
 )
 def test_run_as_sagemaker_runs_it_it_takes_port_8080(tmp_path, arguments, variables, port):
     _script(tmp_path / "plimsoll", 'echo "$PORT" "$@"')
     environment = image.environment("cpu") | variables | {"PATH": tmp_path}
     output = subprocess.check_output([DEPLOY / "entrypoint.sh", *arguments], env=environment)
     assert output.decode() == f"{port} serve\n"
+
+
+@pytest.mark.parametrize(
+    ("variables", "defaults", "port"),
+    [
+        ({}, {}, 80),
+        ({"AIP_HTTP_PORT": "7080"}, {}, 7080),
+        ({}, {"port": 8000}, 8000),
+        ({"PORT": "9000"}, {"port": 8000}, 9000),
+    ],
+)
+def test_the_images_own_port_counts_as_unset(variables, defaults, port):
+    settings, warnings = read_settings({}, image.environment("cpu") | variables, defaults)
+    assert (settings.port, warnings) == (port, [])
 
 
 def test_it_serves_from_tgis_cache_on_tgis_port_with_flags_as_arguments(tiny_model, tmp_path):

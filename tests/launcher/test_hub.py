@@ -11,6 +11,7 @@ from huggingface_hub import constants
 
 from plimsoll_launcher.hub.model_files import TEXT_FILES
 from plimsoll_launcher.hub.source import Source
+from plimsoll_launcher.settings import Settings
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.spec.files import weight_files
 from tests.support.checkpoints import save_tiny_llama
@@ -271,3 +272,17 @@ def test_a_whole_file_comes_before_shards_as_in_transformers(choose):
 def test_weights_are_not_guessed_at(choose, names, complaint):
     with pytest.raises(StartError, match=complaint):
         choose(*names)
+
+
+def test_a_tokenizer_is_fetched_at_its_own_revision_and_needs_no_model(
+    start_hub, tiny_model, tmp_path
+):
+    other = shutil.copytree(tiny_model, tmp_path / "other")
+    (other / "config.json").unlink()
+    hub = start_hub(main=tiny_model, fixed=other)
+    flags = {"model_id": MODEL_ID, "huggingface_hub_cache": tmp_path / "cache"}
+    assert Source.of_tokenizer(Settings(**flags, tokenizer=MODEL_ID, revision="main")) is None
+    folder = Source.of_tokenizer(Settings(**flags, tokenizer_revision="fixed")).locate_tokenizer()
+    assert folder.name == commit_of("fixed")
+    assert (folder / "tokenizer.json").exists()
+    assert not weights_among(hub.downloads)

@@ -1,11 +1,16 @@
 import json
+import logging
 import re
+import shlex
 import subprocess
 
 import pytest
+from typer.testing import CliRunner
 
+from plimsoll_launcher import cli
 from plimsoll_launcher.cuda_driver import Gpu
 from plimsoll_launcher.plan.command import make_plan
+from plimsoll_launcher.plan.settings import read_plan_settings
 from plimsoll_launcher.settings.parsing import read_settings
 from plimsoll_proto.sizes import GIB
 from tests.support.server import COMMAND, clean_environment
@@ -26,6 +31,7 @@ JSON_KEYS = {
     *("model_id", "device", "dtype", "num_shard", "memory_limit", "memory_limit_source", "fits"),
     *("memory", "max_batch_total_tokens", "max_total_tokens", "model_max_tokens"),
     *("fewest_shards", "note", "fallback"),
+    *("fewest_shards_for_full_context", "conversation_tokens", "conversations", "max_batch_size"),
 }
 
 
@@ -107,7 +113,7 @@ def test_windows_give_a_longer_context_and_the_text_counts_its_sequences(plan):
     assert answer.keys() == without.keys() == JSON_KEYS
     assert without["max_total_tokens"] < answer["max_total_tokens"] == 131072
     count = re.search(
-        r"Sequences of that length that fit at once: (\d+)", plan(flags, **mistral).stdout
+        r"Conversations of 131,072 tokens that fit at once: (\d+)", plan(flags, **mistral).stdout
     )
     assert int(count[1]) == pytest.approx(without["max_batch_total_tokens"] / 4096, abs=1.5)
 
@@ -134,7 +140,7 @@ def test_the_plan_counts_the_type_that_would_be_served(tmp_path, monkeypatch):
     flags = {"model_id": str(tmp_path), "device": "cuda", "memory_limit": "16GiB"}
 
     def plan_on(*gpus):
-        monkeypatch.setattr("plimsoll_launcher.plan.command.visible_gpus", lambda: list(gpus))
+        monkeypatch.setattr("plimsoll_launcher.plan.machine.visible_gpus", lambda: list(gpus))
         return make_plan(read_settings(flags, {}).settings)
 
     anywhere, on_a_t4 = plan_on(), plan_on(Gpu("Tesla T4", 16 * GIB, 7.5))
@@ -175,3 +181,102 @@ def test_a_draft_model_is_counted_and_on_a_cpu_is_quantized(plan, tmp_path):
     assert on_gpus["max_batch_total_tokens"] < without["max_batch_total_tokens"]
     on_cpu = planned(f"--memory-limit 200GiB --draft-model-id {draft}")["memory"]["draft"]
     assert embedding + layers + 8 * cache_slot < on_cpu < 2 * (embedding + layers)
+
+
+def planned(folder, *words, env=None):
+    """In this process, which is several times quicker."""
+    (folder / "config.json").write_text(json.dumps(LLAMA_3_70B))
+    arguments = ["plan", *shlex.split(" ".join(words).replace("MODEL", str(folder)))]
+    environment = {"HF_HUB_DISABLE_PROGRESS_BARS": "1"} | (env or {})
+    try:
+        result = CliRunner().invoke(cli.app, arguments, env=environment, catch_exceptions=False)
+    finally:
+        logging.disable(logging.NOTSET)
+    return json.loads(result.stdout) if "--json" in arguments else " ".join(result.stdout.split())
+
+
+ON_GPUS = "--device cuda --memory-limit 80GiB"
+
+
+def test_the_fewest_shards_for_the_full_context_are_the_first_that_give_it(tmp_path):
+    def on(count, *others):
+        return planned(tmp_path, f"MODEL -tp {count} --json", ON_GPUS, *others)
+
+    answer = on(2, "--max-model-len 4K")
+    count = answer["fewest_shards_for_full_context"]
+    assert count > answer["fewest_shards"]
+    assert on(count - 1)["max_total_tokens"] < on(count)["max_total_tokens"] == 131072
+    assert f"full context: {count}." in planned(tmp_path, "MODEL", ON_GPUS)
+
+
+def test_it_counts_the_conversations_of_a_given_length(tmp_path):
+    line = f"MODEL -tp 4 --max-model-len 32K {ON_GPUS}"
+    answer = planned(tmp_path, line, "--json --conversation-tokens 4096")
+    assert answer["conversations"] == answer["max_batch_total_tokens"] // 4096 > 100
+    assert planned(tmp_path, line, "--json")["conversations"] == answer["conversations"] // 8
+    assert "Of those, 256 run at a time" in planned(tmp_path, line, "--conversation-tokens 512")
+    assert "at once: none, since" in planned(tmp_path, line, "--conversation-tokens 32769")
+
+
+def test_a_line_for_vllm_or_tgi_is_planned_without_its_files_keys_or_nodes(tmp_path):
+    ours = "--model-id MODEL --num-shard 4 --max-total-tokens 32768 --max-batch-size 64"
+    theirs = [
+        "MODEL -tp 4 --max-model-len 32K --max-num-seqs 64 --host elsewhere.invalid --api-key '' "
+        "--ssl-certfile /none --chat-template /none.jinja --nnodes 2 --tool-call-parser hermes",
+        f"{ours} --hostname 0.0.0.0 -p 80 --json-output --tokenizer-config-path /none -e",
+    ]
+    expected = planned(tmp_path, ours, ON_GPUS, "--json")
+    assert [planned(tmp_path, line, ON_GPUS, "--json") for line in theirs] == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--max-num-batched-tokens 8K",
+        "--max-num-queued-reqs 8192",
+        "--payload-limit 50MB",
+        "--swap-space 1GiB",
+    ],
+)
+def test_what_takes_memory_on_the_line_is_counted(tmp_path, flags):
+    def memory(*others):
+        return planned(tmp_path, "MODEL --memory-limit 256GiB --json", *others)["memory"]
+
+    assert memory(flags)["pool"] < memory()["pool"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "environment"),
+    [
+        ({"api_keys_file": "/none"}, {}),
+        ({"tls_client_ca_cert_path": "/none"}, {}),
+        ({}, {"API_KEYS_FILE": "/none"}),
+        ({}, {"TLS_CLIENT_CA_CERT_PATH": "/none"}),
+    ],
+)
+def test_named_callers_are_planned_for_without_their_files(flags, environment):
+    assert read_plan_settings(flags, environment, {}).caps.has_named_callers
+    assert not read_plan_settings({"api_key": ["key"]}, {}, {}).caps.has_named_callers
+
+
+def test_a_memory_fraction_caps_the_share_of_each_gpu(tmp_path):
+    line = "MODEL -tp 4 --gpu-memory-utilization 0.5 --memory-limit 80GiB"
+    assert planned(tmp_path, line, "--device cuda --json")["memory_limit"] == 40 * GIB
+    assert "give --device cuda" in planned(tmp_path, line)
+
+
+def test_no_graphs_take_no_memory(tmp_path):
+    line = f"MODEL -tp 4 --json {ON_GPUS}"
+    usual, eager = (planned(tmp_path, line, flag)["memory"] for flag in ("", "--enforce-eager"))
+    assert (eager["graphs"], eager["pool"] > usual["pool"]) == (0, True)
+
+
+def test_without_a_limit_it_plans_for_this_machines_gpus_as_serve_would_use_them(
+    tmp_path, monkeypatch
+):
+    gpus = [Gpu("H100", 80 * GIB, 9)] * 4
+    monkeypatch.setattr("plimsoll_launcher.plan.machine.visible_gpus", lambda: gpus)
+    answer = planned(tmp_path, "--model-id MODEL --json")
+    assert answer["memory_limit_source"] == "the H100"
+    assert answer["memory"] == planned(tmp_path, "MODEL -tp 4 --json", ON_GPUS)["memory"]
+    assert planned(tmp_path, "MODEL --json")["num_shard"] == 1

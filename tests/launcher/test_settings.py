@@ -251,6 +251,9 @@ def test_plan_needs_no_key(monkeypatch, tiny_model):
         ("SM_NUM_GPUS", "NUM_SHARD", "4", "2"),
         ("HF_MODEL_QUANTIZE", "QUANTIZE", "awq", "gptq"),
         ("HF_MODEL_TRUST_REMOTE_CODE", "TRUST_REMOTE_CODE", "true", "false"),
+        ("AIP_STORAGE_URI", "MODEL_ID", "gs://a/b", "c/d"),
+        ("AIP_HTTP_PORT", "PORT", "8080", "9000"),
+        ("SAGEMAKER_BIND_TO_PORT", "PORT", "9001", "9000"),
         ("MODEL_NAME", "MODEL_ID", "a/b", "c/d"),
         ("NUM_GPUS", "NUM_SHARD", "4", "2"),
         ("DTYPE_STR", "DTYPE", "float16", "float32"),
@@ -277,10 +280,12 @@ def test_the_adapters_variables_count_only_beside_model_name():
         "ENABLE_PREFIX_CACHING": "false",
         "TRANSFORMERS_CACHE": "/old",
     }
+    theirs |= {"TOKENIZER": "c/d", "HF_OVERRIDES": '{"rope_theta": 5}'}
     assert read_settings({}, theirs | {"CHAT_TEMPLATE": "x"}) == read_settings({}, {})
     theirs["MODEL_NAME"] = "a/b"
     settings = read_settings({}, theirs)
     assert (settings.max_total_tokens, settings.prefix_caching) == (512, False)
+    assert (settings.tokenizer, settings.hf_overrides) == ("c/d", {"rope_theta": 5})
     pod = IN_KUBERNETES | {"HOSTNAME": "pod-7d9f", "HOST": "127.0.0.1", "KV_CACHE_DTYPE": "auto"}
     assert read_settings({}, pod).hostname == "0.0.0.0"
     assert read_settings({}, pod | theirs).hostname == "127.0.0.1"
@@ -290,7 +295,7 @@ def test_the_adapters_variables_count_only_beside_model_name():
 
 @pytest.mark.parametrize(
     "name",
-    ["OUTPUT_SPECIAL_TOKENS", "TOKENIZER", "LORA_MODULES", "HF_OVERRIDES", "SSL_CA_CERTS"],
+    ["OUTPUT_SPECIAL_TOKENS", "LORA_MODULES", "ROPE_THETA", "SSL_CA_CERTS"],
 )
 def test_a_companion_that_cannot_be_honoured_is_refused_by_name(name):
     with pytest.raises(StartError, match=f"^{name} is not supported, so remove it"):

@@ -193,3 +193,23 @@ def test_another_generation_config(folder, tmp_path):
         assert (config.sampling_defaults, config.end_tokens) == ({"top_k": 3}, {2, 8})
     with pytest.raises(StartError, match="no such file"):
         text_config(folder, generation_config=str(tmp_path / "absent"))
+
+
+def test_overrides_replace_single_defaults_of_the_file(folder):
+    file = {"do_sample": False, "top_k": 5, "top_p": 0.5}
+    config = text_config(folder, file, override_generation_config={"temperature": 0.7, "top_k": 9})
+    assert config.sampling_defaults == {"temperature": 0.7, "top_k": 9, "top_p": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("setting", "value", "complaint"),
+    [
+        ("override_generation_config", {"temprature": 1}, "sets temprature, which is not one of"),
+        ("override_generation_config", {"top_p": 2}, "^--override-generation-config sets top_p"),
+        ("override_generation_config", {"max_new_tokens": 9}, "in vLLM caps every request"),
+        ("default_chat_template_kwargs", {"messages": []}, "cannot set messages"),
+    ],
+)
+def test_defaults_that_cannot_be_honoured_are_refused(folder, setting, value, complaint):
+    with pytest.raises(StartError, match=complaint):
+        text_config(folder, **{setting: value})

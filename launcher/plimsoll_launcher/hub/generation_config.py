@@ -12,6 +12,7 @@ from plimsoll_router.config import MAX_STOP_CHARACTERS
 from plimsoll_shard.spec.config_file import CONFIG_FILE, read_json, with_text_keys, without_nulls
 
 FILE_NAME = "generation_config.json"
+_FLAG = "--override-generation-config"
 _REMEDY = "Pass --generation-config a copy without that key, or `none` to ignore the defaults."
 
 # transformers implements these keys and Plimsoll does not. Each maps to the value that disables it.
@@ -86,7 +87,9 @@ class _File(NamedTuple):
     values: dict[str, Any]
 
 
-def read_generation_config(folder: Path, choice: str) -> tuple[GenerationConfig, bool]:
+def read_generation_config(
+    folder: Path, choice: str, overrides: dict[str, Any]
+) -> tuple[GenerationConfig, bool]:
     """`choice` is --generation-config. Also returns whether such a file sets eos_token_id."""
     model = _read(folder / CONFIG_FILE, CONFIG_FILE)
     if os.path.lexists(folder / FILE_NAME):
@@ -110,17 +113,39 @@ def read_generation_config(folder: Path, choice: str) -> tuple[GenerationConfig,
     names_end_tokens = any(
         "eos_token_id" in file.values and file.name != CONFIG_FILE for file in (own, chosen)
     )
-    return _validate({"eos_token_id": end_tokens} | chosen.values, chosen.name), names_end_tokens
+    values = {"eos_token_id": end_tokens} | chosen.values
+    if "temperature" in overrides and values.get("do_sample") is False:
+        del values["do_sample"]  # or the file would turn that temperature into 0
+    values = without_nulls(values | _checked(overrides))
+    return _validate(
+        values, chosen.name, overrides
+    ), names_end_tokens or "eos_token_id" in overrides
+
+
+def _checked(overrides: dict[str, Any]) -> dict[str, Any]:
+    """A file has many keys that are not about sampling. In the flag, such a key is a mistake."""
+    known = {field.alias or name for name, field in GenerationConfig.model_fields.items()}
+    if "max_new_tokens" in overrides:
+        raise StartError(
+            f"{_FLAG} sets max_new_tokens, which in vLLM caps every request. Plimsoll has no such "
+            "cap, other than --max-total-tokens. For a default, put it in --generation-config."
+        )
+    if unknown := sorted(overrides.keys() - known - _NOT_IMPLEMENTED.keys()):
+        keys = ", ".join(sorted(known - {"max_new_tokens"}))
+        raise StartError(f"{_FLAG} sets {unknown[0]}, which is not one of {keys}.")
+    return overrides
 
 
 def _read(path: Path, name: str) -> _File:
     return _File(name, without_nulls(read_json(path)))
 
 
-def _validate(values: dict[str, Any], file: str) -> GenerationConfig:
+def _validate(values: dict[str, Any], file: str, overrides: dict[str, Any]) -> GenerationConfig:
     def refusal(key: str, problem: str) -> StartError:
         value = json.dumps(values[key])
         shown = value if len(value) <= 80 else f"{value[:80]}..."
+        if key in overrides:
+            return StartError(f"{_FLAG} sets {key} to {shown}, {problem}.")
         return StartError(f"{file} sets {key} to {shown}, {problem}. {_REMEDY}")
 
     # min_length 1 has no effect, since every prompt has a token. penalty_alpha applies only to

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from plimsoll_launcher.hub.source import Source
 from plimsoll_launcher.settings import Settings
@@ -17,11 +17,14 @@ class FetchConfig:
     # A folder to take the weights from, in place of the source.
     weights_override: Path | None
     options: ModelOptions
+    tokenizer: Source | None
     tokenizer_config: Path | None
     # A file, or the template itself.
     chat_template: Path | str | None
+    template_defaults: dict[str, Any]
     reply_format: str | None
     generation_config: str
+    generation_overrides: dict[str, Any]
     private_folder: Path
     draft: Source | None
     on_gpu: bool
@@ -32,10 +35,13 @@ class FetchConfig:
             source=Source.of(settings),
             weights_override=settings.weights_cache_override,
             options=settings.model_options,
+            tokenizer=Source.of_tokenizer(settings),
             tokenizer_config=settings.tokenizer_config_path,
             chat_template=settings.chat_template,
+            template_defaults=settings.default_chat_template_kwargs or {},
             reply_format=settings.reply_format,
             generation_config=settings.generation_config,
+            generation_overrides=settings.override_generation_config or {},
             private_folder=private_folder,
             # The draft model runs on rank 0, so the other nodes do not need it.
             draft=Source.of_draft(settings) if settings.node_index == 0 else None,

@@ -51,7 +51,11 @@ def check_files(model: str, folder: Path, names: Collection[str], patterns: list
     refuse_gguf(model, names)
     if "config.json" not in names:
         raise StartError(f"{model} has no config.json.{_explain_no_config(folder, names)}")
-    # Most are optional, so an unreadable one would otherwise be treated as absent.
+    require_files(folder, names, patterns)
+
+
+def require_files(folder: Path, names: Collection[str], patterns: list[str]) -> None:
+    """Most are optional, so an unreadable one would otherwise be treated as absent."""
     for name in files_to_read(names, patterns):
         require_file(folder / name)
 

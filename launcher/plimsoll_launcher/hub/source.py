@@ -1,4 +1,4 @@
-"""Finding a model's files: in a folder, in the cache, or on the Hugging Face Hub.
+"""Finding a model's files: in a folder, in the cache, on the Hugging Face Hub, or in a bucket.
 
 huggingface_hub is imported where it is used: that takes a while, and a folder does not need it.
 """
@@ -12,10 +12,12 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatch
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from plimsoll_launcher.hub import model_files, partial_downloads
+from plimsoll_launcher.hub import bucket, model_files, partial_downloads
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.errors import NO_ROOM, NOT_ALLOWED, StartError, os_reason
 from plimsoll_shard.spec.files import INDEX_FILES, layouts, weight_files
@@ -34,7 +36,9 @@ class Source:
     cache: Path | None
     token: str | None = field(repr=False)
     trusts_remote_code: bool
-    flag: str = "--model-id"  # for error messages
+    # For error messages.
+    flag: str = "--model-id"
+    contents: str = "config.json and safetensors weights"
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -55,6 +59,19 @@ class Source:
             cls.of(settings), model_id=model_id, revision=revision, flag="--draft-model-id"
         )
 
+    @classmethod
+    def of_tokenizer(cls, settings: Settings) -> Self | None:
+        """None if the tokenizer is among the model's own files."""
+        model = cls.of(settings)
+        model_id = settings.tokenizer or model.model_id
+        inherited = model.revision if model_id == model.model_id else None
+        source = replace(
+            model, model_id=model_id, revision=settings.tokenizer_revision or inherited
+        )
+        if source == model:
+            return None
+        return replace(source, flag="--tokenizer", contents="the tokenizer's files")
+
     @property
     def is_local(self) -> bool:
         # Path.is_dir would raise for a link through /proc/PID/root that is not yet accessible.
@@ -64,22 +81,43 @@ class Source:
     def _path(self) -> Path:
         return Path(os.path.expanduser(self.model_id))  # noqa: PTH111 (Path.expanduser raises for an unknown ~user)
 
+    @cached_property
+    def _bucket(self) -> bucket.Bucket | None:
+        if not self.model_id.startswith(bucket.SCHEME):
+            return None
+        if self.revision:
+            raise StartError(f"{self.flag} is {self.model_id!r}, and a bucket has no revisions.")
+        return bucket.Bucket(self.model_id, self._cache_folder)
+
     def locate_config(self, *others: str) -> Path:
         """Return the model's folder, after fetching its config files and any of `others`."""
-        code = ["*.py"] * self.trusts_remote_code
-        patterns = [*model_files.CONFIG_FILES, *INDEX_FILES, *code, *others]
-        if folder := self._local_folder():
-            names = model_files.list_folder(folder)
-        else:
-            self.remove_partial_downloads()
-            folder = self._download_config(patterns)
-            names = model_files.list_folder(folder).union(self._cached_listing(folder) or ())
+        patterns = [*model_files.CONFIG_FILES, *INDEX_FILES, *others]
+        folder, names = self._locate(patterns)
         model_files.check_files(self.model_id, folder, names, patterns)
         return folder
 
+    def locate_tokenizer(self) -> Path:
+        """Return the folder of a tokenizer, which need not have a model in it."""
+        patterns = [*model_files.TEXT_FILES, "config.json"]
+        folder, names = self._locate(patterns)
+        model_files.require_files(folder, names, patterns)
+        return folder
+
+    def _locate(self, patterns: list[str]) -> tuple[Path, set[str]]:
+        """The folder, and the names of all of the model's files, fetched or not."""
+        patterns = patterns + ["*.py"] * self.trusts_remote_code
+        if stored := self._bucket:
+            stored.download([n for n in stored.sizes if any(fnmatch(n, p) for p in patterns)])
+            return stored.folder, set(stored.sizes)
+        if folder := self._local_folder():
+            return folder, model_files.list_folder(folder)
+        self.remove_partial_downloads()
+        folder = self._download_config(patterns)
+        return folder, model_files.list_folder(folder).union(self._cached_listing(folder) or ())
+
     def sha(self, folder: Path) -> str | None:
         """The commit on the Hub of the folder that `locate_config` returned."""
-        return None if self.is_local else folder.name
+        return None if self.is_local or self._bucket else folder.name
 
     def download_weights(
         self,
@@ -97,9 +135,10 @@ class Source:
 
         if not (self.is_local or any(map(has, layouts(folder, allows_pickles)))):
             log.info(f"Downloading the weights of {self.model_id}")
-            began, commit = time.monotonic(), replace(self, revision=folder.name)
+            began, stored = time.monotonic(), self._bucket
+            commit = replace(self, revision=folder.name)
             try:
-                sizes = commit._list_files(folder)
+                sizes = stored.sizes if stored else commit._list_files(folder)
             except StartError:  # the download may still work, or will fail with a better message
                 sizes = {}
             for names in layouts(
@@ -108,11 +147,10 @@ class Source:
                 if sizes and sizes.keys().isdisjoint(names):
                     continue
                 on_download(sum(sizes.get(name, 0) for name in names if not has([name])) or None)
-                try:
-                    commit._download([glob.escape(name) for name in names])
-                except Exception as error:
-                    missing = [name for name in names if not has([name])]
-                    raise self._explain(error, missing) from None
+                if stored:
+                    stored.download(names)
+                else:
+                    commit._download_files(folder, names)
                 if has(names):
                     log.info(f"Downloaded in {time.monotonic() - began:.0f} s")
                     break
@@ -137,10 +175,15 @@ class Source:
                     f"{self.flag} is {model_id!r}, a GGUF file, which Plimsoll does not read. "
                     "Use the model's safetensors checkpoint."
                 )
+            if re.match(r"(?!https?:)[a-z0-9]+://", model_id):
+                raise StartError(
+                    f"{self.flag} is {model_id!r}, but the only buckets that Plimsoll reads are "
+                    f"{bucket.SCHEME}. Copy or mount the model, and give its folder."
+                )
             if os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises without permission)
                 raise StartError(
                     f"{self.flag} is {model_id!r}, which is {_kind_of_file(path)}. Give a folder "
-                    "with config.json and safetensors weights, or a model on the Hub."
+                    f"with {self.contents}, or a model on the Hub."
                 )
             is_path = model_id.startswith(("/", ".", "~")) or model_id.count("/") > 1
             if not (is_path or os.path.lexists(path)):
@@ -173,12 +216,19 @@ class Source:
                 raise self._explain(error) from None
             needed = model_files.files_to_read(listing, patterns)
             if not (folder / "model.safetensors").exists():
-                needed += [name for name in INDEX_FILES if name in listing][:1]
+                needed += [name for name in INDEX_FILES if name in listing and name in patterns][:1]
             if missing := [name for name in needed if not (folder / name).exists()]:
                 raise self._explain(error, missing) from None
             if not constants.HF_HUB_OFFLINE:
                 log.warning(f"Using the cached commit {folder.name}: {_reason(error)}")
             return folder
+
+    def _download_files(self, folder: Path, names: list[str]) -> None:
+        try:
+            self._download([glob.escape(name) for name in names])
+        except Exception as error:
+            missing = [name for name in names if not (folder / name).exists()]
+            raise self._explain(error, missing) from None
 
     def _download(self, patterns: list[str], local_files_only: bool = False) -> Path:
         from huggingface_hub import snapshot_download

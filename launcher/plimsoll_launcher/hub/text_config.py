@@ -20,6 +20,7 @@ from plimsoll_launcher.hub.tokenizer import (
 )
 from plimsoll_proto.errors import StartError, describe
 from plimsoll_router.config import TemplateTraits, TextConfig
+from plimsoll_router.frontend.text.chat import SET_BY_THE_REQUEST
 from plimsoll_router.frontend.text.probing import Findings, probe
 from plimsoll_router.frontend.text.replies.learning import Learnt, learn
 from plimsoll_router.frontend.text.replies.override import overridden
@@ -35,15 +36,21 @@ _NO_FINDINGS = Findings(TemplateTraits(), frozenset(), end_of_turn=None, bos_ope
 
 def resolve_text(folder: Path, config: FetchConfig, vocab_size: int) -> TextConfig:
     """`vocab_size` is the model's: the rows of its embedding and of its output matrix."""
-    tokenizer = load_tokenizer(folder, config.options.trusts_remote_code)
+    text_folder = config.tokenizer.locate_tokenizer() if config.tokenizer else folder
+    tokenizer = load_tokenizer(text_folder, config.options.trusts_remote_code)
     pipeline = tokenizer.pipeline
-    generation, names_end_tokens = read_generation_config(folder, config.generation_config)
+    generation, names_end_tokens = read_generation_config(
+        folder, config.generation_config, config.generation_overrides
+    )
     other = read_json(config.tokenizer_config) if config.tokenizer_config else {}
     other_templates = _given_templates(config.chat_template) or _templates_in(
         other, config.tokenizer_config
     )
-    templates = other_templates or _own_templates(folder) or _tekken_templates(folder)
+    templates = other_templates or _own_templates(text_folder) or _tekken_templates(text_folder)
     special_tokens = tokenizer.special_tokens | named_tokens(other)
+    reserved = {*SET_BY_THE_REQUEST, "tools", "documents", *special_tokens}
+    if taken := sorted(reserved & config.template_defaults.keys()):
+        raise StartError(f"--default-chat-template-kwargs cannot set {taken[0]}.")
 
     def ids_of(tokens: Iterable[str | None]) -> set[int]:
         ids = (pipeline.token_to_id(token) for token in tokens if token)
@@ -54,7 +61,7 @@ def resolve_text(folder: Path, config: FetchConfig, vocab_size: int) -> TextConf
     findings = _probe(templates, special_tokens, tokenizer, end_tokens)
     # Use the template's end-of-turn token if the model names none, or the template was replaced.
     is_in_vocab = any(0 <= token < vocab_size for token in generation.eos_token_id)
-    if not (names_end_tokens and is_in_vocab) or other_templates:
+    if not (names_end_tokens and is_in_vocab) or other_templates or config.tokenizer:
         end_tokens |= ids_of([findings.end_of_turn])
     named_ids, end_tokens = sorted(end_tokens), end_tokens & set(range(vocab_size))
 
@@ -82,6 +89,7 @@ def resolve_text(folder: Path, config: FetchConfig, vocab_size: int) -> TextConf
         tokenizer_file=file,
         chat_templates=templates,
         template_traits=findings.traits,
+        template_defaults=config.template_defaults,
         reply_format=learnt.format,
         reply_format_problem=learnt.problem,
         special_tokens=special_tokens,

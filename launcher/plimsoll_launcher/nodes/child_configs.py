@@ -33,13 +33,17 @@ def frontend_config(placement: Placement) -> FrontendConfig:
         api_keys=settings.api_key,
         api_keys_file=settings.api_keys_file,
         tls=tls,
+        health_route=settings.aip_health_route,
+        predict_route=settings.aip_predict_route,
     )
 
 
 def model_config(placement: Placement, model: LocalModel, shards: ShardLinks) -> ModelConfig:
     settings, demand = placement.settings, model.shard.demand
+    name = settings.served_model_name or settings.model_id
     return ModelConfig(
-        name=settings.served_model_name or settings.model_id,
+        name=name,
+        aliases=tuple(dict.fromkeys(alias for alias in settings.model_alias if alias != name)),
         sha=model.sha,
         weights_digest=model.digests.weights,
         fingerprint=system_fingerprint(placement, model),
@@ -56,4 +60,5 @@ def model_config(placement: Placement, model: LocalModel, shards: ShardLinks) ->
         draft_sha=model.draft_sha,
         caches_prefixes=settings.prefix_caching,
         shards=shards,
+        seed=settings.seed,
     )

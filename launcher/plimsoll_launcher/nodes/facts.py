@@ -19,6 +19,7 @@ _SETTINGS = (
     "kv_cache_dtype",
     "rope_scaling",
     "rope_factor",
+    "hf_overrides",
     "speculate",
     "draft_model_id",
     "cuda_graphs",

@@ -5,15 +5,14 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 
-from plimsoll_launcher.cuda_driver import DriverError, visible_gpus, without_bfloat16
+from plimsoll_launcher.cuda_driver import without_bfloat16
 from plimsoll_launcher.hub.draft import read_draft
 from plimsoll_launcher.hub.source import Source
 from plimsoll_launcher.plan.estimate import estimate
 from plimsoll_launcher.plan.limits import model_dtype, resolve_dtype
+from plimsoll_launcher.plan.machine import Machine, choose_machine
 from plimsoll_launcher.settings import Settings
 from plimsoll_proto.cache_groups import pool_tokens, sequences_that_fit, state_tokens
-from plimsoll_proto.errors import StartError
-from plimsoll_proto.host import Host, MemoryLimit
 from plimsoll_shard.memory.budget import Budget
 from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.spec.fallback import FallbackSpec
@@ -23,6 +22,10 @@ from plimsoll_shard.spec.workspace import DTYPE_BYTES
 _GPU_NOTE = (
     "This is an estimate: the CUDA context, graphs and NCCL are typical figures, "
     "which only warmup on the GPU can measure."
+)
+_CPU_NOTE = (
+    "The fraction of GPU memory has no effect on a CPU. To plan for GPUs, give --device cuda, and "
+    "each one's memory as --memory-limit."
 )
 
 
@@ -41,10 +44,14 @@ class Plan:
     max_total_tokens: int
     model_max_tokens: int
     fewest_shards: int | None
+    fewest_shards_for_full_context: int | None
+    # The KV cache holds so many conversations of that length, if they share no prefix.
+    conversation_tokens: int
+    conversations: int
+    max_batch_size: int
     note: str | None
     fallback: bool  # whether the model is of no family, so that transformers runs its layers
-    # For a model with sliding windows: how many sequences of max_total_tokens the pool holds.
-    longest_sequences: int | None
+    has_windows: bool
     # For a model with recurrent layers: what a sequence's state takes of max_batch_total_tokens.
     state_tokens: int
     # For the fallback: the weights that are neither split over the shards nor quantized.
@@ -52,40 +59,39 @@ class Plan:
 
     def to_json(self) -> str:
         fields = asdict(self)
-        del fields["longest_sequences"], fields["state_tokens"], fields["replicated_bytes"]
+        del fields["has_windows"], fields["state_tokens"], fields["replicated_bytes"]
         return json.dumps(fields, indent=2)
 
 
-def make_plan(settings: Settings) -> Plan:
-    """With --memory-limit, the plan is for any machine with that much. Without, for this one."""
-    on_gpu = settings.device == "cuda"
-    if settings.memory_limit is not None:
-        limit = MemoryLimit(settings.memory_limit, "--memory-limit")
-    elif on_gpu:
-        raise StartError("Give each GPU's memory, as in --memory-limit 24GiB.")
-    else:
-        limit = Host().memory_limit(None, ours=0)
+def make_plan(settings: Settings, conversation_tokens: int | None = None) -> Plan:
+    machine = choose_machine(settings)
+    on_gpu, limit = machine.on_gpu, machine.limit
+    if on_gpu:
+        settings = settings.with_gpu_defaults()
     model = read_spec(Source.of(settings).locate_config(), settings.model_options)
     draft = None
     if source := Source.of_draft(settings):
         draft = read_draft(source, settings.model_options, on_gpu).spec
-    dtype, note = _plan_dtype(settings, model)
+    dtype, note = _plan_dtype(settings, model, machine)
+    if not on_gpu and settings.gpu_share < 1:
+        note = _CPU_NOTE
 
     def budget_on(shard_count: int) -> Budget:
         return estimate(settings, model, dtype, shard_count, limit, on_gpu, draft)
 
-    budget = budget_on(settings.num_shard)
+    budget = budget_on(machine.shard_count)
     context = budget.choose_context()
     fits = budget.fits(context)
     pages = budget.choose_pages(context) if fits else budget.pages_for(context)
-    capacity, longest_sequences = budget.capacity(pages, context), None
-    if any(group.window for group in budget.groups):
-        longest_sequences = sequences_that_fit(capacity, context, budget.demand.step_tokens)
+    capacity, length = budget.capacity(pages, context), conversation_tokens or context
+    conversations = 0
+    if fits and length <= context:
+        conversations = sequences_that_fit(capacity, length, budget.demand.step_tokens)
     return Plan(
         model_id=settings.model_id,
         device="cuda" if on_gpu else "cpu",
         dtype=dtype,
-        num_shard=settings.num_shard,
+        num_shard=machine.shard_count,
         memory_limit=limit.bytes,
         memory_limit_source=limit.source,
         fits=fits,
@@ -93,19 +99,24 @@ def make_plan(settings: Settings) -> Plan:
         max_batch_total_tokens=pool_tokens(capacity) if fits else 0,
         max_total_tokens=context if fits else 0,
         model_max_tokens=model.max_positions,
-        fewest_shards=_fewest_shards(budget_on, model.max_shards),
+        fewest_shards=_fewest_shards(budget_on, model.max_shards, budget.demand.shortest_context),
+        fewest_shards_for_full_context=_fewest_shards(
+            budget_on, model.max_shards, model.max_positions
+        ),
+        conversation_tokens=length,
+        conversations=conversations,
+        max_batch_size=budget.demand.batch_size,
         note=note,
         fallback=isinstance(model, FallbackSpec),
-        longest_sequences=longest_sequences,
+        has_windows=any(group.window for group in budget.groups),
         state_tokens=state_tokens(capacity),
         replicated_bytes=model.replicated_bytes(dtype) if isinstance(model, FallbackSpec) else 0,
     )
 
 
-def _fewest_shards(budget_on: Callable[[int], Budget], max_shards: int) -> int | None:
+def _fewest_shards(budget_on: Callable[[int], Budget], max_shards: int, context: int) -> int | None:
     def fits_on(shard_count: int) -> bool:
-        budget = budget_on(shard_count)
-        return budget.fits(budget.demand.shortest_context)
+        return budget_on(shard_count).fits(context)
 
     if fits_on(1):
         return 1
@@ -115,15 +126,11 @@ def _fewest_shards(budget_on: Callable[[int], Budget], max_shards: int) -> int |
     return counts[index] if index < len(counts) else None
 
 
-def _plan_dtype(settings: Settings, model: ModelSpec) -> tuple[str, str | None]:
+def _plan_dtype(settings: Settings, model: ModelSpec, machine: Machine) -> tuple[str, str | None]:
     """The type that `serve` would choose on this machine's GPUs, or else on recent ones."""
-    if settings.device != "cuda":
+    if not machine.on_gpu:
         return resolve_dtype(settings, model), None
-    try:
-        gpus = visible_gpus()[: settings.num_shard]
-    except DriverError:
-        gpus = []
-    dtype = resolve_dtype(settings, model, has_bfloat16=not without_bfloat16(gpus))
+    dtype = resolve_dtype(settings, model, has_bfloat16=not without_bfloat16(machine.gpus))
     on_old_gpus = model_dtype(settings, model, has_bfloat16=False)
     if DTYPE_BYTES[on_old_gpus] == DTYPE_BYTES[dtype]:
         return dtype, _GPU_NOTE

@@ -39,11 +39,7 @@ def show_plan(plan: Plan, console: Console) -> None:
         console.print(
             f"Longest context: {plan.max_total_tokens:,} of the model's {plan.model_max_tokens:,}."
         )
-        if plan.longest_sequences is not None:
-            console.print(
-                f"Sequences of that length that fit at once: {plan.longest_sequences:,}, "
-                "since sliding windows free their old blocks."
-            )
+        console.print(_conversations(plan))
         if plan.state_tokens:
             console.print(
                 f"Each sequence's recurrent state takes the room of {plan.state_tokens:,} tokens."
@@ -51,6 +47,8 @@ def show_plan(plan: Plan, console: Console) -> None:
     else:
         console.print(f"\n[bold red]It does not fit.[/] It needs {format_size(needed)}.")
     console.print(f"Fewest shards that fit: {plan.fewest_shards or 'none'}.")
+    for_full_context = plan.fewest_shards_for_full_context or "none"
+    console.print(f"Fewest shards for the model's full context: {for_full_context}.")
     if plan.fallback:
         console.print(
             "This model takes the fallback: transformers runs its layers, which is slower than "
@@ -59,3 +57,15 @@ def show_plan(plan: Plan, console: Console) -> None:
         )
     if plan.note:
         console.print(plan.note)
+
+
+def _conversations(plan: Plan) -> str:
+    text = f"Conversations of {plan.conversation_tokens:,} tokens that fit at once: "
+    if not plan.conversations:
+        return f"{text}none, since that is more than the longest context."
+    text += f"{plan.conversations:,}"
+    if plan.has_windows:
+        text += ", since sliding windows free their old blocks"
+    if plan.conversations > plan.max_batch_size:
+        text += f". Of those, {plan.max_batch_size:,} run at a time (--max-batch-size)"
+    return f"{text}."

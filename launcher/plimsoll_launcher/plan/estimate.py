@@ -35,7 +35,8 @@ def estimate(
     demand = resolve_demand(settings, model, on_gpu)
     model.require_shard_count(shard_count)
     if on_gpu:
-        return estimate_gpu(model, dtype, shard_count, demand, limit, draft)
+        gpu = estimate_gpu(model, dtype, shard_count, demand, limit, draft)
+        return replace(gpu, terms=gpu.terms | {"graphs": 0}) if settings.cuda_graphs == () else gpu
     shards = estimate_cpu_shards(model, dtype, shard_count, demand, limit, draft)
     router = _ROUTER_BYTES + model.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
     requests = memory.request_bytes(settings.caps, demand.longest_context)

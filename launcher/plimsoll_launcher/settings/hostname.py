@@ -10,10 +10,10 @@ _WITH_PORT = re.compile(r"(\w+://)?(\[.*\]|[^:/]*):\d+/?")
 _MEANT_AS_ADDRESS = re.compile(r".*[:/\[\]].*|[\d.]*\.[\d.]*")
 
 
-def from_flag(text: str) -> str:
+def from_flag(flag: str, text: str) -> str:
     if address := parse_address(text):
         return address
-    _refuse_malformed_address("--hostname", text)
+    _refuse_malformed_address(flag, text)
     addresses = resolve(text)
     if address := next(filter(is_local, addresses), None):
         return address
@@ -21,7 +21,7 @@ def from_flag(text: str) -> str:
     if addresses:
         problem = f"resolves to {', '.join(addresses)} and not to an address of this machine"
     raise StartError(
-        f"--hostname is {text!r}, which {problem}. Give an IP address: 127.0.0.1 for this machine "
+        f"{flag} is {text!r}, which {problem}. Give an IP address: 127.0.0.1 for this machine "
         "alone, or 0.0.0.0 for every interface."
     )
 

@@ -13,12 +13,16 @@ from plimsoll_launcher.settings.schema import Settings, declaration, describe, v
 F = TypeVar("F", bound=Callable[..., None])
 
 
-def takes_settings(names: Iterable[str]) -> Callable[[F], F]:
-    """Give a command a flag for each of these settings, in place of its `**flags`."""
+def takes_settings(names: Iterable[str], hidden: Iterable[str] = ()) -> Callable[[F], F]:
+    """Give a command a flag for each of these settings, in place of its `**flags`.
+
+    It takes those of `hidden` too, but `--help` leaves them out.
+    """
+    options = [*map(_option, names), *(_option(name, is_hidden=True) for name in hidden)]
 
     def decorate(command: F) -> F:
         own = signature(command)
-        parameters = [*list(own.parameters.values())[:-1], *map(_option, names)]
+        parameters = [*list(own.parameters.values())[:-1], *options]
         command.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return command
@@ -26,7 +30,7 @@ def takes_settings(names: Iterable[str]) -> Callable[[F], F]:
     return decorate
 
 
-def _option(name: str) -> Parameter:
+def _option(name: str, is_hidden: bool = False) -> Parameter:
     """Typer leaves each value as text, so that flags and variables go through the same parser."""
     field, declared = Settings.model_fields[name], declaration(name)
     is_switch = field.annotation in (bool, bool | None) and not declared.takes_value
@@ -37,7 +41,7 @@ def _option(name: str) -> Parameter:
         help=" ".join([describe(name), *(f"(${v})" for v in variables(name)[:1])]),
         metavar=None if is_switch else declared.metavar or _metavar(field.annotation),
         show_default=False,
-        hidden=declared.topic in (Topic.IGNORED, Topic.REFUSED),
+        hidden=is_hidden or declared.topic in (Topic.IGNORED, Topic.REFUSED),
         rich_help_panel=declared.topic.value,
     )
     annotation = Annotated[kind | None, option]

@@ -15,6 +15,8 @@ from plimsoll_proto.errors import StartError
 # What Kubernetes puts in NAME_PORT for each Service called NAME.
 _SERVICE_LINK = re.compile(r"(tcp|udp|sctp)://")
 _KUBERNETES_DRAIN_DELAY = 5
+# The image sets PORT, as TGI's does, and this to the same value. Such a PORT is only a default.
+_IMAGE_PORT = "PLIMSOLL_IMAGE_PORT"
 
 
 class ParsedSettings(NamedTuple):
@@ -23,13 +25,20 @@ class ParsedSettings(NamedTuple):
     warnings: list[str]
 
 
-class _Given(NamedTuple):
+class Given(NamedTuple):
     source: str  # the flag or variable
     value: Any
 
 
-def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> ParsedSettings:
-    """A flag overrides its variables. Each of `flags` is None, a value, or a list if repeated."""
+def read_settings(
+    flags: Mapping[str, Any],
+    environment: Mapping[str, str],
+    defaults: Mapping[str, Any] | None = None,
+) -> ParsedSettings:
+    """A flag overrides its variables, and they override `defaults`.
+
+    Each of `flags` is None, a value, a list if it was repeated, or a `Given` if it was translated.
+    """
     values, sources = {}, {}
     warnings: list[str] = []
     for name in Settings.model_fields:
@@ -45,6 +54,12 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> P
         del values["master_addr"]  # a single pod needs no rendezvous address
     if is_in_kubernetes:
         values.setdefault("drain_delay", _KUBERNETES_DRAIN_DELAY)
+    for name, value in (defaults or {}).items():
+        # Several nodes need a shard each.
+        if name != "sharded" or values.get("num_nodes", "1") == "1":
+            values.setdefault(name, value)
+    if "port" not in values and (port := environment.get(_IMAGE_PORT)):
+        sources["port"], values["port"] = _IMAGE_PORT, port
     try:
         settings = Settings(**values)
     except ValidationError as error:
@@ -66,17 +81,23 @@ def read_settings(flags: Mapping[str, Any], environment: Mapping[str, str]) -> P
     )
 
 
-def _look_up(name: str, flags: Mapping[str, Any], environment: Mapping[str, str]) -> list[_Given]:
+def is_given(name: str, flags: Mapping[str, Any], environment: Mapping[str, str]) -> bool:
+    return bool(_look_up(name, flags, environment))
+
+
+def _look_up(name: str, flags: Mapping[str, Any], environment: Mapping[str, str]) -> list[Given]:
     """The values given for a setting, in order of precedence.
 
     Empty values are skipped, because deployment templates leave many variables empty.
     """
     found = []
-    if repeats := [value for value in _flag_values(name, flags) if value != ""]:
-        found.append(_Given(flag(name), repeats if _is_repeatable(name) else repeats[-1]))
+    if isinstance(translated := flags.get(name), Given):
+        found.append(translated)
+    elif repeats := [value for value in _flag_values(name, flags) if value != ""]:
+        found.append(Given(flag(name), repeats if _is_repeatable(name) else repeats[-1]))
     for key, value in _variable_values(name, environment).items():
         if value and not _counts_as_unset(key, value, environment):
-            found.append(_Given(key, [value] if _is_repeatable(name) else value))
+            found.append(Given(key, [value] if _is_repeatable(name) else value))
     return found
 
 
@@ -104,6 +125,8 @@ def _trim(value: str) -> str:
 
 
 def _counts_as_unset(key: str, value: str, environment: Mapping[str, str]) -> bool:
+    if key == "PORT" and value == environment.get(_IMAGE_PORT):
+        return True
     if key.endswith("PORT"):
         return bool(_SERVICE_LINK.match(value))
     if key.endswith("NUM_GPUS"):
@@ -114,10 +137,10 @@ def _counts_as_unset(key: str, value: str, environment: Mapping[str, str]) -> bo
     return key == "TRANSFORMERS_CACHE" and bool(environment.get("HF_HUB_CACHE"))
 
 
-def _overridden(name: str, given: list[_Given]) -> list[str]:
+def _overridden(name: str, given: list[Given]) -> list[str]:
     """Warn when one variable overrides another, which unlike a flag may be an accident."""
     winner, *others = given
-    if declaration(name).topic is Topic.IGNORED or winner.source == flag(name):
+    if declaration(name).topic is Topic.IGNORED or winner.source.startswith("--"):
         return []
     return [
         f"{other.source} has no effect, because {winner.source} is set."
@@ -152,8 +175,8 @@ def _bind_address(
     default = "0.0.0.0" if is_in_kubernetes else LOOPBACK
     if given is None:
         return default
-    if source == flag("hostname"):
-        return hostname.from_flag(given)
+    if source and source.startswith("--"):
+        return hostname.from_flag(source, given)
     if address := hostname.from_variable(given):
         return address
     warnings.append(f"{source} is {given!r}, which is not an IP address. Listening on {default}.")

@@ -1,11 +1,12 @@
 """The types of settings' values, each with the parser for its text."""
 
+import json
 import re
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator
 
 from plimsoll_proto.sizes import parse_size
 
@@ -23,6 +24,27 @@ def _memory(value: Any) -> Any:
 
 def _lower(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
+
+
+def _dtype(value: Any) -> Any:
+    """torch's other names for two types, which vLLM takes."""
+    return {"half": "float16", "float": "float32"}.get(_lower(value), _lower(value))
+
+
+def json_object(value: str | dict[str, Any]) -> dict[str, Any]:
+    try:
+        parsed = json.loads(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise ValueError(f"it must be a JSON object ({error})") from None
+    if not isinstance(parsed, dict):
+        raise ValueError("it must be a JSON object")
+    return parsed
+
+
+def _route(value: str) -> str:
+    if not re.fullmatch(r"/[^\s?#]*", value):
+        raise ValueError("it must be a path that starts with /")
+    return value
 
 
 def _comma_separated(value: str | list[str]) -> list[str]:
@@ -52,6 +74,9 @@ def _file_or_template(value: str | Path) -> str | Path:
 
 
 Lower = BeforeValidator(_lower)
+Dtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], BeforeValidator(_dtype)]
+JsonObject = Annotated[dict[str, Any], BeforeValidator(json_object)]
+Route = Annotated[str, AfterValidator(_route)]
 Bytes = Annotated[int, BeforeValidator(_size)]
 Memory = Annotated[int, BeforeValidator(_memory)]
 Origins = Annotated[list[str], BeforeValidator(_origins)]

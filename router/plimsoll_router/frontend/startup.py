@@ -56,7 +56,7 @@ async def load_model(service: Service, config: ModelConfig, is_traced: bool) -> 
         reply_tokens=reply_tokens,
         prompts=prompts,
         validator=Validator(
-            limits, tokenizer, prompts, has_grammars, config.text.end_tokens, is_sparse
+            limits, tokenizer, prompts, has_grammars, config.text.end_tokens, is_sparse, config.seed
         ),
         has_trusted_callers=service.config.has_trusted_callers,
     )

@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, reduce
 from operator import or_
+from typing import Any
 
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.spec.cache import Fp8Type, PageLayout, lay_out_pages
@@ -24,6 +25,7 @@ class ModelOptions:
     kv_cache_dtype: Fp8Type | None = None  # None is the model's dtype
     rope_scaling: str | None = None
     rope_factor: float | None = None
+    config_overrides: Mapping[str, Any] = field(default_factory=dict, hash=False)
     context: int = 0  # the longest that the user's limits ask for, if they do
     allows_pickles: bool = False
     trusts_remote_code: bool = False

@@ -8,12 +8,16 @@ from pydantic import Field, FilePath, model_validator
 
 from plimsoll_launcher.settings.fields import Topic, TopicSettings, setting
 from plimsoll_launcher.settings.values import (
+    Dtype,
     FileOrTemplate,
+    JsonObject,
     Lower,
     Positive,
 )
 from plimsoll_shard.spec.cache import Fp8Type
+from plimsoll_shard.spec.config_file import with_text_keys
 from plimsoll_shard.spec.model import ModelOptions
+from plimsoll_shard.spec.overrides import ROPE_SECTIONS
 
 _setting = partial(setting, Topic.MODEL)
 _DRAFT_MODEL_TOKENS = 8
@@ -48,8 +52,8 @@ _FP8_TYPES: dict[str, Fp8Type] = {
 class ModelSettings(TopicSettings):
     model_id: str = _setting(
         "HuggingFaceTB/SmolLM2-135M-Instruct",
-        "A model id on the Hugging Face Hub, or a local folder.",
-        variables=("MODEL_ID", "HF_MODEL_ID", "MODEL_NAME"),
+        "A model id on the Hugging Face Hub, a local folder, or a gs:// folder in Cloud Storage.",
+        variables=("MODEL_ID", "HF_MODEL_ID", "MODEL_NAME", "AIP_STORAGE_URI"),
         metavar="MODEL",
     )
     revision: str | None = _setting(
@@ -61,11 +65,17 @@ class ModelSettings(TopicSettings):
     served_model_name: str | None = _setting(
         None, "The model's name in responses. Default: the model id.", metavar="NAME"
     )
-    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], Lower] = _setting(
+    model_alias: list[str] = _setting(
+        [],
+        "Another name that /v1/models lists for the model. Repeat the flag for several.",
+        variables=(),
+        metavar="NAME",
+    )
+    dtype: Dtype = _setting(
         "auto",
-        "The data type of the weights and, by default, the KV cache: bfloat16, float16, float32 "
-        "or auto. auto uses the checkpoint's type, unless the device lacks it or the model would "
-        "overflow in it.",
+        "The data type of the weights and, by default, the KV cache: bfloat16, float16 (or half), "
+        "float32 (or float) or auto. auto uses the checkpoint's type, unless the device lacks it "
+        "or the model would overflow in it.",
         variables=("DTYPE", "DTYPE_STR"),
     )
     quantize: Annotated[Quantize, Lower] | None = _setting(
@@ -90,6 +100,14 @@ class ModelSettings(TopicSettings):
         None,
         "The factor by which to extend the context. Without --rope-scaling, the scaling is linear.",
         metavar="FACTOR",
+    )
+    hf_overrides: JsonObject | None = _setting(
+        None,
+        "Replace these keys of the model's config.json, such as rope_parameters. Those of a "
+        "multimodal checkpoint's text model go under text_config.",
+        variables=(),
+        with_model_name=("HF_OVERRIDES",),
+        metavar="JSON",
     )
     speculate: Annotated[int, Field(ge=0, le=32)] | None = _setting(
         None,
@@ -135,6 +153,21 @@ class ModelSettings(TopicSettings):
     allow_pickled_weights: bool = _setting(
         False, "Load pytorch_model.bin if the model has no safetensors. Only tensors are unpickled."
     )
+    tokenizer: str | None = _setting(
+        None,
+        "Take the tokenizer and the chat template from this model on the Hub, or this folder.",
+        variables=(),
+        with_model_name=("TOKENIZER",),
+        metavar="MODEL",
+    )
+    tokenizer_revision: str | None = _setting(
+        None,
+        "The tokenizer's branch, tag or commit on the Hub. Default: --revision, if the tokenizer "
+        "is the model's own.",
+        variables=(),
+        with_model_name=("TOKENIZER_REVISION",),
+        metavar="REVISION",
+    )
     tokenizer_config_path: FilePath | None = _setting(
         None, "Take the chat template and special tokens from this tokenizer_config.json."
     )
@@ -145,6 +178,14 @@ class ModelSettings(TopicSettings):
         variables=("PLIMSOLL_CHAT_TEMPLATE",),
         with_model_name=("CHAT_TEMPLATE",),
         metavar="FILE",
+    )
+    default_chat_template_kwargs: JsonObject | None = _setting(
+        None,
+        'Variables for the chat template, such as {"enable_thinking": false}. A request\'s own '
+        "values override them.",
+        variables=(),
+        with_model_name=("DEFAULT_CHAT_TEMPLATE_KWARGS",),
+        metavar="JSON",
     )
     reply_format: str | None = _setting(
         None,
@@ -160,6 +201,20 @@ class ModelSettings(TopicSettings):
         "generation_config.json, none (or vllm) reads no file, and a path names another such file "
         "or its folder.",
         metavar="auto|none|PATH",
+    )
+    override_generation_config: JsonObject | None = _setting(
+        None,
+        'Default sampling parameters, such as {"temperature": 0.6}, that override those of '
+        "--generation-config.",
+        variables=(),
+        with_model_name=("OVERRIDE_GENERATION_CONFIG",),
+        metavar="JSON",
+    )
+    seed: int | None = _setting(
+        None,
+        "Derive the seeds of HTTP requests that have none from this one, so that the same "
+        "requests in the same order get the same outputs after a restart. Default: random seeds.",
+        variables=(),
     )
     huggingface_hub_cache: Path | None = _setting(
         None,
@@ -186,6 +241,17 @@ class ModelSettings(TopicSettings):
             raise ValueError("--draft-revision needs --draft-model-id")
         return self
 
+    @model_validator(mode="after")
+    def _check_rope(self) -> Self:
+        if self.rope_scaling or self.rope_factor:
+            overrides = with_text_keys(self.hf_overrides or {})
+            if overrides.keys() & ROPE_SECTIONS:
+                raise ValueError(
+                    "--rope-scaling and --rope-factor would replace the rotary settings of "
+                    "--hf-overrides: give only one"
+                )
+        return self
+
     @property
     def draft_tokens(self) -> int:
         return self.speculate or (_DRAFT_MODEL_TOKENS if self.draft_model_id else 0)
@@ -197,6 +263,7 @@ class ModelSettings(TopicSettings):
             kv_cache_dtype=_FP8_TYPES.get(self.kv_cache_dtype),
             rope_scaling=self.rope_scaling,
             rope_factor=self.rope_factor,
+            config_overrides=self.hf_overrides or {},
             allows_pickles=self.allow_pickled_weights,
             trusts_remote_code=self.trust_remote_code,
         )

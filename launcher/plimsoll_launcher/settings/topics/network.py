@@ -10,6 +10,7 @@ from plimsoll_launcher.settings.fields import Topic, TopicSettings, setting
 from plimsoll_launcher.settings.values import (
     Origins,
     Port,
+    Route,
 )
 from plimsoll_proto.addresses import LOOPBACK, is_loopback
 
@@ -27,7 +28,12 @@ class NetworkSettings(TopicSettings):
         metavar="ADDRESS",
     )
     port: Port = _setting(
-        3000, "The HTTP port. 0 picks a free port.", short_flag="-p", metavar="PORT"
+        3000,
+        "The HTTP port. 0 picks a free port. Default: 3000, or 8000 if the model is named as in "
+        "vLLM.",
+        variables=("PORT", "AIP_HTTP_PORT", "SAGEMAKER_BIND_TO_PORT"),
+        short_flag="-p",
+        metavar="PORT",
     )
     grpc_port: Port | None = _setting(
         None, "The gRPC port. Default: 8033, or a free port if 8033 is in use.", metavar="PORT"
@@ -73,6 +79,12 @@ class NetworkSettings(TopicSettings):
     )
     compute_type: str | None = _setting(
         None, "The value of the x-compute-type response header.", has_flag=False
+    )
+    aip_health_route: Route | None = _setting(
+        None, "Vertex AI's path for /health. An existing route keeps its meaning.", has_flag=False
+    )
+    aip_predict_route: Route | None = _setting(
+        None, "Vertex AI's path for /vertex. An existing route keeps its meaning.", has_flag=False
     )
 
     @property

@@ -67,20 +67,14 @@ class UnsupportedSettings(TopicSettings):
     output_special_tokens: bool | None = _refused(
         "Special tokens in the text of gRPC responses.", has_flag=False
     )
-    other_tokenizer: str | None = _refused(
-        "A separate tokenizer.",
+    rope_theta: str | None = _refused(
+        "Another base for the rotary embedding. Give it in --hf-overrides.",
         variables=(),
-        with_model_name=("TOKENIZER", "TOKENIZER_REVISION"),
-        has_flag=False,
-    )
-    config_overrides: str | None = _refused(
-        "Overrides of single keys of config.json or generation_config.json.",
-        variables=(),
-        with_model_name=("HF_OVERRIDES", "ROPE_THETA", "OVERRIDE_GENERATION_CONFIG"),
+        with_model_name=("ROPE_THETA",),
         has_flag=False,
     )
     https: str | None = _refused(
-        "TLS on the HTTP port. --tls-cert-path covers gRPC.",
+        "TLS on the HTTP port, which --http-tls and the --tls-* flags set up.",
         variables=(),
         with_model_name=("SSL_CERTFILE", "SSL_KEYFILE", "SSL_CA_CERTS"),
         has_flag=False,

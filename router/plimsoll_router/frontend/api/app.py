@@ -77,8 +77,10 @@ def create_app(service: Service) -> ASGIApp:
 
     handlers: Any = dict.fromkeys([RequestError, HTTPException], on_error)
     routed = Starlette(routes=routes, exception_handlers=handlers)
+    aliases = clouds.vertex_routes(service.config, taken={*pages, *posts})
 
     def dispatch(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        scope["path"] = aliases.get((scope["method"], scope["path"]), scope["path"])
         method, path, client = scope["method"], scope["path"], scope["state"]["client"]
         try:
             check_access(service.config, method, path, Headers(scope=scope), client.caller)
@@ -135,9 +137,12 @@ def _readiness(service: Service) -> Response:
     return _probe(service, service.is_ready)
 
 
-def _served_model(service: Service) -> dict[str, Any]:
+def _served_models(service: Service) -> dict[str, dict[str, Any]]:
     model = service.ready_model()
-    name = model.config.name
+    return {name: _served_model(model, name) for name in (model.config.name, *model.config.aliases)}
+
+
+def _served_model(model: Model, name: str) -> dict[str, Any]:
     return {
         "id": name,
         "object": "model",
@@ -153,18 +158,18 @@ def _served_model(service: Service) -> dict[str, Any]:
 
 
 def _models(service: Service) -> Response:
-    return JSONResponse({"object": "list", "data": [_served_model(service)]})
+    return JSONResponse({"object": "list", "data": [*_served_models(service).values()]})
 
 
 async def _model(service: Service, request: Request) -> Response:
-    """Only the listed id is found, although a request to generate may name any model."""
-    model, asked = _served_model(service), request.path_params["id"]
+    """Only a listed id is found, although a request to generate may name any model."""
+    models, asked = _served_models(service), request.path_params["id"]
     if not asked:
         return _models(service)
-    if asked != model["id"]:
-        detail = f"got {asked!r:.200}, and the served model is {model['id']!r}"
+    if asked not in models:
+        detail = f"got {asked!r:.200}, and the served model is {next(iter(models))!r}"
         raise NotFoundError("model", "does not exist", detail)
-    return JSONResponse(model)
+    return JSONResponse(models[asked])
 
 
 async def _stored_response(_: Request) -> Response:

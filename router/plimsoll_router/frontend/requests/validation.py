@@ -1,7 +1,7 @@
 """The one validator. What it accepts fits the block pool, and is safe for a shard."""
 
 import math
-import secrets
+import random
 from array import array
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -48,9 +48,11 @@ class Validator:
         has_grammars: bool,
         end_tokens: frozenset[int],
         needs_message_ends: bool = False,
+        seed: int | None = None,
     ) -> None:
         """Only a cache with windows or states `needs_message_ends`."""
         self._needs_message_ends = needs_message_ends
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         self._limits = limits
         self._tokenizer = tokenizer
         self._prompts = prompts
@@ -66,7 +68,7 @@ class Validator:
         params = SamplingParams(
             n=request.choices,
             sampling=_sampling(request, self._end_tokens),
-            seed=secrets.randbits(64) if request.seed is None else request.seed % 2**64,
+            seed=self._seeds.getrandbits(64) if request.seed is None else request.seed % 2**64,
             end_tokens=end_tokens,
             has_stop_strings=bool(request.stop),
             prompt_logprobs=request.prompt_logprobs,

@@ -24,7 +24,7 @@ from plimsoll_router.reply_format import ReplyFormat
 
 # A second system message needs the most: it is merged into the first, then into a user message.
 _MOST_REWRITES = 3
-_SET_BY_THE_REQUEST = ("messages", "add_generation_prompt", "continue_final_message")
+SET_BY_THE_REQUEST = ("messages", "add_generation_prompt", "continue_final_message")
 
 
 class _ToolsError(Exception):
@@ -58,12 +58,15 @@ class ChatTemplate:
         # Some templates turn a role into a token, as in <|user|>. Other roles are refused.
         names = {re.sub(r"[\W_]", "", token).lower() for token in traits.assembled_tokens}
         self._roles = {*names, *ROLES} if "user" in names else None
-        self._reserved = frozenset([*_SET_BY_THE_REQUEST, *config.special_tokens])
+        self._reserved = frozenset([*SET_BY_THE_REQUEST, *config.special_tokens])
+        self._defaults = config.template_defaults
         self._max_characters = max_characters
 
     def render(self, chat: Chat) -> Rendered:
         if reserved := sorted(self._reserved & chat.variables.keys()):
             raise InvalidRequestError("chat_template_kwargs", f"cannot set `{reserved[0]}`")
+        if self._defaults:
+            chat = replace(chat, variables={**self._defaults, **chat.variables})
         self._check_roles(chat)
         if "developer" not in self._template_for(chat).strings:
             chat = rewriting.developer_as_system(chat)

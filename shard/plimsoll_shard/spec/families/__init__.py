@@ -12,6 +12,7 @@ from plimsoll_shard.spec.decoder import DecoderSpec
 from plimsoll_shard.spec.family import FAMILIES
 from plimsoll_shard.spec.files import refuse_adapter
 from plimsoll_shard.spec.model import ModelOptions
+from plimsoll_shard.spec.overrides import with_overrides
 from plimsoll_shard.spec.quant_methods import read_quantization
 from plimsoll_shard.spec.wrapper import WRAPPERS
 
@@ -25,13 +26,15 @@ def read_family(folder: Path, options: ModelOptions) -> DecoderSpec | None:
     """None if the model is left to the fallback. What both would refuse is refused here."""
     refuse_adapter(folder)
     config = read_json(folder / CONFIG_FILE)
+    if options.config_overrides:
+        config = with_overrides(config, options.config_overrides)
     model_type = config.get("model_type")
     if not isinstance(model_type, str):
         raise StartError("config.json has no model_type.")
     unsupported.refuse_missing_mechanisms(config)
     quantization = read_quantization(folder, config, options.quantize)
     unsupported.refuse_unread_keys(config, unsupported.OTHER_FILES)
-    needs_family = options.rope_scaling or options.rope_factor
+    needs_family = options.rope_scaling or options.rope_factor or options.config_overrides
 
     wrapper = WRAPPERS.get(model_type)
     text_config = wrapper.text_config(config) if wrapper else config
@@ -45,7 +48,7 @@ def read_family(folder: Path, options: ModelOptions) -> DecoderSpec | None:
             log.warning(f"{error} Trying to run the model through transformers instead.")
     elif needs_family:
         raise StartError(
-            "--rope-scaling and --rope-factor are only for Plimsoll's own families "
+            "--rope-scaling, --rope-factor and --hf-overrides are only for Plimsoll's own families "
             f"({', '.join(sorted(FAMILIES))}), and this is a {model_type} model."
         )
     return None

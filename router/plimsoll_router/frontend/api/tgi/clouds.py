@@ -1,11 +1,13 @@
 """The routes that TGI has for SageMaker and Vertex AI."""
 
+from collections.abc import Container
 from dataclasses import replace
 from itertools import islice
 from typing import Annotated, Any
 
 from pydantic import Field, PlainValidator
 
+from plimsoll_router.config import FrontendConfig
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.body import Body, Items, parse_as
 from plimsoll_router.frontend.api.endpoint import Endpoint
@@ -68,3 +70,9 @@ class _Predictions:
 
 VERTEX = Endpoint(DIALECT, FIELD_NAMES, _Predictions)
 INVOCATIONS = replace(ROOT, alternatives={"inputs": ROOT, "messages": CHAT, "prompt": COMPLETIONS})
+
+
+def vertex_routes(config: FrontendConfig, taken: Container[str]) -> dict[tuple[str, str], str]:
+    """From the method and path that Vertex AI calls to our path. A `taken` path stays as it is."""
+    wanted = ("GET", config.health_route, "/health"), ("POST", config.predict_route, "/vertex")
+    return {(method, path): ours for method, path, ours in wanted if path and path not in taken}
