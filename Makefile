@@ -63,7 +63,7 @@ deploy-check: setup
 	tests/deploy/install-programs
 	$(BIN)/pytest -m deploy tests/deploy
 
-compat: require-runsc setup $(foreach name,quantizers makers mistral libraries agents benchmarks floors,.compat/$(name)/installed) $(if $(shell command -v grpcurl),,.compat/grpcurl/bin/grpcurl)
+compat: require-runsc setup $(foreach name,quantizers makers mistral libraries agents benchmarks fleet floors,.compat/$(name)/installed) $(if $(shell command -v grpcurl),,.compat/grpcurl/bin/grpcurl)
 	$(BIN)/pytest -m compat -rP --show-capture=stdout tests/compat
 
 require-runsc:
@@ -73,12 +73,8 @@ require-runsc:
 environment = $(BIN)/python -m venv --clear .compat/$(1) && \
 	.compat/$(1)/bin/pip install --requirement tests/compat/$(1).txt
 
-.compat/agents/installed: tests/compat/agents.txt | .venv/dependencies
-	$(call environment,agents)
-	touch $@
-
-.compat/benchmarks/installed: tests/compat/benchmarks.txt | .venv/dependencies
-	$(call environment,benchmarks)
+.compat/agents/installed .compat/benchmarks/installed .compat/fleet/installed: .compat/%/installed: tests/compat/%.txt | .venv/dependencies
+	$(call environment,$*)
 	touch $@
 
 .compat/libraries/installed: tests/compat/libraries.txt tests/compat/adapter.txt | .venv/dependencies

@@ -33,7 +33,7 @@ def send_load_until_scraped(pod, prometheus):
 
     with ThreadPoolExecutor(len(bodies)) as clients:
         for _ in range(1000):
-            assert list(clients.map(send, [*bodies, greedy([5], -1)])) == [200] * len(bodies) + [
+            assert list(clients.map(send, [*bodies, greedy([5], -2)])) == [200] * len(bodies) + [
                 400
             ]
             if prometheus.values(seen):
@@ -88,3 +88,28 @@ def test_an_alert_watches_this_release_and_is_quiet(prometheus, alert):
         assert prometheus.values(query) == []
     # Without its threshold it must have a value, or it could never fire.
     prometheus.answer(re.sub(r" (==|>=|<|>) [\d.]+", "", query))
+
+
+# What the three Grafana dashboards of vLLM 0.32 read.
+VLLM_GAUGES = "num_requests_running", "num_requests_waiting", "kv_cache_usage_perc"
+VLLM_COUNTERS = "prompt_tokens_total", "generation_tokens_total", "request_success_total"
+VLLM_HISTOGRAMS = (
+    *(f"request_{stage}_time_seconds" for stage in ("queue", "prefill", "decode")),
+    *(f"request_{kind}_tokens" for kind in ("prompt", "generation", "max_num_generation")),
+    "e2e_request_latency_seconds",
+    "time_to_first_token_seconds",
+    "inter_token_latency_seconds",
+    "request_time_per_output_token_seconds",
+    "iteration_tokens_total",
+)
+
+
+def test_vllms_dashboards_find_their_series_by_the_models_name(prometheus):
+    (model,) = prometheus.get("label/model_name/values")
+    chosen = f'{{model_name="{model}"}}[10m]'
+    queries = [f"max_over_time(vllm:{name}{chosen})" for name in VLLM_GAUGES]
+    queries += [f"sum(rate(vllm:{name}{chosen}))" for name in VLLM_COUNTERS]
+    for name in VLLM_HISTOGRAMS:
+        queries.append(f"rate(vllm:{name}_sum{chosen}) / rate(vllm:{name}_count{chosen})")
+        queries.append(f"histogram_quantile(0.9, sum by (le) (rate(vllm:{name}_bucket{chosen})))")
+    assert [query for query in queries if not min(prometheus.answer(query)) > 0] == []
