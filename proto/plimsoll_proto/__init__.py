@@ -8,6 +8,8 @@ GRPC_OPTIONS = (("grpc.max_send_message_length", -1), ("grpc.max_receive_message
 MAX_TABLE_WRITES = 4096
 # The same for the token histories that a plan carries.
 MAX_HISTORY_TOKENS = 65_536
+# The most tokens whose logprobs a sequence may ask for by id.
+MAX_LOGPROB_TOKENS = 512
 
 TABLE_WRITE_BYTES = 16
 

@@ -88,6 +88,7 @@ class WarmupRequest(_message.Message):
     """The router's bookkeeping for each page of the pool."""
     max_top_tokens: _builtins.int
     max_biased_tokens: _builtins.int
+    """The most biased, end or allowed tokens that a sequence may have."""
     max_pages: _builtins.int
     """Set after a Restart."""
     @_builtins.property
@@ -492,6 +493,7 @@ class Sampling(_message.Message):
     END_BOOST_FIELD_NUMBER: _builtins.int
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     END_TOKENS_FIELD_NUMBER: _builtins.int
+    ALLOWED_TOKENS_FIELD_NUMBER: _builtins.int
     IS_MASKED_FIELD_NUMBER: _builtins.int
     TEMPERATURE_FIELD_NUMBER: _builtins.int
     TOP_K_FIELD_NUMBER: _builtins.int
@@ -500,6 +502,7 @@ class Sampling(_message.Message):
     TYPICAL_P_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     TOP_TOKENS_FIELD_NUMBER: _builtins.int
+    LOGPROB_TOKENS_FIELD_NUMBER: _builtins.int
     repetition_penalty: _builtins.float
     """Divides the positive logits and multiplies the negative ones, of tokens in prompt or output."""
     share_penalty: _builtins.float
@@ -532,6 +535,14 @@ class Sampling(_message.Message):
     def biases(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
     def end_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def allowed_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """If there are any, no other token is chosen."""
+
+    @_builtins.property
+    def logprob_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Tokens whose logprobs are reported with each logprob, however unlikely they are."""
+
     def __init__(
         self,
         *,
@@ -545,6 +556,7 @@ class Sampling(_message.Message):
         end_boost: _builtins.float = ...,
         min_tokens: _builtins.int = ...,
         end_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        allowed_tokens: _abc.Iterable[_builtins.int] | None = ...,
         is_masked: _builtins.bool = ...,
         temperature: _builtins.float = ...,
         top_k: _builtins.int = ...,
@@ -553,10 +565,11 @@ class Sampling(_message.Message):
         typical_p: _builtins.float | None = ...,
         logprobs: Global___Logprobs.ValueType = ...,
         top_tokens: _builtins.int = ...,
+        logprob_tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "repetition_penalty", b"repetition_penalty", "top_p", b"top_p", "typical_p", b"typical_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "biased_tokens", b"biased_tokens", "biases", b"biases", "end_boost", b"end_boost", "end_boost_start", b"end_boost_start", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "is_masked", b"is_masked", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "share_penalty", b"share_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "top_tokens", b"top_tokens", "typical_p", b"typical_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty", "_top_p", b"_top_p", "_typical_p", b"_typical_p", "allowed_tokens", b"allowed_tokens", "biased_tokens", b"biased_tokens", "biases", b"biases", "end_boost", b"end_boost", "end_boost_start", b"end_boost_start", "end_tokens", b"end_tokens", "frequency_penalty", b"frequency_penalty", "is_masked", b"is_masked", "logprob_tokens", b"logprob_tokens", "logprobs", b"logprobs", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "repetition_penalty", b"repetition_penalty", "share_penalty", b"share_penalty", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "top_tokens", b"top_tokens", "typical_p", b"typical_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
     _WhichOneofArgType__repetition_penalty: _TypeAlias = _typing.Literal["_repetition_penalty", b"_repetition_penalty"]  # noqa: Y015
@@ -707,6 +720,11 @@ class Scores(_message.Message):
     RANKS_FIELD_NUMBER: _builtins.int
     TOP_IDS_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    LISTED_LOGPROBS_FIELD_NUMBER: _builtins.int
+    listed_logprobs: _builtins.bytes
+    """For each logprob, those of the slot's logprob_tokens, as float32. A step can have a million,
+    and a repeated field would convert them one by one.
+    """
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
@@ -726,10 +744,11 @@ class Scores(_message.Message):
         ranks: _abc.Iterable[_builtins.int] | None = ...,
         top_ids: _abc.Iterable[_builtins.int] | None = ...,
         top_logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        listed_logprobs: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprobs", b"logprobs", "ranks", b"ranks", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["listed_logprobs", b"listed_logprobs", "logprobs", b"logprobs", "ranks", b"ranks", "top_ids", b"top_ids", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

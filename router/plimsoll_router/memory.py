@@ -42,7 +42,7 @@ PREEMPTED_MASK_BYTES = MIB
 # With traces on: for the 2,048 spans that may wait for the collector, and the 512 on their way.
 TRACE_BYTES = 28 * MIB
 
-# For logit_bias and for stop_token_ids.
+# For each of logit_bias, stop_token_ids and allowed_token_ids.
 MAX_LISTED_TOKENS = 1024
 
 # Parsing a body and tokenizing its text take up to this many times its size. One call of the

@@ -66,6 +66,9 @@ class SamplingParams:
     # Whether the front end may end a sequence early, at a stop string.
     has_stop_strings: bool = False
     prompt_logprobs: bool = False
+    prompt_top_tokens: int = 0
+    # Whether only a prompt's first choice scores it, so that the others can use the prefix cache.
+    scores_prompt_once: bool = False
     grammar: Grammar | None = None
     reasoning_limit: ReasoningLimit | None = None
     # The start of every prefix cache key. Only sequences with the same one share blocks.
@@ -84,17 +87,19 @@ class Prompt(NamedTuple):
 class Logprobs:
     """Of a run of tokens, in flat arrays. Each token has the same number of top alternatives."""
 
-    __slots__ = ("logprobs", "ranks", "top_ids", "top_logprobs")
+    __slots__ = ("listed", "logprobs", "ranks", "top_ids", "top_logprobs")
 
     def __init__(self) -> None:
         self.logprobs, self.ranks = array("f"), array("i")
         self.top_ids, self.top_logprobs = array("i"), array("f")
+        self.listed = array("f")  # for each token, the logprobs of its sequence's logprob_tokens
 
     def extend(self, later: Logprobs) -> None:
         self.logprobs += later.logprobs
         self.ranks += later.ranks
         self.top_ids += later.top_ids
         self.top_logprobs += later.top_logprobs
+        self.listed += later.listed
 
 
 # From the front end to the router.

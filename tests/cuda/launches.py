@@ -35,6 +35,8 @@ OPTIONS = {
     "presence_penalty": 0.1,
     "frequency_penalty": 0.1,
     "top_tokens": 3,
+    "allowed_tokens": [1, 5, 8],
+    "logprob_tokens": [2, 7],
     "is_masked": True,
 }
 

@@ -46,6 +46,10 @@ CASES = {
     "frequency": ({"frequency_penalty": -2}, lambda ids, x: x + 2 * counts(ids[0, 40:])),
     "presence": ({"presence_penalty": -2}, lambda ids, x: x + 2 * (counts(ids[0, 40:]) > 0)),
     "bias": ({"biased_tokens": [7, 499], "biases": [5, -9]}, bias),
+    "allowed": (
+        {"allowed_tokens": range(0, 400, 7)},
+        transformers.SuppressTokensLogitsProcessor([n for n in range(500) if n % 7 or n >= 400]),
+    ),
     "min_tokens": ({"min_tokens": 5, "end_tokens": range(400)}, ban_at_first),
     "repetition": ({"repetition_penalty": 1.7}, transformers.RepetitionPenaltyLogitsProcessor(1.7)),
 }

@@ -80,7 +80,14 @@ class LocalShard:
 def request(tokens, max_new_tokens, n=1, seed=0, prompt_logprobs=False, stop_at=(), **sampling):
     """A request of one prompt, as `LocalShard.run` and `run_on_ranks` take it."""
     options = pb.Sampling(**{"logprobs": pb.LOGPROBS_RAW} | sampling)
-    params = SamplingParams(n, options, seed, frozenset(stop_at), prompt_logprobs=prompt_logprobs)
+    params = SamplingParams(
+        n,
+        options,
+        seed,
+        frozenset(stop_at),
+        prompt_logprobs=prompt_logprobs,
+        prompt_top_tokens=options.top_tokens,
+    )
     return Prompt(array("i", tokens), max_new_tokens, params)
 
 

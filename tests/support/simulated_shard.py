@@ -80,6 +80,10 @@ class Truth:
     def logprobs(self):
         return list(map(logprob, self.hashes[len(self._prompt) - 1 :], self.output))
 
+    def listed_logprobs(self, tokens):
+        pasts = self.hashes[len(self._prompt) - 1 :][: len(self.output)]
+        return [logprob(past, token) for past in pasts for token in tokens]
+
     def _take(self, token, params, limit):
         if token == NO_TOKEN:
             self.finish = FinishReason.ERROR
@@ -226,7 +230,7 @@ class FakeShard:
                 assert read == context[first:], "a sequence attends to a wrong context"
 
     def _result(self, plan, spans, drafts):
-        result, tokens = pb.StepResult(number=plan.number), []
+        result, tokens, listed = pb.StepResult(number=plan.number), [], array("f")
         for scoring in plan.prompt_scorings[:]:
             rows = [value for _, _, hashes in spans for value in hashes]
             scores = result.prompt_scores.add()
@@ -239,10 +243,12 @@ class FakeShard:
                 tokens.append(token)
                 if slot.wants_logprobs:
                     _add_score(result.scores, past, token, slot.top_tokens)
+                    listed.extend(logprob(past, each) for each in slot.logprob_tokens)
             # After a draft, only the router knows which of the sampled tokens is the last.
             slot.last_token = None if drafted else max(token, 0)
             assert not (drafted and slot.truth.is_masked)
         result.token_ids.extend(tokens)
+        result.scores.listed_logprobs = listed.tobytes()
         return result
 
 
@@ -251,6 +257,7 @@ class _Slot:
         self.seed, self.truth = start.seed, truth
         self.tables = [{} for _ in range(table_count)]
         self.wants_logprobs, self.top_tokens = start.sampling.logprobs, start.sampling.top_tokens
+        self.logprob_tokens = start.sampling.logprob_tokens[:]
         self.history = list(array("i", start.token_history))
         self.last_token = None
 

@@ -8,6 +8,7 @@ import random
 import sys
 from array import array
 from collections import Counter, deque
+from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 from weakref import WeakSet
@@ -210,7 +211,7 @@ class Simulation:
         pick = self.random
         is_scored, may_stop = pick.random() < 0.3, not self.is_calm
         penalties = [pick.choice(list(PENALTIES.items()))] * (pick.random() < self.penalty_share)
-        return SamplingParams(
+        params = SamplingParams(
             n=pick.choice([1, 1, 1, 2]),
             sampling=pb.Sampling(
                 logprobs=pb.LOGPROBS_RAW * is_scored,
@@ -224,6 +225,10 @@ class Simulation:
             grammar=GRAMMAR if pick.random() < self.grammar_share else None,
             cache_root=pick.choice(self.salts),
         )
+        own = random.Random(params.seed)
+        params.sampling.logprob_tokens.extend(own.sample(range(9), own.randint(0, 3) * is_scored))
+        top_tokens, is_once = own.randint(0, 2), own.random() < 0.5
+        return replace(params, prompt_top_tokens=top_tokens, scores_prompt_once=is_once)
 
     def _misbehave(self, request):
         chance = self.random.random()
@@ -421,12 +426,18 @@ class Simulation:
             assert list(logprobs.logprobs[:kept]) == truth.logprobs[:kept]
             tops = [value for value in truth.logprobs[:kept] for _ in range(width)]
             assert list(logprobs.top_logprobs[: kept * width]) == tops
+            listed = params.sampling.logprob_tokens
+            assert len(logprobs.listed) == count * len(listed)
+            size = kept * len(listed)
+            assert list(logprobs.listed[:size]) == truth.listed_logprobs(listed)[:size]
         if sequence.finish is FinishReason.CANCELLED:
             return
         assert kept == len(truth.output)
         assert truth.finish in (sequence.finish, FinishReason.STOP_STRING)
         assert 0 <= sequence.cached_tokens < len(sequence.prompt.tokens)
-        expected = truth.prompt_logprobs if params.prompt_logprobs else []
+        is_left_to_first = params.scores_prompt_once and sequence.choice
+        expected = truth.prompt_logprobs if params.prompt_logprobs and not is_left_to_first else []
+        assert len(sequence.prompt_logprobs.top_ids) == len(expected) * params.prompt_top_tokens
         assert list(sequence.prompt_logprobs.logprobs) == expected
 
 

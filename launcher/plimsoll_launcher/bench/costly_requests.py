@@ -11,6 +11,7 @@ import orjson
 
 from plimsoll_launcher.bench.routes import Route
 from plimsoll_launcher.bench.workloads import random_prompt
+from plimsoll_proto import MAX_LOGPROB_TOKENS
 from plimsoll_proto.sizes import ceil_div
 
 _DRAFTING_REQUESTS, _DRAFTED_OUTPUT_TOKENS = 8, 96
@@ -43,7 +44,8 @@ class CostlyRequests:
         body = self.every_option(length, self._info["max_total_tokens"] - length)
         return Request("the longest context", orjson.dumps(body))
 
-    def widest_batch(self) -> Iterator[Request]:
+    def widest_batch(self, has_labels: bool = False) -> Iterator[Request]:
+        """Labels give the largest results, but leave the filters few tokens. So both are sent."""
         info = self._info
         choices = min(info["max_best_of"], info["max_batch_size"])
         requests = ceil_div(info["max_batch_size"], choices)
@@ -52,8 +54,9 @@ class CostlyRequests:
         )
         for _ in range(ceil_div(requests, prompts)):
             body = self.every_option(1, min(6, info["max_total_tokens"] - 1))
+            body |= self._labels() if has_labels else {}
             body |= {"prompt": prompts * [body["prompt"]], "n": choices}
-            yield Request("the widest batch", orjson.dumps(body))
+            yield Request("the widest batch" + has_labels * ", with labels", orjson.dumps(body))
 
     def drafting_batch(self) -> Iterator[Request]:
         """For a server that speculates: sequences that are few enough, and long enough, to draft.
@@ -63,7 +66,7 @@ class CostlyRequests:
         output = min(_DRAFTED_OUTPUT_TOKENS, self._info["max_total_tokens"] // 2)
         prompt = min(output, self._info["max_input_tokens"])
         for _ in range(_DRAFTING_REQUESTS if self._info["speculate"] else 0):
-            body = self.every_option(prompt, output)
+            body = self.every_option(prompt, output) | self._labels()
             body["logit_bias"][str(len(body["logit_bias"]) // 2)] = 100
             yield Request("a batch that drafts", orjson.dumps(body))
 
@@ -161,6 +164,7 @@ class CostlyRequests:
             "min_tokens": output_tokens,
             "echo": True,
             "logprobs": self._info["max_top_n_tokens"],
+            "prompt_logprobs": self._info["max_top_n_tokens"],
             "temperature": 1.3,
             "top_k": self._vocab_size - 1,
             "top_p": 0.99,
@@ -171,6 +175,12 @@ class CostlyRequests:
             "presence_penalty": 0.3,
             "logit_bias": {str(id_): 0.5 for id_ in range(min(_LISTED_TOKENS, self._vocab_size))},
             "stop": [chr(0x1F600 + index) * _STOP_CHARACTERS for index in stops],
+        }
+
+    def _labels(self) -> dict[str, Any]:
+        return {
+            "allowed_token_ids": list(range(min(_LISTED_TOKENS, self._vocab_size))),
+            "logprob_token_ids": list(range(min(MAX_LOGPROB_TOKENS, self._vocab_size))),
         }
 
 

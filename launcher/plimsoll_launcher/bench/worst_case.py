@@ -113,6 +113,9 @@ class _Traffic:
             if drafting := list(self._requests.drafting_batch()):
                 self._on_stage("a batch that drafts, with every option")
                 await asyncio.gather(*map(self._retry_until_served, drafting))
+            self._on_stage("the widest batch, with the most allowed tokens and logprobs by id")
+            labelled = self._requests.widest_batch(has_labels=True)
+            await asyncio.gather(*map(self._retry_until_served, labelled))
             await self._send_everything()
             self._on_stage("checking that it still serves")
             await self._retry_until_served(self._requests.smallest())

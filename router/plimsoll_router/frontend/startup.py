@@ -44,6 +44,9 @@ async def load_model(service: Service, config: ModelConfig, is_traced: bool) -> 
         max_input_tokens=config.max_input_tokens or capacity.max_total_tokens - 1,
         max_total_tokens=capacity.max_total_tokens,
         max_request_bytes=service.budget.max_request_bytes,
+        banned_tokens=config.text.banned_tokens,
+        step_tokens=config.step_tokens,
+        draft_tokens=config.draft_tokens,
     )
     prompts = PromptEncoder(config.text, tokenizer, chat, limits.max_input_tokens)
     is_sparse = any(group.kind != pb.CACHE_KIND_FULL for group in capacity.cache_groups)

@@ -78,6 +78,9 @@ def estimate_gpu(
 
 def _scratch_bytes(spec: ModelSpec, dtype: str, rank: Rank, demand: Demand, on_gpu: bool) -> int:
     sampler = sampling.workspace_bytes(spec.vocab_size, on_gpu) if rank.index == 0 else 0
+    if rank.index == 0 and not on_gpu:
+        rows = min(demand.step_tokens, demand.batch_size * (1 + demand.draft_tokens))
+        sampler += sampling.listed_logprob_bytes(rows)
     return _STEP_BYTES + _workspace_bytes(spec, dtype, rank, demand, on_gpu) + sampler
 
 

@@ -14,10 +14,11 @@ from plimsoll_proto.cache_groups import STATE_BLOCKS, most_table_writes
 from plimsoll_proto.sizes import ceil_div
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.memory.worst_drafts import add_draft_model_work
-from plimsoll_shard.sampling.cost import costliest_parameters
+from plimsoll_shard.sampling.cost import costliest_filtering, costliest_parameters
 from plimsoll_shard.spec.cache import BLOCK_TOKENS
 from plimsoll_shard.spec.layers.base import CostlyInput
 from plimsoll_shard.spec.partition import share
+from plimsoll_shard.spec.workspace import LOGIT_ROWS
 
 # Any token would do, but the embedding of token 0 is often all zeros, for padding.
 _REPEATED_TOKEN = 1
@@ -67,10 +68,15 @@ class WorstSteps:
         self._config = config
         self._costly_input = config.spec.costly_input
         self._costliest = costliest_parameters(request, self._vocab_size)
+        self._unrestricted = costliest_filtering(request, self._vocab_size)
         self._groups, self._blocks = groups, pages // count_tables(groups)
         self._context, self._swap_pages = context, swap_pages
         self._chunk_end = context
-        self._builders: list[Callable[[], pb.StepPlan]] = [self._longest_chunk, self._widest_batch]
+        self._builders: list[Callable[[], pb.StepPlan]] = [
+            self._longest_chunk,
+            self._most_candidates,
+            self._widest_batch,
+        ]
         if CostlyInput.REPEATED_TOKEN in self._costly_input:
             self._builders.append(self._repeated_token)
         if self._demand.draft_tokens:
@@ -117,6 +123,11 @@ class WorstSteps:
         length = min(self._demand.step_tokens, self._context)
         end = self._chunk_end if CostlyInput.LONG_CONTEXT in self._costly_input else length
         return self._with_prompt_logprobs(self._plan([range(end - length, end)], self._costliest))
+
+    def _most_candidates(self) -> pb.StepPlan:
+        """As many rows as are sampled at once, each of which filters the whole vocabulary."""
+        rows = min(self._demand.batch_size, LOGIT_ROWS)
+        return self._plan([range(1)] * rows, self._unrestricted)
 
     def _widest_batch(self) -> pb.StepPlan:
         """A sequence in every slot, with what is left of the token budget spent on prompts.

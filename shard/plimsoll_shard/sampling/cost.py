@@ -2,8 +2,12 @@
 
 from typing import NamedTuple
 
+from plimsoll_proto import MAX_LOGPROB_TOKENS
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_shard.spec.workspace import LOGIT_ROWS
+
+# A listed logprob is held as a tensor, joined to the others, in its message, and serialized.
+_LISTED_COPIES = 4
 
 
 class ChunkSizes(NamedTuple):
@@ -21,6 +25,11 @@ def chunk_sizes(on_gpu: bool) -> ChunkSizes:
 def workspace_bytes(vocab_size: int, on_gpu: bool) -> int:
     """A sampler's float32 buffers: raw and processed logits, and two for computing logprobs."""
     return 4 * vocab_size * 2 * (LOGIT_ROWS + chunk_sizes(on_gpu).logprob_rows)
+
+
+def listed_logprob_bytes(rows: int) -> int:
+    """The host memory for a step's result, if each sampled row lists the most logprobs by id."""
+    return 4 * MAX_LOGPROB_TOKENS * rows * _LISTED_COPIES
 
 
 def history_bytes(slots: int, context: int) -> int:
@@ -45,6 +54,7 @@ def costliest_parameters(limits: pb.WarmupRequest, vocab_size: int) -> pb.Sampli
         end_boost=1.1,
         min_tokens=2**31,
         end_tokens=listed,
+        allowed_tokens=[token + 1 for token in listed],
         is_masked=True,
         temperature=1.5,
         # Each filter keeps nearly all tokens for the next one.
@@ -54,4 +64,12 @@ def costliest_parameters(limits: pb.WarmupRequest, vocab_size: int) -> pb.Sampli
         typical_p=0.999,
         logprobs=pb.LOGPROBS_RAW,
         top_tokens=min(limits.max_top_tokens, vocab_size),
+        logprob_tokens=range(min(MAX_LOGPROB_TOKENS, vocab_size)),
     )
+
+
+def costliest_filtering(limits: pb.WarmupRequest, vocab_size: int) -> pb.Sampling:
+    """The same with all tokens allowed. A CPU's filters take memory for each token that is left."""
+    sampling = costliest_parameters(limits, vocab_size)
+    sampling.ClearField("allowed_tokens")
+    return sampling

@@ -1,4 +1,4 @@
-"""Penalties, logit bias and the rules for end tokens, applied to many rows at once."""
+"""Penalties, logit bias, the rules for end tokens and allowed tokens, applied to many rows."""
 
 import math
 from collections.abc import Iterator
@@ -26,6 +26,7 @@ class LogitsProcessors:
             self._penalise(flat, width, chunk)
         self._bias(flat, width, rows)
         self._boost_or_ban_end_tokens(flat, width, rows)
+        self._keep_allowed(logits, rows)
 
     def _chunks(self, rows: dict[int, Row]) -> Iterator[dict[int, Row]]:
         longest_first = sorted(rows.items(), key=lambda item: -item[1].length)
@@ -80,3 +81,13 @@ class LogitsProcessors:
             values = flat[places]
             grown = (values + values.abs() * growths).clamp_(max=HUGE)
             flat[places] = grown.masked_fill_(growths < 0, -math.inf)
+
+    def _keep_allowed(self, logits: Tensor, rows: dict[int, Row]) -> None:
+        """Set the allowed logits aside and put them back, which needs no mask of a row's width."""
+        allowed = {i: p.allowed_tokens for i, (p, _) in rows.items() if len(p.allowed_tokens)}
+        if allowed:
+            flat, width = logits.view(-1), logits.shape[1]
+            places = self._upload(np.concatenate([ids + i * width for i, ids in allowed.items()]))
+            kept = flat[places]
+            logits.index_fill_(0, self._upload(np.array(list(allowed))), -math.inf)
+            flat[places] = kept

@@ -56,7 +56,11 @@ class SequenceParams:
         self.biased_tokens = np.array(sampling.biased_tokens[:], dtype=np.int32)
         self.biases = np.array(sampling.biases[:], dtype=np.float32)
         self.end_tokens = np.array(sampling.end_tokens[:], dtype=np.int32)
-        self.has_processors = bool(self.has_penalty or sampling.biases or sampling.end_tokens)
+        self.allowed_tokens = np.array(sampling.allowed_tokens[:], dtype=np.int32)
+        self.logprob_tokens = np.array(sampling.logprob_tokens[:], dtype=np.int32)
+        self.has_processors = bool(
+            self.has_penalty or sampling.biases or sampling.end_tokens or sampling.allowed_tokens
+        )
         self._min_tokens = sampling.min_tokens
         self._end_boost, self._end_boost_start = sampling.end_boost, sampling.end_boost_start
         self._kernel_row = _GREEDY

@@ -41,10 +41,12 @@ class Sampler:
         self, logits: Tensor, rows: list[Row], masks: Iterator[bytes], out: Tensor, first_place: int
     ) -> list[ScoredRows]:
         """Write a token for each row to `out`, and score those that ask for it."""
-        scored = defaultdict(list)
+        scored, listed = defaultdict(list), {}
         for index, (params, _) in enumerate(rows):
             if params.logprobs != pb.LOGPROBS_NONE:
                 scored[params.logprobs == pb.LOGPROBS_RAW, params.top_tokens].append(index)
+                if len(params.logprob_tokens):
+                    listed[index] = params.logprob_tokens
         if any(is_raw for is_raw, _ in scored):
             self._raw[: len(rows)] = logits
         self.choose(logits, rows, masks, out)
@@ -52,7 +54,12 @@ class Sampler:
             part
             for (is_raw, top_tokens), indexes in scored.items()
             for part in self._scorer.score(
-                self._raw if is_raw else logits, out.clamp(min=0), indexes, top_tokens, first_place
+                self._raw if is_raw else logits,
+                out.clamp(min=0),
+                indexes,
+                top_tokens,
+                listed,
+                first_place,
             )
         ]
 
@@ -68,7 +75,9 @@ class Sampler:
         self, logits: Tensor, token_ids: Sequence[int], top_tokens: int, first_place: int
     ) -> list[ScoredRows]:
         tokens = self._upload(np.array(token_ids))
-        return self._scorer.score(logits, tokens, range(len(token_ids)), top_tokens, first_place)
+        return self._scorer.score(
+            logits, tokens, range(len(token_ids)), top_tokens, {}, first_place
+        )
 
     def _draw(self, logits: Tensor, rows: list[Row], masks: Iterator[bytes], out: Tensor) -> None:
         kernel_rows, in_force = [], list[bytes]()

@@ -19,6 +19,7 @@ REPEATS = {"logit_bias": {"70": 7, "71": 7}}
 # With a value that changes the response, and the other options that it needs to do so.
 HONOURED = {
     "add_special_tokens": ({COMPLETIONS: False, CHAT: True}, {}),
+    "allowed_token_ids": ([70], {}),
     "frequency_penalty": (2, REPEATS),
     "guided_choice": (["a"], {}),
     "guided_grammar": ('start: "a"', {}),
@@ -27,6 +28,7 @@ HONOURED = {
     "ignore_eos": (True, ENDS),
     "include_stop_str_in_output": (True, {"guided_regex": "ab", "stop": "b"}),
     "logit_bias": ({"70": 100}, {}),
+    "logprob_token_ids": ([70], {"logprobs": 1}),
     "logprobs": ({COMPLETIONS: 0, CHAT: True}, {}),
     "max_tokens": (2, {}),
     "min_p": (0.9, {}),
@@ -51,20 +53,17 @@ HONOURED = {
     "typical_p": (0.1, {}),
 }
 HONOURED_ON = {
-    COMPLETIONS: HONOURED | {"echo": (True, {}), "prompt": ("y", {})},
+    COMPLETIONS: HONOURED | {"echo": (True, {}), "prompt": ("y", {}), "prompt_logprobs": (0, {})},
     CHAT: HONOURED | {"max_completion_tokens": (2, {}), "top_logprobs": (2, {"logprobs": True})},
 }
 # With a value that asks for something, and one that does not.
 REFUSED = {
     "adapter_id": ("a", ""),
-    "allowed_token_ids": ([5], []),
     "bad_words": (["a"], []),
     "best_of": (2, 1),
     "custom_logit_processor": ("a", None),
     "guided_whitespace_pattern": ("", None),
     "logits_processors": (["a.B"], []),
-    "logprob_token_ids": ([5], None),
-    "prompt_logprobs": (0, None),
     "repetition_detection": ({"max_pattern_size": 3, "min_count": 2}, {"max_pattern_size": 0}),
     "return_hidden_states": (True, False),
     "stop_regex": ("a", None),

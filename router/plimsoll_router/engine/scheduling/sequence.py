@@ -78,7 +78,8 @@ class Sequence:
         self.computed = 0  # tokens that are in the KV cache; 0 again after preemption
         self.ever_computed = 0  # the highest that `computed` has been
         self.pending = 0  # tokens that steps in flight will sample
-        self.scored = 0  # prompt positions whose logprobs have been asked for
+        # Prompt positions whose logprobs have been asked for, or are left to the first choice.
+        self.scored = len(self.prompt) if choice and self.params.scores_prompt_once else 0
         self.slot: int | None = None  # its row in the shards' tables, while it is running
         self.is_prefilling = False
         self.drafter: object = None  # what the proposer of drafts keeps about it, while it runs

@@ -149,15 +149,18 @@ class Step:
     def add_logprobs(self, scores: pb.Scores, output: StepOutput) -> None:
         """Add the logprobs of the tokens in the output. Those of rejected drafts are skipped."""
         counts, row, top = Counter(output.sequence_ids), 0, 0
+        listed = memoryview(scores.listed_logprobs)
         for sequence in self.sampled:
             sampling = sequence.params.sampling
             if sampling.logprobs:
-                width = sampling.top_tokens
+                width, listed_bytes = sampling.top_tokens, 4 * len(sampling.logprob_tokens)
                 if kept := counts[sequence.id]:
                     rows, tops = slice(row, row + kept), slice(top, top + kept * width)
                     output.logprobs[sequence.id] = _logprobs(scores, rows, tops)
+                    output.logprobs[sequence.id].listed.frombytes(listed[: kept * listed_bytes])
                 sampled = 1 + len(self.drafts.get(sequence, ()))
                 row, top = row + sampled, top + sampled * width
+                listed = listed[sampled * listed_bytes :]
 
     def _score_prompt(self, sequence: Sequence, stop: int) -> None:
         stop = min(stop, len(sequence.prompt) - 1)
@@ -165,7 +168,7 @@ class Step:
             self.plan.prompt_scorings.add(
                 first_row=len(self.token_ids) + sequence.scored - sequence.computed,
                 token_ids=sequence.prompt[sequence.scored + 1 : stop + 1],
-                top_tokens=sequence.params.sampling.top_tokens,
+                top_tokens=sequence.params.prompt_top_tokens,
             )
             self.scored.append(sequence)
             sequence.scored = stop

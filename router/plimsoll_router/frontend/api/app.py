@@ -139,6 +139,7 @@ def _served_model(service: Service) -> dict[str, Any]:
         "object": "model",
         "created": 0,
         "owned_by": name,
+        "max_model_len": model.limits.max_total_tokens,  # vLLM's field
         # Anthropic's fields.
         "type": "model",
         "created_at": "1970-01-01T00:00:00Z",
@@ -184,6 +185,7 @@ _PAGES: dict[str, Callable[[Service], Response]] = {
     "/": _readiness,
     "/info": lambda service: JSONResponse(_info(service.ready_model())),
     "/v1/models": _models,
+    "/version": lambda _: JSONResponse({"version": _VERSION}),
     "/tokenizer_info": _tokenizer_info,
     "/api-doc/openapi.json": lambda _: JSONResponse(describe_api(_VERSION)),
     "/docs": lambda _: HTMLResponse(DOCUMENTATION_PAGE),

@@ -25,6 +25,16 @@ class LazyJson:
         self.parts = parts
 
 
+class LazyObject:
+    """Pairs of a key and a value, which are written as one JSON object."""
+
+    def __init__(self, items: Iterable[tuple[str, Any]]) -> None:
+        self._items = items
+
+    def items(self) -> Iterable[tuple[str, Any]]:
+        return self._items
+
+
 class Deferred:
     """A value that is slow to compute. `steps` yields after each small step, and returns it."""
 
@@ -92,9 +102,10 @@ def _lazy_pieces(value: Any) -> Iterator[bytes]:
         except StopIteration as done:
             result = done.value
         yield from pieces(result)
-    elif isinstance(value, dict):
+    elif isinstance(value, dict | LazyObject):
+        yield b"{"
         for index, (key, item) in enumerate(value.items()):
-            yield (b"," if index else b"{") + dumps(key) + b":"
+            yield (b"," if index else b"") + dumps(key) + b":"
             yield from pieces(item)
         yield b"}"
     else:

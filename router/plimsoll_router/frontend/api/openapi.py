@@ -83,6 +83,7 @@ _OPERATIONS = {
     "get /v1/models": _Operation("The served model", shapes.Models),
     "get /v1/models/{id}": _Operation("The served model, if this is its id", shapes.ServedModel),
     "get /info": _Operation("Limits and memory", shapes.Info),
+    "get /version": _Operation("The server's version", shapes.Version),
     "get /health": _Operation("200 when ready"),
     "get /health/live": _Operation("200 unless a shard is lost or stuck"),
     "get /ping": _Operation("The same as /health"),

@@ -125,9 +125,20 @@ class CompletionLogprobs(BaseModel):
     text_offset: list[int]
 
 
+class PromptLogprob(BaseModel):
+    logprob: float
+    rank: int
+    decoded_token: str
+
+
+# For each token of the prompt, by token id. The first has none.
+PromptLogprobs = list[dict[str, PromptLogprob] | None]
+
+
 class CompletionChoice(Choice):
     text: str
     logprobs: CompletionLogprobs | None
+    prompt_logprobs: PromptLogprobs | None = None
     prompt_token_ids: list[int] | None = None
 
 
@@ -167,6 +178,7 @@ class ChatChoice(Choice):
 
 class ChatCompletion(Envelope):
     choices: list[ChatChoice]
+    prompt_logprobs: PromptLogprobs | None = None
     prompt_token_ids: list[int] | None = None
 
 
@@ -185,6 +197,7 @@ class ServedModel(BaseModel):
     object: Literal["model"]
     created: int
     owned_by: str
+    max_model_len: int
     type: Literal["model"]
     created_at: str
     display_name: str
@@ -195,6 +208,10 @@ class ServedModel(BaseModel):
 class Models(BaseModel):
     object: Literal["list"]
     data: list[ServedModel]
+
+
+class Version(BaseModel):
+    version: str
 
 
 class Info(BaseModel):

@@ -4,7 +4,7 @@ A unary response is the same events, joined.
 """
 
 import codecs
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from plimsoll_router.frontend.requests.outputs import SequenceOutput
@@ -24,6 +24,7 @@ class Score(NamedTuple):
     logprob: float
     rank: int
     top: list[tuple[int, float]]  # the likeliest tokens that were possible at all
+    listed: Sequence[float]  # see `listed_logprobs`
 
 
 class Event(NamedTuple):
@@ -93,6 +94,22 @@ def prompt_tokens(sequence: SequenceOutput) -> Iterator[Event]:
         yield Event(token, text, _score(sequence.prompt_logprobs, index - 1), None)
 
 
+def prompt_scores(sequence: SequenceOutput) -> Iterator[tuple[int, Score | None]]:
+    """The prompt's token ids with their scores, without decoding them."""
+    scores = (_score(sequence.prompt_logprobs, at - 1) for at in range(len(sequence.prompt)))
+    return zip(sequence.prompt, scores, strict=True)
+
+
+def listed_logprobs(
+    request: AcceptedRequest, token: int, score: Score
+) -> Iterator[tuple[int, float]]:
+    """An output token and then the other `logprob_token_ids`, each with its logprob."""
+    yield token, score.logprob
+    for other, logprob in zip(request.params.sampling.logprob_tokens, score.listed, strict=True):
+        if other != token:
+            yield other, max(LOWEST_LOGPROB, logprob)
+
+
 def prompt_text(sequence: SequenceOutput) -> Iterator[str]:
     echo = _echo(sequence)
     if echo is None:
@@ -130,4 +147,6 @@ def _score(log: Logprobs | None, index: int) -> Score | None:
     part = slice(index * width, (index + 1) * width)
     top = zip(log.top_ids[part], log.top_logprobs[part], strict=True)
     possible = [(token, logprob) for token, logprob in top if logprob > LOWEST_LOGPROB]
-    return Score(max(LOWEST_LOGPROB, log.logprobs[index]), log.ranks[index], possible)
+    count = len(log.listed) // len(log.logprobs)
+    listed = log.listed[index * count : (index + 1) * count]
+    return Score(max(LOWEST_LOGPROB, log.logprobs[index]), log.ranks[index], possible, listed)

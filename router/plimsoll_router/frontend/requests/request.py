@@ -71,6 +71,7 @@ class GenerationRequest:
     frequency_penalty: float = 0
     presence_penalty: float = 0
     logit_bias: Mapping[int, float] = field(default_factory=dict)
+    allowed_token_ids: Sequence[int] | None = None
     end_boost: float | None = None
     end_boost_start: int = 0
     constraint: Constraint | None = None
@@ -90,7 +91,13 @@ class GenerationRequest:
 
     logprobs: pb.Logprobs.ValueType = pb.LOGPROBS_NONE
     top_tokens: int = 0
+    # Tokens whose logprobs come with each output token's, in place of the likeliest.
+    logprob_token_ids: Sequence[int] = ()
     prompt_logprobs: bool = False
+    prompt_top_tokens: int = 0
+    # Whether the response takes a prompt's logprobs from its first choice. A stream cannot, since
+    # another choice may begin sooner.
+    scores_prompt_once: bool = False
     # Whether the response repeats each prompt's text.
     echoes: bool = False
     # Whether the response says where in its text each token starts.
@@ -119,6 +126,8 @@ class AcceptedRequest:
     # Set if the response has to say whether a stop came before the grammar was complete.
     output_cutter: OutputCutter | None
     reply: ReplyOptions | None = None
+    # The most tokens that one step can sample for it, drafts included.
+    tokens_per_step: int = 1
 
     @property
     def prompt_tokens(self) -> int:

@@ -18,13 +18,17 @@ _READER_BYTES = 3072
 _SET_ENTRY_BYTES = 128
 # Each sequence's sampling parameters are copied into a plan, and that into gRPC's buffers.
 _SAMPLING_COPIES, _STARTS_IN_FLIGHT = 4, 512
+# Logprobs that are listed by id outgrow the memory that is set aside for messages. Those of the two
+# steps in flight are in gRPC's buffers, parsed, in arrays, and pickled in both processes.
+_LISTED_COPIES = 2 * 5
 
 
 def initial_bytes(request: AcceptedRequest) -> int:
     """The memory that it needs before its first token, apart from the AcceptedRequest itself."""
     params = request.params
-    logprobs = _logprob_bytes(request) if params.prompt_logprobs else 0
-    per_prompt_token = _TOKEN_ID_BYTES + params.n * (_TABLE_BYTES + _with_slack(logprobs))
+    logprobs = _logprob_bytes(params.prompt_top_tokens) if params.prompt_logprobs else 0
+    logprobs *= 1 if params.scores_prompt_once else params.n
+    per_prompt_token = _TOKEN_ID_BYTES + params.n * _TABLE_BYTES + _with_slack(logprobs)
     # Finding a stop string and writing the text each hold back some text, and its hidden tokens.
     finders = 2 * _finder_bytes(request)
     per_sequence = SEQUENCE_BYTES + finders + request.has_offsets * _TEXT_STATE_BYTES
@@ -35,15 +39,19 @@ def initial_bytes(request: AcceptedRequest) -> int:
         + request.sequence_count * per_sequence
         + _SET_ENTRY_BYTES * len(params.end_tokens)
         + _SAMPLING_COPIES * params.sampling.ByteSize() * starts
+        + _LISTED_COPIES * _listed_bytes(request) * request.tokens_per_step
         + (sys.getsizeof(params.grammar.source) if params.grammar else 0)
     )
 
 
 def bytes_per_token(request: AcceptedRequest) -> int:
     """For each output token. Both processes keep its id, and the front end its logprobs."""
-    logprobs = _logprob_bytes(request) if request.params.sampling.logprobs else 0
+    sampling = request.params.sampling
+    logprobs = _logprob_bytes(sampling.top_tokens) if sampling.logprobs else 0
     held = request.tokenizer.longest_token if request.reply and request.reply.holds_values else 0
-    return _with_slack(2 * _TOKEN_ID_BYTES + logprobs + held) + _TABLE_BYTES
+    return (
+        _with_slack(2 * _TOKEN_ID_BYTES + logprobs + _listed_bytes(request) + held) + _TABLE_BYTES
+    )
 
 
 def max_output_bytes(request: AcceptedRequest) -> int:
@@ -61,8 +69,12 @@ def _finder_bytes(request: AcceptedRequest) -> int:
     return _TEXT_STATE_BYTES + 16 * max(map(len, stops)) if stops else 0
 
 
-def _logprob_bytes(request: AcceptedRequest) -> int:
-    return 8 + 8 * request.params.sampling.top_tokens
+def _logprob_bytes(top_tokens: int) -> int:
+    return 8 + 8 * top_tokens
+
+
+def _listed_bytes(request: AcceptedRequest) -> int:
+    return 4 * len(request.params.sampling.logprob_tokens)
 
 
 def _with_slack(size: int) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from hashlib import blake2b
 
+from plimsoll_proto import MAX_LOGPROB_TOKENS
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.config import MAX_STOP_CHARACTERS, Caps
 from plimsoll_router.errors import InvalidRequestError
@@ -37,6 +38,10 @@ class Limits:
     max_input_tokens: int
     max_total_tokens: int
     max_request_bytes: int
+    # The model's own, which are never sampled.
+    banned_tokens: frozenset[int] = _NO_TOKENS
+    step_tokens: int = 1
+    draft_tokens: int = 0
 
 
 class Validator:
@@ -60,6 +65,7 @@ class Validator:
 
     def accept(self, request: GenerationRequest) -> AcceptedRequest:
         self._check_options(request)
+        self._check_allowed_tokens(request)
         end_tokens = _NO_TOKENS if request.ignore_eos else self._end_tokens
         if request.stop_token_ids:
             end_tokens = end_tokens.union(request.stop_token_ids)
@@ -70,6 +76,8 @@ class Validator:
             end_tokens=end_tokens,
             has_stop_strings=bool(request.stop),
             prompt_logprobs=request.prompt_logprobs,
+            prompt_top_tokens=request.prompt_top_tokens,
+            scores_prompt_once=request.scores_prompt_once,
             grammar=self._grammar(request),
             cache_root=cache_root(request.cache_salt),
         )
@@ -94,6 +102,7 @@ class Validator:
             has_offsets=request.has_offsets,
             output_cutter=cutter,
             reply=request.reply,
+            tokens_per_step=self._tokens_per_step(prompts, params.n),
         )
 
     def _check_options(self, request: GenerationRequest) -> None:
@@ -108,7 +117,7 @@ class Validator:
         _within("min_new_tokens", request.min_new_tokens, 0)
         _within("temperature", request.temperature, 0)
         _within("top_k", request.top_k, 1)
-        _within("top_p", request.top_p, 0, 1, above=True)
+        _within("top_p", request.top_p, 0, 1)
         _within("typical_p", request.typical_p, 0, 1, above=True)
         _within("min_p", request.min_p, 0, 1)
         _within("seed", request.seed, -(2**63), 2**64 - 1)
@@ -117,12 +126,16 @@ class Validator:
         _within("share_penalty", request.share_penalty, -2, 2)
         _within("frequency_penalty", request.frequency_penalty, -2, 2)
         _within("presence_penalty", request.presence_penalty, -2, 2)
-        _within("top_tokens", request.top_tokens, 0, min(caps.max_top_n_tokens, limits.vocab_size))
-        for name, ids in (
-            ("logit_bias", request.logit_bias),
-            ("stop_token_ids", request.stop_token_ids),
+        most_top_tokens = min(caps.max_top_n_tokens, limits.vocab_size)
+        _within("top_tokens", request.top_tokens, 0, most_top_tokens)
+        _within("prompt_top_tokens", request.prompt_top_tokens, 0, most_top_tokens)
+        for name, ids, limit in (
+            ("logit_bias", request.logit_bias, MAX_LISTED_TOKENS),
+            ("stop_token_ids", request.stop_token_ids, MAX_LISTED_TOKENS),
+            ("allowed_token_ids", request.allowed_token_ids or (), MAX_LISTED_TOKENS),
+            ("logprob_token_ids", request.logprob_token_ids, MAX_LOGPROB_TOKENS),
         ):
-            _at_most(name, ids, MAX_LISTED_TOKENS)
+            _at_most(name, ids, limit)
             self.check_ids(name, ids)
         for bias in request.logit_bias.values():
             _within("logit_bias", bias, -100, 100)
@@ -135,6 +148,28 @@ class Validator:
             if not 0 < len(stop) <= MAX_STOP_CHARACTERS:
                 problem = f"takes strings of 1 to {MAX_STOP_CHARACTERS} characters"
                 raise InvalidRequestError("stop", f"{problem}. Given: {len(stop)}")
+
+    def _check_allowed_tokens(self, request: GenerationRequest) -> None:
+        """Every position must be left with a token to sample."""
+        if request.allowed_token_ids is None:
+            return
+        left = set(request.allowed_token_ids) - self._limits.banned_tokens
+        if not request.allowed_token_ids:
+            problem = "cannot be empty. Leave it out to allow all tokens"
+        elif request.constraint is not None:
+            problem = f"cannot be combined with `{request.constraint.field}`"
+        elif not left:
+            problem = "has only tokens that this model never generates"
+        elif request.min_new_tokens and left <= self._end_tokens.union(request.stop_token_ids):
+            problem = "has only tokens that end the output, which `min_tokens` forbids"
+        else:
+            return
+        raise InvalidRequestError("allowed_token_ids", problem)
+
+    def _tokens_per_step(self, prompts: list[Prompt], choices: int) -> int:
+        most = 1 + self._limits.draft_tokens
+        tokens = choices * sum(min(most, prompt.max_new_tokens) for prompt in prompts)
+        return min(tokens, self._limits.step_tokens)
 
     def _grammar(self, request: GenerationRequest) -> Grammar | None:
         constraint = request.constraint
@@ -230,14 +265,17 @@ def _sampling(request: GenerationRequest, model_end_tokens: frozenset[int]) -> p
         end_tokens=end_tokens,
         end_boost=request.end_boost or 0,
         end_boost_start=request.end_boost_start,
+        allowed_tokens=request.allowed_token_ids,
         is_masked=request.constraint is not None,
-        temperature=request.temperature,
+        # A top_p of 0 keeps only the likeliest token.
+        temperature=0 if request.top_p == 0 else request.temperature,
         top_k=min(request.top_k or 0, 2**31),
         top_p=request.top_p,
         min_p=request.min_p,
         typical_p=request.typical_p,
         logprobs=request.logprobs,
-        top_tokens=request.top_tokens,
+        top_tokens=0 if request.logprob_token_ids else request.top_tokens,
+        logprob_tokens=dict.fromkeys(request.logprob_token_ids),
     )
 
 

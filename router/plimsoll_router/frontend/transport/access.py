@@ -10,7 +10,7 @@ from plimsoll_router.errors import ForbiddenOriginError, UnauthorizedError
 from plimsoll_router.frontend.transport.origins import is_foreign_form, is_from_foreign_page
 
 _PROBES = {"/", "/health", "/health/live", "/ping"}
-_OPEN_TO_GET = {*_PROBES, "/metrics", "/docs", "/api-doc/openapi.json"}
+_OPEN_TO_GET = {*_PROBES, "/metrics", "/version", "/docs", "/api-doc/openapi.json"}
 _FORBIDDEN_ORIGIN = "This origin is not allowed (--cors-allow-origin)"
 
 

@@ -85,6 +85,7 @@ class Translation:
             logprobs=pb.LOGPROBS_RAW if is_scored and wanted.generated_tokens else pb.LOGPROBS_NONE,
             top_tokens=wanted.top_n_tokens,
             prompt_logprobs=is_scored and wanted.input_tokens,
+            prompt_top_tokens=wanted.top_n_tokens,
             echoes=wanted.input_text,
         )
 

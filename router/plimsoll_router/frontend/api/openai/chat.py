@@ -1,14 +1,13 @@
 """`/v1/chat/completions`."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from functools import cached_property
-from itertools import takewhile
+from itertools import starmap, takewhile
 from typing import Any
 
 import orjson
 
-from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.body import parse_as
 from plimsoll_router.frontend.api.endpoint import Endpoint
@@ -47,9 +46,8 @@ class ChatResponse(OpenAiResponse):
             has_grammar=toolbox.is_active,
             add_special_tokens=body.add_special_tokens,
             max_new_tokens=body.max_tokens if limit is None else limit,
-            logprobs=pb.LOGPROBS_RAW if body.logprobs else pb.LOGPROBS_NONE,
-            top_tokens=body.top_logprobs,
             constraint=body.constraint(),
+            **body.scoring(body.logprobs, body.top_logprobs),
         )
         request = chat_request(model, body.chat(), toolbox, options, body.thinking_budget)
         try:
@@ -146,7 +144,8 @@ class ChatResponse(OpenAiResponse):
 
     def whole(self, sequences: list[SequenceOutput]) -> Any:
         choices = (Deferred(self._whole_choice(sequence)) for sequence in sequences)
-        return self.wrap(choices, sequences) | self.prompt_token_ids(sequences[0])
+        prompt = self.prompt_token_ids(sequences[0]) | self.prompt_logprobs(sequences[0])
+        return self.wrap(choices, sequences) | prompt
 
     def _whole_choice(self, sequence: SequenceOutput) -> Generator[None, None, dict[str, Any]]:
         message: dict[str, Any] = {"role": "assistant"}
@@ -188,7 +187,10 @@ class ChatResponse(OpenAiResponse):
     def _logprob(self, event: Event) -> dict[str, Any]:
         assert event.token is not None
         assert event.score is not None
-        top = [self._describe(token, logprob) for token, logprob in event.score.top]
+        top: Iterable[Any] = list(starmap(self._describe, event.score.top))
+        if event.score.listed:  # hundreds are too many to build at once
+            listed = events.listed_logprobs(self.request, event.token, event.score)
+            top = starmap(self._describe, listed)
         return self._describe(event.token, event.score.logprob) | {"top_logprobs": top}
 
     def _describe(self, token: int, logprob: float) -> dict[str, Any]:

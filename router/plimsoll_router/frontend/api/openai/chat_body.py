@@ -6,7 +6,7 @@ from pydantic import Field, PlainValidator
 
 from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.body import Body, Items, parse_as, refuse_unsupported
-from plimsoll_router.frontend.api.openai.common import ChatSamplingBody
+from plimsoll_router.frontend.api.openai.common import ChatSamplingBody, ScoringBody
 from plimsoll_router.frontend.api.openai.tools import PastCall, PastFunction, ToolBody, toolbox_of
 from plimsoll_router.frontend.requests.chat import with_effort
 from plimsoll_router.frontend.requests.tools import Toolbox
@@ -97,7 +97,7 @@ class _TemplateArguments(Body):
     chat_template_kwargs: _ListsForTemplate
 
 
-class ChatBody(ChatSamplingBody):
+class ChatBody(ChatSamplingBody, ScoringBody):
     messages: Items[_ReadMessage] = Field(min_length=1)
     documents: Items[dict[str, Any] | str] | None = None
     max_tokens: int | None = None

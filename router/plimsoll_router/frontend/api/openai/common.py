@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator
 
+from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router import errors
 from plimsoll_router.frontend.api.body import Body, Items
 from plimsoll_router.frontend.api.endpoint import Dialect
@@ -18,8 +19,11 @@ FIELD_NAMES = {
     "choices": "n",
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
+    "prompt_top_tokens": "prompt_logprobs",
     "truncate": "truncate_prompt_tokens",
 }
+# As a token limit, it means the rest of the context to llama.cpp, LM Studio and their clients.
+NO_LIMIT = -1
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -79,6 +83,7 @@ class SamplingBody(Body):
     frequency_penalty: float = 0
     presence_penalty: float = 0
     logit_bias: dict[int, float] = {}
+    allowed_token_ids: Items[int] | None = None
     stop: Items[str] = []
     stop_token_ids: Items[int] = []
     include_stop_str_in_output: bool = False
@@ -153,6 +158,8 @@ class SamplingBody(Body):
         is_free = specifics.get("constraint") is None and not has_grammar
         min_tokens = setting("min_tokens") if is_free else self.min_tokens
         limit = defaults.get("max_tokens") if max_new_tokens is None else max_new_tokens
+        if max_new_tokens == NO_LIMIT:
+            limit = max_new_tokens = None
         if limit is not None and "min_tokens" not in self.model_fields_set:
             min_tokens = min(min_tokens, limit)
         elif limit is not None and max_new_tokens is None:
@@ -180,6 +187,7 @@ class SamplingBody(Body):
             frequency_penalty=setting("frequency_penalty"),
             presence_penalty=setting("presence_penalty"),
             logit_bias=self.logit_bias,
+            allowed_token_ids=self.allowed_token_ids,
             stop=setting("stop") if is_free else self.stop,
             include_stop=self.include_stop_str_in_output or self.no_stop_trim,
             stop_token_ids=self.stop_token_ids,
@@ -187,6 +195,41 @@ class SamplingBody(Body):
             skip_special_tokens=self.skip_special_tokens,
             **specifics,
         )
+
+
+class ScoringBody(SamplingBody):
+    """vLLM's logprob options, which completions and chat have."""
+
+    prompt_logprobs: int | None = None
+    logprob_token_ids: Items[int] = []
+
+    @property
+    def shown_prompt_logprobs(self) -> int | None:
+        """A stream has no field for them. As in vLLM, it accepts 0 all the same."""
+        return None if self.stream else self.prompt_logprobs
+
+    def scoring(self, has_logprobs: bool, top_tokens: int, echoes: bool = False) -> dict[str, Any]:
+        """The fields of a GenerationRequest that say which logprobs it has."""
+        if self.logprob_token_ids and not has_logprobs:
+            raise errors.InvalidRequestError("logprob_token_ids", "needs `logprobs`")
+        if self.stream and self.prompt_logprobs:
+            raise errors.InvalidRequestError("prompt_logprobs", "is not available in a stream")
+        is_echo_scored = echoes and has_logprobs
+        return {
+            "logprobs": pb.LOGPROBS_RAW if has_logprobs else pb.LOGPROBS_NONE,
+            "top_tokens": top_tokens,
+            "logprob_token_ids": self.logprob_token_ids,
+            "prompt_logprobs": is_echo_scored or self.shown_prompt_logprobs is not None,
+            "prompt_top_tokens": max(self.prompt_logprobs or 0, top_tokens * is_echo_scored),
+            "scores_prompt_once": not self.stream,
+        }
+
+    @field_validator("prompt_logprobs")
+    @classmethod
+    def _not_the_vocabulary(cls, value: int) -> int:
+        if value < 0:
+            raise ValueError("must be at least 0. The whole vocabulary, -1, is not supported")
+        return value
 
 
 class ChatSamplingBody(SamplingBody):

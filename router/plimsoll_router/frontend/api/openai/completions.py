@@ -6,12 +6,12 @@ from typing import Annotated, Any
 
 from pydantic import PlainValidator
 
-from plimsoll_proto import shard_pb2 as pb
+from plimsoll_router.errors import InvalidRequestError
 from plimsoll_router.frontend.api.body import parse_as
 from plimsoll_router.frontend.api.endpoint import Endpoint
-from plimsoll_router.frontend.api.lazy_json import LazyText
+from plimsoll_router.frontend.api.lazy_json import LazyObject, LazyText
 from plimsoll_router.frontend.api.openai import common, unsupported
-from plimsoll_router.frontend.api.openai.common import SamplingBody
+from plimsoll_router.frontend.api.openai.common import ScoringBody
 from plimsoll_router.frontend.api.openai.response import OpenAiResponse, finish_reason
 from plimsoll_router.frontend.requests import events
 from plimsoll_router.frontend.requests.events import Event, EventReader
@@ -34,7 +34,7 @@ def _as_prompts(value: Any) -> list[str | list[int]]:
 _PromptShapes = str | list[str] | list[int] | list[list[int]]
 
 
-class CompletionBody(SamplingBody):
+class CompletionBody(ScoringBody):
     prompt: Annotated[
         list[str | list[int]], PlainValidator(_as_prompts, json_schema_input_type=_PromptShapes)
     ]
@@ -53,29 +53,31 @@ class CompletionResponse(OpenAiResponse):
         body = parse_as(CompletionBody, data)
         constraint = body.constraint()
         self._echoes, self._has_logprobs = body.echo, body.logprobs is not None
+        self._top_tokens = body.logprobs or 0
+        if body.logprob_token_ids and body.max_tokens == 0:
+            problem = "applies to output tokens, so `max_tokens` cannot be 0"
+            raise InvalidRequestError("logprob_token_ids", problem)
         request = body.to_request(
             model,
             prompts=body.prompt,
             add_special_tokens=body.add_special_tokens,
             max_new_tokens=body.max_tokens,
-            logprobs=pb.LOGPROBS_RAW if self._has_logprobs else pb.LOGPROBS_NONE,
-            top_tokens=body.logprobs or 0,
-            prompt_logprobs=body.echo and self._has_logprobs,
             echoes=body.echo,
             has_offsets=self._has_logprobs,
             constraint=constraint,
             reports_incomplete=constraint is not None,
+            **body.scoring(self._has_logprobs, self._top_tokens, body.echo),
         )
         super().__init__(model, body, request)
         # Measured here, off the event loop.
-        self._echo_lengths = (
-            list(events.prompt_text_lengths(self.request)) if request.prompt_logprobs else []
-        )
+        has_offsets = body.echo and self._has_logprobs
+        self._echo_lengths = list(events.prompt_text_lengths(self.request)) if has_offsets else []
         # Has an entry for each choice whose stream has begun.
         self._offsets_by_choice: dict[int, DecodedOffsets | None] = {}
 
     def whole(self, sequences: list[SequenceOutput]) -> Any:
-        return self.wrap(map(self._whole_choice, sequences), sequences)
+        firsts = (sequences[each.index - each.index % self.request.params.n] for each in sequences)
+        return self.wrap(map(self._whole_choice, sequences, firsts), sequences)
 
     def text_choice(self, index: Any, text: Any) -> dict[str, Any]:
         return _choice(index, text, None, None)
@@ -110,9 +112,11 @@ class CompletionResponse(OpenAiResponse):
         reason = finish_reason(event.finish, sequence.is_incomplete)
         return _choice(sequence.index, event.text, logprobs, reason) | self.token_ids(tokens)
 
-    def _whole_choice(self, sequence: SequenceOutput) -> dict[str, Any]:
+    def _whole_choice(self, sequence: SequenceOutput, first: SequenceOutput) -> dict[str, Any]:
+        """`first` is the first choice of the same prompt, which has the prompt's logprobs."""
+
         def listed() -> Iterator[Event]:
-            prompt = events.prompt_tokens(sequence) if self._echoes else ()
+            prompt = events.prompt_tokens(first) if self._echoes else ()
             return chain(prompt, events.output_tokens(sequence))
 
         echo = events.prompt_text(sequence) if self._echoes else ()
@@ -122,7 +126,7 @@ class CompletionResponse(OpenAiResponse):
             in_output = map(self._offsets(sequence).push, sequence.output)
             logprobs = self._logprobs(listed, chain(in_prompt, in_output))
         reason = finish_reason(sequence.finish, sequence.is_incomplete)
-        choice = _choice(sequence.index, text, logprobs, reason)
+        choice = _choice(sequence.index, text, logprobs, reason) | self.prompt_logprobs(first)
         return choice | self.prompt_token_ids(sequence) | self.token_ids(iter(sequence.output))
 
     def _offsets(self, sequence: SequenceOutput) -> DecodedOffsets:
@@ -143,11 +147,15 @@ class CompletionResponse(OpenAiResponse):
             "text_offset": offsets,
         }
 
-    def _top_logprobs(self, event: Event) -> dict[str, float] | None:
+    def _top_logprobs(self, event: Event) -> dict[str, float] | LazyObject | None:
         if event.token is None or event.score is None:
             return None
-        listed = [*event.score.top, (event.token, event.score.logprob)]
-        return {self.token_name(token): logprob for token, logprob in listed}
+        if event.score.listed:  # hundreds are too many to build at once
+            listed = events.listed_logprobs(self.request, event.token, event.score)
+            return LazyObject((self.token_name(token), logprob) for token, logprob in listed)
+        # `prompt_logprobs` may have asked for more of a prompt's than `logprobs` did.
+        top = [*event.score.top[: self._top_tokens], (event.token, event.score.logprob)]
+        return {self.token_name(token): logprob for token, logprob in top}
 
 
 def _choice(index: int, text: Any, logprobs: Any, finish: str | None) -> dict[str, Any]:

@@ -10,7 +10,8 @@ from typing import Any
 import orjson
 
 from plimsoll_router.frontend.api.lazy_json import Deferred, fill_in
-from plimsoll_router.frontend.api.openai.common import SamplingBody
+from plimsoll_router.frontend.api.openai.common import ScoringBody
+from plimsoll_router.frontend.api.openai.prompt_logprobs import prompt_logprobs
 from plimsoll_router.frontend.api.response import GeneratedResponse
 from plimsoll_router.frontend.api.response_writer import as_events
 from plimsoll_router.frontend.requests.events import EventReader
@@ -39,10 +40,11 @@ class OpenAiResponse(GeneratedResponse):
     whole_kind: str
     chunk_kind: str
 
-    def __init__(self, model: Model, body: SamplingBody, request: GenerationRequest) -> None:
+    def __init__(self, model: Model, body: ScoringBody, request: GenerationRequest) -> None:
         super().__init__(model, request, body.stream)
         self._stream_options = body.stream_options
         self._returns_token_ids = body.return_token_ids
+        self._prompt_logprobs = body.shown_prompt_logprobs
         self._has_text_only = not (
             request.logprobs or body.return_token_ids or body.stream_options.continuous_usage_stats
         )
@@ -101,6 +103,11 @@ class OpenAiResponse(GeneratedResponse):
 
     def prompt_token_ids(self, sequence: SequenceOutput) -> dict[str, Any]:
         return {"prompt_token_ids": iter(sequence.prompt)} if self._returns_token_ids else {}
+
+    def prompt_logprobs(self, first_choice: SequenceOutput) -> dict[str, Any]:
+        if self._prompt_logprobs is None:
+            return {}
+        return {"prompt_logprobs": prompt_logprobs(first_choice, self._prompt_logprobs)}
 
     def wrap(self, choices: Iterator[Any], sequences: list[SequenceOutput]) -> dict[str, Any]:
         def usage() -> Generator[None, None, Any]:

@@ -24,7 +24,6 @@ _USE_RESPONSE_FORMAT = _Field("Use `response_format`")
 _USE_CHAT = _Field("Use /v1/chat/completions")
 _SAMPLING = {
     "adapter_id": _Field(),
-    "allowed_token_ids": _Field(),
     "bad_words": _Field(),
     "custom_logit_processor": _Field(),
     "ebnf": _USE_RESPONSE_FORMAT,
@@ -32,9 +31,7 @@ _SAMPLING = {
     "guided_whitespace_pattern": _Field(is_in_use=_always),
     "json_schema": _USE_RESPONSE_FORMAT,
     "logits_processors": _Field(),
-    "logprob_token_ids": _Field(),
     "lora_path": _Field(),
-    "prompt_logprobs": _Field("Use completions, with `echo` and `logprobs`", _always),
     "regex": _USE_RESPONSE_FORMAT,
     "repetition_detection": _Field(is_in_use=_detects_repetition),
     "return_hidden_states": _Field(),
@@ -57,6 +54,11 @@ IN_CHAT = _SAMPLING | {
     "verbosity": _Field("Ask for it in a message", lambda level: level != "medium"),
     "web_search_options": _Field(is_in_use=_always),  # {} turns the search on
 }
+_LOGPROBS = {
+    "logprob_token_ids": _USE_CHAT,
+    "logprobs": _USE_CHAT,
+    "prompt_logprobs": _USE_CHAT._replace(is_in_use=_always),
+}
 _SEND_EVERYTHING = _Field("This server stores nothing. Send the whole conversation in `input`")
 IN_RESPONSES = IN_CHAT | {
     "background": _Field("This server stores nothing. Use `stream` for a long response"),
@@ -72,7 +74,7 @@ IN_RESPONSES = IN_CHAT | {
     "documents": _USE_CHAT,
     "functions": _Field("Use `tools`"),
     "include_reasoning": _USE_CHAT._replace(is_in_use=lambda includes: includes is not True),
-    "logprobs": _USE_CHAT,
+    **_LOGPROBS,
     "max_completion_tokens": _Field("Use `max_output_tokens`", _always),
     "max_tokens": _Field("Use `max_output_tokens`", _always),
     "messages": _Field("Use `input`"),
@@ -90,7 +92,7 @@ IN_MESSAGES = IN_CHAT | {
     "documents": _Field("Use `document` blocks"),
     "functions": _Field("Use `tools`"),
     "include_reasoning": _Field("Use `thinking.display`", lambda includes: not includes),
-    "logprobs": _USE_CHAT,
+    **_LOGPROBS,
     "max_completion_tokens": _Field("Use `max_tokens`", _always),
     "parallel_tool_calls": _Field("Use `tool_choice`", lambda is_parallel: not is_parallel),
     "reasoning_effort": _Field("Use `output_config.effort`"),

@@ -168,6 +168,7 @@ def _field_in_body(field: str | None, functions: Sequence[tools.Function]) -> st
 
 def _options(body: ResponsesBody, request: GenerationRequest) -> dict[str, Any]:
     """A response repeats its request's options. Those that can be long are encoded beforehand."""
+    limit = body.max_output_tokens
     long = {
         "instructions": body.instructions,
         "metadata": body.metadata,
@@ -178,7 +179,7 @@ def _options(body: ResponsesBody, request: GenerationRequest) -> dict[str, Any]:
     }
     return {name: Encoded(value) for name, value in long.items()} | {
         "background": False,
-        "max_output_tokens": body.max_output_tokens,
+        "max_output_tokens": None if limit == common.NO_LIMIT else limit,
         "parallel_tool_calls": body.parallel_tool_calls,
         "previous_response_id": None,
         "store": False,
