@@ -114,3 +114,15 @@ def test_a_model_that_drafts_for_itself_is_always_right(torch_cuda, tmp_path, mo
         Oracle(folder).check_greedy(prompt, sequence.output, sequence.logprobs.logprobs)
     stats = shard.scheduler.stats()
     assert stats.accepted_tokens == stats.drafted_tokens > 6
+
+
+def test_allowed_tokens_and_listed_logprobs(torch_cuda, tmp_path):
+    folder = save_tiny(tmp_path, "llama", num_hidden_layers=1, num_key_value_heads=2, **SMALL)
+    torch_cuda()
+    prompt, allowed, lists = [5, 6], [300, 17], ([7], [], [499, 17, 0])
+    requests = [request(prompt, 3, allowed_tokens=allowed, logprob_tokens=ids) for ids in lists]
+    for ids, sequence in zip(lists, LocalShard(folder, **LIMITS).run(requests), strict=True):
+        rows = Oracle(folder).logprobs([*prompt, *sequence.output])[1:-1]
+        assert list(sequence.output) == [allowed[at] for at in rows[:, allowed].argmax(dim=1)]
+        expected = rows[:, ids].flatten().tolist()
+        assert list(sequence.logprobs.listed) == pytest.approx(expected, abs=TOLERANCE)

@@ -201,11 +201,15 @@ def excesses_of_known_costs(audit):
     info = audit.server.info
     prompts = 8 * [token_ids(info["max_input_tokens"], REAL_VOCAB_SIZE)]
     scored = CostlyRequests(info, REAL_VOCAB_SIZE).every_option(8, 64) | {"n": 4}
+    labelled = scored | CostlyRequests(info, REAL_VOCAB_SIZE).labels()
     wide_text = "🚢" + "1" * 200_000
     for name, copies, make_body in (
         ("long prompts", 16, lambda _: greedy(prompts, 1)),
         ("long outputs", 32, lambda _: scored),
         ("long streams", 32, lambda _: scored | {"stream": True}),
+        ("labels", 32, lambda _: labelled),
+        ("streamed labels", 32, lambda _: labelled | {"stream": True}),
+        ("prompt logprobs", 8, lambda _: greedy(prompts[0], 1, n=4, prompt_logprobs=20)),
         ("a wide regex", 32, lambda n: {"prompt": [5], "guided_regex": f"{n}{wide_text}"}),
     ):
         yield from audit.excesses(

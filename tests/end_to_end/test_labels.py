@@ -6,17 +6,17 @@ import pytest
 
 from tests.support.checkpoints import END_TOKEN, VOCAB_SIZE
 from tests.support.oracle import TOLERANCE, random_prompt
-from tests.support.server import ForkedServer, scored, tokens_and_logprobs
+from tests.support.server import ForkedServer, greedy, scored, tokens_and_logprobs
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-USER = [{"role": "user", "content": "Is the hull sound? 🚢"}]
+USER = [{"role": "user", "content": "Is the hull sound? 龘"}]
 LABELS = [301, 7, 499, 300]
 
 
 @pytest.fixture(scope="module")
 def crowded(tiny_model):
     """Two shards that draft, split prompts over steps, and have too small a pool."""
-    flags = {"max_total_tokens": 256, "max_batch_total_tokens": 256, "max_batch_prefill_tokens": 48}
+    flags = {"max_total_tokens": 256, "max_batch_total_tokens": 256, "max_batch_prefill_tokens": 64}
     with ForkedServer(tiny_model, num_shard=2, speculate=3, **flags) as server:
         yield server
 
@@ -67,30 +67,37 @@ def check_completion(oracle, body, response):
 
 def mixed_bodies():
     pick, stem = random.Random(0), random_prompt(40, VOCAB_SIZE)
-    for seed in range(16):
+    for seed in range(12):
         options = {"seed": seed, "temperature": pick.choice([0, 1]), "n": pick.choice([1, 1, 2])}
         if seed % 4 == 3:
-            options["guided_regex"], options["ignore_eos"] = "[a-c]{70}", False
+            options["guided_regex"], options["ignore_eos"] = "[a-c]{99}", False
         elif seed % 4:  # a random model repeats itself if it has only a few tokens to choose from
             options["allowed_token_ids"] = pick.sample(range(200, 300), 2)
         if seed % 3:
-            options["logprob_token_ids"] = pick.choices(range(VOCAB_SIZE), k=pick.choice([2, 300]))
+            options["logprob_token_ids"] = pick.choices(
+                range(VOCAB_SIZE), k=pick.choice([2, 9, 300])
+            )
         if seed % 5 < 3:
             options["prompt_logprobs"] = seed % 5
         prompt = stem + random_prompt(pick.randint(1, 30), VOCAB_SIZE, seed)
-        yield scored(prompt, 60, logprobs=pick.randint(0, 2), **options)
+        yield scored(
+            prompt, pick.choice([20, 90]), logprobs=pick.randint(0, 2), stop="never said", **options
+        )
 
 
 @pytest.mark.parametrize("name", ["tiny_server", "crowded"])
 def test_a_mixed_batch_agrees_with_transformers(request, tiny_oracle, name):
     server, bodies = request.getfixturevalue(name), list(mixed_bodies())
+    # Outputs that end at once make admission keep little headroom for those that might.
+    brief = greedy([5], 200, stop_token_ids=[9], allowed_token_ids=[9])
+    server.post_all(COMPLETIONS, 100 * [brief] if name == "crowded" else [])
     responses = server.post_all(COMPLETIONS, bodies)
     for body, (status, response) in zip(bodies, responses, strict=True):
         assert status == 200, response
         check_completion(tiny_oracle, body, response)
     assert any(each["usage"]["prompt_tokens_details"]["cached_tokens"] for _, each in responses)
     if name == "crowded":
-        assert server.metric("plimsoll_recomputed_tokens_total")
+        assert server.metric("plimsoll_parkings_total")
     server.wait_until_idle()
 
 
@@ -156,11 +163,11 @@ def test_an_echo_has_the_likeliest_tokens_and_its_output_the_labels(
 
 def test_only_a_prompts_first_choice_scores_it(tiny_server, tiny_oracle):
     prompts = [random_prompt(65, VOCAB_SIZE, seed) for seed in (71, 72)]
-    before = tiny_server.metric("vllm:prefix_cache_hits_total")
+    before = tiny_server.metric("plimsoll_cached_tokens_total")
     response = tiny_server.post(COMPLETIONS, **scored(prompts, 1, n=3, prompt_logprobs=0))
     for choice in response["choices"]:
         check_prompt(tiny_oracle, prompts[choice["index"] // 3], choice["prompt_logprobs"], 0)
-    assert tiny_server.metric("vllm:prefix_cache_hits_total") - before == 4 * 64
+    assert tiny_server.metric("plimsoll_cached_tokens_total") - before == 4 * 64
 
 
 def test_bias_and_min_tokens_choose_among_the_allowed_tokens(tiny_server, tiny_oracle):

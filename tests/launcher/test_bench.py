@@ -269,7 +269,9 @@ def test_the_worst_case_reaches_every_route_and_is_survived(tiny_model, tmp_path
     outcome = json.loads((tmp_path / "out.json").read_text())
     statuses = outcome["statuses"]
     assert statuses["the longest context"] == {"200": 1}
-    assert statuses["the widest batch"]["200"] == 8
+    assert (
+        statuses["the widest batch"]["200"] == statuses["the widest batch, with labels"]["200"] == 8
+    )
     assert "200" in statuses["the largest bodies"]
     assert statuses["agents"].keys() <= {"200", "429"}
     assert 0 < outcome["least_headroom"] < outcome["memory_limit"]
@@ -302,6 +304,7 @@ def test_the_worst_case_reports_errors_an_exceeded_limit_and_endless_refusals(ti
     late.add("GET /lost: HTTP 404 null")
     assert outcome.failures.keys() - late == {
         "the widest batch: HTTP 500 out of memory",
+        "the widest batch, with labels: HTTP 500 out of memory",
         "the memory limit was exceeded",
         f"the traffic: {OUT_OF_TIME}",
     }

@@ -51,9 +51,16 @@ def check_changes_no_bit(target, draft, requests, **options):
         assert ours.output == plain.output
         assert ours.logprobs.logprobs == plain.logprobs.logprobs
         assert ours.logprobs.top_ids == plain.logprobs.top_ids
+        assert ours.logprobs.listed == plain.logprobs.listed
     stats = shard.scheduler.stats()
     assert stats.drafted_tokens > 60
     return stats
+
+
+def test_a_draft_has_only_allowed_tokens(tiny_model):
+    requests = staggered(allowed_tokens=[300, 301, 302], logprob_tokens=[7, 300])
+    stats = check_changes_no_bit(tiny_model, tiny_model, requests)
+    assert stats.accepted_tokens == stats.drafted_tokens
 
 
 @pytest.mark.parametrize("name", ["mistral", "gemma3", "deepseek_v3", *HYBRIDS])

@@ -54,6 +54,17 @@ def test_every_block_that_a_dummy_batch_uses_has_pages(tiny_model, pages, contex
     assert {len(tables) for tables in tables_by_page.values()} == {1}
 
 
+def test_warmup_samples_with_the_most_allowed_tokens_and_with_all(tiny_model):
+    config, limits = shard_config(tiny_model, batch_size=7), pb.WarmupRequest(max_biased_tokens=9)
+    steps = WorstSteps(config, limits, GROUPS, pages=500, context=100)
+    full_batches = {
+        frozenset((len(s.sampling.allowed_tokens), len(s.sampling.logprob_tokens)) for s in starts)
+        for plan, _ in steps
+        if len(starts := plan.slot_starts) == 7
+    }
+    assert full_batches == {frozenset([(0, VOCAB_SIZE)]), frozenset([(9, VOCAB_SIZE)])}
+
+
 def test_one_plan_has_the_most_history_table_writes_and_copies(windowed_model, monkeypatch):
     plans, run = [], Runner.run
     monkeypatch.setattr(Runner, "run", lambda *given: (plans.append(given[1]), run(*given))[1])

@@ -42,6 +42,7 @@ class CostlyRequests:
     def longest_context(self) -> Request:
         length = self._info["max_input_tokens"]
         body = self.every_option(length, self._info["max_total_tokens"] - length)
+        body["prompt_logprobs"] = self._info["max_top_n_tokens"]
         return Request("the longest context", orjson.dumps(body))
 
     def widest_batch(self, has_labels: bool = False) -> Iterator[Request]:
@@ -54,7 +55,7 @@ class CostlyRequests:
         )
         for _ in range(ceil_div(requests, prompts)):
             body = self.every_option(1, min(6, info["max_total_tokens"] - 1))
-            body |= self._labels() if has_labels else {}
+            body |= self.labels() if has_labels else {}
             body |= {"prompt": prompts * [body["prompt"]], "n": choices}
             yield Request("the widest batch" + has_labels * ", with labels", orjson.dumps(body))
 
@@ -66,7 +67,7 @@ class CostlyRequests:
         output = min(_DRAFTED_OUTPUT_TOKENS, self._info["max_total_tokens"] // 2)
         prompt = min(output, self._info["max_input_tokens"])
         for _ in range(_DRAFTING_REQUESTS if self._info["speculate"] else 0):
-            body = self.every_option(prompt, output) | self._labels()
+            body = self.every_option(prompt, output) | self.labels()
             body["logit_bias"][str(len(body["logit_bias"]) // 2)] = 100
             yield Request("a batch that drafts", orjson.dumps(body))
 
@@ -164,7 +165,6 @@ class CostlyRequests:
             "min_tokens": output_tokens,
             "echo": True,
             "logprobs": self._info["max_top_n_tokens"],
-            "prompt_logprobs": self._info["max_top_n_tokens"],
             "temperature": 1.3,
             "top_k": self._vocab_size - 1,
             "top_p": 0.99,
@@ -177,7 +177,7 @@ class CostlyRequests:
             "stop": [chr(0x1F600 + index) * _STOP_CHARACTERS for index in stops],
         }
 
-    def _labels(self) -> dict[str, Any]:
+    def labels(self) -> dict[str, Any]:
         return {
             "allowed_token_ids": list(range(min(_LISTED_TOKENS, self._vocab_size))),
             "logprob_token_ids": list(range(min(MAX_LOGPROB_TOKENS, self._vocab_size))),

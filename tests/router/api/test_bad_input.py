@@ -67,7 +67,7 @@ def test_tgi(untouched, path, changes, complaint):
         ({"max_tokens": 10**30}, "`max_tokens`"),
         ({"min_tokens": 17}, "`min_tokens` must be at least 0 and at most 16"),
         ({"temperature": -1}, "`temperature` must be at least 0"),
-        ({"top_p": 0}, "`top_p` must be greater than 0 and at most 1"),
+        ({"top_p": -0.1}, "`top_p` must be at least 0 and at most 1"),
         ({"n": 17}, "`n` must be at least 1 and at most 16"),
         ({"logprobs": 21}, "`logprobs` must be at least 0 and at most 20"),
         ({"logit_bias": {"500": 1}}, "`logit_bias` takes token ids from 0 to 499"),
@@ -81,7 +81,7 @@ def test_tgi(untouched, path, changes, complaint):
             "`modalities.0` must be 'text'",
         ),
         ({"suffix": "end"}, "`suffix` is not supported"),
-        ({"prompt_logprobs": 0}, "`prompt_logprobs` is not supported"),
+        ({"bad_words": ["a"]}, "`bad_words` is not supported"),
         (
             {"messages": [{"role": "user"}], "max_completion_tokens": 2048},
             "`max_completion_tokens`",

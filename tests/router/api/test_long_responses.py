@@ -72,6 +72,27 @@ def write(monkeypatch):
     return write
 
 
+@pytest.mark.parametrize(("endpoint", "body"), [(CHAT, {"messages": USER}), (COMPLETIONS, ECHO)])
+def test_hundreds_of_labels_are_written_one_by_one(model, endpoint, body):
+    """A connection is charged for a few KiB of unsent output."""
+    options = {
+        "logprobs": 1,
+        "logprob_token_ids": list(range(400)),
+        "return_tokens_as_token_ids": True,
+    }
+    response = endpoint.translate(model, body | options | {"echo": False})
+    sequences = finished_sequences(response, "1")
+    for each in sequences:
+        each.logprobs.listed.extend([float("-inf")] * 400)
+    for pieces in (
+        lazy_json.pieces(response.whole(sequences)),
+        response.events(EventReader(sequences[0])),
+    ):
+        written = list(pieces)
+        assert max(map(len, written)) < 200
+        assert b"".join(written).count(b"-9999") % 399 == 0 < b"".join(written).count(b"-9999")
+
+
 def test_a_chat_with_long_content_and_long_tool_calls(model, write):
     response = CHAT.translate(model, {"messages": USER, "tools": TOOLS})
     whole = response.whole(finished_sequences(response, LONG + CALL + "\n" + CALL))

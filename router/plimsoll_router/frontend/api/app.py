@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -23,14 +23,13 @@ from plimsoll_router.errors import (
     RequestError,
     UnavailableError,
 )
-from plimsoll_router.frontend.api import tokenizing
+from plimsoll_router.frontend.api import docs, tokenizing
 from plimsoll_router.frontend.api.anthropic.messages import COUNT_TOKENS, MESSAGES
 from plimsoll_router.frontend.api.endpoint import ERROR_HEADERS, EndpointApp
 from plimsoll_router.frontend.api.metrics import MetricsPage
 from plimsoll_router.frontend.api.openai.chat import CHAT
 from plimsoll_router.frontend.api.openai.completions import COMPLETIONS
 from plimsoll_router.frontend.api.openai.responses.response import RESPONSES
-from plimsoll_router.frontend.api.openapi import DOCUMENTATION_PAGE, describe_api
 from plimsoll_router.frontend.api.refusals import dialect_at
 from plimsoll_router.frontend.api.tgi import clouds
 from plimsoll_router.frontend.api.tgi import generate as tgi
@@ -187,8 +186,8 @@ _PAGES: dict[str, Callable[[Service], Response]] = {
     "/v1/models": _models,
     "/version": lambda _: JSONResponse({"version": _VERSION}),
     "/tokenizer_info": _tokenizer_info,
-    "/api-doc/openapi.json": lambda _: JSONResponse(describe_api(_VERSION)),
-    "/docs": lambda _: HTMLResponse(DOCUMENTATION_PAGE),
+    "/api-doc/openapi.json": lambda _: docs.description(_VERSION),
+    "/docs": lambda _: docs.page(_VERSION),
 }
 
 

@@ -20,9 +20,14 @@ _FIELD_NAMES = set[str]()
 
 
 class Body(BaseModel):
-    """As in the servers that clients were written for, unknown fields and nulls are ignored."""
+    """As in the servers that clients were written for, unknown fields and nulls are ignored.
 
-    model_config = ConfigDict(allow_inf_nan=False, protected_namespaces=())
+    A field's docstring is its description in /docs, so it is written for API users.
+    """
+
+    model_config = ConfigDict(
+        allow_inf_nan=False, protected_namespaces=(), use_attribute_docstrings=True
+    )
     # Its fields' names in JSON.
     _keys: ClassVar[tuple[str, ...]] = ()
 

@@ -1,7 +1,6 @@
 """The OpenAPI description. Request bodies are described by the classes that check them."""
 
-from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from pydantic import TypeAdapter
 
@@ -16,14 +15,6 @@ from plimsoll_router.frontend.api.tgi.clouds import VertexBody
 from plimsoll_router.frontend.api.tgi.schema import GenerateBody
 from plimsoll_router.frontend.api.tokenizing import InputsBody, PromptBody, TokensBody
 
-_SWAGGER = "https://cdn.jsdelivr.net/npm/swagger-ui-dist@5"
-DOCUMENTATION_PAGE = f"""<!DOCTYPE html>
-<title>Plimsoll</title>
-<link rel="stylesheet" href="{_SWAGGER}/swagger-ui.css">
-<div id="api"></div>
-<script src="{_SWAGGER}/swagger-ui-bundle.js"></script>
-<script>SwaggerUIBundle({{url: "api-doc/openapi.json", dom_id: "#api", deepLinking: true}})</script>
-"""
 _ERRORS = {
     400: "The body is not JSON, or in OpenAI's, Anthropic's and vLLM's shapes, is not valid",
     413: "The body is over the limit",
@@ -43,6 +34,20 @@ class _Operation(NamedTuple):
 
 
 _GENERATED = list[shapes.GenerateResponse]
+_TEXT = {"inputs": "The tide is", "parameters": {"max_new_tokens": 20}}
+_MESSAGES = {"messages": [{"role": "user", "content": "Why are there tides?"}]}
+# By the type of a body, or of its first alternative. /docs offers to send them.
+_EXAMPLES: dict[Any, dict[str, Any]] = {
+    GenerateBody: _TEXT,
+    CompletionBody: {"prompt": "The tide is", "max_tokens": 20},
+    ChatBody: _MESSAGES | {"max_tokens": 100},
+    ResponsesBody: {"input": "Why are there tides?", "max_output_tokens": 100},
+    MessagesBody: _MESSAGES | {"max_tokens": 100},
+    CountBody: _MESSAGES,
+    VertexBody: {"instances": [_TEXT]},
+    InputsBody: {"inputs": "The tide is"},
+    TokensBody: {"tokens": [100, 200]},
+}
 _OPERATIONS = {
     "post /generate": _Operation("Generate text", shapes.GenerateResponse, GenerateBody),
     "post /generate_stream": _Operation("Stream text", None, GenerateBody, shapes.StreamResponse),
@@ -92,7 +97,6 @@ _OPERATIONS = {
 }
 
 
-@cache
 def describe_api(version: str) -> dict[str, Any]:
     error: Any = shapes.TgiError | shapes.OpenAiError | anthropic.AnthropicError
     types = dict.fromkeys([error, *(t for o in _OPERATIONS.values() for t in o[1:] if t)])
@@ -137,7 +141,12 @@ def describe_api(version: str) -> dict[str, Any]:
         if "{id}" in path:
             described["parameters"] = [_ID]
         if operation.body:
-            described["requestBody"] = {"required": True, "content": content(operation.body)}
+            body, (shape, *_) = (
+                content(operation.body),
+                get_args(operation.body) or [operation.body],
+            )
+            body["application/json"]["example"] = _EXAMPLES[shape]
+            described["requestBody"] = {"required": True, "content": body}
     return {
         "openapi": "3.1.0",
         "info": {"title": "Plimsoll", "version": version, "license": {"name": "Apache-2.0"}},

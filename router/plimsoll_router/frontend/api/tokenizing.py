@@ -24,20 +24,26 @@ _RUN_BYTES_PER_TOKEN = 5
 
 class InputsBody(Body):
     inputs: str
+    """The text. The response lists its tokens with their byte offsets, as TGI's does."""
     add_special_tokens: bool = True
+    """Add the tokenizer's special tokens, such as BOS."""
 
 
 class CountOptions(Body):
     return_token_strs: bool = False
+    """Add `token_strs`, with each token as the vocabulary spells it."""
 
 
 class PromptBody(CountOptions):
     prompt: str
+    """The text. The response has its token ids and their count, as vLLM's does."""
     add_special_tokens: bool = True
+    """Add the tokenizer's special tokens, such as BOS."""
 
 
 class TokensBody(Body):
     tokens: Items[int]
+    """The token ids to decode. Special tokens stay in the text."""
 
 
 def _described(text: str, spans: TokenSpans) -> Iterator[dict[str, Any]]:

@@ -76,7 +76,9 @@ def texts(content: Iterable[Content]) -> list[str]:
 
 class TextBlock(Readable):
     type: Literal["text"]
+    """Plain text."""
     text: str
+    """The block's text."""
 
     def read(self) -> str:
         return self.text
@@ -84,6 +86,7 @@ class TextBlock(Readable):
 
 class _Citable(Readable):
     citations: dict[str, Any] = {}
+    """Not supported, so `enabled` must not be true."""
 
     @field_validator("citations")
     @classmethod
@@ -95,7 +98,9 @@ class _Citable(Readable):
 
 class TextSource(Readable):
     type: Literal["text"]
+    """A document in plain text."""
     data: str
+    """The document's text."""
 
     def read(self) -> list[Content]:
         return [self.data]
@@ -103,7 +108,9 @@ class TextSource(Readable):
 
 class ContentSource(Readable):
     type: Literal["content"]
+    """A document in blocks."""
     content: Annotated[Sequence[Content], blocks_of(TextBlock)]
+    """A string, or a list of text blocks."""
 
     def read(self) -> Sequence[Content]:
         return self.content
@@ -111,9 +118,13 @@ class ContentSource(Readable):
 
 class DocumentBlock(_Citable):
     type: Literal["document"]
+    """A document, which the model sees as text."""
     source: Annotated[Sequence[Content], one_of("type", TextSource, ContentSource)]
+    """The document's content."""
     title: str = ""
+    """Goes on a line before the content."""
     context: str = ""
+    """Goes between the title and the content."""
 
     def read(self) -> str:
         return "\n".join(texts([self.title, self.context, *self.source]))
@@ -121,9 +132,13 @@ class DocumentBlock(_Citable):
 
 class SearchResultBlock(_Citable):
     type: Literal["search_result"]
+    """A search result, which the model sees as text."""
     source: str
+    """Where it was found. It goes between the title and the content."""
     title: str
+    """Goes on a line before the content."""
     content: Annotated[Sequence[Content], blocks_of(TextBlock)]
+    """A string, or a list of text blocks."""
 
     def read(self) -> str:
         return "\n".join(texts([self.title, self.source, *self.content]))
@@ -131,8 +146,11 @@ class SearchResultBlock(_Citable):
 
 class ThinkingBlock(Readable):
     type: Literal["thinking"]
+    """Past reasoning, which the template may leave out."""
     thinking: str = ""
+    """The reasoning's text."""
     signature: str = ""
+    """It is not checked. If this server omitted the reasoning, it is read from here."""
 
     def read(self) -> Reasoning:
         if self.thinking or not self.signature.startswith(SIGNATURE):
@@ -142,6 +160,7 @@ class ThinkingBlock(Readable):
 
 class RedactedThinkingBlock(Readable):
     type: Literal["redacted_thinking"]
+    """Reasoning that only Anthropic can decrypt. It is left out."""
 
     def read(self) -> Reasoning:
         return Reasoning("")  # only Anthropic can decrypt it
@@ -149,9 +168,13 @@ class RedactedThinkingBlock(Readable):
 
 class ToolUseBlock(Readable):
     type: Literal["tool_use"]
+    """A call that the model made."""
     id: str
+    """The id by which the call's result refers to it."""
     name: str
+    """The tool that was called."""
     input: dict[str, Any] = {}
+    """Its arguments."""
 
     def read(self) -> dict[str, Any]:
         function = {"name": self.name, "arguments": self.input}
@@ -160,7 +183,9 @@ class ToolUseBlock(Readable):
 
 class ToolReferenceBlock(Readable):
     type: Literal["tool_reference"]
+    """Loads a tool that has `defer_loading`."""
     tool_name: str
+    """That tool's name."""
 
     def read(self) -> ToolReference:
         return ToolReference(self.tool_name)
@@ -168,13 +193,18 @@ class ToolReferenceBlock(Readable):
 
 class ToolResultBlock(Readable):
     type: Literal["tool_result"]
+    """The result of a call."""
     tool_use_id: str
+    """The id of that call."""
     content: Annotated[
         Sequence[Content],
         blocks_of(TextBlock, DocumentBlock, SearchResultBlock, ToolReferenceBlock),
     ] = ""
+    """A string, or a list of blocks."""
     is_error: bool = False
+    """Puts `Error:` before the result."""
     status: Literal["completed", "failed"] = "completed"
+    """`failed` is the same as `is_error`."""
 
     def read(self) -> Result:
         tools = [block.name for block in self.content if isinstance(block, ToolReference)]

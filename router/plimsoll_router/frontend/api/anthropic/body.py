@@ -21,12 +21,19 @@ from plimsoll_router.frontend.text.conversation import Chat
 
 class CustomTool(Body):
     type: str = "custom"
+    """Only `custom` is supported: a tool that the client runs."""
     name: str = Field(pattern=TOOL_NAME_PATTERN, max_length=MAX_TOOL_NAME)
+    """The name by which the model calls it."""
     description: str | None = None
+    """Tells the model what it does, and when to call it."""
     input_schema: dict[str, Any]
+    """A JSON schema for its input."""
     input_examples: Items[dict[str, Any]] = []
+    """Inputs that are added to the description as examples."""
     strict: bool = False
+    """Refuse the request if any part of the schema cannot be enforced."""
     defer_loading: bool = False
+    """Hide the tool until a `tool_reference` block or `tool_choice` names it."""
 
     @field_validator("type")
     @classmethod
@@ -63,30 +70,42 @@ _ReadTool = Annotated[
 
 class ToolChoice(Body):
     type: Literal["auto", "any", "tool", "none"]
+    """The model may call a tool (`auto`), must call one (`any`), must call `name` (`tool`), or may
+    not call any (`none`)."""
     name: str | None = None
+    """The tool to call, if the type is `tool`."""
     disable_parallel_tool_use: bool = False
+    """Allow at most one call in the output."""
 
 
 class Thinking(Body):
     type: Literal["adaptive", "enabled", "disabled"]
+    """`disabled` turns thinking off in the template, and the others turn it on."""
     budget_tokens: int | None = Field(None, ge=0)
-    # There are no summaries, so all values but "omitted" give the whole reasoning.
+    """The most tokens of reasoning, after which the model has to answer."""
     display: str | None = Field(None, examples=["omitted"])
+    """`omitted` moves the reasoning into its block's signature. There are no summaries, so other
+    values give the whole reasoning."""
 
 
 class OutputFormat(Body):
     type: Literal["json_schema"]
+    """The output is JSON that fits `schema`."""
     # pydantic keeps the name `schema` for itself.
     json_schema: dict[str, Any] = Field(alias="schema")
+    """A JSON schema."""
 
 
 class OutputConfig(conversation.Effort):
     format: OutputFormat | None = None
+    """Structured output."""
     task_budget: Any = None
+    """Not supported."""
 
 
 class ContextEdit(Body):
     type: str = Field(examples=["clear_thinking_20251015"])
+    """Only `clear_thinking` edits are accepted, and they change nothing."""
 
     @field_validator("type")
     @classmethod
@@ -100,23 +119,36 @@ class ContextEdit(Body):
 
 class ContextManagement(Body):
     edits: Items[ContextEdit] = Field([], max_length=16)
+    """The template decides how much past reasoning the model sees, whatever these say."""
 
 
 class CountBody(Body):
-    """All that shapes the prompt."""
+    """The fields of a Messages request that shape its prompt."""
 
     messages: Items[conversation.ReadTurn] = Field(min_length=1)
+    """The conversation. If it ends with an assistant's message, the model goes on with that."""
     system: conversation.SystemContent = ""
+    """The system prompt: a string, or a list of text blocks."""
     tools: Items[_ReadTool] = []
+    """The tools that the model may call."""
     tool_choice: ToolChoice = ToolChoice(type="auto")
+    """Whether the model may or must call a tool, and which."""
     thinking: Thinking | None = None
+    """Whether the model reasons first, and for how long. Default: as the template has it."""
     output_config: OutputConfig = OutputConfig()
+    """The model's effort, and the format of its output."""
     context_management: ContextManagement = ContextManagement()
+    """Edits to the conversation. The server makes none."""
     chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as `enable_thinking`."""
     compaction: Any = None
+    """Not supported."""
     container: Any = None
+    """Not supported."""
     mcp_servers: Any = None
+    """Not supported. Connect to them in the client, and send their tools in `tools`."""
     thread: Any = None
+    """Not supported."""
 
     def toolbox(self) -> Toolbox:
         choice = self.tool_choice
@@ -154,9 +186,14 @@ class MessagesBody(ChatSamplingBody, CountBody):
     """As vLLM's extensions, it takes the sampling options of the chat route."""
 
     max_tokens: int
+    """The most tokens to generate, reasoning included. -1, or more than fits, is the rest of the
+    context."""
     stop_sequences: Items[str] = []
-    output_format: OutputFormat | None = Field(None, description="The older `output_config.format`")
+    """Strings at which the output ends. Each has up to 256 characters."""
+    output_format: OutputFormat | None = None
+    """The older name for `output_config.format`."""
     n: Literal[1] = 1
+    """A message has one output."""
 
     @property
     def thinking_budget(self) -> int | None:

@@ -28,12 +28,14 @@ class Turn(NamedTuple):
 
 class UserTurn(Readable):
     role: Literal["user"]
+    """A user's message, which may have the results of calls."""
     content: Annotated[
         Sequence[Content],
         blocks_of(
             blocks.TextBlock, blocks.ToolResultBlock, blocks.DocumentBlock, blocks.SearchResultBlock
         ),
     ]
+    """A string, or a list of blocks. Images and PDFs are not supported."""
 
     def read(self) -> Turn:
         return Turn(self.role, self.content)
@@ -41,6 +43,7 @@ class UserTurn(Readable):
 
 class AssistantTurn(Readable):
     role: Literal["assistant"]
+    """An earlier output of the model, or the start of its next."""
     content: Annotated[
         Sequence[Content],
         blocks_of(
@@ -50,6 +53,7 @@ class AssistantTurn(Readable):
             blocks.RedactedThinkingBlock,
         ),
     ]
+    """A string, or a list of blocks."""
 
     def read(self) -> Turn:
         return Turn(self.role, self.content)
@@ -57,6 +61,7 @@ class AssistantTurn(Readable):
 
 class Effort(Body):
     effort: str | None = None
+    """Passed to the template as `reasoning_effort`. It does not turn thinking on."""
 
 
 SystemContent = Annotated[Sequence[Content], blocks_of(blocks.TextBlock)]
@@ -64,9 +69,13 @@ SystemContent = Annotated[Sequence[Content], blocks_of(blocks.TextBlock)]
 
 class SystemTurn(Readable):
     role: Literal["system"]
+    """A system message within the conversation."""
     content: SystemContent = ""
+    """A string, or a list of text blocks."""
     clear_at: Literal["never", "next_user_message"] = "never"
+    """With `next_user_message`, the model no longer sees it once a user's message follows."""
     output_config: Effort = Effort()
+    """Changes the effort. The last one in the conversation counts."""
 
     def read(self) -> Turn:
         return Turn(self.role, self.content, self.clear_at != "never", self.output_config.effort)

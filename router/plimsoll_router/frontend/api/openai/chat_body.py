@@ -51,19 +51,30 @@ _ReadCall = Annotated[dict[str, Any], PlainValidator(_read_call, json_schema_inp
 
 class MessageBody(Body):
     role: str = Field(examples=["user", "assistant"])
+    """`system`, `developer`, `user`, `assistant`, `tool`, or another that the template renders."""
     content: Annotated[
         tuple[str, ...],
         PlainValidator(_as_parts, json_schema_input_type=str | list[dict[str, Any]]),
     ] = Field(default_factory=tuple, examples=[[{"type": "text", "text": "Hello"}]])
+    """A string, or a list of parts of the type `text` or `refusal`."""
     refusal: str | None = None
+    """An assistant's refusal. It is added to the content."""
     name: str | None = None
+    """The speaker's or the tool's name, which the template may leave out."""
     tool_calls: Items[_ReadCall] | None = None
+    """The calls that an assistant's message made."""
     function_call: PastFunction | None = None
+    """The older form of one entry of `tool_calls`."""
     tool_call_id: str | None = None
+    """In a `tool` message, the id of the call whose result it is."""
     reasoning: str | None = None
+    """An assistant's past reasoning, which the template may leave out."""
     reasoning_content: str | None = None
+    """Another name for `reasoning`."""
     thinking: str | None = None
+    """Past reasoning, under the name that gpt-oss's template reads."""
     audio: Annotated[None, PlainValidator(_unsupported, json_schema_input_type=None)] = None
+    """Not supported."""
 
     def to_message(self, sent: dict[str, Any]) -> Message:
         calls = self.tool_calls or []
@@ -99,26 +110,51 @@ class _TemplateArguments(Body):
 
 class ChatBody(ChatSamplingBody, ScoringBody):
     messages: Items[_ReadMessage] = Field(min_length=1)
+    """The conversation, which the model's chat template renders."""
     documents: Items[dict[str, Any] | str] | None = None
+    """Documents for retrieval. They are refused unless the template renders them."""
     max_tokens: int | None = None
+    """The most tokens to generate, reasoning included. -1 is the rest of the context. Default: the
+    model's `max_new_tokens`, or else the rest of the context."""
     max_completion_tokens: int | None = None
+    """The newer name for `max_tokens`. It wins if both are given."""
     logprobs: bool = False
+    """Report each output token's logprob: the model's own, before penalties and filters."""
     top_logprobs: int = 0
+    """How many of the likeliest tokens to report with each logprob, up to `max_top_n_tokens` in
+    /info. It needs `logprobs`."""
     add_generation_prompt: bool | None = None
+    """End the prompt with the start of an assistant's turn. Default: true, unless
+    `continue_final_message` is."""
     continue_final_message: bool = False
+    """Leave the last message open, so that the model goes on with it."""
     chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as `enable_thinking`."""
     reasoning_effort: str | None = None
+    """Passed to the template. `none` turns thinking off, and any other value turns it on."""
     include_reasoning: bool = True
-    add_special_tokens: bool = False  # the template writes them
+    """Whether the response shows the model's reasoning."""
+    add_special_tokens: bool = False
+    """Add the tokenizer's special tokens, such as BOS. The template usually writes them."""
     tools: Items[ToolBody] = []
+    """The functions that the model may call. At most 128."""
     tool_choice: str | dict[str, Any] | None = Field(None, examples=["required"])
+    """`auto`, `none`, `required`, a function's name, or an object with `function` or
+    `allowed_tools`."""
     tool_prompt: str | None = None
+    """TGI's field: text to put above the tools, if the template does not render them."""
     parallel_tool_calls: bool = True
+    """Whether one output may have several calls."""
     functions: Any = None
+    """Not supported. Use `tools`."""
     function_call: Any = None
+    """Not supported. Use `tool_choice`."""
     modalities: Items[Literal["text"]] = []
+    """The kinds of output. Only text is supported."""
     chat_template: str | None = None
+    """Not supported. The server's template is always used."""
     echo: bool = False
+    """Not supported. Use /v1/completions."""
 
     def toolbox(self) -> Toolbox:
         return toolbox_of(self.tools, self.tool_choice, self.parallel_tool_calls)

@@ -63,49 +63,92 @@ def only_constraint(*candidates: Constraint | None) -> Constraint | None:
 
 class StreamOptions(Body):
     include_usage: bool = False
+    """End the stream with a chunk that has the whole request's `usage`."""
     continuous_usage_stats: bool = False
+    """Add its choice's `usage` so far to every chunk."""
 
 
 class SamplingBody(Body):
     model: str | None = None
+    """Any name is accepted, since the server has one model."""
     n: int = 1
+    """How many choices to generate for each prompt, up to `max_best_of` in /info."""
     priority: int = 0
+    """Lower goes first. Waiting raises a request's priority, so none starves."""
     stream: bool = False
+    """Send the output as server-sent events, as it is generated."""
     stream_options: StreamOptions = StreamOptions()
+    """What a stream of completions or chat says about usage."""
     min_tokens: int = 0
+    """No end token or stop string ends the output before it has this many tokens."""
     temperature: float | None = None
+    """Divides the logits. 0 is greedy. Default: the model's, or else 1."""
     top_k: int | None = None
+    """Sample from only this many of the likeliest tokens. 0 and -1 keep all. Default: the
+    model's."""
     top_p: float | None = None
+    """Sample from the fewest tokens that have this much of the probability. 0 is greedy, and 1
+    keeps all. Default: the model's."""
     min_p: float | None = None
+    """Leave out tokens that have less than this share of the likeliest one's probability, from 0 to
+    1. Default: the model's."""
     typical_p: float | None = None
+    """Sample from the most typical tokens that have this much of the probability."""
     seed: int | None = None
+    """Makes sampling repeatable. Choice `i` uses `seed + i`. -1 is a random seed."""
     repetition_penalty: float | None = None
+    """Above 1, tokens in the prompt or the output become less likely. Default: the model's."""
     frequency_penalty: float = 0
+    """Subtracted from a token's logit for each time it is in the output. From -2 to 2."""
     presence_penalty: float = 0
+    """Subtracted from a token's logit if it is in the output. From -2 to 2."""
     logit_bias: dict[int, float] = {}
+    """By token id, a number from -100 to 100 to add to its logit. At most 1,024 entries."""
     allowed_token_ids: Items[int] | None = None
+    """Generate only these tokens, 1 to 1,024 of them. Logprobs stay those of the whole vocabulary.
+    It cannot be combined with structured output, tools or a thinking budget."""
     stop: Items[str] = []
+    """A string, or a list of them, at which the output ends. Each has up to 256 characters."""
     stop_token_ids: Items[int] = []
+    """Tokens that end the output, besides the model's own. At most 1,024."""
     include_stop_str_in_output: bool = False
+    """Keep the stop string or the stop token in the text."""
     no_stop_trim: bool = False
+    """SGLang's name for `include_stop_str_in_output`."""
     return_tokens_as_token_ids: bool = False
+    """In logprobs, name each token `token_id:N` and not by its text."""
     return_token_ids: bool = False
+    """Add `token_ids` and `prompt_token_ids` to a response of completions or chat."""
     ignore_eos: bool = False
+    """Go on past the model's end tokens."""
     skip_special_tokens: bool = True
+    """Leave special tokens out of the text."""
     truncate_prompt_tokens: int | None = None
+    """Cut the prompt to this many tokens. -1 keeps as much as leaves room for the output."""
     truncation_side: Literal["left", "right"] = "left"
+    """The side of the prompt that truncation cuts. `left` keeps BOS and the end."""
     cache_salt: str | None = None
+    """Only requests with the same salt share the prefix cache. 1 to 1,024 characters."""
     response_format: dict[str, Any] | None = Field(
         None, examples=[{"type": "json_schema", "json_schema": {"name": "any", "schema": {}}}]
     )
+    """Structured output. Its `type` is `text`, `json_object` or `json_schema`, or one of those that
+    TGI's `grammar` takes."""
     structured_outputs: dict[str, Any] = Field(
         {}, examples=[{"json": {}}, {"regex": "[0-9]+"}, {"choice": ["yes", "no"]}]
     )
+    """vLLM's structured output, with one of the keys `json`, `json_object`, `regex`, `choice` and
+    `grammar`."""
     guided_json: dict[str, Any] | str | None = None
+    """A JSON schema that the output must fit."""
     guided_regex: str | None = None
+    """A regular expression, in Rust's syntax, that the whole output must match."""
     guided_choice: Items[str] | None = None
+    """The output is one of these strings."""
     guided_grammar: str | None = None
+    """A Lark or GBNF grammar that the output must match."""
     best_of: int | None = None
+    """Supported only where it is 1 or equals `n`."""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -198,10 +241,14 @@ class SamplingBody(Body):
 
 
 class ScoringBody(SamplingBody):
-    """vLLM's logprob options, which completions and chat have."""
+    """vLLM's logprob options, which only completions and chat have."""
 
     prompt_logprobs: int | None = None
+    """Report each prompt token's logprob and rank, with this many of the likeliest tokens, up to
+    `max_top_n_tokens` in /info. Not available in a stream."""
     logprob_token_ids: Items[int] = []
+    """Report these tokens' logprobs at each output position, in place of the likeliest tokens'. At
+    most 512. It needs `logprobs`."""
 
     @property
     def shown_prompt_logprobs(self) -> int | None:
@@ -235,7 +282,8 @@ class ScoringBody(SamplingBody):
 class ChatSamplingBody(SamplingBody):
     """For the APIs that take a conversation."""
 
-    thinking_token_budget: int = Field(-1, ge=-1, description="-1 is no limit.")
+    thinking_token_budget: int = Field(-1, ge=-1)
+    """The most tokens of reasoning, after which the model has to answer. -1 is no limit."""
 
     @property
     def thinking_budget(self) -> int | None:

@@ -38,10 +38,16 @@ class CompletionBody(ScoringBody):
     prompt: Annotated[
         list[str | list[int]], PlainValidator(_as_prompts, json_schema_input_type=_PromptShapes)
     ]
+    """A string, a list of token ids, or a list of either. No chat template is applied."""
     max_tokens: int = 16
+    """The most tokens to generate. -1 is the rest of the context. 0 is allowed with `echo`."""
     echo: bool = False
+    """Repeat the prompt before the output, with its logprobs if `logprobs` is set."""
     logprobs: int | None = None
+    """Report each token's logprob, with this many of the likeliest tokens, up to `max_top_n_tokens`
+    in /info. They are the model's own, before penalties and filters."""
     add_special_tokens: bool = True
+    """Add the tokenizer's special tokens, such as BOS, to a prompt that is a string."""
 
 
 class CompletionResponse(OpenAiResponse):

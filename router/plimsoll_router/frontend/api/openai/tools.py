@@ -11,15 +11,22 @@ from plimsoll_router.frontend.requests.tools import MAX_TOOL_NAME, TOOL_NAME_PAT
 
 class Function(Body):
     name: str = Field(pattern=TOOL_NAME_PATTERN, max_length=MAX_TOOL_NAME)
+    """The name by which the model calls it."""
     description: str | None = None
+    """Tells the model what it does, and when to call it."""
     parameters: dict[str, Any] | None = None
-    arguments: dict[str, Any] | None = Field(None, description="TGI's name for `parameters`.")
+    """A JSON schema for its arguments."""
+    arguments: dict[str, Any] | None = None
+    """TGI's name for `parameters`."""
     strict: bool = False
+    """Refuse the request if any part of the schema cannot be enforced."""
 
 
 class ToolBody(Body):
     type: Literal["function"] = "function"
+    """Only functions are supported."""
     function: Function
+    """The function's name, description and parameters."""
     # Templates print a tool as it was sent, so its keys have to stay in their order.
     _as_sent: dict[str, Any]
 
@@ -42,7 +49,9 @@ class ToolBody(Body):
 
 class PastFunction(Body):
     name: str
+    """The function that was called."""
     arguments: str | dict[str, Any] = Field(default_factory=dict)
+    """Its arguments: a JSON object, or that object as a string."""
 
     @field_validator("arguments")
     @classmethod
@@ -55,8 +64,11 @@ class PastFunction(Body):
 
 class PastCall(Body):
     id: str | int | None = None
+    """The id by which the call's result refers to it."""
     type: str = "function"
+    """The kind of call, which is passed to the template."""
     function: PastFunction
+    """The function's name, and its arguments."""
 
     def for_template(self) -> dict[str, Any]:
         """Unlike `model_dump`, this does not copy all that is inside the arguments."""

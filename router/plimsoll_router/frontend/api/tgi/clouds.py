@@ -31,9 +31,8 @@ _Instance = Annotated[
 
 
 class VertexBody(Body):
-    instances: Items[_Instance] = Field(
-        min_length=1, description="Each is the body of /generate or of /v1/chat/completions."
-    )
+    instances: Items[_Instance] = Field(min_length=1)
+    """Each is the body of /generate or of /v1/chat/completions."""
 
 
 class _Predictions:

@@ -22,26 +22,49 @@ _TGI_SLICE_TOKENS = 1024
 
 class Parameters(Body):
     do_sample: bool = False
+    """Sample the tokens. A filter, or a temperature other than 1, turns it on too."""
     temperature: float = Field(1, gt=0)
+    """Divides the logits."""
     top_k: int | None = None
+    """Sample from only this many of the likeliest tokens."""
     top_p: float | None = Field(None, gt=0, lt=1)
+    """Sample from the fewest tokens that have this much of the probability."""
     typical_p: float | None = Field(None, gt=0, lt=1)
+    """Sample from the most typical tokens that have this much of the probability."""
     repetition_penalty: float | None = None
+    """Above 1, tokens in the prompt or the output become less likely."""
     frequency_penalty: float = 0
+    """Lowers a token's logit by this times its share of prompt and output. From -2 to 2."""
     seed: int | None = Field(None, ge=0)
+    """Makes sampling repeatable."""
     max_new_tokens: int | None = Field(None, gt=0)
+    """The most tokens to generate. Default: the rest of the context."""
     stop: Items[str] = []
+    """Strings at which the output ends. The stop string stays in the text."""
     truncate: int | None = None
+    """Cut the prompt to this many tokens: BOS, if there is one, and the prompt's end."""
     best_of: int = 1
+    """Generate this many outputs, and return the one with the highest mean logprob. Above 1 it
+    needs sampling, no seed and no stream."""
     return_full_text: bool | None = None
+    """Repeat the prompt before the output. Default: false, but true on `/` without a stream."""
     details: bool = False
+    """Report the finish reason, the seed, and each token with its logprob after penalties and
+    filters."""
     decoder_input_details: bool = False
+    """Report the prompt's tokens with their logprobs. Not available in a stream."""
     top_n_tokens: int = 0
+    """How many of the likeliest tokens to report at each position, up to `max_top_n_tokens` in
+    /info."""
     grammar: dict[str, Any] | None = Field(
         None, examples=[{"type": "json", "value": {}}, {"type": "regex", "value": "[0-9]+"}]
     )
+    """Structured output. Its `type` is `json`, `regex`, `choice` or `grammar`, with a `value`, or
+    `json_object`."""
     watermark: bool = False
+    """Not supported."""
     adapter_id: str | None = None
+    """Not supported."""
 
     @property
     def samples(self) -> bool:
@@ -51,8 +74,11 @@ class Parameters(Body):
 
 class GenerateBody(Body):
     inputs: str
+    """The prompt. No chat template is applied."""
     parameters: Parameters = Parameters(do_sample=True)
+    """How to generate. If it is left out, tokens are sampled."""
     stream: bool = False
+    """On `/` and /invocations, send the output as server-sent events."""
 
     def to_request(self, is_streamed: bool, echoes: bool) -> GenerationRequest:
         given = self.parameters

@@ -34,7 +34,9 @@ class TextOptions(Body):
     format: dict[str, Any] = Field(
         {"type": "text"}, examples=[{"type": "json_schema", "name": "any", "schema": {}}]
     )
+    """Structured output. Its `type` is `text`, `json_object`, or `json_schema` with a `schema`."""
     verbosity: str = "medium"
+    """Only `medium` is supported."""
 
     @field_validator("format")
     @classmethod
@@ -64,9 +66,13 @@ class TextOptions(Body):
 
 class ReasoningOptions(Body):
     effort: str | None = None
+    """Passed to the template. `none` turns thinking off, and any other value turns it on."""
     summary: _Summary | None = None
-    generate_summary: _Summary | None = Field(None, description="An older name for `summary`.")
+    """Any value but `none` asks for a summary, which is the whole reasoning."""
+    generate_summary: _Summary | None = None
+    """An older name for `summary`."""
     mode: Literal["standard"] = "standard"
+    """Only `standard` is supported."""
 
     @property
     def wanted_summary(self) -> str | None:
@@ -78,18 +84,32 @@ class ResponsesBody(ChatSamplingBody):
     input: Annotated[
         Items[ReadItem], BeforeValidator(_as_items, json_schema_input_type=str | list[ReadItem])
     ]
+    """A user's message as a string, or the whole conversation as a list of items."""
     instructions: str | None = None
+    """A system message, which goes before `input`."""
     max_output_tokens: int | None = None
+    """The most tokens to generate, reasoning included. -1 is the rest of the context. Default: the
+    model's `max_new_tokens`, or else the rest of the context."""
     tools: ReadTools = []
+    """The functions that the model may call, alone or in namespaces. At most 128."""
     tool_choice: ReadChoice = "auto"
+    """Whether the model may or must call a function, and which."""
     parallel_tool_calls: bool = True
+    """Whether one output may have several calls."""
     text: TextOptions = TextOptions()
+    """The format of the output's text."""
     reasoning: ReasoningOptions = ReasoningOptions()
+    """How much the model reasons, and how that is shown."""
     chat_template_kwargs: dict[str, Any] = {}
+    """Variables for the chat template, such as `enable_thinking`."""
     include: Items[str] = []
+    """`message.output_text.logprobs` is refused. Other values change nothing."""
     metadata: dict[str, str] = {}
-    store: bool = Field(False, description="Nothing is stored, whatever this says.")
+    """Up to 16 strings, which the response repeats."""
+    store: bool = False
+    """Nothing is stored, whatever this says."""
     truncation: Literal["auto", "disabled"] = "disabled"
+    """With either value, an input that is beyond the context is refused."""
 
     @field_validator("include")
     @classmethod

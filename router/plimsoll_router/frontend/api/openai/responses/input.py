@@ -56,8 +56,11 @@ Item = Message | Reasoning | Call
 
 class MessageItem(Body):
     type: Literal["message"] = "message"
+    """A message. An item without a type is one too."""
     role: Literal["user", "assistant", "system", "developer"]
+    """Who wrote it."""
     content: _Texts = Field(examples=[[{"type": "input_text", "text": "Hello"}]])
+    """A string, or a list of parts of the type `input_text`, `output_text` or `refusal`."""
 
     def read(self) -> Item:
         return Message(self.role, self.content)
@@ -65,9 +68,13 @@ class MessageItem(Body):
 
 class ReasoningItem(Body):
     type: Literal["reasoning"]
+    """The reasoning of an earlier response, which the template may leave out."""
     content: _Thoughts = Field(default_factory=tuple)
+    """The reasoning, as parts of the type `reasoning_text`."""
     summary: _Thoughts = Field(default_factory=tuple)
+    """Used if neither `content` nor `encrypted_content` has the reasoning."""
     encrypted_content: str = ""
+    """As this server sent it. Another server's is ignored."""
 
     def read(self) -> Item:
         """Another server's `encrypted_content` cannot be read, and is of no use to this model."""
@@ -79,8 +86,11 @@ class ReasoningItem(Body):
 
 class FunctionCallItem(PastFunction):
     type: Literal["function_call"]
+    """A call that an earlier response made."""
     call_id: str
+    """The id by which the call's output refers to it."""
     namespace: str | None = None
+    """The namespace that the function is in."""
 
     def read(self) -> Item:
         name = qualified_name(self.namespace, self.name)
@@ -90,8 +100,11 @@ class FunctionCallItem(PastFunction):
 
 class FunctionOutputItem(Body):
     type: Literal["function_call_output"]
+    """The result of a call."""
     call_id: str
+    """The id of that call."""
     output: _Texts
+    """A string, or a list of parts of the type `input_text`."""
 
     def read(self) -> Item:
         return Message("tool", self.output, extras={"tool_call_id": self.call_id})

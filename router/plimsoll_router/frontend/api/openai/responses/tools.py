@@ -49,24 +49,37 @@ def _not_too_many(tools: Any) -> Any:
 
 class FunctionName(Body):
     type: Literal["function"] = "function"
+    """Refers to one function of `tools`."""
     name: _Name
+    """The function's name."""
     namespace: str | None = None
+    """The namespace that it is in."""
 
 
 class FunctionTool(Body):
     type: Literal["function"] = "function"
+    """A function that the client runs. Built-in and custom tools are not supported."""
     name: _Name
+    """The name by which the model calls it."""
     description: str | None = None
+    """Tells the model what it does, and when to call it."""
     parameters: dict[str, Any] | None = None
+    """A JSON schema for its arguments."""
     strict: bool | None = None
+    """Refuse the request if any part of the schema cannot be enforced."""
     output_schema: dict[str, Any] | None = None
+    """A JSON schema of its result, which is passed to the template."""
 
 
 class Namespace(Body):
     type: Literal["namespace"]
+    """A group of functions."""
     name: _Name
+    """The model sees each function as `namespace.name`."""
     description: str | None = None
+    """Tells the model what the group is for."""
     tools: Items[Annotated[FunctionTool, BeforeValidator(_only_functions)]]
+    """Its functions."""
 
 
 def _read_tool(data: Any) -> FunctionTool | Namespace:
@@ -84,11 +97,14 @@ ReadTools = Annotated[Items[_ReadTool], BeforeValidator(_not_too_many)]
 
 class AllowedTools(Body):
     type: Literal["allowed_tools"]
+    """Limits calls to some of the request's tools."""
     mode: Literal["auto", "required"] = "auto"
+    """Whether the model may call one of them, or must."""
     tools: Annotated[
         Items[Annotated[FunctionName, BeforeValidator(_only_functions)]],
         BeforeValidator(_not_too_many),
     ]
+    """The functions that it may call."""
 
 
 ToolChoice = Literal["none", "auto", "required"] | FunctionName | AllowedTools
