@@ -77,7 +77,9 @@ def measure_rank(config):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_the_estimate_is_what_the_shards_hold(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(estimate, "_STEP_BYTES", 0)  # which only a running step takes
+    # Only a running step takes these two.
+    monkeypatch.setattr(estimate, "_STEP_BYTES", 0)
+    monkeypatch.setattr(estimate.sampling, "listed_logprob_bytes", lambda _: 0)
     config = shard_config(MODELS[name](tmp_path), step_tokens=2048)
     for shards in 1, 2:
         ranks = [replace(config, rank=rank, shard_count=shards) for rank in range(shards)]

@@ -266,7 +266,8 @@ class Warmup:
             config = replace(
                 config, demand=replace(demand, step_tokens=tokens, batch_size=sequences)
             )
-        return WorstSteps(config, self._request, self._layout.groups, pages=pages, context=2)
+        groups = self._layout.groups
+        return WorstSteps(config, self._request, groups, pages=pages, context=2, is_first_run=True)
 
     def _worst_steps(self, pages: int, context: int) -> WorstSteps:
         config, groups = self._config, self._layout.groups

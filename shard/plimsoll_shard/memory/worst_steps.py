@@ -63,7 +63,9 @@ class WorstSteps:
         pages: int,
         context: int,
         swap_pages: int = 0,
+        is_first_run: bool = False,
     ) -> None:
+        """A first run only has to take each code path once, and reads all weights in each step."""
         self._demand, self._vocab_size = config.demand, config.spec.vocab_size
         self._config = config
         self._costly_input = config.spec.costly_input
@@ -72,11 +74,9 @@ class WorstSteps:
         self._groups, self._blocks = groups, pages // count_tables(groups)
         self._context, self._swap_pages = context, swap_pages
         self._chunk_end = context
-        self._builders: list[Callable[[], pb.StepPlan]] = [
-            self._longest_chunk,
-            self._most_candidates,
-            self._widest_batch,
-        ]
+        self._builders: list[Callable[[], pb.StepPlan]] = [self._longest_chunk, self._widest_batch]
+        if not is_first_run:
+            self._builders.insert(1, self._most_candidates)
         if CostlyInput.REPEATED_TOKEN in self._costly_input:
             self._builders.append(self._repeated_token)
         if self._demand.draft_tokens:

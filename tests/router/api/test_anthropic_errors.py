@@ -74,7 +74,7 @@ def test_the_sdk_sends_either_kind_of_key_and_gets_a_request_id(server):
     with pytest.raises(anthropic.AuthenticationError, match="x-api-key"):
         client(server, api_key=SECRET).messages.create(**BODY)
     with pytest.raises(anthropic.BadRequestError) as caught:
-        client(server).messages.create(**BODY | {"max_tokens": -1})
+        client(server).messages.create(**BODY | {"max_tokens": -2})
     assert caught.value.request_id == caught.value.response.headers["x-request-id"]
 
 
@@ -216,7 +216,7 @@ IN_THE_PROMPT = [
 ]
 IN_THE_OPTIONS = [
     ({"max_tokens": None}, "`max_tokens` is required"),
-    ({"max_tokens": -1}, "`max_tokens` must be at least"),
+    ({"max_tokens": -2}, "`max_tokens` must be at least"),
     ({"stop_sequences": [""]}, "`stop_sequences` takes strings of 1 to"),
     ({"top_p": 2}, "`top_p` must be"),
     ({"n": 2}, "`n` must be 1"),
