@@ -19,7 +19,7 @@ from plimsoll_router.telemetry.record import Client
 OnRefusal = Callable[[str, RequestError, Client], None]
 
 _PROBES = {"/", "/health", "/health/live", "/ping"}
-_OPEN_TO_GET = {*_PROBES, "/metrics", "/docs", "/api-doc/openapi.json"}
+_OPEN_TO_GET = {*_PROBES, "/metrics", "/version", "/docs", "/api-doc/openapi.json"}
 _FORBIDDEN_ORIGIN = "This origin is not allowed (--cors-allow-origin)"
 _WRONG_KEY = (
     "The API key is missing or wrong. Send it as Authorization: Bearer KEY, or over HTTP as "
