@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+from collections.abc import Mapping
 from functools import partial
 from importlib.metadata import version
 from typing import Annotated, Any
@@ -10,12 +11,14 @@ from typing import Annotated, Any
 import typer
 
 from plimsoll_launcher import serve as serving
+from plimsoll_launcher.batch import BatchError
+from plimsoll_launcher.batch import cli as batch
 from plimsoll_launcher.bench import BenchError
 from plimsoll_launcher.bench.cli import bench
 from plimsoll_launcher.settings import Settings, Topic, declaration, variables
 from plimsoll_launcher.settings.help import GroupedCommand
 from plimsoll_launcher.settings.options import takes_settings
-from plimsoll_launcher.settings.parsing import read_settings
+from plimsoll_launcher.settings.parsing import ParsedSettings, read_settings
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.logs import configure_logging, flush_log
 
@@ -129,6 +132,14 @@ def plan(
 app.command(cls=GroupedCommand, short_help="Measure OpenAI-compatible servers side by side.")(bench)
 
 
+def _parse_serve(arguments: list[str], environment: Mapping[str, str]) -> ParsedSettings:
+    context = typer.main.get_command(tgi_app).make_context("plimsoll serve", arguments)
+    return read_settings(context.params, environment)
+
+
+app.command(cls=GroupedCommand, context_settings=batch.CONTEXT)(batch.batch_command(_parse_serve))
+
+
 def serve_main() -> None:
     _run(tgi_app)
 
@@ -140,7 +151,7 @@ def main(arguments: list[str] | None = None) -> None:
 def _run(command: typer.Typer, arguments: list[str] | None = None) -> None:
     try:
         command(arguments)
-    except (StartError, BenchError) as error:
+    except (StartError, BenchError, BatchError) as error:
         flush_log()
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from plimsoll_launcher.hub.source import Source
-from plimsoll_launcher.nodes.leader import Leader
+from plimsoll_launcher.nodes.leader import Leader, OnReady
 from plimsoll_launcher.nodes.placement import Placement, place
 from plimsoll_launcher.private_folder import private_folder
 from plimsoll_launcher.progress.display import ProgressDisplay, show_progress
@@ -18,10 +18,8 @@ log = logging.getLogger(__name__)
 def serve(settings: Settings) -> int:
     """Run until told to stop or until something fails. Return the exit status."""
     placement = place(settings, os.environ)
-    with private_folder() as folder, show_progress(settings.logs) as display:
-        failure = asyncio.run(_run_node(placement, folder, display))
-    for source in filter(None, [Source.of(settings), Source.of_draft(settings)]):
-        source.remove_partial_downloads()  # the download process may have been killed
+    with show_progress(settings.logs) as display:
+        failure = run_node(placement, display)
     if failure is None:
         return 0
     # Logged on one line after all children have exited, so that the cause is the log's last line.
@@ -29,9 +27,23 @@ def serve(settings: Settings) -> int:
     return 1
 
 
-async def _run_node(placement: Placement, folder: Path, display: ProgressDisplay) -> str | None:
+def run_node(
+    placement: Placement, display: ProgressDisplay, on_ready: OnReady | None = None
+) -> str | None:
+    """Returns the failure's root cause, if there was one."""
+    with private_folder() as folder:
+        failure = asyncio.run(_run_node(placement, folder, display, on_ready))
+    settings = placement.settings
+    for source in filter(None, [Source.of(settings), Source.of_draft(settings)]):
+        source.remove_partial_downloads()  # the download process may have been killed
+    return failure
+
+
+async def _run_node(
+    placement: Placement, folder: Path, display: ProgressDisplay, on_ready: OnReady | None
+) -> str | None:
     if placement.settings.node_index == 0:
-        return await Leader(placement, folder, display).run()
+        return await Leader(placement, folder, display, on_ready).run()
     # Imported here, to keep aiohttp's server out of the leader's memory.
     from plimsoll_launcher.nodes.worker import Worker
 

@@ -29,7 +29,7 @@ def sections_of(text):
 
 
 @pytest.mark.parametrize("columns", [80, 120])
-@pytest.mark.parametrize("command", [(), ("serve",), ("plan",), ("bench",)])
+@pytest.mark.parametrize("command", [(), ("serve",), ("plan",), ("bench",), ("batch",)])
 def test_help_is_plain_text_that_fits_and_shows_no_types(command, columns):
     text = help_of(*command, columns=columns)
     assert text.isascii()

@@ -6,6 +6,7 @@ import logging
 import signal
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -28,18 +29,26 @@ from plimsoll_shard.config import ShardConfig
 
 log = logging.getLogger(__name__)
 
+# Called with the server's URL.
+OnReady = Callable[[str], None]
+
 _STOP_SECONDS = 3
 
 
 class Leader:
     def __init__(
-        self, placement: Placement, private_folder: Path, display: ProgressDisplay
+        self,
+        placement: Placement,
+        private_folder: Path,
+        display: ProgressDisplay,
+        on_ready: OnReady | None = None,
     ) -> None:
         self._began = time.monotonic()
         self._placement = placement
         self._settings = settings = placement.settings
         self._private_folder = private_folder
         self._display = display
+        self._on_ready = on_ready
         self._failures = FailureCollector()
         self._supervisor = supervisor = Supervisor(settings.logs, self._failures.add)
         self._machine = Machine(placement, supervisor, private_folder)
@@ -109,6 +118,8 @@ class Leader:
         self._check_health()  # so that the shards know the new timeout
         group.begin_serving()
         self._announce(url, ready)
+        if self._on_ready:
+            self._on_ready(url)
 
     def _start_shards(self, config: ShardConfig, attempt: int) -> None:
         settings, host = self._settings, self._group.own_host

@@ -66,10 +66,7 @@ class ProgressDisplay:
             return ""
         progress, began = latest
         title, amounts = _title(progress), _amounts(progress, time.monotonic() - began)
-        length = min(width - _TEXT_COLUMNS, _WIDEST_BAR)
-        if not progress.total or length < 5:
-            return f"{title}: {amounts}"
-        return f"{title} [{'#' * int(length * _fraction(progress)):-<{length}}] {amounts}"
+        return with_bar(title, _fraction(progress) if progress.total else None, amounts, width)
 
     def log_until_finished(self) -> None:
         logged = -LINE_INTERVAL_SECONDS
@@ -87,9 +84,11 @@ class ProgressDisplay:
 
 
 @contextmanager
-def show_progress(logs: LogConfig) -> Iterator[ProgressDisplay]:
+def show_progress(
+    logs: LogConfig, display: ProgressDisplay | None = None
+) -> Iterator[ProgressDisplay]:
     """Nothing more is written after this block, so that a failure's cause can be the last line."""
-    display = ProgressDisplay()
+    display = display or ProgressDisplay()
     if logs.level > logging.INFO:
         yield display
     elif terminal.can_show_status_line() and not logs.as_json:
@@ -103,6 +102,13 @@ def show_progress(logs: LogConfig) -> Iterator[ProgressDisplay]:
         finally:
             display.finish()
             thread.join()
+
+
+def with_bar(title: str, fraction: float | None, amounts: str, width: int) -> str:
+    length = min(width - _TEXT_COLUMNS, _WIDEST_BAR)
+    if fraction is None or length < 5:
+        return f"{title}: {amounts}"
+    return f"{title} [{'#' * int(length * fraction):-<{length}}] {amounts}"
 
 
 def _fraction(progress: StartProgress) -> float:
@@ -125,13 +131,13 @@ def _amounts(progress: StartProgress, seconds: float) -> str:
     if rate is not None:
         parts.append(f"{format_size(rate)}/s")
     if rate and total:
-        parts.append(f"{_duration((total - done) / rate)} left")
+        parts.append(f"{format_duration((total - done) / rate)} left")
     else:
-        parts.append(f"{_duration(seconds)} so far")
+        parts.append(f"{format_duration(seconds)} so far")
     return ", ".join(parts)
 
 
-def _duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.0f} h"
