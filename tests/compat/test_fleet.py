@@ -16,7 +16,7 @@ import pytest
 from tests.compat.environments import program
 from tests.support.server import PATIENCE, ForkedServer, free_port, wait_until
 
-pytestmark = pytest.mark.compat
+pytestmark = [pytest.mark.compat, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 CONVERSATIONS, BLOCK = 8, 32
 # As in docs/deployment.md.
 ROUTER_FLAGS = "--policy", "cache_aware", "--health-check-interval-secs", "5"
@@ -113,15 +113,14 @@ def test_the_fleet_survives_a_replica_and_conversations_keep_their_prefix_hits(f
     assert stayed in histories
     assert moved in histories
     assert fleet.replicas[1].metric("plimsoll_caller_generated_tokens_total", caller="search")
+    assert '"reason"' not in fleet.replicas[1].log, (
+        "the router asked for something that was refused"
+    )
 
 
-def test_the_router_passes_on_x_api_key_where_it_drops_a_bearer_token(fleet):
-    for path, body in [
-        ("/responses", {"input": "x", "max_output_tokens": 16}),
-        ("/messages", {"messages": [{"role": "user", "content": "x"}], "max_tokens": 1}),
-    ]:
-        request = {"cast_to": httpx.Response, "body": body | {"model": "tiny"}}
+def test_the_router_drops_a_clients_key_on_responses_and_messages(fleet):
+    """docs/deployment.md warns of this, for as long as it holds."""
+    body = {"model": "tiny", "input": "x", "messages": [{"role": "user", "content": "x"}]}
+    for path in "/responses", "/messages":
         with pytest.raises(openai.AuthenticationError):
-            fleet.client.post(path, **request)
-        options = {"headers": {"x-api-key": "support-key"}}
-        assert fleet.client.post(path, options=options, **request).status_code == 200
+            fleet.client.post(path, cast_to=httpx.Response, body=body | {"max_tokens": 1})

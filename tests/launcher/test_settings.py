@@ -214,10 +214,13 @@ def test_every_key_is_valid_and_kept_whole():
 
 def test_client_certificates_do_not_leave_http_open_by_accident():
     tls = {f"tls_{name}_path": __file__ for name in ("cert", "key", "client_ca_cert")}
-    with pytest.raises(StartError, match=r"open over HTTP\. Set --api-key, or --allow-anonymous"):
+    with pytest.raises(
+        StartError, match=r"open over HTTP\. Set --api-key or --http-tls, or --allow"
+    ):
         read_settings(tls, IN_KUBERNETES)
-    for closing in {"API_KEY": "key"}, {"ALLOW_ANONYMOUS": "true"}, {"HOSTNAME": "localhost"}:
-        assert read_settings(tls, IN_KUBERNETES | closing).tls_client_ca_cert_path
+    closing = {"API_KEY": "key", "API_KEYS_FILE": "keys", "HOSTNAME": "localhost"}
+    for name, value in (closing | {"ALLOW_ANONYMOUS": "true", "HTTP_TLS": "true"}).items():
+        assert read_settings(tls, IN_KUBERNETES | {name: value}).tls_client_ca_cert_path
 
 
 def test_every_repeat_of_a_flag_reaches_the_settings(monkeypatch):

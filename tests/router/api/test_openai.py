@@ -27,9 +27,15 @@ def test_max_tokens_is_16_when_left_out_or_null(tiny_server):
 
 def test_batches_and_choices_are_in_order_and_share_their_prompt(tiny_server):
     prompts = [random_prompt(70, VOCAB_SIZE, "batch"), random_prompt(3, VOCAB_SIZE)]
-    cached = tiny_server.metric("plimsoll_cached_tokens_total")
+
+    def computed():
+        drafted = tiny_server.metric("plimsoll_drafted_tokens_total")
+        return tiny_server.metric("vllm:iteration_tokens_total_sum") - drafted
+
+    tiny_server.wait_until_idle()
+    before = computed()
     response = complete(tiny_server, **greedy(prompts, 6, n=3, temperature=1, seed=7))
-    assert tiny_server.metric("plimsoll_cached_tokens_total") == cached + 2 * 64
+    assert 3 * 73 - 2 * 64 < computed() - before <= 3 * 73 - 2 * 64 + 6 * 5
     assert [choice["index"] for choice in response["choices"]] == list(range(6))
     assert (response["usage"]["prompt_tokens"], response["usage"]["completion_tokens"]) == (73, 36)
     singles = [greedy(p, 6, temperature=1, seed=7 + i) for p in prompts for i in range(3)]

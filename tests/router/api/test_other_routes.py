@@ -117,3 +117,15 @@ def test_the_key_origins_and_another_template(tiny_model, tmp_path):
         assert "Sesame" not in server.log
         for child in server.children():
             assert "Sesame" not in str([child.cmdline(), child.environ()])
+
+
+def test_render_gives_the_tokens_that_a_request_would_be_served_with(tiny_server):
+    chat = {"messages": [{"role": "user", "content": "Ahoy"}], "max_tokens": 1}
+    served = tiny_server.post("/v1/chat/completions", **chat, return_token_ids=True)
+    generated, expected = tiny_server.metric("tgi_request_count"), served["prompt_token_ids"]
+    assert tiny_server.post("/v1/chat/completions/render", **chat) == {"token_ids": expected}
+    assert tiny_server.post("/v1/responses/render", input="Ahoy") == {"token_ids": expected}
+    rendered = tiny_server.post("/v1/completions/render", prompt=[[5, 6], [7]], stream=True)
+    assert rendered == [{"token_ids": [5, 6]}, {"token_ids": [7]}]
+    assert tiny_server.http.post("/v1/completions/render", json={"prompt": []}).status_code == 400
+    assert tiny_server.metric("tgi_request_count") == generated

@@ -29,6 +29,7 @@ from plimsoll_router.frontend.api.endpoint import ERROR_HEADERS, EndpointApp
 from plimsoll_router.frontend.api.metrics import MetricsPage
 from plimsoll_router.frontend.api.openai.chat import CHAT
 from plimsoll_router.frontend.api.openai.completions import COMPLETIONS
+from plimsoll_router.frontend.api.openai.render import rendering
 from plimsoll_router.frontend.api.openai.responses.response import RESPONSES
 from plimsoll_router.frontend.api.refusals import dialect_at
 from plimsoll_router.frontend.api.tgi import clouds
@@ -42,6 +43,9 @@ _ENDPOINTS = {
     "/v1/completions": COMPLETIONS,
     "/v1/chat/completions": CHAT,
     "/v1/responses": RESPONSES,
+    "/v1/completions/render": rendering(COMPLETIONS, is_list=True),
+    "/v1/chat/completions/render": rendering(CHAT),
+    "/v1/responses/render": rendering(RESPONSES),
     "/v1/messages": MESSAGES,
     "/v1/messages/count_tokens": COUNT_TOKENS,
     "/generate": tgi.GENERATE,

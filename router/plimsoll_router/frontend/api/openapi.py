@@ -33,6 +33,7 @@ class _Operation(NamedTuple):
     event: Any = None
 
 
+_RENDER = "The prompt's token ids, which vllm-router routes by"
 _GENERATED = list[shapes.GenerateResponse]
 _TEXT = {"inputs": "The tide is", "parameters": {"max_new_tokens": 20}}
 _MESSAGES = {"messages": [{"role": "user", "content": "Why are there tides?"}]}
@@ -61,6 +62,9 @@ _OPERATIONS = {
     "post /v1/responses": _Operation(
         "OpenAI's Responses API. Nothing is stored", ModelResponse, ResponsesBody, ResponseEvent
     ),
+    "post /v1/completions/render": _Operation(_RENDER, list[shapes.Rendered], CompletionBody),
+    "post /v1/chat/completions/render": _Operation(_RENDER, shapes.Rendered, ChatBody),
+    "post /v1/responses/render": _Operation(_RENDER, shapes.Rendered, ResponsesBody),
     "post /v1/messages": _Operation(
         "Continue a conversation, in Anthropic's shape",
         anthropic.AnthropicMessage,

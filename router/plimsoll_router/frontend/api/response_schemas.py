@@ -80,6 +80,10 @@ class TokenSpan(BaseModel):
     stop: int
 
 
+class Rendered(BaseModel):
+    token_ids: list[int]
+
+
 class TokenCount(BaseModel):
     count: int
     max_model_len: int
