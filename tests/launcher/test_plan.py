@@ -259,6 +259,11 @@ def test_named_callers_are_planned_for_without_their_files(flags, environment):
     assert not read_plan_settings({"api_key": ["key"]}, {}, {}).caps.has_named_callers
 
 
+def test_tls_on_the_http_port_is_planned_for_without_its_files():
+    given = [({"http_tls": True}, {}), ({}, {"HTTP_TLS": "True"}), ({}, {"HTTP_TLS": "false"})]
+    assert [read_plan_settings(*each, {}).caps.http_tls for each in given] == [True, True, False]
+
+
 def test_a_memory_fraction_caps_the_share_of_each_gpu(tmp_path):
     line = "MODEL -tp 4 --gpu-memory-utilization 0.5 --memory-limit 80GiB"
     assert planned(tmp_path, line, "--device cuda --json")["memory_limit"] == 40 * GIB

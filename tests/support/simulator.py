@@ -301,8 +301,10 @@ class Simulation:
             if sequence.slot is None:
                 cause = "to_admit" if step and step.admitted else "for_pages"
                 self.seen[f"preempted_{cause}"] += 1
-                callers = {each.flow.caller for each in step.admitted} if step else set()
-                self.seen["preempted_by_another_caller"] += bool(callers - {sequence.flow.caller})
+                callers = {each.request.caller.name for each in step.admitted} if step else set()
+                self.seen["preempted_by_another_caller"] += bool(
+                    callers - {sequence.request.caller.name}
+                )
                 self.seen["preempted_while_stalled"] += sequence.is_waiting_for_mask
                 if cause == "for_pages" and step:
                     assert not step.drafts, "preempted for a draft"
@@ -413,7 +415,7 @@ class Simulation:
         assert stats.running == stats.queued == stats.preempted == 0
         self.masked.clear()
         assert not self.admitted, "it keeps a sequence that has ended"
-        assert not (scheduler.queue._flows)
+        assert not (scheduler.queue.callers)
         assert not (scheduler.batch.running_changes)
         for sequence, truth in zip(self.results.sequences, self.truths, strict=True):
             self._check_sequence(sequence, truth)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from plimsoll_launcher.settings import Settings, Topic, declaration, variables
-from plimsoll_launcher.settings.parsing import is_given, read_settings
+from plimsoll_launcher.settings.parsing import is_given, is_on, read_settings
 
 # They need files, secrets or addresses that the planning machine may not have.
 _ELSEWHERE = {
@@ -31,6 +31,6 @@ def read_plan_settings(
         {key: value for key, value in environment.items() if key not in keys},
         defaults,
     ).settings
-    # Telling callers apart takes memory, whatever is in these files.
+    # Telling callers apart takes memory, and so does TLS, whatever is in their files.
     named = {name: Path() for name in _NAME_CALLERS if is_given(name, flags, environment)}
-    return settings.model_copy(update=named)
+    return settings.model_copy(update=named | {"http_tls": is_on("http_tls", flags, environment)})

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from plimsoll_launcher.settings import hostname
 from plimsoll_launcher.settings.fields import Topic, flag
@@ -83,6 +83,15 @@ def read_settings(
 
 def is_given(name: str, flags: Mapping[str, Any], environment: Mapping[str, str]) -> bool:
     return bool(_look_up(name, flags, environment))
+
+
+def is_on(name: str, flags: Mapping[str, Any], environment: Mapping[str, str]) -> bool:
+    """The value of one switch, without the checks that involve other settings."""
+    given = _look_up(name, flags, environment)
+    try:
+        return bool(given) and TypeAdapter(bool).validate_python(given[0].value)
+    except ValidationError:
+        raise StartError(f"{given[0].source} is {given[0].value!r}: use true or false.") from None
 
 
 def _look_up(name: str, flags: Mapping[str, Any], environment: Mapping[str, str]) -> list[Given]:

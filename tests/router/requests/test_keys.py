@@ -53,6 +53,8 @@ def test_the_ways_to_write_a_file_give_the_same_keys(tmp_path, content):
         (f'{{"a": "{SECRET}"}}', "line 1. Write"),
         (f"a: {SECRET}\nb: {SECRET}", "line 2: an earlier line gives this key to another caller"),
         (f"ads: k\nAds: {SECRET}", "line 2: an earlier line has this name in another letter case"),
+        *((f"a: {key}", "a placeholder or a list") for key in ("NULL", "${KEY}", "[b]", "b,c")),
+        (f"sk-{3 * SECRET}: ads", "its name looks like a key"),
         (f"Anonymous: {SECRET}", "the name anonymous is reserved"),
         (f"a: {SECRET}".encode("utf-16"), "is not UTF-8"),
         (f"a: {SECRET}\n" * 30_000, "is over 256 KiB"),

@@ -33,6 +33,15 @@ def test_a_lone_caller_has_exactly_the_limit_and_the_next_ones_still_get_in(size
     assert not limit.has_room(None)
 
 
+def test_callers_that_hold_little_leave_their_shares_to_the_others():
+    limit = SharedLimit(128, reserve=128)
+    fill(limit, "flood")
+    for caller in range(12):
+        limit.add(str(caller))
+    assert fill(limit, "modest") > 40
+    assert not limit.has_room("flood")
+
+
 def test_a_caller_that_retries_far_more_often_ends_up_with_no_more():
     pick, limit = random.Random(0), SharedLimit(300, reserve=300)
     live = []
@@ -92,3 +101,17 @@ def test_others_get_a_descriptor_when_one_caller_has_all_that_it_may():
                 busy[caller] += 1
     assert busy["a"] == 90
     assert 15 < busy["b"] < 30
+
+
+def test_the_connections_of_callers_that_borrow_leave_the_probes_their_reserve():
+    budget, _ = flooded_budget()
+    pool, free = ConnectionPool(budget, descriptors=100_000), budget.free
+    for caller in "bcdefg":
+        with suppress(OverloadedError):
+            while True:
+                pool.add(connection := object())
+                pool.charge(connection, 72 * KIB, may_evict=True)
+                Charge(budget, caller=caller).add(48 * KIB)
+                pool.mark_busy(connection, caller)
+        pool.remove(connection)
+    assert (budget.free, budget.borrowed > 12 * MIB) == (free, True)

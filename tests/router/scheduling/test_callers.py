@@ -7,6 +7,7 @@ import pytest
 
 from plimsoll_router.engine.scheduling import admission, batch
 from plimsoll_router.engine.scheduling.admission import PATIENCE_STEPS
+from plimsoll_router.engine.scheduling.batch import AGING_STEPS
 from plimsoll_router.messages import Wait
 from tests.support.stepper import Stepper, prompt
 
@@ -19,7 +20,7 @@ def flood(server, count, *arguments, caller="flood", priority=0, **params):
 
 
 def running(server):
-    return Counter(each.flow.caller for each in server.scheduler.running)
+    return Counter(each.request.caller.name for each in server.scheduler.running)
 
 
 # The server's options, and the length and the token limit of each of 500 requests.
@@ -170,6 +171,30 @@ def test_a_low_priority_prompt_that_has_started_gets_few_tokens_but_finishes():
     flood(server, 500, 500, 1)
     steps = server.steps_until(lambda: patient.finish)
     assert 4 * 8 < steps < 17 * 8
+
+
+@pytest.mark.parametrize(
+    ("options", "shape"),
+    [({"batch_size": 2}, (5, 2000)), ({"pool_tokens": 4096}, (1500, 500))],
+    ids=["slots", "blocks"],
+)
+def test_a_promoted_request_takes_its_own_callers_share_and_no_other(options, shape):
+    server = Stepper(**options)
+    patient = flood(server, 3, *shape, priority=1)
+    flood(server, 200, *shape)
+    server.steps_until(lambda: patient[0].output)
+    for _ in range(3):
+        chat = server.add(prompt(60, 20), caller="stream")
+        assert server.steps_until(lambda chat=chat: chat.output) <= 5
+        assert server.steps_until(lambda chat=chat: chat.finish) == 19
+
+
+def test_one_callers_backlog_does_not_delay_the_aging_of_anothers_request():
+    server = Stepper(batch_size=4)
+    flood(server, 40, 5, 100, caller="backlog", priority=1)
+    patient = server.add(prompt(5, 1), caller="patient", priority=1)
+    flood(server, 100, 5, 1000)
+    assert AGING_STEPS <= server.steps_until(lambda: patient.finish) <= AGING_STEPS + 10
 
 
 def test_the_prefix_cache_is_never_shared_between_callers():

@@ -52,6 +52,7 @@ def front_end(folder, template, tokenizer, groups):
         longest_context=4096,
         max_input_tokens=None,
         step_tokens=512,
+        draft_tokens=0,
     )
     return asyncio.run(load_model(service, config, is_traced=False))
 

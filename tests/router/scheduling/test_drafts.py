@@ -1,12 +1,12 @@
 """When the scheduler drafts tokens, and what that gains or costs in simulated time."""
 
 from array import array
-from itertools import pairwise
+from itertools import count, pairwise
 
 import pytest
 
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_router.engine.scheduling.flow import Flow
+from plimsoll_router.engine.scheduling.flow import Caller
 from plimsoll_router.engine.scheduling.scheduler import Scheduler
 from plimsoll_router.engine.scheduling.sequence import Request, Sequence
 from plimsoll_router.engine.scheduling.speculation.ngrams import Drafter
@@ -144,7 +144,7 @@ def test_any_part_of_a_long_prompt_is_found_by_searches_of_bounded_size(monkeypa
     monkeypatch.setattr(Sequence, "tokens", lambda s, a, b: sizes.append(b - a) or read(s, a, b))
     text = noise(100_000, seed=0)
     for start in 0, 4090, 50_000, 95_900, 99_900:
-        request = Request(AddRequest(0, [Prompt(array("i", text), 99)]), Flow("", False, 0), 0)
+        request = Request(AddRequest(0, [Prompt(array("i", text), 99)]), Caller("", count(), 0), 0)
         sequence = request.create_sequence(ticket=(0, 0))
         drafter = Drafter()
         for token in text[start : start + 32]:

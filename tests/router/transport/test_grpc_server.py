@@ -17,11 +17,11 @@ from plimsoll_proto.sizes import MIB
 from plimsoll_router import errors
 from plimsoll_router.frontend.requests.byte_budget import ByteBudget
 from plimsoll_router.frontend.requests.keys import Keys
-from plimsoll_router.frontend.transport import grpc_server, tls_files
+from plimsoll_router.frontend.transport import grpc_rpc, grpc_server, tls_files
 from plimsoll_router.frontend.transport.descriptors import DescriptorShares
 from plimsoll_router.frontend.transport.grpc_server import GrpcServer, RpcService
 from plimsoll_router.memory import CONNECTION_RESERVE, REQUEST_BYTES
-from tests.router.transport.harness import LoopThread, config_with
+from tests.router.transport.harness import PAYLOAD_LIMIT, LoopThread, config_with
 from tests.support.certificates import authority, tls_flags
 from tests.support.server import PATIENCE, free_port, wait_until
 
@@ -163,6 +163,19 @@ def test_a_client_that_never_sends_its_message_times_out():
         may_end = threading.Event()
         call = served.channel.stream_unary("/test.Service/Echo").future(iter(may_end.wait, True))
         assert (call.code(), "--client-timeout" in call.details()) == (Status.CANCELLED, True)
+        may_end.set()
+
+
+def test_one_callers_slow_messages_leave_read_slots_for_the_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(grpc_rpc, "_SLOW_READ_SECONDS", PATIENCE)
+    (tmp_path / "keys").write_text("slow: a\nquick: b")
+    with serving(api_keys_file=tmp_path / "keys") as served:
+        may_end, echo = threading.Event(), served.channel.stream_unary("/test.Service/Echo")
+        slow = [("authorization", "Bearer a")]
+        calls = [echo.future(iter(may_end.wait, True), metadata=slow) for _ in range(20)]
+        wait_until(lambda: served.budget.used >= 20 * REQUEST_BYTES + 4 * PAYLOAD_LIMIT)
+        assert served.echo(b"x", metadata=[("authorization", "Bearer b")], timeout=PATIENCE)
+        assert not any(call.done() for call in calls)
         may_end.set()
 
 

@@ -206,7 +206,7 @@ class Admission:
         # Those of its own flow move back by one place, and go first among equals. So a flow cannot
         # gain at another's cost by giving each new request a more urgent priority.
         own = [
-            ((place.tier, place.ahead + 1, math.inf), each)
+            ((place.is_low_priority, place.ahead + 1, math.inf), each)
             for place, other, each in ranking
             if each.flow is flow and each not in pinned
             if other > rank and (beats_peers or not other.is_peer_of(rank))
@@ -230,9 +230,10 @@ class Admission:
         if running.flow is waiting.flow:
             would_return = running.priority < waiting.priority or waiting.request.running > 0
         else:
-            would_return = (running.tier, running.flow.running) <= (
-                waiting.tier,
-                waiting.flow.running,
+            own, other = running.flow, waiting.flow
+            would_return = (own.is_low_priority, own.running) <= (
+                other.is_low_priority,
+                other.running,
             )
         steps = self._batch.step.plan.number - running.last_step
         return self._is_idle or steps > (PATIENCE_STEPS if would_return else _STALL_STEPS)
@@ -241,4 +242,4 @@ class Admission:
 def _is_less_urgent(sequence: Sequence, other: Sequence) -> bool:
     if sequence.flow is other.flow:
         return sequence.priority > other.priority
-    return sequence.tier > other.tier
+    return sequence.flow.is_low_priority > other.flow.is_low_priority

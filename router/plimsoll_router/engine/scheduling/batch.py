@@ -1,20 +1,23 @@
 """The running sequences, and the moves that start, prefill, preempt and finish a sequence."""
 
-from bisect import insort
+import math
+from bisect import bisect_right, insort
 from collections import Counter
 from dataclasses import dataclass
 from operator import attrgetter
 from typing import NamedTuple
 
 from plimsoll_router.engine.scheduling.cache.coordinator import CacheCoordinator, CacheHit
-from plimsoll_router.engine.scheduling.flow import Flow
+from plimsoll_router.engine.scheduling.flow import Flow, rotate
 from plimsoll_router.engine.scheduling.queue import Queue
-from plimsoll_router.engine.scheduling.sequence import PROMOTED, FlowRank, Rank, Sequence
+from plimsoll_router.engine.scheduling.sequence import FlowRank, Rank, Sequence
 from plimsoll_router.engine.scheduling.step import Step
 from plimsoll_router.messages import FinishReason
 
 # The oldest waiting sequence is promoted once later, more urgent ones have run for this many steps.
 AGING_STEPS = 512
+# Each step looks for such a sequence among this many callers.
+_AGED_CALLERS = 4
 # How many running prompts, and how many waiting ones, a chunk is compared with for a branch point.
 _COMPARED_PROMPTS = 8
 
@@ -57,11 +60,10 @@ class Batch:
         self.version = 0
         # By id: whether a request has a running sequence, where that has changed.
         self.running_changes: dict[int, bool] = {}
-        self.promoted: Sequence | None = None
         self._ranking: list[Ranked] | None = None
         # For each flow that is running, and among them all: the lowest rank, without its last part.
         self._lowest: dict[Flow, tuple[float, int]] | None = None
-        self._lowest_flow = 0, 0
+        self._lowest_flow = False, 0
 
     def ranking(self) -> list[Ranked]:
         """The running sequences, from the first to be preempted to the last."""
@@ -90,10 +92,13 @@ class Batch:
                 pair = each.priority, each.request.running - 1
                 if each.flow not in lowest or pair > lowest[each.flow]:
                     lowest[each.flow] = pair
-            pairs = [(int(flow.is_low_priority), flow.running - 1) for flow in lowest]
-            self._lowest_flow = max(pairs, default=(-1, 0))
+            pairs = [(flow.is_low_priority, flow.running - 1) for flow in lowest]
+            self._lowest_flow = max(pairs, default=(False, 0))
         flow, own = waiting.flow, (waiting.priority, waiting.request.running)
-        return self._lowest.get(flow, own) > own or self._lowest_flow > (waiting.tier, flow.running)
+        return self._lowest.get(flow, own) > own or self._lowest_flow > (
+            flow.is_low_priority,
+            flow.running,
+        )
 
     def runnable_prefills(self, flow: Flow | None = None) -> list[Sequence]:
         """The prefilling sequences that are not waiting for a grammar mask, oldest first."""
@@ -195,40 +200,42 @@ class Batch:
             self.counts.queued -= 1
         self.queue.remove(sequence)
         self.cache.swap.release(sequence)
-        if sequence is self.promoted:
-            self.promoted = None
+        if sequence is sequence.request.caller.promoted:
+            sequence.request.caller.promoted = None
         sequence.finish = finish
         del sequence.request.sequences[sequence.id]
 
     def age(self) -> None:
-        """Once a step: give the top priority to a sequence that has starved for `AGING_STEPS`.
+        """Once a step: promote a caller's oldest sequence if it has starved for `AGING_STEPS`.
 
-        Raising its priority gradually would never end, since priorities may be 2**64 apart. Only
-        one sequence is promoted at a time, so a backlog of old requests cannot crowd out the urgent
-        ones. Promotion puts it ahead of other flows only if its own has low priority.
+        It becomes the most urgent in its caller's ordinary flow, so it takes nothing from other
+        callers' shares. Raising its priority gradually would never end, since priorities may be
+        2**64 apart. A caller has one promoted sequence at a time, so a backlog of old requests
+        cannot crowd out its urgent ones.
         """
-        oldest = self.queue.oldest
-        if oldest is None or self.promoted is not None:
-            return
-        flow, ticket, priority = oldest.flow, oldest.ticket, oldest.priority
-        oldest.age += any(
-            each.ticket > ticket
-            and (
+        callers, now = self.queue.callers, self.step.plan.number + 1
+        for caller in map(callers.__getitem__, rotate(callers, _AGED_CALLERS)):
+            steps, caller.aged_at = now - caller.aged_at, now
+            if caller.promoted is not None or not caller.by_age:
+                continue
+            ticket, oldest = caller.by_age[0]
+            flow, priority = oldest.flow, oldest.priority
+            oldest.age += steps * any(
                 each.priority < priority
                 if each.flow is flow
                 else each.flow.is_low_priority < flow.is_low_priority
+                for each in self.running[bisect_right(self.running, ticket, key=_TICKET) :]
             )
-            for each in self.running
-        )
-        if oldest.age >= AGING_STEPS:
-            self.promoted, oldest.priority = oldest, PROMOTED
-            self.queue.refresh(oldest)
+            if oldest.age >= AGING_STEPS:
+                caller.promoted = oldest
+                self.queue.move(oldest, caller.flows[False], -math.inf)
 
     def demote(self, sequence: Sequence) -> None:
         """Take the top priority back from a promoted sequence that is paused or preempted."""
-        if sequence is self.promoted:
-            self.promoted, sequence.priority, sequence.age = None, sequence.request.priority, 0
-            self.queue.refresh(sequence)
+        request = sequence.request
+        if sequence is request.caller.promoted:
+            request.caller.promoted, sequence.age = None, 0
+            self.queue.move(sequence, request.flow, request.priority)
 
     def _changed(self) -> None:
         self.version += 1

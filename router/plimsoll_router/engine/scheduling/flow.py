@@ -1,6 +1,6 @@
 """A flow: the requests that get one share of the server between them, as in fair queuing.
 
-Each caller has up to two. One has its requests with a positive priority, which yield to all
+Each caller has two. One has its requests with a positive priority, which yield to all
 others, and one has the rest. So a flow's share does not grow with the number of its requests, and
 no priority can put a request ahead of another caller's.
 
@@ -10,18 +10,18 @@ running, then of ticket.
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any, TypeVar
 
-from plimsoll_router.engine.scheduling.sequence import Rank, Request, Sequence
+from plimsoll_router.engine.scheduling.sequence import Rank, Request, Sequence, Ticket
 
 T = TypeVar("T")
 
 
 class Flow:
-    def __init__(self, caller: str, is_low_priority: bool, turn: int) -> None:
-        self.caller, self.is_low_priority = caller, is_low_priority
-        self.requests = 0
+    def __init__(self, is_low_priority: bool, turn: int) -> None:
+        self.is_low_priority = is_low_priority
         self.running = 0  # sequences
         # Flows that run equally many sequences start their next in this order. It is renewed each
         # time that one starts, so they take turns.
@@ -54,7 +54,7 @@ class Flow:
         old = self._ranks.get(request)
         if old is not None:
             del self._by_rank[bisect_left(self._by_rank, (old,))]
-        if request.is_paused or not request.ready:
+        if request.is_paused or not request.ready or request.ready[0].flow is not self:
             self._ranks.pop(request, None)
             return old, None
         first = request.ready[0]
@@ -63,6 +63,19 @@ class Flow:
         if old is None:
             self._ranks.move_to_end(request, last=False)
         return old, rank
+
+
+class Caller:
+    """It exists while it has requests."""
+
+    def __init__(self, name: str, turns: Iterator[int], step: int) -> None:
+        self.name, self.requests = name, 0
+        self.flows = Flow(False, next(turns)), Flow(True, next(turns))  # by low priority
+        # The first ready sequence of each request that has nothing running, by ticket.
+        self.by_age: list[tuple[Ticket, Sequence]] = []
+        # For `Batch.age`: when it last looked at this caller, and the sequence that it promoted.
+        self.aged_at = step
+        self.promoted: Sequence | None = None
 
 
 def rotate(entries: OrderedDict[T, Any], limit: int) -> list[T]:

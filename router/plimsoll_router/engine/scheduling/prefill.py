@@ -80,7 +80,7 @@ class PrefillPlanner:
             flow.prefill_due = flow.prefill_due or self._virtual_time
             chunk = min(budget, first.confirmed - first.computed)
             # A low-priority flow starts a prompt only with what the others leave.
-            is_last = self._yields(flow) and flow not in started
+            is_last = flow.is_low_priority and flow not in started
             order[flow] = is_last, flow.prefill_due + chunk, flow.running
         return sorted(order, key=order.__getitem__)
 
@@ -93,7 +93,7 @@ class PrefillPlanner:
             cost = budget if step.is_full() and not was_full else taken
             # A flow that has had to wait for a slot or for pages saves up at most one step.
             begin = max(flow.prefill_due, self._virtual_time - budget)
-            flow.prefill_due = begin + cost * (_LOW_PRIORITY_COST if self._yields(flow) else 1)
+            flow.prefill_due = begin + cost * (_LOW_PRIORITY_COST if flow.is_low_priority else 1)
             self._virtual_time = max(begin, self._virtual_time + cost / self._sharing)
         return taken
 
@@ -106,10 +106,6 @@ class PrefillPlanner:
         passed = self._let_short_prompts_pass(flow, budget, others) if self._may_pass else 0
         self._has_passed |= passed > 0
         return budget - self._prefill_in_order(flow, budget - passed, others)
-
-    def _yields(self, flow: Flow) -> bool:
-        promoted = self._batch.promoted
-        return flow.is_low_priority and not (promoted and promoted.flow is flow)
 
     def _prefill_in_order(self, flow: Flow, budget: int, others: list[Request]) -> int:
         """Return what is left of the budget."""

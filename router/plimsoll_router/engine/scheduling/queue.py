@@ -12,8 +12,8 @@ from collections import OrderedDict
 from itertools import count
 from operator import attrgetter
 
-from plimsoll_router.engine.scheduling.flow import Flow, rotate
-from plimsoll_router.engine.scheduling.sequence import FlowRank, Request, Sequence, Ticket
+from plimsoll_router.engine.scheduling.flow import Caller, Flow, rotate
+from plimsoll_router.engine.scheduling.sequence import FlowRank, Request, Sequence
 from plimsoll_router.messages import AddRequest
 
 _WITHIN_REQUEST = attrgetter("priority", "ticket")
@@ -22,13 +22,11 @@ _WITHIN_REQUEST = attrgetter("priority", "ticket")
 class Queue:
     def __init__(self) -> None:
         self._serials = count()
-        self._flows: dict[tuple[str, bool], Flow] = {}  # those that have requests
+        self.callers: OrderedDict[str, Caller] = OrderedDict()
         # One entry for each flow that has a head.
         self._by_rank: list[tuple[FlowRank, Sequence]] = []
         # Each flow's rank in that list, in the order in which `look_ahead` visits them.
         self._ranks: OrderedDict[Flow, FlowRank] = OrderedDict()
-        # The first ready sequence of each request that has nothing running, by ticket.
-        self._by_age: list[tuple[Ticket, Sequence]] = []
 
     def __len__(self) -> int:
         """How many flows have a sequence that is ready to start."""
@@ -38,31 +36,24 @@ class Queue:
     def head(self) -> Sequence:
         return self._by_rank[0][1]
 
-    @property
-    def oldest(self) -> Sequence | None:
-        """The sequence that has waited longest, among requests that have nothing running."""
-        return self._by_age[0][1] if self._by_age else None
-
     def look_ahead(self, limit: int) -> list[Flow]:
         """Pick up to `limit` flows that may try to overtake the head."""
         return rotate(self._ranks, limit)
 
     def open(self, message: AddRequest, step: int) -> Request:
         """Put a new request in its flow, and queue its first sequence."""
-        key = message.caller, message.priority > 0
-        if key not in self._flows:
-            self._flows[key] = Flow(*key, turn=next(self._serials))
-        request = Request(message, self._flows[key], step)
-        request.flow.requests += 1
+        if (name := message.caller) not in self.callers:
+            self.callers[name] = Caller(name, self._serials, step)
+        request = Request(message, self.callers[name], step)
+        request.caller.requests += 1
         self._add_next(request)
         return request
 
     def close(self, request: Request) -> None:
         """Call it once the request has no sequences left."""
-        flow = request.flow
-        flow.requests -= 1
-        if not flow.requests:
-            del self._flows[flow.caller, flow.is_low_priority]
+        request.caller.requests -= 1
+        if not request.caller.requests:
+            del self.callers[request.caller.name]
 
     def add(self, sequence: Sequence) -> None:
         sequence.on_masks_changed = self.refresh
@@ -97,14 +88,26 @@ class Queue:
         self.remove(sequence)
         self.add(sequence)
 
+    def move(self, sequence: Sequence, flow: Flow, priority: float) -> None:
+        """Promote a waiting sequence, or undo that."""
+        if flow is not sequence.flow:
+            sequence.flow, sequence.turn = flow, next(self._serials)
+        sequence.priority = priority
+        self.refresh(sequence)
+
     def reorder(self, request: Request) -> None:
         """Update a request's place after it is paused or resumed, or a sequence starts or stops."""
-        old, new = request.flow.reorder(request)
-        if old is not None and not old.siblings_ahead:
-            del self._by_age[bisect_left(self._by_age, (old.ticket,))]
-        if new is not None and not new.siblings_ahead:
-            insort(self._by_age, (new.ticket, request.ready[0]))
-        self._reorder_flow(request.flow)
+        # The sequence of a low-priority request is in the other flow while it is promoted.
+        flows = request.caller.flows[: 1 + request.flow.is_low_priority]
+        by_age, changes = request.caller.by_age, [flow.reorder(request) for flow in flows]
+        for old, _ in changes:
+            if old is not None and not old.siblings_ahead:
+                del by_age[bisect_left(by_age, (old.ticket,))]
+        for _, new in changes:
+            if new is not None and not new.siblings_ahead:
+                insort(by_age, (new.ticket, request.ready[0]))
+        for flow in flows:
+            self._reorder_flow(flow)
 
     def _reorder_flow(self, flow: Flow) -> None:
         old = self._ranks.get(flow)

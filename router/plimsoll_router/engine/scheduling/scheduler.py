@@ -19,7 +19,8 @@ Why it cannot deadlock, and nobody starves:
 - At equal priority, only finitely many tickets are older than a waiting request's, so it reaches
   the head of its flow. Only finitely many turns are older than its flow's. Those that overtake it
   can delay it for a bounded number of steps, after which it may preempt them.
-- If priorities keep the oldest request waiting, it is promoted above those priorities.
+- If priorities keep a caller's oldest request waiting, it is promoted to the first place in that
+  caller's ordinary flow.
 """
 
 from __future__ import annotations

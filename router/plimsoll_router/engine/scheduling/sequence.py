@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from array import array
 from collections.abc import Callable
@@ -12,10 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from plimsoll_router.messages import AddRequest, FinishReason, Prompt
 
 if TYPE_CHECKING:
-    from plimsoll_router.engine.scheduling.flow import Flow
-
-# The priority of a sequence that has starved: see `Batch.age`.
-PROMOTED = -math.inf
+    from plimsoll_router.engine.scheduling.flow import Caller
 
 # A sequence's place in the order of arrival, and a serial number that breaks ties. Lower is
 # earlier. The two are equal unless the sequence has overtaken its flow's head (`Queue.take`).
@@ -42,15 +38,14 @@ class Rank(NamedTuple):
 class FlowRank(NamedTuple):
     """The scheduling order between the sequences of different flows. The smallest goes first."""
 
-    # 0, or 1 in a low-priority flow, or -1 for a sequence of such a flow that has been promoted.
-    tier: int
+    is_low_priority: bool
     # How many running sequences of the same flow come before it.
     ahead: int
     turn: int
 
     def is_peer_of(self, other: FlowRank) -> bool:
         """Whether the two ranks differ only in their turns."""
-        return self.tier == other.tier and self.ahead == other.ahead
+        return self.is_low_priority == other.is_low_priority and self.ahead == other.ahead
 
 
 class Sequence:
@@ -90,7 +85,7 @@ class Sequence:
         # The last token is sampled but never computed.
         self.max_computed = len(self.prompt) + self.max_samples - 1
         self.seed = (self.params.seed + choice) % 2**64
-        self.cache_root = _cache_root(self.flow.caller, self.params.cache_salt)
+        self.cache_root = _cache_root(request.caller.name, self.params.cache_salt)
         # The queue sets this callback, to learn when a waiting sequence's mask is ready.
         self.on_masks_changed: Callable[[Sequence], None] | None = None
         self.masks_ready = 1 if self.is_masked else sys.maxsize
@@ -135,14 +130,9 @@ class Sequence:
     def waiting_rank(self) -> Rank:
         return Rank(self.priority, self.request.running, self.ticket)
 
-    @property
-    def tier(self) -> int:
-        if not self.flow.is_low_priority:
-            return 0
-        return -1 if self.priority == PROMOTED else 1
-
     def flow_rank(self, ahead: int) -> FlowRank:
-        return FlowRank(self.tier, ahead, self.flow.turn if self.turn is None else self.turn)
+        turn = self.flow.turn if self.turn is None else self.turn
+        return FlowRank(self.flow.is_low_priority, ahead, turn)
 
     @property
     def is_waiting_for_mask(self) -> bool:
@@ -185,8 +175,9 @@ class Sequence:
 class Request:
     """One API call. Its sequences are created one at a time, so thousands are cheap to queue."""
 
-    def __init__(self, message: AddRequest, flow: Flow, arrival_step: int) -> None:
-        self.id, self.priority, self.flow = message.id, message.priority, flow
+    def __init__(self, message: AddRequest, caller: Caller, arrival_step: int) -> None:
+        self.id, self.priority = message.id, message.priority
+        self.caller, self.flow = caller, caller.flows[message.priority > 0]
         self.arrival_step = arrival_step
         self.sequences: dict[int, Sequence] = {}  # those that are created and have not ended
         self.uncreated = message.sequence_count  # how many sequences are still to be created

@@ -55,7 +55,7 @@ class ByteBudget:
 
     def borrow(self, caller: str | None, count: int) -> bool:
         """Take bytes from the callers' reserve, if this caller may. The borrower counts them."""
-        allowed = self.shares.reserve_for(caller, self.size, self.caller_reserve)
+        allowed = self.shares.reserve_for(caller, self.caller_reserve)
         if self.borrowed + count >= allowed:
             return False
         self.borrowed += count
@@ -80,7 +80,7 @@ class Charge:
         self, budget: ByteBudget, may_use_reserve: bool = False, caller: str | None = None
     ) -> None:
         self.caller = caller
-        self.bytes = self._borrowed = 0
+        self.bytes = self.borrowed = 0
         self._budget = budget
         self._kept_back = 0 if may_use_reserve else CONNECTION_RESERVE + OUTPUT_RESERVE
 
@@ -95,16 +95,23 @@ class Charge:
         if count <= budget.free - self._kept_back:
             budget.used += count
         elif budget.borrow(self.caller, count):
-            self._borrowed += count
+            self.borrowed += count
         else:
             raise budget.overloaded()
         self.bytes += count
         budget.shares.add(self.caller, count)
 
+    def move_to_caller_reserve(self, caller: str | None) -> None:
+        budget, count = self._budget, self.bytes - self.borrowed
+        if not budget.borrow(caller, count):
+            raise budget.overloaded()
+        self.borrowed += count
+        budget.release(count)
+
     def remove(self, count: int) -> None:
-        budget, repaid = self._budget, min(count, self._borrowed)
+        budget, repaid = self._budget, min(count, self.borrowed)
         self.bytes -= count
-        self._borrowed -= repaid
+        self.borrowed -= repaid
         budget.borrowed -= repaid
         budget.shares.add(self.caller, -count)
         budget.release(count - repaid)

@@ -28,6 +28,10 @@ _LINE = re.compile(
     (?P<quote>["']?) (?P<key>[^\s="'\#]\S*?) (?P=quote) (\s+ \#.*)?""",
     re.VERBOSE,
 )
+# What a template leaves when its value is missing, and lists, which would pass for one key.
+_NOT_A_KEY = re.compile(r"null|none|nil|~|[$<\[{].*|.*,.*", re.IGNORECASE)
+# A name is published in the metrics, so a key must not be taken for one.
+_LIKE_A_KEY = re.compile(r"sk-.{12,}|[0-9a-fA-F-]{24,}")
 
 
 class _BadFileError(Exception):
@@ -113,6 +117,12 @@ def _parse(content: bytes) -> dict[bytes, str]:
                 "digits and characters of _.@-"
             )
         name = match["name"]
+        if _NOT_A_KEY.fullmatch(match["key"]):
+            raise _BadFileError(
+                f"{where}: its key is a placeholder or a list. Give each key a line of its own"
+            )
+        if _LIKE_A_KEY.fullmatch(name) and len(name) > len(match["key"]):
+            raise _BadFileError(f"{where}: its name looks like a key. Write NAME: KEY")
         if name.lower() in (ANONYMOUS, OTHER):
             raise _BadFileError(f"{where}: the name {name.lower()} is reserved")
         if spellings.setdefault(name.lower(), name) != name:

@@ -22,15 +22,21 @@ class Shares:
         else:
             self._held.pop(caller, None)
 
-    def reserve_for(self, caller: str | None, limit: int, reserve: int) -> float:
-        """How far into the reserve this caller may go.
+    def reserve_for(self, caller: str | None, reserve: int) -> float:
+        """How far into the reserve this caller may go, now that the resource is full.
 
         The more it holds, the less far, so that it leaves some for the next caller to come.
         """
-        if caller is None or not (others := len(self._held) - (caller in self._held)):
+        others = sorted(held for name, held in self._held.items() if name != caller)
+        if caller is None or not others:
             return 0
-        share = limit / (others + 1)
-        return reserve * max(0, 1 - self._held.get(caller, 0) / share)
+        # Its max-min fair share: callers that hold little leave the rest of theirs to the others.
+        own = self._held.get(caller, 0)
+        left, sharing = own + sum(others), len(others) + 1
+        for held in others:
+            if held * sharing <= left:
+                left, sharing = left - held, sharing - 1
+        return reserve * max(0, 1 - own * sharing / left)
 
 
 class SharedLimit:
@@ -41,7 +47,8 @@ class SharedLimit:
         self._shares, self._count = Shares(), 0
 
     def has_room(self, caller: str | None) -> bool:
-        return self._count < self.limit + self._shares.reserve_for(caller, self.limit, self.reserve)
+        beyond = self._count - self.limit
+        return beyond < 0 or beyond < self._shares.reserve_for(caller, self.reserve)
 
     def add(self, caller: str | None) -> None:
         self._count += 1

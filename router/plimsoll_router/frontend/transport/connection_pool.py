@@ -67,9 +67,16 @@ class ConnectionPool:
                 f"Model is overloaded: the limit on open files (ulimit -n) allows "
                 f"{self._limit.limit} HTTP requests at once"
             )
+        # Only a request that has borrowed its memory gets here with a full budget. Its connection
+        # has to be borrowed too, or such connections would use up the probes' reserve.
+        if self._budget.free < CONNECTION_RESERVE + OUTPUT_RESERVE:
+            self._open[connection].move_to_caller_reserve(caller)
         self._unmark(connection)
         self._busy[connection] = caller
         self._limit.add(caller)
+
+    def has_borrowed(self, connection: Connection) -> bool:
+        return connection in self._open and self._open[connection].borrowed > 0
 
     def mark_evictable(self, connection: Connection) -> None:
         """It becomes the last in line for eviction."""

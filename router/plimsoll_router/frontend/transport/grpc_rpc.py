@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote
+from weakref import WeakValueDictionary
 
 import grpc
 
@@ -43,6 +44,18 @@ _STATUSES = {
 }
 
 
+class _ReadSlots:
+    """One of several callers gets half, so that its backlog does not queue ahead of the others."""
+
+    def __init__(self, are_shared: bool) -> None:
+        self.all = asyncio.Semaphore(_READS_AT_ONCE)
+        self._each = _READS_AT_ONCE // 2 if are_shared else _READS_AT_ONCE
+        self._by_caller = WeakValueDictionary[str | None, asyncio.Semaphore]()
+
+    def of(self, caller: str | None) -> asyncio.Semaphore:
+        return self._by_caller.setdefault(caller, asyncio.Semaphore(self._each))
+
+
 class Rpc:
     def __init__(
         self,
@@ -51,7 +64,7 @@ class Rpc:
         budget: ByteBudget,
         config: FrontendConfig,
         keys: Keys,
-        read_slots: asyncio.Semaphore,
+        read_slots: _ReadSlots,
     ) -> None:
         self.route = route
         self.metadata: Mapping[str, str] = dict(context.invocation_metadata())
@@ -61,11 +74,11 @@ class Rpc:
         # Holds REQUEST_BYTES and, after `read`, the message. Released when the handler returns.
         self.charge = Charge(budget, caller=caller)
         self._context, self._budget, self._config = context, budget, config
-        self._read_slots = read_slots
+        self._all_slots, self._own_slots = read_slots.all, read_slots.of(caller)
         self._stalled_write: tuple[asyncio.Future[object], int] | None = None
 
     async def read(self) -> bytes:
-        async with self._read_slots:
+        async with self._own_slots, self._all_slots:
             with Charge(self._budget, caller=self.client.caller) as while_reading:
                 while_reading.add(self._config.caps.payload_limit)
                 try:
@@ -104,7 +117,7 @@ class Rpc:
     async def _read_unless_slow(self) -> object:
         reading = _start(self._context.read())
         while not (await asyncio.wait([reading], timeout=_SLOW_READ_SECONDS))[0]:
-            if self._read_slots.locked():
+            if self._own_slots.locked() or self._all_slots.locked():
                 raise errors.OverloadedError("Too many requests are slow to send their message")
         return reading.result()
 
@@ -150,7 +163,7 @@ class RpcDispatcher:
     ) -> None:
         self._service, self._budget, self._config = service, budget, config
         self._keys, self._on_refusal, self._limit = keys, on_refusal, limit
-        self._read_slots = asyncio.Semaphore(_READS_AT_ONCE)
+        self._read_slots = _ReadSlots(config.caps.has_named_callers)
 
     def generic_handler(self) -> grpc.GenericRpcHandler:
         methods = {name: self._method_handler(name) for name in self._service.methods}

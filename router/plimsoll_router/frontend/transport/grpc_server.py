@@ -130,7 +130,8 @@ class GrpcServer:
             server.add_insecure_port(self._address)
         else:
             server.add_secure_port(self._address, _credentials(self._tls))
-        await server.start()
+        # A drain may be cancelled here, and gRPC logs an error if its start is.
+        await asyncio.shield(server.start())
 
     def _new_server(self, most_rpcs: int, descriptors: int, is_shared: bool) -> grpc.aio.Server:
         server = grpc.aio.server(

@@ -252,7 +252,9 @@ class HttpConnection(asyncio.Protocol):
             self._start_app(self._requests[0])
 
     def _may_keep_alive(self, request: HttpRequest) -> bool:
-        return self._server.keep_alive and not self._is_last(request)
+        # An idle connection must not hold memory of the callers' reserve.
+        is_wanted = self._server.keep_alive and not self._pool.has_borrowed(self)
+        return is_wanted and not self._is_last(request)
 
     def _is_last(self, request: HttpRequest) -> bool:
         return self._is_shutting_down or (self._parser is None and self._requests[-1:] == [request])
