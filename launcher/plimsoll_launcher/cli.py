@@ -161,7 +161,8 @@ app.command(cls=GroupedCommand, short_help="Measure OpenAI-compatible servers si
 def _parse_serve(arguments: list[str], environment: Mapping[str, str]) -> ParsedSettings:
     context = typer.main.get_command(tgi_app).make_context("plimsoll serve", arguments)
     line = translate(context.obj, context.params)
-    return read_settings(line.flags, environment, line.defaults)
+    settings, warnings = read_settings(line.flags, environment, line.defaults)
+    return ParsedSettings(settings, [*line.notes, *warnings])
 
 
 app.command(cls=GroupedCommand, context_settings=batch.CONTEXT)(batch.batch_command(_parse_serve))

@@ -78,6 +78,12 @@ def test_sigterm_lets_a_running_stream_finish(tiny_model):
         assert (server.process.wait(), server.survivors()) == (0, [])
 
 
+def test_a_drain_of_no_time_logs_no_error(tiny_model):
+    with ForkedServer(tiny_model, graceful_termination_timeout=0, max_total_tokens=64) as server:
+        server.process.terminate()
+        assert (server.process.wait(), "ERROR" in server.log) == (0, False)
+
+
 def test_a_closing_terminal_lets_a_running_stream_finish(tiny_model):
     port, (master, slave) = free_port(), os.openpty()
     on_terminal = "sh", "-c", 'exec "$@" <>"$0" >&0 2>&0', os.ttyname(slave), COMMAND, "serve"
