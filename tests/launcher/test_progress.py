@@ -95,8 +95,8 @@ def test_a_leader_logs_each_stage_and_a_worker_shows_it_on_its_terminal(tiny_mod
         assert record["message"].startswith("Loading the weights on node 1: ")
         (tmp_path / "1/load").touch()
 
-        terminal.wait_for(r"^Warming up \[#+-+\] 2 of 9 steps", worker.process)
-        logged(stage="warmup", done=2, total=9)
+        terminal.wait_for(r"^Warming up \[#+-+\] 2 of 11 steps", worker.process)
+        logged(stage="warmup", done=2, total=11)
         (tmp_path / "1/warmup").touch()
 
         terminal.wait_for(r"Ready after .*\n$", worker.process, line=slice(None))
