@@ -161,13 +161,11 @@ def test_an_echo_has_the_likeliest_tokens_and_its_output_the_labels(
         assert top == close_to({f"token_id:{each}": float(row[each]) for each in ids})
 
 
-def test_only_a_prompts_first_choice_scores_it(tiny_server, tiny_oracle):
+def test_each_choice_has_its_own_prompts_logprobs(tiny_server, tiny_oracle):
     prompts = [random_prompt(65, VOCAB_SIZE, seed) for seed in (71, 72)]
-    before = tiny_server.metric("plimsoll_cached_tokens_total")
     response = tiny_server.post(COMPLETIONS, **scored(prompts, 1, n=3, prompt_logprobs=0))
     for choice in response["choices"]:
         check_prompt(tiny_oracle, prompts[choice["index"] // 3], choice["prompt_logprobs"], 0)
-    assert tiny_server.metric("plimsoll_cached_tokens_total") - before == 4 * 64
 
 
 def test_bias_and_min_tokens_choose_among_the_allowed_tokens(tiny_server, tiny_oracle):

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -83,6 +84,13 @@ def test_raw_logprobs_ignore_the_parameters(shard, tiny_oracle):
     (sequence,) = shard.run([request(PROMPT, 9, temperature=0.5, top_k=3, repetition_penalty=2)])
     expected = tiny_oracle.logprobs_of(PROMPT + list(sequence.output))[-9:]
     assert list(sequence.logprobs.logprobs) == pytest.approx(expected, abs=TOLERANCE)
+
+
+def test_only_a_prompts_first_choice_scores_it_and_the_others_reuse_its_blocks(shard):
+    prompt = request(random_prompt(65, VOCAB_SIZE, seed=71), 1, n=3, prompt_logprobs=True)
+    prompt = prompt._replace(params=replace(prompt.params, scores_prompt_once=True))
+    seen = [(len(each.prompt_logprobs.ranks), each.cached_tokens) for each in shard.run([prompt])]
+    assert seen == [(64, 0), (0, 64), (0, 64)]
 
 
 def test_draws_follow_the_distribution(shard, tiny_oracle):
