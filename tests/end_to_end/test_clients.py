@@ -118,6 +118,8 @@ def test_schemathesis_finds_no_server_error_and_no_response_unlike_the_descripti
                 *("run", f"{server.url}/api-doc/openapi.json", "--checks", checks),
                 *("--seed", "1", "--max-examples", "30", "--phases", "coverage,fuzzing"),
                 *("--generation-database", "none", "--suppress-health-check", "all"),
+                # These take the bodies of other routes, so they are left to the soak run.
+                *(("--exclude-path-regex", "/render$") if defaults else ()),
             ],
             cwd=tmp_path,
             capture_output=True,

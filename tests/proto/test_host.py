@@ -208,6 +208,6 @@ def test_a_dedicated_service_inside_a_shared_slice(host, version, slice_limit, e
 @pytest.mark.parametrize(("cgroup", "is_filled"), [("system.slice", False), (SERVICE, True)])
 def test_plan_follows_the_same_rule(host, monkeypatch, tiny_model, cgroup, is_filled):
     machine = host(tree(2, SERVICE, {cgroup: 128 * GIB}), free=60 * GIB)
-    monkeypatch.setattr("plimsoll_launcher.plan.command.Host", lambda: machine)
+    monkeypatch.setattr("plimsoll_launcher.plan.machine.Host", lambda: machine)
     pool = make_plan(Settings(model_id=str(tiny_model))).memory["pool"]
     assert pool > 55 * GIB if is_filled else 1.9 * GIB < pool <= 2 * GIB

@@ -53,6 +53,7 @@ def front_end(folder, template, tokenizer, groups):
         max_input_tokens=None,
         step_tokens=512,
         draft_tokens=0,
+        seed=None,
     )
     return asyncio.run(load_model(service, config, is_traced=False))
 

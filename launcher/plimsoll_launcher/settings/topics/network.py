@@ -57,9 +57,9 @@ class NetworkSettings(TopicSettings):
     http_tls: bool = _setting(False, "Use the TLS files on the HTTP port too.")
     api_key: list[str] = _setting(
         [],
-        "Require this bearer token on every route except health, metrics and the API description. "
-        "Repeat the flag for several keys. Keys in the environment are accepted as well. "
-        "An empty key is an error.",
+        "Require this bearer token on every route except health, metrics, /version and the API "
+        "description. Repeat the flag for several keys. Keys in the environment are accepted as "
+        "well. An empty key is an error.",
         variables=("API_KEY", "VLLM_API_KEY"),
         metavar="KEY",
     )

@@ -37,7 +37,7 @@ def _rendered_page(version: str) -> tuple[bytes, str]:
     environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["json"] = _json
     html = environment.from_string(template).render(
-        api=orjson.loads(_encoded_description(version)), style=style, script=script
+        api=describe_api(version), style=style, script=script
     )
     policy = (
         f"default-src 'none'; style-src {_digest(style)}; script-src {_digest(script)}; "
