@@ -10,6 +10,7 @@ from typer.testing import CliRunner
 from plimsoll_launcher import cli
 from plimsoll_launcher.cuda_driver import Gpu
 from plimsoll_launcher.plan.command import make_plan
+from plimsoll_launcher.plan.machine import choose_machine
 from plimsoll_launcher.plan.settings import read_plan_settings
 from plimsoll_launcher.settings.parsing import read_settings
 from plimsoll_proto.sizes import GIB
@@ -262,6 +263,15 @@ def test_named_callers_are_planned_for_without_their_files(flags, environment):
 def test_tls_on_the_http_port_is_planned_for_without_its_files():
     given = [({"http_tls": True}, {}), ({}, {"HTTP_TLS": "True"}), ({}, {"HTTP_TLS": "false"})]
     assert [read_plan_settings(*each, {}).caps.http_tls for each in given] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("flags", "shards"),
+    [({}, 1), ({"num_nodes": 4}, 4), ({"num_nodes": 2, "num_shard": 8}, 8), ({"sharded": True}, 2)],
+)
+def test_it_plans_for_as_few_shards_as_serve_could_start(flags, shards):
+    settings = read_plan_settings(flags | {"device": "cuda", "memory_limit": "4GiB"}, {}, {})
+    assert choose_machine(settings).shard_count == shards
 
 
 def test_a_memory_fraction_caps_the_share_of_each_gpu(tmp_path):

@@ -257,3 +257,13 @@ def test_no_flag_is_in_the_table_twice_or_hidden_by_one_of_ours():
     ours = {name.replace("_", "-") for name in Settings.model_fields if declaration(name).has_flag}
     shared = {"served-model-name", "trust-remote-code", "rope-scaling", "swap-space"}
     assert ours & FLAGS.keys() == shared
+
+
+def test_a_secret_is_not_shown_as_a_stray_argument_or_in_a_url(serve, caplog):
+    assert "SECRET" not in refusal(serve, "m --api-key=first SECRET")
+    serve("m --otlp-traces-endpoint http://me:SECRET@localhost:4317")
+    assert ("localhost:4317" in caplog.text, "SECRET" in caplog.text) == (True, False)
+
+
+def test_a_key_may_be_spelt_like_the_help_flag(serve):
+    assert serve("--api-key -h").api_key == ["-h"]

@@ -54,6 +54,9 @@ def test_an_override_is_an_edit(spec, config, overrides, edited):
     [
         (wrapped(NEW), {"rope_scaling": YARN}, "which this model has under text_config"),
         (NEW, {"text_config": {"rope_scaling": YARN}}, "but this model has none"),
+        (NEW, {"rope_scalling": YARN}, "sets rope_scalling, which is not in config.json"),
+        (wrapped(NEW), {"text_config": {"head_dtype": "float32"}}, "sets head_dtype"),
+        (wrapped(NEW), {"head_dtype": "float32"}, "sets head_dtype"),
         (NEW, {"eos_token_id": 5}, "cannot set eos_token_id"),
         (LLAMA | {"model_type": "olmo2"}, {"rope_theta": 7}, "only for Plimsoll's own families"),
     ],

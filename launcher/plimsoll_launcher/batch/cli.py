@@ -123,12 +123,15 @@ def batch_command(parse_serve: ServeParser) -> Callable[..., None]:
         options = Options.of(max_tokens, temperature, top_p, seed, system, raw, extra_body)
         job = Job(input_path, output_path, options, model, priority, concurrency, retry_timeout)
         if url is None:
-            arguments = [*context.args, *(["--model-id", model] if model else [])]
+            arguments = [*context.args, *(["--model", model] if model else [])]
             settings, warnings = private_settings(parse_serve(arguments, without_network()))
             raise typer.Exit(run_batch(job, settings, warnings))
         if context.args:
+            # A value, or a stray word, may be a secret.
+            flag = context.args[0].partition("=")[0]
+            name = flag if flag.startswith("-") else "The argument after the two files"
             raise BatchError(
-                f"{context.args[0]} is not a flag of `plimsoll batch`. With --url no server is "
+                f"{name} is not a flag of `plimsoll batch`. With --url no server is "
                 "started, so those of `plimsoll serve` do not apply."
             )
         raise typer.Exit(run_batch(job, Target.parse(url, api_key and api_key.strip()), []))

@@ -5,6 +5,7 @@ from typing import Any
 
 from plimsoll_launcher.batch import BatchError
 from plimsoll_launcher.batch.client import MODELS, Client
+from plimsoll_launcher.batch.result_ids import weights_digest
 
 _LOW_PRIORITY = 100
 _WITHOUT_INFO = 128
@@ -20,6 +21,7 @@ class ServerFacts:
     payload_limit: int | None
     context: int | None
     lacks_chat_template: bool
+    weights: str | None
 
     @property
     def shared_concurrency(self) -> int:
@@ -54,8 +56,16 @@ async def discover(client: Client, model: str | None) -> ServerFacts:
     names = "max_batch_size", "max_concurrent_requests", "payload_limit", "max_total_tokens"
     batch_size, max_requests, payload_limit, context = (_positive(info.get(n)) for n in names)
     lacks_template = tokenizer.get("chat_template", "") is None
+    weights = weights_digest(info.get("model_weights_digest"))
     return ServerFacts(
-        model, is_plimsoll, batch_size, max_requests, payload_limit, context, lacks_template
+        model,
+        is_plimsoll,
+        batch_size,
+        max_requests,
+        payload_limit,
+        context,
+        lacks_template,
+        weights,
     )
 
 

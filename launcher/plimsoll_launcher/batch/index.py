@@ -62,6 +62,13 @@ class Index:
         for line in source.lines():
             self._add(line, source.is_json, options)
             yield line.offset + line.size
+        # Any line may have given itself another's default id.
+        taken = (
+            "SELECT 1 FROM custom_ids c WHERE c.custom_id = l.custom_id AND c.number != l.number"
+        )
+        rename = f"UPDATE lines AS l SET custom_id = custom_id || '+' WHERE EXISTS ({taken})"
+        while self._run(rename).rowcount:
+            pass
 
     def mark_done(self, number: int) -> bool:
         """Returns False if it was done already, or if there is no such line."""

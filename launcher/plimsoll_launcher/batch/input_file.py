@@ -37,7 +37,8 @@ class InputFile:
             raise BatchError(f"{path} is empty.")
         _check_layout(path, sample[0])
         # One line cannot tell: damaged JSON looks like text, and a prompt may begin with a brace.
-        self.is_json = 2 * sum(bool(_JSON_LINE.match(text)) for text in sample) >= len(sample)
+        looks_like_json = 2 * sum(bool(_JSON_LINE.match(text)) for text in sample) >= len(sample)
+        self.is_json = looks_like_json or path.suffix.lower() in (".jsonl", ".ndjson")
 
     def compute_digest(self) -> Iterator[int]:
         """Yields how many bytes it has read."""

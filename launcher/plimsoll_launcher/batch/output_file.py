@@ -19,7 +19,7 @@ from plimsoll_launcher.batch import BatchError, StoppedError
 from plimsoll_launcher.batch.input_file import InputFile
 from plimsoll_launcher.batch.lines import Line, read_lines
 from plimsoll_launcher.batch.responses import LARGEST_PARSED, Response
-from plimsoll_launcher.batch.result_ids import Origin
+from plimsoll_launcher.batch.result_ids import Origin, weights_of
 from plimsoll_proto.errors import os_reason
 
 log = logging.getLogger(__name__)
@@ -35,6 +35,7 @@ class OutputFile:
     def __init__(self, path: Path, file: BinaryIO, origin: Origin) -> None:
         self.path, self._file, self._origin = path, file, origin
         self._descriptor = file.fileno()
+        self._weights: str | None = None  # of the results so far
 
     @property
     def size(self) -> int:
@@ -52,16 +53,31 @@ class OutputFile:
                 response = fields.get("response")
                 is_error = not isinstance(response, dict) or response.get("status_code") != 200
                 number = self._line_number(line, fields)
+                self._weights = weights_of(fields["id"]) or self._weights
                 yield EarlierResult(number, is_error, line.offset + line.size)
             if not line.has_line_break:
                 self._append([b"\n"])
                 return
 
+    def set_weights(self, weights: str | None) -> None:
+        """A folder, a Hub branch or a server can keep its name while its weights change."""
+        if weights and self._weights and weights != self._weights:
+            raise BatchError(
+                f"Cannot resume {self.path}: the model's weights have changed since its results "
+                "were made. Name another output, or serve the earlier weights."
+            )
+        self._weights = weights
+
     def add_response(self, number: int, custom_id: str, response: Response) -> None:
         error = None
         if response.status != 200:
             error = _error("request_failed", response.description, number)
-        values = self._origin.result_id(number), custom_id, response.status, response.request_id
+        values = (
+            self._origin.result_id(number, self._weights),
+            custom_id,
+            response.status,
+            response.request_id,
+        )
         head = b'{"id":%b,"custom_id":%b,"response":{"status_code":%b,"request_id":%b,"body":'
         tail = b'},"error":%b}\n' % orjson.dumps(error)
         self._append(chain([head % tuple(map(orjson.dumps, values))], response.pieces(), [tail]))

@@ -20,6 +20,8 @@ _COMPLETION_PARAMETERS = {
     *("model", "max_tokens", "temperature", "top_p", "n", "stop", "seed", "echo", "suffix"),
     *("logprobs", "logit_bias", "best_of", "frequency_penalty", "presence_penalty"),
 }
+# The columns in which data sets keep the parts of a prompt.
+_PROMPT_PARTS = "prompt", "instruction", "question", "context", "input"
 _TOKEN_LIMITS = "max_tokens", "max_completion_tokens", "max_output_tokens"
 
 
@@ -122,6 +124,12 @@ def _from_object(body: dict[str, Any], is_raw: bool) -> tuple[Route, dict[str, A
     # A table that was saved as JSON has null in each empty cell.
     body = {name: value for name, value in body.items() if value is not None}
     route = _route_of(body)
+    # Servers ignore unknown fields, so a part of the prompt would be lost without a word.
+    parts = [name for name in _PROMPT_PARTS if body.get(name)]
+    if route is not Route.CHAT and (lost := [n for n in parts if n != PROMPT_FIELDS[route]]):
+        raise _invalid(
+            f"has both `{lost[0]}` and `{PROMPT_FIELDS[route]}`. Join them in one `prompt`."
+        )
     if route is Route.COMPLETIONS:
         prompt = body["prompt"]
         if _is_conversation(prompt):
@@ -131,11 +139,9 @@ def _from_object(body: dict[str, Any], is_raw: bool) -> tuple[Route, dict[str, A
                 raise _invalid("has an empty prompt.")
             route = Route.COMPLETIONS if is_raw else Route.CHAT
             body |= plain_prompt(body.pop("prompt"), route)
-    # Servers ignore unknown fields, so these parts of a prompt would be lost without a word.
-    if route is Route.RESPONSES and "instruction" in body:
-        raise _invalid("has both `instruction` and `input`. Join them in one `prompt`.")
-    if (system := body.pop("system", None)) and not _add_system_prompt(route, body, system):
-        raise _invalid("has a `system` prompt, but is a completion or has another already.")
+    for name in "system", "system_prompt":
+        if (system := body.pop(name, None)) and not _add_system_prompt(route, body, system):
+            raise _invalid("has a `system` prompt, but is a completion or has another already.")
     return route, body
 
 

@@ -9,7 +9,9 @@ import re
 from dataclasses import dataclass
 from typing import Any, Self
 
-_ID = re.compile(r"batch_req_v1_([0-9a-f]{16})_([0-9a-f]{8})_([0-9a-f]{8})_([0-9]{10})")
+_ID = re.compile(
+    r"batch_req_v1_([0-9a-f]{16})_([0-9a-f]{8})_([0-9a-f]{8})_([0-9]{10})(?:_([0-9a-f]{8}))?"
+)
 _ANY_VERSION = re.compile(r"batch_req_v\d+_")
 
 
@@ -29,9 +31,9 @@ class Origin:
     def prefix(self) -> str:
         return f"batch_req_v1_{self.input}_{self.options}_{self.model}_"
 
-    def result_id(self, line_number: int) -> str:
+    def result_id(self, line_number: int, weights: str | None = None) -> str:
         """The number is padded, so that `sort` puts an output in the order of its input."""
-        return f"{self.prefix}{line_number:010}"
+        return f"{self.prefix}{line_number:010}{f'_{weights}' if weights else ''}"
 
     def line_number(self, result_id: Any) -> int:
         """Raises ValueError, with what the id is of, if it is not of this origin."""
@@ -49,6 +51,16 @@ class Origin:
         if match[3] != self.model:
             raise ValueError("a result from another model, --revision or --quantize")
         return int(match[4])
+
+
+def weights_of(result_id: str) -> str | None:
+    """Of an id that `line_number` has accepted. None if its server did not identify its weights."""
+    match = _ID.fullmatch(result_id)
+    return match and match[5]
+
+
+def weights_digest(from_info: Any) -> str | None:
+    return _digest({"weights": from_info}) if from_info else None
 
 
 def _digest(value: dict[str, Any]) -> str:

@@ -125,6 +125,7 @@ class Run:
     ) -> None:
         job = self._job
         self._refuse_if_hopeless(facts)
+        self._output.set_weights(facts.weights)
         defaults = {"model": facts.model} | ({} if priority is None else {"priority": priority})
         overrides = {"model": facts.model} if job.model else {}
         delivery = Delivery(concurrency, facts.payload_limit, defaults, overrides)

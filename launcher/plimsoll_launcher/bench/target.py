@@ -32,7 +32,9 @@ class Target:
             is_usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
         except ValueError:
             is_usable = False
-        if not is_usable or parts.query or parts.username:
+        if "@" in url:
+            raise BenchError("A URL cannot have a user or a password in it. Use --api-key.")
+        if not is_usable or parts.query:
             raise BenchError(f"{text!r} is not a URL such as http://localhost:3000.")
         if api_key and not api_key.isprintable():
             raise BenchError("--api-key (or API_KEY) has a line break or a control character.")

@@ -21,11 +21,12 @@ def choose_machine(settings: Settings) -> Machine:
     given = settings.memory_limit
     may_use_gpus = settings.device == "cuda" or (settings.device == "auto" and given is None)
     gpus, shard_count = _own_gpus() if may_use_gpus else [], settings.num_shard
+    if "num_shard" not in settings.model_fields_set and settings.sharded is not False:
+        on_each_node = max(1, len(gpus) if given is None else 0)
+        shard_count = max(settings.num_nodes * on_each_node, 2 if settings.sharded else 1)
     if given is not None:
         limit = MemoryLimit(given, "--memory-limit")
     elif gpus:
-        if "num_shard" not in settings.model_fields_set and settings.sharded is not False:
-            shard_count = len(gpus)
         smallest = min(gpus[:shard_count], key=lambda gpu: gpu.memory)
         limit = MemoryLimit(smallest.memory, f"the {smallest.name}")
     elif settings.device == "cuda":

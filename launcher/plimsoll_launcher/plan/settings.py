@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from plimsoll_launcher.settings import Settings, Topic, declaration, variables
-from plimsoll_launcher.settings.parsing import is_given, is_on, read_settings
+from plimsoll_launcher.settings.parsing import is_given, read_one, read_settings
 
 # They need files, secrets or addresses that the planning machine may not have.
 _ELSEWHERE = {
@@ -33,4 +33,5 @@ def read_plan_settings(
     ).settings
     # Telling callers apart takes memory, and so does TLS, whatever is in their files.
     named = {name: Path() for name in _NAME_CALLERS if is_given(name, flags, environment)}
-    return settings.model_copy(update=named | {"http_tls": is_on("http_tls", flags, environment)})
+    counted = {name: read_one(name, flags, environment) for name in ("http_tls", "num_nodes")}
+    return settings.model_copy(update=named | counted)

@@ -85,13 +85,16 @@ def is_given(name: str, flags: Mapping[str, Any], environment: Mapping[str, str]
     return bool(_look_up(name, flags, environment))
 
 
-def is_on(name: str, flags: Mapping[str, Any], environment: Mapping[str, str]) -> bool:
-    """The value of one switch, without the checks that involve other settings."""
-    given = _look_up(name, flags, environment)
+def read_one(name: str, flags: Mapping[str, Any], environment: Mapping[str, str]) -> Any:
+    """One setting's value, without the checks that involve other settings."""
+    field = Settings.model_fields[name]
+    if not (given := _look_up(name, flags, environment)):
+        return field.default
     try:
-        return bool(given) and TypeAdapter(bool).validate_python(given[0].value)
-    except ValidationError:
-        raise StartError(f"{given[0].source} is {given[0].value!r}: use true or false.") from None
+        return TypeAdapter(field.rebuild_annotation()).validate_python(given[0].value)
+    except ValidationError as error:
+        source, value = given[0]
+        raise StartError(f"{source} is {value!r}: {error.errors()[0]['msg']}.") from None
 
 
 def _look_up(name: str, flags: Mapping[str, Any], environment: Mapping[str, str]) -> list[Given]:

@@ -1,6 +1,6 @@
 """--hf-overrides: the user's changes to config.json. None of them may go unread."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from plimsoll_proto.errors import StartError
@@ -8,6 +8,7 @@ from plimsoll_proto.errors import StartError
 # transformers 4 and 5 have different names for the one section.
 ROPE_SECTIONS = frozenset({"rope_scaling", "rope_parameters"})
 _TEXT_MODEL_KEYS = {*ROPE_SECTIONS, "rope_theta", "max_position_embeddings", "sliding_window"}
+_KEYS_OF_ANY_MODEL = {"architectures", "quantization_config", "original_max_position_embeddings"}
 # These are read from the file itself, together with the tokenizer.
 _TOKEN_KEYS = {"bos_token_id", "eos_token_id"}
 
@@ -30,6 +31,23 @@ def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> d
             "--hf-overrides sets text_config, but this model has none. Give those keys directly."
         )
     return _replaced(config, outer)
+
+
+def refuse_unread(
+    config: Mapping[str, Any], overrides: Mapping[str, Any], unread: Collection[str]
+) -> None:
+    """`config` is the file's own. `unread` has the keys for which the family has no field."""
+    text = config.get("text_config")
+    if isinstance(text, Mapping):
+        new = overrides.keys() - config.keys()
+        new |= (overrides.get("text_config", {}).keys() - text.keys()) & set(unread)
+    else:
+        new = (overrides.keys() - config.keys()) & set(unread)
+    if unknown := sorted(new - _TEXT_MODEL_KEYS - _KEYS_OF_ANY_MODEL):
+        raise StartError(
+            f"--hf-overrides sets {unknown[0]}, which is not in config.json, and which this model "
+            "does not read."
+        )
 
 
 def _replaced(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

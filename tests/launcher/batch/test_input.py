@@ -106,6 +106,8 @@ def test_text_that_resembles_json_stays_text(read):
         (b'{"prompt": "a", "n": 1, "system": "b"}', "invalid_request", "`system`"),
         (b'[{"prompt": "a"}, {"prompt": "b"}]', "invalid_request", "jq -c"),
         (b"7", "invalid_request", "not a JSON object"),
+        (b'{"prompt": "a", "input": "b"}', "invalid_request", "both `input` and `prompt`"),
+        (b'{"question": "a", "input": "b"}', "invalid_request", "both `question` and `input`"),
         (b'{"custom_id": [], "prompt": "a"}', "invalid_request", "`custom_id`"),
         (b'{"url": "/v1/embeddings", "body": {}}', "invalid_request", "/v1/embeddings"),
         (b'{"url": "//127.0.0.1/v1/responses", "body": {}}', "invalid_request", "`url`"),
@@ -209,3 +211,18 @@ def test_shared_prefixes_are_sent_together_however_far_apart_they_are(read):
     assert len(order) == 200
     assert len(list(groupby(order, lambda parts: parts[0]))) == 2
     assert len(list(groupby(order, lambda parts: parts[:2]))) == 40
+
+
+def test_a_default_id_is_never_one_that_another_line_has_taken(read):
+    lines = ["a", {"custom_id": "line-1", "prompt": "b"}, {"custom_id": "line-1+", "prompt": "c"}]
+    assert prompts(read(lines)[0]) == {"line-1++": "a", "line-1": "b", "line-1+": "c"}
+
+
+def test_damaged_lines_of_a_jsonl_file_are_never_prompts(read):
+    requests, bad = read('# one\n# two\n{"promt": "a"}\n', name="in.JSONL")
+    assert (requests, len(bad)) == ([], 3)
+
+
+def test_a_system_prompt_column_is_the_system_prompt(read):
+    ((_, _, body),), _ = read([{"prompt": "Hi", "system_prompt": "Be brief"}])
+    assert body == {"messages": [BRIEF, *HI]}

@@ -241,3 +241,22 @@ def test_a_wrong_flag_is_refused_before_anything_is_written(source, output, argu
 
 def test_a_flag_of_serve_is_not_taken_for_a_file(source, output):
     assert "INPUT and OUTPUT first" in run_batch("--num-shard", "2", source, output, expect=2)
+
+
+def test_a_run_is_not_resumed_on_other_weights_of_the_same_name(endpoint, source, output):
+    endpoint.pages["/info"] = {"model_weights_digest": "before"}
+    run_batch(source, output, url=endpoint.url)
+    kept = "".join(sorted(output.read_text().splitlines(True))[:2])
+    assert re.match(r'\{"id":"batch_req_v1_\w+_0000000001_3b0eda85"', kept)
+    output.write_text(kept)
+    endpoint.pages["/info"] = {"model_weights_digest": "after"}
+    assert "weights have changed" in run_batch(source, output, url=endpoint.url, expect=2)
+    assert output.read_text() == kept
+    endpoint.pages["/info"] = {"model_weights_digest": "before"}
+    run_batch(source, output, url=endpoint.url)
+    assert len(results_of(output)) == 3
+
+
+@pytest.mark.parametrize("mistake", ["--api_key=SECRET", "SECRET", "--url=http://me:SECRET@[::1]"])
+def test_a_refused_argument_is_not_shown_if_it_may_be_a_secret(endpoint, source, output, mistake):
+    assert "SECRET" not in run_batch(source, output, "--url", endpoint.url, mistake, expect=2)

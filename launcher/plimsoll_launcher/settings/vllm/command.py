@@ -30,7 +30,11 @@ class VllmCommand(GroupedCommand):
             for option in options
             for name in (*option.opts, *option.secondary_opts)
         }
-        if any(re.fullmatch(r"-h|--help(=.*)?", word) for word in args):
+        # The value of one of our flags may be -h.
+        pairs = zip(["", *args], args, strict=False)
+        if any(
+            re.fullmatch(r"-h|--help(=.*)?", word) and not own.get(last) for last, word in pairs
+        ):
             return super().parse_args(ctx, ["--help"])
         words, ctx.obj = split(args, own)
         return super().parse_args(ctx, words)
@@ -73,6 +77,9 @@ def split(words: list[str], own: OwnOptions) -> tuple[list[str], VllmFlags]:
 def _check_model(arguments: list[Argument]) -> None:
     models = [index for index, each in enumerate(arguments) if each.is_model]
     if len(models) > 1:
+        if any(each.flag in ("--api-key", "--hf-token") for each in arguments):
+            # Either word may be a secret.
+            raise StartError("There are two models, or a value that belongs to no flag.")
         first, second = (arguments[index].values[0] for index in models[:2])
         before = arguments[models[1] - 1]
         hint = f" {before.flag} takes no value." if before.flag and not before.values else ""

@@ -1,5 +1,6 @@
 """From vLLM's flags to Plimsoll's, with what the log says about them."""
 
+import re
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -18,6 +19,7 @@ from plimsoll_proto.errors import StartError
 
 # What a line that names its model as vLLM does is written for. Ours are port 3000 and every GPU.
 _DEFAULTS = {"port": 8000, "sharded": False}
+_URL_CREDENTIALS = re.compile(r"(?<=://)[^/]*@")
 _SETTINGS_NOTED = "port", "num_shard", "sharded"
 
 
@@ -127,7 +129,7 @@ def _as_ours(setting: str, given: Given) -> Iterator[str]:
         yield _as_written(flag(setting)[2:], given.value)
         return
     for value in given.value if isinstance(given.value, list) else [given.value]:
-        yield from (flag(setting), value)
+        yield from (flag(setting), _URL_CREDENTIALS.sub("", value))
 
 
 def _unknown(flags: list[str]) -> str:

@@ -12,7 +12,7 @@ from plimsoll_shard.spec.decoder import DecoderSpec
 from plimsoll_shard.spec.family import FAMILIES
 from plimsoll_shard.spec.files import refuse_adapter
 from plimsoll_shard.spec.model import ModelOptions
-from plimsoll_shard.spec.overrides import with_overrides
+from plimsoll_shard.spec.overrides import refuse_unread, with_overrides
 from plimsoll_shard.spec.quant_methods import read_quantization
 from plimsoll_shard.spec.wrapper import WRAPPERS
 
@@ -25,7 +25,7 @@ for _module in pkgutil.iter_modules(__path__):
 def read_family(folder: Path, options: ModelOptions) -> DecoderSpec | None:
     """None if the model is left to the fallback. What both would refuse is refused here."""
     refuse_adapter(folder)
-    config = read_json(folder / CONFIG_FILE)
+    config = as_saved = read_json(folder / CONFIG_FILE)
     if options.config_overrides:
         config = with_overrides(config, options.config_overrides)
     model_type = config.get("model_type")
@@ -40,7 +40,9 @@ def read_family(folder: Path, options: ModelOptions) -> DecoderSpec | None:
     text_config = wrapper.text_config(config) if wrapper else config
     if family := FAMILIES.get(text_config["model_type"]):
         try:
-            spec = family.read(text_config).spec(options, quantization)
+            parsed = family.read(text_config)
+            refuse_unread(as_saved, options.config_overrides or {}, parsed.model_extra or ())
+            spec = parsed.spec(options, quantization)
             return wrapper.wrap(spec, config) if wrapper else spec
         except UnsupportedError as error:
             if needs_family or not family.falls_back:

@@ -12,7 +12,8 @@ def rendering(endpoint: Endpoint, is_list: bool = False) -> Endpoint:
     """It checks a body as `endpoint` does, and gives the prompts' tokens without generating."""
 
     def translate(model: Model, data: dict[str, Any]) -> JsonResponse:
-        response = endpoint.translate(model, data)
+        # With no seed it would draw one, which under --seed changes later outputs.
+        response = endpoint.translate(model, data | {"seed": 0})
         assert isinstance(response, GeneratedResponse)
         prompts = [{"token_ids": iter(prompt.tokens)} for prompt in response.request.prompts]
         return JsonResponse(iter(prompts) if is_list else prompts[0])
