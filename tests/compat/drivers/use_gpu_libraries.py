@@ -9,10 +9,10 @@ import pynvml
 import torch
 
 from plimsoll_shard.devices.gpu.memory import free_memory
-from plimsoll_shard.kernels.cuda import activation, kernels  # noqa: F401 (it defines every kernel)
+from plimsoll_shard.kernels.cuda import elementwise, kernels  # noqa: F401 (it has every kernel)
 
 gates_and_ups, out = torch.linspace(-3, 3, 20).view(2, 10), torch.empty(2, 5)
-activation.ActivationAndMul("silu")(gates_and_ups, out)
+elementwise.activate_projection("silu", gates_and_ups, out)
 gates, ups = gates_and_ups.chunk(2, dim=1)
 calls = "nvmlDeviceGetHandleByUUID", "nvmlDeviceGetMemoryInfo", "nvmlShutdown"
 seen = {
