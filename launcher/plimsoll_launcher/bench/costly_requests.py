@@ -43,7 +43,7 @@ class CostlyRequests:
         length = self._info["max_input_tokens"]
         body = self.every_option(length, self._info["max_total_tokens"] - length)
         body["prompt_logprobs"] = self._info["max_top_n_tokens"]
-        return Request("the longest context", orjson.dumps(body))
+        return Request("the longest context", orjson.dumps(self._shortened(body)))
 
     def widest_batch(self, has_labels: bool = False) -> Iterator[Request]:
         """Labels give the largest results, but leave the filters few tokens. So both are sent."""
@@ -57,7 +57,8 @@ class CostlyRequests:
             body = self.every_option(1, min(6, info["max_total_tokens"] - 1))
             body |= self.labels() if has_labels else {}
             body |= {"prompt": prompts * [body["prompt"]], "n": choices}
-            yield Request("the widest batch" + has_labels * ", with labels", orjson.dumps(body))
+            name = "the widest batch" + has_labels * ", with labels"
+            yield Request(name, orjson.dumps(self._shortened(body)))
 
     def drafting_batch(self) -> Iterator[Request]:
         """For a server that speculates: sequences that are few enough, and long enough, to draft.
@@ -67,7 +68,7 @@ class CostlyRequests:
         output = min(_DRAFTED_OUTPUT_TOKENS, self._info["max_total_tokens"] // 2)
         prompt = min(output, self._info["max_input_tokens"])
         for _ in range(_DRAFTING_REQUESTS if self._info["speculate"] else 0):
-            body = self.every_option(prompt, output) | self.labels()
+            body = self._shortened(self.every_option(prompt, output) | self.labels())
             body["logit_bias"][str(len(body["logit_bias"]) // 2)] = 100
             yield Request("a batch that drafts", orjson.dumps(body))
 
@@ -182,6 +183,16 @@ class CostlyRequests:
             "allowed_token_ids": list(range(min(_LISTED_TOKENS, self._vocab_size))),
             "logprob_token_ids": list(range(min(MAX_LOGPROB_TOKENS, self._vocab_size))),
         }
+
+    def _shortened(self, body: dict[str, Any]) -> dict[str, Any]:
+        """With its lists of tokens cut to fit a low payload limit."""
+        lists = body.keys() & {"allowed_token_ids", "logprob_token_ids"}
+        while len(orjson.dumps(body)) > self._info["payload_limit"]:
+            if not (count := len(body["logit_bias"]) // 2):
+                break
+            body |= {name: body[name][:count] for name in lists}
+            body["logit_bias"] = dict(list(body["logit_bias"].items())[:count])
+        return body
 
 
 def exploding_grammar() -> str:
