@@ -34,8 +34,6 @@ class TlsConfig:
     certificate: Path
     key: Path
     client_authority: Path | None
-    # gRPC always uses it.
-    covers_http: bool
 
 
 @dataclass(frozen=True)
@@ -83,12 +81,17 @@ class FrontendConfig:
         return bool(self.api_keys or self.api_keys_file)
 
     @property
+    def http_tls(self) -> TlsConfig | None:
+        """gRPC always uses `tls`."""
+        return self.tls if self.caps.http_tls else None
+
+    @property
     def http_scheme(self) -> str:
-        return "https" if self.tls and self.tls.covers_http else "http"
+        return "https" if self.http_tls else "http"
 
     @property
     def needs_http_certificate(self) -> bool:
-        return bool(self.tls and self.tls.covers_http and self.tls.client_authority)
+        return bool(self.http_tls and self.http_tls.client_authority)
 
     @property
     def is_loopback_only(self) -> bool:

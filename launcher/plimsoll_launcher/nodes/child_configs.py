@@ -12,9 +12,9 @@ def frontend_config(placement: Placement) -> FrontendConfig:
     assert settings.hostname is not None
     tls = None
     if (certificate := settings.tls_cert_path) and (key := settings.tls_key_path):
-        tls = TlsConfig(certificate, key, settings.tls_client_ca_cert_path, settings.http_tls)
+        tls = TlsConfig(certificate, key, settings.tls_client_ca_cert_path)
     return FrontendConfig(
-        model_name=settings.served_model_name or settings.model_id,
+        model_name=settings.served_name,
         host=settings.hostname,
         port=settings.port,
         caps=settings.caps,
@@ -41,7 +41,7 @@ def frontend_config(placement: Placement) -> FrontendConfig:
 
 def model_config(placement: Placement, model: LocalModel, shards: ShardLinks) -> ModelConfig:
     settings, demand = placement.settings, model.shard.demand
-    name = settings.served_model_name or settings.model_id
+    name = settings.served_name
     return ModelConfig(
         name=name,
         aliases=tuple(dict.fromkeys(alias for alias in settings.model_alias if alias != name)),

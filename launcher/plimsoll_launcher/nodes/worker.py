@@ -179,7 +179,7 @@ class Worker:
         server = web.Server(answer, access_log=None)
         # All pods of a group have the same probes, so this port has the leader's scheme.
         config = frontend_config(self._placement)
-        tls = config.tls if self._settings.http_tls else None
+        tls = config.http_tls
         context = TlsFiles(tls, "HTTP").current().context if tls else None
         await asyncio.get_running_loop().create_server(server, sock=listener, ssl=context)
         return f"{config.http_scheme}://{host_and_port(*listener.getsockname()[:2])}"

@@ -10,8 +10,8 @@ log = logging.getLogger(__name__)
 
 # Callers beyond this many share one label value.
 MAX_LABELLED_CALLERS, OTHER = 256, "other"
-FAILURES = "validation", "template", "overloaded", "generation", "incomplete", "dropped"
-_OUTCOMES = "success", *FAILURES
+_FAILURES = "validation", "template", "overloaded", "generation", "incomplete", "dropped"
+_OUTCOMES = "success", *_FAILURES
 # By the field of Usage.
 _TOKEN_COUNTERS = {
     "prompt_tokens": "Prompt tokens",
@@ -68,6 +68,10 @@ class CallerMetrics:
 
     def total(self, field_name: str) -> int:
         return sum(getattr(each, field_name) for each in self._usage.values())
+
+    def total_outcomes(self) -> dict[str, int]:
+        usages = self._usage.values()
+        return {outcome: sum(each.outcomes[outcome] for each in usages) for outcome in _OUTCOMES}
 
     def series(self) -> Iterator[bytes]:
         usages = self._usage.values()

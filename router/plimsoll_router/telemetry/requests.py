@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from plimsoll_router.errors import REFUSAL_REASONS, HungUpError, InvalidRequestError, RequestError
-from plimsoll_router.telemetry.callers import FAILURES, CallerMetrics
+from plimsoll_router.telemetry.callers import CallerMetrics
 from plimsoll_router.telemetry.histograms import RequestHistograms
 from plimsoll_router.telemetry.record import Client, Refusal, RequestRecord
 from plimsoll_router.telemetry.series import TGI_COUNTER, several, single
@@ -39,8 +39,7 @@ class RequestTracker:
         self.vllm: VllmMetrics | None = None
         self.callers = CallerMetrics()
         self._traces = traces
-        self._received = self._succeeded = 0
-        self._failures = dict.fromkeys(FAILURES, 0)
+        self._received = 0
         self._refusals = dict.fromkeys(REFUSAL_REASONS, 0)
 
     @contextmanager
@@ -79,9 +78,11 @@ class RequestTracker:
 
     def series(self) -> Iterator[bytes]:
         yield single(TGI_COUNTER, "tgi_request_count", "Requests received", self._received)
-        yield single(TGI_COUNTER, "tgi_request_success", "Requests that succeeded", self._succeeded)
+        failures = self.callers.total_outcomes()
+        succeeded = failures.pop("success")
+        yield single(TGI_COUNTER, "tgi_request_success", "Requests that succeeded", succeeded)
         help_ = "Requests that failed"
-        yield several(TGI_COUNTER, "tgi_request_failure", help_, "err", self._failures)
+        yield several(TGI_COUNTER, "tgi_request_failure", help_, "err", failures)
         help_ = "Requests that were refused, on any route"
         yield several("counter", "plimsoll_refused_requests", help_, "reason", self._refusals)
         yield from self.callers.series()
@@ -96,10 +97,6 @@ class RequestTracker:
             self._refusals[record.refusal.reason] += 1
         if record.operation is not None:
             record.usage.outcomes[record.outcome] += 1
-            if record.outcome == "success":
-                self._succeeded += 1
-            else:
-                self._failures[record.outcome] += 1
             if self.histograms is not None:
                 self.histograms.observe(record)
             if self.vllm is not None:

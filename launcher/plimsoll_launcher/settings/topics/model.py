@@ -257,6 +257,10 @@ class ModelSettings(TopicSettings):
         return self.speculate or (_DRAFT_MODEL_TOKENS if self.draft_model_id else 0)
 
     @property
+    def served_name(self) -> str:
+        return self.served_model_name or self.model_id
+
+    @property
     def model_options(self) -> ModelOptions:
         return ModelOptions(
             quantize=self.quantize,

@@ -51,8 +51,8 @@ class HttpServer:
         self._pool = ConnectionPool(budget, descriptor_shares().http)
         self._state = ServerState(app, budget, config, keys, on_refusal, error_body, self._pool)
         self._listener: socket.socket | None = None
-        tls = config.tls
-        self._handshakes = Handshakes(TlsFiles(tls, "HTTP")) if tls and tls.covers_http else None
+        tls = config.http_tls
+        self._handshakes = Handshakes(TlsFiles(tls, "HTTP")) if tls else None
 
     async def start(self, listener: socket.socket) -> None:
         listener.setblocking(False)
