@@ -72,12 +72,13 @@ def test_the_configuration_tokenizer_and_defaults_count(tiny_model, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "copy")
     text = TextConfig(folder / "tokenizer.json")
     changes = {"chat_templates": {"default": "x"}, "sampling_defaults": {"top_k": 3}}
+    changes["template_defaults"] = {"enable_thinking": False}
     texts = [text, *(replace(text, **{key: value}) for key, value in changes.items())]
     digests = [config_digest(folder, each) for each in texts]
     for name in "config.json", "tokenizer.json":
         edit_json(folder / name, edited=True)
         digests.append(config_digest(folder, text))
-    assert len(set(digests)) == 5
+    assert len(set(digests)) == 6
 
 
 def test_the_fingerprint_follows_the_flags_that_change_outputs(tiny_model):
@@ -95,6 +96,7 @@ def test_the_fingerprint_follows_the_flags_that_change_outputs(tiny_model):
         fingerprint(quantize="int8"),
         fingerprint(kv_cache_dtype="fp8"),
         fingerprint(rope_scaling="linear", rope_factor=2),
+        fingerprint(hf_overrides='{"rope_theta": 7}'),
         fingerprint(speculate=7),
         fingerprint(kernels="reference"),
         fingerprint(shards=2),

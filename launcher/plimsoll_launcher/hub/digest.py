@@ -57,6 +57,7 @@ def config_digest(folder: Path, text: TextConfig) -> str:
     files = [*(folder / name for name in CONFIG_FILES), text.tokenizer_file]
     rules = [
         text.chat_templates,
+        text.template_defaults,
         text.special_tokens,
         text.sampling_defaults,
         asdict(text.reply_format),

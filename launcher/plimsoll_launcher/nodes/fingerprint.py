@@ -1,5 +1,6 @@
 """OpenAI's `system_fingerprint`: it changes when the same seeded request may get another output."""
 
+import json
 from importlib.metadata import version
 
 from plimsoll_launcher.hub.digest import short_digest
@@ -21,6 +22,7 @@ def system_fingerprint(placement: Placement, model: LocalModel) -> str:
         options.kv_cache_dtype,
         options.rope_scaling,
         options.rope_factor,
+        json.dumps(options.config_overrides, sort_keys=True),
         shard.spec.max_positions,  # it shows which of LongRoPE's two sets of factors is in use
         shard.kernels,
         placement.compute_type,
