@@ -20,7 +20,7 @@ from plimsoll_shard.memory.pool import Pool
 from plimsoll_shard.models.loading import load_model
 from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.spec.model import ModelOptions
-from plimsoll_shard.spec.workspace import LOGIT_ROWS
+from plimsoll_shard.spec.workspace import logit_rows
 from tests.support.real_text import download_360m
 
 ROWS, ROUNDS = (1, 2, 4, 6, 8, 16, 32, 128, 512), 5
@@ -37,12 +37,12 @@ def load(instruction_set: str, quantize: str | None, compresses: bool) -> Callab
     pages = layout.table_bytes(1, tokens) // 4
     pool = Pool(layout, map_pages(pages * layout.page_bytes), 1, tokens)
     pool.entries.copy_(torch.arange(pages))
-    logits = torch.zeros(LOGIT_ROWS, spec.vocab_size)
+    logits = torch.zeros(logit_rows(on_gpu=False), spec.vocab_size)
 
     def time_step(rows: int) -> float:
         batch = batch_of([(0, 0, rows)], kernels.device)
         batch = batch._replace(token_ids=torch.arange(1000, 1000 + rows).int(), caches=pool.caches)
-        sampled, began = min(rows, LOGIT_ROWS), time.perf_counter()
+        sampled, began = min(rows, logit_rows(on_gpu=False)), time.perf_counter()
         model.logits(model(batch)[:sampled], logits[:sampled])
         return time.perf_counter() - began
 

@@ -5,7 +5,6 @@ tokens stay on the device from one forward pass to the next, and the host never 
 """
 
 import math
-from bisect import bisect_left
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,10 +14,11 @@ from torch import Tensor
 from plimsoll_proto import NO_TOKEN
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_shard.config import DraftConfig, ShardConfig
+from plimsoll_shard.devices.capture import GraphShape
 from plimsoll_shard.devices.device import Device
 from plimsoll_shard.devices.transfer import Wait
 from plimsoll_shard.distributed.group import Group
-from plimsoll_shard.graphs import DecodeGraphs
+from plimsoll_shard.graphs import StepGraphs
 from plimsoll_shard.inputs import pack_inputs, unpack_inputs
 from plimsoll_shard.kernels.batch import Batch
 from plimsoll_shard.memory.commit import commit
@@ -44,8 +44,8 @@ class DraftModel:
         self._logits = torch.zeros(layout.slots, self._vocab_size, device=place)
         # By row of a forward pass: the token that the pass before it sampled.
         self._last_tokens = torch.zeros(kernels.max_rows, dtype=torch.int32, device=place)
-        self._graphs = DecodeGraphs(self._forward, self._transfer, layout.padding_row)
-        if self._model.is_capturable and device.graph_sizes:
+        self._graphs = StepGraphs(self._forward, self._transfer, layout.padding_row)
+        if self._model.is_capturable and device.graph_shapes:
             self._capture_graphs(device)
 
     def prefill(self, spans: pb.DraftSpans) -> Wait:
@@ -108,10 +108,9 @@ class DraftModel:
         return self._run(spans, [NO_TOKEN] * len(slots))
 
     def _run(self, spans: list[int], token_ids: list[int]) -> Tensor:
-        hidden = self._graphs.run(spans, token_ids)
-        if hidden is None:
-            hidden = self._forward(self._upload(pack_inputs(spans, token_ids)), len(spans) // 3)
-        return hidden
+        if graph := self._graphs.load(spans, token_ids):
+            return graph.replay()
+        return self._forward(self._upload(pack_inputs(spans, token_ids)), len(spans) // 3)
 
     def _forward(self, packed: Tensor, span_count: int) -> Tensor:
         spans, token_ids, slots, positions = unpack_inputs(packed, span_count)
@@ -150,10 +149,16 @@ class DraftModel:
     @torch.inference_mode()
     def _capture_graphs(self, device: Device) -> None:
         """Once is enough: unlike the target's pool, this cache is never replaced."""
-        sizes = device.graph_sizes[: bisect_left(device.graph_sizes, self._layout.slots) + 1]
-        for size in sizes:
-            self._graphs.warm_up(size)
-        self._graphs.capture(sizes, device.start_graphs(is_permanent=True))
+        slots, shapes = self._layout.slots, list[GraphShape]()
+        # After a step, a sequence usually has one or two tokens that this model has not seen.
+        for largest in GraphShape(slots, slots), GraphShape(2 * slots, slots):
+            for shape in device.graph_shapes:
+                if shape.is_decode == largest.is_decode:
+                    shapes.append(shape)
+                    self._graphs.warm_up(shape)
+                if shape.holds(largest):
+                    break
+        self._graphs.capture(shapes, device.start_graphs(is_permanent=True))
 
 
 def _count_above(counts: Sequence[int], least: int) -> int:

@@ -18,7 +18,7 @@ from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.devices.device import Device
 from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.draft_model import DraftModel
-from plimsoll_shard.graphs import DecodeGraphs
+from plimsoll_shard.graphs import StepGraphs
 from plimsoll_shard.inputs import pack_inputs, unpack_inputs
 from plimsoll_shard.kernels.batch import Batch, ImageTokens
 from plimsoll_shard.kernels.operation import Kernels
@@ -29,7 +29,6 @@ from plimsoll_shard.models.slot_adapters import SlotAdapters
 from plimsoll_shard.sampling.parameters import Row, SequenceParams
 from plimsoll_shard.sampling.sampler import Sampler
 from plimsoll_shard.sampling.scoring import ScoredRows, write_scores
-from plimsoll_shard.spec.workspace import LOGIT_ROWS
 from plimsoll_shard.vision.encoder import Encoder
 
 # Waits for the device to finish a step. Any thread may call it.
@@ -61,13 +60,14 @@ class Runner:
         self._adapters = model.adapters and SlotAdapters(
             model.adapters, self._slots, kernels.device, self._upload
         )
-        self.graphs = DecodeGraphs(self._forward, transfer, self._padding_slot)
+        self.graphs = StepGraphs(self._forward, transfer, self._padding_slot)
         self._params: dict[int, SequenceParams] = {}
         self._slots_with_penalty: set[int] = set()
         # The other ranks get its tokens by broadcast, so their samplers hold no logits or history.
         self._samples = group.rank == 0
         self._sampler = Sampler(kernels, transfer, config.spec.vocab_size if self._samples else 0)
-        self._logits_by_rows = [self._sampler.logits[:rows] for rows in range(LOGIT_ROWS + 1)]
+        self._logit_rows = kernels.logit_rows
+        self._logits_by_rows = [self._sampler.logits[:rows] for rows in range(self._logit_rows + 1)]
         self.release_pool()
 
     def ban_tokens(self, tokens: Sequence[int]) -> None:
@@ -125,17 +125,18 @@ class Runner:
         if self.draft_model and plan.HasField("draft_prefills"):
             wait_for_draft_prefill = self.draft_model.prefill(plan.draft_prefills)
         images = self.encoder.prepare(plan) if self.encoder else None
-        hidden = None if images else self.graphs.run(spans, token_ids)
-        if hidden is None:
-            inputs = self._upload(pack_inputs(spans, token_ids))
-            if plan.HasField("draft_starts"):
-                drafted = self._fill_in_drafts(
-                    plan, unpack_inputs(inputs, len(spans) // 3).token_ids
-                )
+        graph = None if images else self.graphs.load(spans, token_ids)
+        inputs = graph.inputs if graph else self._upload(pack_inputs(spans, token_ids))
+        span_count = graph.shape.spans if graph else len(spans) // 3
+        if plan.HasField("draft_starts"):
+            drafted = self._fill_in_drafts(plan, unpack_inputs(inputs, span_count).token_ids)
+        if graph:
+            hidden = graph.replay()
+        else:
             needs_history = not self._slots_with_penalty.isdisjoint(spans[0::3])
-            hidden = self._forward(inputs, len(spans) // 3, needs_history, images)
-            if images and self.encoder and (failed := self.encoder.failed_rows(plan)):
-                self._fail_rows(failed, spans, hidden)
+            hidden = self._forward(inputs, span_count, needs_history, images)
+        if images and self.encoder and (failed := self.encoder.failed_rows(plan)):
+            self._fail_rows(failed, spans, hidden)
         prompt_scores = [self._score_prompt(hidden, scoring) for scoring in plan.prompt_scorings]
         tokens, scores = None, list[ScoredRows]()
         if plan.sampling_spans:
@@ -231,8 +232,8 @@ class Runner:
 
     def _score_prompt(self, hidden: Tensor, scoring: pb.PromptScoring) -> list[ScoredRows]:
         scores = []
-        for first in range(0, len(scoring.token_ids), LOGIT_ROWS):
-            token_ids = scoring.token_ids[first : first + LOGIT_ROWS]
+        for first in range(0, len(scoring.token_ids), self._logit_rows):
+            token_ids = scoring.token_ids[first : first + self._logit_rows]
             rows = range(scoring.first_row + first, scoring.first_row + first + len(token_ids))
             logits = self._compute_logits(hidden.narrow(0, rows.start, len(rows)), rows)
             if self._samples:
@@ -246,8 +247,8 @@ class Runner:
         if rows[-1] >= len(rows):  # in a decode step, they are all the rows there are
             hidden = hidden.index_select(0, self._upload(np.array(rows)))
         tokens = self._last_tokens.new_empty(len(rows))
-        for first in range(0, len(rows), LOGIT_ROWS):
-            part = slice(first, min(first + LOGIT_ROWS, len(rows)))
+        for first in range(0, len(rows), self._logit_rows):
+            part = slice(first, min(first + self._logit_rows, len(rows)))
             logits = self._compute_logits(_slice_rows(hidden, part), rows[part])
             if self._samples:
                 owners = list(map(Row, map(self._params.__getitem__, slots[part]), lengths[part]))

@@ -37,6 +37,7 @@ TINY = Scale(
     config_sizes={key: size for size, keys in _SIZES.items() for key in keys.split()}
     | {"mrope_section": [1, 1, 0]},
     speed_rounds=1,
+    streams=2,
     copied_bytes=2**16,
     matmul_size=32,
     worst_case_seconds=400,

@@ -96,13 +96,13 @@ def test_the_pool_gets_what_the_context_and_graphs_leave(torch_cuda, configure):
     shard = Shard(config, open_device(config))
     terms = {term.name: term.bytes for term in shard.warm_up(pb.WarmupRequest()).capacity.memory}
     page = shard.runner.layout.page_bytes
-    assert (terms["runtime"], terms["graphs"]) == (CONTEXT_BYTES, 3 * 4 * MIB + page)
+    assert (terms["runtime"], terms["graphs"]) == (CONTEXT_BYTES, 4 * 4 * MIB + page)
     assert 0 <= driver.free() - terms["margin"] < page
     step = pb.StepPlan(spans=[0, 0, 1], token_ids=[5])
     assert shard.runner.run(step).device_headroom == driver.free()
 
 
-@pytest.mark.parametrize(("graph_mib", "kept"), [(8, 2), (15, 1), (50, 0)])
+@pytest.mark.parametrize(("graph_mib", "kept"), [(6, 3), (8, 2), (15, 1), (50, 0)])
 def test_graphs_that_do_not_fit_are_dropped_from_the_largest(
     torch_cuda, configure, caplog, graph_mib, kept
 ):
@@ -111,11 +111,12 @@ def test_graphs_that_do_not_fit_are_dropped_from_the_largest(
     graphs = next(term.bytes for term in reply.capacity.memory if term.name == "graphs")
     assert graphs // MIB == kept * graph_mib
     warnings = [
+        "The graphs for steps with prompts do not fit. Trying only decode steps.",
         "The graph for batches of 4 does not fit. Trying those up to 2.",
         "The graph for batches of 2 does not fit. Trying those up to 1.",
         "The graph for batches of 1 does not fit. Trying none.",
     ]
-    assert caplog.messages == warnings[: 3 - kept]
+    assert caplog.messages == warnings[: 4 - kept]
 
 
 @pytest.mark.parametrize(

@@ -92,7 +92,7 @@ def test_the_rehearsal_reaches_its_stages_and_says_that_no_gpu_was_checked(tmp_p
         assert "REHEARSAL: NO GPU IS CHECKED" in text.partition("Part:")[0]
         assert text.endswith("REHEARSAL: NO GPU WAS CHECKED.\n")
         assert not re.search(r"^passed|Passed", text, re.MULTILINE)
-    assert log.count('"message": "Ready after') == 3  # JSON_OUTPUT reached every server
+    assert log.count('"message": "Ready after') == 4  # JSON_OUTPUT reached every server
     assert "a secret" not in report + log
 
 
@@ -125,7 +125,7 @@ def test_a_fault_fails_its_stage_and_the_whole(tmp_path):
     run = Run(tmp_path, *REHEARSAL, "graphs", "nccl", "kernels", FAKE_CUDA=card).finish()
     assert run.status == 1
     assert run.verdicts == dict.fromkeys(PARTS["kernels"], "rehearsed") | {
-        "graphs against eager": "FAILED",
+        **dict.fromkeys(PARTS["graphs"], "FAILED"),
     } | dict.fromkeys(PARTS["nccl"], "skipped")
     assert "logprobs are off by" in run.output
     assert (
@@ -135,7 +135,7 @@ def test_a_fault_fails_its_stage_and_the_whole(tmp_path):
 
 def test_graphs_that_warmup_dropped_do_not_pass(tmp_path):
     run = Run(tmp_path, *REHEARSAL, "graphs", FAKE_CUDA=json.dumps({"graph_bytes": 2**30})).finish()
-    assert run.verdicts == {"graphs against eager": "FAILED"}
+    assert run.verdicts["graphs against eager"] == "FAILED"
     assert "warmup dropped a graph" in run.output
 
 

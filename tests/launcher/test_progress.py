@@ -21,6 +21,7 @@ from plimsoll_launcher.progress.display import ProgressDisplay, slowest
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.control import Stage, StartProgress
 from plimsoll_proto.sizes import MIB, format_size
+from plimsoll_shard.devices.capture import GraphShape
 from plimsoll_shard.devices.device import open_device
 from plimsoll_shard.progress import Progress
 from plimsoll_shard.shard import Shard
@@ -312,7 +313,7 @@ def test_loading_and_warmup_count_up_to_their_totals_across_a_retry(
 
     monkeypatch.setattr(shard.runner, "run", fail_on_the_first_full_pool)
     monkeypatch.setattr(device.memory, "is_host", is_host)
-    monkeypatch.setattr(device, "graph_sizes", [] if is_host else [1, 3], raising=False)
+    monkeypatch.setattr(device, "graph_shapes", [] if is_host else [GraphShape(1, 1), GraphShape(3, 3)])
     assert shard.warm_up(pb.WarmupRequest()).HasField("capacity")
     done, totals = zip(*seen[Stage.WARMUP], strict=True)
     assert done == tuple(range(1, totals[-1] + 1))

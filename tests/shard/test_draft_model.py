@@ -9,6 +9,7 @@ import torch
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_router.engine.scheduling.speculation.draft_model import DraftModelProposer
 from plimsoll_shard.config import DraftConfig
+from plimsoll_shard.devices.capture import GraphShape
 from plimsoll_shard.devices.cpu import CpuDevice
 from plimsoll_shard.draft_model import DraftModel
 from plimsoll_shard.memory import estimate
@@ -95,7 +96,7 @@ def test_after_a_rejection_a_draft_is_still_what_its_model_would_say(
 
         def open_with_graphs(device, config, plain=CpuDevice.__init__):
             plain(device, config)
-            device.graph_sizes = [2, 4, 7]
+            device.graph_shapes = [GraphShape(size, size) for size in (2, 4, 7)]
 
         def capture(step):
             return lambda: (replays.append(step), step())[1]

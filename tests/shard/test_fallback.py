@@ -21,7 +21,6 @@ from plimsoll_shard.models.fallback.tracing import trace
 from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.spec.family import FAMILIES
 from plimsoll_shard.spec.model import ModelOptions
-from plimsoll_shard.spec.workspace import LOGIT_ROWS
 from tests.support.checkpoints import VOCAB_SIZE, edit_json, edit_tensors, save_tiny
 from tests.support.local_shard import LocalShard, request
 from tests.support.oracle import Oracle, random_prompt
@@ -124,7 +123,7 @@ def test_the_decoder_runs_once_and_logits_come_in_slices(saved):
     with register_module_forward_hook(record):
         shard.run([request(random_prompt(150, VOCAB_SIZE), 1, prompt_logprobs=True)])
     assert mlp_rows == [150, 150]  # one for each layer
-    assert (max(logit_rows), sum(logit_rows)) == (LOGIT_ROWS, 150)
+    assert (max(logit_rows), sum(logit_rows)) == (logit_rows(on_gpu=False), 150)
 
 
 def test_nothing_of_transformers_is_patched(saved):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from plimsoll_shard.devices.capture import choose_sizes
+from plimsoll_shard.devices.capture import GraphShape, choose_shapes
 from plimsoll_shard.devices.cpu import CpuDevice
 from tests.support.checkpoints import VOCAB_SIZE
 from tests.support.local_shard import LocalShard, request
@@ -20,7 +20,7 @@ def replays(monkeypatch):
 
     def open_with_graphs(device, config, plain=CpuDevice.__init__):
         plain(device, config)
-        device.graph_sizes = [2, 4, 7]
+        device.graph_shapes = [GraphShape(size, size) for size in (2, 4, 7)]
 
     monkeypatch.setattr(CpuDevice, "__init__", open_with_graphs)
     monkeypatch.setattr(CpuDevice, "start_graphs", lambda _: capture)
@@ -68,4 +68,6 @@ def test_padding_writes_only_to_pages_that_no_request_can_have(request, replays,
     [((), []), ((8, 1, 8), [1, 8]), ((4, 32, 64), [4, 20]), (None, [1, 2, 4, 8, 16, 20])],
 )
 def test_no_graph_is_wider_than_the_widest_batch(wanted, sizes):
-    assert choose_sizes(wanted, batch_size=20) == sizes
+    shapes = choose_shapes(wanted, batch_size=20, step_tokens=100)
+    mixed = [(4, 3), (8, 7), (16, 15), (32, 20), (64, 20), (100, 20)] if sizes else []
+    assert shapes == [(size, size) for size in sizes] + mixed

@@ -14,7 +14,7 @@ from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.memory.pool import Pool
 from plimsoll_shard.models.loading import load_model
 from plimsoll_shard.models.reading import read_spec
-from plimsoll_shard.spec.workspace import LOGIT_ROWS
+from plimsoll_shard.spec.workspace import logit_rows
 from tests.support.local_shard import request, shard_config
 from tests.support.ranks import run_on_ranks
 
@@ -55,7 +55,7 @@ def distributions(folder, texts, options=None, dtype="bfloat16"):
     for text, out in zip(texts, logits.split(list(map(len, texts))), strict=True):
         batch = batch_of([(0, 0, len(text))], device.place)
         hidden = model(batch._replace(token_ids=torch.tensor(text).int(), caches=pool.caches))
-        for rows, part in zip(hidden.split(LOGIT_ROWS), out.split(LOGIT_ROWS), strict=True):
+        for rows, part in zip(hidden.split(logit_rows(on_gpu=False)), out.split(logit_rows(on_gpu=False)), strict=True):
             model.logits(rows, part)
     return logits.log_softmax(1)
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple, get_args
@@ -13,7 +14,9 @@ from plimsoll_launcher.gpu_check.random_codes import Quantized
 from plimsoll_launcher.gpu_check.stage import Setup
 from plimsoll_proto.host import MemoryLimit
 from plimsoll_shard.config import Demand, GpuConfig, ShardConfig
+from plimsoll_shard.devices.capture import Replay
 from plimsoll_shard.devices.gpu.device import GpuDevice
+from plimsoll_shard.distributed.process_group import TorchTransport
 from plimsoll_shard.kernels.attention import Heads
 from plimsoll_shard.kernels.recurrence import StateHeads
 from plimsoll_shard.models.probe_inputs import Steps
@@ -138,6 +141,30 @@ def check_swapping(setup: Setup) -> None:
     assert pool.flip(0).equal(before), "pages came back changed"
 
 
+def check_collectives(setup: Setup) -> None:
+    """One rank shows that NCCL starts, and that its calls can be captured. It sums nothing."""
+    device, rendezvous = open_device(setup), f"file://{setup.scratch / 'rendezvous'}"
+    transport = TorchTransport(replace(_config(setup), rendezvous=rendezvous), device.place)
+    part, gathered = torch.zeros(2, setup.scale.hidden_size, device=device.place)
+
+    def step() -> torch.Tensor:
+        doubled = 2 * part
+        transport.all_reduce(doubled)
+        transport.broadcast(doubled)
+        transport.gather(doubled, [gathered])
+        return gathered
+
+    def check(run: Replay) -> None:
+        for _ in range(2):
+            part.normal_()
+            assert run().equal(2 * part), "the collectives changed their input"
+
+    check(step)
+    check(device.start_graphs()(step))
+    device.reclaim()  # NCCL cannot stop while a graph holds its calls
+    torch.distributed.destroy_process_group()
+
+
 def check_vision(setup: Setup) -> Iterator[str]:
     from plimsoll_launcher.gpu_check.vision import check_tower  # transformers takes seconds to load
 
@@ -175,8 +202,12 @@ def _comparison(setup: Setup) -> Comparison:
 
 @cache
 def open_device(setup: Setup) -> GpuDevice:
+    return GpuDevice(_config(setup), GpuConfig(index=0))
+
+
+def _config(setup: Setup) -> ShardConfig:
     scale = setup.scale
-    config = ShardConfig(
+    return ShardConfig(
         rank=0,
         shard_count=1,
         socket=Path(),
@@ -189,4 +220,3 @@ def open_device(setup: Setup) -> GpuDevice:
         demand=Demand(scale.step_tokens, 1, scale.context, scale.context),
         host_limit=MemoryLimit(0, "nothing"),
     )
-    return GpuDevice(config, GpuConfig(index=0))

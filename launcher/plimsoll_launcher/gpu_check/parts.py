@@ -15,7 +15,7 @@ from plimsoll_launcher.gpu_check.stage import Part, Setup, SkippedError, Stage
 from plimsoll_shard.spec.workspace import DTYPE_BYTES
 
 _BANDWIDTH_AIM = 0.8
-_DROPPED_GRAPH = re.compile(rb"The graph for batches of \d+ does not fit")
+_DROPPED_GRAPH = re.compile(rb"The graphs? for [\w ]+ not fit")
 
 
 def _on_the_card(function: str, setup: Setup, module: str = "card") -> Iterable[str] | None:
@@ -32,7 +32,11 @@ def _check_graphs(setup: Setup) -> Iterator[str]:
         # A batch whose graph was dropped runs eagerly, and would be compared with itself.
         has_dropped = _DROPPED_GRAPH.search(setup.log.read_bytes(), log_start)
         assert not has_dropped, "warmup dropped a graph for lack of memory"
-        yield traffic.compare_with_eager(url, traffic.decode(url, setup.scale))
+        decoded = traffic.decode(url, setup.scale)
+        prefilled = traffic.score_as_prompts(url, decoded)
+    with serving(setup, models.llama(setup.scale), "--cuda-graphs", "0") as url:
+        yield f"decodes: {traffic.compare_with_prompts(url, decoded)}"
+        yield f"prompts: {traffic.compare_with_prompts(url, prefilled)}"
 
 
 def _check_memory(setup: Setup) -> Iterator[str]:
@@ -41,13 +45,14 @@ def _check_memory(setup: Setup) -> Iterator[str]:
 
 
 def _measure_speed(setup: Setup) -> Iterator[str]:
+    from plimsoll_launcher.gpu_check.card import measure_limits
+    from plimsoll_launcher.gpu_check.speed import measure_speeds
+
     scale, settings = setup.scale, setup.settings
     with serving(setup, models.llama(scale, scale.layers)) as url:
-        speeds = traffic.measure_speeds(url, scale)
+        speeds = measure_speeds(url, scale)
         yield from speeds.lines()
     # Only after the server has stopped, since each of the two needs the card's memory.
-    from plimsoll_launcher.gpu_check.card import measure_limits
-
     limits = measure_limits(setup)
     yield (
         f"the card reads {limits.bytes_per_second / 1e9:,.0f} GB/s, and does "
@@ -70,9 +75,11 @@ def _measure_speed(setup: Setup) -> Iterator[str]:
 
 
 def _check_whole_experts(setup: Setup) -> Iterator[str]:
+    from plimsoll_launcher.gpu_check.speed import measure_speeds
+
     scale = setup.scale
     with serving(setup, models.qwen3_moe(scale, scale.expert_layers)) as url:
-        yield from traffic.measure_speeds(url, scale).lines()
+        yield from measure_speeds(url, scale).lines()
         yield traffic.check_memory(url, scale)
 
 
@@ -82,7 +89,7 @@ def _check_draft_model(setup: Setup) -> Iterator[str]:
         # The scheduler tries drafts only on few sequences with long outputs.
         one_stream = replace(setup.scale, compared_batches=(1,))
         outputs = traffic.decode(url, one_stream, min(256, setup.scale.context // 2 - 1))
-        yield traffic.compare_with_eager(url, outputs)
+        yield traffic.compare_with_prompts(url, outputs)
         yield traffic.check_drafts(url)
 
 
@@ -95,7 +102,7 @@ def _check_nccl(create_model: Callable[[Scale], Model], setup: Setup) -> Iterato
             outputs[shards] = traffic.decode(url, setup.scale)
     with serving(setup, model) as url:
         for shards, own in outputs.items():
-            yield f"{shards} shards: {traffic.compare_with_eager(url, own)}"
+            yield f"{shards} shards: {traffic.compare_with_prompts(url, own)}"
 
 
 def _compared(create_model: Callable[[Scale], Model], *flags: str) -> Stage:
@@ -123,7 +130,10 @@ PARTS: dict[str, Part] = {
         "swapping": partial(_on_the_card, "check_swapping"),
         "vision tower": partial(_on_the_card, "check_vision"),
     },
-    "graphs": {"graphs against eager": _check_graphs},
+    "graphs": {
+        "graphs against eager": _check_graphs,
+        "NCCL with one rank, in a graph too": partial(_on_the_card, "check_collectives"),
+    },
     "memory": {"the worst traffic on a full card": _check_memory},
     "speed": {"speed": _measure_speed},
     "nccl": {

@@ -26,6 +26,7 @@ class Scale:
     # One stream, a batch that its graph has to pad, and a wider one.
     compared_batches: tuple[int, ...] = (1, 3, 11)
     speed_rounds: int = 3
+    streams: int = 256
     # Of the copy and the square matmul that find the card's limits.
     copied_bytes: int = 2**30
     matmul_size: int = 8192

@@ -1,12 +1,10 @@
-"""What is checked and measured through a server."""
+"""What is checked through a server."""
 
-from collections.abc import Iterator
 from statistics import fmean
 from typing import NamedTuple
 
-from plimsoll_launcher.bench.measure import measure
 from plimsoll_launcher.bench.target import Target, metric_values
-from plimsoll_launcher.bench.workloads import RequestOptions, Workload, random_prompt
+from plimsoll_launcher.bench.workloads import random_prompt
 from plimsoll_launcher.bench.worst_case import WorstCaseOptions, send_worst_case
 from plimsoll_launcher.gpu_check.scale import Scale
 from plimsoll_launcher.gpu_check.server import call, fetch
@@ -21,21 +19,6 @@ class Output(NamedTuple):
     prompt: list[int]
     tokens: list[int]
     logprobs: list[float]
-
-
-class Speeds(NamedTuple):
-    """In tokens a second."""
-
-    one_stream: float
-    one_sampled_stream: float
-    many_streams: float
-    prompts: float
-
-    def lines(self) -> Iterator[str]:
-        yield f"one stream: {self.one_stream:,.1f} tokens/s"
-        yield f"one stream with top-p: {self.one_sampled_stream:,.1f} tokens/s"
-        yield f"many streams: {self.many_streams:,.0f} tokens/s"
-        yield f"prompts: {self.prompts:,.0f} tokens/s"
 
 
 def decode(url: str, scale: Scale, new_tokens: int = 0) -> list[Output]:
@@ -57,15 +40,21 @@ def decode(url: str, scale: Scale, new_tokens: int = 0) -> list[Output]:
     return outputs
 
 
-def compare_with_eager(url: str, outputs: list[Output]) -> str:
-    """Have the server score the same tokens as a prompt, which no graph ever runs."""
-    errors = []
-    for prompt, tokens, logprobs in outputs:
+def score_as_prompts(url: str, outputs: list[Output]) -> list[Output]:
+    """The same tokens, with the logprobs that they get as part of a prompt."""
+    scored = []
+    for prompt, tokens, _ in outputs:
         body = {"prompt": prompt + tokens, "max_tokens": 0, "echo": True, "logprobs": 0}
         scores = call(f"{url}/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"]
-        errors.append(
-            fmean(abs(a - b) for a, b in zip(logprobs, scores[len(prompt) :], strict=True))
-        )
+        scored.append(Output(prompt, tokens, scores[len(prompt) :]))
+    return scored
+
+
+def compare_with_prompts(url: str, outputs: list[Output]) -> str:
+    errors = [
+        fmean(abs(a - b) for a, b in zip(one.logprobs, other.logprobs, strict=True))
+        for one, other in zip(outputs, score_as_prompts(url, outputs), strict=True)
+    ]
     assert max(errors) < TOLERATED_ERROR, f"an output's logprobs are off by {max(errors):.3f}"
     return f"logprobs differ by {fmean(errors):.4f}"
 
@@ -97,22 +86,3 @@ def check_memory(url: str, scale: Scale) -> str:
         f"a pool of {info['max_batch_total_tokens']:,} tokens, and never less than "
         f"{format_size(outcome.least_headroom)} free of {format_size(limit)}"
     )
-
-
-def measure_speeds(url: str, scale: Scale) -> Speeds:
-    short, long = max(2, scale.context // 128), scale.context // 4
-    output = (4 * short,) * 2
-    one = Workload("one stream", 1, 1, (short, short), output)
-    many = Workload("many streams", short, short, (1, 4 * short), output)
-    prompts = Workload("prompts", 4, 4, (long, long), (1, 1), judged_by="prompt")
-
-    def speeds(*workloads: Workload, temperature: float = 0) -> Iterator[float]:
-        options = RequestOptions(temperature=temperature, top_p=0.9, vocab_size=scale.vocab_size)
-        for result in measure([Target.parse(url)], workloads, options, scale.speed_rounds):
-            assert result.medians, result.failures
-            assert not result.failures, result.failures
-            yield result.throughput(result.medians)
-
-    one_stream, many_streams, prompt_speed = speeds(one, many, prompts)
-    (sampled,) = speeds(one, temperature=0.7)
-    return Speeds(one_stream, sampled, many_streams, prompt_speed)

@@ -10,7 +10,7 @@ from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import Host, MemoryLimit, trim_heap
 from plimsoll_proto.process_memory import PeakMeter, ProcessMemory, process_memory
 from plimsoll_shard.config import ShardConfig
-from plimsoll_shard.devices.capture import Capture
+from plimsoll_shard.devices.capture import Capture, GraphShape
 from plimsoll_shard.devices.memory import DeviceMemory
 from plimsoll_shard.devices.transfer import HostTransfer, Transfer
 from plimsoll_shard.kernels.cpu.huge_pages import map_pages
@@ -62,7 +62,7 @@ class CpuDevice:
         self.name = f"this {platform.machine()} processor"
         neighbours = config.neighbours or range(config.shard_count)
         self.memory: DeviceMemory = HostMemory(config.host_limit, len(neighbours))
-        self.graph_sizes: list[int] = []  # the CPU kernels replay a step by themselves
+        self.graph_shapes: list[GraphShape] = []  # the CPU kernels replay a step by themselves
         self._config = config
 
     def create_kernels(self) -> Kernels:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from plimsoll_shard.config import ShardConfig
-from plimsoll_shard.devices.capture import Capture
+from plimsoll_shard.devices.capture import Capture, GraphShape
 from plimsoll_shard.devices.cpu import CpuDevice
 from plimsoll_shard.devices.memory import DeviceMemory
 from plimsoll_shard.devices.transfer import Transfer
@@ -16,7 +16,7 @@ from plimsoll_shard.kernels.operation import Kernels
 class Device(Protocol):
     name: str
     place: torch.device
-    graph_sizes: list[int]  # the decode batches to capture as graphs
+    graph_shapes: list[GraphShape]  # the steps to capture, those that matter least at the end
     excluded_kernels: frozenset[str]  # for `Kernels.excluded`, once the probe has run
 
     @property

@@ -36,7 +36,9 @@ class Batch(NamedTuple):
     """A step's inputs and attention metadata. Its tensors are contiguous."""
 
     rows: int  # one for each token
-    spans: Tensor  # int32 [sequences, 3]: slot, first position, number of rows
+    # int32 [sequences, 3]: slot, first position, number of rows. In a CUDA graph the last spans may
+    # be empty, and the last rows in no span.
+    spans: Tensor
     # These three are int32 [rows].
     token_ids: Tensor
     slots: Tensor

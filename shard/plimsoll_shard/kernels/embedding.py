@@ -22,5 +22,5 @@ class Embedding(Operation):
         out.copy_(torch.where((inside == token_ids)[:, None], weight[inside], 0))
 
     def logits(self, x: Tensor, out: Tensor) -> None:
-        """`x` has the activation dtype and at most LOGIT_ROWS rows. `out` is float32."""
+        """`x` has the activation dtype and at most `logit_rows` rows. `out` is float32."""
         out.copy_(self._matmul(x))

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from plimsoll_shard.kernels.batch import Batch
+from plimsoll_shard.spec.workspace import logit_rows
 
 P = ParamSpec("P")
 T = TypeVar("T", bound="Operation")
@@ -71,6 +72,7 @@ class Kernels:
         self.output_dtype = torch.float32  # of what comes out of one
         self.device = device
         self.max_rows = max_rows  # the most tokens that a step has
+        self.logit_rows = logit_rows(on_gpu=device.type != "cpu")
         # The names of the operations built so far that have no tuned kernel, and whether a CUDA
         # graph can capture all the operations built so far.
         self.untuned: set[str] = set()

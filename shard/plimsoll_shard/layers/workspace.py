@@ -46,7 +46,7 @@ class Workspace:
         if rows != self._rows:  # slicing costs more than a small kernel does
             self._rows = rows
             for buffer, each in self._buffers.items():
-                if buffer.rows is None:
+                if buffer.logit_chunks is None:
                     each.use(rows)
 
     def _allocate(self, buffer: Buffer) -> Tensor:
@@ -59,8 +59,7 @@ class Workspace:
         }[buffer.element]
         multiple = kernels.row_multiple if buffer.element is Element.ACTIVATION else 1
         stride = round_up(buffer.width, multiple)
-        if buffer.rows is None:
+        if buffer.logit_chunks is None:
             return kernels.token_buffer(stride, dtype)[:, : buffer.width]
-        return torch.zeros(buffer.rows, stride, dtype=dtype, device=kernels.device)[
-            :, : buffer.width
-        ]
+        rows = buffer.logit_chunks * kernels.logit_rows
+        return torch.zeros(rows, stride, dtype=dtype, device=kernels.device)[:, : buffer.width]

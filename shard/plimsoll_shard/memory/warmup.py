@@ -31,7 +31,7 @@ from plimsoll_proto.host import trim_heap
 from plimsoll_proto.process_memory import process_memory
 from plimsoll_proto.sizes import ceil_div, format_size
 from plimsoll_shard.config import ShardConfig
-from plimsoll_shard.devices.capture import Capture
+from plimsoll_shard.devices.capture import Capture, GraphShape
 from plimsoll_shard.devices.device import Device
 from plimsoll_shard.devices.memory import safety_margin
 from plimsoll_shard.distributed.group import Group
@@ -52,9 +52,9 @@ _FIRST_STEP_TOKENS, _FIRST_BATCH_SIZE = 8, 4
 
 
 class Graphs(Protocol):
-    def warm_up(self, size: int) -> None: ...
+    def warm_up(self, shape: GraphShape) -> None: ...
 
-    def capture(self, sizes: Sequence[int], capture: Capture) -> None: ...
+    def capture(self, shapes: Sequence[GraphShape], capture: Capture) -> None: ...
 
     def release(self) -> None: ...
 
@@ -107,8 +107,8 @@ class Warmup:
         self._router = request if 0 in self._local_ranks else pb.WarmupRequest()
         self._layouts = config.spec.page_layouts(group.size, config.dtype)
         self._layout = self._layouts[group.rank]
-        self._graph_sizes = list(device.graph_sizes) if runner.is_capturable else []
-        self._padding_pages = self._layout.padding_pages if self._graph_sizes else 0
+        self._graph_shapes = list(device.graph_shapes) if runner.is_capturable else []
+        self._padding_pages = self._layout.padding_pages if self._graph_shapes else 0
         local_page_bytes = sum(self._layouts[rank].page_bytes for rank in self._local_ranks)
         self._swap_pages = min(group.all_gather_int(self._demand.swap_bytes // local_page_bytes))
         self._swap_bytes = self._swap_pages * local_page_bytes
@@ -175,14 +175,14 @@ class Warmup:
         self._release_pool()
 
     def _profile_graphs(self) -> None:
-        """Graphs only add speed, so the largest are dropped until the shortest context fits."""
-        sizes, terms = self._graph_sizes, self._meter.terms
+        """Graphs only add speed, so the last are dropped until the shortest context fits."""
+        shapes, terms = self._graph_shapes, self._meter.terms
         with self._meter.count("graphs"), shortage_as_memory_error(), torch.inference_mode():
-            for size in sizes:
-                self._runner.graphs.warm_up(size)
+            for shape in shapes:
+                self._runner.graphs.warm_up(shape)
                 progress.advance()
         before_capture = terms["graphs"] + self._padding_pages * self._layout.page_bytes
-        while sizes:
+        while shapes:
             terms["graphs"] = before_capture
             try:
                 with self._meter.count("graphs"):
@@ -195,10 +195,15 @@ class Warmup:
                 return
             self._runner.graphs.release()
             self._device.reclaim()
-            dropped = sizes.pop()
+            dropped = shapes.pop()
+            shapes[:] = [shape for shape in shapes if shape.is_decode]
+            if dropped.is_decode:
+                kept = f"those up to {shapes[-1].rows}" if shapes else "none"
+                warning = f"The graph for batches of {dropped.rows} does not fit. Trying {kept}."
+            else:
+                warning = "The graphs for steps with prompts do not fit. Trying only decode steps."
             if self._group.rank == 0:
-                kept = f"those up to {sizes[-1]}" if sizes else "none"
-                log.warning(f"The graph for batches of {dropped} does not fit. Trying {kept}.")
+                log.warning(warning)
         terms["graphs"] = before_capture
 
     def _check_host_of_gpus(self, pages: int) -> None:
@@ -283,8 +288,8 @@ class Warmup:
     @shortage_as_memory_error()
     @torch.inference_mode()
     def _capture_graphs(self) -> None:
-        if self._graph_sizes:
-            self._runner.graphs.capture(self._graph_sizes, self._device.start_graphs())
+        if self._graph_shapes:
+            self._runner.graphs.capture(self._graph_shapes, self._device.start_graphs())
 
     def _first_steps(self, pages: int) -> WorstSteps:
         """Short steps through every layer, which take the same code paths as `_worst_steps`."""
@@ -304,7 +309,7 @@ class Warmup:
             config, self._request, groups, pages=pages, context=context, swap_pages=self._swap_pages
         )
         if not self._memory.is_host:
-            steps.add_each_size(self._graph_sizes)
+            steps.add_each_size(self._graph_shapes)
         return steps
 
     def _run_worst_steps(self, pages: int, context: int) -> None:
@@ -333,7 +338,7 @@ class Warmup:
 
     def _count_profile_steps(self) -> int:
         """For the progress bar. The count depends on neither the pool nor the context."""
-        return len(self._first_steps(0)) + len(self._worst_steps(0, 2)) + len(self._graph_sizes)
+        return len(self._first_steps(0)) + len(self._worst_steps(0, 2)) + len(self._graph_shapes)
 
     def _count_verification_steps(self) -> int:
         """Allocating the pool takes seconds, so it counts as a step."""

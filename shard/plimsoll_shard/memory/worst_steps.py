@@ -13,13 +13,14 @@ from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.cache_groups import STATE_BLOCKS, most_table_writes
 from plimsoll_proto.sizes import ceil_div, powers_of_two
 from plimsoll_shard.config import ShardConfig
+from plimsoll_shard.devices.capture import GraphShape
 from plimsoll_shard.memory.worst_drafts import add_draft_model_work
 from plimsoll_shard.memory.worst_images import add_encoder_work
 from plimsoll_shard.sampling.cost import costliest_filtering, costliest_parameters
 from plimsoll_shard.spec.cache import BLOCK_TOKENS
 from plimsoll_shard.spec.layers.base import CostlyInput
 from plimsoll_shard.spec.partition import share
-from plimsoll_shard.spec.workspace import LOGIT_ROWS
+from plimsoll_shard.spec.workspace import logit_rows
 
 # Any token would do, but the embedding of token 0 is often all zeros, for padding.
 _REPEATED_TOKEN = 1
@@ -88,18 +89,20 @@ class WorstSteps:
         if self._demand.draft_slots:
             self._builders.append(partial(self._draft_model_step, self._demand.step_tokens))
 
-    def add_each_size(self, graph_sizes: Sequence[int]) -> None:
-        """Add decodes and prefills of each power of two, and a decode for each CUDA graph.
+    def add_each_size(self, graph_shapes: Sequence[GraphShape]) -> None:
+        """Add decodes and prefills of each power of two, and a step for each CUDA graph.
 
         A GPU picks kernels by a step's size, and each kernel or graph takes memory at its first
         use.
         """
-        prefills = powers_of_two(self._demand.step_tokens)
-        decodes = sorted({min(size, self._demand.batch_size) for size in [*prefills, *graph_sizes]})
+        powers = powers_of_two(self._demand.step_tokens)
+        batches = [*powers, *(shape.rows for shape in graph_shapes if shape.is_decode)]
+        decodes = sorted({min(size, self._demand.batch_size) for size in batches})
+        prefills = sorted({*powers, *(shape.rows for shape in graph_shapes if not shape.is_decode)})
         self._builders += [partial(self._plan, [range(1)] * size) for size in decodes]
         self._builders += [partial(self._plan, self._new_prompts(size)) for size in prefills]
         if self._demand.draft_slots:
-            self._builders += [partial(self._draft_model_step, size) for size in prefills]
+            self._builders += [partial(self._draft_model_step, size) for size in powers]
 
     def shorten_chunk(self) -> float:
         """Have the largest prefill chunk start no later than FLAT_CONTEXT.
@@ -129,7 +132,7 @@ class WorstSteps:
 
     def _most_candidates(self) -> pb.StepPlan:
         """As many rows as are sampled at once, each of which filters the whole vocabulary."""
-        rows = min(self._demand.batch_size, LOGIT_ROWS)
+        rows = min(self._demand.batch_size, logit_rows(self._config.gpu is not None))
         return self._plan([range(1)] * rows, self._unrestricted)
 
     def _widest_batch(self) -> pb.StepPlan:

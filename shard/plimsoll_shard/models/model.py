@@ -19,7 +19,7 @@ class Model(Protocol):
         """The hidden state of each token. It stays valid until the next call."""
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
-        """Write the logits of at most LOGIT_ROWS hidden states to `out`."""
+        """Write the logits of at most `logit_rows` hidden states to `out`."""
 
     def skip_repeats(self, skipped: SkippedTime) -> AbstractContextManager[None]:
         """For warmup: steps may leave out work that takes no more memory than what they have done.

@@ -38,7 +38,6 @@ from plimsoll_shard.spec.layers.experts import Experts
 from plimsoll_shard.spec.layers.mlp import Mlp
 from plimsoll_shard.spec.model import ModelSpec
 from plimsoll_shard.spec.partition import Rank
-from plimsoll_shard.spec.workspace import LOGIT_ROWS
 from plimsoll_shard.weights.constant import ConstantLoader
 from plimsoll_shard.weights.loader import Loader
 from plimsoll_shard.weights.random import RandomLoader
@@ -121,7 +120,7 @@ class _Probe:
         has_cache = any(block.layer.cache(rank, kernels.dtype.itemsize) for block, _ in blocks)
         layout = spec.page_layouts(rank.world_size, self._dtype)[rank.index] if has_cache else None
         for batch in self._inputs.batches(layout, rank.share(vocab_size)):
-            hidden = decoder(batch)[:LOGIT_ROWS]
+            hidden = decoder(batch)[: kernels.logit_rows]
             decoder.logits(hidden, torch.zeros(len(hidden), vocab_size, device=kernels.device))
 
     def _run_fallback(self, spec: FallbackSpec) -> None:
@@ -146,7 +145,7 @@ class _Probe:
             vocabulary = modules.VocabularyModules(small, shared, None)
             for rows in self._row_counts:
                 token_ids = inputs.integers(rank.share(small.vocab_size), rows)
-                vocabulary.logits(vocabulary.embed(token_ids)[:LOGIT_ROWS])
+                vocabulary.logits(vocabulary.embed(token_ids)[: self._kernels.logit_rows])
         attention = FallbackAttention(spec, shared)
         layout = spec.page_layouts(rank.world_size, self._dtype)[rank.index]
         for batch in inputs.batches(layout, range(1)):

@@ -17,7 +17,7 @@ from plimsoll_shard.distributed.group import Group
 from plimsoll_shard.kernels.batch import Batch
 from plimsoll_shard.kernels.operation import Stage
 from plimsoll_shard.spec.weights import KvScales, LinearWeight, VectorWeight
-from plimsoll_shard.spec.workspace import LOGIT_ROWS
+from plimsoll_shard.spec.workspace import logit_rows
 from plimsoll_shard.weights.loader import Loader
 from plimsoll_shard.weights.matrix import Matrix, QuantizedMatrix
 
@@ -76,7 +76,7 @@ class ShortStep:
 
     def logits(self, hidden: Tensor, out: Tensor) -> None:
         """Later chunks get copies of one row, so that sampling still works on real logits."""
-        if len(hidden) < LOGIT_ROWS:
+        if len(hidden) < logit_rows(on_gpu=False):
             self._logits(hidden, out)
         elif self._chunk_seconds is None:
             began = time.perf_counter()

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from plimsoll_proto import MAX_LOGPROB_TOKENS
 from plimsoll_proto import shard_pb2 as pb
-from plimsoll_shard.spec.workspace import LOGIT_ROWS
+from plimsoll_shard.spec.workspace import logit_rows
 
 # A listed logprob is held as a tensor, joined to the others, in its message, and serialized.
 _LISTED_COPIES = 4
@@ -19,12 +19,12 @@ class ChunkSizes(NamedTuple):
 
 def chunk_sizes(on_gpu: bool) -> ChunkSizes:
     """A CPU is quickest on what fits its cache, and a GPU on few and large calls."""
-    return ChunkSizes(LOGIT_ROWS, 2**19) if on_gpu else ChunkSizes(2, 2**14)
+    return ChunkSizes(64, 2**19) if on_gpu else ChunkSizes(2, 2**14)
 
 
 def workspace_bytes(vocab_size: int, on_gpu: bool) -> int:
     """A sampler's float32 buffers: raw and processed logits, and two for computing logprobs."""
-    return 4 * vocab_size * 2 * (LOGIT_ROWS + chunk_sizes(on_gpu).logprob_rows)
+    return 4 * vocab_size * 2 * (logit_rows(on_gpu) + chunk_sizes(on_gpu).logprob_rows)
 
 
 def listed_logprob_bytes(rows: int) -> int:

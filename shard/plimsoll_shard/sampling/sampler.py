@@ -1,4 +1,4 @@
-"""Takes up to LOGIT_ROWS rows of logits through the logits processors, sampling and logprobs."""
+"""Takes rows of logits through the logits processors, sampling and logprobs."""
 
 import math
 from collections import defaultdict
@@ -18,7 +18,6 @@ from plimsoll_shard.sampling.history import TokenHistory
 from plimsoll_shard.sampling.logits_processors import LogitsProcessors
 from plimsoll_shard.sampling.parameters import Row, SequenceParams
 from plimsoll_shard.sampling.scoring import ScoredRows, Scorer
-from plimsoll_shard.spec.workspace import LOGIT_ROWS
 
 # torch has other kernels for 16 indexes or fewer, and for rows of a multiple of 16 bytes.
 _LIST_SIZES = 1, 2, 32
@@ -27,7 +26,7 @@ _LIST_SIZES = 1, 2, 32
 class Sampler:
     def __init__(self, kernels: Kernels, transfer: Transfer, vocab_size: int) -> None:
         chunks = chunk_sizes(on_gpu=kernels.device.type != "cpu")
-        self.logits = torch.zeros(LOGIT_ROWS, vocab_size, device=kernels.device)
+        self.logits = torch.zeros(kernels.logit_rows, vocab_size, device=kernels.device)
         self.history = TokenHistory(transfer, kernels.device)
         self._device, self._sample = kernels.device, kernels.build(Sample)
         self._upload = transfer.upload
@@ -48,7 +47,7 @@ class Sampler:
         """
         vocab_size, context = self.logits.shape[1], self.history.tokens.shape[1]
         most_top_tokens = min(limits.max_top_tokens, vocab_size)
-        for count in powers_of_two(LOGIT_ROWS):
+        for count in powers_of_two(len(self.logits)):
             logits, rows = self.logits[:count], range(count)
             tokens = self._upload(np.zeros(count, np.int32))
             for size in _LIST_SIZES:

@@ -16,7 +16,7 @@ from plimsoll_shard.spec.layers.vocabulary import Vocabulary
 from plimsoll_shard.spec.partition import Rank, all_ranks
 from plimsoll_shard.spec.quantization import UNQUANTIZED, QuantizationConfig
 from plimsoll_shard.spec.vision import VisionSpec
-from plimsoll_shard.spec.workspace import DTYPE_BYTES, Buffer, ElementBytes
+from plimsoll_shard.spec.workspace import DTYPE_BYTES, Buffer, ElementBytes, logit_rows
 
 
 @dataclass(frozen=True)
@@ -102,8 +102,8 @@ class ModelSpec(ABC):
         buffers |= {buffer for layer in layers for buffer in layer.workspace(rank)}
         scratch = max(layer.scratch_bytes(rank, step_tokens, sizes) for layer in layers)
         return max(scratch, step_tokens * lora_row) + sum(
-            (step_tokens if rows is None else rows) * width * sizes.of(element)
-            for _, width, element, rows in buffers
+            (step_tokens if chunks is None else chunks * logit_rows(sizes.on_gpu)) * width * sizes.of(element)
+            for _, width, element, chunks in buffers
         )
 
     def page_layouts(self, shard_count: int, dtype: str) -> list[PageLayout]:

@@ -7,12 +7,18 @@ from plimsoll_proto.sizes import ceil_div
 from plimsoll_shard.spec.quantization import UNQUANTIZED, QuantizationConfig
 
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-# Logits are computed for this many rows at a time, however many a step needs.
-LOGIT_ROWS = 64
 # For a step of many tokens, a GPU dequantizes up to this many weights at a time.
 DEQUANTIZED_ELEMENTS = 2**25
 # A CPU rounds activations in blocks of this many or more, unless the weights' groups are smaller.
 _ROUNDED_BLOCK, _BLOCK_HEADER_BYTES = 32, 12
+
+
+def logit_rows(on_gpu: bool) -> int:
+    """Logits are computed for this many rows at a time, however many a step needs.
+
+    Each time reads the whole LM head, and a GPU multiplies about 256 rows in the time of that.
+    """
+    return 256 if on_gpu else 64
 
 
 class Element(Enum):
@@ -30,7 +36,8 @@ class Buffer(NamedTuple):
     name: str
     width: int
     element: Element
-    rows: int | None = None  # None is a row for each token of the largest step
+    # It has `logit_rows` so many times. None is a row for each token of the largest step.
+    logit_chunks: int | None = None
 
 
 def residual_stream(hidden_size: int) -> Buffer:

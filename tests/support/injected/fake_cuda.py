@@ -92,10 +92,14 @@ def recorder():
         @classmethod
         def whole(cls, function):
             def recorded(*arguments, **options):
-                if cls.active is not None:
-                    cls.active.tape.append(lambda: function(*arguments, **options))
-                with _disable_current_modes():
-                    return function(*arguments, **options)
+                active, cls.active = cls.active, None  # one such call may make another
+                if active is not None:
+                    active.tape.append(lambda: function(*arguments, **options))
+                try:
+                    with _disable_current_modes():
+                        return function(*arguments, **options)
+                finally:
+                    cls.active = active
 
             return recorded
 
@@ -112,6 +116,7 @@ def install(card, patch=setattr):
 
     from plimsoll_shard.devices.gpu.device import GpuDevice
     from plimsoll_shard.distributed.group import Group
+    from plimsoll_shard.distributed.process_group import TorchTransport
 
     driver, tape_type = Driver(card), recorder()
 
@@ -210,6 +215,7 @@ def install(card, patch=setattr):
         "set_per_process_memory_fraction": lambda value, _: setattr(driver, "fraction", value),
         "cudart": lambda: SimpleNamespace(cudaHostRegister=lambda address, size, flags: 0),
         "check_error": lambda _: None,
+        "utilization": lambda _: 0,
     }.items():
         replace(name, fake)
     empty = torch.empty
@@ -218,6 +224,8 @@ def install(card, patch=setattr):
     patch(GpuDevice, "allocate", allocate)
     patch(GridExecutor, "__call__", tape_type.whole(GridExecutor.__call__))
     patch(Group, "all_reduce", tape_type.whole(Group.all_reduce))
+    for name in "all_reduce", "broadcast", "gather":
+        patch(TorchTransport, name, tape_type.whole(getattr(TorchTransport, name)))
     patch(pynvml, "nvmlInit", nvml_init)
     patch(pynvml, "nvmlShutdown", lambda: None)
     patch(pynvml, "nvmlDeviceGetHandleByUUID", str)

@@ -32,6 +32,7 @@ def patch_shard():
     from plimsoll_proto.host import MemoryLimit
     from plimsoll_shard import runner
     from plimsoll_shard.devices import cpu, device
+    from plimsoll_shard.devices.capture import GraphShape
     from plimsoll_shard.distributed.group import Group
     from plimsoll_shard.kernels.attention import PagedAttention
 
@@ -71,7 +72,7 @@ def patch_shard():
             super().__init__(config)
             self.name, self.memory = NAME, memory
             self.pools = -1 if config.draft else 0  # a draft model's cache is allocated first
-            self.rank, self.graph_sizes = config.rank, [1, 4, 16]
+            self.rank, self.graph_shapes = config.rank, [GraphShape(n, n) for n in (1, 4, 16)]
             opened.append(self)
 
         @property

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from plimsoll_proto.errors import StartError
 from plimsoll_shard.config import GpuConfig, ShardConfig
-from plimsoll_shard.devices.capture import Capture, Replay, choose_sizes
+from plimsoll_shard.devices.capture import Capture, Replay, choose_shapes
 from plimsoll_shard.devices.gpu.memory import GpuMemory, free_memory
 from plimsoll_shard.devices.gpu.transfer import GpuTransfer
 from plimsoll_shard.kernels.cpu.huge_pages import map_pages
@@ -38,7 +38,8 @@ class GpuDevice:
         torch.cuda.set_stream(self._stream)
         self.place = torch.device(self._stream.device)
         self.memory = GpuMemory(gpu, properties.name, free_before_context)
-        self.graph_sizes = choose_sizes(gpu.graph_sizes, config.demand.batch_size)
+        demand = config.demand
+        self.graph_shapes = choose_shapes(gpu.graph_sizes, demand.batch_size, demand.step_tokens)
         self.excluded_kernels = frozenset[str]()
         self._swap = torch.empty(0, dtype=torch.uint8)
         torch.set_num_threads(config.threads)

@@ -60,7 +60,6 @@ class CudaPagedAttention(PagedAttention):
         self, qkv: Tensor, rotation: Tensor | None, batch: Batch, cache: PagedCache, out: Tensor
     ) -> None:
         heads, plan, padded_size = self._heads, self._plan, pad_for_dot(self._heads.value_size)
-        tile = self._decode_tile if is_decode(batch) else self._prefill_tile
         work, tile_tokens = plan.work_items(batch), plan.tiles.tokens(batch)
         queries = self._queries.view(batch.rows, heads.queries * heads.size)
         partial_out = self._partial_out.view(self._partial_rows, heads.value_size)
@@ -90,30 +89,40 @@ class CudaPagedAttention(PagedAttention):
             *(heads.query_scaling or (0, 0)),
             num_warps=2,
         )
-        attention_kernels.attend[len(work), self._programs](
-            queries,
-            work,
-            *cached,
-            *strided(out),
-            partial_out,
-            partial_lse,
-            self._sinks,
-            heads.scale,
-            heads.softcap,
-            heads.window,
-            heads.kv,
-            self._group,
-            heads.size,
-            heads.latent_size > 0,
-            heads.value_size,
-            padded_size,
-            self._tile_heads,
-            tile_tokens,
-            tile.rows,
-            tile.columns,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
-        )
+        # A prefill's tile would waste most of its arithmetic on a decode or a few drafted tokens.
+        few = self._decode_tile.rows // self._tile_heads if len(batch.spans) > 1 else 0
+        launches = [(self._prefill_tile, few + 1, tile_tokens), (self._decode_tile, 1, few)]
+        for tile, least, most in [(self._decode_tile, 1, 1)] if is_decode(batch) else launches:
+            if least > most:
+                continue
+            attention_kernels.attend[len(work) * self._programs,](
+                queries,
+                work,
+                least,
+                most,
+                tile_tokens,
+                *cached,
+                *strided(out),
+                partial_out,
+                partial_lse,
+                self._sinks,
+                heads.scale,
+                heads.softcap,
+                heads.window,
+                heads.kv,
+                self._group,
+                heads.size,
+                heads.latent_size > 0,
+                heads.value_size,
+                padded_size,
+                self._tile_heads,
+                tile.rows,
+                tile.columns,
+                tile.stages,
+                tile.mode,
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+            )
         padded_tokens = next_power_of_2(tile_tokens)
         attention_kernels.merge_chunks[len(plan.merges), heads.queries](
             plan.merges,

@@ -85,7 +85,8 @@ def _split_kv(
         _, counts = _keys(tiles + (at + lanes) * TILE_FIELDS, at + lanes < tile_count, window)
         earlier += tl.where(at + lanes < index, counts, 0)
         every += counts
-    before, chunk_size = tl.sum(earlier), tl.cdiv(tl.sum(every), chunks * min_chunk) * min_chunk
+    before = tl.sum(earlier)
+    chunk_size = tl.maximum(tl.cdiv(tl.sum(every), chunks * min_chunk), 1) * min_chunk
 
     tile = tiles + index * TILE_FIELDS
     start, keys = _keys(tile, index < tile_count, window)

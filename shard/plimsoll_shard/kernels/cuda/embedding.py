@@ -9,7 +9,6 @@ from torch import Tensor
 from plimsoll_shard.kernels.cuda.matmul import Matmul
 from plimsoll_shard.kernels.cuda.scratch import Scratch
 from plimsoll_shard.kernels.embedding import Embedding
-from plimsoll_shard.spec.workspace import LOGIT_ROWS
 from plimsoll_shard.weights.matrix import FloatMatrix
 
 if TYPE_CHECKING:
@@ -21,8 +20,8 @@ _TILE = 1024
 class CudaEmbedding(Embedding):
     def __init__(self, kernels: "CudaKernels", matrix: FloatMatrix) -> None:
         scratch = Scratch(kernels.scratch)
-        self._head = Matmul(kernels, scratch, [matrix], LOGIT_ROWS)
-        self._logits = scratch.reserve(LOGIT_ROWS * matrix.rows, kernels.dtype)
+        self._head = Matmul(kernels, scratch, [matrix], kernels.logit_rows)
+        self._logits = scratch.reserve(kernels.logit_rows * matrix.rows, kernels.dtype)
 
     def __call__(self, token_ids: Tensor, out: Tensor) -> None:
         weight = self._head.weight

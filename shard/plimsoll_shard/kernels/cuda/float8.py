@@ -1,4 +1,4 @@
-"""Conversions of 8-bit and 4-bit floats, in integer arithmetic so that they run on any GPU.
+"""Conversions of 8-bit floats, in integer arithmetic so that they run on any GPU.
 
 Triton has no e4m3 type before Ada. Decoding goes through float16, which holds every value exactly.
 """
@@ -6,8 +6,8 @@ Triton has no e4m3 type before Ada. Decoding goes through float16, which holds e
 import triton
 import triton.language as tl
 
-# Decoding leaves out the change of the exponent's bias. These put it back.
-E4M3_FACTOR, E2M1_FACTOR = tl.constexpr(2.0**8), tl.constexpr(2.0**14)
+# Decoding leaves out the change of the exponent's bias. This puts it back.
+E4M3_FACTOR = tl.constexpr(2.0**8)
 
 
 @triton.jit
@@ -19,12 +19,6 @@ def decode_e4m3(codes: tl.tensor) -> tl.tensor:
 @triton.jit
 def decode_e5m2(codes: tl.tensor) -> tl.tensor:
     return (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True)
-
-
-@triton.jit
-def decode_e2m1(codes: tl.tensor) -> tl.tensor:
-    bits = codes.to(tl.uint16)
-    return ((bits & 8) << 12 | (bits & 7) << 9).to(tl.float16, bitcast=True)
 
 
 @triton.jit

@@ -77,6 +77,9 @@ class CudaKernels(Kernels):
         self.gpu = gpu
         self.cublas = Cublas()
         self.scratch = ScratchMemory(device)
+        # For split-K. The last program of a tile to arrive sets its count back to 0.
+        self.partial_sums = torch.empty(gpu.most_partial_sums, device=device)
+        self.arrivals = torch.zeros(gpu.most_split_tiles, dtype=torch.int32, device=device)
         self._attention_plans: dict[Tiling, AttentionPlan] = {}
         self._state_tiles: SpanTiles | None = None
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from plimsoll_shard.kernels.cuda import matmul_kernels
+from plimsoll_shard.kernels.cuda import dequantization, matmul_kernels
 from plimsoll_shard.kernels.cuda.packing import pack
 from plimsoll_shard.kernels.cuda.scratch import Scratch
 from plimsoll_shard.spec.workspace import DEQUANTIZED_ELEMENTS
@@ -15,7 +15,9 @@ from plimsoll_shard.weights.matrix import Matrix
 if TYPE_CHECKING:
     from plimsoll_shard.kernels.cuda.kernels import CudaKernels
 
-_DEQUANTIZE_TILE = 32
+_DEQUANTIZE_TILE, _DEQUANTIZE_TILE_K = 32, 128
+# So many tiles of rows run side by side.
+_ROW_TILE_GROUP = 8
 _PERMUTE_TILE = 1024
 
 
@@ -38,11 +40,13 @@ class Matmul:
     ) -> None:
         """With several matrices it is a grouped GEMM."""
         self._gpu, self._cublas, dtype = kernels.gpu, kernels.cublas, kernels.dtype
-        self._packed = packed = pack(matrices, dtype, kernels.device)
+        self._packed = packed = pack(matrices, dtype, kernels.device, self._gpu.adjacent_columns)
         self.outputs = matrices[0].rows
         if packed.permutations is not None:
             self._permuted = scratch.reserve(max_rows * packed.k, dtype)
-        if packed.quantization.code and len(matrices) == 1:
+        self._arrivals = kernels.arrivals
+        self._partial_sums = kernels.partial_sums
+        if packed.quantization.bits and len(matrices) == 1:
             # Whole tiles keep each slice of the result aligned, which cuBLAS is much quicker for.
             outputs = DEQUANTIZED_ELEMENTS // packed.k // _DEQUANTIZE_TILE * _DEQUANTIZE_TILE
             self._dequantized_outputs = min(self.outputs, outputs)
@@ -57,7 +61,7 @@ class Matmul:
         packed = self._packed
         if packed.permutations is not None:
             x = self._permute(x, len(out), experts)
-        if experts is None and not packed.quantization.code:
+        if experts is None and not packed.quantization.bits:
             self._cublas(x, self.weight, packed.bias, out)
         elif experts is None and len(out) >= self._gpu.min_rows_to_dequantize(out.dtype):
             self._dequantize_for_cublas(x, out)
@@ -82,13 +86,15 @@ class Matmul:
         return out
 
     def _triton(self, x: Tensor, out: Tensor, experts: ExpertRows | None) -> None:
-        packed, rows = self._packed, len(out)
+        packed, rows, gpu = self._packed, len(out), self._gpu
         matrices = len(packed.weights)
-        tile = self._gpu.matmul_tile(cdiv(rows, matrices), out.dtype)
+        tile = gpu.matmul_tile(cdiv(rows, matrices), out.dtype, packed.quantization.bits or 16)
         # However the rows are routed, an expert that has any wastes less than one tile.
         in_use = min(matrices, rows)
         row_tiles = in_use + (rows - in_use) // tile.rows
-        matmul_kernels.matmul[row_tiles, cdiv(self.outputs, tile.columns)](
+        column_tiles, group = cdiv(self.outputs, tile.columns), min(row_tiles, _ROW_TILE_GROUP)
+        splits = gpu.matmul_splits(tile, row_tiles * column_tiles, packed.k)
+        matmul_kernels.matmul[group, column_tiles * splits, cdiv(row_tiles, group)](
             x,
             x.stride(0),
             rows,
@@ -96,9 +102,13 @@ class Matmul:
             experts and experts.sorted_rows,
             packed.weights,
             *packed.quantization,
+            gpu.has_fp8,
             packed.bias,
             out,
             out.stride(0),
+            self._partial_sums,
+            self._arrivals,
+            splits,
             self.outputs,
             packed.k,
             matrices,
@@ -107,8 +117,9 @@ class Matmul:
             rows // len(x),
             tile.rows,
             tile.columns,
-            packed.tile_k,
+            tile.depth,
             tile.stages,
+            tile.scale_step,
             num_warps=tile.warps,
         )
 
@@ -117,17 +128,18 @@ class Matmul:
         for first in range(0, self.outputs, self._dequantized_outputs):
             stop = min(first + self._dequantized_outputs, self.outputs)
             weight = self._dequantized.view(stop - first, packed.k)
-            grid = packed.k // packed.tile_k, cdiv(stop - first, _DEQUANTIZE_TILE)
-            matmul_kernels.dequantize[grid](
+            grid = cdiv(packed.k, _DEQUANTIZE_TILE_K), cdiv(stop - first, _DEQUANTIZE_TILE)
+            dequantization.dequantize[grid](
                 packed.weights,
                 *packed.quantization,
+                self._gpu.has_fp8,
                 weight,
                 first,
                 stop,
                 self.outputs,
                 packed.k,
                 _DEQUANTIZE_TILE,
-                packed.tile_k,
+                _DEQUANTIZE_TILE_K,
             )
             bias = None if packed.bias is None else packed.bias[first:stop]
             self._cublas(x, weight, bias, out[:, first:stop])

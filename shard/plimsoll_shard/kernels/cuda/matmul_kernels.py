@@ -1,94 +1,17 @@
 """The matmuls that cuBLAS cannot do: with quantized weights, and grouped by expert.
 
-As usual, x is [m, k] and the result [m, n]. Weights are [matrix][n][k], four-bit ones two to a
-byte, the low half first. Each `run` of quantized columns lies in one quantization group. Scales and
-zero points are [matrix][group][n], and row scales and biases [matrix][n].
+As usual, x is [m, k] and the result [m, n]. `dequantization` has the layout of the weights, and
+biases are [matrix][n]. A tile is computed transposed, as weights times activations: Hopper's tensor
+cores take only the first operand from registers, and only the second may have as few as 8 rows.
 """
 
 import triton
 import triton.language as tl
 
-from plimsoll_shard.kernels.cuda.float8 import E2M1_FACTOR, E4M3_FACTOR, decode_e2m1, decode_e4m3
+from plimsoll_shard.kernels.cuda.dequantization import load_weights
 
 
-@triton.jit
-def _decode_scales(bits: tl.tensor, scale_type: tl.constexpr) -> tl.tensor:
-    """They are held as integers, since an older GPU has no bfloat16 and no 8-bit floats."""
-    if scale_type == "float16":
-        scales = bits.to(tl.float16, bitcast=True).to(tl.float32)
-    elif scale_type == "float8_e4m3fn":
-        scales = decode_e4m3(bits).to(tl.float32) * E4M3_FACTOR
-    else:
-        shift: tl.constexpr = (
-            0 if scale_type == "float32" else 16 if scale_type == "bfloat16" else 23
-        )
-        scales = (bits.to(tl.int32) << shift).to(tl.float32, bitcast=True)
-    return scales
-
-
-@triton.jit
-def _load_weights(
-    weights: tl.tensor,
-    scales: tl.tensor | None,
-    zero_points: tl.tensor | None,
-    row_scales: tl.tensor | None,
-    run_groups: tl.tensor | None,
-    group_count: tl.tensor,
-    code: tl.constexpr,
-    scale_type: tl.constexpr,
-    run: tl.constexpr,
-    matrix: tl.tensor,
-    outputs: tl.tensor,
-    first_column: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    tile_n: tl.constexpr,
-    tile_k: tl.constexpr,
-) -> tl.tensor:
-    """One tile of a matrix, as floats."""
-    is_output = (outputs < n)[:, None]
-    rows = (matrix.to(tl.int64) * n + outputs)[:, None]
-    if scales is None or run_groups is None:
-        columns = first_column + tl.arange(0, tile_k)[None, :]
-        values = tl.load(weights + rows * k + columns, mask=is_output & (columns < k), other=0)
-    else:
-        # Counting in whole tiles lets the compiler see that the bytes are aligned.
-        tiles, tile = k // tile_k, first_column // tile_k
-        tile_bytes: tl.constexpr = tile_k // 2 if code == "int4" or code == "fp4" else tile_k
-        offsets = (rows * tiles + tile) * tile_bytes + tl.arange(0, tile_bytes)
-        codes = tl.load(weights + offsets, mask=is_output, other=0)
-        if tile_bytes < tile_k:
-            codes = tl.interleave(codes & 15, codes >> 4)
-
-        runs: tl.constexpr = tile_k // run
-        groups = tl.load(run_groups + (matrix * tiles + tile) * runs + tl.arange(0, runs))
-        places = (matrix.to(tl.int64) * group_count + groups[None, :]) * n + outputs[:, None]
-        factors = _decode_scales(tl.load(scales + places, mask=is_output, other=0), scale_type)
-        if row_scales is not None:
-            factors *= tl.load(row_scales + rows, mask=is_output, other=0)
-        if code == "fp8":
-            values, factors = decode_e4m3(codes).to(tl.float32), factors * E4M3_FACTOR
-        elif code == "fp4":
-            values, factors = decode_e2m1(codes).to(tl.float32), factors * E2M1_FACTOR
-        elif zero_points is None:
-            values = codes.to(tl.float32) - (8 if code == "int4" else 128)
-        else:
-            points = tl.load(zero_points + places, mask=is_output, other=0).to(tl.float32)
-            values = codes.to(tl.float32) - _for_each_column(points, tile_n, runs, run)
-        values *= _for_each_column(factors, tile_n, runs, run)
-    return values
-
-
-@triton.jit
-def _for_each_column(
-    by_run: tl.tensor, tile_n: tl.constexpr, runs: tl.constexpr, run: tl.constexpr
-) -> tl.tensor:
-    if runs > 1:
-        by_run = by_run[:, :, None].broadcast_to(tile_n, runs, run).reshape(tile_n, runs * run)
-    return by_run
-
-
-@triton.jit(do_not_specialize=["m"])
+@triton.jit(do_not_specialize=["m", "splits"])
 def matmul(
     x: tl.tensor,
     x_stride: tl.tensor,
@@ -101,12 +24,18 @@ def matmul(
     row_scales: tl.tensor | None,
     run_groups: tl.tensor | None,
     group_count: tl.tensor,
-    code: tl.constexpr,
+    bits: tl.constexpr,
+    is_integer: tl.constexpr,
     scale_type: tl.constexpr,
     run: tl.constexpr,
+    adjacent: tl.constexpr,
+    has_fp8: tl.constexpr,
     bias: tl.tensor | None,
     out: tl.tensor,
     out_stride: tl.tensor,
+    partial_sums: tl.tensor,
+    arrivals: tl.tensor,
+    splits: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
     matrices: tl.constexpr,
@@ -117,13 +46,17 @@ def matmul(
     tile_n: tl.constexpr,
     tile_k: tl.constexpr,
     stages: tl.constexpr,
+    scale_step: tl.constexpr,
 ) -> None:
-    """One tile of `out`, which has `top_k` consecutive rows for each row of `x`.
+    """One of the `splits` of k, for one tile of `out`, which has `top_k` rows for each row of `x`.
 
-    `counts` and `sorted_rows` are those of ExpertRows.
+    `counts` and `sorted_rows` are those of ExpertRows. The grid takes a few tiles of rows at a time
+    through all columns, so that both their inputs and their weights stay in the L2 cache.
     """
-    tile, lanes = tl.program_id(0), tl.arange(0, tile_m)
+    tile, lanes = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, tile_m)
     if counts is None or sorted_rows is None:
+        if tile * tile_m >= m:
+            return
         matrix, rows = tl.full((), 0, tl.int32), tile * tile_m + lanes
         is_row = rows < m
     else:
@@ -136,88 +69,69 @@ def matmul(
         indexes = (tile - tl.sum(tl.where(is_before, tile_counts, 0))) * tile_m + lanes
         is_row = indexes < tl.load(counts + matrix)
         rows = tl.load(sorted_rows + matrix * sorted_rows_stride + indexes, mask=is_row, other=0)
-    rows = rows.to(tl.int64)[:, None]
-    outputs = tl.program_id(1) * tile_n + tl.arange(0, tile_n)
+    x += ((rows // top_k).to(tl.int64) * x_stride)[:, None]
+    column_tile, split = tl.program_id(1) // splits, tl.program_id(1) % splits
+    outputs, k_tiles = column_tile * tile_n + tl.arange(0, tile_n), tl.cdiv(k, tile_k)
 
     # A single row is summed across its columns only at the end.
-    sums = tl.zeros((tile_n, tile_k) if tile_m == 1 else (tile_m, tile_n), tl.float32)
+    sums = tl.zeros((tile_n, tile_k if tile_m == 1 else tile_m), tl.float32)
+    first, stop = split * k_tiles // splits, (split + 1) * k_tiles // splits
+    tl.assume(first < stop)
     # The launch's own `num_stages` applies only to loops that have a dot in them.
-    for first_column in tl.range(0, k, tile_k, num_stages=stages):
-        columns = first_column + tl.arange(0, tile_k)[None, :]
-        inside = is_row[:, None] & (columns < k)
-        inputs = tl.load(x + rows // top_k * x_stride + columns, mask=inside, other=0)
-        values = _load_weights(
+    for k_tile in tl.range(first, stop, num_stages=stages):
+        columns = k_tile * tile_k + tl.arange(0, tile_k)[None, :]
+        inputs = tl.load(x + columns, mask=is_row[:, None] & (columns < k), other=0)
+        values = load_weights(
             weights,
             scales,
             zero_points,
-            row_scales,
             run_groups,
             group_count,
-            code,
+            bits,
+            is_integer,
             scale_type,
             run,
+            adjacent,
+            has_fp8,
             matrix,
             outputs,
-            first_column,
+            k_tile * tile_k,
             n,
             k,
-            tile_n,
             tile_k,
+            inputs.dtype,
+            scale_step,
         )
         if tile_m == 1:
             sums += inputs.to(tl.float32) * values.to(tl.float32)
         else:
-            sums = tl.dot(inputs, tl.trans(values.to(inputs.dtype)), sums, input_precision="ieee")
-    result = tl.sum(sums, axis=1)[None, :] if tile_m == 1 else sums
-    is_output = (outputs < n)[None, :]
+            sums = tl.dot(values, tl.trans(inputs), sums, input_precision="ieee")
+    result = tl.sum(sums, axis=1, keep_dims=True) if tile_m == 1 else sums
+
+    if splits > 1:
+        # The last program to finish adds the splits up, always in the same order.
+        index = tile * tl.cdiv(n, tile_n) + column_tile
+        partial_sums += index * splits * tile_m * tile_n
+        first_sums = partial_sums + lanes[None, :] * tile_n + tl.arange(0, tile_n)[:, None]
+        tl.store(first_sums + split * tile_m * tile_n, result, is_row[None, :])
+        tl.debug_barrier()
+        if tl.atomic_add(arrivals + index, 1, sem="acq_rel") < splits - 1:
+            return
+        tl.store(arrivals + index, 0)
+        result = tl.zeros_like(result)
+        for at in range(0, splits, 4):
+            for each in tl.static_range(4):
+                own = first_sums + (at + each) * tile_m * tile_n
+                is_sum = is_row[None, :] & (at + each < splits)
+                result += tl.load(own, is_sum, 0, cache_modifier=".cg")
+
+    is_output, by_output = (outputs < n)[:, None], (matrix * n + outputs)[:, None]
+    if row_scales is not None:
+        result *= tl.load(row_scales + by_output, is_output, 0)
     if bias is not None:
-        bias += matrix * n
-        result += tl.load(bias + outputs[None, :], mask=is_output, other=0).to(tl.float32)
-    tl.store(out + rows * out_stride + outputs[None, :], result, mask=is_row[:, None] & is_output)
-
-
-@triton.jit(do_not_specialize=["first", "stop"])
-def dequantize(
-    weights: tl.tensor,
-    scales: tl.tensor | None,
-    zero_points: tl.tensor | None,
-    row_scales: tl.tensor | None,
-    run_groups: tl.tensor | None,
-    group_count: tl.tensor,
-    code: tl.constexpr,
-    scale_type: tl.constexpr,
-    run: tl.constexpr,
-    out: tl.tensor,
-    first: tl.tensor,
-    stop: tl.tensor,
-    n: tl.tensor,
-    k: tl.tensor,
-    tile_n: tl.constexpr,
-    tile_k: tl.constexpr,
-) -> None:
-    """Write the first matrix's rows from `first` to `stop` as floats."""
-    first_column, rows = tl.program_id(0) * tile_k, tl.program_id(1) * tile_n + tl.arange(0, tile_n)
-    matrix, outputs = tl.full((), 0, tl.int32), first + rows
-    values = _load_weights(
-        weights,
-        scales,
-        zero_points,
-        row_scales,
-        run_groups,
-        group_count,
-        code,
-        scale_type,
-        run,
-        matrix,
-        outputs,
-        first_column,
-        n,
-        k,
-        tile_n,
-        tile_k,
-    )
-    offsets = rows[:, None] * k + first_column + tl.arange(0, tile_k)[None, :]
-    tl.store(out + offsets, values, mask=(outputs < stop)[:, None])
+        result += tl.load(bias + by_output, is_output, 0).to(tl.float32)
+    out += rows.to(tl.int64)[None, :] * out_stride + outputs[:, None]
+    tl.store(out, result, mask=is_row[None, :] & is_output)
 
 
 @triton.jit(do_not_specialize=["first_expert"])

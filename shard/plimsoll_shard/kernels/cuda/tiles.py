@@ -11,6 +11,9 @@ from plimsoll_shard.kernels.recurrence import StateHeads
 
 # The least size of the dimension that `tl.dot` sums over, and the rows of a tensor core's tile.
 _MIN_DOT = 16
+_SPLIT_PROGRAMS_PER_SM, _PARTIAL_SUMS_PER_SM = 4, 2**14
+# A part of a split matmul goes through at least this many tiles along k.
+_MIN_SPLIT_DEPTH = 2
 
 
 class Tile(NamedTuple):
@@ -18,6 +21,16 @@ class Tile(NamedTuple):
     columns: int
     warps: int
     stages: int
+    mode: int = 0
+
+
+class MatmulTile(NamedTuple):
+    rows: int  # of activations
+    columns: int  # of the result
+    depth: int  # along k
+    warps: int
+    stages: int
+    scale_step: int = 32
 
 
 @dataclass(frozen=True)
@@ -25,6 +38,15 @@ class Gpu:
     capability: tuple[int, int]
     sm_count: int
     shared_memory: int  # the most that one thread block may ask for, in bytes
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= (8, 9)
+
+    @property
+    def adjacent_columns(self) -> int:
+        """How many neighbouring 4-bit weights Triton gives to one thread of a matmul."""
+        return 2 if self.capability[0] in (9, 10) else 4
 
     def uses_tensor_cores(self, dtype: torch.dtype) -> bool:
         """Triton uses none before Ampere, nor for exact float32."""
@@ -37,8 +59,7 @@ class Gpu:
         if uses_tensor_cores:
             rows = 32 if size > 256 else 128 if is_large and size <= 128 else 64
             columns = 64 if size <= 128 else 32 if is_large or size <= 256 else _MIN_DOT
-            # Reading the block table takes up stages, so five buffer only two tiles of keys.
-            stages = 2 if not is_large else 5 if is_decode else 3
+            stages = 3 if is_large and size <= 128 else 2
         else:
             rows = 32 if size <= 128 else _MIN_DOT if size <= 256 else 8
             columns, stages = 32 if size <= 128 else _MIN_DOT, 1
@@ -49,14 +70,25 @@ class Gpu:
             rows, columns, 4 if size <= 256 and rows * size <= most_for_4_warps else 8, stages
         )
 
-    def matmul_tile(self, rows_per_matrix: int, dtype: torch.dtype) -> Tile:
-        """Rows are of activations, and columns are outputs. A tile of one row is a GEMV."""
-        is_fast = self.uses_tensor_cores(dtype)
-        if rows_per_matrix <= (1 if is_fast else 4):
-            return Tile(1, 16, 4, 5 if is_fast else 1)
-        if not is_fast:
-            return Tile(_MIN_DOT, 32, 4, 1)
-        return Tile(_MIN_DOT, 32, 4, 5) if rows_per_matrix <= _MIN_DOT else Tile(64, 128, 8, 3)
+    def matmul_tile(self, rows_per_matrix: int, dtype: torch.dtype, bits: int) -> MatmulTile:
+        """`bits` is the size of a weight. A tile of one row is a GEMV."""
+        if not self.uses_tensor_cores(dtype):
+            return MatmulTile(1, 16, 128, 4, 1) if rows_per_matrix <= 4 else MatmulTile(16, 32, 64, 4, 1)
+        rows = min(64, pad_for_dot(rows_per_matrix))
+        return MatmulTile(rows, 64, 128 if bits < 16 else 64, 4, 4 if rows < 64 else 3)
+
+    def matmul_splits(self, tile: MatmulTile, tiles: int, k: int) -> int:
+        """Into how many parts to cut k, so that a matmul with few tiles still fills the GPU."""
+        programs = min(self.most_split_tiles, self.most_partial_sums // (tile.rows * tile.columns))
+        return max(1, min(programs // tiles, k // (_MIN_SPLIT_DEPTH * tile.depth)))
+
+    @property
+    def most_split_tiles(self) -> int:
+        return _SPLIT_PROGRAMS_PER_SM * self.sm_count
+
+    @property
+    def most_partial_sums(self) -> int:
+        return _PARTIAL_SUMS_PER_SM * self.sm_count
 
     def min_rows_to_dequantize(self, dtype: torch.dtype) -> int:
         """From so many rows on, it is quicker to dequantize weights into a buffer for cuBLAS."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from plimsoll_shard.spec.layers.base import LayerSpec, LoraShapes
 from plimsoll_shard.spec.partition import Rank
 from plimsoll_shard.spec.weights import LinearWeight, Weight, column_parallel
-from plimsoll_shard.spec.workspace import LOGIT_ROWS, Buffer, Element, ElementBytes
+from plimsoll_shard.spec.workspace import Buffer, Element, ElementBytes, logit_rows
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,16 +35,16 @@ class Vocabulary(LayerSpec):
         )
 
     def workspace(self, rank: Rank) -> tuple[Buffer, ...]:
-        head_input = Buffer("head_input", self.hidden_size, Element.ACTIVATION, LOGIT_ROWS)
+        head_input = Buffer("head_input", self.hidden_size, Element.ACTIVATION, logit_chunks=1)
         if rank.world_size == 1:
             return (head_input,)
         # A gather needs parts of one size. The first rank's is the widest.
         widest = len(Rank(0, rank.world_size).share(self.vocab_size))
-        gathered = rank.world_size * LOGIT_ROWS if rank.index == 0 else 0
+        gathered = rank.world_size if rank.index == 0 else 0
         return (
             head_input,
-            Buffer("own_logits", widest, Element.FLOAT32, LOGIT_ROWS),
-            Buffer("gathered_logits", widest, Element.FLOAT32, gathered),
+            Buffer("own_logits", widest, Element.FLOAT32, logit_chunks=1),
+            Buffer("gathered_logits", widest, Element.FLOAT32, logit_chunks=gathered),
         )
 
     def lora_shapes(self, rank: Rank) -> Mapping[str, LoraShapes]:
@@ -60,4 +60,5 @@ class Vocabulary(LayerSpec):
 
     def scratch_bytes(self, rank: Rank, step_tokens: int, sizes: ElementBytes) -> int:
         """On a GPU, the logits come out of their matmul in the model's dtype."""
-        return LOGIT_ROWS * len(rank.share(self.vocab_size)) * sizes.output if sizes.on_gpu else 0
+        rows = logit_rows(on_gpu=True) if sizes.on_gpu else 0
+        return rows * len(rank.share(self.vocab_size)) * sizes.output
