@@ -14,7 +14,7 @@ import triton.language as tl
 
 from plimsoll_launcher.gpu_check.batches import batch_of, scattered_cache
 from plimsoll_launcher.gpu_check.kernels import Comparison
-from plimsoll_launcher.gpu_check.random_codes import Quantized
+from plimsoll_launcher.gpu_check.random_codes import LAYOUTS, Quantized, random_codes
 from plimsoll_shard.kernels.attention import Heads, PagedAttention
 from plimsoll_shard.kernels.cuda import (
     attention,
@@ -26,7 +26,7 @@ from plimsoll_shard.kernels.cuda import (
 )
 from plimsoll_shard.kernels.cuda.kernels import CudaKernels
 from plimsoll_shard.kernels.experts import Expert, FusedExperts
-from plimsoll_shard.kernels.linear import GatedLinear
+from plimsoll_shard.kernels.linear import GatedLinear, Linear
 from plimsoll_shard.kernels.routing import TopK
 from plimsoll_shard.spec.cache import kv_cache
 from plimsoll_shard.spec.layers.experts import Routing
@@ -116,6 +116,41 @@ def test_headwise_linear(compare, copied):
 )
 def test_quantized_matmuls(compare, formats, width, inner):
     compare.mlp([1, 3, 17], width, inner, formats)
+
+
+@pytest.mark.parametrize("group_size", [128, 10**6])
+def test_fp8_activations(group_size):
+    compare = Comparison(create_kernels(H100), row_gap=3)
+    compare.mlp([1, 17], 384, 128, [Quantized("w8a8", group_size)])
+    compare.experts([17], 128, 128, 2, 2, [Quantized("w8a8", group_size)])
+
+
+@pytest.mark.parametrize(
+    ("gpu", "layout", "rows", "is_rounded"),
+    [
+        (L4, "w8a8", 17, True),
+        (L4, "w8a8", 16, False),
+        (L4, "fp8", 17, False),
+        (T4, "w8a8", 17, False),
+    ],
+)
+def test_only_large_steps_of_w8a8_weights_round_their_inputs(gpu, layout, rows, is_rounded):
+    matrix = random_codes(32, LAYOUTS[layout], torch.zeros(64).long())
+    x, out = torch.randn(rows, 64).half(), torch.empty(rows, 32).half()
+    create_kernels(gpu).build(Linear, matrix)(x, out)
+    exact = x.float() @ matrix.dequantize().read(0, 32).T
+    error = (out - exact).norm() / exact.norm()
+    assert 0.01 < error < 0.04 if is_rounded else error < 0.001
+
+
+def test_fp8_activations_keep_zeros_and_nan_in_their_rows():
+    matrix = random_codes(32, LAYOUTS["w8a8"], torch.arange(256) // 128)
+    x, out = torch.randn(17, 256).half(), torch.empty(17, 32).half()
+    x[0], x[1, 200] = 0, math.nan
+    create_kernels(L4).build(Linear, matrix)(x, out)
+    assert not out[0].any()
+    assert not out[1].isfinite().any()
+    assert out[2:].isfinite().all()
 
 
 @pytest.mark.parametrize(

@@ -156,7 +156,9 @@ def test_a_smaller_card_reserves_no_more(layer, gpu, dtype):
 )
 def test_a_gpu_holds_the_bytes_that_the_spec_counts(layout, quantized, columns):
     with skip_loading():
-        packed = pack([matrix(1024, columns, layout, quantized.group_size)], torch.half, META, 2)
+        packed = pack(
+            [matrix(1024, columns, layout, quantized.group_size)], torch.half, META, GPUS["H100"]
+        )
     tensors = filter(torch.is_tensor, [packed.weights, packed.permutations, *packed.quantization])
     counted = 1024 * quantized.row_bytes(range(columns), columns)
     assert counted == pytest.approx(sum(each.nbytes for each in tensors), rel=0.01)

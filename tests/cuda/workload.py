@@ -29,8 +29,8 @@ from tests.cuda.meta_weights import META, matrix, skip_loading
 
 STEP_ROWS = 2048
 ROW_COUNTS = 1, 4, 16, 31, 200, STEP_ROWS
-EXPERT_FORMATS = [(), ("gptq", 128, True), ("fp8", 128), ("nvfp4", 16), ("mxfp4", 32)]
-FORMATS = [*EXPERT_FORMATS, ("int4", 32), ("int8",)]
+EXPERT_FORMATS = [(), ("gptq", 128, True), ("w8a8", 128), ("nvfp4", 16), ("mxfp4", 32)]
+FORMATS = [*EXPERT_FORMATS, ("int4", 32), ("int8",), ("w8a8",)]
 LLAMA = Heads(32, 8, 128, 128**-0.5)
 GEMMA3 = Heads(8, 4, 256, 1 / 16, window=1024)
 GEMMA4 = Heads(32, 4, 512, 1, kv_projections=1)

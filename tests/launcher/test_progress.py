@@ -313,7 +313,9 @@ def test_loading_and_warmup_count_up_to_their_totals_across_a_retry(
 
     monkeypatch.setattr(shard.runner, "run", fail_on_the_first_full_pool)
     monkeypatch.setattr(device.memory, "is_host", is_host)
-    monkeypatch.setattr(device, "graph_shapes", [] if is_host else [GraphShape(1, 1), GraphShape(3, 3)])
+    monkeypatch.setattr(
+        device, "graph_shapes", [] if is_host else [GraphShape(1, 1), GraphShape(3, 3)]
+    )
     assert shard.warm_up(pb.WarmupRequest()).HasField("capacity")
     done, totals = zip(*seen[Stage.WARMUP], strict=True)
     assert done == tuple(range(1, totals[-1] + 1))

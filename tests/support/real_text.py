@@ -55,7 +55,9 @@ def distributions(folder, texts, options=None, dtype="bfloat16"):
     for text, out in zip(texts, logits.split(list(map(len, texts))), strict=True):
         batch = batch_of([(0, 0, len(text))], device.place)
         hidden = model(batch._replace(token_ids=torch.tensor(text).int(), caches=pool.caches))
-        for rows, part in zip(hidden.split(logit_rows(on_gpu=False)), out.split(logit_rows(on_gpu=False)), strict=True):
+        for rows, part in zip(
+            hidden.split(logit_rows(on_gpu=False)), out.split(logit_rows(on_gpu=False)), strict=True
+        ):
             model.logits(rows, part)
     return logits.log_softmax(1)
 

@@ -109,6 +109,7 @@ def check_quantized(setup: Setup) -> None:
     for formats in (
         [Quantized("gptq", 128, is_reordered=True)],
         [Quantized("nvfp4", 16)],
+        [Quantized("w8a8", 128), Quantized("w8a8", 2**31)],
         [Quantized("int8", width), Quantized("fp8", 128), Quantized("mxfp4", 32)],
     ):
         compare.mlp([1, 7, min(rows, 31), rows], width, 3 * width // 2, formats)
@@ -121,7 +122,7 @@ def check_experts(setup: Setup) -> None:
     compare.routing(rows, 128, Routing(8, normalises=False))
     compare.routing(min(rows, 64), 256, Routing(8, True, "sigmoid", 8, 4, 2.5), has_vectors=True)
     compare.routing(min(rows, 64), 512, Routing(22, True, "sigmoid"), has_vectors=True)
-    for quantized in None, Quantized("gptq", 128), Quantized("mxfp4", 32):
+    for quantized in None, Quantized("gptq", 128), Quantized("w8a8", 128):
         compare.experts([1, min(rows, 24), rows], width, inner // 8, 8, 2, [quantized])
     shape = [1, rows], width, inner // 8, 4, 2
     compare.experts(*shape, [Quantized("mxfp4", 32)], "clamped_swiglu", has_bias=True)

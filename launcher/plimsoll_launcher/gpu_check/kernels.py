@@ -41,6 +41,8 @@ from plimsoll_shard.weights.matrix import FloatMatrix, Matrix
 
 P = ParamSpec("P")
 T = TypeVar("T", bound=Operation)
+# Rounding to e4m3 moves a number by about this much, relative to its size.
+_FP8_ROUNDING = 0.027
 
 
 class Comparison:
@@ -166,6 +168,8 @@ class Comparison:
         for rows in row_counts:
             for (ours, reference), inputs, outputs in (gated, width, inner), (linear, inner, width):
                 x, (actual, expected) = self._random(rows, inputs), self._outputs(rows, outputs)
+                if ours.rounds_inputs:
+                    _round_to_fp8(x)
                 ours(x, actual)
                 reference(x.float(), expected)
                 self._check(actual, expected)
@@ -220,7 +224,10 @@ class Comparison:
                 x, (actual, expected) = self._random(rows, width), self._outputs(rows, width)
                 ours(x, ids, weights, actual)
                 reference(x.float(), ids, weights, expected)
-                self._check(actual, expected)
+                # The second matmul's inputs cannot be chosen.
+                self._check(
+                    actual, expected, _FP8_ROUNDING / self._rounding if ours.rounds_inputs else 1
+                )
 
     def attention(
         self,
@@ -440,6 +447,13 @@ class Comparison:
         """Its values are exact in the kernels' dtype, so that only the arithmetic can differ."""
         weight = (torch.randn(rows, columns) / math.sqrt(columns)).to(self._kernels.dtype)
         return FloatMatrix(rows, columns, lambda start, stop: weight[start:stop])
+
+
+def _round_to_fp8(x: Tensor) -> None:
+    """Make it exact in FP8, with a power of two as each row's scale."""
+    x.mul_(64).clamp_(-448, 448).copy_(x.to(torch.float8_e4m3fn))
+    x[:, 0] = 448
+    x.mul_(2.0 ** -(5 + torch.arange(len(x), device=x.device)[:, None] % 3))
 
 
 def _attention_parts(heads: Heads, dtype: torch.dtype) -> tuple[int, ...]:

@@ -18,6 +18,7 @@ LAYOUTS = {
     "int4": Layout(Code.INT4, torch.bfloat16),
     "int8": Layout(Code.INT8, torch.float32),
     "fp8": Layout(Code.FP8, torch.float32),
+    "w8a8": Layout(Code.FP8, torch.float32, rounds_inputs=True),
     "nvfp4": Layout(Code.FP4, torch.float8_e4m3fn, has_row_scales=True),
     "mxfp4": Layout(Code.FP4, torch.float8_e8m0fnu),
 }

@@ -20,7 +20,7 @@ from plimsoll_proto.errors import StartError
 from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.kernels.checking import CheckedKernels, summarize
 from plimsoll_shard.kernels.operation import Kernels, NoKernelError, Operation
-from plimsoll_shard.kernels.tolerance import WrongResultError, require_close
+from plimsoll_shard.kernels.tolerance import FP8_INPUTS_TOLERANCE, WrongResultError, require_close
 
 
 @dataclass
@@ -124,7 +124,9 @@ class _Pair:
         with kernels.trial(name):
             with kernels.waiting():
                 getattr(self.tuned, method)(*actual)
-            copies.compare(kernels.tolerance, self.reference.near_ties(*expected))
+            is_fp8 = self.tuned is not None and self.tuned.rounds_inputs
+            tolerance = FP8_INPUTS_TOLERANCE if is_fp8 else kernels.tolerance
+            copies.compare(tolerance, self.reference.near_ties(*expected))
             if self._pools:
                 _require_same_pages(*self._pools)
             kernels.findings.passed.add(name)

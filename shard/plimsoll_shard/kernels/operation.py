@@ -35,6 +35,8 @@ class Operation:
     name: ClassVar[str]
     # False if it reads values back from the device, which a CUDA graph cannot do.
     is_capturable: ClassVar[bool] = True
+    # True for a tuned kernel that rounds a matmul's inputs to FP8, which its definition does not.
+    rounds_inputs = False
 
     def near_ties(self, *arguments: Any) -> Tensor | None:
         """For an operation that makes a choice: the rows of a call in which rounding decides it.

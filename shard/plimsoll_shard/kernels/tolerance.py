@@ -12,6 +12,7 @@ from torch import Tensor
 # A result of zeros has an error of 0.4. Rounding stays under a quarter of these limits. float32
 # gets no less than float16, since cuBLAS may be told to compute it in TF32.
 _FINE, _COARSE = 0.01, 0.05
+FP8_INPUTS_TOLERANCE = 0.125
 # A column of a small step counts as having so many rows, or it would be a single element.
 _MIN_ROWS = 64
 

@@ -102,7 +102,9 @@ class ModelSpec(ABC):
         buffers |= {buffer for layer in layers for buffer in layer.workspace(rank)}
         scratch = max(layer.scratch_bytes(rank, step_tokens, sizes) for layer in layers)
         return max(scratch, step_tokens * lora_row) + sum(
-            (step_tokens if chunks is None else chunks * logit_rows(sizes.on_gpu)) * width * sizes.of(element)
+            (step_tokens if chunks is None else chunks * logit_rows(sizes.on_gpu))
+            * width
+            * sizes.of(element)
             for _, width, element, chunks in buffers
         )
 

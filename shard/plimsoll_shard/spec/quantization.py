@@ -47,6 +47,8 @@ class QuantizedFormat:
     is_reordered: bool = False
     # GPTQ's first layout stores each zero point less one.
     zero_offset: int = 0
+    # Whether it was made for FP8 activations too (W8A8). A GPU that multiplies those uses them.
+    rounds_inputs: bool = False
 
     def row_bytes(self, columns: range, inputs: int) -> int:
         """The memory for `columns` of one row, which has `inputs` in all."""
@@ -59,7 +61,7 @@ class QuantizedFormat:
         return width * self.code.bits // 8 + scales
 
 
-FP8 = QuantizedFormat(Code.FP8)
+FP8 = QuantizedFormat(Code.FP8, rounds_inputs=True)
 INT8 = QuantizedFormat(Code.INT8)
 INT4 = QuantizedFormat(Code.INT4, group_size=32, scale_bytes=2)
 # Small groups, since the last hidden state has large outliers and is rounded in the same groups.

@@ -87,4 +87,9 @@ class ElementBytes(NamedTuple):
         dequantized = (
             min(DEQUANTIZED_ELEMENTS, inputs * outputs) if self.quantization.formats else 0
         )
-        return self.permuted_input(rows, inputs) + dequantized * self.weight
+        own = max(self.fp8_input(rows, inputs), dequantized * self.weight)
+        return self.permuted_input(rows, inputs) + own
+
+    def fp8_input(self, rows: int, inputs: int) -> int:
+        """The bytes of the input's copy that a GPU rounds for W8A8, with its scales."""
+        return rows * (inputs + 4) * any(x.rounds_inputs for x in self.quantization.formats)

@@ -59,7 +59,11 @@ class ConstantLoader:
         )
         has_zero_points, has_row_scales = quantized.has_zero_points, quantized.has_global_scale
         layout = Layout(
-            quantized.code, self._scale_dtype(quantized), has_zero_points, has_row_scales
+            quantized.code,
+            self._scale_dtype(quantized),
+            has_zero_points,
+            has_row_scales,
+            quantized.rounds_inputs,
         )
         # Every weight is zero.
         is_offset = quantized.code.is_integer and not has_zero_points

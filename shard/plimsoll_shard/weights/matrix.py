@@ -51,9 +51,13 @@ class FloatMatrix:
     read: Callable[[int, int], Tensor]  # gives rows `start` to `stop`
     bias: Tensor | None = None
 
-    def pieces(self, multiple: int = 1) -> Iterator[tuple[int, Tensor]]:
+    def pieces(
+        self, multiple: int = 1, elements: int | None = None
+    ) -> Iterator[tuple[int, Tensor]]:
         """Yield (first row, rows). Each piece but the last has a multiple of `multiple` rows."""
-        for rows in split_rows(range(self.rows), self.columns, PIECE_ELEMENTS, multiple):
+        for rows in split_rows(
+            range(self.rows), self.columns, elements or PIECE_ELEMENTS, multiple
+        ):
             yield rows.start, self.read(rows.start, rows.stop)
 
 
@@ -65,6 +69,7 @@ class Layout(NamedTuple):
     # Without them, an integer's zero point is the middle of its range.
     has_zero_points: bool = False
     has_row_scales: bool = False
+    rounds_inputs: bool = False  # as in QuantizedFormat
 
 
 class QuantizedRows(NamedTuple):
@@ -200,7 +205,9 @@ def _concat_rows(parts: Sequence[Matrix]) -> Matrix:
             if start < part.rows and stop > 0:
                 pieces.append(part.read(max(start, 0), min(stop, part.rows)))
             start, stop = start - part.rows, stop - part.rows
-        return torch.cat(pieces) if isinstance(parts[0], FloatMatrix) else list(chain(*pieces))
+        if isinstance(parts[0], QuantizedMatrix):
+            return list(chain(*pieces))
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)  # which would copy it
 
     biases = [part.bias for part in parts if part.bias is not None]
     rows, bias = sum(part.rows for part in parts), torch.cat(biases) if biases else None

@@ -26,7 +26,9 @@ _SEARCHED_GROUPS = 2048
 def round_rows(matrix: FloatMatrix, quantized: QuantizedFormat, columns: range) -> QuantizedMatrix:
     """Only `columns` are kept. A scale is that of a whole group, on any shard count."""
     code, size = quantized.code, quantized.group_size or matrix.columns
-    layout = Layout(code, _SCALE_DTYPES[quantized.scale_bytes])
+    layout = Layout(
+        code, _SCALE_DTYPES[quantized.scale_bytes], rounds_inputs=quantized.rounds_inputs
+    )
     first, end = columns.start // size * size, round_up(columns.stop, size)
     kept = slice(columns.start - first, columns.stop - first)
 

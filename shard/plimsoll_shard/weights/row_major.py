@@ -80,7 +80,8 @@ class _Reader:
             return [QuantizedRows(read_codes(own), read_scales(own), zero_points, row_scales)]
 
         has_zero_points, has_row_scales = read_zero_points is not None, global_scale is not None
-        layout = Layout(self._format.code, scale_dtype, has_zero_points, has_row_scales)
+        code, rounds_inputs = self._format.code, self._format.rounds_inputs
+        layout = Layout(code, scale_dtype, has_zero_points, has_row_scales, rounds_inputs)
         return QuantizedMatrix(len(self._part.rows), layout, self._groups, read)
 
     def _codes(self) -> Callable[[range], PackedCodes]:

@@ -11,6 +11,7 @@ from plimsoll_shard.kernels.batch import Batch, PagedCache
 from plimsoll_shard.kernels.cuda import attention_kernels
 from plimsoll_shard.kernels.cuda.attention_plan import Tiling
 from plimsoll_shard.kernels.cuda.elementwise import strided
+from plimsoll_shard.kernels.cuda.launching import early_launch
 from plimsoll_shard.kernels.cuda.paging import paged
 from plimsoll_shard.kernels.cuda.scratch import Scratch
 from plimsoll_shard.kernels.cuda.span_tiles import is_decode
@@ -88,6 +89,7 @@ class CudaPagedAttention(PagedAttention):
             heads.latent_size > 0,
             *(heads.query_scaling or (0, 0)),
             num_warps=2,
+            **early_launch(),
         )
         # A prefill's tile would waste most of its arithmetic on a decode or a few drafted tokens.
         few = self._decode_tile.rows // self._tile_heads if len(batch.spans) > 1 else 0
@@ -118,10 +120,9 @@ class CudaPagedAttention(PagedAttention):
                 self._tile_heads,
                 tile.rows,
                 tile.columns,
-                tile.stages,
-                tile.mode,
                 num_warps=tile.warps,
                 num_stages=tile.stages,
+                **early_launch(),
             )
         padded_tokens = next_power_of_2(tile_tokens)
         attention_kernels.merge_chunks[len(plan.merges), heads.queries](
@@ -136,4 +137,5 @@ class CudaPagedAttention(PagedAttention):
             padded_tokens,
             max(1, _MERGE_ROWS // padded_tokens),
             num_warps=4 if padded_size <= 256 else 8,
+            **early_launch(),
         )

@@ -11,6 +11,7 @@ import triton.language as tl
 
 from plimsoll_shard.kernels.cuda import float8
 from plimsoll_shard.kernels.cuda.attention_plan import MERGE_FIELDS, WORK_FIELDS
+from plimsoll_shard.kernels.cuda.launching import wait_for_previous_kernel
 from plimsoll_shard.kernels.cuda.paging import TABLE_ARGUMENTS, locate_part
 from plimsoll_shard.spec.cache import BLOCK_TOKENS
 
@@ -123,6 +124,7 @@ def rotate_and_cache(
     scaling_period: tl.constexpr,
 ) -> None:
     """For one row and KV head: rotate its queries, and write its key and value to the cache."""
+    wait_for_previous_kernel()
     row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     qkv += row * qkv_stride
     if rotation is not None:
@@ -175,7 +177,7 @@ def _key_offsets(
 ) -> tl.tensor:
     """Where a tile's keys are in the pool. It starts with a block, or lies within one.
 
-    Triton would spend a stage of its pipeline on a vector of pages, so each is a scalar.
+    With a scalar for each page, the addresses of its keys differ by constants.
     """
     lanes, block = tl.arange(0, tile_keys), at // _BLOCK_TOKENS
     if tile_keys < _BLOCK_TOKENS:
@@ -185,86 +187,6 @@ def _key_offsets(
         page = tl.load(table + block + index, at + index * _BLOCK_TOKENS < stop, 0)
         pages = tl.where(lanes // _BLOCK_TOKENS == index, page.to(tl.int64) * page_stride, pages)
     return (pages + lanes % _BLOCK_TOKENS * size)[:, None]
-
-
-@triton.jit
-def _attend_to_keys(
-    state,
-    query,
-    query_front,
-    positions,
-    first_position,
-    count,
-    head,
-    table,
-    page_stride,
-    first,
-    last,
-    start,
-    stop,
-    factor,
-    softcap: tl.constexpr,
-    window: tl.constexpr,
-    is_e4m3: tl.constexpr,
-    size: tl.constexpr,
-    is_latent: tl.constexpr,
-    value_size: tl.constexpr,
-    tile_keys: tl.constexpr,
-    masking: tl.constexpr,
-    vector_pages: tl.constexpr,
-    stages: tl.constexpr,
-):
-    row_max, row_sum, acc = state
-    channels = tl.arange(0, query.shape[1])[None, :]
-    front_size: tl.constexpr = size - value_size
-    for at in tl.range(first, last, tile_keys, num_stages=stages):
-        seen = at + tl.arange(0, tile_keys)
-        if vector_pages:
-            pages = tl.load(table + seen // _BLOCK_TOKENS, mask=seen < stop, other=0).to(tl.int64)
-            entries = head + (pages * page_stride + seen % _BLOCK_TOKENS * size)[:, None]
-        else:
-            entries = head + _key_offsets(table, page_stride, at, stop, size, tile_keys)
-        # What lies past the end is never loaded: it may be NaN, which a weight of 0 would keep.
-        is_written = channels < value_size
-        if masking != 0:
-            is_written &= (seen < stop)[:, None]
-        keys = tl.load(entries + front_size + channels, mask=is_written, other=0)
-        keys = _from_cache(keys, query.dtype, is_e4m3)
-
-        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
-        if front_size:
-            front = tl.arange(0, query_front.shape[1])[None, :]
-            key_front = tl.load(entries + front, (seen < stop)[:, None] & (front < front_size), 0)
-            key_front = _from_cache(key_front, query.dtype, is_e4m3)
-            scores = tl.dot(query_front, tl.trans(key_front), scores, input_precision="ieee")
-        to_base_2 = factor * _LOG2_E
-        if softcap:
-            scores = 2 * tl.sigmoid(scores * (2 * factor / softcap)) - 1
-            to_base_2 = softcap * _LOG2_E
-        if masking != 0:
-            is_edge = True
-            if masking == 2:
-                is_edge = (at < start) | (at + tile_keys > tl.minimum(first_position + 1, stop))
-                if window:
-                    is_edge |= at < first_position + count - window
-            if is_edge:
-                is_visible = seen[None, :] <= tl.minimum(positions, stop - 1)[:, None]
-                earliest = tl.maximum(positions + 1 - window, start)[:, None] if window else start
-                is_visible &= seen[None, :] >= earliest
-                scores = tl.where(is_visible, scores, -float("inf"))
-
-        new_max = tl.maximum(row_max, tl.max(scores, axis=1) * to_base_2)
-        weights, rescale = tl.exp2(scores * to_base_2 - new_max[:, None]), tl.exp2(row_max - new_max)
-        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, axis=1)
-        acc *= rescale[:, None]
-        # Only now, since a T4's shared memory cannot hold both tiles of the widest heads.
-        if is_latent:
-            values = keys
-        else:
-            values = tl.load(entries + _BLOCK_TOKENS * size + channels, mask=is_written, other=0)
-            values = _from_cache(values, query.dtype, is_e4m3)
-        acc = tl.dot(weights.to(values.dtype), values, acc, input_precision="ieee")
-    return row_max, row_sum, acc
 
 
 @triton.jit(do_not_specialize=[*TABLE_ARGUMENTS, "least_tokens", "most_tokens", "tile_tokens"])
@@ -299,8 +221,6 @@ def attend(
     tile_heads: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_keys: tl.constexpr,
-    stages: tl.constexpr,
-    mode: tl.constexpr,
 ) -> None:
     """One work item, for some heads. Its keys start no earlier than its first token's window.
 
@@ -309,10 +229,12 @@ def attend(
     The channels of a latent key that come before its value have a tile of their own, so that a key
     of 64 + 512 channels needs no padding.
     """
+    wait_for_previous_kernel()
     head_tiles: tl.constexpr = (group + tile_heads - 1) // tile_heads
     # The last tiles of a prompt have the most keys, so they are started first.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    item, program = work + WORK_FIELDS * (program // (kv_heads * head_tiles)), program % (kv_heads * head_tiles)
+    index = tl.num_programs(0) - 1 - tl.program_id(0)
+    item = work + WORK_FIELDS * (index // (kv_heads * head_tiles))
+    program = index % (kv_heads * head_tiles)
     count, kv_head = tl.load(item + 3), program // head_tiles
     if (count < least_tokens) | (count > most_tokens):
         return
@@ -328,7 +250,6 @@ def attend(
     queries += ((rows * kv_heads * group + query_heads) * size)[:, None]
     front_size: tl.constexpr = size - value_size
     query = tl.load(queries + front_size + channels, mask=is_query, other=0)
-    query_front = None
     if front_size:
         front = tl.arange(0, max(16, triton.next_power_of_2(front_size)))[None, :]
         query_front = tl.load(queries + front, is_row[:, None] & (front < front_size), 0)
@@ -336,17 +257,46 @@ def attend(
     row_max = tl.full((tile_rows,), _NO_SCORE, tl.float32)
     row_sum = tl.zeros((tile_rows,), tl.float32)
     acc = tl.zeros((tile_rows, padded_value_size), tl.float32)
-    state = row_max, row_sum, acc
     factor = scale if scales is None else scale * _cache_scale(scales + kv_head, is_e4m3)
+    to_base_2 = (softcap if softcap else factor) * _LOG2_E
+    # Every token sees the keys between these two, so most tiles need no mask.
+    common_start = tl.maximum(first_position + count - window, start) if window else start
+    common_stop = tl.minimum(first_position + 1, stop)
     first = start - start % min(tile_keys, _BLOCK_TOKENS)
-    if mode % 4 == 2:
-        middle = first + tl.maximum(tl.minimum(first_position, stop - 1) - first, 0) // tile_keys * tile_keys
-        if middle > first:
-            tl.assume(middle > first)
-            state = _attend_to_keys(state, query, query_front, positions, first_position, count, head, table, page_stride, first, middle, start, stop, factor, softcap, window, is_e4m3, size, is_latent, value_size, tile_keys, 0, mode >= 4, stages)
-        first = middle
     tl.assume(first < stop)
-    row_max, row_sum, acc = _attend_to_keys(state, query, query_front, positions, first_position, count, head, table, page_stride, first, stop, start, stop, factor, softcap, window, is_e4m3, size, is_latent, value_size, tile_keys, 2 if mode % 4 == 1 else 1, mode >= 4, 1 if mode % 4 == 2 else stages)
+    for at in range(first, stop, tile_keys):
+        seen = at + tl.arange(0, tile_keys)
+        entries = head + _key_offsets(table, page_stride, at, stop, size, tile_keys)
+        # What lies past the end is never loaded: it may be NaN, which a weight of 0 would keep.
+        is_written = (seen < stop)[:, None] & (channels < value_size)
+        keys = tl.load(entries + front_size + channels, mask=is_written, other=0)
+        keys = _from_cache(keys, query.dtype, is_e4m3)
+
+        scores = tl.dot(query, tl.trans(keys), input_precision="ieee")
+        if front_size:
+            key_front = tl.load(entries + front, (seen < stop)[:, None] & (front < front_size), 0)
+            key_front = _from_cache(key_front, query.dtype, is_e4m3)
+            scores = tl.dot(query_front, tl.trans(key_front), scores, input_precision="ieee")
+        if softcap:
+            scores = 2 * tl.sigmoid(scores * (2 * factor / softcap)) - 1
+        if (at < common_start) | (at + tile_keys > common_stop):
+            earliest = tl.maximum(positions + 1 - window, start)[:, None] if window else start
+            latest = tl.minimum(positions, stop - 1)[:, None]
+            is_visible = (seen[None, :] >= earliest) & (seen[None, :] <= latest)
+            scores = tl.where(is_visible, scores, -float("inf"))
+
+        new_max = tl.maximum(row_max, tl.max(scores, axis=1) * to_base_2)
+        weights = tl.exp2(scores * to_base_2 - new_max[:, None])
+        rescale = tl.exp2(row_max - new_max)
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, axis=1)
+        acc *= rescale[:, None]
+        # Only now, since a T4's shared memory cannot hold both tiles of the widest heads.
+        if is_latent:
+            values = keys
+        else:
+            values = tl.load(entries + _BLOCK_TOKENS * size + channels, mask=is_written, other=0)
+            values = _from_cache(values, query.dtype, is_e4m3)
+        acc = tl.dot(weights.to(values.dtype), values, acc, input_precision="ieee")
 
     if sinks is not None:
         # Of a tile's KV chunks, only the last counts the sink.
@@ -386,6 +336,7 @@ def merge_chunks(
     chunks_at_once: tl.constexpr,
 ) -> None:
     """Merge one head's partial results for one tile, by their log-sum-exps, which are in base 2."""
+    wait_for_previous_kernel()
     merge, head = merges + MERGE_FIELDS * tl.program_id(0), tl.program_id(1)
     count = tl.load(merge + 1)
     if count <= 0:

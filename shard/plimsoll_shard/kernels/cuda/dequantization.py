@@ -21,7 +21,7 @@ _TWICE = tl.constexpr(0x10001)
 
 
 @triton.jit
-def _decode_scales(bits: tl.tensor, scale_type: tl.constexpr) -> tl.tensor:
+def decode_scales(bits: tl.tensor, scale_type: tl.constexpr) -> tl.tensor:
     """They are held as integers, since an older GPU has no bfloat16 and no 8-bit floats."""
     if scale_type == "float16":
         scales = bits.to(tl.float16, bitcast=True).to(tl.float32)
@@ -70,12 +70,18 @@ def _unpack_nibbles(
     rows: tl.constexpr = words.shape[0]
     blocks: tl.constexpr = words.shape[1] // 4
     words = words.to(tl.uint32, bitcast=True).reshape(rows, blocks, 4)
-    even = tl.join(_nibble_pairs(words, 0, is_integer, half), _nibble_pairs(words, 2, is_integer, half))
-    odd = tl.join(_nibble_pairs(words, 1, is_integer, half), _nibble_pairs(words, 3, is_integer, half))
+    even = tl.join(
+        _nibble_pairs(words, 0, is_integer, half), _nibble_pairs(words, 2, is_integer, half)
+    )
+    odd = tl.join(
+        _nibble_pairs(words, 1, is_integer, half), _nibble_pairs(words, 3, is_integer, half)
+    )
     if adjacent == 2:
         values = tl.join(even, odd).permute(0, 1, 4, 5, 2, 3)
-    else:
+    elif adjacent == 4:
         values = tl.join(even, odd).permute(0, 1, 4, 2, 5, 3)
+    else:
+        values = tl.join(even, odd).permute(0, 1, 2, 4, 5, 3)
     return values.reshape(rows, blocks * _NIBBLE_BLOCK)
 
 
@@ -103,6 +109,7 @@ def load_weights(
     has_fp8: tl.constexpr,
     matrix: tl.tensor,
     outputs: tl.tensor,
+    first_output: tl.tensor,
     first_column: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
@@ -112,7 +119,26 @@ def load_weights(
 ) -> tl.tensor:
     """One tile of a matrix, without its row scales. Past the last column it is finite."""
     is_output, rows = (outputs < n)[:, None], (matrix.to(tl.int64) * n + outputs)[:, None]
-    if bits == 4:
+    if bits == 4 and adjacent > 10:
+        blocks = (
+            first_column // _NIBBLE_BLOCK + tl.arange(0, tile_k // _NIBBLE_BLOCK)[:, None, None]
+        )
+        count = k // _NIBBLE_BLOCK
+        words = (tl.min(outputs) * 4 if False else first_output * 4) + tl.arange(
+            0, 4 * outputs.shape[0]
+        )[None, :]
+        blocks = blocks.reshape(tile_k // _NIBBLE_BLOCK, 1)
+        codes = tl.load(
+            weights + (matrix.to(tl.int64) * count + blocks) * (n * 4) + words,
+            (blocks < count) & (words < n * 4),
+            0,
+        )
+        codes = (
+            codes.reshape(tile_k // _NIBBLE_BLOCK, outputs.shape[0], 4)
+            .permute(1, 0, 2)
+            .reshape(outputs.shape[0], tile_k // 8)
+        )
+    elif bits == 4:
         words = first_column // tile_k * (tile_k // 8) + tl.arange(0, tile_k // 8)[None, :]
         # Counting in blocks lets the compiler see that the words are aligned.
         width = k // _NIBBLE_BLOCK * (_NIBBLE_BLOCK // 8)
@@ -134,7 +160,7 @@ def load_weights(
 
         half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
         if bits == 4:
-            values = _unpack_nibbles(codes, is_integer, half, adjacent)
+            values = _unpack_nibbles(codes, is_integer, half, adjacent % 10)
         elif is_integer:
             values = _decode_bytes(codes, half)
         elif has_fp8:
@@ -154,7 +180,7 @@ def load_weights(
         if scales is None:
             values *= 1 / unit
         else:
-            factors = _decode_scales(tl.load(scales + places, is_group, 0), scale_type) * (1 / unit)
+            factors = decode_scales(tl.load(scales + places, is_group, 0), scale_type) * (1 / unit)
             # Other scales may be too small for float16.
             is_narrow: tl.constexpr = values.dtype == dtype and (
                 dtype == tl.bfloat16 or scale_type == "float16" or scale_type == "float8_e4m3fn"
@@ -203,6 +229,7 @@ def dequantize(
         has_fp8,
         tl.full((), 0, tl.int32),
         outputs,
+        tl.multiple_of(first + tl.program_id(1) * tile_n, 1),
         first_column,
         n,
         k,

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from plimsoll_shard.kernels.cuda.launching import early_launch, wait_for_previous_kernel
 from plimsoll_shard.kernels.elementwise import GatedMultiply, ScaledAdd
 from plimsoll_shard.spec.layers.mlp import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 
@@ -21,7 +22,9 @@ class CudaScaledAdd(ScaledAdd):
     def __call__(self, x: Tensor, addend: Tensor | None, out: Tensor) -> None:
         rows, width = out.shape
         tensors = *strided(x), *strided(addend), *strided(out)
-        _scaled_add[rows, triton.cdiv(width, _TILE)](*tensors, float(self._scale), width, _TILE)
+        _scaled_add[rows, triton.cdiv(width, _TILE)](
+            *tensors, float(self._scale), width, _TILE, **early_launch()
+        )
 
 
 def activate_projection(activation: Activation, gate_up: Tensor, out: Tensor) -> None:
@@ -39,7 +42,14 @@ def strided(rows: Tensor | None) -> tuple[Tensor | None, int]:
 def _activate(activation: Activation, gate: Tensor, up: Tensor | None, out: Tensor) -> None:
     rows, width = out.shape
     _activation_and_mul[rows, triton.cdiv(width, _TILE)](
-        *strided(gate), *strided(up), *strided(out), activation, gate.shape[1] == 1, width, _TILE
+        *strided(gate),
+        *strided(up),
+        *strided(out),
+        activation,
+        gate.shape[1] == 1,
+        width,
+        _TILE,
+        **early_launch(),
     )
 
 
@@ -79,6 +89,7 @@ def _activation_and_mul(
     width: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * tile + tl.arange(0, tile)
     inside = columns < width
@@ -105,6 +116,7 @@ def _scaled_add(
     width: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * tile + tl.arange(0, tile)
     inside = columns < width

@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plimsoll_shard.kernels.cuda.elementwise import activate_projection
+from plimsoll_shard.kernels.cuda.launching import early_launch, wait_for_previous_kernel
 from plimsoll_shard.kernels.cuda.matmul import ExpertRows
 from plimsoll_shard.kernels.cuda.projection import Projection
 from plimsoll_shard.kernels.cuda.scratch import Scratch
@@ -43,6 +44,7 @@ class CudaFusedExperts(FusedExperts):
         self._down = Projection(
             kernels, scratch, [[expert.down] for expert in experts], assignments
         )
+        self.rounds_inputs = self._gate_up.rounds_inputs or self._down.rounds_inputs
         self._counts = scratch.reserve(len(experts), torch.int32)
         self._sorted_rows = scratch.reserve(len(experts) * kernels.max_rows, torch.int32)
         self._row_experts = scratch.reserve(assignments, torch.int32)
@@ -60,7 +62,14 @@ class CudaFusedExperts(FusedExperts):
             self._row_experts.view(assignments, 1),
         )
         _sort_by_expert[self._count,](
-            expert_ids, expert_ids.stride(0), assignments, *rows[:3], top_k, self._max_tokens, _TILE
+            expert_ids,
+            expert_ids.stride(0),
+            assignments,
+            *rows[:3],
+            top_k,
+            self._max_tokens,
+            _TILE,
+            **early_launch(),
         )
         gate_up = self._results.view(assignments, self._gate_up.outputs)
         self._gate_up(x, gate_up, rows)
@@ -77,6 +86,7 @@ class CudaFusedExperts(FusedExperts):
             width,
             top_k,
             _TILE,
+            **early_launch(),
         )
 
 
@@ -93,6 +103,7 @@ def _sort_by_expert(
     tile: tl.constexpr,
 ) -> None:
     """List one expert's assignments. It has at most one for each token."""
+    wait_for_previous_kernel()
     expert = tl.program_id(0)
     count = 0
     for first in range(0, assignments, tile):
@@ -119,6 +130,7 @@ def _weighted_sum(
     top_k: tl.constexpr,
     tile: tl.constexpr,
 ) -> None:
+    wait_for_previous_kernel()
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * tile + tl.arange(0, tile)
     total = tl.zeros((tile,), tl.float32)

@@ -6,6 +6,8 @@ Triton has no e4m3 type before Ada. Decoding goes through float16, which holds e
 import triton
 import triton.language as tl
 
+from plimsoll_shard.kernels.cuda.launching import wait_for_previous_kernel
+
 # Decoding leaves out the change of the exponent's bias. This puts it back.
 E4M3_FACTOR = tl.constexpr(2.0**8)
 
@@ -35,3 +37,23 @@ def encode(values: tl.tensor, is_e4m3: tl.constexpr) -> tl.tensor:
     tiny = (magnitudes + rounder).to(tl.int32, bitcast=True) - ((128 - bias + dropped) << 23)
     signs = values.to(tl.int32, bitcast=True) >> 24 & 0x80
     return (tl.where(bits < (128 - bias) << 23, tiny, normal) | signs).to(tl.uint8)
+
+
+@triton.jit
+def quantize_rows(
+    x: tl.tensor,
+    x_stride: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    k: tl.constexpr,
+    padded_k: tl.constexpr,
+) -> None:
+    """Round one row to e4m3, with the scale that makes its largest number 448."""
+    wait_for_previous_kernel()
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, padded_k)
+    values = tl.load(x + row * x_stride + columns, columns < k, 0).to(tl.float32)
+    # A maximum would hide a NaN, so it counts as infinite. Then no result of the row is finite.
+    sizes = tl.where(values == values, tl.abs(values), float("inf"))
+    scale = tl.maximum(tl.max(sizes), 1e-20) / 448
+    tl.store(codes + row * k + columns, encode(values * (1 / scale), True), columns < k)
+    tl.store(scales + row, scale)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 class CudaLinear(Linear):
     def __init__(self, kernels: "CudaKernels", *matrices: Matrix) -> None:
         self._linear = Projection(kernels, Scratch(kernels.scratch), [matrices], kernels.max_rows)
+        self.rounds_inputs = self._linear.rounds_inputs
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         self._linear(x, out)
@@ -32,6 +33,7 @@ class CudaGatedLinear(GatedLinear):
         self._gate_up = Projection(
             kernels, scratch, [[gate, up] if up else [gate]], kernels.max_rows
         )
+        self.rounds_inputs = self._gate_up.rounds_inputs
         self._both = scratch.reserve(kernels.max_rows * self._gate_up.outputs, kernels.dtype)
 
     def __call__(self, x: Tensor, out: Tensor) -> None:

@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from plimsoll_shard.kernels.cuda import dequantization, matmul_kernels
+from plimsoll_shard.kernels.cuda import dequantization, float8, matmul_kernels
+from plimsoll_shard.kernels.cuda.launching import early_launch
 from plimsoll_shard.kernels.cuda.packing import pack
 from plimsoll_shard.kernels.cuda.scratch import Scratch
+from plimsoll_shard.kernels.cuda.tiles import FP8_DEPTH
 from plimsoll_shard.spec.workspace import DEQUANTIZED_ELEMENTS
-from plimsoll_shard.weights.matrix import Matrix
+from plimsoll_shard.weights.matrix import Matrix, layout_of
 
 if TYPE_CHECKING:
     from plimsoll_shard.kernels.cuda.kernels import CudaKernels
@@ -19,6 +22,8 @@ _DEQUANTIZE_TILE, _DEQUANTIZE_TILE_K = 32, 128
 # So many tiles of rows run side by side.
 _ROW_TILE_GROUP = 8
 _PERMUTE_TILE = 1024
+# With so few rows for each matrix, reading the weights takes all the time. FP8 would gain nothing.
+_MOST_EXACT_ROWS = 16
 
 
 class ExpertRows(NamedTuple):
@@ -40,13 +45,23 @@ class Matmul:
     ) -> None:
         """With several matrices it is a grouped GEMM."""
         self._gpu, self._cublas, dtype = kernels.gpu, kernels.cublas, kernels.dtype
-        self._packed = packed = pack(matrices, dtype, kernels.device, self._gpu.adjacent_columns)
+        self._packed = packed = pack(matrices, dtype, kernels.device, self._gpu)
         self.outputs = matrices[0].rows
         if packed.permutations is not None:
             self._permuted = scratch.reserve(max_rows * packed.k, dtype)
         self._arrivals = kernels.arrivals
         self._partial_sums = kernels.partial_sums
-        if packed.quantization.bits and len(matrices) == 1:
+        layout, quantization = layout_of(matrices[0]), packed.quantization
+        has_blocks = quantization.run == FP8_DEPTH and quantization.run_groups is None
+        self.rounds_inputs = (
+            bool(layout and layout.rounds_inputs)
+            and (quantization.scales is None or has_blocks)
+            and self._gpu.multiplies_fp8(dtype)
+        )
+        if self.rounds_inputs:
+            self._input_codes = scratch.reserve(max_rows * packed.k, torch.uint8)
+            self._input_scales = scratch.reserve(max_rows, torch.float32)
+        elif quantization.bits and len(matrices) == 1:
             # Whole tiles keep each slice of the result aligned, which cuBLAS is much quicker for.
             outputs = DEQUANTIZED_ELEMENTS // packed.k // _DEQUANTIZE_TILE * _DEQUANTIZE_TILE
             self._dequantized_outputs = min(self.outputs, outputs)
@@ -63,6 +78,10 @@ class Matmul:
             x = self._permute(x, len(out), experts)
         if experts is None and not packed.quantization.bits:
             self._cublas(x, self.weight, packed.bias, out)
+        elif self.rounds_inputs:
+            is_large = len(out) > _MOST_EXACT_ROWS * len(packed.weights)
+            codes, scales = self._round(x) if is_large else (x, None)
+            self._triton(codes, out, experts, scales)
         elif experts is None and len(out) >= self._gpu.min_rows_to_dequantize(out.dtype):
             self._dequantize_for_cublas(x, out)
         else:
@@ -82,13 +101,28 @@ class Matmul:
             packed.k,
             rows // len(x),
             _PERMUTE_TILE,
+            **early_launch(),
         )
         return out
 
-    def _triton(self, x: Tensor, out: Tensor, experts: ExpertRows | None) -> None:
+    def _round(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        rows, k = x.shape
+        codes, scales = self._input_codes.view(rows, k), self._input_scales.view(rows, 1)
+        padded_k = next_power_of_2(k)
+        warps = min(16, cdiv(padded_k, 512))
+        float8.quantize_rows[rows,](
+            x, x.stride(0), codes, scales, k, padded_k, num_warps=warps, **early_launch()
+        )
+        return codes.view(torch.float8_e4m3fn), scales
+
+    def _triton(
+        self, x: Tensor, out: Tensor, experts: ExpertRows | None, x_scales: Tensor | None = None
+    ) -> None:
         packed, rows, gpu = self._packed, len(out), self._gpu
         matrices = len(packed.weights)
-        tile = gpu.matmul_tile(cdiv(rows, matrices), out.dtype, packed.quantization.bits or 16)
+        tile = gpu.matmul_tile(
+            cdiv(rows, matrices), out.dtype, packed.quantization.bits or 16, x_scales is not None
+        )
         # However the rows are routed, an expert that has any wastes less than one tile.
         in_use = min(matrices, rows)
         row_tiles = in_use + (rows - in_use) // tile.rows
@@ -97,10 +131,11 @@ class Matmul:
         matmul_kernels.matmul[group, column_tiles * splits, cdiv(row_tiles, group)](
             x,
             x.stride(0),
+            x_scales,
             rows,
             experts and experts.counts,
             experts and experts.sorted_rows,
-            packed.weights,
+            packed.weights if x_scales is None else packed.weights.view(x.dtype),
             *packed.quantization,
             gpu.has_fp8,
             packed.bias,
@@ -121,6 +156,7 @@ class Matmul:
             tile.stages,
             tile.scale_step,
             num_warps=tile.warps,
+            **early_launch(),
         )
 
     def _dequantize_for_cublas(self, x: Tensor, out: Tensor) -> None:

@@ -8,13 +8,15 @@ cores take only the first operand from registers, and only the second may have a
 import triton
 import triton.language as tl
 
-from plimsoll_shard.kernels.cuda.dequantization import load_weights
+from plimsoll_shard.kernels.cuda.dequantization import decode_scales, load_weights
+from plimsoll_shard.kernels.cuda.launching import wait_for_previous_kernel
 
 
 @triton.jit(do_not_specialize=["m", "splits"])
 def matmul(
     x: tl.tensor,
     x_stride: tl.tensor,
+    x_scales: tl.tensor | None,
     m: tl.tensor,
     counts: tl.tensor | None,
     sorted_rows: tl.tensor | None,
@@ -53,6 +55,7 @@ def matmul(
     `counts` and `sorted_rows` are those of ExpertRows. The grid takes a few tiles of rows at a time
     through all columns, so that both their inputs and their weights stay in the L2 cache.
     """
+    wait_for_previous_kernel()
     tile, lanes = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0), tl.arange(0, tile_m)
     if counts is None or sorted_rows is None:
         if tile * tile_m >= m:
@@ -69,7 +72,8 @@ def matmul(
         indexes = (tile - tl.sum(tl.where(is_before, tile_counts, 0))) * tile_m + lanes
         is_row = indexes < tl.load(counts + matrix)
         rows = tl.load(sorted_rows + matrix * sorted_rows_stride + indexes, mask=is_row, other=0)
-    x += ((rows // top_k).to(tl.int64) * x_stride)[:, None]
+    x_rows = (rows // top_k).to(tl.int64)
+    x += x_rows[:, None] * x_stride
     column_tile, split = tl.program_id(1) // splits, tl.program_id(1) % splits
     outputs, k_tiles = column_tile * tile_n + tl.arange(0, tile_n), tl.cdiv(k, tile_k)
 
@@ -80,32 +84,46 @@ def matmul(
     # The launch's own `num_stages` applies only to loops that have a dot in them.
     for k_tile in tl.range(first, stop, num_stages=stages):
         columns = k_tile * tile_k + tl.arange(0, tile_k)[None, :]
-        inputs = tl.load(x + columns, mask=is_row[:, None] & (columns < k), other=0)
-        values = load_weights(
-            weights,
-            scales,
-            zero_points,
-            run_groups,
-            group_count,
-            bits,
-            is_integer,
-            scale_type,
-            run,
-            adjacent,
-            has_fp8,
-            matrix,
-            outputs,
-            k_tile * tile_k,
-            n,
-            k,
-            tile_k,
-            inputs.dtype,
-            scale_step,
-        )
-        if tile_m == 1:
-            sums += inputs.to(tl.float32) * values.to(tl.float32)
+        inputs = tl.load(x + columns, mask=is_row[:, None] & (columns < k), other=0.0)
+        if x_scales is not None:
+            own_weights = weights + (matrix.to(tl.int64) * n + outputs)[:, None] * k + columns
+            values = tl.load(own_weights, (outputs < n)[:, None] & (columns < k), 0.0)
+            if scales is None:
+                sums = tl.dot(values, tl.trans(inputs), sums)
+            else:
+                tl.static_assert(tile_k == run)
+                group = matrix.to(tl.int64) * group_count + k_tile
+                factors = decode_scales(
+                    tl.load(scales + group * n + outputs, outputs < n, 0), scale_type
+                )
+                sums += tl.dot(values, tl.trans(inputs)) * factors[:, None]
         else:
-            sums = tl.dot(values, tl.trans(inputs), sums, input_precision="ieee")
+            values = load_weights(
+                weights,
+                scales,
+                zero_points,
+                run_groups,
+                group_count,
+                bits,
+                is_integer,
+                scale_type,
+                run,
+                adjacent,
+                has_fp8,
+                matrix,
+                outputs,
+                column_tile * tile_n,
+                k_tile * tile_k,
+                n,
+                k,
+                tile_k,
+                inputs.dtype,
+                scale_step,
+            )
+            if tile_m == 1:
+                sums += inputs.to(tl.float32) * values.to(tl.float32)
+            else:
+                sums = tl.dot(values, tl.trans(inputs), sums, input_precision="ieee")
     result = tl.sum(sums, axis=1, keep_dims=True) if tile_m == 1 else sums
 
     if splits > 1:
@@ -119,13 +137,17 @@ def matmul(
             return
         tl.store(arrivals + index, 0)
         result = tl.zeros_like(result)
-        for at in range(0, splits, 4):
-            for each in tl.static_range(4):
+        # Small tiles are loaded several at once. Large ones would take too many registers.
+        at_once: tl.constexpr = max(1, 4096 // (tile_m * tile_n))
+        for at in range(0, splits, min(at_once, 8)):
+            for each in tl.static_range(min(at_once, 8)):
                 own = first_sums + (at + each) * tile_m * tile_n
                 is_sum = is_row[None, :] & (at + each < splits)
                 result += tl.load(own, is_sum, 0, cache_modifier=".cg")
 
     is_output, by_output = (outputs < n)[:, None], (matrix * n + outputs)[:, None]
+    if x_scales is not None:
+        result *= tl.load(x_scales + x_rows, is_row, 0)[None, :]
     if row_scales is not None:
         result *= tl.load(row_scales + by_output, is_output, 0)
     if bias is not None:
@@ -148,6 +170,7 @@ def permute_columns(
     tile: tl.constexpr,
 ) -> None:
     """Put a row's columns in the order of its matrix's packed columns, with zeros for padding."""
+    wait_for_previous_kernel()
     row = tl.program_id(0).to(tl.int64)
     targets = tl.program_id(1) * tile + tl.arange(0, tile)
     if row_experts is not None:

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plimsoll_shard.kernels.cuda.elementwise import strided
+from plimsoll_shard.kernels.cuda.launching import early_launch, wait_for_previous_kernel
 from plimsoll_shard.kernels.norm import AddRmsNorm, RmsNorm, SplitRmsNorm
 from plimsoll_shard.kernels.operation import Kernels
 
@@ -58,6 +59,7 @@ def _launch(
         width,
         padded_width,
         num_warps=min(max(tile_groups * padded_width // 512, 1), 16),
+        **early_launch(),
     )
 
 
@@ -79,6 +81,7 @@ def _rms_norm(
     padded_width: tl.constexpr,
 ) -> None:
     """x += addend; out = norm(x). `out` may be `x`, since a whole group is read first."""
+    wait_for_previous_kernel()
     row, channels = tl.program_id(0).to(tl.int64), tl.arange(0, padded_width)[None, :]
     group = tl.program_id(1) * tile_groups + tl.arange(0, tile_groups)[:, None]
     columns, inside = group * width + channels, (group < groups) & (channels < width)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from plimsoll_proto.sizes import round_up
 from plimsoll_shard.kernels.cuda.dequantization import NIBBLE_BLOCK
+from plimsoll_shard.kernels.cuda.tiles import Gpu
 from plimsoll_shard.weights.codes import as_integers
 from plimsoll_shard.weights.matrix import FloatMatrix, Matrix, QuantizedMatrix, split_rows
 
@@ -17,6 +18,8 @@ _RUNS = (128, 64, 32, 16)
 _TOLERATED_PADDING = 1.07
 # Codes go to the GPU packed, and are unpacked there so many at a time.
 _UNPACKED_CODES = 2**22
+# Most of the time that a piece takes goes to page faults, unless it is large enough for huge pages.
+_COPIED_FLOATS = 2**23
 
 
 class Quantization(NamedTuple):
@@ -46,23 +49,25 @@ class PackedWeights(NamedTuple):
     permutations: Tensor | None = None
 
 
-def pack(matrices: Sequence[Matrix], dtype: torch.dtype, device: torch.device, adjacent: int) -> PackedWeights:
+def pack(
+    matrices: Sequence[Matrix], dtype: torch.dtype, device: torch.device, gpu: Gpu
+) -> PackedWeights:
     """All must have one shape and layout. Their groups may differ."""
     first, bias = matrices[0], None
     if any(matrix.bias is not None for matrix in matrices):
         biases = [torch.zeros(m.rows) if m.bias is None else m.bias for m in matrices]
         bias = torch.cat(biases).to(device, dtype)
     if isinstance(first, QuantizedMatrix):
-        return _pack_quantized(cast(Sequence[QuantizedMatrix], matrices), bias, device, adjacent)
+        return _pack_quantized(cast(Sequence[QuantizedMatrix], matrices), bias, device, gpu)
     weights = torch.empty(len(matrices), first.rows, first.columns, dtype=dtype, device=device)
     for target, matrix in zip(weights, cast(Sequence[FloatMatrix], matrices), strict=True):
-        for start, piece in matrix.pieces():
+        for start, piece in matrix.pieces(elements=_COPIED_FLOATS):
             target[start : start + len(piece)] = piece
     return PackedWeights(weights, bias, first.columns)
 
 
 def _pack_quantized(
-    matrices: Sequence[QuantizedMatrix], bias: Tensor | None, device: torch.device, adjacent: int
+    matrices: Sequence[QuantizedMatrix], bias: Tensor | None, device: torch.device, gpu: Gpu
 ) -> PackedWeights:
     layout, count, outputs = matrices[0].layout, len(matrices), matrices[0].rows
     run, orders, run_groups = _choose_runs(matrices)
@@ -79,6 +84,8 @@ def _pack_quantized(
     zero_points = zeros(torch.uint8, groups, outputs) if layout.has_zero_points else None
     has_row_scales = layout.has_row_scales or scales is None
     row_scales = zeros(torch.float32, outputs).fill_(1) if has_row_scales else None
+    reads_bytes = any(x is not None and x.itemsize == 1 for x in (scales, zero_points))
+    adjacent = gpu.adjacent_columns(reads_bytes)
     for index, matrix in enumerate(matrices):
         for start, stored in matrix.pieces():
             piece = stored.to(device)
@@ -118,8 +125,10 @@ def _pack_nibbles(codes: Tensor, adjacent: int) -> Tensor:
     # To [nibble of a byte][row][block][word][half of a word][byte of a half].
     if adjacent == 2:
         low, high = codes.view(len(codes), -1, 2, 2, 4, 2).permute(3, 0, 1, 4, 5, 2)
-    else:
+    elif adjacent == 4:
         low, high = codes.view(len(codes), -1, 2, 4, 2, 2).permute(4, 0, 1, 3, 5, 2)
+    else:
+        low, high = codes.view(len(codes), -1, 4, 2, 2, 2).permute(4, 0, 1, 2, 5, 3)
     return (low | high << 4).flatten(1)
 
 

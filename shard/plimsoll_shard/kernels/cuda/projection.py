@@ -37,6 +37,10 @@ class Projection:
                 self._parts.append((own, slice(first, first + matmul.outputs), matmul))
                 first += matmul.outputs
 
+    @property
+    def rounds_inputs(self) -> bool:
+        return any(matmul.rounds_inputs for _, _, matmul in self._parts)
+
     def __call__(self, x: Tensor, out: Tensor, rows: ExpertRows | None = None) -> None:
         for experts, columns, matmul in self._parts:
             matmul(x, out[:, columns], rows and rows.of(experts))

@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from plimsoll_shard.kernels.cuda.elementwise import strided
+from plimsoll_shard.kernels.cuda.launching import early_launch, wait_for_previous_kernel
 from plimsoll_shard.kernels.routing import TINY_TOTAL, TopK
 
 _TINY_TOTAL = tl.constexpr(TINY_TOTAL)
@@ -30,6 +31,7 @@ class CudaTopK(TopK):
             routing.per_token,
             routing.normalises,
             num_warps=1,
+            **early_launch(),
         )
 
 
@@ -64,6 +66,7 @@ def _top_k(
     normalises: tl.constexpr,
 ) -> None:
     """The token's experts are a tile with a row for each group."""
+    wait_for_previous_kernel()
     row, group = tl.program_id(0).to(tl.int64), tl.arange(0, padded_groups)[:, None]
     members = tl.arange(0, padded_group_size)[None, :]
     ids, exists = group * group_size + members, (group < groups) & (members < group_size)

@@ -27,7 +27,9 @@ class SpanTiles:
         self.table = torch.zeros(max_rows, TILE_FIELDS.value, dtype=torch.int32, device=device)
 
     def compute(self, batch: Batch) -> None:
-        _tile_spans[len(batch.spans),](batch.spans, self.table, self.count(batch), self.tokens(batch))
+        _tile_spans[len(batch.spans),](
+            batch.spans, self.table, self.count(batch), self.tokens(batch)
+        )
 
     def tokens(self, batch: Batch) -> int:
         return 1 if is_decode(batch) else self._prefill_tokens
@@ -39,7 +41,9 @@ class SpanTiles:
 
 
 @triton.jit(do_not_specialize=["spans", "tile_count"])
-def _tile_spans(spans: tl.tensor, tiles: tl.tensor, tile_count: tl.tensor, tile_tokens: tl.constexpr) -> None:
+def _tile_spans(
+    spans: tl.tensor, tiles: tl.tensor, tile_count: tl.tensor, tile_tokens: tl.constexpr
+) -> None:
     """Cut one span into tiles.
 
     Counting the rows after the first of every span, each multiple of `tile_tokens` gives its span

@@ -20,7 +20,7 @@ from plimsoll_shard.spec.weights import (
 )
 from plimsoll_shard.spec.workspace import Buffer, Element, ElementBytes
 
-# A GPU keeps six float32 tiles of partial results for each SM, of at most 128 by 128. This is for
+# A GPU keeps six float32 tiles of partial results for each SM, of at most 16,384 numbers. This is for
 # an H100, and smaller cards need less.
 _GPU_PARTIAL_TILES = 6 * 132
 
@@ -149,6 +149,6 @@ def attention_scratch(step_tokens: int, queries: int, head_size: int, sizes: Ele
     """The bytes of split-KV attention's partial results, and of a GPU's rotated queries."""
     if sizes.on_gpu:
         rotated = step_tokens * queries * sizes.activation
-        return rotated + 4 * _GPU_PARTIAL_TILES * 128 * min(head_size, 128)
+        return rotated + 4 * _GPU_PARTIAL_TILES * 64 * min(head_size, 256)
     # On a CPU, a MiB of partial softmaxes and 32 bytes of task list for each row.
     return MIB + 32 * step_tokens

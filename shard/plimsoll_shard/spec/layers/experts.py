@@ -147,7 +147,8 @@ class Experts(LayerSpec):
             first = 2 * inner if self.namings[0][1].up else inner
             choice = max(first, width) * sizes.output + inner * sizes.activation
             row_lists = 4 * self.experts * step_tokens
-            routed = choices * choice + row_lists + sizes.permuted_input(choices, inputs)
+            copies = sizes.permuted_input(choices, inputs) + sizes.fp8_input(choices, inputs)
+            routed = choices * choice + row_lists + copies
         else:
             routed = sizes.cpu_experts_scratch(choices, width, inner)
         return max(routed, sizes.linear_scratch(step_tokens, (self.hidden_size, self.latent_size)))

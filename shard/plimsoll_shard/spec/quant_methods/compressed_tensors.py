@@ -79,6 +79,7 @@ class _Weights(Schema):
 class _Scheme(Schema):
     targets: list[str] = [_LINEAR]
     weights: _Weights | None = None
+    input_activations: Section = {}
     format: Annotated[Any, only(*_COMPRESSED, "dense")] = None
 
 
@@ -116,12 +117,17 @@ class CompressedTensors(Method):
                 'config.json has the compressed-tensors format "dense", which means that the '
                 "weights were calibrated but saved without save_compressed"
             )
-        return scheme.weights.quantized(stored == "mxfp8-quantized", self.model_dtype)
+        quantized = scheme.weights.quantized(stored == "mxfp8-quantized", self.model_dtype)
+        is_w8a8 = quantized.code is Code.FP8 and _is_fp8(scheme.input_activations)
+        return replace(quantized, rounds_inputs=is_w8a8 and quantized.scale_bytes > 1)
 
     @property
     def kv_scales_are_for_fp8(self) -> bool:
-        scheme = self.kv_cache_scheme
-        return not scheme or (scheme.get("type"), scheme.get("num_bits", 8)) == ("float", 8)
+        return not self.kv_cache_scheme or _is_fp8(self.kv_cache_scheme)
+
+
+def _is_fp8(scheme: Section) -> bool:
+    return (str(scheme.get("type")).lower(), scheme.get("num_bits", 8)) == ("float", 8)
 
 
 def _rules(schemes: list[tuple[list[str], QuantizedFormat | None]]) -> Iterator[Rule]:

@@ -18,7 +18,7 @@ _MIXED = "MIXED_PRECISION"
 _FORMATS = {
     "FP8": FP8,
     "FP8_PER_CHANNEL_PER_TOKEN": FP8,
-    "FP8_PB_WO": replace(FP8, group_size=128, block_rows=128),
+    "FP8_PB_WO": replace(FP8, group_size=128, block_rows=128, rounds_inputs=False),
     "MXFP8": MXFP8,
     "NVFP4": NVFP4,
     "W4A16_NVFP4": NVFP4,
