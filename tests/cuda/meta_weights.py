@@ -16,6 +16,7 @@ def skip_loading():
     with (
         patch.object(FloatMatrix, "pieces", return_value=[]),
         patch.object(QuantizedMatrix, "pieces", return_value=[]),
+        patch.object(torch, "equal", return_value=True),  # the scales of each FP8 block
     ):
         yield
 

@@ -84,7 +84,7 @@ def test_the_rehearsal_reaches_its_stages_and_says_that_no_gpu_was_checked(tmp_p
     assert re.search(r"one stream: [\d.]+ tokens/s", run.output)
     assert re.search(r"one stream reaches \d+% of the bandwidth limit", run.output)
     assert "TFLOP/s in float16" in run.output  # as a T4 gets
-    assert re.search(r"fp8, 8 rows: [\d,.]+ µs, which is [\d.]+ times the speed of ", run.output)
+    assert re.search(r"w8a8, 8 rows: [\d,.]+ µs, which is [\d.]+ times the speed of ", run.output)
     assert "does not run here" not in run.output
 
     report, log = run.read("report.txt"), run.read("log.txt")

@@ -10,7 +10,9 @@ from typing import get_args
 
 import pytest
 import torch
+import torch.nn.functional as F
 import triton.language as tl
+from torch.nn.functional import ScalingType
 
 from plimsoll_launcher.gpu_check.batches import batch_of, scattered_cache
 from plimsoll_launcher.gpu_check.kernels import Comparison
@@ -25,6 +27,7 @@ from plimsoll_shard.kernels.cuda import (
     sampling,
 )
 from plimsoll_shard.kernels.cuda.kernels import CudaKernels
+from plimsoll_shard.kernels.cuda.tiles import Gpu
 from plimsoll_shard.kernels.experts import Expert, FusedExperts
 from plimsoll_shard.kernels.linear import GatedLinear, Linear
 from plimsoll_shard.kernels.routing import TopK
@@ -141,6 +144,49 @@ def test_only_large_steps_of_w8a8_weights_round_their_inputs(gpu, layout, rows, 
     exact = x.float() @ matrix.dequantize().read(0, 32).T
     error = (out - exact).norm() / exact.norm()
     assert 0.01 < error < 0.04 if is_rounded else error < 0.001
+
+
+def scaled_mm(a, b, a_scales, a_recipe, b_scales, b_recipe, use_fast_accum):
+    """torch's, which on a CPU has no scales for blocks. These are the layouts that CUDA's demands."""
+    (rows, k), outputs = a.shape, b.shape[1]
+    assert (a.stride(), b.stride(), rows % 4) == ((k, 1), (1, k), 0)
+    if (a_recipe, b_recipe) == (ScalingType.RowWise, ScalingType.RowWise):
+        assert (a_scales.shape, b_scales.shape) == ((rows, 1), (1, outputs))
+    else:
+        assert (a_recipe, b_recipe) == (ScalingType.BlockWise1x128, ScalingType.BlockWise128x128)
+        padded = -(-k // 512) * 4
+        assert (a_scales.stride(), b_scales.stride()) == ((1, rows), (1, padded))
+        assert b_scales.shape == (padded, outputs // 128)
+        a_scales = a_scales.repeat_interleave(128, 1)
+        b_scales = b_scales.repeat_interleave(128, 0).repeat_interleave(128, 1)[:k]
+    return ((a.float() * a_scales) @ (b.float() * b_scales)).half()
+
+
+@pytest.mark.parametrize("group_size", [128, 10**6])
+def test_large_fp8_steps_go_through_torch_in_sizes_that_have_run(group_size, monkeypatch):
+    sizes = []
+    monkeypatch.setattr(
+        F, "scaled_mm", lambda *x, **y: sizes.append(len(x[0])) or scaled_mm(*x, **y)
+    )
+    monkeypatch.setattr(Gpu, "uses_scaled_mm", lambda *_: True)
+    monkeypatch.setattr(matmul, "_MIN_SCALED_MM_ROWS", 17)
+    monkeypatch.setattr(matmul, "SCALED_MM_ROWS", 48)
+    compare = Comparison(create_kernels(H100), row_gap=3)
+    compare.mlp([53, 17], 384, 256, [Quantized("w8a8", group_size)])
+    assert sizes == 2 * [16, 32, 48, 16] + 2 * [32]
+
+    weights = random_codes(128, LAYOUTS["w8a8"], torch.arange(256) // group_size)
+    x, outs = torch.randn(20, 256).half(), torch.empty(2, 20, 128).half()
+    for bias, out in zip((None, torch.zeros(128)), outs, strict=True):
+        create_kernels(H100).build(GatedLinear, replace(weights, bias=bias), None, "relu")(x, out)
+    assert outs[0].equal(outs[1])  # only the second was copied
+
+
+def test_fp8_scales_that_differ_within_a_block_stay_with_our_kernel(monkeypatch):
+    monkeypatch.setattr(Gpu, "uses_scaled_mm", lambda *_: True)
+    monkeypatch.setattr(matmul, "_MIN_SCALED_MM_ROWS", 17)
+    monkeypatch.setattr("plimsoll_launcher.gpu_check.random_codes.FP8_BLOCK", 64)
+    Comparison(create_kernels(H100)).mlp([17], 256, 256, [Quantized("w8a8", 128)])
 
 
 def test_fp8_activations_keep_zeros_and_nan_in_their_rows():

@@ -109,10 +109,15 @@ def check_quantized(setup: Setup) -> None:
     for formats in (
         [Quantized("gptq", 128, is_reordered=True)],
         [Quantized("nvfp4", 16)],
-        [Quantized("w8a8", 128), Quantized("w8a8", 2**31)],
+        [Quantized("w8a8", 128), Quantized("w8a8", 128), Quantized("w8a8", 2**31)],
         [Quantized("int8", width), Quantized("fp8", 128), Quantized("mxfp4", 32)],
     ):
-        compare.mlp([1, 7, min(rows, 31), rows], width, 3 * width // 2, formats)
+        compare.mlp(
+            [1, 11, min(rows, 31), min(rows, 60), min(rows, 203), rows],
+            width,
+            3 * width // 2,
+            formats,
+        )
 
 
 def check_experts(setup: Setup) -> None:

@@ -37,6 +37,7 @@ from plimsoll_shard.spec.cache import (
 )
 from plimsoll_shard.spec.layers.experts import Routing
 from plimsoll_shard.spec.layers.mlp import Activation
+from plimsoll_shard.spec.workspace import FP8_BLOCK
 from plimsoll_shard.weights.matrix import FloatMatrix, Matrix
 
 P = ParamSpec("P")
@@ -450,9 +451,9 @@ class Comparison:
 
 
 def _round_to_fp8(x: Tensor) -> None:
-    """Make it exact in FP8, with a power of two as each row's scale."""
+    """Make it exact in FP8, with a power of two as the scale of each row and of each block."""
     x.mul_(64).clamp_(-448, 448).copy_(x.to(torch.float8_e4m3fn))
-    x[:, 0] = 448
+    x[:, ::FP8_BLOCK] = 448
     x.mul_(2.0 ** -(5 + torch.arange(len(x), device=x.device)[:, None] % 3))
 
 

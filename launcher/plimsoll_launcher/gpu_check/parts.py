@@ -88,7 +88,9 @@ def _check_draft_model(setup: Setup) -> Iterator[str]:
     with serving(setup, model, "--draft-model-id", str(checkpoint(setup, model))) as url:
         # The scheduler tries drafts only on few sequences with long outputs.
         one_stream = replace(setup.scale, compared_batches=(1,))
-        outputs = traffic.decode(url, one_stream, min(256, setup.scale.context // 2 - 1))
+        # Random weights make all tokens about as likely, so rounding would change a random draw.
+        length = min(256, setup.scale.context // 2 - 1)
+        outputs = traffic.decode(url, one_stream, length, temperature=0)
         yield traffic.compare_with_prompts(url, outputs)
         yield traffic.check_drafts(url)
 

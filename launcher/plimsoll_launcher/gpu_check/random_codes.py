@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from plimsoll_shard.spec.quantization import Code
+from plimsoll_shard.spec.workspace import FP8_BLOCK
 from plimsoll_shard.weights.codes import PackedCodes, decode
 from plimsoll_shard.weights.matrix import Layout, QuantizedMatrix, QuantizedRows
 from plimsoll_shard.weights.random import FP8_NAN
@@ -47,6 +48,8 @@ def random_codes(rows: int, layout: Layout, groups: Tensor) -> QuantizedMatrix:
         scales, row_scales = 448 * torch.rand(shape) ** 4, scales[:, 0] / 200
     elif layout.code.is_integer:
         scales *= torch.randn(shape).sign()  # AutoRound's can be negative
+    elif layout.rounds_inputs and shape[1] > 1:
+        scales = scales[torch.arange(rows) // FP8_BLOCK]
     whole = QuantizedRows(
         PackedCodes.of_bytes(codes, layout.code.bits),
         scales.to(layout.scale_dtype),

@@ -30,6 +30,8 @@ Rounds = Sequence[Sequence[Body]]
 Scores = list[list[float]]
 
 _SCORED_TOKENS = list(range(100, 132))
+# The kernels round activations to FP8, and plain torch does not.
+_FP8_TOLERATED_ERROR = 0.15
 _ADAPTER_RANKS = 16, 40
 
 
@@ -73,8 +75,10 @@ def _compare(
     if setup.settings.kernels == "reference":
         raise SkippedError("PLIMSOLL_KERNELS=reference turns the tuned kernels off.")
     scores, seconds = [], []
-    for kernels in "auto", "reference":
-        with serving(setup, model, *flags, "--kernels", kernels) as url:
+    # Plain torch takes sequences one by one, so its warmup would be slow with a wide batch.
+    widest = str(max(map(len, rounds)))
+    for kernels in ("auto",), ("reference", "--max-batch-size", widest):
+        with serving(setup, model, *flags, "--kernels", *kernels) as url:
             began = time.perf_counter()
             with ThreadPoolExecutor() as threads:
                 scores.append(
@@ -87,7 +91,8 @@ def _compare(
         f"and {seconds[1]:.2f} s in plain torch"
     )
     worst = max(errors)
-    assert worst < TOLERATED_ERROR, f"request {errors.index(worst)} is off by {worst:.3f}"
+    tolerated = _FP8_TOLERATED_ERROR if model.format == "fp8" else TOLERATED_ERROR
+    assert worst < tolerated, f"request {errors.index(worst)} is off by {worst:.3f}"
     return scores[0]
 
 

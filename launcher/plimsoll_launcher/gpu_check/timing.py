@@ -42,7 +42,7 @@ from plimsoll_shard.weights.matrix import FloatMatrix, Matrix
 Work = Callable[[], object]
 
 # By their names in `LAYOUTS`, with the size of a group.
-_FORMATS = {"fp8": 128, "int8": 2**31, "gptq": 128, "nvfp4": 16, "mxfp4": 32}
+_FORMATS = {"w8a8": 128, "int8": 2**31, "gptq": 128, "nvfp4": 16, "mxfp4": 32}
 
 
 class _Timer:
@@ -135,7 +135,7 @@ def time_matmuls(setup: Setup) -> Iterator[str]:
         for rows in timer.row_counts:
             x, out = timer.random(rows, inputs), timer.random(rows, outputs)
             others: dict[str, Work] = {f"linear in {setup.dtype}": partial(F.linear, x, weight)}
-            if name == "fp8":
+            if name == "w8a8":
                 a, b = (each.to(torch.float8_e4m3fn) for each in (x, weight))
                 a_scales, b_scales = (each.new_ones(len(each), 1).float() for each in (x, weight))
                 scales = a_scales, by_row, b_scales.view(1, -1), by_row
@@ -153,7 +153,7 @@ def time_experts(setup: Setup) -> Iterator[str]:
     def grouped(x: Tensor, ends: Tensor) -> None:
         F.grouped_mm(F.grouped_mm(x, gate_up.mT, offs=ends)[:, :inner], down.mT, offs=ends)
 
-    for name in None, "fp8", "gptq":
+    for name in None, "w8a8", "gptq":
         expert = Expert(
             *(_matrix(name, *shape) for shape in [(inner, width)] * 2 + [(width, inner)])
         )

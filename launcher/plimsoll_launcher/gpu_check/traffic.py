@@ -21,14 +21,14 @@ class Output(NamedTuple):
     logprobs: list[float]
 
 
-def decode(url: str, scale: Scale, new_tokens: int = 0) -> list[Output]:
+def decode(url: str, scale: Scale, new_tokens: int = 0, temperature: float = 1) -> list[Output]:
     outputs, length = [], min(40, scale.context // 32)
     for batch in scale.compared_batches:
         prompts = [random_prompt(length + row, scale.vocab_size) for row in range(batch)]
         body = {
             "prompt": prompts,
             "max_tokens": new_tokens or length,
-            "temperature": 1,
+            "temperature": temperature,
             "ignore_eos": True,
             "logprobs": 0,
             "return_tokens_as_token_ids": True,

@@ -4,8 +4,16 @@ import math
 from typing import Any, Protocol
 
 import numpy as np
-from transformers.models.idefics3 import image_processing_pil_idefics3 as idefics3
-from transformers.models.qwen2_vl import image_processing_pil_qwen2_vl as qwen2_vl
+
+# Asked for these modules by name, some versions of transformers claim that they need torchvision.
+from transformers.models.idefics3.image_processing_pil_idefics3 import (
+    Idefics3ImageProcessorPil,
+    get_resize_output_image_size,
+)
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import (
+    Qwen2VLImageProcessorPil,
+    smart_resize,
+)
 from transformers.models.smolvlm.processing_smolvlm import get_image_prompt_string
 
 from plimsoll_router.config import ImageConfig
@@ -27,14 +35,14 @@ def load_processor(config: ImageConfig) -> Processor:
     return _Idefics3(config) if config.kind == "idefics3" else _Qwen(config)
 
 
-class _DryRun(idefics3.Idefics3ImageProcessorPil):
+class _DryRun(Idefics3ImageProcessorPil):
     """Notes each size that the processor asks for, and resizes nothing."""
 
     sizes: list[Size]
 
     def resize(self, image: Any, size: Any, *_: Any, **__: Any) -> Any:
         if size.longest_edge:
-            self.sizes.append(idefics3.get_resize_output_image_size(image, size.longest_edge))
+            self.sizes.append(get_resize_output_image_size(image, size.longest_edge))
         else:
             self.sizes.append((size.height, size.width))
         return _blank(*self.sizes[-1])
@@ -77,7 +85,7 @@ class _Qwen:
     tokens = ImageTokens("<|image_pad|>", "<|vision_start|>", "<|vision_end|>")
 
     def __init__(self, config: ImageConfig) -> None:
-        processor = qwen2_vl.Qwen2VLImageProcessorPil.from_dict(config.processor_settings)
+        processor = Qwen2VLImageProcessorPil.from_dict(config.processor_settings)
         self.resample = int(processor.resample)
         self._side, self._max_tokens = config.token_pixels, config.max_tokens
         self._min_pixels, self._max_pixels = (
@@ -87,7 +95,7 @@ class _Qwen:
 
     def layout(self, height: int, width: int) -> Layout:
         shortest = math.ceil(max(height, width) / _MAX_ASPECT_RATIO)
-        size = qwen2_vl.smart_resize(
+        size = smart_resize(
             max(height, shortest),
             max(width, shortest),
             self._side,

@@ -29,7 +29,8 @@ class QuantizedMatmul:
         self._dtype, device = kernels.dtype, kernels.device
         self.outputs, self._code = matrix.rows, matrix.layout.code
         self._groups, self._pieces = matrix.groups.to(device), []
-        for _, piece in matrix.pieces(PIECE_ELEMENTS):
+        for _, stored in matrix.pieces(PIECE_ELEMENTS):
+            piece = stored.to(device)
             codes = piece.codes.unpack()
             if self._code.bits == 4:
                 low, high = F.pad(codes, (0, matrix.columns % 2)).unflatten(1, (-1, 2)).unbind(2)

@@ -23,9 +23,10 @@ _TRANSFORMERS_SHARD_BYTES = 80 * MIB
 _TRANSFORMERS_LIBRARY_BYTES = 120 * MIB
 # A step's messages and small temporary tensors.
 _STEP_BYTES = 12 * MIB
-# Typical figures for a GPU, not measured ones.
-_CUDA_CONTEXT_BYTES = 600 * MIB
-_CUDA_GRAPH_BYTES = GIB // 2
+# Measured on an H100. Graphs took 44 MiB for 32 dense layers, and more launches take more.
+_CUDA_CONTEXT_BYTES = 800 * MIB
+_CUDA_GRAPH_BYTES = 256 * MIB
+# Typical figures, not measured ones.
 _DRAFT_GRAPH_BYTES = 64 * MIB
 _NCCL_BYTES = GIB // 2
 # What CUDA's libraries and Triton add to a shard's host memory. It errs low, since warmup measures.

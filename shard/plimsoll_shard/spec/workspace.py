@@ -9,6 +9,10 @@ from plimsoll_shard.spec.quantization import UNQUANTIZED, QuantizationConfig
 DTYPE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 # For a step of many tokens, a GPU dequantizes up to this many weights at a time.
 DEQUANTIZED_ELEMENTS = 2**25
+# FP8 weights have a scale for each row, or for each square block of this size.
+FP8_BLOCK = 128
+# torch's FP8 matmul allocates its result, so it is given no more rows than this at a time.
+SCALED_MM_ROWS = 2048
 # A CPU rounds activations in blocks of this many or more, unless the weights' groups are smaller.
 _ROUNDED_BLOCK, _BLOCK_HEADER_BYTES = 32, 12
 
@@ -87,8 +91,9 @@ class ElementBytes(NamedTuple):
         dequantized = (
             min(DEQUANTIZED_ELEMENTS, inputs * outputs) if self.quantization.formats else 0
         )
-        own = max(self.fp8_input(rows, inputs), dequantized * self.weight)
-        return self.permuted_input(rows, inputs) + own
+        if fp8 := self.fp8_input(rows, inputs):
+            fp8 += min(rows, SCALED_MM_ROWS) * outputs * self.output
+        return self.permuted_input(rows, inputs) + max(fp8, dequantized * self.weight)
 
     def fp8_input(self, rows: int, inputs: int) -> int:
         """The bytes of the input's copy that a GPU rounds for W8A8, with its scales."""

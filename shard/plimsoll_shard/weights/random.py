@@ -15,6 +15,7 @@ from plimsoll_shard.spec.decoder import DecoderSpec
 from plimsoll_shard.spec.fallback import FallbackSpec
 from plimsoll_shard.spec.quantization import Code
 from plimsoll_shard.spec.weights import KvScales, LinearWeight, VectorWeight
+from plimsoll_shard.spec.workspace import FP8_BLOCK
 from plimsoll_shard.weights.codes import PackedCodes, as_integers, decode, offsets
 from plimsoll_shard.weights.constant import ConstantLoader
 from plimsoll_shard.weights.matrix import FloatMatrix, Matrix, QuantizedMatrix, QuantizedRows
@@ -78,9 +79,12 @@ class RandomLoader(ConstantLoader):
 
         def read(start: int, stop: int) -> list[QuantizedRows]:
             rows = slice(start, stop)
+            # A GPU has a kernel of its own for FP8 whose scales are those of square blocks.
+            is_blockwise = layout.rounds_inputs and groups > 1
+            scale_rows = torch.arange(start, stop) // (FP8_BLOCK if is_blockwise else 1)
             piece = QuantizedRows(
                 packed.select(rows),
-                scale_bits[rows].contiguous().view(layout.scale_dtype),
+                scale_bits[scale_rows].view(layout.scale_dtype),
                 zero_points[rows].contiguous() if layout.has_zero_points else None,
                 row_scales[rows] if layout.has_row_scales else None,
             )

@@ -24,17 +24,20 @@ class Cublas:
         """out = x @ weight.mT + bias. Without a bias, each may be a batch of matrices."""
         rows, operands = x.shape[-2], (x, weight, out) if bias is None else (x, weight, out, bias)
         layouts = [(each.stride(), each.data_ptr() % _ALIGNMENT) for each in operands]
-        key = weight.shape, weight.dtype, *layouts
-        if rows > (most := self._most_rows.get(key, 0)):
-            self._most_rows[key] = rows
-            for fewer in range(most + 1, rows):
-                if fewer < _MAX_ARBITRARY_ROWS or fewer % _MAX_ARBITRARY_ROWS == 0:
-                    _matmul(x[..., :fewer, :], weight, bias, out[..., :fewer, :])
+        for fewer in self.untried_rows((weight.shape, weight.dtype, *layouts), rows):
+            if fewer < _MAX_ARBITRARY_ROWS or fewer % _MAX_ARBITRARY_ROWS == 0:
+                _matmul(x[..., :fewer, :], weight, bias, out[..., :fewer, :])
         split = rows - rows % _MAX_ARBITRARY_ROWS
         if 0 < split < rows:
             _matmul(x[..., :split, :], weight, bias, out[..., :split, :])
             x, out = x[..., split:, :], out[..., split:, :]
         _matmul(x, weight, bias, out)
+
+    def untried_rows(self, matmul: Hashable, rows: int) -> range:
+        """The smaller numbers of rows that this kind of matmul has yet to run with."""
+        most = self._most_rows.get(matmul, 0)
+        self._most_rows[matmul] = max(most, rows)
+        return range(most + 1, rows)
 
 
 def _matmul(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:

@@ -109,36 +109,15 @@ def load_weights(
     has_fp8: tl.constexpr,
     matrix: tl.tensor,
     outputs: tl.tensor,
-    first_output: tl.tensor,
     first_column: tl.tensor,
     n: tl.tensor,
     k: tl.tensor,
     tile_k: tl.constexpr,
     dtype: tl.constexpr,
-    scale_step: tl.constexpr = 128,
 ) -> tl.tensor:
     """One tile of a matrix, without its row scales. Past the last column it is finite."""
     is_output, rows = (outputs < n)[:, None], (matrix.to(tl.int64) * n + outputs)[:, None]
-    if bits == 4 and adjacent > 10:
-        blocks = (
-            first_column // _NIBBLE_BLOCK + tl.arange(0, tile_k // _NIBBLE_BLOCK)[:, None, None]
-        )
-        count = k // _NIBBLE_BLOCK
-        words = (tl.min(outputs) * 4 if False else first_output * 4) + tl.arange(
-            0, 4 * outputs.shape[0]
-        )[None, :]
-        blocks = blocks.reshape(tile_k // _NIBBLE_BLOCK, 1)
-        codes = tl.load(
-            weights + (matrix.to(tl.int64) * count + blocks) * (n * 4) + words,
-            (blocks < count) & (words < n * 4),
-            0,
-        )
-        codes = (
-            codes.reshape(tile_k // _NIBBLE_BLOCK, outputs.shape[0], 4)
-            .permute(1, 0, 2)
-            .reshape(outputs.shape[0], tile_k // 8)
-        )
-    elif bits == 4:
+    if bits == 4:
         words = first_column // tile_k * (tile_k // 8) + tl.arange(0, tile_k // 8)[None, :]
         # Counting in blocks lets the compiler see that the words are aligned.
         width = k // _NIBBLE_BLOCK * (_NIBBLE_BLOCK // 8)
@@ -149,8 +128,8 @@ def load_weights(
     if bits is None:
         values = codes
     else:
-        # Loading a longer run's scale again for each block lets Triton prefetch it.
-        step: tl.constexpr = min(run, scale_step, tile_k)
+        # Triton prefetches narrow scales only if there are several, so they are read for each block.
+        step: tl.constexpr = min(run, _NIBBLE_BLOCK if bits == 4 else tile_k)
         runs = (first_column // step + tl.arange(0, tile_k // step)[None, :]) // (run // step)
         is_run = runs < k // run
         if run_groups is not None:
@@ -160,7 +139,7 @@ def load_weights(
 
         half: tl.constexpr = tl.bfloat16 if dtype == tl.bfloat16 else tl.float16
         if bits == 4:
-            values = _unpack_nibbles(codes, is_integer, half, adjacent % 10)
+            values = _unpack_nibbles(codes, is_integer, half, adjacent)
         elif is_integer:
             values = _decode_bytes(codes, half)
         elif has_fp8:
@@ -229,7 +208,6 @@ def dequantize(
         has_fp8,
         tl.full((), 0, tl.int32),
         outputs,
-        tl.multiple_of(first + tl.program_id(1) * tile_n, 1),
         first_column,
         n,
         k,

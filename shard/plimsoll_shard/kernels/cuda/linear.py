@@ -38,8 +38,7 @@ class CudaGatedLinear(GatedLinear):
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         both = self._both.view(len(x), self._gate_up.outputs)
-        self._gate_up(x, both)
-        activate_projection(self._activation, both, out)
+        activate_projection(self._activation, self._gate_up.result(x, both), out)
 
 
 class CudaFloat32Linear(Float32Linear):

@@ -1,6 +1,8 @@
 """Matmuls with packed weights: through cuBLAS where it can do them, and otherwise Triton."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from copy import copy
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -10,9 +12,10 @@ from triton import cdiv, next_power_of_2
 from plimsoll_shard.kernels.cuda import dequantization, float8, matmul_kernels
 from plimsoll_shard.kernels.cuda.launching import early_launch
 from plimsoll_shard.kernels.cuda.packing import pack
+from plimsoll_shard.kernels.cuda.scaled_mm import ScaledMatmul
 from plimsoll_shard.kernels.cuda.scratch import Scratch
-from plimsoll_shard.kernels.cuda.tiles import FP8_DEPTH
-from plimsoll_shard.spec.workspace import DEQUANTIZED_ELEMENTS
+from plimsoll_shard.kernels.operation import NoKernelError
+from plimsoll_shard.spec.workspace import DEQUANTIZED_ELEMENTS, FP8_BLOCK, SCALED_MM_ROWS
 from plimsoll_shard.weights.matrix import Matrix, layout_of
 
 if TYPE_CHECKING:
@@ -24,6 +27,11 @@ _ROW_TILE_GROUP = 8
 _PERMUTE_TILE = 1024
 # With so few rows for each matrix, reading the weights takes all the time. FP8 would gain nothing.
 _MOST_EXACT_ROWS = 16
+# With fewer, our own kernel is as quick as torch's.
+_MIN_SCALED_MM_ROWS = 129
+
+
+LAB = {"matmul": __import__("os").environ.get("LAB_MATMUL_PDL", "0") == "1"}
 
 
 class ExpertRows(NamedTuple):
@@ -52,15 +60,21 @@ class Matmul:
         self._arrivals = kernels.arrivals
         self._partial_sums = kernels.partial_sums
         layout, quantization = layout_of(matrices[0]), packed.quantization
-        has_blocks = quantization.run == FP8_DEPTH and quantization.run_groups is None
+        has_blocks = quantization.run == FP8_BLOCK and quantization.run_groups is None
         self.rounds_inputs = (
             bool(layout and layout.rounds_inputs)
             and (quantization.scales is None or has_blocks)
             and self._gpu.multiplies_fp8(dtype)
         )
+        self._scaled: ScaledMatmul | None = None
         if self.rounds_inputs:
+            shared = copy(scratch)  # a call rounds its input for one or the other
             self._input_codes = scratch.reserve(max_rows * packed.k, torch.uint8)
             self._input_scales = scratch.reserve(max_rows, torch.float32)
+            if len(matrices) == 1 and self._gpu.uses_scaled_mm(dtype):
+                with suppress(NoKernelError):
+                    self._scaled = ScaledMatmul(kernels, shared, packed)
+                scratch.used = max(scratch.used, shared.used)
         elif quantization.bits and len(matrices) == 1:
             # Whole tiles keep each slice of the result aligned, which cuBLAS is much quicker for.
             outputs = DEQUANTIZED_ELEMENTS // packed.k // _DEQUANTIZE_TILE * _DEQUANTIZE_TILE
@@ -78,14 +92,20 @@ class Matmul:
             x = self._permute(x, len(out), experts)
         if experts is None and not packed.quantization.bits:
             self._cublas(x, self.weight, packed.bias, out)
-        elif self.rounds_inputs:
-            is_large = len(out) > _MOST_EXACT_ROWS * len(packed.weights)
-            codes, scales = self._round(x) if is_large else (x, None)
-            self._triton(codes, out, experts, scales)
+        elif self.rounds_inputs and len(out) > _MOST_EXACT_ROWS * len(packed.weights):
+            self._multiply_in_fp8(x, out, experts)
         elif experts is None and len(out) >= self._gpu.min_rows_to_dequantize(out.dtype):
             self._dequantize_for_cublas(x, out)
         else:
             self._triton(x, out, experts)
+
+    def result(self, x: Tensor, buffer: Tensor) -> Tensor:
+        """The same for a dense layer. It leaves `buffer` alone where that saves a copy."""
+        is_plain = self._packed.bias is None and self._packed.permutations is None
+        if self._scaled and is_plain and _MIN_SCALED_MM_ROWS <= len(x) <= SCALED_MM_ROWS:
+            return self._scaled(x)
+        self(x, buffer)
+        return buffer
 
     def _permute(self, x: Tensor, rows: int, experts: ExpertRows | None) -> Tensor:
         packed = self._packed
@@ -105,15 +125,16 @@ class Matmul:
         )
         return out
 
-    def _round(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        rows, k = x.shape
-        codes, scales = self._input_codes.view(rows, k), self._input_scales.view(rows, 1)
-        padded_k = next_power_of_2(k)
-        warps = min(16, cdiv(padded_k, 512))
-        float8.quantize_rows[rows,](
-            x, x.stride(0), codes, scales, k, padded_k, num_warps=warps, **early_launch()
-        )
-        return codes.view(torch.float8_e4m3fn), scales
+    def _multiply_in_fp8(self, x: Tensor, out: Tensor, experts: ExpertRows | None) -> None:
+        if self._scaled and experts is None and len(x) >= _MIN_SCALED_MM_ROWS:
+            for part, own in zip(x.split(SCALED_MM_ROWS), out.split(SCALED_MM_ROWS), strict=True):
+                own.copy_(self._scaled(part))
+                if self._packed.bias is not None:
+                    own.add_(self._packed.bias)
+        else:
+            codes, scales = self._input_codes.view(*x.shape), self._input_scales.view(1, len(x))
+            float8.quantize_rows(x, codes, scales)
+            self._triton(codes.view(torch.float8_e4m3fn), out, experts, scales)
 
     def _triton(
         self, x: Tensor, out: Tensor, experts: ExpertRows | None, x_scales: Tensor | None = None
@@ -154,9 +175,8 @@ class Matmul:
             tile.columns,
             tile.depth,
             tile.stages,
-            tile.scale_step,
             num_warps=tile.warps,
-            **early_launch(),
+            **(early_launch() if LAB["matmul"] else {}),
         )
 
     def _dequantize_for_cublas(self, x: Tensor, out: Tensor) -> None:

@@ -48,7 +48,6 @@ def matmul(
     tile_n: tl.constexpr,
     tile_k: tl.constexpr,
     stages: tl.constexpr,
-    scale_step: tl.constexpr,
 ) -> None:
     """One of the `splits` of k, for one tile of `out`, which has `top_k` rows for each row of `x`.
 
@@ -112,13 +111,11 @@ def matmul(
                 has_fp8,
                 matrix,
                 outputs,
-                column_tile * tile_n,
                 k_tile * tile_k,
                 n,
                 k,
                 tile_k,
                 inputs.dtype,
-                scale_step,
             )
             if tile_m == 1:
                 sums += inputs.to(tl.float32) * values.to(tl.float32)

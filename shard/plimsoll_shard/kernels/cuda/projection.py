@@ -41,6 +41,13 @@ class Projection:
     def rounds_inputs(self) -> bool:
         return any(matmul.rounds_inputs for _, _, matmul in self._parts)
 
+    def result(self, x: Tensor, buffer: Tensor) -> Tensor:
+        """As `Matmul.result`."""
+        if len(self._parts) == 1:
+            return self._parts[0][2].result(x, buffer)
+        self(x, buffer)
+        return buffer
+
     def __call__(self, x: Tensor, out: Tensor, rows: ExpertRows | None = None) -> None:
         for experts, columns, matmul in self._parts:
             matmul(x, out[:, columns], rows and rows.of(experts))

@@ -1,5 +1,6 @@
 """The tile sizes that each kernel gets on each GPU."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,12 +9,12 @@ from triton import next_power_of_2
 
 from plimsoll_shard.kernels.attention import Heads
 from plimsoll_shard.kernels.recurrence import StateHeads
+from plimsoll_shard.spec.workspace import FP8_BLOCK
 
 # The least size of the dimension that `tl.dot` sums over, and the rows of a tensor core's tile.
 _MIN_DOT = 16
-# FP8 weights times FP8 activations go through k this many at a time: one block of scales.
-FP8_DEPTH = 128
-_SPLIT_PROGRAMS_PER_SM, _PARTIAL_SUMS_PER_SM = 4, 2**14
+# For each SM: the most programs that a split matmul has, and the numbers in their partial sums.
+_SPLIT_PROGRAMS_PER_SM, _PARTIAL_SUMS_PER_SM = 3, 2**15
 # A part of a split matmul goes through at least this many tiles along k.
 _MIN_SPLIT_DEPTH = 2
 
@@ -31,7 +32,38 @@ class MatmulTile(NamedTuple):
     depth: int  # along k
     warps: int
     stages: int
-    scale_step: int = 32
+    programs_per_sm: int = 1  # with fewer tiles than this, k is split
+
+
+# Measured on an H100, by the bits of a weight. The first with enough rows is used, or else the last.
+_HOPPER_TILES = {
+    4: (
+        MatmulTile(16, 64, 256, 4, 3, 3),
+        MatmulTile(32, 128, 256, 8, 3),
+        MatmulTile(64, 128, 256, 8, 3),
+        MatmulTile(128, 256, 128, 8, 3),
+    ),
+    8: (
+        MatmulTile(8, 64, 256, 4, 3, 2),
+        MatmulTile(16, 64, 256, 4, 3, 3),
+        MatmulTile(64, 128, 128, 8, 3),
+        MatmulTile(128, 256, 64, 8, 3),
+    ),
+    16: (
+        MatmulTile(16, 64, 128, 4, 3),
+        MatmulTile(32, 64, 128, 4, 3),
+        MatmulTile(128, 128, 64, 8, 4),
+    ),
+}
+_HOPPER_FP8_TILES = (
+    MatmulTile(32, 64, FP8_BLOCK, 4, 5, 2),
+    MatmulTile(64, 64, FP8_BLOCK, 4, 6),
+    MatmulTile(128, 128, FP8_BLOCK, 8, 4),
+)
+# These fit in the least shared memory of any card with tensor cores. They have not been measured.
+_TENSOR_CORE_TILES = MatmulTile(16, 64, 128, 4, 3, 3), MatmulTile(64, 128, 64, 4, 3, 2)
+_FP8_TILES = (MatmulTile(64, 128, FP8_BLOCK, 4, 3, 2),)
+_SCALAR_TILES = MatmulTile(1, 16, 128, 4, 1, 3), MatmulTile(16, 32, 64, 4, 1, 3)
 
 
 @dataclass(frozen=True)
@@ -39,6 +71,10 @@ class Gpu:
     capability: tuple[int, int]
     sm_count: int
     shared_memory: int  # the most that one thread block may ask for, in bytes
+
+    @property
+    def is_hopper(self) -> bool:
+        return self.capability[0] == 9
 
     @property
     def has_fp8(self) -> bool:
@@ -55,6 +91,10 @@ class Gpu:
     def uses_tensor_cores(self, dtype: torch.dtype) -> bool:
         """Triton uses none before Ampere, nor for exact float32."""
         return self.capability >= (8, 0) and dtype.itemsize == 2
+
+    def uses_scaled_mm(self, dtype: torch.dtype) -> bool:
+        """torch has scales for blocks only on Hopper, and bfloat16 is the result that all have."""
+        return self.is_hopper and dtype == torch.bfloat16
 
     def multiplies_fp8(self, dtype: torch.dtype) -> bool:
         return self.has_fp8 and self.uses_tensor_cores(dtype)
@@ -83,19 +123,15 @@ class Gpu:
     ) -> MatmulTile:
         """`bits` is the size of a weight. A tile of one row is a GEMV."""
         if not self.uses_tensor_cores(dtype):
-            return (
-                MatmulTile(1, 16, 128, 4, 1)
-                if rows_per_matrix <= 4
-                else MatmulTile(16, 32, 64, 4, 1)
-            )
-        rows = min(64, pad_for_dot(rows_per_matrix))
-        if has_fp8_inputs:
-            return MatmulTile(rows, 64, FP8_DEPTH, 4, 4)
-        return MatmulTile(rows, 64, 128 if bits < 16 else 64, 4, 4 if rows < 64 else 3)
+            return _SCALAR_TILES[rows_per_matrix > 4]
+        tiles: Sequence[MatmulTile] = _FP8_TILES if has_fp8_inputs else _TENSOR_CORE_TILES
+        if self.is_hopper:
+            tiles = _HOPPER_FP8_TILES if has_fp8_inputs else _HOPPER_TILES[bits]
+        return next((tile for tile in tiles if tile.rows >= rows_per_matrix), tiles[-1])
 
     def matmul_splits(self, tile: MatmulTile, tiles: int, k: int) -> int:
         """Into how many parts to cut k, so that a matmul with few tiles still fills the GPU."""
-        programs = min(self.most_split_tiles, self.most_partial_sums // (tile.rows * tile.columns))
+        programs = tile.programs_per_sm * self.sm_count
         return max(1, min(programs // tiles, k // (_MIN_SPLIT_DEPTH * tile.depth)))
 
     @property
@@ -108,7 +144,7 @@ class Gpu:
 
     def min_rows_to_dequantize(self, dtype: torch.dtype) -> int:
         """From so many rows on, it is quicker to dequantize weights into a buffer for cuBLAS."""
-        return 256 if self.uses_tensor_cores(dtype) else 32
+        return (385 if self.is_hopper else 256) if self.uses_tensor_cores(dtype) else 32
 
 
 def state_tile(heads: StateHeads, is_chunked: bool) -> Tile:
