@@ -27,7 +27,6 @@ from plimsoll_shard.kernels.cuda import (
     sampling,
 )
 from plimsoll_shard.kernels.cuda.kernels import CudaKernels
-from plimsoll_shard.kernels.cuda.tiles import Gpu
 from plimsoll_shard.kernels.experts import Expert, FusedExperts
 from plimsoll_shard.kernels.linear import GatedLinear, Linear
 from plimsoll_shard.kernels.routing import TopK
@@ -147,7 +146,7 @@ def test_only_large_steps_of_w8a8_weights_round_their_inputs(gpu, layout, rows, 
 
 
 def scaled_mm(a, b, a_scales, a_recipe, b_scales, b_recipe, use_fast_accum):
-    """torch's, which on a CPU has no scales for blocks. These are the layouts that CUDA's demands."""
+    """torch's, which on a CPU has no scales for blocks. It demands the layouts that CUDA's does."""
     (rows, k), outputs = a.shape, b.shape[1]
     assert (a.stride(), b.stride(), rows % 4) == ((k, 1), (1, k), 0)
     if (a_recipe, b_recipe) == (ScalingType.RowWise, ScalingType.RowWise):
@@ -168,8 +167,8 @@ def test_large_fp8_steps_go_through_torch_in_sizes_that_have_run(group_size, mon
     monkeypatch.setattr(
         F, "scaled_mm", lambda *x, **y: sizes.append(len(x[0])) or scaled_mm(*x, **y)
     )
-    monkeypatch.setattr(Gpu, "uses_scaled_mm", lambda *_: True)
-    monkeypatch.setattr(matmul, "_MIN_SCALED_MM_ROWS", 17)
+    monkeypatch.setattr(matmul, "uses_scaled_mm", lambda *_: True)
+    monkeypatch.setattr(matmul, "MIN_SCALED_MM_ROWS", 17)
     monkeypatch.setattr(matmul, "SCALED_MM_ROWS", 48)
     compare = Comparison(create_kernels(H100), row_gap=3)
     compare.mlp([53, 17], 384, 256, [Quantized("w8a8", group_size)])
@@ -183,8 +182,8 @@ def test_large_fp8_steps_go_through_torch_in_sizes_that_have_run(group_size, mon
 
 
 def test_fp8_scales_that_differ_within_a_block_stay_with_our_kernel(monkeypatch):
-    monkeypatch.setattr(Gpu, "uses_scaled_mm", lambda *_: True)
-    monkeypatch.setattr(matmul, "_MIN_SCALED_MM_ROWS", 17)
+    monkeypatch.setattr(matmul, "uses_scaled_mm", lambda *_: True)
+    monkeypatch.setattr(matmul, "MIN_SCALED_MM_ROWS", 17)
     monkeypatch.setattr("plimsoll_launcher.gpu_check.random_codes.FP8_BLOCK", 64)
     Comparison(create_kernels(H100)).mlp([17], 256, 256, [Quantized("w8a8", 128)])
 

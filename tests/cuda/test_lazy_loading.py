@@ -8,6 +8,7 @@ from tests.cuda.traced_shard import serve_random_traffic
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import save_tiny
 from tests.support.families import DISTINCT, save_family
+from tests.support.formats import save_format
 from tests.support.quantized import save_quantized
 from tests.support.vision import save_vision_model
 
@@ -26,6 +27,7 @@ def check(compiler):
         assert traffic["warmed"] > 100
         assert traffic["sizes"] > 20
         assert traffic["served"] >= {"prompt_scorings", "drafts", *plan_fields}
+        return traffic
 
     return run
 
@@ -37,6 +39,13 @@ def test_quantized_weights(check, tmp_path, family):
     source = save_tiny(tmp_path / "source", family, intermediate_size=96, **changes)
     # Swapping copies whole pages, so it is the same for every family.
     check(save_quantized(source, tmp_path / "gptq", reorders=True, group_size=24), "swap_in")
+
+
+def test_fp8_weights_and_activations(check, tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
+    source = save_tiny(tmp_path / "source", "llama", **sizes)
+    traffic = check(save_format(source, tmp_path / "fp8", "FP8NAME"))
+    assert "aten._scaled_mm_v2.default" in traffic["kernels"]
 
 
 @pytest.mark.parametrize("name", soak(*DISTINCT))

@@ -122,6 +122,7 @@ def serve_random_traffic(folder, draft=None, adapters=(), seed=0):
     served = {field.name for plan in plans for field, _ in plan.ListFields()}
     return {
         "warmed": len(warmed),
+        "kernels": {name for name, _ in warmed},
         "later": sorted(map(str, later)),
         "sizes": len({len(plan.token_ids) for plan in plans}),
         "served": served,

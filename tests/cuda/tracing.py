@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 _ATTENTION = "scaled_dot_product_attention"
-_MATMULS = {"mm", "addmm", "bmm", "baddbmm"}
+_MATMULS = {"mm", "addmm", "bmm", "baddbmm", "_scaled_mm_v2"}
 _NO_KERNEL = {"empty", "new_empty", "empty_like", "empty_strided", "_unsafe_view", "lift_fresh"}
 _COPIES = {"copy_", "_to_copy", "clone"}
 _FILLS = {"fill_", "zero_", "zeros", "new_zeros", "masked_fill_", "gt_", "clamp_"}

@@ -113,7 +113,7 @@ def check_quantized(setup: Setup) -> None:
         [Quantized("int8", width), Quantized("fp8", 128), Quantized("mxfp4", 32)],
     ):
         compare.mlp(
-            [1, 11, min(rows, 31), min(rows, 60), min(rows, 203), rows],
+            sorted({min(rows, each) for each in (1, 11, 31, 60, 203, rows)}),
             width,
             3 * width // 2,
             formats,
@@ -151,7 +151,7 @@ def check_collectives(setup: Setup) -> None:
     """One rank shows that NCCL starts, and that its calls can be captured. It sums nothing."""
     device, rendezvous = open_device(setup), f"file://{setup.scratch / 'rendezvous'}"
     transport = TorchTransport(replace(_config(setup), rendezvous=rendezvous), device.place)
-    part, gathered = torch.zeros(2, setup.scale.hidden_size, device=device.place)
+    part, gathered = (torch.zeros(setup.scale.hidden_size, device=device.place) for _ in range(2))
 
     def step() -> torch.Tensor:
         doubled = 2 * part

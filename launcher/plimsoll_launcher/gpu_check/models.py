@@ -38,12 +38,18 @@ def llama(scale: Scale, layers: int = 0, quantized: str | None = None) -> Model:
     return Model(_shared(scale, "llama") | sizes, quantized)
 
 
-def qwen3_moe(scale: Scale, layers: int = 0) -> Model:
+def qwen3_moe(scale: Scale, layers: int = 0, quantized: str | None = "fp8") -> Model:
     """Qwen3-30B-A3B in FP8. In 16 bits its 48 layers would take 57 GiB of disk."""
     sizes = _attention(2048, 32, 4, 128) | {"num_experts": 128, "num_experts_per_tok": 8}
     sizes |= {"moe_intermediate_size": 768, "intermediate_size": 6144, "norm_topk_prob": True}
     sizes |= {"num_hidden_layers": layers or scale.compared_layers}
-    return Model(_config(scale, "qwen3_moe", sizes), "fp8")
+    return Model(_config(scale, "qwen3_moe", sizes), quantized)
+
+
+def unrouted_fp8_experts(scale: Scale) -> Model:
+    """Each token takes every expert. FP8 activations would tip a random router's close choices."""
+    model = qwen3_moe(scale)
+    return model.changed(num_experts=model.config["num_experts_per_tok"])
 
 
 def gpt_oss(scale: Scale) -> Model:

@@ -23,9 +23,10 @@ _TRANSFORMERS_SHARD_BYTES = 80 * MIB
 _TRANSFORMERS_LIBRARY_BYTES = 120 * MIB
 # A step's messages and small temporary tensors.
 _STEP_BYTES = 12 * MIB
-# Measured on an H100. Graphs took 44 MiB for 32 dense layers, and more launches take more.
+# Measured on an H100. Graphs take from 50 MiB to about this, by the launches that they hold.
 _CUDA_CONTEXT_BYTES = 800 * MIB
 _CUDA_GRAPH_BYTES = 256 * MIB
+_SPLIT_K_BYTES = 17 * MIB
 # Typical figures, not measured ones.
 _DRAFT_GRAPH_BYTES = 64 * MIB
 _NCCL_BYTES = GIB // 2
@@ -123,4 +124,4 @@ def _workspace_bytes(spec: ModelSpec, dtype: str, rank: Rank, demand: Demand, on
     item = DTYPE_BYTES[dtype]
     activation = item if on_gpu else 4
     sizes = ElementBytes(item, activation, activation, on_gpu, spec.quantization)
-    return spec.workspace_bytes(rank, demand.step_tokens, sizes)
+    return spec.workspace_bytes(rank, demand.step_tokens, sizes) + _SPLIT_K_BYTES * on_gpu

@@ -3,10 +3,12 @@
 Weights are [matrix][n][k]. Each `run` of columns lies in one quantization group. Scales and zero
 points are [matrix][group][n], and row scales [matrix][n].
 
-An H100 reads 4-bit weights so quickly that there is time for about three instructions each. So, as
+An H100 reads 4-bit weights so quickly that there is time for only a few instructions each. So, as
 in Marlin (Frantar et al., 2024), they are stored in the order in which a thread needs them, and one
-mask turns two at once into 16-bit floats. Every 32 columns make four int32 words: word `w` holds
-column `8 * j + 2 * w + half` in nibble `j` of its low or high 16 bits.
+mask turns two at once into 16-bit floats. Every 32 columns make four int32 words, one for each of
+four threads, which take `adjacent` columns in turn. A word has its even columns in its low 16 bits.
+
+Triton keeps all this in registers only if nothing but loads and constants goes into a weight.
 """
 
 import triton
@@ -52,12 +54,11 @@ def _nibble_pairs(
     """Nibble `j` of both halves of each word, as floats of type `half`."""
     if is_integer:
         bits = words >> j // 2 * 8 & (15 << j % 2 * 4) * _TWICE
-        exponent: tl.constexpr = half.exponent_bias - j % 2 * 4
     else:  # an e2m1 goes into the lowest bits of the exponent and the highest of the mantissa
         mantissa: tl.constexpr = half.fp_mantissa_width
         top = words << 12 - 4 * j
         bits = top & 0x8000 * _TWICE | top >> 13 - mantissa & (7 << mantissa - 1) * _TWICE
-        exponent: tl.constexpr = half.exponent_bias - 1
+    exponent: tl.constexpr = half.exponent_bias - (j % 2 * 4 if is_integer else 1)
     pairs = tl.join(bits.to(tl.uint16), (bits >> 16).to(tl.uint16))
     return _times(pairs.to(half, bitcast=True), exponent)
 
@@ -128,7 +129,7 @@ def load_weights(
     if bits is None:
         values = codes
     else:
-        # Triton prefetches narrow scales only if there are several, so they are read for each block.
+        # Triton prefetches narrow scales only if a tile has several, so each block reads its own.
         step: tl.constexpr = min(run, _NIBBLE_BLOCK if bits == 4 else tile_k)
         runs = (first_column // step + tl.arange(0, tile_k // step)[None, :]) // (run // step)
         is_run = runs < k // run

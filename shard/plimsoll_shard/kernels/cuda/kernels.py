@@ -1,9 +1,11 @@
 """The table of tuned operations, and what they share on one GPU."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from plimsoll_shard.kernels.attention import PagedAttention
 from plimsoll_shard.kernels.batch import Batch
@@ -22,6 +24,7 @@ from plimsoll_shard.kernels.cuda.linear import (
     CudaLinear,
 )
 from plimsoll_shard.kernels.cuda.lora import CudaAdapterRows, CudaLora
+from plimsoll_shard.kernels.cuda.matmul_tiles import PARTIAL_SUMS, SPLIT_PROGRAMS
 from plimsoll_shard.kernels.cuda.norm import CudaAddRmsNorm, CudaRmsNorm, CudaSplitRmsNorm
 from plimsoll_shard.kernels.cuda.recurrence import CudaGatedDeltaRule, CudaSelectiveScan
 from plimsoll_shard.kernels.cuda.rotary import CudaRotaryAngles
@@ -77,11 +80,15 @@ class CudaKernels(Kernels):
         self.gpu = gpu
         self.cublas = Cublas()
         self.scratch = ScratchMemory(device)
-        # For split-K. The last program of a tile to arrive sets its count back to 0.
-        self.partial_sums = torch.empty(gpu.most_partial_sums, device=device)
-        self.arrivals = torch.zeros(gpu.most_split_tiles, dtype=torch.int32, device=device)
         self._attention_plans: dict[Tiling, AttentionPlan] = {}
         self._state_tiles: SpanTiles | None = None
+
+    @cached_property
+    def split_k_buffers(self) -> tuple[Tensor, Tensor]:
+        """Partial sums, and for each tile a count of its finished parts, 0 between calls."""
+        sms, device = self.gpu.sm_count, self.device
+        arrivals = torch.zeros(SPLIT_PROGRAMS * sms, dtype=torch.int32, device=device)
+        return torch.empty(PARTIAL_SUMS * sms, device=device), arrivals
 
     def attention_plan(self, tiling: Tiling) -> AttentionPlan:
         """Layers with the same tiling share one plan, which `plan_step` fills for each step."""

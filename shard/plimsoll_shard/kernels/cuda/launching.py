@@ -3,24 +3,19 @@
 A decode step is hundreds of kernels of a few microseconds, so the gaps between them add up.
 """
 
-import os
-
 import triton
-import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.language.target_info import cuda_capability_geq
-
-_ON = tl.constexpr(os.environ.get("LAB_PDL", "1") == "1")
 
 
 def early_launch() -> dict[str, bool]:
     """The launch option for a kernel that begins with `wait_for_previous_kernel`."""
-    return {"launch_pdl": cuda_capability_geq(9) and _ON.value}
+    return {"launch_pdl": cuda_capability_geq(9)}
 
 
 @triton.jit
 def wait_for_previous_kernel() -> None:
     """It has to come before any access to memory, and before any return."""
-    if cuda_capability_geq(9) and _ON:
+    if cuda_capability_geq(9):
         gdc_wait()
         gdc_launch_dependents()

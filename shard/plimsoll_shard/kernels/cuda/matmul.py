@@ -1,4 +1,4 @@
-"""Matmuls with packed weights: through cuBLAS where it can do them, and otherwise Triton."""
+"""Matmuls with packed weights: through torch where it is as quick, and otherwise Triton."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,6 +11,13 @@ from triton import cdiv, next_power_of_2
 
 from plimsoll_shard.kernels.cuda import dequantization, float8, matmul_kernels
 from plimsoll_shard.kernels.cuda.launching import early_launch
+from plimsoll_shard.kernels.cuda.matmul_tiles import (
+    MIN_SCALED_MM_ROWS,
+    MOST_EXACT_ROWS,
+    choose_tile,
+    min_rows_to_dequantize,
+    uses_scaled_mm,
+)
 from plimsoll_shard.kernels.cuda.packing import pack
 from plimsoll_shard.kernels.cuda.scaled_mm import ScaledMatmul
 from plimsoll_shard.kernels.cuda.scratch import Scratch
@@ -25,13 +32,6 @@ _DEQUANTIZE_TILE, _DEQUANTIZE_TILE_K = 32, 128
 # So many tiles of rows run side by side.
 _ROW_TILE_GROUP = 8
 _PERMUTE_TILE = 1024
-# With so few rows for each matrix, reading the weights takes all the time. FP8 would gain nothing.
-_MOST_EXACT_ROWS = 16
-# With fewer, our own kernel is as quick as torch's.
-_MIN_SCALED_MM_ROWS = 129
-
-
-LAB = {"matmul": __import__("os").environ.get("LAB_MATMUL_PDL", "0") == "1"}
 
 
 class ExpertRows(NamedTuple):
@@ -57,21 +57,21 @@ class Matmul:
         self.outputs = matrices[0].rows
         if packed.permutations is not None:
             self._permuted = scratch.reserve(max_rows * packed.k, dtype)
-        self._arrivals = kernels.arrivals
-        self._partial_sums = kernels.partial_sums
+        self._split_k_buffers = kernels.split_k_buffers
         layout, quantization = layout_of(matrices[0]), packed.quantization
         has_blocks = quantization.run == FP8_BLOCK and quantization.run_groups is None
         self.rounds_inputs = (
             bool(layout and layout.rounds_inputs)
             and (quantization.scales is None or has_blocks)
-            and self._gpu.multiplies_fp8(dtype)
+            and self._gpu.has_fp8
+            and self._gpu.uses_tensor_cores(dtype)
         )
         self._scaled: ScaledMatmul | None = None
         if self.rounds_inputs:
             shared = copy(scratch)  # a call rounds its input for one or the other
             self._input_codes = scratch.reserve(max_rows * packed.k, torch.uint8)
             self._input_scales = scratch.reserve(max_rows, torch.float32)
-            if len(matrices) == 1 and self._gpu.uses_scaled_mm(dtype):
+            if len(matrices) == 1 and uses_scaled_mm(self._gpu, dtype):
                 with suppress(NoKernelError):
                     self._scaled = ScaledMatmul(kernels, shared, packed)
                 scratch.used = max(scratch.used, shared.used)
@@ -92,9 +92,9 @@ class Matmul:
             x = self._permute(x, len(out), experts)
         if experts is None and not packed.quantization.bits:
             self._cublas(x, self.weight, packed.bias, out)
-        elif self.rounds_inputs and len(out) > _MOST_EXACT_ROWS * len(packed.weights):
+        elif self.rounds_inputs and self._rows_of_a_matrix(len(out)) > MOST_EXACT_ROWS:
             self._multiply_in_fp8(x, out, experts)
-        elif experts is None and len(out) >= self._gpu.min_rows_to_dequantize(out.dtype):
+        elif experts is None and len(out) >= min_rows_to_dequantize(self._gpu, out.dtype):
             self._dequantize_for_cublas(x, out)
         else:
             self._triton(x, out, experts)
@@ -102,10 +102,14 @@ class Matmul:
     def result(self, x: Tensor, buffer: Tensor) -> Tensor:
         """The same for a dense layer. It leaves `buffer` alone where that saves a copy."""
         is_plain = self._packed.bias is None and self._packed.permutations is None
-        if self._scaled and is_plain and _MIN_SCALED_MM_ROWS <= len(x) <= SCALED_MM_ROWS:
+        if self._scaled and is_plain and MIN_SCALED_MM_ROWS <= len(x) <= SCALED_MM_ROWS:
             return self._scaled(x)
         self(x, buffer)
         return buffer
+
+    def _rows_of_a_matrix(self, rows: int) -> int:
+        """Routing is uneven, so an expert is expected to have up to twice the average."""
+        return min(rows, cdiv(2 * rows, len(self._packed.weights)))
 
     def _permute(self, x: Tensor, rows: int, experts: ExpertRows | None) -> Tensor:
         packed = self._packed
@@ -126,7 +130,7 @@ class Matmul:
         return out
 
     def _multiply_in_fp8(self, x: Tensor, out: Tensor, experts: ExpertRows | None) -> None:
-        if self._scaled and experts is None and len(x) >= _MIN_SCALED_MM_ROWS:
+        if self._scaled and experts is None and len(x) >= MIN_SCALED_MM_ROWS:
             for part, own in zip(x.split(SCALED_MM_ROWS), out.split(SCALED_MM_ROWS), strict=True):
                 own.copy_(self._scaled(part))
                 if self._packed.bias is not None:
@@ -141,14 +145,13 @@ class Matmul:
     ) -> None:
         packed, rows, gpu = self._packed, len(out), self._gpu
         matrices = len(packed.weights)
-        tile = gpu.matmul_tile(
-            cdiv(rows, matrices), out.dtype, packed.quantization.bits or 16, x_scales is not None
-        )
+        bits, is_grouped = packed.quantization.bits or 16, experts is not None
+        tile = choose_tile(gpu, x.dtype, bits, self._rows_of_a_matrix(rows), is_grouped)
         # However the rows are routed, an expert that has any wastes less than one tile.
         in_use = min(matrices, rows)
         row_tiles = in_use + (rows - in_use) // tile.rows
         column_tiles, group = cdiv(self.outputs, tile.columns), min(row_tiles, _ROW_TILE_GROUP)
-        splits = gpu.matmul_splits(tile, row_tiles * column_tiles, packed.k)
+        splits = tile.splits(gpu, row_tiles * column_tiles, packed.k)
         matmul_kernels.matmul[group, column_tiles * splits, cdiv(row_tiles, group)](
             x,
             x.stride(0),
@@ -162,8 +165,7 @@ class Matmul:
             packed.bias,
             out,
             out.stride(0),
-            self._partial_sums,
-            self._arrivals,
+            *self._split_k_buffers,
             splits,
             self.outputs,
             packed.k,
@@ -176,7 +178,8 @@ class Matmul:
             tile.depth,
             tile.stages,
             num_warps=tile.warps,
-            **(early_launch() if LAB["matmul"] else {}),
+            # On an H100, an early launch makes a grouped GEMM slower.
+            **({} if is_grouped else early_launch()),
         )
 
     def _dequantize_for_cublas(self, x: Tensor, out: Tensor) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from plimsoll_proto.sizes import round_up
 from plimsoll_shard.kernels.cuda.dequantization import NIBBLE_BLOCK
+from plimsoll_shard.kernels.cuda.matmul_tiles import adjacent_columns
 from plimsoll_shard.kernels.cuda.tiles import Gpu
 from plimsoll_shard.weights.codes import as_integers
 from plimsoll_shard.weights.matrix import FloatMatrix, Matrix, QuantizedMatrix, split_rows
@@ -35,7 +36,7 @@ class Quantization(NamedTuple):
     is_integer: bool | None = None
     scale_type: str | None = None
     run: int | None = None
-    adjacent: int | None = None  # for 4 bits: see `Gpu.adjacent_columns`
+    adjacent: int | None = None  # for 4 bits: see `adjacent_columns`
 
 
 class PackedWeights(NamedTuple):
@@ -85,7 +86,7 @@ def _pack_quantized(
     has_row_scales = layout.has_row_scales or scales is None
     row_scales = zeros(torch.float32, outputs).fill_(1) if has_row_scales else None
     reads_bytes = any(x is not None and x.itemsize == 1 for x in (scales, zero_points))
-    adjacent = gpu.adjacent_columns(reads_bytes)
+    adjacent = adjacent_columns(gpu, reads_bytes)
     for index, matrix in enumerate(matrices):
         for start, stored in matrix.pieces():
             piece = stored.to(device)
@@ -129,7 +130,7 @@ def _pack_nibbles(codes: Tensor, adjacent: int) -> Tensor:
         low, high = codes.view(len(codes), -1, 2, 4, 2, 2).permute(4, 0, 1, 3, 5, 2)
     else:
         low, high = codes.view(len(codes), -1, 4, 2, 2, 2).permute(4, 0, 1, 2, 5, 3)
-    return (low | high << 4).flatten(1)
+    return torch.flatten(low | high << 4, 1)
 
 
 def _choose_runs(matrices: Sequence[QuantizedMatrix]) -> tuple[int, Tensor, Tensor]:

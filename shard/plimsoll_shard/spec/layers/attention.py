@@ -20,7 +20,7 @@ from plimsoll_shard.spec.weights import (
 )
 from plimsoll_shard.spec.workspace import Buffer, Element, ElementBytes
 
-# A GPU keeps six float32 tiles of partial results for each SM, of at most 16,384 numbers. This is for
+# A GPU keeps six float32 tiles of partial results for each SM, of at most 64 by 256. This is for
 # an H100, and smaller cards need less.
 _GPU_PARTIAL_TILES = 6 * 132
 
