@@ -29,6 +29,8 @@ def test_every_kernel_compiles_and_fits(compiler, gpu, dtype, is_exhaustive):
     kernels = compiler.submit(compile_target, gpu, dtype, is_exhaustive).result()
     has_tensor_cores = gpu != "T4" and dtype != "float32"
     unused = set() if has_tensor_cores else {"ut_transform"}
+    if not (has_tensor_cores and GPUS[gpu].has_fp8):
+        unused.add("_quantize_rows")
     assert {kernel["name"] for kernel in kernels} == launched_kernels() - unused
     check(kernels, gpu, has_tensor_cores)
 

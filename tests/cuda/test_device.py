@@ -97,7 +97,8 @@ def test_the_pool_gets_what_the_context_and_graphs_leave(torch_cuda, configure):
     terms = {term.name: term.bytes for term in shard.warm_up(pb.WarmupRequest()).capacity.memory}
     page = shard.runner.layout.page_bytes
     assert (terms["runtime"], terms["graphs"]) == (CONTEXT_BYTES, 4 * 4 * MIB + page)
-    assert 0 <= driver.free() - terms["margin"] < page
+    # The fake driver does not see the block tables and the token history, which are the scratch.
+    assert 0 <= driver.free() - terms["margin"] - terms["scratch"] < page
     step = pb.StepPlan(spans=[0, 0, 1], token_ids=[5])
     assert shard.runner.run(step).device_headroom == driver.free()
 

@@ -27,6 +27,7 @@ from plimsoll_shard.kernels.cuda import (
     sampling,
 )
 from plimsoll_shard.kernels.cuda.kernels import CudaKernels
+from plimsoll_shard.kernels.cuda.span_tiles import SpanTiles
 from plimsoll_shard.kernels.experts import Expert, FusedExperts
 from plimsoll_shard.kernels.linear import GatedLinear, Linear
 from plimsoll_shard.kernels.routing import TopK
@@ -172,7 +173,7 @@ def test_large_fp8_steps_go_through_torch_in_sizes_that_have_run(group_size, mon
     monkeypatch.setattr(matmul, "SCALED_MM_ROWS", 48)
     compare = Comparison(create_kernels(H100), row_gap=3)
     compare.mlp([53, 17], 384, 256, [Quantized("w8a8", group_size)])
-    assert sizes == 2 * [16, 32, 48, 16] + 2 * [32]
+    assert sizes == 2 * [16, 32, 48] + 2 * [32]
 
     weights = random_codes(128, LAYOUTS["w8a8"], torch.arange(256) // group_size)
     x, outs = torch.randn(20, 256).half(), torch.empty(2, 20, 128).half()
@@ -345,6 +346,22 @@ def test_more_query_heads_than_a_tile_has_rows(setup, heads, options, monkeypatc
 
 def test_attention_over_more_spans_and_rows_than_the_plan_takes_at_once():
     Comparison(create_kernels(H100)).attention(Heads(1, 1, 16, 1 / 4), [(1,) * 258 + (300, 2)])
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_empty_spans_and_rows_in_no_span_get_no_tiles(seed):
+    pick, tiles = random.Random(seed), SpanTiles(4, 64, CPU)
+    spans = [(slot, 7, pick.choice([1, 1, 4, 9])) for slot in range(pick.randint(1, 5))]
+    tiles.table.fill_(3)  # as an earlier step may have left it
+    real = batch_of(spans, CPU)
+    padded = batch_of(spans + [(9, 0, 0)] * (seed % 2 * 3), CPU)._replace(rows=real.rows + 11)
+    tiles.compute(padded)
+    rows = [
+        (slot, row + token, position + token)
+        for slot, row, position, count, *_ in tiles.table[: tiles.count(padded)].tolist()
+        for token in range(count)
+    ]
+    assert rows == list(zip(real.slots.tolist(), range(99), real.positions.tolist(), strict=False))
 
 
 def test_attention_reaches_pages_beyond_32_bit_offsets():

@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from plimsoll_shard.config import Demand
 from plimsoll_shard.kernels.cuda import cublas
-from tests.cuda.traced_shard import serve_random_traffic
+from tests.cuda.traced_shard import serve_one_prompt, serve_random_traffic
 from tests.support.adapters import save_adapter
 from tests.support.checkpoints import save_tiny
 from tests.support.families import DISTINCT, save_family
@@ -15,6 +16,22 @@ from tests.support.vision import save_vision_model
 
 def soak(*values):
     return [pytest.param(each, marks=pytest.mark.soak) for each in values]
+
+
+def save_one_layer(folder):
+    return save_tiny(folder, "llama", num_hidden_layers=1)
+
+
+def save_fp8(folder):
+    """With biases, and in the shapes that torch's FP8 matmul takes."""
+    sizes = {"hidden_size": 128, "intermediate_size": 128, "max_position_embeddings": 4096}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64}
+    source = save_tiny(folder / "source", "qwen2", num_hidden_layers=1, **sizes | heads)
+    return save_format(source, folder / "fp8", "fp8 by tensor")
+
+
+def save_vision(folder):
+    return save_vision_model(folder, "qwen3_vl")
 
 
 @pytest.fixture
@@ -38,14 +55,27 @@ def test_quantized_weights(check, tmp_path, family):
     changes = windows if family == "gemma3_text" else {}
     source = save_tiny(tmp_path / "source", family, intermediate_size=96, **changes)
     # Swapping copies whole pages, so it is the same for every family.
-    check(save_quantized(source, tmp_path / "gptq", reorders=True, group_size=24), "swap_in")
+    folder = save_quantized(source, tmp_path / "gptq", reorders=True, group_size=24)
+    traffic = check(folder, "swap_in")
+    assert traffic["mixed_steps"] > 20
+    assert traffic["eager_steps"] == 0
 
 
 def test_fp8_weights_and_activations(check, tmp_path):
-    sizes = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1}
-    source = save_tiny(tmp_path / "source", "llama", **sizes)
-    traffic = check(save_format(source, tmp_path / "fp8", "FP8NAME"))
+    traffic = check(save_fp8(tmp_path))
     assert "aten._scaled_mm_v2.default" in traffic["kernels"]
+
+
+@pytest.mark.parametrize(
+    ("save", "demand", "length"),
+    [
+        pytest.param(save_one_layer, Demand(128, 8, 700, 700), 400, id="a whole chunk is scored"),
+        pytest.param(save_fp8, Demand(2200, 2, 2100, 2100), 2049, id="one row past a slice"),
+        pytest.param(save_vision, Demand(64, 1, 200, 200), 3, id="an image in a batch of one"),
+    ],
+)
+def test_one_prompt_at_the_edge_of_what_warmup_ran(compiler, tmp_path, save, demand, length):
+    assert compiler.submit(serve_one_prompt, save(tmp_path), demand, length).result() == []
 
 
 @pytest.mark.parametrize("name", soak(*DISTINCT))

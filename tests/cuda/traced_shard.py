@@ -126,8 +126,23 @@ def serve_random_traffic(folder, draft=None, adapters=(), seed=0):
         "later": sorted(map(str, later)),
         "sizes": len({len(plan.token_ids) for plan in plans}),
         "served": served,
+        "eager_steps": sum(not counts["graphs"] for x, counts in steps if _is_mixed(x)),
+        "mixed_steps": sum(map(_is_mixed, plans)),
         "synchronisations": sum(counts["synchronisations"] for x, counts in steps if not x.tiles),
     }
+
+
+def serve_one_prompt(folder, demand, length):
+    """Return the variants that warmup did not run. The prompt is scored, or ends in an image."""
+    with traced_shard(folder, demand, (1,)) as shard:
+        warmed, vision = set(shard.tracer.variants), shard.config.spec.vision
+        prompt = request([5] * length, 2, prompt_logprobs=not vision)
+        shard.serve([_with_tile(prompt, shard, b"digest", 2, 3) if vision else prompt])
+        return sorted(map(str, shard.tracer.variants - warmed))
+
+
+def _is_mixed(plan):
+    return max(plan.spans[2::3], default=1) > 1 and not plan.image_rows
 
 
 def count_decode_steps(folder, samplings, adapters=()):

@@ -4,6 +4,7 @@ A variant is a kernel with its argument types, constants and launch options, as 
 derives them from a call. This needs a process in which Triton's interpreter is off.
 """
 
+import json
 import re
 from functools import cache
 from pathlib import Path
@@ -72,12 +73,31 @@ def launched_variants(gpu, dtype, *model):
 
 def coverage(gpu, dtype, variant):
     """What compiling this variant for this target shows to work."""
-    facts = {(variant.name, variant.key), (variant.name, gpu, dtype)}
+    if variant.name == "matmul":
+        return _matmul_coverage(gpu, dtype, variant)
+    key = variant.key.replace("'launch_pdl': True", "'launch_pdl': False")
+    facts = {(variant.name, key), (variant.name, gpu, dtype)}
     if "tl.dot(" in variant.kernel.src and GPUS[gpu].uses_tensor_cores(getattr(torch, dtype)):
         # Triton chooses tensor core instructions and pipelining by the major version, and they
         # decide how much shared memory is needed. It is the same for float16 and bfloat16.
         facts.add((variant.name, variant.key.replace("bf16", "fp16"), GPUS[gpu].capability[0]))
     return facts
+
+
+def _matmul_coverage(gpu, dtype, variant):
+    """Formats times tiles are too many, so each format and each tile is compiled, not each pair."""
+    data, names = json.loads(variant.specialization), variant.kernel.arg_names
+    keys = (names[index] for (index,) in data["constant_keys"])
+    constants = dict(zip(keys, data["constant_vals"], strict=True))
+    tile = [constants[name] for name in ("tile_m", "tile_n", "tile_k", "stages", "bits")]
+    layout = [constants[name] for name in ("bits", "is_integer", "scale_type", "run", "adjacent")]
+    absent = {name for name, value in constants.items() if value is None}
+    return {
+        ("matmul", gpu, dtype),
+        (*tile, "x_scales" in absent, GPUS[gpu].capability[0], dtype == "float32"),
+        (*layout, constants["has_fp8"], dtype, frozenset(absent - {"counts", "sorted_rows"})),
+        (frozenset(absent), GPUS[gpu].uses_tensor_cores(getattr(torch, dtype))),
+    }
 
 
 @cache

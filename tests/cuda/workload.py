@@ -28,7 +28,7 @@ from plimsoll_shard.spec.layers.mlp import Activation
 from tests.cuda.meta_weights import META, matrix, skip_loading
 
 STEP_ROWS = 2048
-ROW_COUNTS = 1, 4, 16, 31, 200, STEP_ROWS
+ROW_COUNTS = 1, 16, 31, 64, 128, 200, 512, STEP_ROWS
 EXPERT_FORMATS = [(), ("gptq", 128, True), ("w8a8", 128), ("nvfp4", 16), ("mxfp4", 32)]
 FORMATS = [*EXPERT_FORMATS, ("int4", 32), ("int8",), ("w8a8",)]
 LLAMA = Heads(32, 8, 128, 128**-0.5)

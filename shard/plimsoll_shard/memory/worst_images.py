@@ -21,7 +21,13 @@ def add_encoder_work(plan: pb.StepPlan, config: ShardConfig) -> None:
     tile = pb.Tile(height=height, width=width, pixels=pixels[: tokens * vision.token_bytes])
     tile.cache_rows = array("i", range(tokens)).tobytes()
     plan.tiles.extend([tile] * max(config.shard_count, ceil_div(limits.step_tokens, tokens)))
-    pairs = zip(range(len(plan.token_ids)), cycle(range(tokens)))
-    plan.image_rows = array("i", (number for pair in pairs for number in pair)).tobytes()
+    add_image_rows(plan, config)
     for start, position in zip(plan.slot_starts, plan.spans[1::3], strict=True):
         start.tiles = array("i", (position, height, width)).tobytes()
+
+
+def add_image_rows(plan: pb.StepPlan, config: ShardConfig) -> None:
+    """Have every row of the plan read the encoder cache."""
+    assert config.spec.vision
+    pairs = zip(range(len(plan.token_ids)), cycle(range(config.spec.vision.tile_tokens)))
+    plan.image_rows = array("i", (number for pair in pairs for number in pair)).tobytes()

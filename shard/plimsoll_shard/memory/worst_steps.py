@@ -15,7 +15,7 @@ from plimsoll_proto.sizes import ceil_div, powers_of_two
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.devices.capture import GraphShape
 from plimsoll_shard.memory.worst_drafts import add_draft_model_work
-from plimsoll_shard.memory.worst_images import add_encoder_work
+from plimsoll_shard.memory.worst_images import add_encoder_work, add_image_rows
 from plimsoll_shard.sampling.cost import costliest_filtering, costliest_parameters
 from plimsoll_shard.spec.cache import BLOCK_TOKENS
 from plimsoll_shard.spec.layers.base import CostlyInput
@@ -128,7 +128,10 @@ class WorstSteps:
         """One prefill chunk that takes the whole token budget, at the end of the context."""
         length = min(self._demand.step_tokens, self._context)
         end = self._chunk_end if CostlyInput.LONG_CONTEXT in self._costly_input else length
-        return self._with_prompt_logprobs(self._plan([range(end - length, end)], self._costliest))
+        plan = self._with_prompt_logprobs(self._plan([range(end - length, end)], self._costliest))
+        if self._config.spec.vision and self._demand.batch_size == 1:
+            add_image_rows(plan, self._config)  # the widest batch has only one row
+        return plan
 
     def _most_candidates(self) -> pb.StepPlan:
         """As many rows as are sampled at once, each of which filters the whole vocabulary."""
@@ -234,7 +237,8 @@ class WorstSteps:
     def _with_prompt_logprobs(self, plan: pb.StepPlan) -> pb.StepPlan:
         row, top_tokens = 0, self._costliest.top_tokens
         for length in plan.spans[2::3]:
-            if token_ids := plan.token_ids[row + 1 : row + length]:
+            if length > 1:  # every row of a chunk is scored, unless the prompt ends there
+                token_ids = plan.token_ids[row : row + length]
                 plan.prompt_scorings.add(first_row=row, token_ids=token_ids, top_tokens=top_tokens)
             row += length
         return plan

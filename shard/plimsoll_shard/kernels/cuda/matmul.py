@@ -130,11 +130,14 @@ class Matmul:
         return out
 
     def _multiply_in_fp8(self, x: Tensor, out: Tensor, experts: ExpertRows | None) -> None:
-        if self._scaled and experts is None and len(x) >= MIN_SCALED_MM_ROWS:
+        scaled = self._scaled if experts is None and len(x) >= MIN_SCALED_MM_ROWS else None
+        if scaled and len(x) > SCALED_MM_ROWS:
             for part, own in zip(x.split(SCALED_MM_ROWS), out.split(SCALED_MM_ROWS), strict=True):
-                own.copy_(self._scaled(part))
-                if self._packed.bias is not None:
-                    own.add_(self._packed.bias)
+                self._multiply_in_fp8(part, own, None)
+        elif scaled and self._packed.bias is not None:
+            torch.add(scaled(x), self._packed.bias, out=out)
+        elif scaled:
+            out.copy_(scaled(x))
         else:
             codes, scales = self._input_codes.view(*x.shape), self._input_scales.view(1, len(x))
             float8.quantize_rows(x, codes, scales)
