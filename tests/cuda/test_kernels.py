@@ -173,7 +173,7 @@ def test_large_fp8_steps_go_through_torch_in_sizes_that_have_run(group_size, mon
     monkeypatch.setattr(matmul, "SCALED_MM_ROWS", 48)
     compare = Comparison(create_kernels(H100), row_gap=3)
     compare.mlp([53, 17], 384, 256, [Quantized("w8a8", group_size)])
-    assert sizes == 2 * [16, 32, 48] + 2 * [32]
+    assert sizes == 2 * [48, 32, 16, 48] + 2 * [32]
 
     weights = random_codes(128, LAYOUTS["w8a8"], torch.arange(256) // group_size)
     x, outs = torch.randn(20, 256).half(), torch.empty(2, 20, 128).half()

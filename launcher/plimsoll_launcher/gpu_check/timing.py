@@ -43,6 +43,8 @@ Work = Callable[[], object]
 
 # By their names in `LAYOUTS`, with the size of a group.
 _FORMATS = {"w8a8": 128, "int8": 2**31, "gptq": 128, "nvfp4": 16, "mxfp4": 32}
+# Each takes an H100 a third of a millisecond, and a host needs more to launch the experts' kernels.
+_FILLS = 4
 
 
 class _Timer:
@@ -89,7 +91,8 @@ class _Timer:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             self.restore()
             # This empties the card's cache, and keeps the card busy while the work is launched.
-            self._filler.zero_()
+            for _ in range(_FILLS):
+                self._filler.zero_()
             start.record(stream)
             work()
             end.record(stream)

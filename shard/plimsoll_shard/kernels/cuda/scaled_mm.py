@@ -46,9 +46,10 @@ class ScaledMatmul:
     def __call__(self, x: Tensor) -> Tensor:
         """`x` has at most SCALED_MM_ROWS rows. The result is new, since torch takes no `out`."""
         rows = round_up(len(x), _ROW_MULTIPLE)
-        for fewer in self._cublas.untried_rows((self._weight.shape, self._groups), rows):
-            if fewer % _ROW_MULTIPLE == 0:
-                self._multiply(*self._inputs(fewer))
+        if untried := self._cublas.untried_rows((self._weight.shape, self._groups), rows):
+            # The largest goes first. torch's allocator would keep a block for each larger result.
+            for each in range(rows, untried.start - 1, -_ROW_MULTIPLE):
+                self._multiply(*self._inputs(each))
         codes, scales = self._inputs(rows)
         float8.quantize_rows(x, codes, scales)
         return self._multiply(codes, scales)[: len(x)]
