@@ -38,7 +38,8 @@ class MemorySettings(TopicSettings):
     )
     cuda_graphs: BatchSizes | None = _setting(
         None,
-        "The decode batch sizes to capture as CUDA graphs, as in 1,2,4,8. 0 turns graphs off.",
+        "The decode batch sizes to capture as CUDA graphs, as in 1,2,4,8. "
+        "0 turns off these and the graphs for steps with prompts.",
         metavar="N,N,...",
     )
     swap_space: Memory = _setting(
