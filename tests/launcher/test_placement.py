@@ -59,7 +59,7 @@ def place(monkeypatch, caplog):
 @pytest.fixture
 def model(tiny_model, tmp_path):
     (tmp_path / "config.json").write_text((tiny_model / "config.json").read_text())
-    edit_json(tmp_path / "config.json", dtype="bfloat16", vocab_size=8_000_000)
+    edit_json(tmp_path / "config.json", dtype="bfloat16", vocab_size=2_000_000)
     return read_spec(tmp_path)
 
 

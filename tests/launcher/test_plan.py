@@ -116,7 +116,9 @@ def test_windows_give_a_longer_context_and_the_text_counts_its_sequences(plan):
     count = re.search(
         r"Conversations of 131,072 tokens that fit at once: (\d+)", plan(flags, **mistral).stdout
     )
-    assert int(count[1]) == pytest.approx(without["max_batch_total_tokens"] / 4096, abs=1.5)
+    # Each holds a window and a block, and one of them a step's tokens more.
+    fitting = (without["max_batch_total_tokens"] - 2048) // (4096 + 32)
+    assert int(count[1]) == pytest.approx(fitting, abs=1)
 
 
 def test_a_modelopt_checkpoint_is_not_planned_as_unquantized(plan, tmp_path):

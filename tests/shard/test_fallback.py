@@ -21,6 +21,7 @@ from plimsoll_shard.models.fallback.tracing import trace
 from plimsoll_shard.models.reading import read_spec
 from plimsoll_shard.spec.family import FAMILIES
 from plimsoll_shard.spec.model import ModelOptions
+from plimsoll_shard.spec.workspace import logit_rows
 from tests.support.checkpoints import VOCAB_SIZE, edit_json, edit_tensors, save_tiny
 from tests.support.local_shard import LocalShard, request
 from tests.support.oracle import Oracle, random_prompt
@@ -112,18 +113,18 @@ def test_a_sequence_gives_back_the_blocks_that_its_window_has_passed(saved):
 
 def test_the_decoder_runs_once_and_logits_come_in_slices(saved):
     shard = LocalShard(saved("gemma2")[0], step_tokens=200)
-    mlp_rows, logit_rows = [], []
+    mlp_rows, head_rows = [], []
 
     def record(module, inputs, output):
         if isinstance(module, Gemma2MLP):
             mlp_rows.append(output.shape[1])
         if getattr(module, "out_features", None) == VOCAB_SIZE:
-            logit_rows.append(output.shape[1])
+            head_rows.append(output.shape[1])
 
     with register_module_forward_hook(record):
         shard.run([request(random_prompt(150, VOCAB_SIZE), 1, prompt_logprobs=True)])
     assert mlp_rows == [150, 150]  # one for each layer
-    assert (max(logit_rows), sum(logit_rows)) == (logit_rows(on_gpu=False), 150)
+    assert (max(head_rows), sum(head_rows)) == (logit_rows(on_gpu=False), 150)
 
 
 def test_nothing_of_transformers_is_patched(saved):

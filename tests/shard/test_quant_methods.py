@@ -23,6 +23,7 @@ from tests.support.formats import INT4, compressed
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 GPTQ_4 = QuantizedFormat(Code.INT4, 128, scale_bytes=2, has_zero_points=True, zero_offset=1)
 BLOCKS = replace(FP8, group_size=128, block_rows=128)
+WEIGHT_ONLY_BLOCKS = replace(BLOCKS, rounds_inputs=False)
 FLOAT8 = {"type": "float", "num_bits": 8}
 
 
@@ -66,7 +67,11 @@ def read(tmp_path):
         (
             {"quant_method": "fp8", "weight_block_size": [128, 128], "scale_fmt": "ue8m0"}
             | {"modules_to_not_convert": ["model.layers.*.self_attn", "*.up_proj"]},
-            {"3.self_attn.q_proj": None, "3.mlp.up_proj": None, "3.mlp.down_proj": BLOCKS},
+            {
+                "3.self_attn.q_proj": None,
+                "3.mlp.up_proj": None,
+                "3.mlp.down_proj": BLOCKS,
+            },
         ),
         (
             {
@@ -90,7 +95,11 @@ def read(tmp_path):
                     "model.layers.0.self_attn.q_proj": {"quant_algo": "FP8_PB_WO"},
                 },
             },
-            {"0.mlp.experts.7.w1": NVFP4, "0.self_attn.q_proj": BLOCKS, "0.self_attn.k_proj": None},
+            {
+                "0.mlp.experts.7.w1": NVFP4,
+                "0.self_attn.q_proj": WEIGHT_ONLY_BLOCKS,
+                "0.self_attn.k_proj": None,
+            },
         ),
         (
             compressed(
@@ -105,7 +114,7 @@ def read(tmp_path):
             ),
             {
                 "0.self_attn.q_proj": MXFP8,
-                "0.self_attn.k_proj": BLOCKS,
+                "0.self_attn.k_proj": WEIGHT_ONLY_BLOCKS,
                 "0.self_attn.o_proj": None,
                 "0.mlp.up_proj": QuantizedFormat(Code.INT4, 32, scale_bytes=2),
             },
@@ -115,6 +124,23 @@ def read(tmp_path):
 def test_each_layer_has_the_format_that_its_method_gives_it(read, settings, expected):
     quantization = read(settings)
     assert {name: quantization.format_of(f"model.layers.{name}") for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("weights", "activations", "rounds_inputs"),
+    [
+        (FLOAT8, FLOAT8 | {"dynamic": True}, True),
+        (FLOAT8, {"type": "FLOAT"}, True),
+        (FLOAT8, None, False),
+        (FLOAT8, {"type": "int", "num_bits": 8}, False),
+        (FLOAT8 | {"group_size": 32, "scale_dtype": "torch.uint8"}, FLOAT8, False),
+        (INT4, FLOAT8, False),
+    ],
+)
+def test_only_a_w8a8_scheme_gets_fp8_activations(read, weights, activations, rounds_inputs):
+    groups = {"all": {"weights": weights, "input_activations": activations}}
+    (found,) = read({"quant_method": "compressed-tensors", "config_groups": groups}).formats
+    assert found.rounds_inputs == rounds_inputs
 
 
 @pytest.mark.parametrize("settings", [None, {"quant_method": "modelopt"}, {"quant_method": "fp8"}])

@@ -11,6 +11,7 @@ from plimsoll_proto import MAX_HISTORY_TOKENS, TABLE_WRITE_BYTES
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.cache_groups import most_table_writes
 from plimsoll_proto.sizes import MIB
+from plimsoll_shard.devices.capture import choose_shapes
 from plimsoll_shard.devices.device import open_device
 from plimsoll_shard.layers.experts import ExpertsLayer
 from plimsoll_shard.memory.worst_steps import WorstSteps
@@ -31,7 +32,7 @@ GROUPS = [full(1), window(100, 2), state(3)]
 def test_every_block_that_a_dummy_batch_uses_has_pages(tiny_model, pages, context):
     config = shard_config(tiny_model, batch_size=7, draft_tokens=3)
     steps = WorstSteps(config, pb.WarmupRequest(), GROUPS, pages=pages, context=context)
-    steps.add_each_size([1, 3])
+    steps.add_each_size(choose_shapes([1, 3], 7, config.demand.step_tokens))
     tables_by_page = defaultdict(set)
     for plan, _ in steps:
         assert len(plan.token_ids) == sum(plan.spans[2::3]) <= 48
