@@ -29,8 +29,10 @@ from tests.compat.environments import HERE, program, run
 from tests.compat.floors import lowest_versions
 from tests.support.checkpoints import VOCAB_SIZE, save_sentencepiece, save_tiny
 from tests.support.hub import MODEL_ID, serve_hub
-from tests.support.oracle import Oracle, random_prompt
+from tests.support.image_parts import for_transformers, user
+from tests.support.oracle import TOLERANCE, Oracle, random_prompt
 from tests.support.server import Server, http_request, scored, tokens_and_logprobs, wait_until
+from tests.support.vision import VisionOracle, picture, save_vision_model
 
 pytestmark = pytest.mark.compat
 
@@ -241,6 +243,18 @@ def test_the_transformers_fallback(tmp_path, family, changes):
     with start(folder, max_total_tokens=128, max_batch_total_tokens=128) as server:
         assert "transformers runs its layers" in server.log
         check_against(Oracle(folder, attn_implementation="eager"), server)
+
+
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_5"])
+def test_an_image(tmp_path, name):
+    folder, pictures = save_vision_model(tmp_path, name), [picture(150, 70)]
+    messages, oracle = [user(pictures[0], PROMPT)], VisionOracle(folder)
+    body = {"messages": messages, "max_tokens": 2, "ignore_eos": True, "logprobs": True}
+    with start(folder, max_total_tokens=256, max_batch_total_tokens=256) as server:
+        (choice,) = server.post("/v1/chat/completions", **body, return_token_ids=True)["choices"]
+    tokens = oracle.chat(for_transformers(messages), pictures) + choice["token_ids"]
+    logprobs = [each["logprob"] for each in choice["logprobs"]["content"]]
+    assert logprobs == pytest.approx(oracle.logprobs_of(tokens, pictures)[-2:], abs=TOLERANCE)
 
 
 def test_a_sentencepiece_tokenizer_and_traces_over_http(tiny_model, tmp_path):

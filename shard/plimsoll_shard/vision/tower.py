@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from transformers import Idefics3Config, Idefics3Model, Qwen3VLVisionConfig, Qwen3VLVisionModel
+from transformers import Idefics3Config, Idefics3Model, Qwen3VLVisionModel
 from transformers.initialization import no_init_weights
+from transformers.models.qwen3_vl.configuration_qwen3_vl import Qwen3VLVisionConfig
 
 from plimsoll_shard.models.skipping import SkippedTime
 from plimsoll_shard.spec.vision import COLOURS, VisionSpec
