@@ -27,4 +27,4 @@ def test_smolvlm_describes_a_photograph_as_transformers_does(real_vision_model, 
     assert len(prompt.tiles) == 5
     (sequence,) = shard.run([prompt])
     prompts.check(sequence, tolerance=tolerance)
-    assert "uniform" in oracle.tokenizer.decode(sequence.output)
+    assert "The person is wearing a suit and a cap." in oracle.tokenizer.decode(sequence.output)
