@@ -29,7 +29,7 @@ class StepGraphs:
         self._forward = forward
         self._upload = transfer.upload
         self._padding_slot = padding_slot
-        self._graphs: list[Graph] = []  # in order of preference
+        self._graphs: list[Graph] = []  # from the smallest
 
     def warm_up(self, shape: GraphShape) -> None:
         """Run one step eagerly, since first-time work such as compiling cannot be captured."""
@@ -38,7 +38,7 @@ class StepGraphs:
     def capture(self, shapes: Iterable[GraphShape], capture: Capture) -> None:
         # The largest goes first, so that the others find room in the memory that it has taken.
         graphs = [self._capture_one(shape, capture) for shape in sorted(shapes, reverse=True)]
-        self._graphs = sorted(graphs, key=lambda each: (not each.shape.is_decode, each.shape))
+        self._graphs = graphs[::-1]
 
     def release(self) -> None:
         self._graphs = []
