@@ -128,7 +128,16 @@ class UnavailableError(RequestError):
 
 
 class GenerationError(RequestError):
-    """The request was accepted, but the model or a shard failed it."""
+    """The request was accepted, but the model failed it."""
+
+
+class ServerStoppedError(GenerationError):
+    """The server failed or was shut down. Another replica can serve the request.
+
+    Load balancers and SDKs retry a 503, and none of them retries a 424.
+    """
+
+    status = 503
 
 
 class HungUpError(Exception):

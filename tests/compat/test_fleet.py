@@ -19,7 +19,11 @@ from tests.support.server import PATIENCE, ForkedServer, free_port, wait_until
 pytestmark = [pytest.mark.compat, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 CONVERSATIONS, BLOCK = 8, 32
 # As in docs/deployment.md.
-ROUTER_FLAGS = "--policy", "cache_aware", "--health-check-interval-secs", "5"
+ROUTER_FLAGS = [
+    *("--policy", "cache_aware"),
+    *("--health-check-interval-secs", "5"),
+    *("--cb-failure-threshold", "3"),
+]
 
 
 @pytest.fixture
@@ -81,7 +85,20 @@ class Conversation:
         ]
 
 
-def test_the_fleet_survives_a_replica_and_conversations_keep_their_prefix_hits(fleet):
+def kill_all(replica):
+    """Its connections close."""
+    os.killpg(replica.process.pid, signal.SIGKILL)
+    replica.process.wait()
+
+
+def kill_shard(replica):
+    """Its front end lives to answer with an error."""
+    replica.children("plimsoll_shard")[0].kill()
+    replica.process.wait()
+
+
+@pytest.mark.parametrize("kill", [kill_all, kill_shard])
+def test_the_fleet_survives_a_replica_and_conversations_keep_their_prefix_hits(fleet, kill):
     conversations = [Conversation(fleet, index) for index in range(CONVERSATIONS)]
     victim, load, is_over = fleet.replicas[0], Counter(), Event()
 
@@ -99,8 +116,7 @@ def test_the_fleet_survives_a_replica_and_conversations_keep_their_prefix_hits(f
             for turn in range(8):
                 if turn == 4:
                     wait_until(lambda: victim.metric("vllm:num_requests_running"))
-                    os.killpg(victim.process.pid, signal.SIGKILL)
-                    victim.process.wait()
+                    kill(victim)
                 list(pool.map(Conversation.take_turn, conversations))
         finally:
             is_over.set()
@@ -116,6 +132,15 @@ def test_the_fleet_survives_a_replica_and_conversations_keep_their_prefix_hits(f
     assert '"reason"' not in fleet.replicas[1].log, (
         "the router asked for something that was refused"
     )
+
+
+def test_a_lone_request_outlasts_the_routers_retries_on_a_dead_replica(fleet):
+    conversation = Conversation(fleet, 0)
+    conversation.take_turn()
+    ((first, _),) = conversation.turns
+    kill_all(fleet.replicas[first])
+    conversation.take_turn()
+    assert conversation.turns[1] == (1 - first, False)
 
 
 def test_the_router_drops_a_clients_key_on_responses_and_messages(fleet):

@@ -6,6 +6,7 @@ import re
 import resource
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import grpc
@@ -222,3 +223,38 @@ def test_a_waiting_stream_is_kept_alive_and_gets_an_error_at_the_deadline(crampe
         with pytest.raises(grpc.RpcError, match="The server stopped"):
             next(rpc)
     assert (cramped.process.wait(), cramped.survivors()) == (0, [])
+
+
+@pytest.mark.parametrize("victim", ["plimsoll_shard", "plimsoll_router.engine"])
+def test_requests_that_a_dying_server_holds_get_a_status_that_clients_retry(tiny_model, victim):
+    chat = {"model": "any", "messages": [{"role": "user", "content": "The line"}], "max_tokens": 9}
+    requests = {
+        "/v1/completions": ({"prompt": "The line"}, 503),
+        "/v1/chat/completions": (chat, 503),
+        "/v1/responses": ({"input": "The line", "max_output_tokens": 16}, 503),
+        "/v1/messages": (chat, 503),
+        "/generate": ({"inputs": "The line"}, 424),
+    }
+    with (
+        ThreadPoolExecutor(len(requests)) as pool,
+        ForkedServer(tiny_model, max_batch_total_tokens=2048) as server,
+        connect(server.grpc_address) as channel,
+    ):
+        (shard,) = server.children("plimsoll_shard")
+        shard.suspend()
+        responses = {
+            path: pool.submit(server.http.post, path, json=body)
+            for path, (body, _) in requests.items()
+        }
+        rpc = GenerationServiceStub(channel).Generate.future(
+            fmaas.BatchedGenerationRequest(requests=[RPC.request])
+        )
+        held = "plimsoll_caller_requests_running", "plimsoll_caller_requests_waiting"
+        wait_until(lambda: sum(server.metric(name, caller="anonymous") for name in held) == 6)
+        server.children(victim)[0].kill()
+        for path, (_, status) in requests.items():
+            response = responses[path].result()
+            assert (response.status_code, "The server stopped" in response.text) == (status, True)
+        assert rpc.code() == grpc.StatusCode.UNAVAILABLE
+        assert "The server stopped" in rpc.details()
+        server.process.wait()

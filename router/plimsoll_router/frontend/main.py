@@ -17,7 +17,7 @@ from plimsoll_proto.links import host_and_port
 from plimsoll_proto.listening import listen
 from plimsoll_proto.logs import flush_log
 from plimsoll_router.config import FrontendConfig, FrontendStart
-from plimsoll_router.errors import GenerationError
+from plimsoll_router.errors import ServerStoppedError
 from plimsoll_router.frontend.api.app import create_app
 from plimsoll_router.frontend.api.fmaas.handlers import create_service
 from plimsoll_router.frontend.api.refusals import error_body
@@ -133,7 +133,7 @@ class _Frontend:
     async def _stop(self, failure: BaseException | None) -> None:
         engine = self._service.engine
         await self._enter(Phase.DRAINING if failure is None else Phase.FAILED)
-        engine.stop(GenerationError(f"The server stopped: {failure or 'it was shut down'}"))
+        engine.stop(ServerStoppedError(f"The server stopped: {failure or 'it was shut down'}"))
         if failure is not None:
             engine.metrics.fail_steps_in_flight()
         await _first_of({asyncio.create_task(self._close())}, _CLOSE_SECONDS)

@@ -23,6 +23,7 @@ _ERRORS = {
     422: "In TGI's shapes, the request is not valid",
     424: "Generation failed",
     429: "The server is full. Try again",
+    503: "The model is not ready, or the server stopped during the request",
 }
 _ID = {"name": "id", "in": "path", "required": True, "schema": {"type": "string", "minLength": 1}}
 
@@ -128,7 +129,7 @@ def describe_api(version: str) -> dict[str, Any]:
     paths: dict[str, dict[str, Any]] = {}
     for route, operation in _OPERATIONS.items():
         method, path = route.split()
-        errors = (_ERRORS if operation.body else {}) | {503: "The model is not ready"}
+        errors = dict(_ERRORS) if operation.body else {503: "The model is not ready"}
         if "{id}" in path:
             errors[404] = "Nothing has this id"
         responses = {

@@ -40,6 +40,7 @@ _STATUSES = {
     errors.ClientTimeoutError: grpc.StatusCode.CANCELLED,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    errors.ServerStoppedError: grpc.StatusCode.UNAVAILABLE,
     errors.RequestError: grpc.StatusCode.INTERNAL,
 }
 

@@ -29,6 +29,8 @@ def describe_error(error: errors.RequestError, names: Mapping[str, str]) -> tupl
     is_invalid = isinstance(error, errors.InvalidRequestError)
     is_unprocessable = is_invalid and not isinstance(error, errors.MalformedBodyError)
     status = 422 if is_unprocessable and error.status == 400 else error.status
+    if isinstance(error, errors.GenerationError):
+        status = 424  # as in TGI, whatever the cause
     prefix = "Input validation error: " if is_invalid and error.kind == "validation" else ""
     return status, {"error": prefix + error.message(names), "error_type": error.kind}
 
