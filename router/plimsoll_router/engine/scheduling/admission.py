@@ -217,11 +217,14 @@ class Admission:
             if other > rank and (beats_peers or not other.is_peer_of(rank))
         ]
         flow_rank = sequence.flow_rank(flow.running - len(own))
+        # Only the head's turn is its flow's. One behind it may have an older turn, but the head
+        # would preempt it, and be preempted by the other flow, and so on for ever.
+        beats_flows = beats_peers and sequence is flow.head
         others = [
             (place, each)
             for place, _, each in ranking
             if each.flow is not flow
-            if place > flow_rank and (beats_peers or not place.is_peer_of(flow_rank))
+            if place > flow_rank and (beats_flows or not place.is_peer_of(flow_rank))
         ]
         return [each for _, each in merge(own, others, key=itemgetter(0), reverse=True)]
 

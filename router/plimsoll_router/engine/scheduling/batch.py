@@ -194,7 +194,10 @@ class Batch:
         self.counts.preempted += 1
         self._vacate(sequence)
         self.queue.add(sequence)
-        self.demote(sequence)
+        # Any other keeps its promotion. If it did not, each caller's promoted sequence could
+        # preempt an urgent one and be preempted by another caller's, in a cycle with no output.
+        if sequence.is_waiting_for_mask:
+            self.demote(sequence)
 
     def release(self, sequence: Sequence, finish: FinishReason) -> None:
         """Finish a sequence, whether it is running or waiting. Every sequence ends here."""
@@ -238,7 +241,7 @@ class Batch:
                 self.queue.move(oldest, caller.flows[False], -math.inf)
 
     def demote(self, sequence: Sequence) -> None:
-        """Take the top priority back from a promoted sequence that is paused or preempted."""
+        """Take the top priority back from a promoted sequence that is paused or stalled."""
         request = sequence.request
         if sequence is request.caller.promoted:
             request.caller.promoted, sequence.age = None, 0

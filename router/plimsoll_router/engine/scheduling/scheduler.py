@@ -21,7 +21,10 @@ Why it cannot deadlock, and nobody starves:
   the head of its flow. Only finitely many turns are older than its flow's. Those that overtake it
   can delay it for a bounded number of steps, after which it may preempt them.
 - If priorities keep a caller's oldest request waiting, it is promoted to the first place in that
-  caller's ordinary flow.
+  caller's ordinary flow. It keeps that place until it ends, is paused or stalls.
+- Each flow has a first sequence, running or waiting. Of those, the one with the oldest turn is
+  never preempted to admit another, since only a flow's head may use its turn to preempt. So
+  prefills cannot preempt each other in a cycle.
 """
 
 from __future__ import annotations
