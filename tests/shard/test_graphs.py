@@ -71,3 +71,11 @@ def test_no_graph_is_wider_than_the_widest_batch(wanted, sizes):
     shapes = choose_shapes(wanted, batch_size=20, step_tokens=100)
     mixed = [(4, 3), (8, 7), (16, 15), (32, 20), (64, 20), (100, 20)] if sizes else []
     assert shapes == [(size, size) for size in sizes] + mixed
+
+
+@pytest.mark.parametrize("batch_size", [256, 300, 1024, 2048])
+def test_by_default_every_step_of_up_to_2048_tokens_has_a_graph(batch_size):
+    shapes = choose_shapes(None, batch_size, step_tokens=2048)
+    for rows in range(1, 2049):
+        for spans in 1, min(rows, batch_size):
+            assert any(shape.holds(GraphShape(rows, spans)) for shape in shapes), (rows, spans)

@@ -10,10 +10,12 @@ Replay = Callable[[], Tensor]
 Capture = Callable[[Replay], Replay]
 
 # Padding costs little while a step is bound by reading the weights.
-_USUAL_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
+_SMALL_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 160, 192, 224, 256)
 # Launching the kernels of 48 layers of experts takes the host twice as long as an H100 needs for
 # 2,048 rows. So these go up to the default step.
 _MIXED_ROWS = (4, 8, 16, 32, *range(64, 1024, 64), *range(1024, 2049, 128))
+# No mixed graph holds a decode step, so a batch that is wider than the default needs its own.
+_USUAL_SIZES = (*_SMALL_SIZES, *(rows for rows in _MIXED_ROWS if rows > _SMALL_SIZES[-1]))
 
 
 class GraphShape(NamedTuple):
