@@ -5,7 +5,7 @@ tokens stay on the device from one forward pass to the next, and the host never 
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -149,16 +149,23 @@ class DraftModel:
     @torch.inference_mode()
     def _capture_graphs(self, device: Device) -> None:
         """Once is enough: unlike the target's pool, this cache is never replaced."""
-        slots, shapes = self._layout.slots, list[GraphShape]()
+        slots = self._layout.slots
+        decodes = _shapes_up_to(GraphShape(slots, slots), device.graph_shapes)
         # After a step, a sequence usually has one or two tokens that this model has not seen.
-        for largest in GraphShape(slots, slots), GraphShape(2 * slots, slots):
-            for shape in device.graph_shapes:
-                if shape.is_decode == largest.is_decode:
-                    shapes.append(shape)
-                    self._graphs.warm_up(shape)
-                if shape.holds(largest):
-                    break
+        mixed = _shapes_up_to(GraphShape(2 * slots, slots), device.graph_shapes)
+        shapes = [*decodes, *mixed]
+        for shape in shapes:
+            self._graphs.warm_up(shape)
         self._graphs.capture(shapes, device.start_graphs(is_permanent=True))
+
+
+def _shapes_up_to(largest: GraphShape, shapes: Sequence[GraphShape]) -> Iterator[GraphShape]:
+    """Those of the same kind, as far as the first that holds it."""
+    for shape in shapes:
+        if shape.is_decode == largest.is_decode:
+            yield shape
+        if shape.holds(largest):
+            return
 
 
 def _count_above(counts: Sequence[int], least: int) -> int:
