@@ -50,7 +50,8 @@ class Origin:
             )
         if match[3] != self.model:
             raise ValueError(
-                "a result from another model, --revision, --quantize or --lora-adapters"
+                "a result from another model, --revision, --quantize, --lora-adapters or "
+                "--max-image-tokens"
             )
         return int(match[4])
 
