@@ -3,6 +3,7 @@
 import json
 import select
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import grpc
@@ -10,6 +11,8 @@ import pytest
 
 from plimsoll_proto import generation_pb2 as fmaas
 from plimsoll_proto.generation_pb2_grpc import GenerationServiceStub
+from plimsoll_proto.sizes import MIB
+from plimsoll_router.memory import CONNECTION_RESERVE
 from tests.support.checkpoints import save_tiny_llama
 from tests.support.server import ForkedServer, greedy, http_request, wait_until
 
@@ -73,6 +76,47 @@ def test_when_outputs_fill_the_budget_requests_pause_and_all_finish(tiny_model):
         server.wait_until_idle()
         assert server.metric("plimsoll_generated_tokens_total") == 16 * 2 * 500
         assert limit / 2 < peak <= limit
+
+
+@pytest.mark.parametrize("is_streamed", [False, True])
+def test_unread_grpc_responses_that_echo_long_prompts_stay_within_the_budget(
+    tiny_model, is_streamed
+):
+    """All of them are ready to be built at once, and together they are larger than the budget."""
+    text, count = "é" * 120_000, 100
+    params = {
+        "truncate_input_tokens": 8,
+        "stopping": {"max_new_tokens": 1},
+        "response": {"input_text": True, "input_tokens": True, "token_logprobs": True},
+    }
+    message = fmaas.BatchedGenerationRequest(requests=[{"text": text}], params=params)
+    if is_streamed:
+        message = fmaas.SingleGenerationRequest(request={"text": text}, params=params)
+    flags = {"max_concurrent_requests": 256, "payload_limit": 250_000, "max_total_tokens": 64}
+    with ForkedServer(tiny_model, **flags) as server, ExitStack() as stack:
+        limit = server.metric(USED, state="limit")
+        assert limit < 3 * count * len(text.encode())
+        shard = suspend(stack, server, "plimsoll_shard")
+        # Without its probes, gRPC keeps a small window, so an unread response stays unsent.
+        channel = grpc.insecure_channel(server.grpc_address, [("grpc.http2.bdp_probe", 0)])
+        path = "/fmaas.GenerationService/" + ("GenerateStream" if is_streamed else "Generate")
+        method = stack.enter_context(channel).unary_stream(path)
+        calls = [method(message.SerializeToString()) for _ in range(count)]
+        held = "plimsoll_caller_requests_running", "plimsoll_caller_requests_waiting"
+        wait_until(lambda: sum(server.metric(name, caller="anonymous") for name in held) == count)
+        shard.resume()
+        wait_until(lambda: server.metric("plimsoll_generated_tokens_total") > 0)
+        wait_until(lambda: server.metric("plimsoll_paused_requests") > 0)
+        for _ in range(20):
+            assert server.metric(USED, state="used") < limit - CONNECTION_RESERVE + MIB
+        with ThreadPoolExecutor(count) as readers:
+            firsts = [messages[0] for messages in readers.map(list, calls)]
+        for first in firsts:
+            if not is_streamed:
+                (response,) = fmaas.BatchedGenerationResponse.FromString(first).responses
+            else:
+                response = fmaas.GenerationResponse.FromString(first)
+            assert (response.text.startswith(text), response.input_token_count) == (True, 8)
 
 
 def test_large_bodies_whose_clients_hung_up_are_not_tokenized(tiny_server):

@@ -219,8 +219,10 @@ class Server:
         return self.http.get("/info").json()
 
     def metric(self, name, **labels):
+        page = self.http.get("/metrics")
+        assert page.status_code == 200, page.text
         # Parsing the whole page takes ten times as long as the server needs to write it.
-        lines = [line for line in self.http.get("/metrics").iter_lines() if line.startswith(name)]
+        lines = [line for line in page.iter_lines() if line.startswith(name)]
         families = text_string_to_metric_families("\n".join(lines))
         samples = [sample for family in families for sample in family.samples]
         (value,) = [

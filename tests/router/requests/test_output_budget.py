@@ -108,3 +108,15 @@ def test_idle_connections_never_keep_the_largest_request_from_finishing(connecti
     while output.bytes < output.limit:
         outputs.grow(output, STEP)
         assert not output.is_paused
+
+
+def test_a_probe_gets_in_even_if_outputs_that_were_on_their_way_have_filled_the_budget():
+    budget = ByteBudget(SIZE)
+    outputs, pool = OutputBudget(budget), ConnectionPool(budget, descriptors=10**6)
+    for output in [outputs.open(0, MIB, lambda: None) for _ in range(SIZE // MIB + 1)]:
+        outputs.grow(output, MIB)
+    before = budget.used
+    assert budget.free < 0
+    for _ in range(3000):
+        IdleConnection(pool)
+    assert 0 < budget.used - before <= CONNECTION_RESERVE

@@ -92,9 +92,10 @@ class Charge:
     def __exit__(self, *_: object) -> None:
         self.release()
 
-    def add(self, count: int) -> None:
+    def add(self, count: int, is_reserved: bool = False) -> None:
+        """Raises OverloadedError, unless the bytes come from a reserve that the holder keeps."""
         budget = self._budget
-        if count <= budget.free - self._kept_back:
+        if is_reserved or count <= budget.free - self._kept_back:
             budget.used += count
         elif budget.borrow(self.caller, count):
             self.borrowed += count

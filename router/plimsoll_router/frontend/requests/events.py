@@ -111,7 +111,7 @@ def listed_logprobs(
 
 
 def prompt_text(sequence: SequenceOutput) -> Iterator[str]:
-    echo = _echo(sequence)
+    echo = echo_of(sequence)
     if echo is None:
         return (event.text for event in prompt_tokens(sequence))
     starts = range(0, len(echo.text), _ECHO_PIECE_BYTES)
@@ -130,13 +130,13 @@ def prompt_text_lengths(request: AcceptedRequest) -> Iterator[int]:
 
 def prompt_offsets(sequence: SequenceOutput) -> Iterator[int]:
     """Where each of the prompt's tokens starts in `prompt_text`."""
-    echo = _echo(sequence)
+    echo = echo_of(sequence)
     if echo is None:
         return map(DecodedOffsets(sequence.request.tokenizer, _AS_PROMPT).push, sequence.prompt)
     return iter(echo.offsets)
 
 
-def _echo(sequence: SequenceOutput) -> Echo | None:
+def echo_of(sequence: SequenceOutput) -> Echo | None:
     return sequence.request.echoes[sequence.index // sequence.request.params.n]
 
 

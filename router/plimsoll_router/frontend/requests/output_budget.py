@@ -96,16 +96,23 @@ class OutputBudget:
         if charge is self._reserve_user:
             self._reserve_used += size
             self._update_reserve()
-        elif self._budget.free < _PAUSE_BELOW and not charge.is_paused:
-            if charge.borrowed or self._prepay(charge):
-                return
-            if self._reserve_user is None and not self._is_large(charge):
-                self._reserve_user = charge
-            else:
-                self._paused.add(charge)
-                charge.is_paused = True
-                charge.on_change()
-                self.on_pause()
+        elif self._budget.free < _PAUSE_BELOW:
+            self.pause_if_full(charge)
+
+    def pause_if_full(self, charge: OutputCharge) -> bool:
+        """Pause the request if it has no room to grow. Return whether it is paused."""
+        if charge.is_paused or self._budget.free >= _PAUSE_BELOW:
+            return charge.is_paused
+        if charge is self._reserve_user or charge.borrowed or self._prepay(charge):
+            return False
+        if self._reserve_user is None and not self._is_large(charge):
+            self._reserve_user = charge
+            return False
+        self._paused.add(charge)
+        charge.is_paused = True
+        charge.on_change()
+        self.on_pause()
+        return True
 
     def grow_response(self, charge: OutputCharge, size: int) -> None:
         """For a response whose size was an estimate. What it takes beyond that may be refused."""

@@ -166,10 +166,16 @@ class RequestOutput:
         """The sequences that are left by then keep what they have produced."""
         self._timer = asyncio.get_running_loop().call_later(seconds, self._on_time_limit)
 
-    async def charge_response(self, size: int) -> None:
-        """Charge a piece of a response that is built in memory. Waits while the budget is full."""
+    def charge_response(self, size: int) -> None:
+        """Charge a piece of a response that is built in memory."""
         self._budget.grow_response(self._charge, size)
-        while self._charge.is_paused:
+
+    async def wait_for_room(self) -> None:
+        """Wait while the budget is full. Build the next piece of a response straight afterwards.
+
+        If each response waited only after its piece, many of them would overrun the budget.
+        """
+        while self._budget.pause_if_full(self._charge):
             self._has_room.clear()
             await self._has_room.wait()
 

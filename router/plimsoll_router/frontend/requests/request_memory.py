@@ -23,6 +23,8 @@ _SAMPLING_COPIES, _STARTS_IN_FLIGHT = 4, 512
 # Logprobs that are listed by id outgrow the memory that is set aside for messages. Those of the two
 # steps in flight are in gRPC's buffers, parsed, in arrays, and pickled in both processes.
 _LISTED_COPIES = 2 * 5
+# When the budget is full, a request still gets the step that pauses it and the two in flight.
+_STEPS_BEFORE_A_PAUSE = 3
 
 
 def initial_bytes(request: AcceptedRequest) -> int:
@@ -43,6 +45,7 @@ def initial_bytes(request: AcceptedRequest) -> int:
         + _SET_ENTRY_BYTES * len(params.end_tokens)
         + _SAMPLING_COPIES * params.sampling.ByteSize() * starts
         + _LISTED_COPIES * _listed_bytes(request) * request.tokens_per_step
+        + _STEPS_BEFORE_A_PAUSE * bytes_per_token(request) * request.tokens_per_step
         + (sys.getsizeof(params.grammar.source) if params.grammar else 0)
     )
 

@@ -106,8 +106,9 @@ class ConnectionPool:
         else:
             with Charge(self._budget) as outside_reserve:
                 outside_reserve.add(size)
-        self._open[connection].add(size)
-        if connection in self._evictable:
+        is_evictable = connection in self._evictable
+        self._open[connection].add(size, is_reserved=is_evictable and size <= self._reserve_left)
+        if is_evictable:
             self._evictable_bytes += size
 
     def refund(self, connection: Connection, size: int) -> None:
@@ -128,8 +129,17 @@ class ConnectionPool:
         for_requests = self._budget.size - CONNECTION_RESERVE - OUTPUT_RESERVE
         return max(min(for_requests // 2, for_requests - self._budget.promised), CONNECTION_RESERVE)
 
+    @property
+    def _reserve_left(self) -> int:
+        """It is there even if tokens that arrived for paused requests have left less free.
+
+        Their memory was charged when those requests were accepted.
+        """
+        return CONNECTION_RESERVE - self._evictable_bytes
+
     def _is_short_of(self, size: int) -> bool:
-        return size > min(self._budget.free, self._most_evictable_bytes - self._evictable_bytes)
+        free = max(self._budget.free, self._reserve_left)
+        return size > min(free, self._most_evictable_bytes - self._evictable_bytes)
 
     def _unmark(self, connection: Connection) -> None:
         if connection in self._busy:

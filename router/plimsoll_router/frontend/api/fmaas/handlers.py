@@ -104,10 +104,12 @@ class _Handler:
     async def _gather(self, output: RequestOutput, pieces: Iterator[bytes]) -> list[bytes]:
         """A message has to be whole before it is sent, so it is charged as it is built."""
         gathered = []
+        await output.wait_for_room()
         for piece in pieces:
             gathered.append(piece)
-            await output.charge_response(_COPIES * len(piece) + _PIECE_OVERHEAD)
+            output.charge_response(_COPIES * len(piece) + _PIECE_OVERHEAD)
             await self._service.take_turn(self._rpc.client.caller)
+            await output.wait_for_room()
         return gathered
 
     async def _write(self, pieces: list[bytes]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from itertools import islice
 
 from plimsoll_proto import generation_pb2 as fmaas
+from plimsoll_proto.sizes import KIB
 from plimsoll_router.frontend.requests import events
 from plimsoll_router.frontend.requests.events import Event, EventReader
 from plimsoll_router.frontend.requests.outputs import SequenceOutput
@@ -31,16 +32,32 @@ _ENTRIES_PER_PIECE = 512
 _TOKEN_TEXT_BYTES = 8
 # The tags, lengths and logprob of one listed token, and the fields of a whole response.
 _ENTRY_BYTES, _RESPONSE_BYTES = 9, 256
-_BATCH_ENTRY_TAG = fmaas.BatchedGenerationResponse.RESPONSES_FIELD_NUMBER << 3 | 2
+_ECHO_PIECE_BYTES = 64 * KIB
 
 
 def batch_entry_header(length: int) -> bytes:
-    """The prefix of one response in a batch: the field's tag, and the length as a varint."""
-    header = [_BATCH_ENTRY_TAG]
+    """The prefix of one response in a batch."""
+    return _field_header(fmaas.BatchedGenerationResponse.RESPONSES_FIELD_NUMBER, length)
+
+
+def _field_header(number: int, length: int) -> bytes:
+    """The tag of a string or a message, and its length as a varint."""
+    header = [number << 3 | 2]
     while length >= 0x80:
         header.append(length & 0x7F | 0x80)
         length >>= 7
     return bytes([*header, length])
+
+
+def _text(sequence: SequenceOutput, generated: bytes) -> Iterator[bytes]:
+    """The field `text`: any echo of the prompt, which may be as large as a body, and the output."""
+    echo = events.echo_of(sequence)
+    prompt = echo.text if echo else b""
+    if length := len(prompt) + len(generated):
+        yield _field_header(fmaas.GenerationResponse.TEXT_FIELD_NUMBER, length)
+        for start in range(0, len(prompt), _ECHO_PIECE_BYTES):
+            yield prompt[start : start + _ECHO_PIECE_BYTES]
+        yield generated
 
 
 class Responses:
@@ -48,7 +65,7 @@ class Responses:
         self, tokenizer: Tokenizer, wanted: fmaas.ResponseOptions, max_new_tokens: int
     ) -> None:
         self._tokenizer, self._max_new_tokens = tokenizer, max_new_tokens
-        self._echoes, self._top_tokens = wanted.input_text, wanted.top_n_tokens
+        self._top_tokens = wanted.top_n_tokens
         self._lists_output, self._lists_input = wanted.generated_tokens, wanted.input_tokens
         self._has_logprobs, self._has_ranks = wanted.token_logprobs, wanted.token_ranks
 
@@ -56,9 +73,10 @@ class Responses:
         """The size of the largest message, if every sequence runs to its limit."""
         generated = 0 if is_streamed else sum(prompt.max_new_tokens for prompt in request.prompts)
         listed = self._lists_input * request.prompt_tokens + self._lists_output * generated
+        echoed = sum(len(echo.text) for echo in request.echoes if echo)
         return (
-            len(request.prompts) * _RESPONSE_BYTES
-            + sum(len(echo.text) for echo in request.echoes if echo)
+            (len(request.prompts) + echoed // _ECHO_PIECE_BYTES) * _RESPONSE_BYTES
+            + echoed
             + generated * _TOKEN_TEXT_BYTES
             + listed * (1 + self._top_tokens) * (_ENTRY_BYTES + _TOKEN_TEXT_BYTES)
         )
@@ -67,6 +85,7 @@ class Responses:
         """The pieces of a stream's first message."""
         yield from self._input_tokens(sequence)
         yield self._about_prompt(sequence).SerializeToString()
+        yield from _text(sequence, b"")
 
     def deltas(self, reader: EventReader) -> Iterator[bytes]:
         """A stream's later messages."""
@@ -87,8 +106,8 @@ class Responses:
                 yield response.SerializeToString()
                 response, texts = fmaas.GenerationResponse(), ["".join(texts)]
         response.MergeFrom(self._about_prompt(sequence))
-        response.text += "".join(texts)
         yield response.SerializeToString()
+        yield from _text(sequence, "".join(texts).encode())
 
     @property
     def _tokens_per_piece(self) -> int:
@@ -98,8 +117,6 @@ class Responses:
         response = fmaas.GenerationResponse(input_token_count=len(sequence.prompt))
         if sequence.request.params.sampling.temperature:
             response.seed = sequence.seed
-        if self._echoes:
-            response.text = "".join(events.prompt_text(sequence))
         return response
 
     def _input_tokens(self, sequence: SequenceOutput) -> Iterator[bytes]:
