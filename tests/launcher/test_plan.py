@@ -1,5 +1,6 @@
 import json
 import logging
+import platform
 import re
 import shlex
 import subprocess
@@ -88,6 +89,7 @@ MIXTRAL_8X7B = {
     "num_local_experts": 8,
     "vocab_size": 32000,
 }
+UNCOMPRESSED = "--memory-limit 256GiB --json --kernels portable"
 VOCABULARY = 2 * 128256 * 8192
 GPTQ = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128}}
 
@@ -102,8 +104,15 @@ GPTQ = {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size":
     ],
 )
 def test_experts_and_quantized_weights_are_counted(plan, flags, changes, weights):
-    answer = json.loads(plan(f"--memory-limit 256GiB --json {flags}", **changes).stdout)
+    answer = json.loads(plan(f"{UNCOMPRESSED} {flags}", **changes).stdout)
     assert answer["memory"]["weights"] == pytest.approx(weights, rel=1e-3)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="only those kernels compress")
+@pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", 12.3), ("float16", 16)])
+def test_a_cpu_holds_bfloat16_in_about_12_bits(plan, dtype, bits):
+    answer = json.loads(plan(f"--memory-limit 256GiB --json --dtype {dtype}").stdout)
+    assert 8 * answer["memory"]["weights"] / PARAMETERS == pytest.approx(bits, abs=0.1)
 
 
 def test_windows_give_a_longer_context_and_the_text_counts_its_sequences(plan):
@@ -124,7 +133,7 @@ def test_windows_give_a_longer_context_and_the_text_counts_its_sequences(plan):
 def test_a_modelopt_checkpoint_is_not_planned_as_unquantized(plan, tmp_path):
     settings = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
     (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
-    answer = json.loads(plan("--memory-limit 256GiB --json").stdout)
+    answer = json.loads(plan(UNCOMPRESSED).stdout)
     assert answer["memory"]["weights"] == pytest.approx(PARAMETERS + VOCABULARY, rel=1e-3)
 
 

@@ -131,11 +131,16 @@ def test_each_format_is_sized_within_a_hundredth(mixture, tmp_path, name):
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 @pytest.mark.parametrize("is_tied", [False, True])
-def test_the_estimate_is_the_size_before_compression(tmp_path, quantize, is_tied):
+def test_the_estimate_is_the_size_before_and_after_compression(tmp_path, quantize, is_tied):
     shape = SHAPE | {"vocab_size": 4096, "dtype": "bfloat16", "tie_word_embeddings": is_tied}
     folder = save_tiny(tmp_path, "llama", **shape)
     spec = read_spec(folder, ModelOptions(quantize=quantize))
-    loaded, _, kernels, *_ = load_rank(shard_config(folder, dtype="bfloat16", spec=spec))
+    config = shard_config(folder, dtype="bfloat16", spec=spec)
+    loaded, _, kernels, *_ = load_rank(config)
     assert spec.cpu_weight_bytes(Rank(), "bfloat16") == pytest.approx(loaded, rel=0.01)
     has_floats = quantize != "int4" or not is_tied
     assert (kernels.saved_weight_bytes > 0) == (has_floats and "portable" not in kernels.name)
+    if "portable" not in kernels.name:
+        limits = "bfloat16", 1, config.demand, config.host_limit
+        planned = estimate.estimate_cpu_shards(spec, *limits, can_compress=True).terms["weights"]
+        assert planned == pytest.approx(loaded - kernels.saved_weight_bytes, rel=0.02)

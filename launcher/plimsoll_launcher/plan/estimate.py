@@ -4,6 +4,7 @@ It stops a hopeless start before the weights are downloaded, and answers `plimso
 server promises comes from warmup's measurements alone.
 """
 
+import platform
 from dataclasses import replace
 
 from plimsoll_launcher.plan.limits import resolve_demand
@@ -38,7 +39,10 @@ def estimate(
     if on_gpu:
         gpu = estimate_gpu(model, dtype, shard_count, demand, limit, draft)
         return replace(gpu, terms=gpu.terms | {"graphs": 0}) if settings.cuda_graphs == () else gpu
-    shards = estimate_cpu_shards(model, dtype, shard_count, demand, limit, draft)
+    is_tuned = platform.machine() == "x86_64" and settings.kernels not in ("portable", "reference")
+    shards = estimate_cpu_shards(
+        model, dtype, shard_count, demand, limit, draft, can_compress=is_tuned
+    )
     router = _ROUTER_BYTES + model.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
     requests = memory.request_bytes(settings.caps, demand.longest_context)
     if not settings.disable_grammar_support:

@@ -23,6 +23,8 @@ _TRANSFORMERS_SHARD_BYTES = 80 * MIB
 _TRANSFORMERS_LIBRARY_BYTES = 120 * MIB
 # A step's messages and small temporary tensors.
 _STEP_BYTES = 12 * MIB
+# The CPU kernels hold trained bfloat16 weights in a little over 12 bits, which saves about 24%.
+_COMPRESSION_SAVING = 0.23
 # Measured on an H100. Graphs take from 50 MiB to about this, by the launches that they hold.
 _CUDA_CONTEXT_BYTES = 800 * MIB
 _CUDA_GRAPH_BYTES = 256 * MIB
@@ -41,6 +43,7 @@ def estimate_cpu_shards(
     demand: Demand,
     limit: MemoryLimit,
     draft: ModelSpec | None = None,
+    can_compress: bool = False,
 ) -> Budget:
     """Estimate the budget of all CPU shards together, without the router."""
     ranks, runtime = all_ranks(shard_count), _LIBRARY_BYTES + shard_count * _SHARD_BYTES
@@ -53,6 +56,8 @@ def estimate_cpu_shards(
         "scratch": sum(_scratch_bytes(spec, dtype, rank, demand, on_gpu=False) for rank in ranks),
         "runtime": runtime,
     }
+    if can_compress and dtype == "bfloat16":
+        terms["weights"] -= int(_COMPRESSION_SAVING * sum(map(spec.compressible_bytes, ranks)))
     if spec.adapters:
         terms["adapters"] = sum(spec.adapter_bytes(rank, dtype) for rank in ranks)
     for name, size in _vision_terms(spec, dtype, shard_count, demand, on_gpu=False).items():

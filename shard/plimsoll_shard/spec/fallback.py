@@ -200,6 +200,11 @@ class FallbackSpec(ModelSpec):
                 total += count * each.matrix_bytes(DTYPE_BYTES[dtype], quantized)
         return total
 
+    def compressible_bytes(self, rank: Rank) -> int:
+        """transformers holds the replicated weights as they are."""
+        replicated = self.replicated_bytes("float32") - self.replicated_bytes("bfloat16")
+        return super().compressible_bytes(rank) - replicated
+
     def format_of(
         self, scope: str, weight: LinearWeight, expert: int = 0
     ) -> QuantizedFormat | None:

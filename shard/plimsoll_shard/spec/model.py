@@ -76,6 +76,15 @@ class ModelSpec(ABC):
                 total += head.matrix_bytes(item, quantized) - head.matrix_bytes(item, None)
         return total
 
+    def compressible_bytes(self, rank: Rank) -> int:
+        """The part of `cpu_weight_bytes` in bfloat16 that is matrices which are not quantized."""
+        # Nothing else grows in float32, where these take twice the bytes.
+        total = self.weight_bytes(rank, "float32") - self.weight_bytes(rank, "bfloat16")
+        for layer in self._layer_counts:
+            if isinstance(layer, Vocabulary) and self.quantization.head_format("bfloat16"):
+                total -= layer.matrix(rank, layer.name).matrix_bytes(DTYPE_BYTES["bfloat16"], None)
+        return total
+
     def adapter_bytes(self, rank: Rank, dtype: str) -> int:
         """The weights of all LoRA adapters."""
         return 0
