@@ -1,6 +1,6 @@
 """What images take: as the spec declares it, as warmup measures it, and under any traffic."""
 
-import ctypes
+import multiprocessing
 import random
 from array import array
 from contextlib import nullcontext
@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from plimsoll_launcher.supervisor.processes import _DEFAULT_ENVIRONMENT
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.errors import StartError
 from plimsoll_proto.host import MemoryLimit
@@ -19,7 +20,6 @@ from plimsoll_shard.models.skipping import SkippedTime
 from plimsoll_shard.progress import progress
 from plimsoll_shard.shard import Shard
 from plimsoll_shard.vision.tower import Tower
-from tests.support.forking import FORKS
 from tests.support.local_shard import LocalShard, shard_config
 from tests.support.quantized import read_tensors
 from tests.support.tensor_bytes import PeakTensorBytes
@@ -122,7 +122,6 @@ def test_a_start_that_lacks_memory_names_the_flags_for_images(shard):
 
 def flood(config):
     """Warmup's terms and its peak, and then the peak of tiles of several hundred shapes."""
-    ctypes.CDLL(None).mallopt(-3, 262144)  # M_MMAP_THRESHOLD, as the launcher sets it
     device, vision = open_device(config), config.spec.vision
     shard = Shard(config, device)
     terms = {x.name: x.bytes for x in shard.warm_up(pb.WarmupRequest()).capacity.memory}
@@ -135,13 +134,17 @@ def flood(config):
 
 
 @pytest.mark.soak
-def test_tiles_of_many_shapes_take_no_more_than_warmup_measured(tmp_path):
+def test_tiles_of_many_shapes_take_no_more_than_warmup_measured(tmp_path, monkeypatch):
     tower = {"hidden_size": 384, "intermediate_size": 1536, "num_heads": 6, "patch_size": 16}
     processor = {"patch_size": 16, "max_pixels": 2**24}
     config = shard_config(save_vision_model(tmp_path, "qwen3_vl", tower, processor))
-    with FORKS.Pool(1) as pool:
+    # The heap's layout is what is measured, so the process starts as a real shard does.
+    for name, value in _DEFAULT_ENVIRONMENT.items():
+        monkeypatch.setenv(name, value)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
         terms, measured, flooded = pool.apply(flood, [replace(config, threads=1)])
-    assert flooded < measured + 8 * MIB  # half of the least margin
+    print(f"{(flooded - measured) / MIB:.1f} MiB above warmup's peak")
+    assert flooded < measured + 6 * MIB  # the least margin is 16
     planned = estimate_cpu_shards(config.spec, "float32", 1, config.demand, config.host_limit).terms
     for name in "vision", "scratch":
         assert terms[name] == pytest.approx(planned[name], rel=0.25)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from plimsoll_proto import shard_pb2 as pb
 from plimsoll_proto.errors import StartError, describe
+from plimsoll_proto.host import trim_heap
 from plimsoll_proto.sizes import powers_of_two
 from plimsoll_shard.config import ShardConfig
 from plimsoll_shard.devices.device import Device
@@ -87,6 +88,8 @@ class Encoder:
             tiles, size = sorted(plan.tiles, key=lambda x: x.height * x.width), self._group.size
             for first in range(0, len(tiles), size):
                 self._encode_side_by_side(tiles[first : first + size])
+                if self._config.gpu is None:
+                    trim_heap()  # or tiles of many shapes leave ever more of it free but resident
                 progress.position += 1  # so the step timeout need only allow for one tile
         if not (pairs := plan.image_rows):
             return None
