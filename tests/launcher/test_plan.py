@@ -1,6 +1,5 @@
 import json
 import logging
-import platform
 import re
 import shlex
 import subprocess
@@ -15,6 +14,7 @@ from plimsoll_launcher.plan.machine import choose_machine
 from plimsoll_launcher.plan.settings import read_plan_settings
 from plimsoll_launcher.settings.parsing import read_settings
 from plimsoll_proto.sizes import GIB
+from plimsoll_shard.kernels.cpu._kernels import instruction_sets
 from tests.support.server import COMMAND, clean_environment
 
 LLAMA_3_70B = {
@@ -108,7 +108,7 @@ def test_experts_and_quantized_weights_are_counted(plan, flags, changes, weights
     assert answer["memory"]["weights"] == pytest.approx(weights, rel=1e-3)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="only those kernels compress")
+@pytest.mark.skipif(instruction_sets() == ["portable"], reason="those kernels do not compress")
 @pytest.mark.parametrize(("dtype", "bits"), [("bfloat16", 12.3), ("float16", 16)])
 def test_a_cpu_holds_bfloat16_in_about_12_bits(plan, dtype, bits):
     answer = json.loads(plan(f"--memory-limit 256GiB --json --dtype {dtype}").stdout)

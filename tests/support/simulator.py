@@ -292,6 +292,7 @@ class Simulation:
                 sequence.masks_ready = len(sequence.output) + (chance < 0.08)
                 self.scheduler.discard_pending(sequence)
                 assert sequence.slot is None
+                assert sequence is not sequence.request.caller.promoted
             elif chance < 0.2 and not sequence.pending:
                 sequence.masks_ready = len(sequence.output)
             elif chance < 0.6:

@@ -4,8 +4,8 @@ It stops a hopeless start before the weights are downloaded, and answers `plimso
 server promises comes from warmup's measurements alone.
 """
 
-import platform
 from dataclasses import replace
+from pathlib import Path
 
 from plimsoll_launcher.plan.limits import resolve_demand
 from plimsoll_launcher.settings import Settings
@@ -39,10 +39,8 @@ def estimate(
     if on_gpu:
         gpu = estimate_gpu(model, dtype, shard_count, demand, limit, draft)
         return replace(gpu, terms=gpu.terms | {"graphs": 0}) if settings.cuda_graphs == () else gpu
-    is_tuned = platform.machine() == "x86_64" and settings.kernels not in ("portable", "reference")
-    shards = estimate_cpu_shards(
-        model, dtype, shard_count, demand, limit, draft, can_compress=is_tuned
-    )
+    can_compress = compresses_weights(settings.kernels)
+    shards = estimate_cpu_shards(model, dtype, shard_count, demand, limit, draft, can_compress)
     router = _ROUTER_BYTES + model.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
     requests = memory.request_bytes(settings.caps, demand.longest_context)
     if not settings.disable_grammar_support:
@@ -53,6 +51,12 @@ def estimate(
         requests += memory.image_bytes(settings.caps, images, demand.longest_context)
     terms = shards.terms | {"router": router, "requests": requests, "swap": demand.swap_bytes}
     return replace(shards, terms=terms, router_bytes_per_page=memory.ROUTER_BYTES_PER_PAGE)
+
+
+def compresses_weights(kernels: str) -> bool:
+    """All of the CPU kernels do from AVX2 on."""
+    has_avx2 = "avx2" in Path("/proc/cpuinfo").read_text().split()
+    return has_avx2 and kernels not in ("portable", "reference")
 
 
 def refuse_if_hopeless(budget: Budget) -> None:

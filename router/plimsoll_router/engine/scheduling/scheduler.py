@@ -22,9 +22,9 @@ Why it cannot deadlock, and nobody starves:
   can delay it for a bounded number of steps, after which it may preempt them.
 - If priorities keep a caller's oldest request waiting, it is promoted to the first place in that
   caller's ordinary flow. It keeps that place until it ends, is paused or stalls.
-- Each flow has a first sequence, running or waiting. Of those, the one with the oldest turn is
-  never preempted to admit another, since only a flow's head may use its turn to preempt. So
-  prefills cannot preempt each other in a cycle.
+- Each flow has a first sequence, running or waiting. Of those, the first in that order is never
+  preempted to admit another, since only a flow's head may use its turn to preempt. So prefills
+  cannot preempt each other in a cycle.
 """
 
 from __future__ import annotations
@@ -124,6 +124,7 @@ class Scheduler:
             step.discarded.add(sequence)
         if sequence.slot is not None:
             self.batch.preempt(sequence)
+        self.batch.demote(sequence)
         self.cache.swap.rewind(sequence, sequence.confirmed - 1)
 
     def stats(self) -> SchedulerStats:

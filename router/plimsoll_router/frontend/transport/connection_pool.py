@@ -99,16 +99,15 @@ class ConnectionPool:
     def charge(self, connection: Connection, size: int, may_evict: bool) -> None:
         """Raises OverloadedError. Only a charge that may evict others may use the reserve."""
         if may_evict:
-            while self._is_short_of(size) and self.evict_oldest(but=connection):
+            while self._is_short_of(connection, size) and self.evict_oldest(but=connection):
                 pass
-        elif connection in self._evictable and self._is_short_of(size):
+        elif connection in self._evictable and self._is_short_of(connection, size):
             raise self._budget.overloaded()
         else:
             with Charge(self._budget) as outside_reserve:
                 outside_reserve.add(size)
-        is_evictable = connection in self._evictable
-        self._open[connection].add(size, is_reserved=is_evictable and size <= self._reserve_left)
-        if is_evictable:
+        self._open[connection].add(size, is_reserved=size <= self._reserve_for(connection))
+        if connection in self._evictable:
             self._evictable_bytes += size
 
     def refund(self, connection: Connection, size: int) -> None:
@@ -129,16 +128,15 @@ class ConnectionPool:
         for_requests = self._budget.size - CONNECTION_RESERVE - OUTPUT_RESERVE
         return max(min(for_requests // 2, for_requests - self._budget.promised), CONNECTION_RESERVE)
 
-    @property
-    def _reserve_left(self) -> int:
+    def _reserve_for(self, connection: Connection) -> int:
         """It is there even if tokens that arrived for paused requests have left less free.
 
         Their memory was charged when those requests were accepted.
         """
-        return CONNECTION_RESERVE - self._evictable_bytes
+        return CONNECTION_RESERVE - self._evictable_bytes if connection in self._evictable else 0
 
-    def _is_short_of(self, size: int) -> bool:
-        free = max(self._budget.free, self._reserve_left)
+    def _is_short_of(self, connection: Connection, size: int) -> bool:
+        free = max(self._budget.free, self._reserve_for(connection))
         return size > min(free, self._most_evictable_bytes - self._evictable_bytes)
 
     def _unmark(self, connection: Connection) -> None:
