@@ -46,9 +46,9 @@ def qwen3_moe(scale: Scale, layers: int = 0, quantized: str | None = "fp8") -> M
     return Model(_config(scale, "qwen3_moe", sizes), quantized)
 
 
-def unrouted_fp8_experts(scale: Scale) -> Model:
-    """Each token takes every expert. FP8 activations would tip a random router's close choices."""
-    model = qwen3_moe(scale)
+def unrouted_experts(scale: Scale, quantized: str | None = None) -> Model:
+    """Each token takes every expert, since any rounding tips a random router's close choices."""
+    model = qwen3_moe(scale, quantized=quantized)
     return model.changed(num_experts=model.config["num_experts_per_tok"])
 
 

@@ -140,7 +140,7 @@ PARTS: dict[str, Part] = {
     "speed": {"speed": _measure_speed},
     "nccl": {
         "NCCL against one shard": partial(_check_nccl, models.llama),
-        "NCCL with experts": partial(_check_nccl, partial(models.qwen3_moe, quantized=None)),
+        "NCCL with experts": partial(_check_nccl, models.unrouted_experts),
     },
     "timing": {
         "the time of attention": _timed("time_attention"),
@@ -161,7 +161,7 @@ PARTS: dict[str, Part] = {
         "Mamba-2": _compared(models.nemotron3),
     },
     "formats": {
-        "FP8 experts": _compared(models.unrouted_fp8_experts),
+        "FP8 experts": _compared(partial(models.unrouted_experts, quantized="fp8")),
         "GPTQ": _llama_in("gptq"),
         "AWQ": _llama_in("awq"),
         "compressed-tensors": _llama_in("compressed-tensors"),
