@@ -134,7 +134,7 @@ class GenerationError(RequestError):
 class ServerStoppedError(GenerationError):
     """The server failed or was shut down. Another replica can serve the request.
 
-    Load balancers and SDKs retry a 503, and none of them retries a 424.
+    vllm-router retries a 503, and passes a 424 on to the client.
     """
 
     status = 503

@@ -5,6 +5,7 @@ server promises comes from warmup's measurements alone.
 """
 
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from plimsoll_launcher.plan.limits import resolve_demand
@@ -39,7 +40,7 @@ def estimate(
     if on_gpu:
         gpu = estimate_gpu(model, dtype, shard_count, demand, limit, draft)
         return replace(gpu, terms=gpu.terms | {"graphs": 0}) if settings.cuda_graphs == () else gpu
-    can_compress = compresses_weights(settings.kernels)
+    can_compress = _compresses_weights(settings.kernels)
     shards = estimate_cpu_shards(model, dtype, shard_count, demand, limit, draft, can_compress)
     router = _ROUTER_BYTES + model.vocab_size * _TOKENIZER_BYTES_PER_TOKEN
     requests = memory.request_bytes(settings.caps, demand.longest_context)
@@ -53,7 +54,8 @@ def estimate(
     return replace(shards, terms=terms, router_bytes_per_page=memory.ROUTER_BYTES_PER_PAGE)
 
 
-def compresses_weights(kernels: str) -> bool:
+@cache  # a plan estimates each number of shards
+def _compresses_weights(kernels: str) -> bool:
     """All of the CPU kernels do from AVX2 on."""
     has_avx2 = "avx2" in Path("/proc/cpuinfo").read_text().split()
     return has_avx2 and kernels not in ("portable", "reference")
